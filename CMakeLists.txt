@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.28)
+
+file(STRINGS VERSION quantd_version)
+project(quantd VERSION ${quantd_version} LANGUAGES CXX)
+
+set(QUANTD_CUDA_ARCHS "" CACHE STRING
+    "Compute capabilities to build kernels for, such as 80;90, or all. Empty builds without CUDA.")
+option(QUANTD_BUILD_TESTS "Build the C++ tests" ON)
+
+include(cmake/toolchain.cmake)
+include(cmake/targets.cmake)
+
+add_subdirectory(formats)
+add_subdirectory(kernels)
+add_subdirectory(proto)
+add_subdirectory(server)
+add_subdirectory(client)
+add_subdirectory(bench)
+if(QUANTD_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,20 @@
+# quantd_library(NAME SOURCES... [DEPS targets...]) makes a static library whose headers are
+# included from the root of the repository.
+function(quantd_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" DEPS)
+  add_library(${name} STATIC ${arg_UNPARSED_ARGUMENTS})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${name} PUBLIC ${arg_DEPS})
+endfunction()
+
+# quantd_test(NAME SOURCES... [DEPS targets...]) makes a GoogleTest program and registers it.
+function(quantd_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" DEPS)
+  add_executable(${name} ${arg_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PRIVATE ${arg_DEPS} quantd_test_support GTest::gmock_main)
+  # Tests spend their time in the libraries, and compile in half the time this way.
+  target_compile_options(${name} PRIVATE -O0)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT QUANTD_TEST_DATA=${PROJECT_SOURCE_DIR}/tests/data)
+endfunction()

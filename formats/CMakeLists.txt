@@ -1,0 +1,12 @@
+quantd_library(quantd_formats
+  parallel.cc
+  presets.cc
+  quantized.cc
+  tensor.cc
+  DEPS
+  absl::check
+  absl::status_macros
+  absl::statusor
+  absl::str_format
+  absl::strings
+  Threads::Threads)

@@ -1,0 +1,77 @@
+// What the numbers of a quantized matrix mean: the presets, and the choices that each leaves open.
+
+#pragma once
+
+#include <cstdint>
+
+#include "formats/host_device.h"
+
+namespace quantd {
+
+enum class Preset : uint8_t { kW4a16, kW4a8, kW4afp8, kNvfp4, kNvfp4a16, kW8a8, kW16a16 };
+enum class CodeType : uint8_t { kInt4, kE2m1, kInt8, kHalf };  // kHalf is fp16 or bf16.
+enum class ActivationType : uint8_t { kFloat, kInt8, kE4m3, kNvfp4 };
+enum class Sparsity : uint8_t { kDense, kTwoOfFour, kBlock };
+
+inline constexpr int kPerChannel = -1;
+inline constexpr int kNvfp4GroupSize = 16;
+
+// A scheme in its one canonical spelling; ResolveScheme in presets.h makes it from a request.
+struct Scheme {
+  Preset preset = Preset::kW4a16;
+  int group_size = kPerChannel;  // kPerChannel, or a power of two below K (NVFP4: always 16).
+  bool symmetric = true;         // False exactly if the matrix has zeros or offsets.
+  Sparsity sparsity = Sparsity::kDense;
+  int block_size = 0;  // 0 unless sparsity is kBlock.
+
+  bool operator==(const Scheme&) const = default;
+};
+
+QUANTD_HD constexpr CodeType CodeTypeOf(Preset preset) {
+  switch (preset) {
+    case Preset::kNvfp4:
+    case Preset::kNvfp4a16:
+      return CodeType::kE2m1;
+    case Preset::kW8a8:
+      return CodeType::kInt8;
+    case Preset::kW16a16:
+      return CodeType::kHalf;
+    default:
+      return CodeType::kInt4;
+  }
+}
+
+QUANTD_HD constexpr ActivationType ActivationTypeOf(Preset preset) {
+  switch (preset) {
+    case Preset::kW4a8:
+    case Preset::kW8a8:
+      return ActivationType::kInt8;
+    case Preset::kW4afp8:
+      return ActivationType::kE4m3;
+    case Preset::kNvfp4:
+      return ActivationType::kNvfp4;
+    default:
+      return ActivationType::kFloat;
+  }
+}
+
+QUANTD_HD constexpr int CodeBits(Preset preset) {
+  if (CodeTypeOf(preset) == CodeType::kHalf) return 16;
+  return CodeTypeOf(preset) == CodeType::kInt8 ? 8 : 4;
+}
+
+// The number of groups in a row of `k` weights.
+QUANTD_HD constexpr int64_t GroupCount(const Scheme& scheme, int64_t k) {
+  return scheme.group_size == kPerChannel ? 1 : CeilDiv(k, scheme.group_size);
+}
+
+// One factor for a whole tensor, with its convention.
+struct TensorScale {
+  float value = 1;
+  bool divides = false;
+
+  QUANTD_HD float Apply(float x) const { return divides ? x / value : x * value; }
+  bool operator==(const TensorScale&) const = default;
+};
+
+}  // namespace quantd

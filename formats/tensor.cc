@@ -1,0 +1,92 @@
+#include "formats/tensor.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "absl/log/check.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "formats/parallel.h"
+#include "formats/status.h"
+
+namespace quantd {
+
+std::string ShapeText(std::span<const int64_t> shape) {
+  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
+}
+
+absl::StatusOr<int64_t> ByteSize(DType dtype, std::span<const int64_t> shape) {
+  constexpr int64_t kMaxElements = int64_t{1} << 56;
+  if (shape.size() > kMaxRank) {
+    return InvalidArgument("shape has ", shape.size(), " extents; use at most ", kMaxRank);
+  }
+  int64_t elements = 1;
+  for (const int64_t extent : shape) {
+    if (extent < 0) {
+      return InvalidArgument("shape is ", ShapeText(shape), "; extents must not be negative");
+    }
+    if (extent > kMaxElements / elements) {
+      return InvalidArgument("shape is ", ShapeText(shape),
+                             ", whose extents multiply to more than 2^56; use a smaller one");
+    }
+    elements *= std::max<int64_t>(extent, 1);
+  }
+  return std::ranges::count(shape, 0) > 0 ? 0 : elements * SizeOf(dtype);
+}
+
+absl::StatusOr<Tensor> Tensor::Zeros(DType dtype, Shape shape) {
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, ByteSize(dtype, shape));
+  // calloc takes large blocks as untouched pages, so zeroing costs nothing extra.
+  std::shared_ptr<void> memory(std::calloc(std::max<int64_t>(size, 1), 1), std::free);
+  if (memory == nullptr) {
+    return absl::ResourceExhaustedError(absl::StrCat("the host has no room for ", size,
+                                                     " bytes of ", Name(dtype), " ",
+                                                     ShapeText(shape), "; send a smaller tensor"));
+  }
+  const std::span bytes(static_cast<const std::byte*>(memory.get()), static_cast<size_t>(size));
+  return Wrap(dtype, std::move(shape), bytes, std::move(memory));
+}
+
+absl::StatusOr<Tensor> Tensor::Wrap(DType dtype, Shape shape, std::span<const std::byte> bytes,
+                                    std::shared_ptr<const void> owner) {
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, ByteSize(dtype, shape));
+  if (std::cmp_not_equal(size, bytes.size())) {
+    return InvalidArgument("data has ", bytes.size(), " bytes, but ", Name(dtype), " ",
+                           ShapeText(shape), " takes ", size, "; correct the shape or the data");
+  }
+  Tensor tensor;
+  tensor.dtype_ = dtype;
+  tensor.shape_ = std::move(shape);
+  tensor.data_ = bytes.data();
+  tensor.size_bytes_ = size;
+  tensor.owner_ = std::move(owner);
+  if (reinterpret_cast<uintptr_t>(bytes.data()) % SizeOf(dtype) != 0) return tensor.Clone();
+  return tensor;
+}
+
+absl::StatusOr<Tensor> Tensor::Clone() const {
+  ABSL_ASSIGN_OR_RETURN(Tensor copy, Zeros(dtype_, shape_));
+  std::ranges::copy(bytes(), copy.mutable_data<std::byte>());
+  return copy;
+}
+
+absl::StatusOr<Tensor> Tensor::Cast(DType dtype) const {
+  if (dtype == dtype_) return *this;
+  ABSL_ASSIGN_OR_RETURN(Tensor result, Zeros(dtype, shape_));
+  ParallelFor(size(), /*cost_per_item=*/1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) StoreFloat(dtype, result.mutable_data(), i, FloatAt(i));
+  });
+  return result;
+}
+
+Tensor Tensor::Reshaped(Shape shape) const {
+  CHECK_EQ(ByteSize(dtype_, shape).value_or(-1), size_bytes_);
+  Tensor result = *this;
+  result.shape_ = std::move(shape);
+  return result;
+}
+
+std::string Tensor::Describe() const { return absl::StrCat(Name(dtype_), " ", ShapeText(shape_)); }
+
+}  // namespace quantd

@@ -1,0 +1,131 @@
+#include "kernels/cuda/context.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "formats/status.h"
+
+namespace quantd::cuda {
+namespace {
+
+// Freed memory up to this much stays in the pool, so that steady calls never ask the driver.
+constexpr uint64_t kPooledBytes = uint64_t{1} << 30;
+
+}  // namespace
+
+absl::Status ToStatus(cudaError_t error, std::string_view doing) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  cudaGetLastError();  // Or the next launch would report it again.
+  if (error == cudaErrorMemoryAllocation) {
+    return absl::ResourceExhaustedError(absl::StrCat("the GPU ran out of memory while ", doing,
+                                                     "; delete a weight or send a smaller tensor"));
+  }
+  return absl::InternalError(absl::StrCat("CUDA failed while ", doing, ": ",
+                                          cudaGetErrorString(error), " (", cudaGetErrorName(error),
+                                          ")"));
+}
+
+void DeviceFree::operator()(std::byte* memory) const {
+  int current = 0;
+  cudaGetDevice(&current);
+  cudaSetDevice(context->ordinal_);
+  cudaFreeAsync(memory, context->stream_);
+  // Setting a device creates its context, which an unused GPU 0 should not get.
+  if (current != 0) cudaSetDevice(current);
+  context->used_bytes_ -= size_bytes;
+}
+
+absl::StatusOr<std::unique_ptr<Context>> Context::Create(int ordinal) {
+  std::unique_ptr<Context> context(new Context(ordinal));
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal), "opening the GPU"));
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamCreateWithFlags(&context->stream_, cudaStreamNonBlocking),
+                                "creating a stream"));
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location = {cudaMemLocationTypeDevice, ordinal};
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMemPoolCreate(&context->pool_, &properties), "creating a memory pool"));
+  return context;
+}
+
+Context::~Context() {
+  cudaSetDevice(ordinal_);
+  if (stream_ != nullptr) cudaStreamSynchronize(stream_);
+  for (const Mark& mark : marks_) cudaEventDestroy(mark.event);
+  if (pool_ != nullptr) cudaMemPoolDestroy(pool_);
+  if (stream_ != nullptr) cudaStreamDestroy(stream_);
+}
+
+absl::Status Context::Begin() {
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal_), "selecting the GPU"));
+  // The threshold counts live memory too, so it has to follow the resident weights.
+  uint64_t threshold = used_bytes_ + kPooledBytes;
+  cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &threshold);
+  mark_count_ = 0;
+  Enter(Stage::kCopyIn);
+  return absl::OkStatus();
+}
+
+void Context::Enter(Stage stage) {
+  if (mark_count_ == marks_.size()) {
+    cudaEvent_t event = nullptr;
+    if (cudaEventCreate(&event) != cudaSuccess) return;  // Finish reports a broken device.
+    marks_.push_back({event, stage});
+  }
+  marks_[mark_count_].stage = stage;
+  cudaEventRecord(marks_[mark_count_++].event, stream_);
+}
+
+absl::Status Context::Finish(Trace& trace) {
+  Enter(Stage::kCopyOut);
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream_), "waiting for the GPU"));
+  const std::array seconds = {&trace.copy_in_seconds, &trace.kernel_seconds,
+                              &trace.copy_out_seconds};
+  for (size_t i = 1; i < mark_count_; ++i) {
+    float milliseconds = 0;
+    cudaEventElapsedTime(&milliseconds, marks_[i - 1].event, marks_[i].event);
+    *seconds[static_cast<size_t>(marks_[i - 1].stage)] += 1e-3 * milliseconds;
+  }
+  return ToStatus(cudaGetLastError(), "timing a call");
+}
+
+absl::StatusOr<DeviceMemory> Context::Allocate(int64_t size_bytes) {
+  void* memory = nullptr;
+  const cudaError_t error =
+      cudaMallocFromPoolAsync(&memory, std::max<int64_t>(size_bytes, 1), pool_, stream_);
+  if (error != cudaSuccess) return ToStatus(error, absl::StrCat("taking ", size_bytes, " bytes"));
+  used_bytes_ += size_bytes;
+  return DeviceMemory(static_cast<std::byte*>(memory), {this, size_bytes});
+}
+
+absl::StatusOr<DeviceMemory> Context::Upload(std::span<const std::byte> bytes) {
+  ABSL_ASSIGN_OR_RETURN(DeviceMemory memory, Allocate(static_cast<int64_t>(bytes.size())));
+  // From pageable memory the copy returns once the bytes are staged.
+  ABSL_RETURN_IF_ERROR(ToStatus(
+      cudaMemcpyAsync(memory.get(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream_),
+      "copying to the GPU"));
+  return memory;
+}
+
+absl::StatusOr<DeviceMatrix> Context::Upload(const Quantized& matrix) {
+  DeviceMatrix uploaded;
+  absl::Status status;
+  uploaded.view = matrix.View([&](const Tensor& tensor) -> const void* {
+    absl::StatusOr<DeviceMemory> memory = status.ok() ? Upload(tensor.bytes()) : status;
+    status.Update(memory.status());
+    return memory.ok() ? uploaded.memory.emplace_back(*std::move(memory)).get() : nullptr;
+  });
+  ABSL_RETURN_IF_ERROR(status);
+  return uploaded;
+}
+
+absl::StatusOr<Tensor> Context::Download(const void* source, DType dtype, Shape shape) {
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(dtype, std::move(shape)));
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaMemcpyAsync(tensor.mutable_data(), source, tensor.size_bytes(),
+                                                cudaMemcpyDeviceToHost, stream_),
+                                "copying from the GPU"));
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream_), "waiting for the GPU"));
+  return tensor;
+}
+
+}  // namespace quantd::cuda

@@ -1,0 +1,86 @@
+// One GPU's stream and memory, as the operations of the CUDA device use them.
+
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "formats/quantized.h"
+#include "kernels/device.h"
+
+namespace quantd::cuda {
+
+// ResourceExhausted for a full device, otherwise Internal; `doing` is such as "copying x".
+absl::Status ToStatus(cudaError_t error, std::string_view doing);
+
+class Context;
+
+struct DeviceFree {
+  Context* context = nullptr;
+  int64_t size_bytes = 0;
+  void operator()(std::byte* memory) const;
+};
+// Device memory, aligned to 256 bytes. It is freed in the order of the context's stream, so it may
+// be dropped as soon as the last work that uses it is enqueued.
+using DeviceMemory = std::unique_ptr<std::byte, DeviceFree>;
+
+// A Quantized whose tensors are in device memory.
+struct DeviceMatrix {
+  QuantizedView view;
+  std::vector<DeviceMemory> memory;
+};
+
+enum class Stage : uint8_t { kCopyIn, kKernel, kCopyOut };
+
+// Used by one thread at a time, except that DeviceMemory may be dropped on any.
+class Context {
+ public:
+  static absl::StatusOr<std::unique_ptr<Context>> Create(int ordinal);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
+
+  cudaStream_t stream() const { return stream_; }
+  int64_t used_bytes() const { return used_bytes_; }
+
+  // Makes this GPU the calling thread's, and starts timing an operation at Stage::kCopyIn.
+  absl::Status Begin();
+  // Counts the work enqueued from here on towards `stage`. Stages may recur.
+  void Enter(Stage stage);
+  // Waits for the stream, and adds the time of each stage since Begin to `trace`.
+  absl::Status Finish(Trace& trace);
+
+  // The contents are undefined.
+  absl::StatusOr<DeviceMemory> Allocate(int64_t size_bytes);
+  // The host bytes may change as soon as these return.
+  absl::StatusOr<DeviceMemory> Upload(std::span<const std::byte> bytes);
+  absl::StatusOr<DeviceMatrix> Upload(const Quantized& matrix);
+  // Waits for the stream.
+  absl::StatusOr<Tensor> Download(const void* source, DType dtype, Shape shape);
+
+ private:
+  friend struct DeviceFree;
+  struct Mark {
+    cudaEvent_t event;
+    Stage stage;
+  };
+
+  explicit Context(int ordinal) : ordinal_(ordinal) {}
+
+  int ordinal_;
+  cudaStream_t stream_ = nullptr;
+  cudaMemPool_t pool_ = nullptr;
+  std::atomic<int64_t> used_bytes_ = 0;
+  std::vector<Mark> marks_;  // Reused; the first mark_count_ belong to the current operation.
+  size_t mark_count_ = 0;
+};
+
+}  // namespace quantd::cuda

@@ -1,0 +1,92 @@
+#include "kernels/gemm_call.h"
+
+#include <limits>
+#include <string_view>
+
+#include "formats/presets.h"
+#include "formats/status.h"
+
+namespace quantd {
+namespace {
+
+absl::Status CheckInput(const Quantized& matrix, const Tensor& x) {
+  const bool takes_e4m3 = ActivationTypeOf(matrix.scheme.preset) == ActivationType::kE4m3;
+  if (!IsWideFloat(x.dtype()) && !(takes_e4m3 && x.dtype() == DType::kE4m3)) {
+    return InvalidArgument("x.dtype is ", Name(x.dtype()), ", which ", Name(matrix.scheme.preset),
+                           " does not take; use float16, bfloat16 or float32");
+  }
+  if (x.rank() == 0 || x.shape().back() != matrix.k) {
+    return InvalidArgument("x.shape is ", ShapeText(x.shape()), ", but the weight is [", matrix.n,
+                           ", ", matrix.k, "]; the last extent of x must be ", matrix.k);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ActivationRule> PlanActivations(const Quantized& matrix, DType source,
+                                               const GemmOptions& options) {
+  ActivationRule rule{.type = ActivationTypeOf(matrix.scheme.preset), .source = source};
+  if (rule.type == ActivationType::kFloat) {
+    if (!options.input_scale && !options.input_scaling) return rule;
+    return InvalidArgument(options.input_scale ? "input_scale" : "input_scaling", " is set, but ",
+                           Name(matrix.scheme.preset),
+                           " does not quantize activations; leave it out, or use out_scale");
+  }
+  if (options.input_scaling) {
+    if (options.input_scale) {
+      return InvalidArgument("input_scale is ", *options.input_scale,
+                             ", so no scale is computed; leave out either it or input_scaling");
+    }
+    rule.scaling = *options.input_scaling;
+  } else if (options.input_scale || matrix.input_scale) {
+    rule.scaling = InputScaling::kStatic;
+    rule.static_scale = options.input_scale ? *options.input_scale : matrix.input_scale->Apply(1);
+    // The reciprocal must be finite too, also in bfloat16.
+    if (!IsFinite(rule.static_scale) || rule.static_scale < std::numeric_limits<float>::min()) {
+      return InvalidArgument("input_scale is ", rule.static_scale,
+                             "; use a finite number of at least 1.2e-38");
+    }
+  } else if (rule.type == ActivationType::kNvfp4) {
+    rule.scaling = InputScaling::kPerTensor;
+  }
+  return rule;
+}
+
+}  // namespace
+
+absl::StatusOr<Tensor> PlanBias(const Tensor& bias, int64_t n) {
+  if (!IsWideFloat(bias.dtype()) || bias.shape() != Shape{n}) {
+    return InvalidArgument("bias is ", bias.Describe(), ", but the weight has ", n,
+                           " rows; use float16, bfloat16 or float32 [", n, "]");
+  }
+  return bias.dtype() == DType::kFloat32 ? bias.Clone() : bias.Cast(DType::kFloat32);
+}
+
+absl::StatusOr<GemmCall> PlanGemm(const Quantized& matrix, const Tensor& x,
+                                  const GemmOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckInput(matrix, x));
+  GemmCall call;
+  call.x = x.Reshaped({x.size() / matrix.k, matrix.k});
+  call.out_dtype = options.out_dtype.value_or(IsWideFloat(x.dtype()) ? x.dtype() : DType::kFloat16);
+  if (!IsWideFloat(call.out_dtype)) {
+    return InvalidArgument("out_dtype is ", Name(call.out_dtype),
+                           "; use float16, bfloat16 or float32");
+  }
+  call.y_shape = x.shape();
+  call.y_shape.back() = matrix.n;
+  ABSL_RETURN_IF_ERROR(Prefixed("y.", ByteSize(call.out_dtype, call.y_shape).status()));
+
+  ABSL_ASSIGN_OR_RETURN(call.activations, PlanActivations(matrix, x.dtype(), options));
+  call.marks_nonfinite_rows =
+      call.activations.type != ActivationType::kFloat || matrix.scheme.sparsity != Sparsity::kDense;
+  call.alpha = matrix.tensor_scale.value_or(TensorScale{}).Apply(options.out_scale.value_or(1));
+  if (!IsFinite(call.alpha)) {
+    return InvalidArgument("out_scale is ", options.out_scale.value_or(1),
+                           "; it must be finite, also times the weight's tensor scale");
+  }
+  if (options.bias) {
+    ABSL_ASSIGN_OR_RETURN(call.bias, PlanBias(*options.bias, matrix.n));
+  }
+  return call;
+}
+
+}  // namespace quantd

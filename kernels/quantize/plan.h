@@ -1,0 +1,56 @@
+// The step from a Quantize request to work that any device can do.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "formats/presets.h"
+#include "formats/quantized.h"
+
+namespace quantd {
+
+// A request as the caller spelled it; quantd.v1.QuantizeRequest documents the fields.
+struct QuantizeOptions {
+  SchemeSpec scheme;
+  std::string rule;
+  std::string method;
+  std::optional<DType> scale_dtype;
+  std::optional<float> tensor_scale;
+  std::optional<Tensor> g_idx;
+  double prune_share = 0;
+};
+
+// A checked request. Its members are the devices' business.
+struct QuantizePlan {
+  std::vector<Tensor> sources;
+  QuantizeOptions options;
+};
+
+struct QuantizeLoss {
+  double relative_rms_error = 0;
+  double max_abs_error = 0;
+  int64_t dropped_nonzeros = 0;
+};
+
+struct QuantizeResult {
+  Quantized matrix;
+  QuantizeLoss loss;
+};
+
+// Makes every check that needs no device, among them that the sources are finite.
+absl::StatusOr<QuantizePlan> PlanQuantize(std::vector<Tensor> sources,
+                                          const QuantizeOptions& options);
+
+// The type that Dequantize is to return: `asked`, or the matrix's default. Refuses a type that is
+// no wide float, or that a weight would overflow.
+absl::StatusOr<DType> PlanDequantize(const Quantized& matrix, std::optional<DType> asked);
+
+// The rounding rules of `preset`, the default first.
+std::vector<std::string_view> RulesOf(Preset preset);
+
+}  // namespace quantd

@@ -1,0 +1,1 @@
+target_sources(quantd_kernels PRIVATE gemm.cc)
