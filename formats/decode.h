@@ -131,7 +131,7 @@ QUANTD_HD float GemmOperand(const Scheme& scheme, DType float_type, uint32_t cod
       return static_cast<int8_t>(code);
     default: {
       const auto bits = static_cast<uint16_t>(code);
-      return LoadFloat(float_type, &bits, 0);
+      return float_type == DType::kBFloat16 ? DecodeBFloat16(bits) : DecodeFloat16(bits);
     }
   }
 }
