@@ -1,8 +1,17 @@
+find_package(nlohmann_json CONFIG REQUIRED)
+
 quantd_library(quantd_formats
   parallel.cc
   presets.cc
   quantized.cc
+  safetensors/file.cc
+  safetensors/header.cc
+  safetensors/reader.cc
+  safetensors/writer.cc
+  sparsity.cc
+  stack.cc
   tensor.cc
+  validate.cc
   DEPS
   absl::check
   absl::status_macros
@@ -10,3 +19,4 @@ quantd_library(quantd_formats
   absl::str_format
   absl::strings
   Threads::Threads)
+target_link_libraries(quantd_formats PRIVATE nlohmann_json::nlohmann_json)

@@ -132,6 +132,11 @@ std::string Describe(const Scheme& scheme) {
   return text;
 }
 
+SchemeSpec SpecOf(const Scheme& scheme) {
+  return {std::string(Name(scheme.preset)), scheme.group_size, scheme.symmetric, scheme.sparsity,
+          scheme.block_size};
+}
+
 absl::StatusOr<Scheme> ResolveScheme(const SchemeSpec& spec, int64_t n, int64_t k) {
   ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(spec.name));
   const PresetInfo& info = InfoOf(preset);

@@ -43,6 +43,9 @@ struct SchemeSpec {
   int block_size = 0;
 };
 
+// The spelling that ResolveScheme turns back into `scheme`.
+SchemeSpec SpecOf(const Scheme& scheme);
+
 // Fills in defaults (symmetric, where that is open) and checks the result against an [n, k] matrix.
 absl::StatusOr<Scheme> ResolveScheme(const SchemeSpec& spec, int64_t n, int64_t k);
 

@@ -60,6 +60,10 @@ struct Quantized {
   }
 };
 
+// The type and shape of a dense or 2:4 matrix's `codes`. `float_type` matters only for w16a16.
+DType CodesType(Preset preset, DType float_type);
+Shape CodesShape(const Scheme& scheme, int64_t n, int64_t k);
+
 // The optional tensors with their names on the wire, for code that treats them all alike.
 struct QuantizedField {
   const char* name;

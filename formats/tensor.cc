@@ -16,6 +16,14 @@ std::string ShapeText(std::span<const int64_t> shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
 
+std::string PositionText(std::span<const int64_t> shape, int64_t index) {
+  Shape position(shape.size());
+  for (size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) {
+    position[axis] = index % shape[axis];
+  }
+  return ShapeText(position);
+}
+
 absl::StatusOr<int64_t> ByteSize(DType dtype, std::span<const int64_t> shape) {
   constexpr int64_t kMaxElements = int64_t{1} << 56;
   if (shape.size() > kMaxRank) {

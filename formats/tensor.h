@@ -19,6 +19,9 @@ inline constexpr size_t kMaxRank = 8;
 // Such as "[64, 128]".
 std::string ShapeText(std::span<const int64_t> shape);
 
+// Where element `index` lies in a row-major array of `shape`, such as "[5, 77]".
+std::string PositionText(std::span<const int64_t> shape, int64_t index);
+
 // The size of such a tensor. InvalidArgument for a negative extent, more than kMaxRank extents, or
 // non-zero extents whose product passes 2^56, so that index arithmetic never overflows.
 absl::StatusOr<int64_t> ByteSize(DType dtype, std::span<const int64_t> shape);

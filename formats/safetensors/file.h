@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace quantd {
+
+// An open regular file. It is never mapped, so one that shrinks gives an error and not a signal.
+class File {
+ public:
+  static absl::StatusOr<std::unique_ptr<File>> OpenForReading(const std::string& path);
+
+  // An empty file in the directory of `path`, under a temporary name. It is removed on destruction
+  // unless it has been published.
+  static absl::StatusOr<std::unique_ptr<File>> CreateBeside(const std::string& path);
+
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  const std::string& path() const { return path_; }
+  int64_t size() const { return size_; }
+
+  // Fills all of `bytes`. Thread-safe.
+  absl::Status ReadAt(int64_t offset, std::span<std::byte> bytes) const;
+  absl::Status Append(std::span<const std::byte> bytes);
+
+  // Removes the temporary name now, so that not even a killed process leaves the file behind.
+  void Unlink();
+  // Moves the file to path(), durably and atomically.
+  absl::Status Publish();
+
+ private:
+  File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
+
+  int descriptor_;
+  std::string path_;
+  std::string temporary_path_;
+  int64_t size_ = 0;
+};
+
+}  // namespace quantd

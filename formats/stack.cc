@@ -1,0 +1,108 @@
+#include "formats/stack.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "formats/parallel.h"
+#include "formats/presets.h"
+#include "formats/status.h"
+
+namespace quantd {
+namespace {
+
+std::string ScaleText(const std::optional<TensorScale>& scale) {
+  if (!scale) return "none";
+  return absl::StrCat(scale->divides ? "1 / " : "", absl::StrFormat("%.9g", scale->value));
+}
+
+absl::Status CheckAgree(const Quantized& block, size_t index, const Quantized& first) {
+  const auto differs = [&](std::string_view field, const auto& here, const auto& there,
+                           std::string_view remedy = "quantize the blocks alike") {
+    return InvalidArgument(field, " is ", here, " in block ", index, " but ", there,
+                           " in block 0; ", remedy);
+  };
+  if (block.k != first.k) return differs("K", block.k, first.k, "stack rows of one length");
+  if (block.scheme != first.scheme) {
+    return differs("scheme", Describe(block.scheme), Describe(first.scheme));
+  }
+  if (block.float_type() != first.float_type()) {
+    return differs(block.scales ? "the type of scales" : "the type of codes",
+                   Name(block.float_type()), Name(first.float_type()));
+  }
+  if (block.tensor_scale != first.tensor_scale) {
+    return differs("tensor_scale", ScaleText(block.tensor_scale), ScaleText(first.tensor_scale),
+                   "quantize the blocks in one call, or give them one tensor_scale");
+  }
+  if (block.input_scale != first.input_scale) {
+    return differs("input_scale", ScaleText(block.input_scale), ScaleText(first.input_scale),
+                   "give them one input_scale");
+  }
+  if (!block.g_idx && !first.g_idx) return absl::OkStatus();
+  const QuantizedView here = block.View();
+  const QuantizedView there = first.View();
+  for (int64_t k = 0; k < first.k; ++k) {
+    if (GroupOf(here, k) == GroupOf(there, k)) continue;
+    return differs(absl::StrCat("g_idx[", k, "]"), GroupOf(here, k), GroupOf(there, k));
+  }
+  return absl::OkStatus();
+}
+
+// Joins part(block) of every block along the first axis.
+template <typename Part>
+absl::StatusOr<Tensor> Concatenate(std::span<const Quantized> blocks, const Part& part) {
+  Shape shape = part(blocks.front()).shape();
+  for (const Quantized& block : blocks.subspan(1)) shape[0] += part(block).dim(0);
+  ABSL_ASSIGN_OR_RETURN(Tensor result, Tensor::Zeros(part(blocks.front()).dtype(), shape));
+  auto* to = result.mutable_data<std::byte>();
+  for (const Quantized& block : blocks) {
+    const std::span<const std::byte> from = part(block).bytes();
+    ParallelFor(std::ssize(from), /*cost_per_item=*/1, [&](int64_t begin, int64_t end) {
+      std::memcpy(to + begin, from.data() + begin, end - begin);
+    });
+    to += from.size();
+  }
+  return result;
+}
+
+absl::StatusOr<Tensor> JoinRowStarts(std::span<const Quantized> blocks, int64_t block_rows) {
+  ABSL_ASSIGN_OR_RETURN(Tensor result, Tensor::Zeros(DType::kInt64, {block_rows + 1}));
+  auto* last = result.mutable_data<int64_t>();
+  for (const Quantized& block : blocks) {
+    const int64_t before = *last;
+    const auto* starts = block.block_row_starts->data<int64_t>();
+    for (int64_t i = 1; i < block.block_row_starts->size(); ++i) *++last = before + starts[i];
+  }
+  return result;
+}
+
+}  // namespace
+
+absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
+  if (blocks.empty()) return InvalidArgument("there are no blocks to stack; give at least one");
+  Quantized result = blocks.front();
+  for (size_t i = 1; i < blocks.size(); ++i) {
+    ABSL_RETURN_IF_ERROR(CheckAgree(blocks[i], i, blocks.front()));
+    result.n += blocks[i].n;
+  }
+  ABSL_RETURN_IF_ERROR(ByteSize(DType::kFloat32, {{result.n, result.k}}).status());
+  ABSL_ASSIGN_OR_RETURN(result.codes,
+                        Concatenate(blocks, [](const Quantized& block) { return block.codes; }));
+  for (const QuantizedField& field : kOptionalTensors) {
+    std::optional<Tensor>& tensor = result.*field.member;
+    if (!tensor) continue;
+    if (field.member == &Quantized::g_idx) {
+      ABSL_ASSIGN_OR_RETURN(tensor, tensor->Clone());
+    } else if (field.member == &Quantized::block_row_starts) {
+      ABSL_ASSIGN_OR_RETURN(tensor, JoinRowStarts(blocks, result.n / result.scheme.block_size));
+    } else {
+      const auto part = [&](const Quantized& block) { return *(block.*field.member); };
+      ABSL_ASSIGN_OR_RETURN(tensor, Concatenate(blocks, part));
+    }
+  }
+  return result;
+}
+
+}  // namespace quantd
