@@ -5,6 +5,7 @@ project(quantd VERSION ${quantd_version} LANGUAGES CXX)
 
 set(QUANTD_CUDA_ARCHS "" CACHE STRING
     "Compute capabilities to build kernels for, such as 80;90, or all. Empty builds without CUDA.")
+set(QUANTD_SANITIZERS "" CACHE STRING "What to pass to -fsanitize, such as address,undefined")
 option(QUANTD_BUILD_TESTS "Build the C++ tests" ON)
 
 include(cmake/toolchain.cmake)

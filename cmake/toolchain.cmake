@@ -27,6 +27,12 @@ endif()
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 
+if(QUANTD_SANITIZERS)
+  add_compile_options(-fsanitize=${QUANTD_SANITIZERS} -fno-sanitize-recover=all
+    -fno-omit-frame-pointer -O1 -g1 -include${CMAKE_CURRENT_LIST_DIR}/sanitizer_abi.h)
+  add_link_options(-fsanitize=${QUANTD_SANITIZERS})
+endif()
+
 if(QUANTD_CUDA_ARCHS)
   include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
 endif()

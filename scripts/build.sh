@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# Chooses what to build, and builds it. Sourced by ./dev.
+#
+# A flavour is `none` (no CUDA), `sanitize`, `all`, or a list of compute capabilities such as 80,90.
+
+: "${root:?}"
+
+# Prints the flavour for this machine. QUANTD_CUDA_ARCHS overrides it.
+local_archs() {
+  if [[ ${QUANTD_CUDA_ARCHS-} ]]; then
+    echo "$QUANTD_CUDA_ARCHS"
+    return
+  fi
+  local found usable
+  found=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) || found=
+  usable=$(tr -d '. ' <<<"$found" | sed -nE '/^(8|9|10|12)[0-9]$/p' | sort -nu | paste -sd,)
+  if [[ $found && ! $usable ]]; then
+    say "no kernels exist for compute capability ${found//$'\n'/, }; using the CPU"
+  fi
+  echo "${usable:-none}"
+}
+
+build_dir_of() {
+  case $1 in
+    none) echo "$root/build/cpu" ;;
+    sanitize) echo "$root/build/sanitize" ;;
+    *) echo "$root/build/cuda-${1//[^a-z0-9]/-}" ;;
+  esac
+}
+
+# job_count [RESERVED_GIB] prints how many compilers of 2 GiB each this machine can run at once.
+job_count() {
+  local gib limit jobs
+  gib=$(awk '/^MemAvailable/ { print int($2 / 1048576) }' /proc/meminfo)
+  limit=$(cat /sys/fs/cgroup/memory.max 2>/dev/null) || true
+  if [[ $limit =~ ^[0-9]+$ ]] && ((limit >> 30 < gib)); then gib=$((limit >> 30)); fi
+  jobs=$(((gib - ${1:-0}) / 2))
+  ((jobs <= $(nproc))) || jobs=$(nproc)
+  echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((jobs < 1 ? 1 : jobs))}"
+}
+
+# build FLAVOUR [TARGET...] sets build_dir, and puts its programs on PATH.
+build() {
+  local flavour=$1 options reserved=0
+  shift
+  case $flavour in
+    none) enter_environment; options=(--preset cpu) ;;
+    sanitize) enter_environment; options=(--preset sanitize) ;;
+    *)
+      [[ $flavour =~ ^(all|[0-9]+([,\;][0-9]+)*)$ ]] ||
+        die "\"$flavour\" is no list of architectures; use all, none, or a list such as 80,90"
+      enter_environment cuda
+      options=(--preset cuda "-DQUANTD_CUDA_ARCHS=$flavour")
+      # Each of the two Blackwell files that include CUTLASS takes 6 GiB.
+      [[ ! $flavour =~ all|1[02][0-9] ]] || reserved=8
+      ;;
+  esac
+  build_dir=$(build_dir_of "$flavour")
+  if [[ ! -f $build_dir/CMakeCache.txt || ! -f $build_dir/build.ninja ]]; then
+    cmake -S "$root" -B "$build_dir" "${options[@]}" --log-level=WARNING >&2
+  fi
+  cmake --build "$build_dir" --parallel "$(job_count $reserved)" --target "${@:-all}" >&2
+  export PATH=$build_dir/bin:$PATH
+}
+
+# run_ctest [OPTION...] runs the C++ tests of the last build.
+run_ctest() {
+  ctest --test-dir "$build_dir" --parallel "$(job_count)" --output-on-failure --no-tests=error "$@"
+}

@@ -1,0 +1,108 @@
+# shellcheck shell=bash
+# Installs and activates the conda environment of a checkout. Sourced by ./dev.
+#
+# The environment is made of layers: environment.yml, and scripts/environment-LAYER.yml for each
+# addition. `layers/` holds a copy of each installed layer's package list, and exists only while the
+# environment is whole, so a set-up that was interrupted starts afresh.
+
+: "${root:?}"
+env_home=$root/.env
+# Compiler flags and the first lines of scripts cannot hold a path with spaces or the like.
+plain_path='^[A-Za-z0-9_./+@-]+$'
+if [[ ! $env_home =~ $plain_path ]]; then
+  env_home=${XDG_CACHE_HOME:-$HOME/.cache}/quantd/env-$(cksum <<<"$root" | cut -d' ' -f1)
+fi
+prefix=$env_home/conda
+
+packages_of() {
+  local file=$root/scripts/environment-$1.yml
+  [[ $1 != base ]] || file=$root/environment.yml
+  sed -n '/^dependencies:/,$s/^ *- *//p' "$file"
+}
+
+# Runs `pip install ARGS` by whichever route this Python has: distributions ship it in pieces.
+pip_install() {
+  local wheels=(/usr/share/python-wheels/pip-*.whl)
+  if python3 -m pip --version &>/dev/null; then
+    python3 -m pip install "$@"
+  elif python3 -m venv --clear "$env_home/venv" &>/dev/null; then
+    "$env_home/venv/bin/python" -m pip install "$@"
+  elif [[ -f ${wheels[0]} ]]; then
+    python3 "${wheels[0]}/pip" install "$@"
+  elif command -v uv >/dev/null; then
+    uv pip install --python python3 "$@"
+  else
+    die "found no micromamba, mamba or conda, and no python3 with pip, venv or uv to fetch an" \
+      "installer with. Install any one of them and run this again."
+  fi
+}
+
+# install_packages create|install PACKAGE...
+install_packages() {
+  local tool
+  for tool in micromamba "${MAMBA_EXE-}" mamba conda "${CONDA_EXE-}"; do
+    if command -v "$tool" >/dev/null; then
+      "$tool" "$1" --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "${@:2}"
+      return
+    fi
+  done
+  say "found no micromamba, mamba or conda; using py-rattler"
+  pip_install --quiet --upgrade --only-binary :all: --target "$env_home/rattler" py-rattler
+  PYTHONPATH=$env_home/rattler python3 "$root/scripts/install_packages.py" "$prefix" "${@:2}"
+}
+
+is_installed() { [[ $(cat "$env_home/layers/$1" 2>/dev/null) == "$(packages_of "$1")" ]]; }
+
+install_layers() {
+  local layer layers=() packages=() action=install missing=
+  [[ -x $prefix/bin/python && $(cat "$env_home/layers/.prefix" 2>/dev/null) == "$prefix" ]] ||
+    action=create
+  for layer in base cuda lint; do
+    if [[ -f $env_home/layers/$layer ]]; then
+      is_installed $layer || action=create
+    elif [[ " base $* " == *" $layer "* ]]; then
+      missing=yes
+    else
+      continue
+    fi
+    layers+=("$layer")
+    mapfile -t -O ${#packages[@]} packages < <(packages_of $layer)
+  done
+  [[ $missing || $action == create ]] || return 0
+
+  say "installing the environment (${layers[*]}) in $env_home"
+  rm -rf "$env_home"/layers*
+  # Packages keep their files' old dates, so a build would not notice that they changed.
+  [[ $action == install ]] || rm -rf "$prefix" "$root"/build/*/CMakeCache.txt "$root"/build/*/.ninja_log
+  install_packages $action "${packages[@]}"
+  mkdir "$env_home/layers.new"
+  for layer in "${layers[@]}"; do packages_of "$layer" >"$env_home/layers.new/$layer"; done
+  echo "$prefix" >"$env_home/layers.new/.prefix"
+  mv "$env_home/layers.new" "$env_home/layers"
+}
+
+# enter_environment [LAYER...] installs what is missing or has changed, and activates it.
+enter_environment() {
+  [[ $(uname -sm) == "Linux x86_64" ]] || die "quantd builds on Linux for x86-64, not $(uname -sm)"
+  [[ $env_home =~ $plain_path ]] || die "compilers cannot be installed in \"$env_home\";" \
+    "set XDG_CACHE_HOME to a folder whose path has no spaces or special characters"
+  mkdir -p "$env_home"
+  (
+    if command -v flock >/dev/null; then flock 9; fi
+    install_layers "$@"
+  ) 9>"$env_home/lock" >&2
+
+  # Activation appends to these, and would do so again at each entry.
+  unset CFLAGS CXXFLAGS CPPFLAGS LDFLAGS NVCC_PREPEND_FLAGS CMAKE_PREFIX_PATH PYTHONHOME
+  export CONDA_PREFIX=$prefix PATH=$prefix/bin:$PATH
+  local script
+  set +euo pipefail
+  for script in "$prefix"/etc/conda/activate.d/*.sh; do
+    # shellcheck source=/dev/null
+    source "$script" >/dev/null
+  done
+  set -euo pipefail
+  export PYTHONPATH=$root/client/python${PYTHONPATH:+:$PYTHONPATH} PYTHONNOUSERSITE=1
+  # With paths made relative, every build directory of every checkout shares one compiler cache.
+  export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+}

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# lint.sh BUILD_DIR JOBS runs every linter, the quick ones first, and fails if any did.
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+
+failed=()
+check() {
+  echo "== $1"
+  "${@:2}" || failed+=("$1")
+}
+
+# sources PATTERN... lists the files that are, or are about to be, under version control.
+sources() {
+  git ls-files -z --cached --others --exclude-standard -- "$@" |
+    while IFS= read -rd '' file; do [[ ! -f $file ]] || printf '%s\0' "$file"; done
+}
+
+check clang-format xargs -0 clang-format --dry-run --Werror < <(sources '*.cc' '*.h' '*.cu' '*.cuh')
+check "ruff check" ruff check --quiet
+check "ruff format" ruff format --check --quiet
+check mypy mypy
+check "buf lint" buf lint proto
+check "buf format" buf format --diff --exit-code proto
+check shellcheck xargs -0 shellcheck --external-sources < <(sources dev .ci/run '*.sh')
+check clang-tidy xargs -0 -n 1 -P "$2" clang-tidy -p "$1" --quiet \
+  --extra-arg=-Wno-unknown-warning-option < <(sources '*.cc')
+
+if ((${#failed[@]})); then
+  printf 'failed: %s\n' "${failed[@]}" >&2
+  exit 1
+fi

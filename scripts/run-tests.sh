@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Runs the suite of a package made with --with-tests, slow tests included, on the host's python3.
+#
+#   ./run-tests                     everything
+#   ./run-tests cpp [ARGS...]       the GoogleTest programs, with ARGS
+#   ./run-tests python [ARGS...]    pytest, with ARGS
+#   ./run-tests demo [MODEL]        the demo
+set -uo pipefail
+top=$(cd "$(dirname "$0")" && pwd)
+export PATH=$top/bin:$PATH QUANTD_TEST_DATA=$top/tests/data
+export PYTHONPATH=$top/client/python${PYTHONPATH:+:$PYTHONPATH}
+
+run_cpp() {
+  local program log status=0
+  log=$(mktemp -d)
+  for program in "$top"/bin/*_test; do
+    { "$program" --gtest_brief=1 "$@" || touch "$log/.failed"; } &>"$log/${program##*/}" &
+  done
+  wait
+  tail -v -n 200 "$log"/*
+  [[ ! -e $log/.failed ]] || status=1
+  rm -r "$log"
+  return $status
+}
+
+run_python() {
+  local options=(-m "")
+  if python3 -c 'import xdist' 2>/dev/null; then options+=(-n "$((($(nproc) + 1) / 2))"); fi
+  python3 -m pytest "$top/tests/python" "${options[@]}" "$@"
+}
+
+case ${1-} in
+  cpp | python) "run_$1" "${@:2}" ;;
+  demo) python3 "$top/client/examples/demo.py" "${@:2}" ;;
+  "")
+    run_cpp
+    cpp_status=$?
+    run_python && exit $cpp_status
+    ;;
+  *) echo "usage: $0 [cpp|python|demo] [ARGS...]" >&2 && exit 2 ;;
+esac
