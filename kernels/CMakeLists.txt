@@ -1,8 +1,14 @@
 quantd_library(quantd_kernels
+  cuda/diagnosis.cc
   gemm_call.cc
+  kernel_table.cc
+  open_devices.cc
+  reference/random.cc
+  self_test.cc
   DEPS
   quantd_formats)
 
+target_sources(quantd_kernels PRIVATE cuda/without_cuda.cc)
 if(QUANTD_CUDA_ARCHS)
   target_sources(quantd_kernels PRIVATE
     cuda/context.cc)

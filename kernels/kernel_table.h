@@ -2,12 +2,54 @@
 
 #pragma once
 
+#include <cstdint>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "formats/dtype.h"
 #include "formats/scheme.h"
 
 namespace quantd {
+
+enum class Mainloop : uint8_t {
+  kWarp,      // mma.sync on the slab layout: kernels/sm80.
+  kFp4Sm100,  // Block-scaled FP4 through CUTLASS: kernels/sm100.
+  kFp4Sm120,
+  kPlain,  // float32 or int32 arithmetic without tensor cores, on the slab layout.
+};
+
+// A row of the table. Its name is what replies, metrics and --disable-kernels call it.
+struct Kernel {
+  std::string_view name;
+  Preset preset;
+  Sparsity sparsity;
+  Mainloop mainloop;
+  // Exact, since newer architectures drop instructions or emulate them slowly.
+  std::span<const int> capabilities;
+  bool native;  // False if quantized activations are widened to float16.
+};
+
+// The tensor-core kernels, the preferred ones first.
+std::span<const Kernel> Kernels();
+
+// The kernel that serves whatever no other does.
+const Kernel& PlainKernel();
+
+// The kernel that a weight is laid out for. `float_type` is Quantized::float_type().
+const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
+                           std::span<const std::string> disabled = {});
+
+// The kernel for one call on such a weight. Tensor cores want both operands in one type, so
+// activations of another take the plain kernel, which reads the same layout.
+const Kernel& ChooseKernelForCall(const Kernel& resident, DType float_type, DType x_type);
+
+// The type in which `kernel` takes activations of type `x_type`. For NVFP4 codes it is kUInt8.
+DType OperandType(const Kernel& kernel, Preset preset, DType x_type);
+
+// The most shared memory that a block can have on such a GPU; 0 for an unknown one.
+int SharedMemoryLimit(int capability);
 
 // One cell of the matrix of schemes by architectures.
 struct KernelSupport {

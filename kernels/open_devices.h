@@ -17,6 +17,8 @@ struct DeviceOptions {
   std::string devices = "auto";
   // If not 0, GPUs use the kernels and the shared-memory limit of this older compute capability.
   int force_capability = 0;
+  // Names of GPU kernels to do without, as if they had failed their check.
+  std::vector<std::string> disabled_kernels;
 };
 
 struct OpenedDevices {

@@ -1,10 +1,18 @@
+// Checks of a device against the reference, for hardware that the project's tests have never seen.
+
 #pragma once
 
 #include <ostream>
 
+#include "absl/status/status.h"
 #include "kernels/device.h"
+#include "kernels/kernel_table.h"
 
 namespace quantd {
+
+// The short check for start-up: every decoder of `kernel`, which `device` must be choosing for its
+// scheme, on a small matrix with each size of token tile.
+absl::Status CheckKernel(Device& device, const Kernel& kernel);
 
 // Runs every scheme through `device` over many shapes, compares with the reference, and writes a
 // report that stands on its own. True if everything agreed.

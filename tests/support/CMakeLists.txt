@@ -1,5 +1,6 @@
 quantd_library(quantd_test_support
+  devices.cc
   matchers.cc
   DEPS
-  quantd_formats
+  quantd_kernels
   GTest::gmock)

@@ -1,0 +1,121 @@
+#include "kernels/kernel_table.h"
+
+#include <algorithm>
+
+#include "formats/presets.h"
+
+namespace quantd {
+namespace {
+
+using enum Preset;
+using enum Sparsity;
+using enum Mainloop;
+
+constexpr int kFromAmpere[] = {80, 86, 87, 89, 90, 100, 103, 120, 121};
+// Hopper and sm100 accept FP8 mma.sync, but expand it to conversions and float16 products.
+constexpr int kWithFp8Mma[] = {89, 120, 121};
+constexpr int kSm100[] = {100};
+constexpr int kSm120[] = {120};
+
+constexpr int kListedCapabilities[] = {80, 86, 89, 90, 100, 120};
+constexpr int kTestedCapability = 90;
+
+constexpr Kernel kKernels[] = {
+    {"sm100_nvfp4", kNvfp4, kDense, kFp4Sm100, kSm100, true},
+    {"sm120_nvfp4", kNvfp4, kDense, kFp4Sm120, kSm120, true},
+    {"sm89_w4afp8", kW4afp8, kDense, kWarp, kWithFp8Mma, true},
+    {"sm80_w4a16", kW4a16, kDense, kWarp, kFromAmpere, true},
+    {"sm80_w4a16_2of4", kW4a16, kTwoOfFour, kWarp, kFromAmpere, true},
+    {"sm80_w4a8", kW4a8, kDense, kWarp, kFromAmpere, true},
+    {"sm80_w4afp8", kW4afp8, kDense, kWarp, kFromAmpere, false},
+    {"sm80_nvfp4", kNvfp4, kDense, kWarp, kFromAmpere, false},
+    {"sm80_nvfp4a16", kNvfp4a16, kDense, kWarp, kFromAmpere, true},
+    {"sm80_w8a8", kW8a8, kDense, kWarp, kFromAmpere, true},
+    {"sm80_w8a8_2of4", kW8a8, kTwoOfFour, kWarp, kFromAmpere, true},
+    {"sm80_w8a8_block", kW8a8, kBlock, kWarp, kFromAmpere, true},
+    {"sm80_w16a16", kW16a16, kDense, kWarp, kFromAmpere, true},
+    {"sm80_w16a16_2of4", kW16a16, kTwoOfFour, kWarp, kFromAmpere, true},
+    {"sm80_w16a16_block", kW16a16, kBlock, kWarp, kFromAmpere, true},
+};
+
+// It serves every scheme, so its preset and sparsity mean nothing.
+constexpr Kernel kPlainKernel = {"cuda_plain", kW4a16, kDense, kPlain, kFromAmpere, false};
+
+}  // namespace
+
+std::span<const Kernel> Kernels() { return kKernels; }
+
+const Kernel& PlainKernel() { return kPlainKernel; }
+
+const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
+                           std::span<const std::string> disabled) {
+  // These weights are float32 numbers, which tensor cores would have to round.
+  if (scheme.preset == kW4a16 && float_type == DType::kFloat32) return kPlainKernel;
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity &&
+        std::ranges::count(kernel.capabilities, capability) > 0 &&
+        std::ranges::count(disabled, kernel.name) == 0) {
+      return kernel;
+    }
+  }
+  return kPlainKernel;
+}
+
+const Kernel& ChooseKernelForCall(const Kernel& resident, DType float_type, DType x_type) {
+  if (ActivationTypeOf(resident.preset) != ActivationType::kFloat) return resident;
+  // An NVFP4 code times its scale is exact in both 16-bit types.
+  const bool fits = resident.preset == kNvfp4a16 ? x_type != DType::kFloat32 : x_type == float_type;
+  return fits ? resident : kPlainKernel;
+}
+
+DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {
+  switch (ActivationTypeOf(preset)) {
+    case ActivationType::kInt8:
+      return DType::kInt8;
+    case ActivationType::kE4m3:
+      return kernel.native ? DType::kE4m3 : DType::kFloat16;
+    case ActivationType::kNvfp4:
+      return kernel.native ? DType::kUInt8 : DType::kFloat16;
+    default:
+      return x_type;
+  }
+}
+
+int SharedMemoryLimit(int capability) {
+  constexpr int kKiB = 1024;
+  switch (capability) {
+    case 80:
+    case 87:
+      return 163 * kKiB;
+    case 86:
+    case 89:
+    case 120:
+    case 121:
+      return 99 * kKiB;
+    case 90:
+    case 100:
+    case 103:
+      return 227 * kKiB;
+    default:
+      return 0;
+  }
+}
+
+std::vector<KernelSupport> SupportMatrix() {
+  std::vector<KernelSupport> cells;
+  for (const PresetInfo& info : Presets()) {
+    std::vector<Sparsity> sparsities = {kDense};
+    sparsities.insert(sparsities.end(), info.sparsities.begin(), info.sparsities.end());
+    for (const Sparsity sparsity : sparsities) {
+      for (const int capability : kListedCapabilities) {
+        const Kernel& kernel = ChooseKernel({.preset = info.preset, .sparsity = sparsity},
+                                            DType::kFloat16, capability);
+        cells.push_back({info.preset, sparsity, capability, kernel.name, kernel.native,
+                         capability == kTestedCapability});
+      }
+    }
+  }
+  return cells;
+}
+
+}  // namespace quantd

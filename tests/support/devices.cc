@@ -1,0 +1,54 @@
+#include "tests/support/devices.h"
+
+#include <map>
+#include <memory>
+
+#include "absl/base/no_destructor.h"
+#include "kernels/cuda/cuda_device.h"
+#include "kernels/kernel_table.h"
+#include "kernels/open_devices.h"
+#include "tests/support/matchers.h"
+
+namespace quantd::testing {
+namespace {
+
+std::unique_ptr<Device> Open(const std::string& name) {
+  DeviceOptions options{.devices = name};
+  if (name.starts_with("gpu")) {
+    if (Ok(cuda::CountGpus()) == 0) return nullptr;
+    options.devices = "0";
+  }
+  if (name.starts_with("gpu_as_sm")) {
+    options.force_capability = std::stoi(name.substr(name.size() - 2));
+    const DeviceInfo& gpu = TestDevice("gpu")->info();
+    if (options.force_capability >= gpu.compute_capability) return nullptr;
+  }
+  if (name == "gpu_plain") {
+    for (const Kernel& kernel : Kernels()) options.disabled_kernels.emplace_back(kernel.name);
+  }
+  OpenedDevices opened = Ok(OpenDevices(options));
+  // A kernel that was switched off would leave its tests to the plain one, and they would pass.
+  if (opened.devices.front()->info().disabled_kernels != options.disabled_kernels) {
+    FailUnlessOk(absl::InternalError(::testing::PrintToString(opened.notes)));
+  }
+  return std::move(opened.devices.front());
+}
+
+}  // namespace
+
+std::vector<std::string> TestDeviceNames() {
+  return {"reference", "cpu", "gpu", "gpu_as_sm80", "gpu_as_sm89", "gpu_plain"};
+}
+
+Device* TestDevice(const std::string& name) {
+  // Never destroyed: the CUDA runtime may be gone by then.
+  static absl::NoDestructor<std::map<std::string, std::unique_ptr<Device>>> devices;
+  if (!devices->contains(name)) devices->emplace(name, Open(name));
+  return devices->at(name).get();
+}
+
+void DeviceTest::SetUp() {
+  if (TestDevice(GetParam()) == nullptr) GTEST_SKIP() << "no GPU for " << GetParam();
+}
+
+}  // namespace quantd::testing

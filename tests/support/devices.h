@@ -1,0 +1,33 @@
+// Running one suite on every device.
+
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <string>
+#include <vector>
+
+#include "kernels/device.h"
+
+namespace quantd::testing {
+
+// "reference", "cpu", "gpu", and the GPU again with the kernels of sm80, with those of sm89, and
+// with none but the plain one.
+std::vector<std::string> TestDeviceNames();
+
+// A device of that list, opened once; null if the machine has no GPU that can play the part.
+Device* TestDevice(const std::string& name);
+
+// Tests are skipped where the device is absent.
+class DeviceTest : public ::testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override;
+  static Device& device() { return *TestDevice(GetParam()); }
+  static Device& reference() { return *TestDevice("reference"); }
+};
+
+}  // namespace quantd::testing
+
+#define QUANTD_TEST_ON_EVERY_DEVICE(suite)                                                       \
+  INSTANTIATE_TEST_SUITE_P(On, suite, ::testing::ValuesIn(::quantd::testing::TestDeviceNames()), \
+                           [](const auto& device) { return device.param; })
