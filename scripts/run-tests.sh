@@ -30,12 +30,13 @@ run_python() {
 }
 
 case ${1-} in
-  cpp | python) "run_$1" "${@:2}" ;;
+  cpp) run_cpp "${@:2}" ;;
+  python) run_python "${@:2}" ;;
   demo) python3 "$top/client/examples/demo.py" "${@:2}" ;;
   "")
-    run_cpp
+    "$0" cpp
     cpp_status=$?
-    run_python && exit $cpp_status
+    "$0" python && exit $cpp_status
     ;;
   *) echo "usage: $0 [cpp|python|demo] [ARGS...]" >&2 && exit 2 ;;
 esac

@@ -1,0 +1,137 @@
+"""Turns the caller's arrays into the bytes of the wire, and back. Never imports torch."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from quantd._errors import bad_value, invalid
+from quantd.v1 import tensor_pb2
+
+Array: TypeAlias = Any
+"""A NumPy array or a torch tensor."""
+
+DType: TypeAlias = Any
+"""A name such as "bfloat16", or a dtype of NumPy, ml_dtypes or torch."""
+
+DTYPES: dict[tensor_pb2.DataType, np.dtype[Any]] = {
+    tensor_pb2.DATA_TYPE_FLOAT32: np.dtype(np.float32),
+    tensor_pb2.DATA_TYPE_FLOAT16: np.dtype(np.float16),
+    tensor_pb2.DATA_TYPE_BFLOAT16: np.dtype(ml_dtypes.bfloat16),
+    tensor_pb2.DATA_TYPE_E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
+    tensor_pb2.DATA_TYPE_INT8: np.dtype(np.int8),
+    tensor_pb2.DATA_TYPE_UINT8: np.dtype(np.uint8),
+    tensor_pb2.DATA_TYPE_INT16: np.dtype(np.int16),
+    tensor_pb2.DATA_TYPE_INT32: np.dtype(np.int32),
+    tensor_pb2.DATA_TYPE_INT64: np.dtype(np.int64),
+}
+_DATA_TYPES = {dtype: data_type for data_type, dtype in DTYPES.items()}
+_BY_NAME = {dtype.name: data_type for data_type, dtype in DTYPES.items()}
+# NumPy and torch exchange these types only as integers of the same width.
+_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8"}
+
+
+def parse_dtype(name: str, dtype: DType) -> tensor_pb2.DataType:
+    """Returns the wire type for the argument `name`, which may be None."""
+    if dtype is None:
+        return tensor_pb2.DATA_TYPE_UNSPECIFIED
+    try:
+        is_torch = str(dtype).startswith("torch.")
+        return _BY_NAME[str(dtype).removeprefix("torch.") if is_torch else np.dtype(dtype).name]
+    except (KeyError, TypeError, ValueError):
+        raise bad_value(name, dtype, "float16, bfloat16 or float32") from None
+
+
+def data_type_of(array: NDArray[Any]) -> tensor_pb2.DataType | None:
+    dtype = array.dtype
+    return _DATA_TYPES.get(dtype if dtype.isnative else dtype.newbyteorder())
+
+
+def _is_torch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _from_torch(tensor: Array) -> Array:
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name not in _CARRIERS:
+        return tensor.numpy(force=True)
+    carrier = getattr(sys.modules["torch"], _CARRIERS[name])
+    return tensor.detach().resolve_neg().view(carrier).numpy(force=True).view(name)
+
+
+def to_numpy(name: str, value: Array) -> NDArray[Any]:
+    """Returns `value` in a type that the wire has, without a copy if it is in one already.
+
+    float64 is rounded to float32, the widest type that the daemon computes in, and uint32 is taken
+    as the bit patterns of int32 words.
+    """
+    if isinstance(value, np.ma.MaskedArray):
+        raise invalid(f"{name} is a masked array; say what the gaps hold with .filled()")
+    try:
+        array = np.asarray(_from_torch(value) if _is_torch(value) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise invalid(f"{name} is not a dense array: {error}") from None
+    if array.dtype.name == "float64":
+        try:
+            with np.errstate(over="raise", under="ignore"):
+                return array.astype(np.float32)
+        except FloatingPointError:
+            raise invalid(f"{name} holds a float64 beyond float32's range; scale it down") from None
+    if array.dtype.name == "uint32":
+        return array.view(array.dtype.str.replace("u", "i"))
+    if array.dtype == object:
+        raise bad_value(name, value, "an array of numbers")
+    if data_type_of(array) is None:
+        raise invalid(f"{name} has dtype {array.dtype}; use one of {', '.join(_BY_NAME)}")
+    return array
+
+
+def to_floats(name: str, value: Array) -> NDArray[Any]:
+    """`to_numpy` for an argument that holds real numbers, where a list may spell them as ints."""
+    array = to_numpy(name, value)
+    is_int_list = isinstance(value, list | tuple) and array.dtype == np.int64
+    return array.astype(np.float32) if is_int_list else array
+
+
+def to_indices(name: str, value: Array) -> NDArray[Any]:
+    """`to_numpy` for int32 indices, which NumPy and torch make as int64."""
+    array = to_numpy(name, value)
+    if array.dtype.name != "int64":
+        return array
+    narrow = array.astype(np.int32)
+    if not np.array_equal(narrow, array):
+        raise bad_value(f"an element of {name}", int(array[narrow != array][0]), "an int32")
+    return narrow
+
+
+def like(example: Array) -> Callable[[NDArray[Any]], Array]:
+    """Returns what makes a result the same kind of array as `example`, on the same device."""
+    if not _is_torch(example):
+        return lambda array: array
+    torch, device = sys.modules["torch"], example.device
+
+    def to_torch(array: NDArray[Any]) -> Array:
+        name = array.dtype.name
+        carrier = torch.from_numpy(array.view(_CARRIERS.get(name, name)))
+        return carrier.view(getattr(torch, name)).to(device)
+
+    return to_torch
+
+
+def chunks_of(array: NDArray[Any], max_bytes: int) -> Iterator[bytes]:
+    """Yields the row-major little-endian bytes of `array`, copying only one chunk at a time."""
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    if array.nbytes <= max_bytes:
+        # As plain integers, which NumPy gathers and swaps faster than extension types.
+        bits = array.view(f"{'=' if array.dtype.isnative else '>'}u{array.itemsize}")
+        yield np.ascontiguousarray(bits, dtype=f"<u{array.itemsize}").tobytes()
+    elif rows := max_bytes // (array.nbytes // len(array)):
+        for start in range(0, len(array), rows):
+            yield from chunks_of(array[start : start + rows], max_bytes)
+    else:
+        for row in array:
+            yield from chunks_of(row, max_bytes)

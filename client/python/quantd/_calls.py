@@ -1,0 +1,236 @@
+"""Each operation as a request and a way to decode its reply. Does no I/O, so that any transport,
+blocking or not, can carry it. `Client` documents the arguments.
+"""
+
+import hashlib
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+
+from quantd import _messages as messages
+from quantd._arrays import Array, DType, like, parse_dtype, to_floats, to_indices, to_numpy
+from quantd._errors import bad_value
+from quantd._info import ServerInfo
+from quantd._messages import Reader, assign
+from quantd._payload import Results, Upload
+from quantd._values import Loss, Matrix, Quantized, Sparsity, Weight
+from quantd.v1 import service_pb2
+
+T = TypeVar("T")
+
+_INPUT_SCALINGS = {
+    None: service_pb2.INPUT_SCALING_UNSPECIFIED,
+    "per_token": service_pb2.INPUT_SCALING_PER_TOKEN,
+    "per_tensor": service_pb2.INPUT_SCALING_PER_TENSOR,
+}
+
+
+@dataclass
+class Call(Generic[T]):
+    """One operation. Its results are the same kind of array as `example`."""
+
+    request: Message
+    decoder: Callable[[Any, Reader], T]
+    upload: Upload = field(default_factory=Upload)
+    example: Array = None
+
+    @property
+    def rpc(self) -> str:
+        return type(self.request).__name__.removesuffix("Request")
+
+    def new_metadata(self) -> tuple[tuple[str, str], ...]:
+        """Returns the route that keeps this operation's RPCs on one replica behind a proxy."""
+        weight: service_pb2.WeightRef | None = getattr(self.request, "weight", None)
+        if weight and weight.id and weight.id.isascii() and weight.id.isprintable():
+            route = weight.id
+        elif weight and weight.name:
+            route = hashlib.blake2s(weight.name.encode(), digest_size=16).hexdigest()
+        else:
+            route = secrets.token_hex(16)
+        return (("quantd-route", route),)
+
+    def decode(self, reply: Message, results: Results) -> T:
+        convert = like(self.example)
+        return self.decoder(reply, lambda tensor: convert(results.array(tensor)))
+
+
+def _write_matrix(
+    request: service_pb2.PackRequest | service_pb2.DequantizeRequest | service_pb2.GemmRequest,
+    matrix: Matrix,
+    upload: Upload,
+) -> None:
+    if isinstance(matrix, Quantized):
+        messages.write_quantized(request.quantized, matrix, upload)
+    elif isinstance(matrix, Weight | str):
+        messages.write_reference(request.weight, matrix)
+    else:
+        raise bad_value("the matrix", matrix, "a Quantized, a Weight or a weight's name")
+
+
+def _is_list_of_matrices(value: object) -> bool:
+    """Tells a list of matrices from one matrix that is written as a list of rows."""
+    depth, item = 0, value
+    while isinstance(item, list | tuple) and item and depth < 3:
+        depth, item = depth + 1, item[0]
+    return depth > 0 and depth + getattr(item, "ndim", 0) > 2
+
+
+def quantize(
+    w: Array,
+    scheme: str,
+    *,
+    group_size: int | None,
+    symmetric: bool | None,
+    sparsity: Sparsity | None,
+    block_size: int | None,
+    scale_dtype: DType,
+    g_idx: Array,
+    **scalars: object,
+) -> Call[Quantized | list[Quantized]]:
+    request = service_pb2.QuantizeRequest(scale_dtype=parse_dtype("scale_dtype", scale_dtype))
+    upload = Upload()
+    assign(request, **scalars)
+    messages.write_scheme(
+        request.scheme,
+        scheme,
+        sparsity,
+        group_size=group_size,
+        symmetric=symmetric,
+        block_size=block_size,
+    )
+    many = _is_list_of_matrices(w)
+    for i, source in enumerate(w if many else [w]):
+        upload.add(request.sources.add(), to_floats(f"w[{i}]" if many else "w", source))
+    if g_idx is not None:
+        upload.add(request.g_idx, to_indices("g_idx", g_idx))
+
+    def decode(reply: service_pb2.QuantizeResponse, read: Reader) -> Quantized | list[Quantized]:
+        matrices = []
+        for result in reply.results:
+            matrices.append(messages.read_quantized(result.quantized, read))
+            matrices[-1].loss = messages.read_record(Loss, result.loss)
+        return matrices if many else matrices[0]
+
+    return Call(request, decode, upload, w[0] if many else w)
+
+
+def pack(matrix: Matrix, layout: str) -> Call[dict[str, Array]]:
+    request, upload = service_pb2.PackRequest(), Upload()
+    assign(request, layout=layout)
+    _write_matrix(request, matrix, upload)
+
+    def decode(reply: service_pb2.PackResponse, read: Reader) -> dict[str, Array]:
+        return {name: read(reply.tensors[name]) for name in sorted(reply.tensors)}
+
+    return Call(request, decode, upload, getattr(matrix, "codes", None))
+
+
+def unpack(
+    tensors: Mapping[str, Array],
+    layout: str,
+    shape: Sequence[int] | None,
+    scheme: str | None,
+    group_size: int | None,
+) -> Call[Quantized]:
+    request, upload = service_pb2.UnpackRequest(), Upload()
+    assign(request, layout=layout)
+    if shape is not None:
+        messages.write_shape(request, shape)
+    if scheme is not None or group_size is not None:
+        messages.write_scheme(request.scheme, scheme or "", None, group_size=group_size)
+    if not isinstance(tensors, Mapping):
+        raise bad_value("tensors", tensors, "a dict of arrays by name")
+    given = {name: value for name, value in tensors.items() if value is not None}
+    for name, value in given.items():
+        if not isinstance(name, str) or not name.isprintable():
+            raise bad_value("a key of tensors", name, "a printable string")
+        upload.add(request.tensors[name], to_numpy(f"tensors[{name!r}]", value))
+
+    def decode(reply: service_pb2.UnpackResponse, read: Reader) -> Quantized:
+        return messages.read_quantized(reply.quantized, read)
+
+    example = next((value for value in given.values() if getattr(value, "ndim", 0)), None)
+    return Call(request, decode, upload, example)
+
+
+def dequantize(matrix: Matrix, dtype: DType) -> Call[Array]:
+    request, upload = service_pb2.DequantizeRequest(dtype=parse_dtype("dtype", dtype)), Upload()
+    _write_matrix(request, matrix, upload)
+    example = getattr(matrix, "codes", None)
+    return Call(request, lambda reply, read: read(reply.tensor), upload, example)
+
+
+def gemm(
+    x: Array,
+    matrix: Matrix,
+    *,
+    bias: Array,
+    out_dtype: DType,
+    input_scaling: str | None,
+    **scalars: object,
+) -> Call[Array]:
+    request = service_pb2.GemmRequest(
+        out_dtype=parse_dtype("out_dtype", out_dtype),
+        input_scaling=messages.choose("input_scaling", input_scaling, _INPUT_SCALINGS),
+    )
+    upload = Upload()
+    assign(request, **scalars)
+    upload.add(request.x, to_floats("x", x))
+    if bias is not None:
+        upload.add(request.bias, to_floats("bias", bias))
+    _write_matrix(request, matrix, upload)
+    return Call(request, lambda reply, read: read(reply.y), upload, x)
+
+
+def put(blocks: Sequence[tuple[Quantized, Array]], name: str | None, bias: Array) -> Call[Weight]:
+    """`blocks` pairs each matrix with its own bias or None, which counts unless `bias` is given."""
+    request, upload = service_pb2.CreateWeightRequest(), Upload()
+    assign(request.options, name=name, request_id=secrets.token_hex(16))
+    for block, _ in blocks:
+        messages.write_quantized(request.blocks.add(), block, upload)
+    if bias is None and any(own is not None for _, own in blocks):
+        parts = [np.zeros(q.shape[0]) if own is None else own for q, own in blocks]
+        bias = np.concatenate([part.astype(np.float32) for part in parts])
+    if bias is not None:
+        upload.add(request.options.bias, to_floats("bias", bias))
+    return Call(request, lambda reply, _: messages.read_weight(reply.weight), upload)
+
+
+def get(weight: Weight | str) -> Call[Weight]:
+    request = service_pb2.GetWeightRequest()
+    messages.write_reference(request.weight, weight)
+    return Call(request, lambda reply, _: messages.read_weight(reply.weight))
+
+
+def fetch(weight: Weight | str) -> Call[tuple[Quantized, Array]]:
+    """Reads a weight's matrix, and its bias or None."""
+    request = service_pb2.GetWeightRequest(include_tensors=True)
+    messages.write_reference(request.weight, weight)
+
+    def decode(reply: service_pb2.GetWeightResponse, read: Reader) -> tuple[Quantized, Array]:
+        bias = read(reply.bias) if reply.HasField("bias") else None
+        return messages.read_quantized(reply.quantized, read), bias
+
+    return Call(request, decode)
+
+
+def delete(weight: Weight | str) -> Call[None]:
+    request = service_pb2.DeleteWeightRequest()
+    messages.write_reference(request.weight, weight)
+    return Call(request, lambda *_: None)
+
+
+def list_weights(page_token: str) -> Call[tuple[list[Weight], str]]:
+    """Reads one page, and the token of the next."""
+    return Call(
+        service_pb2.ListWeightsRequest(page_token=page_token),
+        lambda reply, _: (list(map(messages.read_weight, reply.weights)), reply.next_page_token),
+    )
+
+
+def info() -> Call[ServerInfo]:
+    return Call(service_pb2.GetServerInfoRequest(), lambda reply, _: messages.read_info(reply))

@@ -1,0 +1,127 @@
+"""A private daemon that lives as long as its client."""
+
+import os
+import re
+import selectors
+import shutil
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import grpc
+
+from quantd._client import Client
+from quantd._errors import Error, bad_value
+
+_READY = re.compile(r"quantd ready: grpc=.* metrics=(\S+)")
+_SHARED_SETTINGS = ("QUANTD_LISTEN", "QUANTD_METRICS_LISTEN", "QUANTD_STORE")
+# Starting includes a check of every kernel on every GPU.
+_START_SECONDS = 120
+_STOP_SECONDS = 10
+
+
+class LocalClient(Client):
+    """A client with a daemon of its own, made by `local`. The daemon ends when this is closed, and
+    also when this process dies.
+
+    Attributes:
+        metrics_address: The "HOST:PORT" that serves /metrics, or None.
+    """
+
+    def __init__(self, flags: Sequence[str], timeout: float | None) -> None:
+        directory = _socket_directory()
+        address, log = f"unix:{directory}/quantd.sock", directory / "quantd.log"
+        try:
+            daemon = _spawn([*flags, "--listen", address, "--exit-with-stdin"], log)
+        except BaseException:
+            shutil.rmtree(directory)
+            raise
+        self._stop = weakref.finalize(self, _stop, daemon, directory, os.getpid())
+        try:
+            self.metrics_address = _wait_until_ready(daemon, log)
+            super().__init__(address, timeout, _START_SECONDS)
+        except BaseException:
+            self._stop()
+            raise
+
+    def close(self) -> None:
+        """Disconnects, and ends the daemon with its weights."""
+        super().close()
+        self._stop()
+
+
+def local(
+    devices: str | Sequence[int] | None = None,
+    *,
+    metrics: bool = False,
+    timeout: float | None = None,
+) -> LocalClient:
+    """Starts the `quantd` on PATH, on a Unix socket that only this user can reach.
+
+    Args:
+        devices: "auto", "cpu" or the numbers of GPUs; by default $QUANTD_DEVICES, or else "auto".
+        metrics: Whether to serve /metrics, on a free port of the loopback interface.
+        timeout: The most seconds that one call may take; by default no limit.
+    """
+    flags = ["--metrics-listen", "127.0.0.1:0" if metrics else "off"]
+    if devices is not None:
+        text = ",".join(map(str, devices)) if isinstance(devices, list | tuple) else str(devices)
+        if not re.fullmatch(r"[\w,:]+", text):
+            raise bad_value("devices", devices, '"auto", "cpu" or the numbers of GPUs')
+        flags += ["--devices", text]
+    return LocalClient(flags, timeout)
+
+
+def _socket_directory() -> Path:
+    # A socket's path holds at most 107 bytes, and gRPC reads it as a URI.
+    usable = re.fullmatch(r"[\w/.-]{1,70}", tempfile.gettempdir(), re.ASCII)
+    return Path(tempfile.mkdtemp(prefix="quantd-", dir=None if usable else "/tmp"))
+
+
+def _spawn(flags: list[str], log: Path) -> subprocess.Popen[bytes]:
+    environment = {key: value for key, value in os.environ.items() if key not in _SHARED_SETTINGS}
+    try:
+        with log.open("wb") as stderr:
+            # In its own session, Ctrl-C reaches only the caller, who may want to go on.
+            return subprocess.Popen(
+                ["quantd", *flags],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=environment,
+                start_new_session=True,
+            )
+    except OSError as error:
+        raise Error(
+            grpc.StatusCode.UNAVAILABLE,
+            f"cannot run quantd ({error.strerror}); put the daemon's folder on PATH, or use "
+            "quantd.connect() to reach one that is running",
+        ) from None
+
+
+def _wait_until_ready(daemon: subprocess.Popen[bytes], log: Path) -> str | None:
+    """Returns the address of the metrics, if they are served."""
+    assert daemon.stdout
+    with selectors.DefaultSelector() as selector:
+        selector.register(daemon.stdout, selectors.EVENT_READ)
+        spoke = selector.select(_START_SECONDS)
+    if spoke and (ready := _READY.match(daemon.stdout.readline().decode(errors="replace"))):
+        return None if ready[1] == "off" else ready[1]
+    what = "failed to start" if spoke else f"did not start within {_START_SECONDS} s"
+    said = log.read_text(errors="replace")[-2000:].strip()
+    raise Error(grpc.StatusCode.UNAVAILABLE, f"quantd {what}: {said}")
+
+
+def _stop(daemon: subprocess.Popen[bytes], directory: Path, owner: int) -> None:
+    if os.getpid() != owner:
+        return
+    # A forked child may hold the daemon's stdin open, so closing that is not enough.
+    daemon.terminate()
+    try:
+        daemon.communicate(timeout=_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        daemon.kill()
+        daemon.communicate()
+    shutil.rmtree(directory, ignore_errors=True)

@@ -1,0 +1,103 @@
+"""The values that calls take and return."""
+
+import dataclasses
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from quantd._arrays import Array
+
+Sparsity: TypeAlias = Literal["2:4", "block"]
+
+
+@dataclass(frozen=True)
+class TensorScale:
+    """One factor for a whole tensor, with its convention. `float()` gives it as a multiplier."""
+
+    value: float
+    divides: bool = False
+
+    def __float__(self) -> float:
+        return 1 / self.value if self.divides else float(self.value)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How far a quantized matrix is from its source, pruning included."""
+
+    relative_rms_error: float
+    max_abs_error: float
+    dropped_nonzeros: int
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Quantized:
+    """A quantized matrix [N, K] in the plain form, as proto/quantd/v1/quantized.proto defines it.
+
+    Build one, or change one with `dataclasses.replace`; the daemon checks it when it is used.
+    """
+
+    scheme: str
+    shape: tuple[int, ...]
+    codes: Array
+    scales: Array | None = None
+    zeros: Array | None = None
+    offsets: Array | None = None
+    g_idx: Array | None = None
+    channel_scales: Array | None = None
+    kept_positions: Array | None = None
+    block_row_starts: Array | None = None
+    block_columns: Array | None = None
+    tensor_scale: TensorScale | float | None = None
+    input_scale: TensorScale | float | None = None
+    group_size: int | None = None
+    sparsity: Sparsity | None = None
+    block_size: int | None = None
+    loss: Loss | None = dataclasses.field(default=None, init=False)
+    """Set by `Client.quantize`. `dataclasses.replace` drops it, as it may no longer hold."""
+
+    @property
+    def symmetric(self) -> bool:
+        return self.zeros is None and self.offsets is None
+
+    def __repr__(self) -> str:
+        def brief(value: Array) -> str:
+            return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+
+        parts = (f"{key}={brief(value)}" for key, value in vars(self).items() if value is not None)
+        return f"Quantized({', '.join(parts)})"
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Describes an immutable matrix that lives in the daemon. Calls refer to it by its id."""
+
+    id: str
+    name: str
+    scheme: str
+    shape: tuple[int, ...]
+    group_size: int
+    symmetric: bool
+    sparsity: Sparsity | None
+    block_size: int | None
+    has_bias: bool
+    size_bytes: int
+    devices: tuple[str, ...]
+    create_time: datetime
+
+
+@dataclass(frozen=True)
+class Run:
+    """Where a call ran, and the time of each stage inside the daemon."""
+
+    device: str
+    kernel: str
+    queue_seconds: float
+    copy_in_seconds: float
+    kernel_seconds: float
+    copy_out_seconds: float
+    total_seconds: float
+
+
+Matrix: TypeAlias = Quantized | Weight | str
+"""A matrix in hand, a weight in the daemon, or a weight's name."""

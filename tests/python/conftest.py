@@ -1,0 +1,51 @@
+"""Fixtures. Each pytest process has a daemon of its own, found on PATH."""
+
+import os
+
+# Several workers share the cores, and the references are small.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import zlib
+
+import numpy as np
+import pytest
+
+import quantd
+from daemons import Daemon
+
+
+@pytest.fixture(scope="session")
+def daemon():
+    """Has `address`, `metrics_address` and a raw `stub`. Tests share it, one at a time."""
+    with Daemon() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def stub(daemon):
+    return daemon.stub
+
+
+@pytest.fixture(scope="session")
+def _connection(daemon):
+    with quantd.connect(daemon.address, timeout=600) as connection:
+        yield connection
+
+
+@pytest.fixture
+def client(_connection):
+    """A client of the shared daemon. The weights that a test leaves are deleted after it."""
+    yield _connection
+    for weight in _connection.list_weights():
+        _connection.delete(weight)
+
+
+@pytest.fixture(scope="session")
+def on_gpu(_connection):
+    return _connection.info().devices[0].compute_capability > 0
+
+
+@pytest.fixture
+def rng(request):
+    """A generator seeded by the test's name."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
