@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "formats/presets.h"
 #include "formats/quantized.h"
+#include "formats/rules/rule.h"
 
 namespace quantd {
 
@@ -25,10 +26,26 @@ struct QuantizeOptions {
   double prune_share = 0;
 };
 
+// The groups of an act-order matrix. All are int32.
+struct ActOrder {
+  Tensor g_idx;         // [k]
+  Tensor members;       // [k]: the inputs, sorted by group.
+  Tensor group_starts;  // [groups + 1]: where each group begins in `members`.
+};
+
+// All that is decided about one source before a device rounds it.
+struct SourcePlan {
+  Tensor source;
+  int rule = 0;  // An index into rules::Table.
+  rules::Setting setting;
+  bool has_tensor_scale = false;
+  std::optional<ActOrder> act_order;
+  std::optional<Tensor> pruned_blocks;  // uint8 [n / block_size, k / block_size]; 1 drops a block.
+};
+
 // A checked request. Its members are the devices' business.
 struct QuantizePlan {
-  std::vector<Tensor> sources;
-  QuantizeOptions options;
+  std::vector<SourcePlan> sources;
 };
 
 struct QuantizeLoss {

@@ -1,0 +1,20 @@
+// Quantize and Dequantize of the CUDA device, with the contracts of kernels/device.h. Each is a
+// whole operation of `context`, from Begin to Finish.
+
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/context.h"
+#include "kernels/device.h"
+
+namespace quantd::cuda {
+
+absl::StatusOr<std::vector<QuantizeResult>> Quantize(Context& context, const QuantizePlan& plan,
+                                                     Trace& trace);
+
+absl::StatusOr<Tensor> Dequantize(Context& context, const Quantized& matrix, DType dtype,
+                                  Trace& trace);
+
+}  // namespace quantd::cuda

@@ -1,0 +1,159 @@
+// A device's share of Quantize: to prune one source, round it to dense codes and measure each row's
+// loss. Rows are independent. The steps here are those that all devices take alike.
+
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "formats/decode.h"
+#include "formats/rules/pruning.h"
+#include "formats/rules/rules.h"
+
+namespace quantd {
+
+// So that every device reports the same bits, a row's squares are summed in one order: input k goes
+// to lane k % kLossLanes, in rising k, and then the upper half of the lanes is added to the lower
+// until one is left.
+inline constexpr int kLossLanes = 64;
+
+// The loss of a row, or of one of its lanes.
+struct RowLoss {
+  double error_squares = 0;  // Not finite if a scale or a decoded weight overflowed.
+  double source_squares = 0;
+  float largest_error = 0;
+  int32_t dropped_nonzeros = 0;
+
+  // `kept` is `source` after pruning.
+  QUANTD_HD void Add(float source, float kept, float decoded) {
+    const float error = fabsf(decoded - source);
+    Merge({double{error} * error, double{source} * source, error, kept != source ? 1 : 0});
+  }
+
+  QUANTD_HD void Merge(const RowLoss& other) {
+    error_squares += other.error_squares;
+    source_squares += other.source_squares;
+    largest_error = other.largest_error > largest_error ? other.largest_error : largest_error;
+    dropped_nonzeros += other.dropped_nonzeros;
+  }
+};
+
+// Overwrites the kLossLanes `lanes`.
+inline RowLoss FoldLanes(RowLoss* lanes) {
+  for (int half = kLossLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane].Merge(lanes[lane + half]);
+  }
+  return lanes[0];
+}
+
+// The pointers are into the memory of the device that does the job; null for absent tensors.
+struct RoundingJob {
+  int rule = 0;
+  rules::Setting setting;
+  int64_t n = 0;
+  int64_t k = 0;
+
+  // The tensors of SourcePlan.
+  const void* source = nullptr;
+  const int32_t* g_idx = nullptr;
+  const int32_t* members = nullptr;
+  const int32_t* group_starts = nullptr;
+  const uint8_t* pruned_blocks = nullptr;
+
+  // The device writes every byte of these: a dense matrix in the plain form, and `n` losses.
+  void* codes = nullptr;
+  void* scales = nullptr;
+  uint8_t* zeros = nullptr;
+  uint16_t* offsets = nullptr;
+  float* channel_scales = nullptr;
+  RowLoss* losses = nullptr;
+
+  QUANTD_HD int64_t groups() const { return GroupCount(setting.scheme, k); }
+
+  // A group holds Member(i) for i from GroupStart(group) up to GroupStart(group + 1).
+  QUANTD_HD int64_t GroupStart(int64_t group) const {
+    if (group_starts != nullptr) return group_starts[group];
+    const int size = setting.scheme.group_size;
+    if (size == kPerChannel) return group * k;
+    return group * size < k ? group * size : k;
+  }
+  QUANTD_HD int64_t Member(int64_t i) const { return members != nullptr ? members[i] : i; }
+
+  QUANTD_HD float Source(int64_t row, int64_t column) const {
+    return LoadFloat(setting.source_type, source, row * k + column);
+  }
+
+  QUANTD_HD bool InPrunedBlock(int64_t row, int64_t column) const {
+    const int side = setting.scheme.block_size;
+    return pruned_blocks != nullptr && pruned_blocks[row / side * (k / side) + column / side] != 0;
+  }
+
+  // The source after pruning.
+  QUANTD_HD float Kept(int64_t row, int64_t column) const {
+    if (InPrunedBlock(row, column)) return 0;
+    if (setting.scheme.sparsity == Sparsity::kTwoOfFour) {
+      const int64_t first = column / 4 * 4;
+      const float quad[] = {Source(row, first), Source(row, first + 1), Source(row, first + 2),
+                            Source(row, first + 3)};
+      if (!rules::KeptOfFour(quad, static_cast<int>(column - first))) return 0;
+    }
+    return Source(row, column);
+  }
+
+  QUANTD_HD float ChannelScaleFor(rules::Range range) const {
+    return channel_scales != nullptr ? rules::Table::ChannelScaleFor(rule, setting, range) : 0;
+  }
+
+  // Fits a group and stores its parameters.
+  QUANTD_HD rules::Encoder FitGroup(int64_t row, int64_t group, rules::Range range,
+                                    float channel_scale) const {
+    const rules::GroupFit fit = rules::Table::Fit(rule, setting, range, channel_scale);
+    const int64_t index = row * groups() + group;
+    if (scales != nullptr) StoreFloat(setting.scale_type, scales, index, fit.params.scale);
+    if (zeros != nullptr) zeros[index] = static_cast<uint8_t>(fit.params.zero);
+    if (offsets != nullptr) offsets[index] = EncodeFloat16(fit.params.offset);
+    if (channel_scales != nullptr && group == 0) channel_scales[row] = channel_scale;
+    return fit.encoder;
+  }
+
+  // The bits of the code of a kept weight. w16a16 ignores the encoder.
+  QUANTD_HD uint32_t Code(const rules::Encoder& encoder, float kept) const {
+    if (CodeTypeOf(setting.scheme.preset) != CodeType::kHalf) return encoder.Code(kept) & 0xFF;
+    return setting.scale_type == DType::kBFloat16 ? EncodeBFloat16(kept) : EncodeFloat16(kept);
+  }
+
+  // Stores the codes of an even column and the next. Past the end of the row, `second` is 0.
+  QUANTD_HD void StorePair(int64_t row, int64_t column, uint32_t first, uint32_t second) const {
+    const int bits = CodeBits(setting.scheme.preset);
+    if (bits == 4) {
+      static_cast<uint8_t*>(codes)[row * CeilDiv(k, 2) + column / 2] =
+          static_cast<uint8_t>(first | second << 4);
+      return;
+    }
+    for (int i = 0; i < 2 && column + i < k; ++i) {
+      const uint32_t code = i == 0 ? first : second;
+      if (bits == 8) {
+        static_cast<uint8_t*>(codes)[row * k + column + i] = static_cast<uint8_t>(code);
+      } else {
+        static_cast<uint16_t*>(codes)[row * k + column + i] = static_cast<uint16_t>(code);
+      }
+    }
+  }
+
+  // What has been written so far.
+  QUANTD_HD QuantizedView View() const {
+    return {.scheme = {setting.scheme.preset, setting.scheme.group_size, setting.scheme.symmetric},
+            .n = n,
+            .k = k,
+            .float_type = setting.scale_type,
+            .tensor_scale = setting.tensor_scale,
+            .codes = codes,
+            .scales = scales,
+            .zeros = zeros,
+            .offsets = offsets,
+            .g_idx = g_idx,
+            .channel_scales = channel_scales};
+  }
+};
+
+}  // namespace quantd

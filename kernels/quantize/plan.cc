@@ -1,0 +1,216 @@
+#include "kernels/quantize/plan.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_join.h"
+#include "formats/rules/rules.h"
+#include "formats/status.h"
+#include "kernels/quantize/survey.h"
+
+namespace quantd {
+namespace {
+
+using rules::RuleInfo;
+using rules::Table;
+
+absl::StatusOr<int> FindRule(Preset preset, std::string_view name) {
+  for (size_t rule = 0; rule < Table::kInfos.size(); ++rule) {
+    const RuleInfo& info = Table::kInfos[rule];
+    if (info.Serves(preset) && (name.empty() || info.name == name)) return static_cast<int>(rule);
+  }
+  return InvalidArgument("rule is ", Quoted(name), ", which ", Name(preset),
+                         " does not have; use one of ", absl::StrJoin(RulesOf(preset), ", "));
+}
+
+absl::Status CheckOptions(Preset preset, const QuantizeOptions& options) {
+  if (!options.method.empty() && options.method != "rtn") {
+    return InvalidArgument("method is ", Quoted(options.method), "; use rtn");
+  }
+  if (std::isnan(options.prune_share) || options.prune_share < 0 || options.prune_share > 1) {
+    return InvalidArgument("prune_share is ", options.prune_share, "; use 0 to 1");
+  }
+  if (options.prune_share > 0 && options.scheme.sparsity != Sparsity::kBlock) {
+    return InvalidArgument("prune_share is ", options.prune_share,
+                           " without block sparsity; leave it out, or ask for block sparsity");
+  }
+  if (!options.tensor_scale) return absl::OkStatus();
+  if (CodeTypeOf(preset) != CodeType::kE2m1) {
+    return InvalidArgument("tensor_scale is ", *options.tensor_scale, ", but ", Name(preset),
+                           " takes none; leave it out, or use nvfp4 or nvfp4a16");
+  }
+  // Its reciprocal must be finite too.
+  if (!IsFinite(*options.tensor_scale) || *options.tensor_scale < FLT_MIN) {
+    return InvalidArgument("tensor_scale is ", *options.tensor_scale,
+                           "; use a finite number of at least 1.2e-38");
+  }
+  return absl::OkStatus();
+}
+
+// The caller's scheme with the rule's choice of `symmetric`.
+absl::StatusOr<SchemeSpec> SchemeUnder(const RuleInfo& rule, SchemeSpec spec) {
+  const bool by_default = rule.symmetry != rules::Symmetry::kAsymmetric;
+  spec.symmetric = spec.symmetric.value_or(by_default);
+  if (spec.symmetric != by_default && rule.symmetry != rules::Symmetry::kEither) {
+    return InvalidArgument("scheme.symmetric is ", by_default ? "false" : "true", ", but the rule ",
+                           rule.name, by_default ? " makes no" : " always makes",
+                           " zero points for ", spec.name, "; leave it out");
+  }
+  if (!by_default && spec.sparsity != Sparsity::kDense) {
+    return InvalidArgument("scheme.sparsity is ", Name(spec.sparsity), ", but the rule ", rule.name,
+                           " makes zero points, which sparse matrices lack; use another rule");
+  }
+  return spec;
+}
+
+// The types that scales may have, the default first.
+std::vector<DType> ScaleTypes(Preset preset, const RuleInfo& rule, DType source) {
+  using enum DType;
+  if (CodeTypeOf(preset) == CodeType::kE2m1) return {kE4m3};
+  if (preset == Preset::kW16a16) {
+    return source == kBFloat16 ? std::vector{kBFloat16, kFloat16}
+                               : std::vector{kFloat16, kBFloat16};
+  }
+  if (preset == Preset::kW4a8 || preset == Preset::kW4afp8 ||
+      rule.scale_choice == rules::ScaleChoice::kFloat16) {
+    return {kFloat16};
+  }
+  if (rule.scale_choice == rules::ScaleChoice::kSourceType) return {source};
+  std::vector types = {kFloat16, kBFloat16, kFloat32};
+  std::swap(types.front(), *std::ranges::find(types, source));
+  return types;
+}
+
+absl::StatusOr<DType> ChooseScaleType(Preset preset, const RuleInfo& rule, DType source,
+                                      std::optional<DType> asked) {
+  const std::vector<DType> types = ScaleTypes(preset, rule, source);
+  if (!asked || std::ranges::count(types, *asked) > 0) return asked.value_or(types.front());
+  const auto append_name = [](std::string* text, DType type) { *text += Name(type); };
+  return InvalidArgument("scale_dtype is ", Name(*asked), ", which ", Name(preset),
+                         " under the rule ", rule.name, " does not have for a ", Name(source),
+                         " source; use ", absl::StrJoin(types, " or ", append_name));
+}
+
+// All that follows from the source's type and shape. `field` is such as "sources[0]".
+absl::StatusOr<SourcePlan> PlanShape(Tensor source, const std::string& field, int rule,
+                                     const SchemeSpec& spec, const QuantizeOptions& options) {
+  if (!IsWideFloat(source.dtype()) || source.rank() != 2) {
+    return InvalidArgument(field, " is ", source.Describe(),
+                           "; use a matrix [N, K] of float16, bfloat16 or float32");
+  }
+  const absl::StatusOr<Scheme> scheme = ResolveScheme(spec, source.dim(0), source.dim(1));
+  if (!scheme.ok()) {
+    return Prefixed(scheme.status().message().starts_with("shape") ? field + "." : "",
+                    scheme.status());
+  }
+  SourcePlan plan{.rule = rule, .setting = {.scheme = *scheme, .source_type = source.dtype()}};
+  ABSL_ASSIGN_OR_RETURN(
+      plan.setting.scale_type,
+      ChooseScaleType(scheme->preset, Table::kInfos[rule], source.dtype(), options.scale_dtype));
+  if (options.g_idx) {
+    ABSL_ASSIGN_OR_RETURN(plan.act_order, PlanActOrder(*options.g_idx, *scheme, source.dim(1)));
+  }
+  plan.source = std::move(source);
+  return plan;
+}
+
+// Such as "[5, 77] is nan", for the first element that `matches`. There must be one.
+std::string FirstElement(const Tensor& source, absl::FunctionRef<bool(float)> matches) {
+  int64_t i = 0;
+  while (i + 1 < source.size() && !matches(source.FloatAt(i))) ++i;
+  return absl::StrCat("[", i / source.dim(1), ", ", i % source.dim(1), "] is ", source.FloatAt(i));
+}
+
+// Refuses a source that would be lost in the type that its weights decode to. Schemes with a tensor
+// scale have float32's range, and other tools' rules do what those tools do.
+absl::Status CheckRange(const SourcePlan& plan, const std::string& field, float largest) {
+  const Preset preset = plan.setting.scheme.preset;
+  const DType type = plan.setting.scale_type;
+  const bool own_rule = Table::kInfos[plan.rule].name == rules::kOwnName;
+  if (plan.has_tensor_scale || (!own_rule && preset != Preset::kW16a16)) return absl::OkStatus();
+  const char* remedy = "; use a scale_dtype with a wider range, or rescale the matrix";
+  if (preset == Preset::kW4a8) remedy = "; rescale the matrix, or use w4a16 or w8a8";
+  if (!IsFinite(RoundTo(type, largest))) {
+    const auto overflows = [&](float weight) { return !IsFinite(RoundTo(type, weight)); };
+    return InvalidArgument(field, FirstElement(plan.source, overflows), ", which overflows the ",
+                           Name(type), " that ", Name(preset), " decodes to", remedy);
+  }
+  // Below this, even the finest step of float16 leaves most codes unused.
+  const int codes = preset == Preset::kW16a16 ? 1 : 1 << (CodeBits(preset) - 1);
+  if (type == DType::kFloat16 && plan.source.dtype() != type && largest > 0 &&
+      largest < static_cast<float>(codes) * DecodeFloat16(1)) {
+    return InvalidArgument(field, " has no magnitude above ", largest, ", which underflows the ",
+                           Name(type), " that ", Name(preset), " decodes to", remedy);
+  }
+  return absl::OkStatus();
+}
+
+// `largest` holds the largest magnitude of each source.
+absl::Status ShareTensorScale(QuantizePlan& plan, const std::vector<float>& largest,
+                              std::optional<float> given) {
+  const size_t index = std::ranges::max_element(largest) - largest.begin();
+  const SourcePlan& widest = plan.sources[index];
+  std::optional<TensorScale> scale =
+      Table::FitTensor(widest.rule, largest[index], widest.source.dtype());
+  if (!scale) return absl::OkStatus();
+  scale->value = given.value_or(scale->value);
+  if (!IsFinite(scale->value)) {
+    return InvalidArgument("sources have no magnitude above ", largest[index],
+                           ", so the tensor scale of the rule ", Table::kInfos[widest.rule].name,
+                           " overflows float32; give a tensor_scale, or use the rule quantd");
+  }
+  for (SourcePlan& source : plan.sources) {
+    source.has_tensor_scale = true;
+    source.setting.tensor_scale = *scale;
+  }
+  return absl::OkStatus();
+}
+
+std::string FieldOf(size_t source) { return absl::StrCat("sources[", source, "]"); }
+
+}  // namespace
+
+absl::StatusOr<QuantizePlan> PlanQuantize(std::vector<Tensor> sources,
+                                          const QuantizeOptions& options) {
+  if (sources.empty()) return InvalidArgument("sources is empty; give at least one matrix");
+  ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(options.scheme.name));
+  ABSL_ASSIGN_OR_RETURN(const int rule, FindRule(preset, options.rule));
+  ABSL_RETURN_IF_ERROR(CheckOptions(preset, options));
+  ABSL_ASSIGN_OR_RETURN(const SchemeSpec spec, SchemeUnder(Table::kInfos[rule], options.scheme));
+
+  QuantizePlan plan;
+  std::vector<float> largest;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(SourcePlan source,
+                          PlanShape(std::move(sources[i]), FieldOf(i), rule, spec, options));
+    if (!IsFinite(largest.emplace_back(LargestMagnitude(source.source)))) {
+      const auto not_finite = [](float weight) { return !IsFinite(weight); };
+      return InvalidArgument(FieldOf(i), FirstElement(source.source, not_finite),
+                             "; weights must be finite");
+    }
+    plan.sources.push_back(std::move(source));
+  }
+  ABSL_RETURN_IF_ERROR(ShareTensorScale(plan, largest, options.tensor_scale));
+  for (size_t i = 0; i < plan.sources.size(); ++i) {
+    SourcePlan& source = plan.sources[i];
+    ABSL_RETURN_IF_ERROR(CheckRange(source, FieldOf(i), largest[i]));
+    if (options.prune_share == 0) continue;
+    ABSL_ASSIGN_OR_RETURN(
+        source.pruned_blocks,
+        ChooseBlocksToPrune(source.source, source.setting.scheme.block_size, options.prune_share));
+  }
+  return plan;
+}
+
+std::vector<std::string_view> RulesOf(Preset preset) {
+  std::vector<std::string_view> names;
+  for (const RuleInfo& info : Table::kInfos) {
+    if (info.Serves(preset)) names.push_back(info.name);
+  }
+  return names;
+}
+
+}  // namespace quantd

@@ -1,0 +1,114 @@
+#include "kernels/quantize/run.h"
+
+#include <cmath>
+#include <span>
+#include <utility>
+
+#include "formats/sparsity.h"
+#include "formats/status.h"
+
+namespace quantd {
+namespace {
+
+// A dense matrix with the tensors of the plan's scheme, yet to be filled.
+absl::StatusOr<Quantized> AllocateDense(const SourcePlan& plan) {
+  const rules::Setting& setting = plan.setting;
+  const Preset preset = setting.scheme.preset;
+  const int64_t n = plan.source.dim(0);
+  const int64_t k = plan.source.dim(1);
+  Quantized matrix{
+      .scheme = {preset, setting.scheme.group_size, setting.scheme.symmetric}, .n = n, .k = k};
+  if (preset == Preset::kW16a16) {
+    ABSL_ASSIGN_OR_RETURN(matrix.codes, Tensor::Zeros(setting.scale_type, {n, k}));
+    return matrix;
+  }
+  ABSL_ASSIGN_OR_RETURN(matrix.codes, CodeBits(preset) == 4
+                                          ? Tensor::Zeros(DType::kUInt8, {n, CeilDiv(k, 2)})
+                                          : Tensor::Zeros(DType::kInt8, {n, k}));
+  const Shape per_group = {n, GroupCount(setting.scheme, k)};
+  if (preset == Preset::kW4a8) {
+    ABSL_ASSIGN_OR_RETURN(matrix.channel_scales, Tensor::Zeros(DType::kFloat32, {n}));
+  }
+  if (preset != Preset::kW4a8 || setting.scheme.group_size != kPerChannel) {
+    ABSL_ASSIGN_OR_RETURN(matrix.scales, Tensor::Zeros(setting.scale_type, per_group));
+  }
+  if (!setting.scheme.symmetric && preset == Preset::kW4afp8) {
+    ABSL_ASSIGN_OR_RETURN(matrix.offsets, Tensor::Zeros(DType::kFloat16, per_group));
+  } else if (!setting.scheme.symmetric) {
+    ABSL_ASSIGN_OR_RETURN(matrix.zeros, Tensor::Zeros(DType::kUInt8, per_group));
+  }
+  if (plan.act_order) matrix.g_idx = plan.act_order->g_idx;
+  if (plan.has_tensor_scale) matrix.tensor_scale = setting.tensor_scale;
+  return matrix;
+}
+
+RoundingJob MakeJob(const SourcePlan& plan, Quantized& dense, Tensor& losses, Rounder& rounder) {
+  const auto output = [&](std::optional<Tensor>& tensor) {
+    return tensor ? rounder.Output(*tensor) : nullptr;
+  };
+  RoundingJob job{.rule = plan.rule,
+                  .setting = plan.setting,
+                  .n = dense.n,
+                  .k = dense.k,
+                  .source = rounder.Input(plan.source),
+                  .codes = rounder.Output(dense.codes),
+                  .scales = output(dense.scales),
+                  .zeros = static_cast<uint8_t*>(output(dense.zeros)),
+                  .offsets = static_cast<uint16_t*>(output(dense.offsets)),
+                  .channel_scales = static_cast<float*>(output(dense.channel_scales)),
+                  .losses = static_cast<RowLoss*>(rounder.Output(losses))};
+  if (plan.act_order) {
+    job.g_idx = static_cast<const int32_t*>(rounder.Input(plan.act_order->g_idx));
+    job.members = static_cast<const int32_t*>(rounder.Input(plan.act_order->members));
+    job.group_starts = static_cast<const int32_t*>(rounder.Input(plan.act_order->group_starts));
+  }
+  if (plan.pruned_blocks) {
+    job.pruned_blocks = static_cast<const uint8_t*>(rounder.Input(*plan.pruned_blocks));
+  }
+  return job;
+}
+
+absl::StatusOr<QuantizeLoss> TotalLoss(const SourcePlan& plan, size_t source_index,
+                                       std::span<const RowLoss> rows) {
+  QuantizeLoss loss;
+  double error_squares = 0;
+  double source_squares = 0;
+  for (size_t n = 0; n < rows.size(); ++n) {
+    if (!std::isfinite(rows[n].error_squares)) {
+      const bool tensor_scale = plan.has_tensor_scale;
+      return InvalidArgument(
+          "sources[", source_index, "] has weights in row ", n, " so large that under the rule ",
+          rules::Table::kInfos[plan.rule].name, " a scale or a decoded weight overflows ",
+          Name(tensor_scale ? DType::kFloat32 : plan.setting.scale_type), "; scale the matrix down",
+          tensor_scale ? "" : ", or use the rule quantd with a wider scale_dtype");
+    }
+    error_squares += rows[n].error_squares;
+    source_squares += rows[n].source_squares;
+    loss.max_abs_error = std::fmax(loss.max_abs_error, rows[n].largest_error);
+    loss.dropped_nonzeros += rows[n].dropped_nonzeros;
+  }
+  if (source_squares > 0) loss.relative_rms_error = std::sqrt(error_squares / source_squares);
+  return loss;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan,
+                                                        Rounder& rounder) {
+  std::vector<QuantizeResult> results;
+  for (const SourcePlan& source : plan.sources) {
+    ABSL_ASSIGN_OR_RETURN(Quantized matrix, AllocateDense(source));
+    ABSL_ASSIGN_OR_RETURN(Tensor losses, Tensor::Zeros(DType::kUInt8, {matrix.n, sizeof(RowLoss)}));
+    ABSL_RETURN_IF_ERROR(rounder.Round(MakeJob(source, matrix, losses, rounder)));
+    const std::span rows(losses.data<RowLoss>(), static_cast<size_t>(matrix.n));
+    ABSL_ASSIGN_OR_RETURN(const QuantizeLoss loss, TotalLoss(source, results.size(), rows));
+    const Scheme& scheme = source.setting.scheme;
+    if (scheme.sparsity != Sparsity::kDense) {
+      ABSL_ASSIGN_OR_RETURN(matrix, ToSparse(matrix, scheme.sparsity, scheme.block_size));
+    }
+    results.push_back({std::move(matrix), loss});
+  }
+  return results;
+}
+
+}  // namespace quantd
