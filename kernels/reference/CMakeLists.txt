@@ -1,1 +1,1 @@
-target_sources(quantd_kernels PRIVATE gemm.cc)
+target_sources(quantd_kernels PRIVATE gemm.cc reference_device.cc)

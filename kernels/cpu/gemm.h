@@ -1,0 +1,11 @@
+#pragma once
+
+#include "formats/decode.h"
+#include "kernels/gemm_call.h"
+
+namespace quantd::cpu {
+
+// Fills `y` as gemm_call.h defines it. Scratch memory grows with neither M nor N.
+void Gemm(const QuantizedView& w, const GemmCall& call, Tensor& y);
+
+}  // namespace quantd::cpu

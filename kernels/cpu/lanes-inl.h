@@ -1,0 +1,22 @@
+// The vectors of one instruction set. Highway includes a source file once for each set, and flips
+// HWY_TARGET_TOGGLE in between, so that this guard lets the header in each time.
+
+#if defined(QUANTD_KERNELS_CPU_LANES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef QUANTD_KERNELS_CPU_LANES_INL_H_
+#undef QUANTD_KERNELS_CPU_LANES_INL_H_
+#else
+#define QUANTD_KERNELS_CPU_LANES_INL_H_
+#endif
+
+#include "hwy/highway.h"
+#include "kernels/cpu/simd.h"
+
+namespace quantd::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::CappedTag<float, kMaxLanes>;
+inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
+
+}  // namespace quantd::cpu::HWY_NAMESPACE
+
+#endif

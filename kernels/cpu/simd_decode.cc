@@ -1,0 +1,178 @@
+#include <algorithm>
+#include <cstdint>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/simd_decode.cc"
+#include "hwy/foreach_target.h"  // IWYU pragma: keep
+#include "kernels/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace quantd::cpu::HWY_NAMESPACE {
+
+template <DType kType>
+void WidenAs(const void* HWY_RESTRICT data, int64_t first, int64_t count, float* HWY_RESTRICT out) {
+  for (int64_t i = 0; i < count; ++i) out[i] = LoadFloat(kType, data, first + i);
+}
+
+HWY_FLATTEN void Widen(DType dtype, const void* data, int64_t first, int64_t count, float* out) {
+  using enum DType;
+  if (dtype == kFloat16) return WidenAs<kFloat16>(data, first, count, out);
+  if (dtype == kBFloat16) return WidenAs<kBFloat16>(data, first, count, out);
+  if (dtype == kE4m3) return WidenAs<kE4m3>(data, first, count, out);
+  if (dtype == kInt8) return WidenAs<kInt8>(data, first, count, out);
+  std::copy_n(static_cast<const float*>(data) + first, count, out);
+}
+
+template <DType kType>
+void NarrowAs(const float* HWY_RESTRICT values, int64_t count, void* HWY_RESTRICT data,
+              int64_t first) {
+  for (int64_t i = 0; i < count; ++i) StoreFloat(kType, data, first + i, values[i]);
+}
+
+HWY_FLATTEN void Narrow(const float* values, int64_t count, DType dtype, void* data,
+                        int64_t first) {
+  if (dtype == DType::kFloat16) return NarrowAs<DType::kFloat16>(values, count, data, first);
+  if (dtype == DType::kBFloat16) return NarrowAs<DType::kBFloat16>(values, count, data, first);
+  std::copy_n(values, count, static_cast<float*>(data) + first);
+}
+
+template <Preset kPreset, DType kType>
+void BuildTablesAs(QuantizedView w, Meaning meaning, int64_t n, int64_t first_group, int64_t count,
+                   float* HWY_RESTRICT tables) {
+  w.scheme.preset = kPreset;
+  w.float_type = kType;
+  for (int64_t group = first_group; group < first_group + count; ++group, tables += kTableSize) {
+    const GroupParams params = ParamsOf(w, n, group);
+    // Unrolled, these loops would not be vectorized.
+    if (meaning == Meaning::kGemmOperand) {
+#pragma GCC unroll 1
+      for (int code = 0; code < kTableSize; ++code) {
+        tables[code] = GemmOperand(w.scheme, kType, code, params);
+      }
+    } else {
+#pragma GCC unroll 1
+      for (int code = 0; code < kTableSize; ++code) tables[code] = Dequantized(w, n, code, params);
+    }
+  }
+}
+
+HWY_FLATTEN void BuildTables(const QuantizedView& w, Meaning meaning, int64_t n,
+                             int64_t first_group, int64_t count, float* tables) {
+  using enum DType;
+  using enum Preset;
+  if (w.scheme.preset == kW4a8) {
+    BuildTablesAs<kW4a8, kFloat16>(w, meaning, n, first_group, count, tables);
+  } else if (w.scheme.preset == kW4afp8) {
+    BuildTablesAs<kW4afp8, kFloat16>(w, meaning, n, first_group, count, tables);
+  } else if (w.float_type == kE4m3) {
+    BuildTablesAs<kNvfp4, kE4m3>(w, meaning, n, first_group, count, tables);
+  } else if (w.float_type == kFloat16) {
+    BuildTablesAs<kW4a16, kFloat16>(w, meaning, n, first_group, count, tables);
+  } else if (w.float_type == kBFloat16) {
+    BuildTablesAs<kW4a16, kBFloat16>(w, meaning, n, first_group, count, tables);
+  } else {
+    BuildTablesAs<kW4a16, kFloat32>(w, meaning, n, first_group, count, tables);
+  }
+}
+
+HWY_FLATTEN void UnpackNibbles(const uint8_t* HWY_RESTRICT packed, int64_t count,
+                               uint8_t* HWY_RESTRICT codes) {
+  for (int64_t i = 0; i < CeilDiv(count, 2); ++i) {
+    codes[2 * i] = LoadNibble(packed + i, 0);
+    codes[2 * i + 1] = LoadNibble(packed + i, 1);
+  }
+}
+
+// A table fits one or two wide vectors, which one instruction can index.
+template <class D, class Indices>
+hn::Vec<D> LookUpLanes(D d, const float* table, Indices codes) {
+  if constexpr (hn::MaxLanes(D()) == kTableSize) {
+    return hn::TableLookupLanes(hn::LoadU(d, table), hn::IndicesFromVec(d, codes));
+  } else if constexpr (2 * hn::MaxLanes(D()) == kTableSize) {
+    return hn::TwoTablesLookupLanes(d, hn::LoadU(d, table), hn::LoadU(d, table + kTableSize / 2),
+                                    hn::IndicesFromVec(d, codes));
+  } else {
+    return hn::GatherIndex(d, table, codes);
+  }
+}
+
+void LookUp(const float* HWY_RESTRICT tables, int64_t group_size, const uint8_t* HWY_RESTRICT codes,
+            int64_t count, float* HWY_RESTRICT out) {
+  const Floats d;
+  const hn::Rebind<uint8_t, Floats> bytes;
+  const hn::RebindToSigned<Floats> ints;
+  for (int64_t start = 0; start < count; start += group_size, tables += kTableSize) {
+    const int64_t end = RoundUp(std::min(start + group_size, count), kMaxLanes);
+    for (int64_t i = start; i < end; i += kLanes) {
+      const auto indices = hn::PromoteTo(ints, hn::LoadU(bytes, codes + i));
+      hn::StoreU(LookUpLanes(d, tables, indices), d, out + i);
+    }
+  }
+}
+
+template <DType kType>
+void DequantizeInt8As(QuantizedView w, int64_t n, int64_t first, int64_t count,
+                      float* HWY_RESTRICT out) {
+  w.scheme.preset = Preset::kW8a8;
+  w.float_type = kType;
+  const GroupParams params = ParamsOf(w, n, 0);
+  const uint8_t* HWY_RESTRICT codes = static_cast<const uint8_t*>(w.codes) + first;
+  for (int64_t i = 0; i < count; ++i) out[i] = Dequantized(w, n, codes[i], params);
+}
+
+HWY_FLATTEN void DecodeWideCodes(const QuantizedView& w, Meaning meaning, int64_t n, int64_t first,
+                                 int64_t count, float* out) {
+  using enum DType;
+  if (w.scheme.preset == Preset::kW16a16) return Widen(w.float_type, w.codes, first, count, out);
+  if (meaning == Meaning::kGemmOperand) return Widen(kInt8, w.codes, first, count, out);
+  if (w.float_type == kFloat16) return DequantizeInt8As<kFloat16>(w, n, first, count, out);
+  if (w.float_type == kBFloat16) return DequantizeInt8As<kBFloat16>(w, n, first, count, out);
+  DequantizeInt8As<kFloat32>(w, n, first, count, out);
+}
+
+const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace quantd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace quantd::cpu {
+
+HWY_EXPORT(TargetName);
+std::string_view SimdName() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
+
+HWY_EXPORT(Widen);
+void Widen(DType dtype, const void* data, int64_t first, int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(Widen)(dtype, data, first, count, out);
+}
+
+HWY_EXPORT(Narrow);
+void Narrow(const float* values, int64_t count, DType dtype, void* data, int64_t first) {
+  HWY_DYNAMIC_DISPATCH(Narrow)(values, count, dtype, data, first);
+}
+
+HWY_EXPORT(BuildTables);
+void BuildTables(const QuantizedView& w, Meaning meaning, int64_t n, int64_t first_group,
+                 int64_t count, float* tables) {
+  HWY_DYNAMIC_DISPATCH(BuildTables)(w, meaning, n, first_group, count, tables);
+}
+
+HWY_EXPORT(UnpackNibbles);
+void UnpackNibbles(const uint8_t* packed, int64_t count, uint8_t* codes) {
+  HWY_DYNAMIC_DISPATCH(UnpackNibbles)(packed, count, codes);
+}
+
+HWY_EXPORT(LookUp);
+void LookUp(const float* tables, int64_t group_size, const uint8_t* codes, int64_t count,
+            float* out) {
+  HWY_DYNAMIC_DISPATCH(LookUp)(tables, group_size, codes, count, out);
+}
+
+HWY_EXPORT(DecodeWideCodes);
+void DecodeWideCodes(const QuantizedView& w, Meaning meaning, int64_t n, int64_t first,
+                     int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(DecodeWideCodes)(w, meaning, n, first, count, out);
+}
+
+}  // namespace quantd::cpu
+#endif

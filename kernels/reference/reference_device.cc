@@ -1,0 +1,77 @@
+#include "kernels/reference/reference_device.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "kernels/cpu/host_kernels.h"
+#include "kernels/reference/gemm.h"
+
+namespace quantd {
+namespace {
+
+std::vector<rules::Encoder> FitRow(const RoundingJob& job, int64_t n) {
+  std::vector<rules::Range> ranges(job.groups());
+  std::vector<bool> seen(job.groups());
+  for (int64_t k = 0; k < job.k; ++k) {
+    const int64_t group = GroupOf(job.View(), k);
+    const float weight = job.Kept(n, k);
+    rules::Range& range = ranges[group];
+    range.low = seen[group] ? std::min(range.low, weight) : weight;
+    range.high = seen[group] ? std::max(range.high, weight) : weight;
+    seen[group] = true;
+  }
+  float channel_scale = 0;
+  for (const rules::Range range : ranges) {
+    channel_scale = std::max(channel_scale, job.ChannelScaleFor(range));
+  }
+  std::vector<rules::Encoder> encoders(job.groups());
+  for (int64_t group = 0; group < job.groups(); ++group) {
+    encoders[group] = job.FitGroup(n, group, ranges[group], channel_scale);
+  }
+  return encoders;
+}
+
+void Round(const RoundingJob& job) {
+  const QuantizedView w = job.View();
+  for (int64_t n = 0; n < job.n; ++n) {
+    const std::vector<rules::Encoder> encoders = FitRow(job, n);
+    const auto code = [&](int64_t k) {
+      return k < job.k ? job.Code(encoders[GroupOf(w, k)], job.Kept(n, k)) : 0;
+    };
+    for (int64_t k = 0; k < job.k; k += 2) job.StorePair(n, k, code(k), code(k + 1));
+    std::array<RowLoss, kLossLanes> lanes;
+    for (int64_t k = 0; k < job.k; ++k) {
+      lanes[k % kLossLanes].Add(job.Source(n, k), job.Kept(n, k), DequantizedAt(w, n, k));
+    }
+    job.losses[n] = FoldLanes(lanes.data());
+  }
+}
+
+void Dequantize(const QuantizedView& w, Tensor& out) {
+  for (int64_t n = 0; n < w.n; ++n) {
+    for (int64_t k = 0; k < w.k; ++k) {
+      StoreFloat(out.dtype(), out.mutable_data(), n * w.k + k, DequantizedAt(w, n, k));
+    }
+  }
+}
+
+void Gemm(const QuantizedView& w, const GemmCall& call, Tensor& y) {
+  const reference::Activations x = reference::QuantizeActivations(call);
+  for (int64_t m = 0; m < call.m(); ++m) {
+    for (int64_t n = 0; n < w.n; ++n) {
+      const double exact = reference::GemmElement(w, call, x, m, n).value;
+      StoreFloat(y.dtype(), y.mutable_data(), m * w.n + n, static_cast<float>(exact));
+    }
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Device> MakeReferenceDevice(std::string name) {
+  return MakeHostDevice(std::move(name), "CPU, plain loops",
+                        {"reference", Round, Dequantize, Gemm});
+}
+
+}  // namespace quantd
