@@ -1,6 +1,17 @@
 find_package(nlohmann_json CONFIG REQUIRED)
 
 quantd_library(quantd_formats
+  layouts/arrangement.cc
+  layouts/awq_gptq.cc
+  layouts/capacity.cc
+  layouts/codec.cc
+  layouts/compressed_tensors.cc
+  layouts/fastdeploy.cc
+  layouts/layout.cc
+  layouts/marlin.cc
+  layouts/nvfp4.cc
+  layouts/source.cc
+  layouts/sparse.cc
   parallel.cc
   presets.cc
   quantized.cc

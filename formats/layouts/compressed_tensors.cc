@@ -1,0 +1,140 @@
+// Three of compressed-tensors' formats, told apart by their tensors: pack-quantized (w4a16),
+// int-quantized (w8a8) and nvfp4-pack-quantized. Its signed 4-bit values are stored offset by 8,
+// which makes them our unsigned ones.
+
+#include <algorithm>
+
+#include "formats/layouts/codec.h"
+#include "formats/layouts/nvfp4.h"
+#include "formats/layouts/source.h"
+#include "formats/status.h"
+
+namespace quantd::layouts {
+namespace {
+
+using enum DType;
+
+constexpr Nvfp4Dialect kNvfp4Dialect = {.codes = "weight_packed",
+                                        .scales = "weight_scale",
+                                        .tensor_scale = "weight_global_scale",
+                                        .input_scale = "input_global_scale",
+                                        .divides = true};
+
+// Ours, with each row padded to whole words. Where it needs none, the bytes are shared.
+Arrangement Codes(const Quantized& m) {
+  return Nibbles("weight_packed", kInt32, {m.n, CeilDiv(m.k, 8)}, m, m.k,
+                 [stride = RoundUp(m.k, 8)](int64_t n, int64_t k) { return n * stride + k; });
+}
+
+Arrangement Zeros(const Quantized& m) {
+  return ZeroWords("weight_zero_point", {CeilDiv(m.n, 8), Groups(m)}, m,
+                   [groups = Groups(m)](int64_t n, int64_t group) {
+                     return 8 * (n / 8 * groups + group) + n % 8;
+                   });
+}
+
+absl::Status PackInt4(const Quantized& m, TensorMap& out) {
+  const Arrangement codes = Codes(m);
+  ABSL_ASSIGN_OR_RETURN(out["weight_packed"], m.k % 8 == 0
+                                                  ? Reinterpret(m.codes, kInt32, codes.shape)
+                                                  : Scatter(codes, m.codes));
+  ABSL_ASSIGN_OR_RETURN(Tensor shape, Tensor::Zeros(kInt64, {2}));
+  std::ranges::copy(Shape{m.n, m.k}, shape.mutable_data<int64_t>());
+  out["weight_shape"] = shape;
+  out["weight_scale"] = *m.scales;
+  if (m.g_idx) out["weight_g_idx"] = *m.g_idx;
+  return m.zeros ? Put(Zeros(m), *m.zeros, out) : absl::OkStatus();
+}
+
+// One scale for the whole tensor is repeated for each row. The codes must have been taken, which
+// bounds their number.
+absl::StatusOr<Tensor> TakeScales(const Quantized& m, Source& in) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor given, in.Take("weight_scale", kWideFloats));
+  if (given.size() != 1) return in.Take("weight_scale", kWideFloats, {m.n, Groups(m)});
+  ABSL_ASSIGN_OR_RETURN(Tensor scales, Tensor::Zeros(given.dtype(), {m.n, 1}));
+  for (int64_t n = 0; n < m.n; ++n) {
+    StoreFloat(given.dtype(), scales.mutable_data(), n, given.FloatAt(0));
+  }
+  return scales;
+}
+
+absl::StatusOr<Shape> TakeShape(Source& in) {
+  if (!in.Has("weight_shape") && !in.shape().empty()) return in.shape();
+  ABSL_ASSIGN_OR_RETURN(const Tensor shape, in.Take("weight_shape", {kInt64}, {2}));
+  return Shape(shape.data<int64_t>(), shape.data<int64_t>() + 2);
+}
+
+absl::StatusOr<Quantized> UnpackInt4(Source& in) {
+  ABSL_ASSIGN_OR_RETURN(const Shape shape, TakeShape(in));
+  ABSL_ASSIGN_OR_RETURN(const Tensor scales, in.Peek("weight_scale"));
+  ABSL_ASSIGN_OR_RETURN(Quantized m, in.Start(Preset::kW4a16, shape[0], shape[1],
+                                              scales.rank() == 2 ? scales.dim(1) : 1));
+  ABSL_ASSIGN_OR_RETURN(Tensor words, in.Peek("weight_packed", 2));
+  ABSL_RETURN_IF_ERROR(in.CheckFourBits("weight_packed", words.dim(1), m.k));
+  ABSL_ASSIGN_OR_RETURN(words, in.Take("weight_packed", {kInt32}, Codes(m).shape));
+  ABSL_ASSIGN_OR_RETURN(
+      m.codes, m.k % 8 == 0 ? Reinterpret(words, kUInt8, {m.n, m.k / 2}) : Gather(Codes(m), words));
+  ABSL_ASSIGN_OR_RETURN(m.scales, TakeScales(m, in));
+  if (in.Has("weight_zero_point")) {
+    ABSL_ASSIGN_OR_RETURN(m.zeros, in.Take(Zeros(m)));
+  }
+  if (in.Has("weight_g_idx")) {
+    ABSL_ASSIGN_OR_RETURN(m.g_idx, in.Take("weight_g_idx", {kInt32}, {m.k}));
+  }
+  return m;
+}
+
+absl::Status PackInt8(const Quantized& m, TensorMap& out) {
+  out["weight"] = m.codes;
+  out["weight_scale"] = *m.scales;
+  return m.input_scale ? PutScalar("input_scale", {1}, m.input_scale->value, out)
+                       : absl::OkStatus();
+}
+
+// Symmetric files may hold zero points that are all 0.
+absl::StatusOr<bool> HasZeroPoints(Source& in, std::string_view name) {
+  if (!in.Has(name)) return false;
+  ABSL_ASSIGN_OR_RETURN(const Tensor zeros, in.Take(name, {kInt8, kInt32}));
+  return std::ranges::any_of(zeros.bytes(), [](std::byte byte) { return byte != std::byte{0}; });
+}
+
+absl::StatusOr<Quantized> UnpackInt8(Source& in) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor codes, in.Peek("weight", 2));
+  ABSL_ASSIGN_OR_RETURN(Quantized m, in.Start(Preset::kW8a8, codes.dim(0), codes.dim(1), 1));
+  ABSL_ASSIGN_OR_RETURN(m.codes, in.Take("weight", {kInt8}));
+  ABSL_ASSIGN_OR_RETURN(m.scales, TakeScales(m, in));
+  ABSL_ASSIGN_OR_RETURN(const bool shifted_weights, HasZeroPoints(in, "weight_zero_point"));
+  if (shifted_weights) {
+    return InvalidArgument("tensors[\"weight_zero_point\"] is not all 0, but w8a8 is symmetric");
+  }
+  if (!in.Has("input_scale")) return m;
+  ABSL_ASSIGN_OR_RETURN(m.input_scale, in.TakeScale("input_scale", /*divides=*/false));
+  ABSL_ASSIGN_OR_RETURN(const bool shifted_inputs, HasZeroPoints(in, "input_zero_point"));
+  if (shifted_inputs) {
+    m.input_scale.reset();
+    in.Note("input_scale was dropped, because it goes with a zero point, which w8a8 lacks");
+  }
+  return m;
+}
+
+absl::Status PackAny(const Quantized& m, TensorMap& out) {
+  if (m.scheme.preset == Preset::kW4a16) return PackInt4(m, out);
+  return m.scheme.preset == Preset::kW8a8 ? PackInt8(m, out) : PackNvfp4(kNvfp4Dialect, m, out);
+}
+
+absl::StatusOr<Quantized> UnpackAny(Source& in) {
+  if (!in.Has("weight_packed") && in.Has("weight")) return UnpackInt8(in);
+  ABSL_ASSIGN_OR_RETURN(const Tensor packed, in.Peek("weight_packed"));
+  return packed.dtype() == kUInt8 ? UnpackNvfp4(kNvfp4Dialect, in) : UnpackInt4(in);
+}
+
+}  // namespace
+
+std::vector<Codec> CompressedTensorsCodecs() {
+  std::vector<Capacity> holds = Nvfp4Capacities(kNvfp4Dialect);
+  holds.push_back({.preset = Preset::kW4a16, .asymmetric = true, .act_order = true});
+  holds.push_back({.preset = Preset::kW8a8, .input_scale = true});
+  return {{"compressed_tensors", holds, PackAny, UnpackAny}};
+}
+
+}  // namespace quantd::layouts

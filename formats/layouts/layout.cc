@@ -1,0 +1,115 @@
+#include "formats/layouts/layout.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/base/no_destructor.h"
+#include "absl/strings/str_join.h"
+#include "formats/layouts/codec.h"
+#include "formats/layouts/source.h"
+#include "formats/status.h"
+#include "formats/validate.h"
+
+namespace quantd {
+namespace {
+
+using layouts::Codec;
+
+const std::vector<Codec>& Codecs() {
+  static const absl::NoDestructor<std::vector<Codec>> codecs([] {
+    std::vector<Codec> all;
+    for (const auto family :
+         {layouts::AwqAndGptqCodecs, layouts::CompressedTensorsCodecs, layouts::MarlinCodecs,
+          layouts::FastDeployCodecs, layouts::Nvfp4Codecs, layouts::SparseCodecs}) {
+      std::ranges::move(family(), std::back_inserter(all));
+    }
+    return all;
+  }());
+  return *codecs;
+}
+
+template <typename Predicate>
+std::vector<std::string_view> NamesWhere(const Predicate& matches) {
+  std::vector<std::string_view> names;
+  for (const Codec& codec : Codecs()) {
+    if (matches(codec)) names.push_back(codec.name);
+  }
+  return names;
+}
+
+absl::StatusOr<const Codec*> FindCodec(std::string_view layout) {
+  const auto found = std::ranges::find(Codecs(), layout, &Codec::name);
+  if (found != Codecs().end()) return &*found;
+  return InvalidArgument("layout is ", Quoted(layout), "; use one of ",
+                         absl::StrJoin(NamesWhere([](const Codec&) { return true; }), ", "));
+}
+
+absl::StatusOr<Quantized> FitTo(const Codec& codec, const Quantized& matrix,
+                                std::vector<std::string>& notes) {
+  if (const layouts::Capacity* capacity = codec.CapacityFor(matrix.scheme.preset)) {
+    return layouts::Fit(*capacity, matrix, notes);
+  }
+  return InvalidArgument(
+      "it is for ", absl::StrJoin(codec.holds, " and ", [](std::string* out, const auto& capacity) {
+        *out += Name(capacity.preset);
+      }));
+}
+
+std::string Advice(const Quantized& matrix) {
+  const std::vector<std::string_view> names = NamesWhere([&](const Codec& codec) {
+    std::vector<std::string> notes;
+    return FitTo(codec, matrix, notes).ok();
+  });
+  if (names.empty()) return "no layout holds this matrix, so keep it in the plain form";
+  return absl::StrCat("use ", absl::StrJoin(names, " or "));
+}
+
+// Equal matrices get equal plain forms, unless the caller asks to keep the zero points.
+absl::Status MakeCanonical(Quantized& matrix, std::optional<bool> symmetric) {
+  matrix.scheme.symmetric = !matrix.zeros && !matrix.offsets;
+  if (symmetric.value_or(true)) layouts::DropNeutralZeros(matrix);
+  layouts::DropNeutralGroupIndex(matrix);
+  if (symmetric.value_or(matrix.scheme.symmetric) == matrix.scheme.symmetric) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(
+      "scheme.symmetric is ",
+      matrix.scheme.symmetric ? "false, but the tensors have no" : "true, but the tensors have",
+      " zero points; correct it or leave it out");
+}
+
+}  // namespace
+
+absl::StatusOr<Packed> Pack(const Quantized& matrix, std::string_view layout) {
+  ABSL_ASSIGN_OR_RETURN(const Codec* codec, FindCodec(layout));
+  Packed packed;
+  const absl::StatusOr<Quantized> fitted = FitTo(*codec, matrix, packed.notes);
+  if (absl::IsInvalidArgument(fitted.status())) {
+    return InvalidArgument("layout ", layout, " cannot hold this ", Describe(matrix.scheme),
+                           " matrix: ", fitted.status().message(), "; ", Advice(matrix));
+  }
+  ABSL_RETURN_IF_ERROR(fitted.status());
+  ABSL_RETURN_IF_ERROR(codec->pack(*fitted, packed.tensors));
+  return packed;
+}
+
+absl::StatusOr<Unpacked> Unpack(const TensorMap& tensors, std::string_view layout,
+                                const Shape& shape, const SchemeSpec& scheme) {
+  ABSL_ASSIGN_OR_RETURN(const Codec* codec, FindCodec(layout));
+  ABSL_RETURN_IF_ERROR(ByteSize(DType::kFloat32, shape).status());
+  if (!shape.empty() && shape.size() != 2) {
+    return InvalidArgument("shape is ", ShapeText(shape), "; give [N, K] or leave it out");
+  }
+  layouts::Source source(*codec, tensors, shape, scheme);
+  ABSL_ASSIGN_OR_RETURN(Quantized matrix, codec->unpack(source));
+  ABSL_RETURN_IF_ERROR(MakeCanonical(matrix, scheme.symmetric));
+  ABSL_RETURN_IF_ERROR(
+      Prefixed("tensors unpack to a matrix that is not valid: ", Validate(matrix)));
+  return Unpacked{std::move(matrix), source.Notes()};
+}
+
+std::vector<std::string_view> LayoutsOf(Preset preset) {
+  return NamesWhere([&](const Codec& codec) { return codec.CapacityFor(preset) != nullptr; });
+}
+
+}  // namespace quantd
