@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Rewrites the Python package's descriptors and type stubs after a change to proto/:
-#   ./dev run scripts/generate-python-api.sh
+#   ./dev run scripts/generate-python-api.sh [FOLDER]
 set -euo pipefail
-cd "$(dirname "$0")/../proto"
-protoc --include_imports --descriptor_set_out=../client/python/quantd/v1/descriptors.binpb \
-  --pyi_out=../client/python quantd/v1/service.proto quantd/v1/quantized.proto quantd/v1/tensor.proto
+root=$(cd "$(dirname "$0")/.." && pwd)
+out=${1:-$root/client/python}
+protoc --proto_path="$root/proto" --include_imports --pyi_out="$out" \
+  --descriptor_set_out="$out/quantd/v1/descriptors.binpb" \
+  quantd/v1/{tensor,quantized,service}.proto

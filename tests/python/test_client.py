@@ -1,0 +1,207 @@
+"""Connections, private daemons and transfers."""
+
+import os
+import shutil
+import socket
+import stat
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+
+import quantd
+from checks import assert_serves, eventually, fails, refused
+from daemons import Daemon
+from samples import ROOT
+
+BIG = np.ones((1100, 1024), np.float32)
+
+
+def socket_of(address):
+    return Path(address.removeprefix("unix:"))
+
+
+def is_listening(path):
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(str(path)) == 0
+
+
+def test_a_private_daemon_is_private_and_leaves_nothing(monkeypatch, daemon):
+    monkeypatch.setenv("QUANTD_LISTEN", daemon.address)
+    monkeypatch.setenv("QUANTD_METRICS_LISTEN", daemon.metrics_address)
+    with quantd.local(devices="cpu") as client:
+        directory = socket_of(client.address).parent
+        assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+        assert [device.name for device in client.info().devices] == ["cpu"]
+        assert client.metrics_address is None
+    assert not directory.exists()
+    with fails("FAILED_PRECONDITION", "closed"):
+        client.info()
+    client.close()
+
+
+def test_a_private_daemon_starts_under_a_temporary_folder_too_long_for_a_socket(
+    monkeypatch, tmp_path
+):
+    (long := tmp_path / ("a b%" * 30)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    with quantd.local(devices="cpu") as client:
+        assert_serves(client)
+
+
+def test_a_private_daemon_outlives_the_thread_that_started_it():
+    with ThreadPoolExecutor(1) as pool:
+        client = pool.submit(quantd.local, "cpu").result()
+    with client:
+        assert_serves(client)
+
+
+def test_a_private_daemon_ends_when_its_parent_is_killed():
+    program = "import quantd; c = quantd.local('cpu'); print(c.address, flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as parent:
+        path = socket_of(parent.stdout.readline().strip())
+        assert is_listening(path)
+        parent.kill()
+    eventually(lambda: not is_listening(path))
+    shutil.rmtree(path.parent)
+
+
+def test_a_daemon_that_cannot_start_is_an_error_with_its_reason(monkeypatch, tmp_path):
+    with fails("UNAVAILABLE", "abacus"):
+        quantd.local(devices="abacus")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with fails("UNAVAILABLE", "PATH"):
+        quantd.local()
+
+
+def test_an_address_where_nothing_answers_is_an_error_and_no_hang(tmp_path):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        silent.listen()
+        for address in (f"127.0.0.1:{silent.getsockname()[1]}", f"unix:{tmp_path}/none"):
+            with fails("UNAVAILABLE", address):
+                quantd.connect(address, connect_timeout=0.2)
+    with refused("address"):
+        quantd.connect(50051)
+
+
+def test_a_daemon_that_has_gone_is_unavailable():
+    with Daemon("--devices", "cpu") as daemon:
+        client = quantd.connect(daemon.address)
+    with client, fails("UNAVAILABLE", daemon.address):
+        client.quantize(BIG, "w4a16")
+
+
+def test_the_default_address_comes_from_the_environment(monkeypatch, daemon):
+    monkeypatch.setenv("QUANTD_SERVER", daemon.address)
+    with quantd.connect() as client:
+        assert client.address == daemon.address
+
+
+def test_a_timeout_ends_a_call(daemon):
+    with quantd.connect(daemon.address, timeout=1e-6) as client, fails("DEADLINE_EXCEEDED"):
+        client.info()
+
+
+def test_each_thread_sees_its_own_last_run(client):
+    q = client.quantize(BIG[:8], "w4a16")
+    mine = client.last_run
+    with ThreadPoolExecutor(1) as pool:
+        theirs = pool.submit(lambda: (client.gemm(BIG[0], q), client.last_run)[1]).result()
+    assert client.last_run is mine
+    assert theirs.kernel != mine.kernel
+    assert 0 < theirs.kernel_seconds <= theirs.total_seconds
+
+
+def test_info_describes_the_daemon(client):
+    info = client.info()
+    assert info.version == (ROOT / "VERSION").read_text().strip()
+    w4a16 = next(scheme for scheme in info.schemes if scheme.name == "w4a16")
+    assert (w4a16.group_sizes[0], w4a16.sparsities) == (128, ("2:4",))
+    assert "awq" in w4a16.layouts
+    assert {kernel.compute_capability for kernel in info.kernels} >= {80, 89, 90, 100}
+    assert info.limits.max_message_bytes >= 4 << 20
+
+
+class Proxy(grpc.GenericRpcHandler):
+    """Stands between a client and the daemon. Records routes, and fails the RPCs in `faults`."""
+
+    def __init__(self, channel):
+        self.channel, self.routes, self.faults = channel, [], {}
+
+    def service(self, details):
+        def forward(requests, context):
+            rpc = details.method.rsplit("/", 1)[1]
+            self.routes.append((rpc, dict(details.invocation_metadata).get("quantd-route")))
+            if self.faults.get(rpc):
+                context.abort(grpc.StatusCode[self.faults[rpc].pop()], "injected")
+            try:
+                yield from self.channel.stream_stream(details.method)(requests)
+            except grpc.RpcError as error:
+                context.abort(error.code(), error.details())
+
+        return grpc.stream_stream_rpc_method_handler(forward)
+
+
+@pytest.fixture
+def proxy(daemon):
+    """Has a `client` of its own. No test may leave a buffer behind."""
+    proxy, buffers = Proxy(daemon.channel), daemon.metric("quantd_buffers")
+    with ThreadPoolExecutor(4) as pool:
+        server = grpc.server(pool, [proxy])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        with quantd.connect(f"127.0.0.1:{port}") as proxy.client:
+            proxy.routes.clear()
+            yield proxy
+        server.stop(None)
+    assert daemon.metric("quantd_buffers") == buffers
+
+
+def test_every_rpc_of_an_operation_takes_the_route_of_its_weight(client, proxy):
+    weight = client.put(client.quantize(BIG, "w4a16"))
+    proxy.client.gemm(BIG, weight)
+    rpcs = ["CreateBuffer", "WriteBuffer", "Gemm", "DeleteBuffer", "ReadBuffer", "DeleteBuffer"]
+    assert proxy.routes == [(rpc, weight.id) for rpc in rpcs]
+
+
+def test_an_operation_without_a_weight_keeps_one_route(proxy):
+    proxy.client.quantize(BIG, "w4a16")
+    (route,) = {route for _, route in proxy.routes}
+    assert route
+
+
+@pytest.mark.parametrize("rpc", ["WriteBuffer", "Quantize", "ReadBuffer"])
+def test_buffers_are_deleted_when_a_step_fails(proxy, rpc):
+    proxy.faults[rpc] = ["INTERNAL"]
+    with fails("INTERNAL", "injected"):
+        proxy.client.quantize([BIG, BIG, BIG], "w16a16")
+
+
+@pytest.mark.parametrize("rpc", ["WriteBuffer", "Quantize", "ReadBuffer"])
+def test_an_operation_that_lost_a_buffer_starts_again_but_not_for_ever(proxy, rpc):
+    proxy.faults[rpc] = ["ABORTED"] * 2
+    assert all((q.codes == 1).all() for q in proxy.client.quantize([BIG, BIG], "w16a16"))
+    proxy.faults[rpc] = ["ABORTED"] * 3
+    with fails("ABORTED"):
+        proxy.client.quantize([BIG, BIG], "w16a16")
+
+
+@pytest.mark.skipif(not (ROOT / "scripts").exists(), reason="needs a checkout")
+def test_the_packages_copy_of_the_api_is_fresh(tmp_path):
+    script, package = ROOT / "scripts/generate-python-api.sh", ROOT / "client/python"
+    (tmp_path / "quantd/v1").mkdir(parents=True)
+    subprocess.check_call([script, tmp_path])
+    fresh, kept = (folder / "quantd/v1/descriptors.binpb" for folder in (tmp_path, package))
+    assert fresh.read_bytes() == kept.read_bytes(), f"run ./dev run {os.path.relpath(script, ROOT)}"
+
+
+def test_the_package_has_the_daemons_version(client):
+    project = (ROOT / "client/python/pyproject.toml").read_text()
+    assert f'version = "{client.info().version}"' in project

@@ -1,0 +1,112 @@
+"""Every scheme through every operation, against the NumPy reference."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import quantd
+import reference
+from checks import assert_identical, assert_same_matrix, assert_same_values
+from reference import BF16, E4M3, F16, F32, check_gemm, checked_gemm
+from samples import every_scheme, normal
+
+
+@every_scheme
+def test_dequantize_is_the_formula_and_the_loss_is_its_distance(client, rng, scheme):
+    w = normal(rng, 96, 384)
+    q = client.quantize(w, **scheme)
+    expected = reference.dequantize(q)
+    assert_same_values(client.dequantize(q, "float32"), expected)
+    error = expected.astype(float) - w
+    assert q.loss.max_abs_error == pytest.approx(abs(error).max(), rel=1e-5)
+    rms = np.linalg.norm(error) / np.linalg.norm(w.astype(float))
+    assert q.loss.relative_rms_error == pytest.approx(rms, rel=1e-5)
+    assert (q.loss.dropped_nonzeros > 0) == ("sparsity" in scheme)
+
+
+@every_scheme
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+def test_gemm_is_the_formula(client, rng, scheme, dtype):
+    q = client.quantize(normal(rng, 96, 384, dtype=dtype), **scheme)
+    x, bias = normal(rng, 2, 9, 384, dtype=dtype), normal(rng, 96, dtype=dtype)
+    assert checked_gemm(client, x, q, bias=bias).dtype == dtype
+    assert checked_gemm(client, x, q, out_dtype="float32", out_scale=-0.375).dtype == F32
+
+
+@pytest.mark.parametrize("name", ["w4a8", "w8a8", "w4afp8", "nvfp4"])
+@pytest.mark.parametrize(
+    "option",
+    [{"input_scaling": "per_token"}, {"input_scaling": "per_tensor"}, {"input_scale": 0.0123}],
+    ids=str,
+)
+def test_activations_are_scaled_as_asked(client, rng, name, option):
+    x = normal(rng, 7, 256) * np.arange(1, 8, dtype=F16)[:, None]
+    checked_gemm(client, x, client.quantize(normal(rng, 64, 256), name), **option)
+
+
+def test_an_e4m3_input_is_used_as_it_is(client, rng):
+    q, x = client.quantize(normal(rng, 64, 256), "w4afp8"), normal(rng, 5, 256, dtype=E4M3)
+    assert checked_gemm(client, x, q).dtype == F16
+
+
+def test_a_matrix_brings_its_own_input_scale(client, rng):
+    q, x = client.quantize(normal(rng, 64, 256), "nvfp4"), normal(rng, 5, 256)
+    expected = checked_gemm(client, x, q, input_scale=0.25)
+    for scale in (0.25, quantd.TensorScale(4, divides=True)):
+        assert_identical(client.gemm(x, dataclasses.replace(q, input_scale=scale)), expected)
+
+
+@every_scheme
+def test_a_weight_serves_wherever_its_matrix_does(client, rng, scheme):
+    q, x = client.quantize(normal(rng, 64, 256), **scheme), normal(rng, 3, 256)
+    weight = client.put(q)
+    assert (weight.scheme, weight.shape, weight.group_size) == (q.scheme, q.shape, q.group_size)
+    assert (weight.symmetric, weight.sparsity) == (q.symmetric, q.sparsity)
+    assert_same_matrix(client.fetch(weight), q)
+    assert_identical(client.gemm(x, weight), client.gemm(x, q))
+    assert_identical(client.dequantize(weight), client.dequantize(q))
+
+
+@every_scheme
+def test_row_blocks_stack_into_one_weight(client, rng, scheme):
+    blocks = client.quantize([normal(rng, 32, 256), normal(rng, 64, 256, sigma=3)], **scheme)
+    weight = client.put(blocks)
+    expected = np.concatenate([reference.dequantize(block) for block in blocks])
+    assert_same_values(client.dequantize(weight, "float32"), expected)
+    x = normal(rng, 3, 256)
+    check_gemm(client.gemm(x, weight)[:, 32:], x, blocks[1])
+
+
+def test_a_list_of_matrices_shares_one_tensor_scale(client):
+    matrices = client.quantize([np.full((16, 32), v, F16) for v in (0.01, 1, 0.5)], "nvfp4")
+    alone = client.quantize(np.ones((16, 32), F16), "nvfp4")
+    assert [q.tensor_scale for q in matrices] == [alone.tensor_scale] * 3
+
+
+def test_two_of_four_counts_the_nonzeros_that_it_drops(client):
+    q = client.quantize([[1, -4, 2, 3, 0, 5, 0, 0, 0, 7, 1, 6]], "w16a16", sparsity="2:4")
+    assert client.dequantize(q).tolist() == [[0, -4, 0, 3, 0, 5, 0, 0, 0, 7, 0, 6]]
+    assert q.loss.dropped_nonzeros == 3
+
+
+def test_block_sparsity_drops_only_zero_blocks_unless_asked(client):
+    w = np.kron([[0, 3], [1e-3, 2]], np.ones((16, 16))).astype(F16)
+    kept = client.quantize(w, "w16a16", sparsity="block", block_size=16)
+    assert (kept.block_columns.tolist(), kept.loss.dropped_nonzeros) == ([1, 0, 1], 0)
+    pruned = client.quantize(w, "w16a16", sparsity="block", block_size=16, prune_share=0.5)
+    assert (pruned.block_columns.tolist(), pruned.loss.dropped_nonzeros) == ([1, 1], 256)
+
+
+@every_scheme
+def test_the_reply_names_the_kernel_that_the_daemon_advertises(client, rng, scheme, on_gpu):
+    q, info = client.quantize(normal(rng, 128, 256), **scheme), client.info()
+    client.gemm(normal(rng, 4, 256), q)
+    device = next(device for device in info.devices if device.name == client.last_run.device)
+    assert not device.disabled_kernels
+    if on_gpu:
+        case = (q.scheme, q.sparsity, device.kernel_capability)
+        rows = [k for k in info.kernels if (k.scheme, k.sparsity, k.compute_capability) == case]
+        assert client.last_run.kernel in [row.kernel for row in rows]
+    else:
+        assert client.last_run.kernel.startswith(device.name)
