@@ -1,0 +1,85 @@
+// The buffers that callers can name.
+
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "server/engine/budget.h"
+#include "server/engine/buffer.h"
+
+namespace quantd::engine {
+
+// Issues buffers within a budget, and frees those whose lease has run out. Thread-safe. It must
+// outlive its buffers and the tensors over them.
+class BufferTable {
+ public:
+  // Bounds the bookkeeping, which the budget does not count.
+  static constexpr size_t kMaxBuffers = 1 << 16;
+
+  BufferTable(uint64_t capacity_bytes, std::chrono::duration<double> lease);
+
+  // Aborted for an unknown id.
+  absl::StatusOr<std::shared_ptr<Buffer>> Find(std::string_view id) const;
+
+  // Frees the id at once, and the memory when its last use ends. An unknown id is no error.
+  void Delete(std::string_view id);
+
+  // Deletes the buffers that nothing has used since `time`. The table's own thread calls this.
+  void DeleteIdleSince(Clock::time_point time);
+
+  size_t count() const;
+  // Includes deleted buffers that are still in use, and room set aside for results.
+  uint64_t used_bytes() const { return budget_.used(); }
+
+ private:
+  friend class NewBuffers;
+
+  absl::StatusOr<Budget::Reservation> Reserve(std::string_view what, uint64_t bytes);
+  absl::StatusOr<std::string> Insert(std::shared_ptr<Buffer> buffer);
+
+  Budget budget_;
+  mutable std::mutex mutex_;
+  absl::flat_hash_map<std::string, std::shared_ptr<Buffer>> buffers_;  // Guarded by mutex_.
+  std::jthread sweeper_;  // Last, so that it stops before the rest goes.
+};
+
+// The buffers that one call makes. They are deleted again unless the call gets as far as Keep, so
+// that a reply that is never sent leaves nothing behind.
+class NewBuffers {
+ public:
+  explicit NewBuffers(BufferTable& table) : table_(table) {}
+  NewBuffers(const NewBuffers&) = delete;
+  NewBuffers& operator=(const NewBuffers&) = delete;
+  ~NewBuffers();
+
+  // The id of a new, unwritten buffer.
+  absl::StatusOr<std::string> AddScratch(uint64_t size_bytes);
+
+  // Sets room aside for results that are yet to be computed.
+  absl::Status ReserveResults(uint64_t bytes);
+  // The id of a read-only buffer that shares the memory of `tensor`, which must own it.
+  absl::StatusOr<std::string> AddResult(const Tensor& tensor);
+
+  bool empty() const { return ids_.empty(); }
+  void Keep() { ids_.clear(); }
+
+ private:
+  absl::StatusOr<std::string> Add(Buffer::Kind kind, Tensor memory,
+                                  Budget::Reservation reservation);
+
+  BufferTable& table_;
+  std::optional<Budget::Reservation> reserved_;
+  std::vector<std::string> ids_;
+};
+
+}  // namespace quantd::engine

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "formats/byte_text.h"
+
+namespace quantd::engine {
+
+// What the daemon refuses with ResourceExhausted. Each has a flag of the same name.
+struct Limits {
+  int64_t max_message_bytes = int64_t{64} << 20;
+  int64_t max_tensor_bytes = int64_t{16} << 30;  // Twice 2^31 elements of float32.
+  int64_t max_buffer_bytes = int64_t{32} << 30;
+  int64_t max_name_bytes = 512;
+  std::chrono::duration<double> buffer_lease = std::chrono::minutes(5);
+
+  // `what` is the subject of the message.
+  absl::Status CheckTensor(std::string_view what, int64_t bytes) const {
+    if (bytes <= max_tensor_bytes) return absl::OkStatus();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        what, " takes ", bytes, " bytes, but a tensor may take ", ByteText(max_tensor_bytes),
+        "; split it, or raise the daemon's --max-tensor-bytes"));
+  }
+};
+
+}  // namespace quantd::engine

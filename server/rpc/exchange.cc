@@ -1,0 +1,127 @@
+#include "server/rpc/exchange.h"
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "formats/byte_text.h"
+#include "formats/status.h"
+#include "proto/wire.h"
+
+namespace quantd::rpc {
+namespace {
+
+template <typename T>
+absl::StatusOr<T> InField(std::string_view field, absl::StatusOr<T> result) {
+  if (result.ok()) return result;
+  return Prefixed(absl::StrCat(field, "."), result.status());
+}
+
+}  // namespace
+
+Exchange::Exchange(engine::Engine& engine, std::function<absl::Status()> check_wanted)
+    : engine_(engine), check_wanted_(std::move(check_wanted)), new_buffers_(engine.buffers()) {}
+
+absl::StatusOr<Tensor> Exchange::Read(const v1::Tensor& message, std::string_view field) {
+  return InField(field, ReadTensor(message));
+}
+
+absl::StatusOr<Quantized> Exchange::Read(const v1::Quantized& message, std::string_view field) {
+  return InField(
+      field, wire::FromProto(message, [&](const v1::Tensor& part) { return ReadTensor(part); }));
+}
+
+absl::StatusOr<Tensor> Exchange::ReadTensor(const v1::Tensor& message) {
+  ABSL_ASSIGN_OR_RETURN(
+      Tensor tensor,
+      wire::FromProto(message, /*owner=*/nullptr, std::bind_front(&Exchange::ReadSlice, this)));
+  ABSL_RETURN_IF_ERROR(engine_.limits().CheckTensor("shape", tensor.size_bytes()));
+  inputs_.push_back(tensor.bytes());
+  return tensor;
+}
+
+absl::StatusOr<Tensor> Exchange::ReadSlice(const v1::BufferSlice& slice, DType dtype,
+                                           const Shape& shape) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
+                        engine_.buffers().Find(slice.id()));
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, buffer->View(slice.offset(), dtype, shape));
+  // A short request could name one large buffer over and over.
+  slice_bytes_ += tensor.size_bytes();
+  if (slice_bytes_ > engine_.limits().max_buffer_bytes) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "id brings the request's tensors to ", ByteText(slice_bytes_), ", more than the ",
+        ByteText(engine_.limits().max_buffer_bytes), " that buffers may hold; split the request"));
+  }
+  return tensor;
+}
+
+absl::Status Exchange::SetDelivery(v1::Delivery delivery, bool prefers_floats) {
+  if (!v1::Delivery_IsValid(delivery)) {
+    return wire::UnknownEnum("delivery", delivery, *v1::Delivery_descriptor());
+  }
+  delivery_ = delivery;
+  prefers_floats_ = prefers_floats;
+  return absl::OkStatus();
+}
+
+int64_t Exchange::InlineBytes(int64_t elements, int64_t bytes) const {
+  return uses_floats() ? elements * SizeOf(DType::kFloat32) : bytes;
+}
+
+absl::StatusOr<bool> Exchange::GoesInline(int64_t inline_bytes) const {
+  if (inline_bytes == 0) return true;
+  const bool fits = reply_bytes_ + inline_bytes <= wire::kMaxInlineBytes;
+  if (delivery_ == v1::DELIVERY_FLOATS && !fits) {
+    return InvalidArgument("delivery is DELIVERY_FLOATS, but the reply would take at least ",
+                           ByteText(reply_bytes_ + inline_bytes), " and may take ",
+                           ByteText(wire::kMaxInlineBytes), "; leave it out");
+  }
+  return fits && delivery_ != v1::DELIVERY_BUFFER;
+}
+
+absl::Status Exchange::ExpectResult(int64_t elements, int64_t bytes) {
+  ABSL_ASSIGN_OR_RETURN(const bool is_inline, GoesInline(InlineBytes(elements, bytes)));
+  return is_inline ? absl::OkStatus() : new_buffers_.ReserveResults(bytes);
+}
+
+bool Exchange::SharesInput(const Tensor& tensor) const {
+  const std::less<> before;
+  const std::byte* start = tensor.bytes().data();
+  return std::ranges::any_of(inputs_, [&](std::span<const std::byte> input) {
+    return !before(start, input.data()) && before(start, input.data() + input.size());
+  });
+}
+
+absl::Status Exchange::Write(const Tensor& tensor, v1::Tensor& message) {
+  ABSL_RETURN_IF_ERROR(engine_.limits().CheckTensor("a result", tensor.size_bytes()));
+  const int64_t inline_bytes = InlineBytes(tensor.size(), tensor.size_bytes());
+  ABSL_ASSIGN_OR_RETURN(const bool is_inline, GoesInline(inline_bytes));
+  if (is_inline) {
+    reply_bytes_ += inline_bytes;
+    if (uses_floats()) return wire::WriteFloats(tensor, message);
+    wire::WriteData(tensor, message);
+    return absl::OkStatus();
+  }
+  // A codec may pass an input through. The buffer outlives the request, and must not keep a range
+  // of the caller's buffer in use.
+  ABSL_ASSIGN_OR_RETURN(const Tensor kept, SharesInput(tensor) ? tensor.Clone() : tensor);
+  ABSL_ASSIGN_OR_RETURN(const std::string id, new_buffers_.AddResult(kept));
+  wire::WriteSlice(tensor, id, message);
+  return absl::OkStatus();
+}
+
+absl::Status Exchange::Write(const Quantized& matrix, v1::Quantized& message) {
+  return wire::ToProto(
+      matrix, [&](const Tensor& tensor, v1::Tensor& part) { return Write(tensor, part); }, message);
+}
+
+absl::Status Exchange::Commit() {
+  if (!new_buffers_.empty()) {
+    ABSL_RETURN_IF_ERROR(CheckWanted());
+  }
+  new_buffers_.Keep();
+  return absl::OkStatus();
+}
+
+}  // namespace quantd::rpc

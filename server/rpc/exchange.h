@@ -1,0 +1,61 @@
+// The tensors of one call, on their way in and out.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "quantd/v1/service.pb.h"
+#include "server/engine/engine.h"
+
+namespace quantd::rpc {
+
+// Reads the tensors of a request from the message or from buffers, and delivers those of the reply
+// as the request asks. `field` is always the path of a message, for errors. The request must
+// outlive what was read from it.
+class Exchange : public engine::Call {
+ public:
+  Exchange(engine::Engine& engine, std::function<absl::Status()> check_wanted);
+
+  engine::Engine& engine() { return engine_; }
+  engine::NewBuffers& new_buffers() { return new_buffers_; }
+
+  absl::StatusOr<Tensor> Read(const v1::Tensor& message, std::string_view field);
+  absl::StatusOr<Quantized> Read(const v1::Quantized& message, std::string_view field);
+
+  // With `prefers_floats`, the default delivery uses `floats` in place of `data`.
+  absl::Status SetDelivery(v1::Delivery delivery, bool prefers_floats = false);
+  absl::Status Write(const Tensor& tensor, v1::Tensor& message);
+  absl::Status Write(const Quantized& matrix, v1::Quantized& message);
+
+  // Makes the reply's buffers last, unless the caller has gone.
+  absl::Status Commit();
+
+  absl::Status CheckWanted() const override { return check_wanted_(); }
+  absl::Status ExpectResult(int64_t elements, int64_t bytes) override;
+
+ private:
+  absl::StatusOr<Tensor> ReadTensor(const v1::Tensor& message);
+  absl::StatusOr<Tensor> ReadSlice(const v1::BufferSlice& slice, DType dtype, const Shape& shape);
+  bool uses_floats() const { return delivery_ == v1::DELIVERY_FLOATS || prefers_floats_; }
+  int64_t InlineBytes(int64_t elements, int64_t bytes) const;
+  // Whether a tensor that would add so much to the reply goes in it, or else in a buffer.
+  absl::StatusOr<bool> GoesInline(int64_t inline_bytes) const;
+  bool SharesInput(const Tensor& tensor) const;
+
+  engine::Engine& engine_;
+  const std::function<absl::Status()> check_wanted_;
+  engine::NewBuffers new_buffers_;
+  std::vector<std::span<const std::byte>> inputs_;
+  int64_t slice_bytes_ = 0;
+  v1::Delivery delivery_ = v1::DELIVERY_UNSPECIFIED;
+  bool prefers_floats_ = false;
+  int64_t reply_bytes_ = 0;
+};
+
+}  // namespace quantd::rpc

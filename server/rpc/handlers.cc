@@ -1,0 +1,375 @@
+#include "server/rpc/handlers.h"
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "formats/status.h"
+#include "kernels/kernel_table.h"
+#include "proto/wire.h"
+#include "server/engine/random_id.h"
+
+namespace quantd::rpc {
+namespace {
+
+using engine::WeightKey;
+using engine::WeightLease;
+
+// These two keep a reply under gRPC's default limit of 4 MiB.
+constexpr int kMaxTensorsInList = 1024;
+constexpr int kMaxPageSize = 1000;
+
+absl::Status CheckCount(std::string_view field, size_t count) {
+  if (count <= kMaxTensorsInList) return absl::OkStatus();
+  return InvalidArgument(field, " has ", count, " entries; send at most ", kMaxTensorsInList,
+                         " in one call");
+}
+
+absl::StatusOr<WeightKey> ReadKey(const v1::WeightRef& ref) {
+  if (ref.has_id()) return WeightKey{WeightKey::Kind::kId, ref.id()};
+  if (ref.has_name()) return WeightKey{WeightKey::Kind::kName, ref.name()};
+  return InvalidArgument("weight has neither an id nor a name; set one of them");
+}
+
+absl::StatusOr<WeightLease> FindWeight(Exchange& call, const v1::WeightRef& ref) {
+  ABSL_ASSIGN_OR_RETURN(const WeightKey key, ReadKey(ref));
+  return call.engine().weights().Find(key);
+}
+
+// The `matrix` of a request, inline or kept.
+template <typename Request>
+absl::StatusOr<Quantized> ReadMatrix(Exchange& call, const Request& request) {
+  if (request.has_quantized()) return call.Read(request.quantized(), "quantized");
+  if (!request.has_weight()) {
+    return InvalidArgument("matrix is not set; set either quantized or weight");
+  }
+  ABSL_ASSIGN_OR_RETURN(const WeightLease weight, FindWeight(call, request.weight()));
+  return weight->matrix;
+}
+
+absl::StatusOr<engine::WeightOptions> ReadOptions(Exchange& call, const v1::WeightOptions& message,
+                                                  std::string_view bias_field) {
+  engine::WeightOptions options{.name = message.name(), .request_id = message.request_id()};
+  if (message.has_bias()) {
+    ABSL_ASSIGN_OR_RETURN(options.bias, call.Read(message.bias(), bias_field));
+  }
+  return options;
+}
+
+// The weight that an earlier try of this create made, or null. It is looked up before any tensor is
+// read, since the buffers of that try may be gone.
+WeightLease FindRepeated(Exchange& call, const v1::WeightOptions& options) {
+  WeightLease weight = call.engine().weights().FindByRequestId(options.request_id());
+  if (weight) call.run().device = weight->queue->device().info().name;
+  return weight;
+}
+
+void Describe(const engine::Weight& weight, v1::Weight& message) {
+  message.set_id(weight.id);
+  message.set_name(weight.name);
+  *message.mutable_scheme() = wire::ToProto(weight.matrix.scheme);
+  message.add_shape(weight.matrix.n);
+  message.add_shape(weight.matrix.k);
+  message.set_has_bias(weight.bias.has_value());
+  message.set_size_bytes(weight.size_bytes());
+  message.add_devices(weight.queue->device().info().name);
+  const std::chrono::nanoseconds time = weight.create_time.time_since_epoch();
+  message.mutable_create_time()->set_seconds(time.count() / std::nano::den);
+  message.mutable_create_time()->set_nanos(static_cast<int32_t>(time.count() % std::nano::den));
+}
+
+void Describe(const QuantizeLoss& loss, v1::QuantizeLoss& message) {
+  message.set_relative_rms_error(loss.relative_rms_error);
+  message.set_max_abs_error(loss.max_abs_error);
+  message.set_dropped_nonzeros(loss.dropped_nonzeros);
+}
+
+absl::StatusOr<std::vector<Tensor>> ReadSources(Exchange& call,
+                                                const v1::QuantizeRequest& request) {
+  ABSL_RETURN_IF_ERROR(CheckCount("sources", request.sources_size()));
+  std::vector<Tensor> sources(request.sources_size());
+  for (int i = 0; i < request.sources_size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(sources[i],
+                          call.Read(request.sources(i), absl::StrCat("sources[", i, "]")));
+  }
+  return sources;
+}
+
+absl::StatusOr<QuantizeOptions> ReadOptions(Exchange& call, const v1::QuantizeRequest& request) {
+  QuantizeOptions options{
+      .rule = request.rule(), .method = request.method(), .prune_share = request.prune_share()};
+  ABSL_ASSIGN_OR_RETURN(options.scheme, wire::FromProto(request.scheme()));
+  ABSL_ASSIGN_OR_RETURN(options.scale_dtype, wire::FromProto(request.scale_dtype(), "scale_dtype"));
+  if (request.has_tensor_scale()) options.tensor_scale = request.tensor_scale();
+  if (request.has_g_idx()) {
+    ABSL_ASSIGN_OR_RETURN(options.g_idx, call.Read(request.g_idx(), "g_idx"));
+  }
+  return options;
+}
+
+absl::Status QuantizeAndKeep(Exchange& call, const v1::QuantizeRequest& request,
+                             v1::QuantizeResponse& reply) {
+  WeightLease weight = FindRepeated(call, request.keep());
+  if (!weight) {
+    ABSL_ASSIGN_OR_RETURN(const QuantizeOptions options, ReadOptions(call, request));
+    ABSL_ASSIGN_OR_RETURN(const auto keep, ReadOptions(call, request.keep(), "keep.bias"));
+    ABSL_ASSIGN_OR_RETURN(std::vector<Tensor> sources, ReadSources(call, request));
+    ABSL_ASSIGN_OR_RETURN(weight,
+                          call.engine().QuantizeAndKeep(std::move(sources), options, keep, call));
+  }
+  for (const QuantizeLoss& loss : weight->losses) {
+    Describe(loss, *reply.add_results()->mutable_loss());
+  }
+  Describe(*weight, *reply.mutable_weight());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& request) {
+  GemmOptions options;
+  if (request.has_bias()) {
+    ABSL_ASSIGN_OR_RETURN(options.bias, call.Read(request.bias(), "bias"));
+  }
+  ABSL_ASSIGN_OR_RETURN(options.out_dtype, wire::FromProto(request.out_dtype(), "out_dtype"));
+  if (request.has_input_scale()) options.input_scale = request.input_scale();
+  if (request.has_out_scale()) options.out_scale = request.out_scale();
+  switch (request.input_scaling()) {
+    case v1::INPUT_SCALING_UNSPECIFIED:
+      break;
+    case v1::INPUT_SCALING_PER_TOKEN:
+      options.input_scaling = InputScaling::kPerToken;
+      break;
+    case v1::INPUT_SCALING_PER_TENSOR:
+      options.input_scaling = InputScaling::kPerTensor;
+      break;
+    default:
+      return wire::UnknownEnum("input_scaling", request.input_scaling(),
+                               *v1::InputScaling_descriptor());
+  }
+  return options;
+}
+
+void Describe(const Device& device, v1::DeviceInfo& message) {
+  const DeviceInfo& info = device.info();
+  message.set_name(info.name);
+  message.set_model(info.model);
+  message.set_compute_capability(info.compute_capability);
+  message.set_kernel_capability(info.kernel_capability);
+  message.set_memory_total_bytes(info.memory_total_bytes);
+  message.set_memory_used_bytes(device.memory_used_bytes());
+  for (const std::string& kernel : info.disabled_kernels) message.add_disabled_kernels(kernel);
+}
+
+void Describe(const PresetInfo& info, v1::SchemeInfo& message) {
+  message.set_name(info.name);
+  message.set_codes(Name(CodeTypeOf(info.preset)));
+  message.set_activations(Name(ActivationTypeOf(info.preset)));
+  for (const int size : info.group_sizes) message.add_group_sizes(size);
+  for (const Sparsity sparsity : info.sparsities) message.add_sparsities(wire::ToProto(sparsity));
+  for (const std::string_view rule : RulesOf(info.preset)) message.add_rules(rule);
+  for (const std::string_view layout : LayoutsOf(info.preset)) message.add_layouts(layout);
+}
+
+void Describe(const KernelSupport& support, v1::KernelSupport& message) {
+  message.set_scheme(Name(support.preset));
+  message.set_sparsity(wire::ToProto(support.sparsity));
+  message.set_compute_capability(support.compute_capability);
+  message.set_kernel(support.kernel);
+  message.set_native(support.native);
+  message.set_run_on_hardware(support.run_on_hardware);
+}
+
+}  // namespace
+
+absl::Status Handle(Exchange& call, const v1::QuantizeRequest& request,
+                    v1::QuantizeResponse& reply) {
+  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
+  if (request.has_keep()) return QuantizeAndKeep(call, request, reply);
+  ABSL_ASSIGN_OR_RETURN(const QuantizeOptions options, ReadOptions(call, request));
+  ABSL_ASSIGN_OR_RETURN(std::vector<Tensor> sources, ReadSources(call, request));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> results,
+                        call.engine().Quantize(std::move(sources), options, call));
+  for (const QuantizeResult& result : results) {
+    v1::QuantizeResult& message = *reply.add_results();
+    Describe(result.loss, *message.mutable_loss());
+    ABSL_RETURN_IF_ERROR(call.Write(result.matrix, *message.mutable_quantized()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Handle(Exchange& call, const v1::PackRequest& request, v1::PackResponse& reply) {
+  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
+  ABSL_ASSIGN_OR_RETURN(const Quantized matrix, ReadMatrix(call, request));
+  ABSL_ASSIGN_OR_RETURN(const Packed packed, engine::Engine::Pack(matrix, request.layout(), call));
+  for (const auto& [name, tensor] : packed.tensors) {
+    ABSL_RETURN_IF_ERROR(call.Write(tensor, (*reply.mutable_tensors())[name]));
+  }
+  reply.mutable_notes()->Assign(packed.notes.begin(), packed.notes.end());
+  return absl::OkStatus();
+}
+
+absl::Status Handle(Exchange& call, const v1::UnpackRequest& request, v1::UnpackResponse& reply) {
+  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
+  ABSL_RETURN_IF_ERROR(CheckCount("tensors", request.tensors().size()));
+  ABSL_RETURN_IF_ERROR(ByteSize(DType::kUInt8, request.shape()).status());
+  const Shape shape(request.shape().begin(), request.shape().end());
+  ABSL_ASSIGN_OR_RETURN(const SchemeSpec scheme, wire::FromProto(request.scheme()));
+  TensorMap tensors;
+  for (const auto& [name, tensor] : request.tensors()) {
+    ABSL_ASSIGN_OR_RETURN(tensors[name],
+                          call.Read(tensor, absl::StrCat("tensors[", Quoted(name), "]")));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Unpacked unpacked,
+                        engine::Engine::Unpack(tensors, request.layout(), shape, scheme, call));
+  reply.mutable_notes()->Assign(unpacked.notes.begin(), unpacked.notes.end());
+  return call.Write(unpacked.matrix, *reply.mutable_quantized());
+}
+
+absl::Status Handle(Exchange& call, const v1::DequantizeRequest& request,
+                    v1::DequantizeResponse& reply) {
+  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<DType> dtype,
+                        wire::FromProto(request.dtype(), "dtype"));
+  ABSL_ASSIGN_OR_RETURN(const Quantized matrix, ReadMatrix(call, request));
+  ABSL_ASSIGN_OR_RETURN(const Tensor tensor, call.engine().Dequantize(matrix, dtype, call));
+  return call.Write(tensor, *reply.mutable_tensor());
+}
+
+absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResponse& reply) {
+  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery(), !request.x().floats().empty()));
+  if (!request.has_x()) return InvalidArgument("x is not set; give the activations, [..., K]");
+  ABSL_ASSIGN_OR_RETURN(const Tensor x, call.Read(request.x(), "x"));
+  ABSL_ASSIGN_OR_RETURN(const GemmOptions options, ReadOptions(call, request));
+  Tensor y;
+  if (request.has_weight()) {
+    ABSL_ASSIGN_OR_RETURN(const WeightLease weight, FindWeight(call, request.weight()));
+    ABSL_ASSIGN_OR_RETURN(y, call.engine().Gemm(*weight, x, options, call));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(const Quantized matrix, ReadMatrix(call, request));
+    ABSL_ASSIGN_OR_RETURN(y, call.engine().Gemm(matrix, x, options, call));
+  }
+  return call.Write(y, *reply.mutable_y());
+}
+
+absl::Status Handle(Exchange& call, const v1::CreateWeightRequest& request,
+                    v1::CreateWeightResponse& reply) {
+  WeightLease weight = FindRepeated(call, request.options());
+  if (!weight) {
+    ABSL_ASSIGN_OR_RETURN(const auto options, ReadOptions(call, request.options(), "options.bias"));
+    std::vector<Quantized> blocks;
+    for (const v1::Quantized& message : request.blocks()) {
+      ABSL_ASSIGN_OR_RETURN(Quantized block,
+                            call.Read(message, absl::StrCat("blocks[", blocks.size(), "]")));
+      blocks.push_back(std::move(block));
+    }
+    ABSL_ASSIGN_OR_RETURN(weight, call.engine().CreateWeight(blocks, options, call));
+  }
+  Describe(*weight, *reply.mutable_weight());
+  return absl::OkStatus();
+}
+
+absl::Status Handle(Exchange& call, const v1::GetWeightRequest& request,
+                    v1::GetWeightResponse& reply) {
+  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
+  ABSL_ASSIGN_OR_RETURN(const WeightLease weight, FindWeight(call, request.weight()));
+  Describe(*weight, *reply.mutable_weight());
+  if (!request.include_tensors()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(call.Write(weight->matrix, *reply.mutable_quantized()));
+  return weight->bias ? call.Write(*weight->bias, *reply.mutable_bias()) : absl::OkStatus();
+}
+
+absl::Status Handle(Exchange& call, const v1::ListWeightsRequest& request,
+                    v1::ListWeightsResponse& reply) {
+  if (request.page_size() < 0) {
+    return InvalidArgument("page_size is ", request.page_size(), "; use 0 to ", kMaxPageSize);
+  }
+  const std::string& token = request.page_token();
+  if (!token.empty() && !engine::IsRandomId(token)) {
+    return InvalidArgument("page_token is ", Quoted(token),
+                           "; use the next_page_token of the previous page, or leave it empty");
+  }
+  const size_t size =
+      request.page_size() == 0 ? kMaxPageSize : std::min(request.page_size(), kMaxPageSize);
+  std::vector<WeightLease> page = call.engine().weights().ListAfter(token, size + 1);
+  if (page.size() > size) {
+    page.pop_back();
+    reply.set_next_page_token(page.back()->id);
+  }
+  for (const WeightLease& weight : page) Describe(*weight, *reply.add_weights());
+  return absl::OkStatus();
+}
+
+absl::Status Handle(Exchange& call, const v1::DeleteWeightRequest& request,
+                    v1::DeleteWeightResponse& /*reply*/) {
+  ABSL_ASSIGN_OR_RETURN(const WeightKey key, ReadKey(request.weight()));
+  return call.engine().weights().Delete(key);
+}
+
+absl::Status Handle(Exchange& call, const v1::CreateBufferRequest& request,
+                    v1::CreateBufferResponse& reply) {
+  ABSL_ASSIGN_OR_RETURN(*reply.mutable_id(), call.new_buffers().AddScratch(request.size_bytes()));
+  reply.set_lease_seconds(call.engine().limits().buffer_lease.count());
+  return absl::OkStatus();
+}
+
+absl::Status Handle(Exchange& call, absl::FunctionRef<bool(v1::WriteBufferRequest&)> receive,
+                    v1::WriteBufferResponse& reply) {
+  std::string id;
+  for (v1::WriteBufferRequest chunk; receive(chunk);) {
+    if (!chunk.id().empty()) id = chunk.id();
+    // Found anew for each chunk, so that a stream that stalls keeps no memory alive.
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
+                          call.engine().buffers().Find(id));
+    ABSL_RETURN_IF_ERROR(buffer->Write(chunk.offset(), std::as_bytes(std::span(chunk.data()))));
+    reply.set_written_bytes(reply.written_bytes() + chunk.data().size());
+  }
+  return call.CheckWanted();
+}
+
+absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request,
+                    absl::FunctionRef<bool(const v1::ReadBufferResponse&)> send) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
+                        call.engine().buffers().Find(request.id()));
+  if (request.size_bytes() > buffer->size()) {
+    return InvalidArgument("size_bytes is ", request.size_bytes(), ", but the buffer has ",
+                           buffer->size(), "; use 0 to read to its end");
+  }
+  const uint64_t rest = buffer->size() - std::min(request.offset(), buffer->size());
+  const auto size = static_cast<int64_t>(request.size_bytes() == 0 ? rest : request.size_bytes());
+  ABSL_ASSIGN_OR_RETURN(const Tensor range, buffer->View(request.offset(), DType::kUInt8, {size}));
+  const std::string_view bytes(range.data<char>(), size);
+  v1::ReadBufferResponse chunk;
+  for (size_t sent = 0; sent < bytes.size(); sent += wire::kChunkBytes) {
+    chunk.set_offset(request.offset() + sent);
+    chunk.set_data(bytes.substr(sent, wire::kChunkBytes));
+    if (!send(chunk)) return absl::CancelledError("the caller stopped reading");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Handle(Exchange& call, const v1::DeleteBufferRequest& request,
+                    v1::DeleteBufferResponse& /*reply*/) {
+  call.engine().buffers().Delete(request.id());
+  return absl::OkStatus();
+}
+
+absl::Status Handle(Exchange& call, const v1::GetServerInfoRequest& /*request*/,
+                    v1::GetServerInfoResponse& reply) {
+  reply.set_version(QUANTD_VERSION);
+  for (const engine::DeviceQueue& queue : call.engine().pool().queues()) {
+    Describe(queue.device(), *reply.add_devices());
+  }
+  for (const PresetInfo& info : Presets()) Describe(info, *reply.add_schemes());
+  for (const KernelSupport& support : SupportMatrix()) Describe(support, *reply.add_kernels());
+  const engine::Limits& limits = call.engine().limits();
+  reply.mutable_limits()->set_max_message_bytes(limits.max_message_bytes);
+  reply.mutable_limits()->set_max_tensor_bytes(limits.max_tensor_bytes);
+  reply.mutable_limits()->set_max_buffer_bytes(limits.max_buffer_bytes);
+  reply.mutable_limits()->set_max_name_bytes(static_cast<uint32_t>(limits.max_name_bytes));
+  return absl::OkStatus();
+}
+
+}  // namespace quantd::rpc

@@ -1,0 +1,42 @@
+// What each method does between its request and its reply: convert, call the engine, convert.
+
+#pragma once
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "quantd/v1/service.pb.h"
+#include "server/rpc/exchange.h"
+
+namespace quantd::rpc {
+
+absl::Status Handle(Exchange& call, const v1::QuantizeRequest& request,
+                    v1::QuantizeResponse& reply);
+absl::Status Handle(Exchange& call, const v1::PackRequest& request, v1::PackResponse& reply);
+absl::Status Handle(Exchange& call, const v1::UnpackRequest& request, v1::UnpackResponse& reply);
+absl::Status Handle(Exchange& call, const v1::DequantizeRequest& request,
+                    v1::DequantizeResponse& reply);
+absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResponse& reply);
+
+absl::Status Handle(Exchange& call, const v1::CreateWeightRequest& request,
+                    v1::CreateWeightResponse& reply);
+absl::Status Handle(Exchange& call, const v1::GetWeightRequest& request,
+                    v1::GetWeightResponse& reply);
+absl::Status Handle(Exchange& call, const v1::ListWeightsRequest& request,
+                    v1::ListWeightsResponse& reply);
+absl::Status Handle(Exchange& call, const v1::DeleteWeightRequest& request,
+                    v1::DeleteWeightResponse& reply);
+
+absl::Status Handle(Exchange& call, const v1::CreateBufferRequest& request,
+                    v1::CreateBufferResponse& reply);
+// `receive` and `send` return false when the stream has ended.
+absl::Status Handle(Exchange& call, absl::FunctionRef<bool(v1::WriteBufferRequest&)> receive,
+                    v1::WriteBufferResponse& reply);
+absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request,
+                    absl::FunctionRef<bool(const v1::ReadBufferResponse&)> send);
+absl::Status Handle(Exchange& call, const v1::DeleteBufferRequest& request,
+                    v1::DeleteBufferResponse& reply);
+
+absl::Status Handle(Exchange& call, const v1::GetServerInfoRequest& request,
+                    v1::GetServerInfoResponse& reply);
+
+}  // namespace quantd::rpc
