@@ -34,19 +34,20 @@ QUANTD_HD float RoundUpTo(DType wide_float, float value) {
 QUANTD_HD Encoder FitLevels(const Setting& setting, Range range, DType step_type, float limit) {
   Encoder levels = IntegerEncoder(setting, /*step=*/0, DType::kFloat32);
   const float half_count = (levels.high - levels.low + 1) / 2;
-  const Range span = range.WithZero();
+  const float above = range.WithZero().high;
+  const float below = fabsf(range.WithZero().low);
   float wanted = 0;  // Left at 0, the step is the finest that keeps the promise.
   if (range.low == range.high) {
     wanted = range.Largest() / (half_count / 2);  // Dividing by a power of two is exact.
   } else if (!setting.scheme.symmetric) {
-    wanted = fmaxf(span.high / levels.high - span.low / levels.high, FLT_TRUE_MIN);
-    levels.zero = fminf(rintf(fabsf(span.low) / wanted), levels.high);
-  } else if (span.low == 0 || span.high == 0) {
+    wanted = fmaxf(above / levels.high + below / levels.high, FLT_TRUE_MIN);
+    levels.zero = fminf(rintf(below / wanted), levels.high);
+  } else if (below == 0 || above == 0) {
     // Such weights may all crowd at the far end, so it gets a level of its own.
-    wanted = fminf(fmaxf(span.high / (half_count - 1), -span.low / half_count), limit / half_count);
+    wanted = fminf(fmaxf(above / (half_count - 1), below / half_count), limit / half_count);
   }
-  const float finest = fmaxf(span.high / (levels.high - levels.zero + 0.5F),
-                             -span.low / (levels.zero - levels.low + 0.5F));
+  const float finest =
+      fmaxf(above / (levels.high - levels.zero + 0.5F), below / (levels.zero - levels.low + 0.5F));
   levels.step = fmaxf(RoundTo(step_type, wanted), RoundUpTo(step_type, finest));
   return levels;
 }
@@ -89,11 +90,12 @@ struct OwnW4a8 : RuleDefaults {
     const float scale = setting.scheme.group_size == kPerChannel
                             ? 16
                             : RoundUpTo(DType::kFloat16, Step(setting, range) / channel_scale);
-    // Dequantize rounds the step to float16, which may raise it by one part in 2048.
-    constexpr float kLimit = kFloat16Max * (1 - 0x1p-11F);
     const float step = scale * channel_scale;
-    const bool exact_step = RoundTo(DType::kFloat16, step) <= step;
-    return {{.scale = scale}, WithinLimit({.step = step}, exact_step ? kFloat16Max : kLimit)};
+    // The limit applies to Dequantize, which rounds the step to float16. A GEMM does not.
+    Encoder levels =
+        WithinLimit({.step = fmaxf(step, RoundTo(DType::kFloat16, step))}, kFloat16Max);
+    levels.step = step;
+    return {{.scale = scale}, levels};
   }
 
   QUANTD_HD static float Step(const Setting& setting, Range range) {

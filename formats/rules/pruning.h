@@ -10,12 +10,11 @@ namespace quantd::rules {
 // among equals the earlier ones.
 QUANTD_HD bool KeptOfFour(const float* quad, int position) {
   const float magnitude = fabsf(quad[position]);
-  int beaten = 0;
-  for (int other = 0; other < 4; ++other) {
+  const auto beats = [&](int other) {
     const float rival = fabsf(quad[other]);
-    beaten += (other < position ? rival <= magnitude : rival < magnitude) ? 1 : 0;
-  }
-  return beaten >= 2;
+    return static_cast<int>(other < position ? rival <= magnitude : rival < magnitude);
+  };
+  return beats(0) + beats(1) + beats(2) + beats(3) >= 2;
 }
 
 }  // namespace quantd::rules

@@ -62,6 +62,10 @@ HWY_FLATTEN void BuildTables(const QuantizedView& w, Meaning meaning, int64_t n,
   using enum Preset;
   if (w.scheme.preset == kW4a8) {
     BuildTablesAs<kW4a8, kFloat16>(w, meaning, n, first_group, count, tables);
+  } else if (w.scheme.preset == kW4afp8 && meaning == Meaning::kGemmOperand) {
+    // The operand is that of w4a16, rounded to e4m3. One table's bytes would not fill a vector.
+    BuildTablesAs<kW4a16, kFloat16>(w, meaning, n, first_group, count, tables);
+    for (int64_t i = 0; i < count * kTableSize; ++i) tables[i] = RoundTo(kE4m3, tables[i]);
   } else if (w.scheme.preset == kW4afp8) {
     BuildTablesAs<kW4afp8, kFloat16>(w, meaning, n, first_group, count, tables);
   } else if (w.float_type == kE4m3) {

@@ -13,7 +13,12 @@ HWY_FLATTEN void PruneToTwoOfFour(const float* HWY_RESTRICT values, int64_t coun
                                   float* HWY_RESTRICT kept) {
   for (int64_t quad = 0; quad < count / 4; ++quad) {
     const float* four = values + 4 * quad;
-    for (int i = 0; i < 4; ++i) kept[4 * quad + i] = rules::KeptOfFour(four, i) ? four[i] : 0;
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      // A mask, where a choice would become a branch that no predictor can learn.
+      const uint32_t mask = -static_cast<uint32_t>(rules::KeptOfFour(four, i));
+      kept[4 * quad + i] = BitsToFloat(FloatToBits(four[i]) & mask);
+    }
   }
 }
 

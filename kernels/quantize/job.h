@@ -95,7 +95,10 @@ struct RoundingJob {
       const int64_t first = column / 4 * 4;
       const float quad[] = {Source(row, first), Source(row, first + 1), Source(row, first + 2),
                             Source(row, first + 3)};
-      if (!rules::KeptOfFour(quad, static_cast<int>(column - first))) return 0;
+      // Unrolled, this indexes `quad` by constants, which keeps it in a GPU's registers.
+      for (int i = 0; i < 4; ++i) {
+        if (first + i == column && !rules::KeptOfFour(quad, i)) return 0;
+      }
     }
     return Source(row, column);
   }

@@ -20,6 +20,7 @@ constexpr int kWarpSize = 32;
 constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 constexpr int kBlockWarps = 4;
 constexpr int kBlockThreads = kBlockWarps * kWarpSize;
+constexpr int kResidentBlocks = 4;  // Leaves a thread 128 registers, so that none spill.
 constexpr int64_t kMaxBlocks = 2048;
 // The lanes that measure one group, unless it is the whole row. 16 is the smallest group.
 constexpr int kTeamSize = 16;
@@ -114,7 +115,7 @@ __device__ void EncodeRow(const RoundingJob& job, int64_t row, const GroupScratc
   if (Lane() == 0) job.losses[row] = loss;
 }
 
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     RoundingKernel(const __grid_constant__ RoundingJob job, GroupScratch* all_scratch) {
   const int groups = static_cast<int>(job.groups());
   GroupScratch* scratch = all_scratch + int64_t{Warp()} * groups;
