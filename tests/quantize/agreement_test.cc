@@ -1,0 +1,179 @@
+// The devices against the reference, on shapes and numbers that are awkward for their loops.
+
+#include <cmath>
+#include <cstring>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "hwy/targets.h"
+#include "kernels/reference/gemm.h"
+#include "tests/quantize/fixture.h"
+
+namespace quantd::testing {
+namespace {
+
+using enum DType;
+using enum Sparsity;
+
+std::vector<SchemeSpec> AllSchemes() {
+  std::vector<SchemeSpec> schemes = DenseSchemes();
+  schemes.insert(schemes.end(), {{"w4a16", 64, {}, kTwoOfFour},
+                                 {"w8a8", 0, {}, kTwoOfFour},
+                                 {"w16a16", 0, {}, kTwoOfFour},
+                                 {"w8a8", 0, {}, kBlock, 16},
+                                 {"w16a16", 0, {}, kBlock, 16}});
+  return schemes;
+}
+
+// Rows of every kind that a rule treats apart, in a shape just past `n` by `k` that suits `scheme`.
+Tensor AwkwardSource(const SchemeSpec& scheme, DType dtype, int64_t n, int64_t k) {
+  if (scheme.sparsity == kBlock) n = RoundUp(n, 16);
+  if (scheme.sparsity == kBlock || scheme.name.starts_with("nvfp4")) k = RoundUp(k, 16);
+  if (scheme.sparsity == kTwoOfFour) k = RoundUp(k, 4);
+  const Tensor noise = GaussianMatrix(kFloat32, n, k);
+  return MatrixOf(dtype, n, k, [&](int64_t row, int64_t column) {
+    const float x = noise.FloatAt(row * k + column);
+    const float signed_zero = std::copysign(0.0F, x);
+    const std::array kinds = {x,     column < 200 ? signed_zero : x, 3 + x / 8, -std::fabs(x),
+                              0.37F, std::round(4 * x) / 2,          1e-6F * x, 300 * x};
+    return kinds[row % kinds.size()];
+  });
+}
+
+// Each group but the second, which stays empty, gets an uneven share of scattered inputs.
+Tensor UnevenGroups(int64_t k, int groups) {
+  std::vector<int32_t> g_idx(k);
+  for (int64_t i = 0; i < k; ++i) g_idx[i] = i * i % groups == 1 ? 0 : i * i % groups;
+  return Int32s(g_idx);
+}
+
+void ExpectSameBits(const Tensor& actual, const Tensor& expected) {
+  ASSERT_TRUE(SameTensor(actual, expected));
+  EXPECT_EQ(std::memcmp(actual.data(), expected.data(), actual.size_bytes()), 0) << "signs of zero";
+}
+
+void ExpectReferenceBits(Device& device, const Tensor& source, const QuantizeOptions& options) {
+  Device& reference = *TestDevice("reference");
+  const QuantizeResult expected = QuantizeOn(reference, source, options);
+  SCOPED_TRACE(absl::StrCat(Describe(expected.matrix.scheme), " by ", options.rule, " from ",
+                            source.Describe()));
+  const QuantizeResult actual = QuantizeOn(device, source, options);
+  EXPECT_TRUE(SameMatrix(actual.matrix, expected.matrix));
+  EXPECT_EQ(actual.loss.relative_rms_error, expected.loss.relative_rms_error);
+  EXPECT_EQ(actual.loss.max_abs_error, expected.loss.max_abs_error);
+  EXPECT_EQ(actual.loss.dropped_nonzeros, expected.loss.dropped_nonzeros);
+  ExpectSameBits(DequantizeOn(device, expected.matrix, source.dtype()),
+                 DequantizeOn(reference, expected.matrix, source.dtype()));
+}
+
+void ExpectReferenceBitsForEveryRule(Device& device, int64_t n, int64_t k) {
+  for (const SchemeSpec& scheme : AllSchemes()) {
+    for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
+      const Tensor source = AwkwardSource(scheme, dtype, n, k);
+      for (const std::string_view rule : RulesOf(Ok(ParsePreset(scheme.name)))) {
+        const bool symmetric_only = rule == "marlin" || rule == "torchao" || rule == "fastdeploy";
+        if (symmetric_only && scheme.symmetric == false) continue;
+        if (rule == "autoawq" && scheme.sparsity != kDense) continue;
+        ExpectReferenceBits(device, source,
+                            {.scheme = scheme,
+                             .rule = std::string(rule),
+                             .prune_share = scheme.sparsity == kBlock ? 0.3 : 0});
+      }
+    }
+  }
+}
+
+// Runs `test` with each instruction set that the CPU device could choose on this machine.
+void OnEveryInstructionSet(const std::function<void()>& test) {
+  const absl::Cleanup restore = [] { hwy::SetSupportedTargetsForTest(0); };
+  const int64_t supported = hwy::SupportedTargets();
+  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE2, HWY_NEON_WITHOUT_AES}) {
+    if ((supported & target) == 0) continue;
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    test();
+  }
+}
+
+// Every device but the reference.
+class AgreementTest : public DeviceTest {};
+INSTANTIATE_TEST_SUITE_P(On, AgreementTest, ::testing::Values("cpu", "gpu"),
+                         [](const auto& device) { return device.param; });
+
+TEST_P(AgreementTest, EveryRuleAndSourceTypeGivesTheReferencesBits) {
+  ExpectReferenceBitsForEveryRule(device(), 1, 1);
+  ExpectReferenceBitsForEveryRule(device(), 9, 131);
+  ExpectReferenceBitsForEveryRule(device(), 8, 1027);
+}
+
+TEST_P(AgreementTest, ActOrderWithUnevenAndEmptyGroupsGivesTheReferencesBits) {
+  const Tensor source = AwkwardSource({}, kFloat16, 9, 1031);
+  for (const std::string_view rule : RulesOf(Preset::kW4a16)) {
+    ExpectReferenceBits(
+        device(), source,
+        {.scheme = {"w4a16", 32}, .rule = std::string(rule), .g_idx = UnevenGroups(1031, 33)});
+  }
+}
+
+TEST_P(AgreementTest, MoreRowsThanThreadsAndLongRowsGiveTheReferencesBits) {
+  ExpectReferenceBits(device(), AwkwardSource({}, kFloat16, 9001, 33), {.scheme = {"w4a16", 32}});
+  const Tensor long_rows = GaussianMatrix(kBFloat16, 16, 7392);
+  ExpectReferenceBits(device(), long_rows, {.scheme = {"w4a16", 128, false}});
+  ExpectReferenceBits(device(), long_rows, {.scheme = {"w4a8", 128}});
+}
+
+TEST(CpuTest, EveryInstructionSetQuantizesToTheReferencesBits) {
+  OnEveryInstructionSet([] { ExpectReferenceBitsForEveryRule(*TestDevice("cpu"), 8, 167); });
+}
+
+TEST(CpuTest, EveryInstructionSetMultipliesRightly) {
+  std::vector<QuantizeOptions> requests = {
+      {.scheme = {"w4a16", 32}, .g_idx = UnevenGroups(2051, 65)}};
+  for (const SchemeSpec& scheme : AllSchemes()) {
+    requests.push_back({.scheme = scheme, .prune_share = scheme.sparsity == kBlock ? 0.3 : 0});
+  }
+  Device& cpu = *TestDevice("cpu");
+  for (const QuantizeOptions& options : requests) {
+    const Quantized w =
+        QuantizeOn(cpu, AwkwardSource(options.scheme, kFloat16, 11, 2051), options).matrix;
+    SCOPED_TRACE(Describe(w.scheme));
+    const Tensor bias = GaussianMatrix(kFloat32, 1, w.n).Reshaped({w.n});
+    const GemmCall call = Ok(PlanGemm(w, GaussianMatrix(kBFloat16, 5, w.k),
+                                      {.bias = bias, .out_dtype = kFloat32, .out_scale = 0.3}));
+    OnEveryInstructionSet(
+        [&] { EXPECT_EQ(reference::CheckGemm(w, call, GemmOn(cpu, w, call)), absl::OkStatus()); });
+  }
+}
+
+TEST(CpuTest, RowIsBitIdenticalAloneAndInSeveralBatches) {
+  constexpr int64_t kRows = 131;  // Three batches, at this K.
+  constexpr int64_t kInputs = 32768;
+  Device& cpu = *TestDevice("cpu");
+  const Quantized w = QuantizeOn(cpu, GaussianMatrix(kFloat16, 9, kInputs), {{"w4a16"}}).matrix;
+  const Tensor row = GaussianMatrix(kFloat32, 1, kInputs);
+  Tensor x = Ok(Tensor::Zeros(kFloat32, {kRows, kInputs}));
+  for (int64_t m = 0; m < kRows; ++m) {
+    std::memcpy(x.mutable_data<float>() + m * kInputs, row.data(), row.size_bytes());
+  }
+  const Tensor alone = GemmOn(cpu, w, Ok(PlanGemm(w, row, {})));
+  ExpectSameBits(
+      GemmOn(cpu, w, Ok(PlanGemm(w, x, {}))),
+      MatrixOf(kFloat32, kRows, w.n, [&](int64_t, int64_t n) { return alone.FloatAt(n); }));
+}
+
+TEST(CpuTest, Int8SumsAreExactWhereFloat32WouldRound) {
+  // The products climb to 2^30 and then cancel, but for the last.
+  constexpr int64_t kHalf = 65535;
+  Device& cpu = *TestDevice("cpu");
+  const Quantized w = {.scheme = {Preset::kW8a8},
+                       .n = 1,
+                       .k = 2 * kHalf + 1,
+                       .codes = MatrixOf(kInt8, 1, 2 * kHalf + 1,
+                                         [](int64_t, int64_t k) { return k < kHalf ? 127 : -127; }),
+                       .scales = ConstantMatrix(kFloat32, 1, 1, 1)};
+  const GemmCall call = Ok(PlanGemm(w, ConstantMatrix(kFloat32, 1, w.k, 127), {}));
+  EXPECT_EQ(GemmOn(cpu, w, call).FloatAt(0), -127 * 127);
+}
+
+}  // namespace
+}  // namespace quantd::testing
