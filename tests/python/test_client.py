@@ -104,11 +104,6 @@ def test_the_default_address_comes_from_the_environment(monkeypatch, daemon):
         assert client.address == daemon.address
 
 
-def test_a_timeout_ends_a_call(daemon):
-    with quantd.connect(daemon.address, timeout=1e-6) as client, fails("DEADLINE_EXCEEDED"):
-        client.info()
-
-
 def test_each_thread_sees_its_own_last_run(client):
     q = client.quantize(BIG[:8], "w4a16")
     mine = client.last_run
@@ -139,6 +134,9 @@ class Proxy(grpc.GenericRpcHandler):
         def forward(requests, context):
             rpc = details.method.rsplit("/", 1)[1]
             self.routes.append((rpc, dict(details.invocation_metadata).get("quantd-route")))
+            if self.faults.get(rpc) == "stall":
+                eventually(lambda: not context.is_active())
+                return
             if self.faults.get(rpc):
                 context.abort(grpc.StatusCode[self.faults[rpc].pop()], "injected")
             try:
@@ -191,6 +189,12 @@ def test_an_operation_that_lost_a_buffer_starts_again_but_not_for_ever(proxy, rp
     proxy.faults[rpc] = ["ABORTED"] * 3
     with fails("ABORTED"):
         proxy.client.quantize([BIG, BIG], "w16a16")
+
+
+def test_a_timeout_ends_a_stalled_call_and_frees_its_buffer(proxy):
+    proxy.faults["Quantize"] = "stall"
+    with quantd.connect(proxy.client.address, timeout=2) as client, fails("DEADLINE_EXCEEDED"):
+        client.quantize(BIG, "w4a16")
 
 
 @pytest.mark.skipif(not (ROOT / "scripts").exists(), reason="needs a checkout")

@@ -45,7 +45,7 @@ def parse_dtype(name: str, dtype: DType) -> tensor_pb2.DataType:
         raise bad_value(name, dtype, "float16, bfloat16 or float32") from None
 
 
-def data_type_of(array: NDArray[Any]) -> tensor_pb2.DataType | None:
+def data_type_of(array: NDArray[Any]) -> "tensor_pb2.DataType | None":
     dtype = array.dtype
     return _DATA_TYPES.get(dtype if dtype.isnative else dtype.newbyteorder())
 
