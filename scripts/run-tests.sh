@@ -25,7 +25,9 @@ run_cpp() {
 
 run_python() {
   local options=(-m "")
-  if python3 -c 'import xdist' 2>/dev/null; then options+=(-n "$((($(nproc) + 1) / 2))"); fi
+  if python3 -c 'import xdist' 2>/dev/null; then
+    options+=(-n "$((($(nproc) + 1) / 2))" --maxschedchunk 1)
+  fi
   python3 -m pytest "$top/tests/python" "${options[@]}" "$@"
 }
 

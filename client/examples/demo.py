@@ -134,7 +134,7 @@ def run_layer(client: quantd.Client, w: NDArray[Any], x: NDArray[Any]) -> Report
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1e-3:
+    if round(seconds, 6) < 1e-3:
         return f"{seconds * 1e6:.0f} µs"
     return f"{seconds * 1e3:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
@@ -144,7 +144,7 @@ def size(count: int) -> str:
 
 
 def row(name: str, width: int, *cells: str) -> str:
-    return name.ljust(width) + "".join(cell.rjust(10) for cell in cells)
+    return name.ljust(width) + "".join(f" {cell:>8}" for cell in cells)
 
 
 def heading(text: str) -> None:
@@ -154,17 +154,26 @@ def heading(text: str) -> None:
 
 def show_layers(client: quantd.Client, layers: dict[str, Path]) -> None:
     width = max(map(len, ["generated", *map(label, layers)]))
-    print(" " * (width + 12) + f"{' error ':─^18}".rjust(30) + f"{' call ':─^38}".rjust(40))
-    columns = "N x K", "packed", "weights", "outputs", "quantize", "pack", "dequant", "gemm"
-    heading(row("layer", width + 2, *columns, "kernel"))
+    print(" " * (width + 22) + f"{' error ':─^16} {' round trip ':─^35}")
+    columns = (
+        "N x K".rjust(10),
+        "packed",
+        "weights",
+        "outputs",
+        "quantize",
+        "pack",
+        "dequant",
+        "gemm",
+    )
+    heading(row("layer", width, *columns, "kernel"))
     rng, reports = np.random.default_rng(0), []
     for name, w in load(layers, rng):
         report = run_layer(client, w, rng.normal(size=(TOKENS, w.shape[1])).astype(w.dtype))
         reports.append(report)
         errors = f"{report.weight_error:.1%}", f"{report.output_error:.1%}"
         times = map(duration, [*report.call_seconds, report.run.kernel_seconds])
-        shape = "x".join(map(str, w.shape))
-        print(row(name, width + 2, shape, size(report.packed_bytes), *errors, *times), flush=True)
+        shape = "x".join(map(str, w.shape)).rjust(10)
+        print(row(name, width, shape, size(report.packed_bytes), *errors, *times), flush=True)
 
     before = sum(report.float16_bytes for report in reports)
     after = sum(report.packed_bytes for report in reports)

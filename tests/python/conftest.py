@@ -5,6 +5,7 @@ import os
 # Several workers share the cores, and the references are small.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import itertools
 import zlib
 
 import numpy as np
@@ -12,6 +13,14 @@ import pytest
 
 import quantd
 from daemons import Daemon
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the long tests first, and apart, since xdist deals tests out in pairs."""
+    long = [item for item in items if {"slow", "long"} & set(item.keywords)]
+    short = [item for item in items if item not in long]
+    pairs = itertools.zip_longest(long, short)
+    items[:] = [item for pair in pairs for item in pair if item]
 
 
 @pytest.fixture(scope="session")

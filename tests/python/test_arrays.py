@@ -146,6 +146,7 @@ def test_the_package_does_not_import_torch():
     )
 
 
+@pytest.mark.long
 def test_torch_in_gives_torch_out_with_the_same_bits(client, rng):
     """One test for all types, so that only one worker pays for the import."""
     torch = pytest.importorskip("torch")

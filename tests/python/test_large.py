@@ -16,6 +16,7 @@ from reference import F16, check_gemm, checked_gemm, sample
 from samples import normal
 
 
+@pytest.mark.long
 def test_a_352_mb_tensor_passes_through_every_operation(client, daemon, rng):
     w = normal(rng, 21504, 8192, sigma=0.02)
     rows, buffers = sample(len(w), 64), daemon.metric("quantd_buffers")

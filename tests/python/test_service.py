@@ -143,6 +143,7 @@ def test_a_second_daemon_on_the_same_port_fails_and_says_why(client, daemon, tak
     assert_serves(client)
 
 
+@pytest.mark.long
 def test_a_stream_outlives_a_client_that_keeps_pinging(daemon):
     """gRPC's default server hangs up at the third ping, were they 30 seconds apart or one."""
     options = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]

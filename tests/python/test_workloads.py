@@ -71,6 +71,7 @@ def assert_within(actual, expected, tolerance):
     np.testing.assert_allclose(actual.astype(F32), expected.astype(F32), tolerance, tolerance)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("group_size", [-1, 128])
 def test_a_w4a8_model_stays_near_the_float16_one(client, rng, on_gpu, group_size):
     batch, narrow, wide = (64, 8192, 21504) if on_gpu else (2, 512, 1408)
