@@ -76,7 +76,7 @@ def assemble(built: Path, tree: Path, with_tests: bool) -> None:
 
 
 def without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    return entry.replace(uid=0, gid=0, uname="", gname="")
+    return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 def main() -> None:
