@@ -17,7 +17,7 @@ DOCUMENTS = ["LICENSE", "README.md", "VERSION", "docs", "proto/quantd"]
 TEST_FILES = ["client/python", "client/examples", "tests/data", "tests/python"]
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|util|mvec)|ld-linux-x86-64)\.so\.\d+")
 # The window spans several programs, so the kernels that they all link are stored once.
-XZ_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 3, "dict_size": 128 << 20}]
+XZ_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 128 << 20}]
 
 
 def libraries_of(program: Path) -> dict[str, Path]:
