@@ -112,4 +112,9 @@ std::vector<std::string_view> LayoutsOf(Preset preset) {
   return NamesWhere([&](const Codec& codec) { return codec.CapacityFor(preset) != nullptr; });
 }
 
+const layouts::Capacity* CapacityOf(std::string_view layout, Preset preset) {
+  const absl::StatusOr<const Codec*> codec = FindCodec(layout);
+  return codec.ok() ? (*codec)->CapacityFor(preset) : nullptr;
+}
+
 }  // namespace quantd

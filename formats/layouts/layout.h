@@ -14,6 +14,10 @@
 
 namespace quantd {
 
+namespace layouts {
+struct Capacity;
+}  // namespace layouts
+
 using TensorMap = std::map<std::string, Tensor, std::less<>>;
 
 // The results may share memory with the inputs. `notes` are sentences for the caller.
@@ -36,5 +40,7 @@ absl::StatusOr<Unpacked> Unpack(const TensorMap& tensors, std::string_view layou
 
 // The layouts that can hold some matrices of `preset`.
 std::vector<std::string_view> LayoutsOf(Preset preset);
+// Which of them `layout` holds; null if none.
+const layouts::Capacity* CapacityOf(std::string_view layout, Preset preset);
 
 }  // namespace quantd
