@@ -1,0 +1,27 @@
+find_package(CLI11 CONFIG REQUIRED)
+
+quantd_library(quantd_client
+  cpp/client.cc
+  cpp/operation.cc
+  cpp/private_daemon.cc
+  cpp/strided.cc
+  DEPS
+  quantd_wire
+  absl::cleanup)
+
+quantd_library(quantd_checkpoint
+  checkpoint/plan.cc
+  checkpoint/quantize.cc
+  DEPS
+  quantd_client)
+
+add_executable(quantctl cli/info.cc cli/main.cc cli/quantize.cc cli/table.cc cli/weights.cc)
+target_link_libraries(quantctl PRIVATE
+  quantd_checkpoint
+  absl::time
+  CLI11::CLI11
+  utf8_range::utf8_validity)
+target_compile_definitions(quantctl PRIVATE QUANTD_VERSION="${PROJECT_VERSION}")
+# Commands spend their time in the libraries, and compile much sooner this way.
+target_compile_options(quantctl PRIVATE -O0)
+install(TARGETS quantctl)

@@ -1,0 +1,163 @@
+// put, ls, rm and gemm.
+
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+#include <tuple>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "absl/time/time.h"
+#include "client/checkpoint/plan.h"
+#include "client/cli/commands.h"
+#include "client/cli/table.h"
+#include "formats/byte_text.h"
+#include "formats/safetensors.h"
+#include "formats/status.h"
+
+namespace quantd::cli {
+namespace {
+
+using client::Weight;
+using client::WeightRef;
+
+absl::StatusOr<Weight> FindWeight(const client::Client& client, const std::string& key) {
+  absl::StatusOr<Weight> weight = client.Get(WeightRef::ById(key));
+  if (absl::IsNotFound(weight.status())) weight = client.Get(WeightRef::ByName(key));
+  if (!absl::IsNotFound(weight.status())) return weight;
+  return absl::NotFoundError(
+      absl::StrCat("no weight has the name or id ", Quoted(key), "; `quantctl ls` lists them"));
+}
+
+Table WeightTable(const std::string& last_title) {
+  return Table({"NAME", "ID", "SHAPE", "SCHEME", "BIAS", ">SIZE", "DEVICE", last_title});
+}
+
+void AddWeight(Table& table, const Weight& weight, const std::string& last_cell) {
+  table.Add({weight.name.empty() ? "-" : weight.name, weight.id, ShapeText({{weight.n, weight.k}}),
+             Describe(weight.scheme), weight.has_bias ? "yes" : "no", ByteText(weight.size_bytes),
+             absl::StrJoin(weight.devices, ","), last_cell});
+}
+
+absl::StatusOr<client::PutReply> PutTensor(const client::Client& client,
+                                           const SafetensorsReader& source, const std::string& name,
+                                           const PutArguments& arguments) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor matrix, source.Read(name));
+  client::WeightOptions options{
+      .name = arguments.name.value_or(std::string(absl::StripSuffix(name, ".weight")))};
+  const std::string bias = absl::StrCat(checkpoint::LayerPrefix(name), "bias");
+  if (name.ends_with("weight") && source.entries().contains(bias)) {
+    ABSL_ASSIGN_OR_RETURN(options.bias, source.Read(bias));
+  }
+  absl::StatusOr<client::PutReply> reply =
+      client.QuantizeAndPut({matrix}, arguments.options, options);
+  ABSL_RETURN_IF_ERROR(Prefixed(Quoted(name) + ": ", reply.status()));
+  return reply;
+}
+
+// The first rows and columns.
+void PrintCorner(const Tensor& y) {
+  constexpr int64_t kShown = 8;
+  const int64_t columns = y.shape().back();
+  const int64_t rows = y.size() / columns;
+  for (int64_t row = 0; row < std::min(rows, kShown); ++row) {
+    for (int64_t column = 0; column < std::min(columns, kShown); ++column) {
+      std::cout << absl::StrFormat(" %11.5g", y.FloatAt(row * columns + column));
+    }
+    std::cout << (columns > kShown ? "  ...\n" : "\n");
+  }
+  if (rows > kShown) std::cout << absl::StrFormat(" %11s\n", "...");
+}
+
+}  // namespace
+
+absl::Status List(const client::Client& client) {
+  ABSL_ASSIGN_OR_RETURN(std::vector<Weight> weights, client.List());
+  std::ranges::sort(weights, {}, [](const Weight& w) { return std::tie(w.name, w.create_time); });
+  Table table = WeightTable("CREATED");
+  for (const Weight& weight : weights) {
+    AddWeight(table, weight,
+              absl::FormatTime("%Y-%m-%d %H:%M:%S", absl::FromChrono(weight.create_time),
+                               absl::LocalTimeZone()));
+  }
+  std::cout << table;
+  return absl::OkStatus();
+}
+
+absl::Status Remove(const client::Client& client, const std::vector<std::string>& weights) {
+  // A slip in one name deletes nothing.
+  std::vector<Weight> found;
+  for (const std::string& key : weights) {
+    ABSL_ASSIGN_OR_RETURN(const Weight weight, FindWeight(client, key));
+    if (std::ranges::count(found, weight.id, &Weight::id) == 0) found.push_back(weight);
+  }
+  for (const Weight& weight : found) {
+    ABSL_RETURN_IF_ERROR(client.Delete(weight));
+    std::cout << "Deleted " << Printable(weight.name.empty() ? weight.id : weight.name) << '\n';
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Put(const client::Client& client, const PutArguments& arguments) {
+  ABSL_ASSIGN_OR_RETURN(const auto source, SafetensorsReader::Open(arguments.source));
+  std::vector<std::string> names = arguments.tensors;
+  if (names.empty()) {
+    for (const auto& [name, entry] : source.entries()) {
+      if (checkpoint::ReasonToKeep(name, entry).empty()) names.push_back(name);
+    }
+  }
+  if (names.empty()) {
+    return InvalidArgument(Quoted(arguments.source),
+                           " has no 2-D float *.weight of a linear layer; name the tensors to put");
+  }
+  if (arguments.name && names.size() > 1) {
+    return InvalidArgument("--name is one name for ", names.size(),
+                           " tensors; leave it out, or name one tensor");
+  }
+  Table table = WeightTable(">ERROR");
+  absl::Status status;
+  for (const std::string& name : names) {
+    const absl::StatusOr<client::PutReply> reply = PutTensor(client, source, name, arguments);
+    status = reply.status();
+    if (!status.ok()) break;
+    AddWeight(table, reply->weight,
+              absl::StrFormat("%.2f%%", 100 * reply->losses.at(0).relative_rms_error));
+  }
+  if (!table.empty()) std::cout << table;  // Those before a failure are in the daemon.
+  return status;
+}
+
+absl::Status Gemm(const client::Client& client, const GemmArguments& arguments) {
+  const bool saves = !arguments.output.empty();
+  if (saves) {
+    ABSL_RETURN_IF_ERROR(CheckTarget(arguments.output, arguments.input, arguments.force));
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto input, SafetensorsReader::Open(arguments.input));
+  if (arguments.tensor.empty() && input.entries().size() != 1) {
+    return InvalidArgument(Quoted(arguments.input), " holds ", input.entries().size(),
+                           " tensors; name x with --tensor");
+  }
+  ABSL_ASSIGN_OR_RETURN(
+      const Tensor x,
+      input.Read(arguments.tensor.empty() ? input.entries().begin()->first : arguments.tensor));
+  ABSL_ASSIGN_OR_RETURN(const Weight weight, FindWeight(client, arguments.weight));
+  ABSL_ASSIGN_OR_RETURN(const client::TensorReply y, client.Gemm(x, weight, arguments.options));
+
+  const client::RunInfo& run = y.run;
+  std::cout << "y is " << y.tensor.Describe() << ", from "
+            << Printable(run.kernel.empty() ? "no kernel" : run.kernel) << " on "
+            << Printable(run.device) << " in " << TimeText(run.total_seconds) << " (queue "
+            << TimeText(run.queue_seconds) << ", copy in " << TimeText(run.copy_in_seconds)
+            << ", kernel " << TimeText(run.kernel_seconds) << ", copy out "
+            << TimeText(run.copy_out_seconds) << ")\n";
+  if (!saves) {
+    PrintCorner(y.tensor);
+    return absl::OkStatus();
+  }
+  ABSL_ASSIGN_OR_RETURN(SafetensorsWriter output, SafetensorsWriter::Create(arguments.output));
+  ABSL_RETURN_IF_ERROR(output.Add("y", y.tensor));
+  return output.Commit();
+}
+
+}  // namespace quantd::cli

@@ -1,0 +1,94 @@
+// The C++ client of quantd. It needs no CUDA, and this header pulls in no gRPC.
+//
+//   ABSL_ASSIGN_OR_RETURN(const Client client, Client::Connect("127.0.0.1:50051"));
+//   ABSL_ASSIGN_OR_RETURN(const PutReply put,
+//                         client.QuantizeAndPut({w}, {.scheme = {.name = "w4a16"}}));
+//   ABSL_ASSIGN_OR_RETURN(const TensorReply y, client.Gemm(x, put.weight));
+//
+// Tensor::Wrap makes a tensor of contiguous memory, and FromStrided (strided.h) of any other.
+
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/types.h"
+
+namespace quantd::client {
+
+struct ClientOptions {
+  // For a whole operation, the transfer of its tensors included. By default there is none.
+  std::optional<std::chrono::milliseconds> timeout;
+};
+
+struct LocalOptions {
+  // By default the `quantd` beside the running program, or else the one on PATH.
+  std::string program;
+  // More flags for it, such as {"--devices", "cpu"}.
+  std::vector<std::string> flags;
+  ClientOptions client;
+};
+
+class Connection;
+
+// A connection to a daemon. Copies share it, and any number of threads may call at once.
+//
+// Tensors of any size may go in and out: large ones travel in chunks through buffers, which are
+// deleted afterwards. Inputs are not used after a call has returned, and results own their memory.
+// A failure has the code and the message of the daemon's gRPC status.
+class Client {
+ public:
+  // `address` is HOST:PORT or unix:PATH. Unavailable if no daemon answers there.
+  static absl::StatusOr<Client> Connect(const std::string& address,
+                                        const ClientOptions& options = {});
+
+  // Starts a private daemon, which ends with the last copy of the client, or with this process.
+  static absl::StatusOr<Client> StartLocal(const LocalOptions& options = {});
+
+  // Where other clients can reach the same daemon.
+  const std::string& address() const;
+
+  absl::StatusOr<ServerInfo> GetServerInfo() const;
+
+  // Each source is a float [N, K]. They share one tensor scale, in the schemes that have one.
+  absl::StatusOr<QuantizeReply> Quantize(const std::vector<Tensor>& sources,
+                                         const QuantizeOptions& options) const;
+  absl::StatusOr<TensorReply> Dequantize(const Matrix& matrix,
+                                         std::optional<DType> dtype = std::nullopt) const;
+
+  // To and from the layout of another tool, such as "awq". Neither changes a value.
+  absl::StatusOr<PackReply> Pack(const Matrix& matrix, std::string_view layout) const;
+  absl::StatusOr<UnpackReply> Unpack(const TensorMap& tensors, std::string_view layout,
+                                     const UnpackOptions& options = {}) const;
+
+  // x * transpose(matrix) + bias, for x of [..., K].
+  absl::StatusOr<TensorReply> Gemm(const Tensor& x, const Matrix& matrix,
+                                   const GemmOptions& options = {}) const;
+
+  // Makes one weight of the rows of `blocks`, in order.
+  absl::StatusOr<PutReply> Put(const std::vector<Quantized>& blocks,
+                               const WeightOptions& options = {}) const;
+  // The same as Quantize and Put, but the codes never leave the daemon.
+  absl::StatusOr<PutReply> QuantizeAndPut(const std::vector<Tensor>& sources,
+                                          const QuantizeOptions& quantize,
+                                          const WeightOptions& options = {}) const;
+
+  absl::StatusOr<Weight> Get(const WeightRef& weight) const;
+  // The same with its matrix and bias.
+  absl::StatusOr<FetchReply> Fetch(const WeightRef& weight) const;
+  // All weights, in the order of their ids.
+  absl::StatusOr<std::vector<Weight>> List() const;
+  absl::Status Delete(const WeightRef& weight) const;
+
+ private:
+  explicit Client(std::shared_ptr<const Connection> connection);
+
+  std::shared_ptr<const Connection> connection_;
+};
+
+}  // namespace quantd::client

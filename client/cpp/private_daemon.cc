@@ -1,0 +1,162 @@
+#include "client/cpp/private_daemon.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
+#include "formats/status.h"
+
+namespace quantd::client {
+namespace {
+
+// Several GPUs take a while to start and check their kernels.
+constexpr int kStartTimeoutMillis = 300'000;
+constexpr std::string_view kSocketName = "/quantd.sock";
+
+std::string DefaultProgram() {
+  std::error_code error;
+  const std::filesystem::path beside =
+      std::filesystem::read_symlink("/proc/self/exe", error).replace_filename("quantd");
+  return !error && access(beside.c_str(), X_OK) == 0 ? beside.string() : "quantd";
+}
+
+// $TMPDIR, if a socket in it has a path that is short enough and needs no escaping in a URI.
+std::string TemporaryRoot() {
+  constexpr size_t kMaxBytes = 70;
+  const char* variable = std::getenv("TMPDIR");
+  const std::string_view root = variable == nullptr ? "" : variable;
+  const bool plain = std::ranges::all_of(root, [](char c) {
+    return absl::ascii_isalnum(c) || std::string_view("/._-").find(c) != std::string_view::npos;
+  });
+  const bool usable = plain && root.starts_with('/') && !root.starts_with("//") &&
+                      root.size() <= kMaxBytes && access(variable, W_OK) == 0;
+  return usable ? variable : "/tmp";
+}
+
+// Ours, without the settings that would make the daemon reach beyond its directory.
+std::vector<char*> ChildEnvironment() {
+  std::vector<char*> kept;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (!text.starts_with("QUANTD_LISTEN=") && !text.starts_with("QUANTD_METRICS_LISTEN=") &&
+        !text.starts_with("QUANTD_STORE=")) {
+      kept.push_back(*entry);
+    }
+  }
+  kept.push_back(nullptr);
+  return kept;
+}
+
+// `stdio` become the child's descriptors 0, 1 and 2.
+absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const std::array<int, 3>& stdio) {
+  std::vector<char*> argv;
+  argv.reserve(command.size() + 1);
+  for (std::string& word : command) argv.push_back(word.data());
+  argv.push_back(nullptr);
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (int fd = 0; fd < 3; ++fd) posix_spawn_file_actions_adddup2(&actions, stdio[fd], fd);
+  // In a process group of its own it misses a terminal's Ctrl-C, which is ours to handle.
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  pid_t pid = 0;
+  const int error =
+      posix_spawnp(&pid, argv[0], &actions, &attributes, argv.data(), ChildEnvironment().data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error == 0) return pid;
+  return absl::ErrnoToStatus(
+      error, absl::StrCat("cannot start the daemon ", Quoted(command[0]),
+                          " (put quantd beside this program or on PATH, or name a server)"));
+}
+
+// False if `fd` ends or stays silent before a whole line has come.
+bool AwaitLine(int fd) {
+  for (char c = 0; c != '\n';) {
+    pollfd source{.fd = fd, .events = POLLIN};
+    const int ready = poll(&source, 1, kStartTimeoutMillis);
+    if (ready < 0 && errno == EINTR) continue;
+    if (ready <= 0 || read(fd, &c, 1) != 1) return false;
+  }
+  return true;
+}
+
+std::string LastWords(int log_fd) {
+  constexpr off_t kMaxBytes = 2000;
+  std::string text(kMaxBytes, '\0');
+  const off_t start = std::max<off_t>(lseek(log_fd, 0, SEEK_END) - kMaxBytes, 0);
+  text.resize(std::max<ssize_t>(pread(log_fd, text.data(), text.size(), start), 0));
+  absl::StripAsciiWhitespace(&text);
+  return text.empty() ? "it said nothing" : text;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start(
+    const std::string& program, const std::vector<std::string>& flags) {
+  std::unique_ptr<PrivateDaemon> daemon(new PrivateDaemon);
+  std::string directory = TemporaryRoot() + "/quantd-XXXXXX";
+  if (mkdtemp(directory.data()) == nullptr) {
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot make ", directory, " for the daemon"));
+  }
+  daemon->directory_ = directory;
+
+  std::array<int, 2> in = {-1, -1};
+  std::array<int, 2> out = {-1, -1};
+  const int log_fd = memfd_create("quantd.log", MFD_CLOEXEC);
+  const absl::Cleanup closer = [&] {
+    for (const int fd : {in[0], out[0], out[1], log_fd}) close(fd);
+  };
+  const bool opened =
+      log_fd >= 0 && pipe2(in.data(), O_CLOEXEC) == 0 && pipe2(out.data(), O_CLOEXEC) == 0;
+  daemon->stdin_fd_ = in[1];
+  if (!opened) return absl::ErrnoToStatus(errno, "cannot make pipes for the daemon");
+
+  std::vector<std::string> command = {program.empty() ? DefaultProgram() : program,
+                                      "--listen",
+                                      daemon->address(),
+                                      "--metrics-listen",
+                                      "off",
+                                      "--exit-with-stdin"};
+  command.insert(command.end(), flags.begin(), flags.end());
+  ABSL_ASSIGN_OR_RETURN(daemon->pid_, Spawn(command, {in[0], out[1], log_fd}));
+  close(std::exchange(out[1], -1));
+  if (AwaitLine(out[0])) return daemon;
+  kill(daemon->pid_, SIGKILL);
+  return absl::UnavailableError(
+      absl::StrCat("the daemon ", Quoted(command[0]), " did not start: ", LastWords(log_fd)));
+}
+
+PrivateDaemon::~PrivateDaemon() {
+  close(stdin_fd_);
+  if (pid_ != 0) {
+    kill(pid_, SIGTERM);  // A fork of this process may hold the pipe open.
+    while (waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) continue;
+  }
+  if (directory_.empty()) return;
+  unlink(absl::StrCat(directory_, kSocketName).c_str());
+  rmdir(directory_.c_str());
+}
+
+std::string PrivateDaemon::address() const {
+  return absl::StrCat("unix:", directory_, kSocketName);
+}
+
+}  // namespace quantd::client

@@ -1,0 +1,175 @@
+// What the calls of Client take and return. The messages of the same names in quantd.v1 document
+// the fields at length.
+
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "formats/layouts/layout.h"
+#include "formats/presets.h"
+#include "formats/quantized.h"
+
+namespace quantd::client {
+
+// Where a call ran in the daemon, and how long each stage took there.
+struct RunInfo {
+  std::string device;
+  std::string kernel;
+  double queue_seconds = 0;
+  double copy_in_seconds = 0;
+  double kernel_seconds = 0;
+  double copy_out_seconds = 0;
+  double total_seconds = 0;
+};
+
+// A quantized [n, k] matrix that lives in the daemon.
+struct Weight {
+  std::string id;
+  std::string name;
+  Scheme scheme;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool has_bias = false;
+  int64_t size_bytes = 0;
+  std::vector<std::string> devices;
+  std::chrono::system_clock::time_point create_time;
+};
+
+// Names a weight: for good by its id, or by the name that it holds now.
+class WeightRef {
+ public:
+  WeightRef(const Weight& weight) : WeightRef(weight.id, true) {}  // Implicit, and by id.
+  static WeightRef ById(std::string id) { return {std::move(id), true}; }
+  static WeightRef ByName(std::string name) { return {std::move(name), false}; }
+
+  const std::string& key() const { return key_; }
+  bool is_id() const { return is_id_; }
+
+ private:
+  WeightRef(std::string key, bool is_id) : key_(std::move(key)), is_id_(is_id) {}
+
+  std::string key_;
+  bool is_id_;
+};
+
+// A matrix that travels with the call, or a weight that is in the daemon already.
+using Matrix = std::variant<Quantized, WeightRef>;
+
+struct WeightOptions {
+  std::string name;            // A weight that has it already is deleted.
+  std::optional<Tensor> bias;  // [n], added by every Gemm that brings none.
+};
+
+struct QuantizeOptions {
+  SchemeSpec scheme;
+  std::string rule;                   // Whose rounding to reproduce; empty is quantd's own.
+  std::string method;                 // Empty is "rtn".
+  std::optional<DType> scale_dtype;   // By default the source's.
+  std::optional<float> tensor_scale;  // NVFP4's, if it is not to be computed.
+  std::optional<Tensor> g_idx;        // For act-order.
+  double prune_share = 0;             // For block sparsity: the share of blocks to drop.
+};
+
+// What quantizing one matrix lost.
+struct QuantizeLoss {
+  double relative_rms_error = 0;
+  double max_abs_error = 0;
+  int64_t dropped_nonzeros = 0;
+};
+
+struct QuantizeReply {
+  std::vector<Quantized> matrices;   // One for each source,
+  std::vector<QuantizeLoss> losses;  // and so are these.
+  RunInfo run;
+};
+
+struct PutReply {
+  Weight weight;
+  std::vector<QuantizeLoss> losses;  // One for each source, from QuantizeAndPut alone.
+  RunInfo run;
+};
+
+struct FetchReply {
+  Weight weight;
+  Quantized matrix;
+  std::optional<Tensor> bias;
+};
+
+struct PackReply {
+  TensorMap tensors;
+  std::vector<std::string> notes;
+  RunInfo run;
+};
+
+// What the tensors of a layout may leave open. What is set is checked against them.
+struct UnpackOptions {
+  Shape shape;
+  SchemeSpec scheme;
+};
+
+struct UnpackReply {
+  Quantized matrix;
+  std::vector<std::string> notes;
+  RunInfo run;
+};
+
+enum class InputScaling : uint8_t { kDefault, kPerToken, kPerTensor };
+
+struct GemmOptions {
+  std::optional<Tensor> bias;        // Takes the place of the weight's own.
+  std::optional<DType> out_dtype;    // By default that of x.
+  std::optional<float> input_scale;  // A static scale for quantized activations.
+  InputScaling input_scaling = InputScaling::kDefault;
+  std::optional<float> out_scale;
+};
+
+struct TensorReply {
+  Tensor tensor;
+  RunInfo run;
+};
+
+struct ServerInfo {
+  struct Device {
+    std::string name;
+    std::string model;
+    int compute_capability = 0;
+    int kernel_capability = 0;
+    int64_t memory_total_bytes = 0;
+    int64_t memory_used_bytes = 0;
+    std::vector<std::string> disabled_kernels;
+  };
+  struct Scheme {
+    std::string name;
+    std::string codes;
+    std::string activations;
+    std::vector<int64_t> group_sizes;
+    std::vector<Sparsity> sparsities;
+    std::vector<std::string> rules;
+    std::vector<std::string> layouts;
+  };
+  struct Kernel {
+    std::string scheme;
+    Sparsity sparsity = Sparsity::kDense;
+    int compute_capability = 0;
+    std::string name;
+    bool native = false;
+    bool run_on_hardware = false;
+  };
+
+  std::string version;
+  std::vector<Device> devices;
+  std::vector<Scheme> schemes;
+  std::vector<Kernel> kernels;
+  int64_t max_message_bytes = 0;
+  int64_t max_tensor_bytes = 0;
+  int64_t max_buffer_bytes = 0;
+  int64_t max_name_bytes = 0;
+};
+
+}  // namespace quantd::client
