@@ -32,6 +32,9 @@ target_compile_definitions(quantd_rpc PUBLIC QUANTD_VERSION="${PROJECT_VERSION}"
 
 add_executable(quantd address.cc daemon.cc main.cc)
 target_link_libraries(quantd PRIVATE quantd_rpc CLI11::CLI11)
+# In the program itself, since the linker would drop it from a library.
+protobuf_generate(TARGET quantd PROTOS rpc/health.proto IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(quantd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # These run once, and CLI11 takes three times as long to compile with optimization.
 target_compile_options(quantd PRIVATE -O0)
 install(TARGETS quantd)
