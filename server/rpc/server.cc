@@ -30,6 +30,9 @@ constexpr size_t kMaxMessageBytes = 2000;
 constexpr int kMinPingMillis = 500;
 // After the last handler has returned, replies get this long to leave.
 constexpr std::chrono::seconds kFlushTime(1);
+// Asking gRPC whether a call was cancelled polls its queue, which takes longer than a small GEMM.
+// A call younger than this has only just arrived, and is taken to be wanted.
+constexpr std::chrono::milliseconds kFreshCall(1);
 
 grpc::Status ToGrpc(const absl::Status& status) {
   if (status.ok()) return grpc::Status::OK;
@@ -39,11 +42,12 @@ grpc::Status ToGrpc(const absl::Status& status) {
           absl::StrCat(text, text.size() < status.message().size() ? "..." : "")};
 }
 
-absl::Status CheckWanted(const ServerContext& context) {
+absl::Status CheckWanted(const ServerContext& context, engine::Clock::time_point start) {
   if (context.deadline() <= std::chrono::system_clock::now()) {
     return absl::DeadlineExceededError("the call's deadline has passed");
   }
-  return context.IsCancelled() ? absl::CancelledError("the call was cancelled") : absl::OkStatus();
+  if (engine::Clock::now() - start < kFreshCall || !context.IsCancelled()) return absl::OkStatus();
+  return absl::CancelledError("the call was cancelled");
 }
 
 void Describe(const engine::RunInfo& run, double total_seconds, v1::RunInfo& message) {
@@ -139,7 +143,7 @@ class Service final : public v1::QuantService::Service {
     const engine::Clock::time_point start = engine::Clock::now();
     ++running_;
     const absl::Cleanup leave = [&] { --running_; };
-    Exchange call(engine_, [&] { return CheckWanted(context); });
+    Exchange call(engine_, [&] { return CheckWanted(context, start); });
     absl::Status status;
     try {
       status = draining_ ? absl::UnavailableError("the daemon is shutting down; try another")
@@ -192,8 +196,8 @@ class GrpcServer final : public Server {
   // gRPC's own grace period would close the port at once, so that probes see no NOT_SERVING, and
   // would wait in vain for streams that watch the health.
   void Drain(std::chrono::duration<double> patience) override {
-    server_->GetHealthCheckService()->Shutdown();
     service_.RefuseNewCalls();
+    server_->GetHealthCheckService()->Shutdown();
     const auto deadline = engine::Clock::now() + patience;
     while (!service_.idle() && engine::Clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
