@@ -1,0 +1,5 @@
+quantd_test(server_test
+  buffer_test.cc
+  engine_test.cc
+  DEPS
+  quantd_engine)

@@ -1,0 +1,196 @@
+// The C++ client against the quantd that lies beside this program.
+
+#include "client/cpp/client.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <chrono>
+#include <cstdlib>
+#include <filesystem>
+#include <list>
+#include <numeric>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "client/cpp/strided.h"
+#include "kernels/reference/random.h"
+#include "kernels/reference/reference_device.h"
+#include "tests/support/matchers.h"
+
+namespace quantd::client {
+namespace {
+
+namespace fs = std::filesystem;
+using enum absl::StatusCode;
+using enum DType;
+using reference::RandomMatrix;
+using testing::Fails;
+using testing::Ok;
+using testing::Refused;
+using testing::SameMatrix;
+using testing::SameTensor;
+
+const QuantizeOptions kW4a16 = {.scheme = {.name = "w4a16"}};
+
+Tensor Random(DType dtype, const Shape& shape) {
+  return Ok(reference::RandomTensor(dtype, shape, /*seed=*/shape.front()));
+}
+
+Tensor ReferenceWeights(const Quantized& matrix) {
+  Trace trace;
+  return Ok(MakeReferenceDevice()->Dequantize(matrix, kFloat32, trace));
+}
+
+// On the reference device, so that results can be compared exactly.
+LocalOptions OnReference(std::vector<std::string> flags = {}) {
+  flags.insert(flags.end(), {"--devices", "reference"});
+  return {.flags = flags};
+}
+
+class ClientTest : public ::testing::Test {
+ protected:
+  // It takes no larger messages than a stock client does.
+  const Client client = Ok(Client::StartLocal(OnReference({"--max-message-bytes", "4MiB"})));
+};
+
+TEST_F(ClientTest, EveryKindOfMatrixCrossesTheWireUnchanged) {
+  for (const reference::MatrixKind& kind : reference::EveryMatrixKind()) {
+    SCOPED_TRACE(Describe(kind));
+    const Quantized matrix = Ok(RandomMatrix(kind, 32, 256, 1));
+    const Weight weight = Ok(client.Put({matrix})).weight;
+    EXPECT_EQ(weight.scheme, matrix.scheme);
+    EXPECT_TRUE(SameMatrix(Ok(client.Fetch(weight)).matrix, matrix));
+  }
+}
+
+TEST_F(ClientTest, GemmTakesEveryOptionAndSaysWhatRan) {
+  const Quantized matrix = Ok(RandomMatrix({.scheme = {.preset = Preset::kW8a8}}, 24, 128, 1));
+  const Tensor x = Random(kFloat16, {5, 128});
+  const Tensor bias = Random(kFloat16, {24});
+  const auto expect_as = [&](const GemmOptions& ours, const quantd::GemmOptions& theirs) {
+    Trace trace;
+    const auto device = MakeReferenceDevice();
+    const auto loaded = Ok(device->Load(matrix, std::nullopt, trace));
+    const TensorReply y = Ok(client.Gemm(x, matrix, ours));
+    EXPECT_TRUE(
+        SameTensor(y.tensor, Ok(device->Gemm(*loaded, Ok(PlanGemm(matrix, x, theirs)), trace))));
+    EXPECT_EQ(y.run.device, "reference");
+    EXPECT_EQ(y.run.kernel, trace.kernel);
+    EXPECT_GE(y.run.total_seconds, y.run.kernel_seconds);
+  };
+  expect_as({.bias = bias, .out_dtype = kFloat32, .input_scale = 0.01, .out_scale = 3},
+            {.bias = bias, .out_dtype = kFloat32, .input_scale = 0.01, .out_scale = 3});
+  expect_as({.input_scaling = InputScaling::kPerTensor},
+            {.input_scaling = quantd::InputScaling::kPerTensor});
+}
+
+TEST_F(ClientTest, TensorsLargerThanAMessagePassThroughEveryOperation) {
+  const Tensor source = Random(kFloat16, {2200, 4096});
+  const Quantized matrix = Ok(client.Quantize({source}, kW4a16)).matrices.at(0);
+  ASSERT_GT(matrix.codes.size_bytes(), 4 << 20);
+  const Weight weight = Ok(client.QuantizeAndPut({source}, kW4a16)).weight;
+  EXPECT_TRUE(SameMatrix(Ok(client.Fetch(weight)).matrix, matrix));
+  EXPECT_TRUE(SameTensor(Ok(client.Dequantize(matrix, kFloat32)).tensor, ReferenceWeights(matrix)));
+
+  // This layout passes the codes and the scales through, out of the memory of the request.
+  const TensorMap packed = Ok(client.Pack(matrix, "compressed_tensors")).tensors;
+  EXPECT_TRUE(SameMatrix(Ok(client.Unpack(packed, "compressed_tensors")).matrix, matrix));
+  const Tensor x = Random(kFloat16, {1, 4096});
+  EXPECT_TRUE(SameTensor(Ok(client.Gemm(x, matrix)).tensor, Ok(client.Gemm(x, weight)).tensor));
+}
+
+TEST(ClientBufferTest, BuffersAreDeletedAfterSuccessAndAfterFailure) {
+  // Room for one x and one y, and no more.
+  const Client client = Ok(Client::StartLocal(OnReference({"--max-buffer-bytes", "8MiB"})));
+  const Quantized matrix = Ok(RandomMatrix({}, 4, 4, 1));
+  const Tensor x = Ok(Tensor::Zeros(kFloat32, {1 << 18, 4}));
+  for (int i = 0; i < 2; ++i) {
+    EXPECT_TRUE(Fails(client.Gemm(x, WeightRef::ByName("absent")).status(), kNotFound));
+    EXPECT_EQ(Ok(client.Gemm(x, matrix)).tensor.size_bytes(), 4 << 20);
+  }
+}
+
+TEST_F(ClientTest, WeightsAreFoundListedAndDeletedByNameOrId) {
+  const Tensor bias = Random(kBFloat16, {16});
+  const Quantized block = Ok(RandomMatrix({}, 8, 64, 1));
+  const Weight weight = Ok(client.Put({block, block}, {.name = "größe 1", .bias = bias})).weight;
+  EXPECT_EQ(weight.n, 16);
+  EXPECT_EQ(Ok(client.Get(WeightRef::ByName("größe 1"))).id, weight.id);
+  EXPECT_TRUE(SameTensor(Ok(client.Fetch(weight)).bias.value(), bias));
+  EXPECT_TRUE(client.Delete(weight).ok());
+  EXPECT_TRUE(Fails(client.Get(WeightRef::ByName("größe 1")).status(), kNotFound, {"größe 1"}));
+}
+
+TEST_F(ClientTest, ListFollowsPagesAndThreadsShareAClient) {
+  const Quantized matrix = Ok(RandomMatrix({}, 1, 2, 1));
+  std::list<std::jthread> threads;
+  for (int i = 0; i < 7; ++i) {
+    threads.emplace_back([&] {
+      for (int j = 0; j < 143; ++j) EXPECT_TRUE(client.Put({matrix}).ok());
+    });
+  }
+  threads.clear();
+  EXPECT_EQ(Ok(client.List()).size(), 1001);
+}
+
+TEST_F(ClientTest, ARefusalKeepsItsCodeAndItsFieldPath) {
+  Quantized matrix = Ok(RandomMatrix({}, 8, 64, 1));
+  matrix.scales = Random(kFloat16, {7, 1});
+  EXPECT_TRUE(Refused(client.Put({matrix}).status(), {"blocks[0].scales"}));
+  EXPECT_TRUE(Refused(client.Quantize({}, {.scheme = {.name = std::string(100'000, 'x')}}).status(),
+                      {"scheme.name", "w4a16"}));
+  EXPECT_EQ(Ok(client.GetServerInfo()).max_message_bytes, 4 << 20);
+}
+
+TEST_F(ClientTest, ATimeoutThatHasRunOutEndsAnOperation) {
+  const Client hasty = Ok(Client::Connect(client.address(), {std::chrono::hours(-1)}));
+  EXPECT_TRUE(Fails(hasty.List().status(), kDeadlineExceeded));
+}
+
+TEST(PrivateDaemonTest, IsPrivateIgnoresInheritedAddressesAndLeavesNothing) {
+  setenv("QUANTD_METRICS_LISTEN", "no address", /*overwrite=*/1);
+  std::optional<Client> client = Ok(Client::StartLocal(OnReference()));
+  unsetenv("QUANTD_METRICS_LISTEN");
+  const std::string address = client->address();
+  const fs::path directory = fs::path(address.substr(address.find(':') + 1)).parent_path();
+  EXPECT_EQ(fs::status(directory).permissions(), fs::perms::owner_all);
+  client.reset();
+  EXPECT_FALSE(fs::exists(directory));
+  EXPECT_TRUE(Fails(Client::Connect(address).status(), kUnavailable, {address, "start one"}));
+}
+
+TEST(PrivateDaemonTest, OutlivesTheThreadThatStartedIt) {
+  std::optional<Client> client;
+  std::thread([&] { client = Ok(Client::StartLocal(OnReference())); }).join();
+  EXPECT_TRUE(client->List().ok());
+}
+
+TEST(PrivateDaemonTest, AFailureToStartSaysWhy) {
+  EXPECT_TRUE(Fails(Client::StartLocal({.program = "/absent/quantd"}).status(), kNotFound,
+                    {"/absent/quantd", "PATH"}));
+  EXPECT_TRUE(Fails(Client::StartLocal({.flags = {"--devices", "abacus"}}).status(), kUnavailable,
+                    {"did not start", "abacus"}));
+}
+
+TEST(StridedTest, TransposesSlicesReversalsAndBroadcastsComeOutRowMajor) {
+  std::array<int32_t, 12> grid{};  // [3, 4]
+  std::iota(grid.begin(), grid.end(), 0);
+  const auto values = [&](const Shape& shape, int first, const std::vector<int64_t>& strides) {
+    const Tensor tensor = Ok(FromStrided(kInt32, shape, &grid[first], strides));
+    return std::vector(tensor.data<int32_t>(), tensor.data<int32_t>() + tensor.size());
+  };
+  EXPECT_EQ(values({2, 4}, 0, {16, 4}), (std::vector{0, 1, 2, 3, 4, 5, 6, 7}));
+  EXPECT_EQ(values({2, 3}, 0, {4, 16}), (std::vector{0, 4, 8, 1, 5, 9}));
+  EXPECT_EQ(values({2, 2}, 1, {32, 4}), (std::vector{1, 2, 9, 10}));
+  EXPECT_EQ(values({2, 2}, 11, {-16, -8}), (std::vector{11, 9, 7, 5}));
+  EXPECT_EQ(values({2, 1, 2}, 2, {0, 100, 4}), (std::vector{2, 3, 2, 3}));
+  EXPECT_EQ(values({}, 5, {}), (std::vector{5}));
+  EXPECT_EQ(values({0, 4}, 0, {16, 4}), (std::vector<int32_t>{}));
+  EXPECT_TRUE(Refused(FromStrided(kInt32, {3, 4}, grid.data(), {4}).status(), {"byte_strides"}));
+}
+
+}  // namespace
+}  // namespace quantd::client

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/device.h"
+
+namespace quantd::testing {
+
+// The CPU device with a memory of a given size, and a hook that runs before each operation.
+class FakeDevice : public Device {
+ public:
+  FakeDevice(std::string name, int64_t memory_bytes)
+      : info_{.name = std::move(name), .memory_total_bytes = memory_bytes} {}
+
+  const DeviceInfo& info() const override { return info_; }
+  int64_t memory_used_bytes() const override { return used_bytes_; }
+
+  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
+                                                       Trace& trace) override {
+    Begin();
+    return cpu_->Quantize(plan, trace);
+  }
+
+  absl::StatusOr<Tensor> Dequantize(const Quantized& matrix, DType dtype, Trace& trace) override {
+    Begin();
+    return cpu_->Dequantize(matrix, dtype, trace);
+  }
+
+  absl::StatusOr<std::unique_ptr<ResidentWeight>> Load(const Quantized& matrix,
+                                                       const std::optional<Tensor>& bias,
+                                                       Trace& trace) override {
+    Begin();
+    if (used_bytes_ + matrix.size_bytes() > info_.memory_total_bytes) {
+      return absl::ResourceExhaustedError("the device is full");
+    }
+    return std::make_unique<Resident>(cpu_->Load(matrix, bias, trace).value(), matrix.size_bytes(),
+                                      used_bytes_);
+  }
+
+  absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
+                              Trace& trace) override {
+    Begin();
+    return cpu_->Gemm(*static_cast<const Resident&>(weight).loaded, call, trace);
+  }
+
+  std::function<void()> on_operation = [] {};
+  std::atomic<int> operations = 0;
+
+ private:
+  struct Resident : ResidentWeight {
+    Resident(std::unique_ptr<ResidentWeight> loaded, int64_t bytes, std::atomic<int64_t>& used)
+        : loaded(std::move(loaded)), bytes(bytes), used(used) {
+      used += bytes;
+    }
+    ~Resident() override { used -= bytes; }
+
+    std::unique_ptr<ResidentWeight> loaded;
+    int64_t bytes;
+    std::atomic<int64_t>& used;
+  };
+
+  void Begin() {
+    ++operations;
+    on_operation();
+  }
+
+  DeviceInfo info_;
+  std::unique_ptr<Device> cpu_ = MakeCpuDevice();
+  std::atomic<int64_t> used_bytes_ = 0;
+};
+
+}  // namespace quantd::testing
