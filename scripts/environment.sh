@@ -72,8 +72,10 @@ install_layers() {
 
   say "installing the environment (${layers[*]}) in $env_home"
   rm -rf "$env_home"/layers*
-  # Packages keep their files' old dates, so a build would not notice that they changed.
-  [[ $action == install ]] || rm -rf "$prefix" "$root"/build/*/CMakeCache.txt "$root"/build/*/.ninja_log
+  if [[ $action == create ]]; then
+    # Packages keep their files' old dates, so a build would not notice that they changed.
+    rm -rf "$prefix" "$root"/build/{cpu,sanitize,cuda-*}/{CMakeCache.txt,.ninja_log}
+  fi
   install_packages $action "${packages[@]}"
   mkdir "$env_home/layers.new"
   for layer in "${layers[@]}"; do packages_of "$layer" >"$env_home/layers.new/$layer"; done
