@@ -1,11 +1,11 @@
 // The vectors of one instruction set. Highway includes a source file once for each set, and flips
 // HWY_TARGET_TOGGLE in between, so that this guard lets the header in each time.
 
-#if defined(QUANTD_KERNELS_CPU_LANES_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef QUANTD_KERNELS_CPU_LANES_INL_H_
-#undef QUANTD_KERNELS_CPU_LANES_INL_H_
+#if defined(QUANTD_CPU_LANES_TOGGLE) == defined(HWY_TARGET_TOGGLE)
+#ifdef QUANTD_CPU_LANES_TOGGLE
+#undef QUANTD_CPU_LANES_TOGGLE
 #else
-#define QUANTD_KERNELS_CPU_LANES_INL_H_
+#define QUANTD_CPU_LANES_TOGGLE
 #endif
 
 #include "hwy/highway.h"
