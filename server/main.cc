@@ -26,14 +26,24 @@ constexpr int64_t kMaxBytes = int64_t{1} << 50;
 constexpr double kMaxSeconds = 1e7;
 constexpr int kUsageStatus = 2;
 
+// Of a text such as "64MiB"; -1 if it is no size.
+int64_t ParseSize(std::string text) {
+  try {
+    CLI::AsSizeValue(/*kb_is_1000=*/true)(text);
+  } catch (const CLI::ValidationError&) {
+    return -1;
+  }
+  int64_t bytes = 0;
+  return absl::SimpleAtoi(text, &bytes) ? bytes : -1;
+}
+
 // Values are checked in callbacks, because CLI11 silently ignores a variable that fails a
 // validator.
 void AddSize(CLI::App& app, const char* name, int64_t& bytes, int64_t least, int64_t most,
              const char* help) {
   const auto set = [&bytes, name, least, most](const std::string& text) {
-    std::string number = text;
-    CLI::AsSizeValue(/*kb_is_1000=*/true)(number);
-    if (!absl::SimpleAtoi(number, &bytes) || bytes < least || bytes > most) {
+    bytes = ParseSize(text);
+    if (bytes < least || bytes > most) {
       throw CLI::ValidationError(name, absl::StrCat(Quoted(text), " is no size from ",
                                                     ByteText(least), " to ", ByteText(most)));
     }

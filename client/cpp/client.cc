@@ -155,9 +155,9 @@ Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::
 
 absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientOptions& options) {
   auto connection = std::make_shared<const Connection>(address, options.timeout, nullptr);
-  const absl::Status status = Operation(*connection, RandomToken(), kConnectTimeout)
-                                  .Call(&Stub::GetServerInfo, v1::GetServerInfoRequest())
-                                  .status();
+  absl::Status status = Operation(*connection, RandomToken(), kConnectTimeout)
+                            .Call(&Stub::GetServerInfo, v1::GetServerInfoRequest())
+                            .status();
   if (status.ok()) return Client(std::move(connection));
   if (absl::IsUnavailable(status)) return status;
   return absl::UnavailableError(absl::StrCat("what is at ", Quoted(address),

@@ -72,7 +72,7 @@ absl::StatusOr<std::string> BufferTable::Insert(std::shared_ptr<Buffer> buffer) 
     return absl::ResourceExhaustedError(absl::StrCat(
         "the daemon holds ", kMaxBuffers, " buffers, which is the most; delete those not in use"));
   }
-  buffers_.emplace(id, std::move(buffer));
+  buffers_[id] = std::move(buffer);
   return id;
 }
 
