@@ -25,7 +25,7 @@ std::string CheckText(const std::string& text) {
 
 // An option whose value is the Name of one of `choices`.
 template <typename T, typename Target>
-void AddChoice(CLI::App& command, const char* flag, std::vector<T> choices, Target& target,
+void AddChoice(CLI::App& command, const char* flag, const std::vector<T>& choices, Target& target,
                const char* help) {
   std::vector<std::string> names;
   names.reserve(choices.size());

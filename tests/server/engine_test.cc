@@ -50,6 +50,7 @@ class EngineTest : public ::testing::Test {
   // With a device of each size, named "0", "1" and so on.
   void Start(const std::vector<int64_t>& memory_bytes, const Limits& limits = {}) {
     std::vector<std::unique_ptr<Device>> devices;
+    devices.reserve(memory_bytes.size());
     for (const int64_t bytes : memory_bytes) {
       devices.push_back(std::make_unique<FakeDevice>(std::to_string(devices.size()), bytes));
     }
