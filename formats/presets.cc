@@ -21,6 +21,10 @@ absl::Status CheckShape(Preset preset, int64_t n, int64_t k) {
     return InvalidArgument("shape is [", n, ", ", k,
                            "]; a matrix needs at least one row and column");
   }
+  if (n > kMaxRows) {
+    return InvalidArgument("shape has N = ", n, ", but a matrix has at most ", kMaxRows,
+                           " rows; split it");
+  }
   const bool int8 = ActivationTypeOf(preset) == ActivationType::kInt8;
   const int64_t limit = int8 ? kMaxInt8Inputs : kMaxInputs;
   if (k > limit) {

@@ -13,6 +13,8 @@ enum class CodeType : uint8_t { kInt4, kE2m1, kInt8, kHalf };  // kHalf is fp16 
 enum class ActivationType : uint8_t { kFloat, kInt8, kE4m3, kNvfp4 };
 enum class Sparsity : uint8_t { kDense, kTwoOfFour, kBlock };
 
+// Of a matrix and of activations, so that kernels can count rows, padding included, in 32 bits.
+inline constexpr int64_t kMaxRows = int64_t{1} << 30;
 inline constexpr int kPerChannel = -1;
 inline constexpr int kNvfp4GroupSize = 16;
 

@@ -19,6 +19,10 @@ absl::Status CheckInput(const Quantized& matrix, const Tensor& x) {
     return InvalidArgument("x.shape is ", ShapeText(x.shape()), ", but the weight is [", matrix.n,
                            ", ", matrix.k, "]; the last extent of x must be ", matrix.k);
   }
+  if (x.size() / matrix.k > kMaxRows) {
+    return InvalidArgument("x.shape is ", ShapeText(x.shape()), ", but a call takes at most ",
+                           kMaxRows, " rows; split it");
+  }
   return absl::OkStatus();
 }
 

@@ -21,8 +21,8 @@ constexpr int kListedCapabilities[] = {80, 86, 89, 90, 100, 120};
 constexpr int kTestedCapability = 90;
 
 constexpr Kernel kKernels[] = {
-    {"sm100_nvfp4", kNvfp4, kDense, kFp4Sm100, kSm100, true},
-    {"sm120_nvfp4", kNvfp4, kDense, kFp4Sm120, kSm120, true},
+    {"sm100_nvfp4", kNvfp4, kDense, kFp4, kSm100, true},
+    {"sm120_nvfp4", kNvfp4, kDense, kFp4, kSm120, true},
     {"sm89_w4afp8", kW4afp8, kDense, kWarp, kWithFp8Mma, true},
     {"sm80_w4a16", kW4a16, kDense, kWarp, kFromAmpere, true},
     {"sm80_w4a16_2of4", kW4a16, kTwoOfFour, kWarp, kFromAmpere, true},
@@ -79,6 +79,13 @@ DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {
     default:
       return x_type;
   }
+}
+
+bool SumsOnFp8TensorCores(std::string_view name) {
+  return std::ranges::any_of(kKernels, [name](const Kernel& kernel) {
+    return kernel.name == name && kernel.native &&
+           ActivationTypeOf(kernel.preset) == ActivationType::kE4m3;
+  });
 }
 
 int SharedMemoryLimit(int capability) {

@@ -14,9 +14,8 @@
 namespace quantd {
 
 enum class Mainloop : uint8_t {
-  kWarp,      // mma.sync on the slab layout: kernels/sm80.
-  kFp4Sm100,  // Block-scaled FP4 through CUTLASS: kernels/sm100.
-  kFp4Sm120,
+  kWarp,   // mma.sync on the slab layout: kernels/sm80.
+  kFp4,    // Block-scaled FP4 through CUTLASS: kernels/sm100.
   kPlain,  // float32 or int32 arithmetic without tensor cores, on the slab layout.
 };
 
@@ -47,6 +46,9 @@ const Kernel& ChooseKernelForCall(const Kernel& resident, DType float_type, DTyp
 
 // The type in which `kernel` takes activations of type `x_type`. For NVFP4 codes it is kUInt8.
 DType OperandType(const Kernel& kernel, Preset preset, DType x_type);
+
+// Whether the kernel of that name multiplies in FP8, which sums less exactly than the other types.
+bool SumsOnFp8TensorCores(std::string_view name);
 
 // The most shared memory that a block can have on such a GPU; 0 for an unknown one.
 int SharedMemoryLimit(int capability);

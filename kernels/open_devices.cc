@@ -9,7 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "formats/status.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/discovery.h"
 #include "kernels/kernel_table.h"
 #include "kernels/reference/reference_device.h"
 

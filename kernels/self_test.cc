@@ -37,7 +37,7 @@ std::vector<DType> InputTypes(const MatrixKind& kind) {
   return {kind.float_type};
 }
 
-// Compares about `elements` results of each call. Adds the kernels that ran to `kernels`.
+// Compares `elements` results of each call. Adds the kernels that ran to `kernels`.
 absl::Status CheckGemms(Device& device, const MatrixKind& kind, Size size,
                         std::span<const int64_t> row_counts, int64_t elements,
                         std::set<std::string>& kernels) {
@@ -52,12 +52,9 @@ absl::Status CheckGemms(Device& device, const MatrixKind& kind, Size size,
       ABSL_ASSIGN_OR_RETURN(const GemmCall call, PlanGemm(matrix, x, options));
       ABSL_ASSIGN_OR_RETURN(const Tensor y, device.Gemm(*weight, call, trace));
       kernels.insert(trace.kernel);
-      // Odd steps meet every position in a tile.
-      const int64_t row_step = (m / 4) | 1;
-      const int64_t column_step = (matrix.n * CeilDiv(m, row_step) / elements) | 1;
       ABSL_RETURN_IF_ERROR(Prefixed(
           absl::StrFormat("%s with M=%d, N=%d, K=%d: ", Describe(kind), m, matrix.n, matrix.k),
-          reference::CheckGemm(matrix, call, y, row_step, column_step)));
+          reference::CheckGemm(matrix, call, y, {elements, trace.kernel})));
     }
   }
   return absl::OkStatus();
@@ -82,10 +79,7 @@ absl::Status CheckRounding(Device& device, const MatrixKind& kind) {
   ABSL_ASSIGN_OR_RETURN(const Tensor actual, device.Dequantize(matrix, kind.float_type, trace));
   ABSL_RETURN_IF_ERROR(CheckSameValues("Dequantize", actual, expected));
 
-  const Scheme& scheme = matrix.scheme;
-  const QuantizeOptions options{.scheme = {std::string(Name(scheme.preset)), scheme.group_size,
-                                           scheme.symmetric, scheme.sparsity, scheme.block_size},
-                                .g_idx = matrix.g_idx};
+  const QuantizeOptions options{.scheme = SpecOf(matrix.scheme), .g_idx = matrix.g_idx};
   ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize({expected}, options));
   const auto round_trip = [&](Device& rounder) -> absl::StatusOr<Tensor> {
     ABSL_ASSIGN_OR_RETURN(const auto results, rounder.Quantize(plan, trace));

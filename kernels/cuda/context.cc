@@ -1,6 +1,7 @@
 #include "kernels/cuda/context.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "formats/status.h"
@@ -98,6 +99,13 @@ absl::StatusOr<DeviceMemory> Context::Allocate(int64_t size_bytes) {
   return DeviceMemory(static_cast<std::byte*>(memory), {this, size_bytes});
 }
 
+absl::StatusOr<DeviceMemory> Context::AllocateZeros(int64_t size_bytes) {
+  ABSL_ASSIGN_OR_RETURN(DeviceMemory memory, Allocate(size_bytes));
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMemsetAsync(memory.get(), 0, size_bytes, stream_), "clearing memory"));
+  return memory;
+}
+
 absl::StatusOr<DeviceMemory> Context::Upload(std::span<const std::byte> bytes) {
   ABSL_ASSIGN_OR_RETURN(DeviceMemory memory, Allocate(static_cast<int64_t>(bytes.size())));
   // From pageable memory the copy returns once the bytes are staged.
@@ -111,9 +119,9 @@ absl::StatusOr<DeviceMatrix> Context::Upload(const Quantized& matrix) {
   DeviceMatrix uploaded;
   absl::Status status;
   uploaded.view = matrix.View([&](const Tensor& tensor) -> const void* {
-    absl::StatusOr<DeviceMemory> memory = status.ok() ? Upload(tensor.bytes()) : status;
-    status.Update(memory.status());
-    return memory.ok() ? uploaded.memory.emplace_back(*std::move(memory)).get() : nullptr;
+    const absl::StatusOr<void*> address = uploaded.memory.Keep(Upload(tensor.bytes()));
+    status.Update(address.status());
+    return address.value_or(nullptr);
   });
   ABSL_RETURN_IF_ERROR(status);
   return uploaded;

@@ -4,7 +4,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -32,10 +31,24 @@ struct DeviceFree {
 // be dropped as soon as the last work that uses it is enqueued.
 using DeviceMemory = std::unique_ptr<std::byte, DeviceFree>;
 
+// Device memory that is freed together.
+class Arena {
+ public:
+  // Takes over an allocation and returns its address, or passes on why there is none.
+  template <typename T = void>
+  absl::StatusOr<T*> Keep(absl::StatusOr<DeviceMemory> memory) {
+    if (!memory.ok()) return memory.status();
+    return static_cast<T*>(static_cast<void*>(blocks_.emplace_back(*std::move(memory)).get()));
+  }
+
+ private:
+  std::vector<DeviceMemory> blocks_;
+};
+
 // A Quantized whose tensors are in device memory.
 struct DeviceMatrix {
   QuantizedView view;
-  std::vector<DeviceMemory> memory;
+  Arena memory;
 };
 
 enum class Stage : uint8_t { kCopyIn, kKernel, kCopyOut };
@@ -60,6 +73,7 @@ class Context {
 
   // The contents are undefined.
   absl::StatusOr<DeviceMemory> Allocate(int64_t size_bytes);
+  absl::StatusOr<DeviceMemory> AllocateZeros(int64_t size_bytes);
   // The host bytes may change as soon as these return.
   absl::StatusOr<DeviceMemory> Upload(std::span<const std::byte> bytes);
   absl::StatusOr<DeviceMatrix> Upload(const Quantized& matrix);

@@ -1,7 +1,7 @@
-// cuda_device.h for a build without CUDA.
+// discovery.h for a build without CUDA.
 
-#include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/diagnosis.h"
+#include "kernels/cuda/discovery.h"
 
 namespace quantd::cuda {
 namespace {

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <mutex>
+#include <numbers>
+#include <numeric>
 #include <span>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "formats/parallel.h"
+#include "kernels/kernel_table.h"
 
 namespace quantd::reference {
 namespace {
@@ -33,23 +37,23 @@ void QuantizeRow(const RowQuantizer& quantizer, ActivationType type, std::span<f
   }
 }
 
-// How far a float32 sum of `count` products can be from the exact one, as a share of the sum of
-// their magnitudes. Rounding errors of either sign grow with the root of the count. Tensor cores
-// truncate instead, which adds up to two roundoffs of one sign for each instruction of 16 products.
-double SumTolerance(ActivationType type, int64_t count) {
-  if (type == ActivationType::kInt8) return 0;
-  const auto terms = static_cast<double>(count);
-  const double tolerance = (16 + 2 * std::sqrt(terms) + terms / 8) * kFloat32Roundoff;
-  // FP8 tensor cores keep 13 bits below the largest product of an instruction.
-  return type == ActivationType::kE4m3 ? tolerance + 0x1p-12 : tolerance;
+// Narrowing never reverses an order, so the rounded ends of the interval bound the result.
+bool Agrees(float actual, double exact, double tolerance, DType dtype) {
+  if (std::isnan(exact)) return std::isnan(actual);
+  if (std::isinf(exact)) return actual == exact;
+  return actual >= RoundTo(dtype, static_cast<float>(exact - tolerance)) &&
+         actual <= RoundTo(dtype, static_cast<float>(exact + tolerance));
 }
 
-// Narrowing never reverses an order, so the rounded ends of the interval bound the result.
-bool Agrees(float actual, const Exact& exact, DType dtype) {
-  if (std::isnan(exact.value)) return std::isnan(actual);
-  if (std::isinf(exact.value)) return actual == exact.value;
-  return actual >= RoundTo(dtype, static_cast<float>(exact.value - exact.tolerance)) &&
-         actual <= RoundTo(dtype, static_cast<float>(exact.value + exact.tolerance));
+// Steps of the golden ratio spread evenly however many are taken, and never repeat if they have no
+// factor in common with the size.
+std::vector<int64_t> SpreadIndices(int64_t size, int64_t count) {
+  auto step = static_cast<int64_t>(static_cast<double>(size) / std::numbers::phi);
+  while (std::gcd(step, size) != 1) ++step;
+  std::vector<int64_t> indices(std::min(size, count));
+  int64_t next = size - 1;
+  for (int64_t& index : indices) index = std::exchange(next, (next + step) % size);
+  return indices;
 }
 
 }  // namespace
@@ -57,21 +61,27 @@ bool Agrees(float actual, const Exact& exact, DType dtype) {
 Activations QuantizeActivations(const GemmCall& call) {
   const int64_t k = call.x.dim(1);
   Activations result{std::vector<float>(call.x.size()), std::vector<float>(call.m())};
-  for (int64_t i = 0; i < call.x.size(); ++i) result.operands[i] = call.x.FloatAt(i);
-  const float tensor_largest = LargestFinite(result.operands);
-  for (int64_t m = 0; m < call.m(); ++m) {
-    const std::span<float> row = std::span(result.operands).subspan(m * k, k);
-    if (call.marks_nonfinite_rows && !std::ranges::all_of(row, IsFinite)) {
-      std::ranges::fill(row, 0);
-      result.scales[m] = QuietNan();
-      continue;
-    }
-    const bool per_tensor = call.activations.scaling == InputScaling::kPerTensor;
-    const RowQuantizer quantizer(call.activations,
-                                 per_tensor ? tensor_largest : LargestFinite(row));
-    QuantizeRow(quantizer, call.activations.type, row);
-    result.scales[m] = quantizer.scale();
+  const auto row_of = [&](int64_t m) { return std::span(result.operands).subspan(m * k, k); };
+  std::vector<float> largest(call.m());
+  ParallelFor(call.m(), k, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * k; i < end * k; ++i) result.operands[i] = call.x.FloatAt(i);
+    for (int64_t m = begin; m < end; ++m) largest[m] = LargestFinite(row_of(m));
+  });
+  if (call.activations.scaling == InputScaling::kPerTensor) {
+    std::ranges::fill(largest, LargestFinite(largest));
   }
+  ParallelFor(call.m(), k, [&](int64_t begin, int64_t end) {
+    for (int64_t m = begin; m < end; ++m) {
+      if (call.marks_nonfinite_rows && !std::ranges::all_of(row_of(m), IsFinite)) {
+        std::ranges::fill(row_of(m), 0);
+        result.scales[m] = QuietNan();
+        continue;
+      }
+      const RowQuantizer quantizer(call.activations, largest[m]);
+      QuantizeRow(quantizer, call.activations.type, row_of(m));
+      result.scales[m] = quantizer.scale();
+    }
+  });
   return result;
 }
 
@@ -85,15 +95,26 @@ Exact GemmElement(const QuantizedView& w, const GemmCall& call, const Activation
     magnitude += std::fabs(product);
   }
   const double factor = double{ChannelScale(w, n)} * x.scales[m] * call.alpha;
-  const double value = sum * factor + (call.bias ? call.bias->FloatAt(n) : 0);
-  // The epilogue rounds the sum, three products and the addition of the bias.
-  const double epilogue = (4 * std::fabs(sum * factor) + std::fabs(value)) * kFloat32Roundoff;
-  const double summing = SumTolerance(call.activations.type, w.k) * magnitude * std::fabs(factor);
-  return {value, summing + epilogue};
+  return {sum * factor + (call.bias ? call.bias->FloatAt(n) : 0), magnitude * std::fabs(factor)};
+}
+
+double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kernel) {
+  // The epilogue rounds the sum and three products, and then the addition of the bias.
+  double roundoffs = 4;
+  if (call.activations.type != ActivationType::kInt8) {
+    // Rounding errors of either sign grow with the root of their number. Tensor cores truncate
+    // instead, which adds up to two roundoffs of one sign for each instruction of 16 products.
+    const auto k = static_cast<double>(call.x.dim(1));
+    roundoffs += 16 + 2 * std::sqrt(k) + k / 8;
+  }
+  // FP8 tensor cores cut each of an instruction's 32 products off 13 bits below the largest.
+  const double truncation = SumsOnFp8TensorCores(kernel) ? 32 * 0x1p-13 : 0;
+  return (roundoffs * exact.magnitude + std::fabs(exact.value)) * kFloat32Roundoff +
+         truncation * exact.magnitude;
 }
 
 absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tensor& y,
-                       int64_t row_step, int64_t column_step) {
+                       const CheckOptions& options) {
   if (y.dtype() != call.out_dtype || y.shape() != call.y_shape) {
     return absl::InternalError(absl::StrFormat("y is %s, expected %s %s", y.Describe(),
                                                Name(call.out_dtype), ShapeText(call.y_shape)));
@@ -101,21 +122,18 @@ absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tens
   if (call.m() == 0) return absl::OkStatus();
   const QuantizedView w = matrix.View();
   const Activations x = QuantizeActivations(call);
-  const int64_t rows = CeilDiv(call.m() - 1, row_step) + 1;
-  const int64_t columns = CeilDiv(w.n - 1, column_step) + 1;
+  const std::vector<int64_t> indices = SpreadIndices(y.size(), options.most_elements);
   std::mutex mutex;
   absl::Status status;
-  ParallelFor(rows * columns, w.k, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t m = std::min(i / columns * row_step, call.m() - 1);
-      const int64_t n = std::min(i % columns * column_step, w.n - 1);
-      const Exact exact = GemmElement(w, call, x, m, n);
-      const float actual = y.FloatAt(m * w.n + n);
-      if (Agrees(actual, exact, y.dtype())) continue;
+  ParallelFor(std::ssize(indices), w.k, [&](int64_t begin, int64_t end) {
+    for (const int64_t index : std::span(indices).subspan(begin, end - begin)) {
+      const Exact exact = GemmElement(w, call, x, index / w.n, index % w.n);
+      const double tolerance = Tolerance(exact, call, options.kernel);
+      if (Agrees(y.FloatAt(index), exact.value, tolerance, y.dtype())) continue;
       const std::scoped_lock lock(mutex);
-      status.Update(
-          absl::InternalError(absl::StrFormat("y[%d, %d] is %.9g, expected %.9g within %.3g", m, n,
-                                              actual, exact.value, exact.tolerance)));
+      status.Update(absl::InternalError(
+          absl::StrFormat("y[%d, %d] is %.9g, expected %.9g within %.3g", index / w.n, index % w.n,
+                          y.FloatAt(index), exact.value, tolerance)));
       return;
     }
   });

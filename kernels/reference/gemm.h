@@ -3,7 +3,7 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -21,16 +21,22 @@ Activations QuantizeActivations(const GemmCall& call);
 // One element of y before it is narrowed.
 struct Exact {
   double value;
-  // The most that float32 sums and scaling, in any order, can move it.
-  double tolerance;
+  double magnitude;  // The same sum over the magnitudes of its products, without the bias.
 };
 Exact GemmElement(const QuantizedView& w, const GemmCall& call, const Activations& x, int64_t m,
                   int64_t n);
 
-// Checks y against GemmElement, allowing for one rounding to its type. Only every `row_step`-th row
-// and `column_step`-th column are checked, with the last of each. The error names the first element
+// How far the arithmetic of the kernel of that name can move it, whatever the order of its sums.
+double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kernel);
+
+struct CheckOptions {
+  int64_t most_elements = INT64_MAX;  // If y has more, this many are checked, spread all over it.
+  std::string_view kernel;
+};
+
+// Checks y against GemmElement, allowing for one rounding to its type. The error names an element
 // that is out of bounds.
 absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tensor& y,
-                       int64_t row_step = 1, int64_t column_step = 1);
+                       const CheckOptions& options = {});
 
 }  // namespace quantd::reference

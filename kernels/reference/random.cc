@@ -233,9 +233,7 @@ absl::StatusOr<Quantized> RandomMatrix(const MatrixKind& kind, int64_t n, int64_
   matrix.k =
       RoundUp(k, std::max({scheme.block_size, scheme.sparsity == Sparsity::kTwoOfFour ? 4 : 1,
                            CodeTypeOf(scheme.preset) == CodeType::kE2m1 ? kNvfp4GroupSize : 1}));
-  const SchemeSpec spec{std::string(Name(scheme.preset)), scheme.group_size, scheme.symmetric,
-                        scheme.sparsity, scheme.block_size};
-  ABSL_ASSIGN_OR_RETURN(matrix.scheme, ResolveScheme(spec, matrix.n, matrix.k));
+  ABSL_ASSIGN_OR_RETURN(matrix.scheme, ResolveScheme(SpecOf(scheme), matrix.n, matrix.k));
   Generator random(seed);
   ABSL_RETURN_IF_ERROR(AddCodes(random, kind.float_type, matrix));
   ABSL_RETURN_IF_ERROR(AddScales(random, kind, matrix));

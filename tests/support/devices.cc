@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "absl/base/no_destructor.h"
-#include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/discovery.h"
 #include "kernels/kernel_table.h"
 #include "kernels/open_devices.h"
 #include "tests/support/matchers.h"

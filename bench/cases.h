@@ -1,0 +1,66 @@
+// What can be measured, and what a measurement is.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/quantize/plan.h"
+#include "kernels/sm80/warp_kernel.h"
+
+namespace quantd::bench {
+
+struct Case {
+  std::string name;
+  QuantizeOptions options;
+};
+
+inline std::vector<Case> AllCases() {
+  const auto two_of_four = [](const char* preset) {
+    return QuantizeOptions{.scheme = {.name = preset, .sparsity = Sparsity::kTwoOfFour}};
+  };
+  const auto half_the_blocks = [](const char* preset) {
+    return QuantizeOptions{.scheme = {.name = preset, .sparsity = Sparsity::kBlock},
+                           .prune_share = 0.5};
+  };
+  return {
+      {"w4a16", {{"w4a16", 128}}},
+      {"w4a16-zeros", {{"w4a16", 128, false}}},
+      {"w4a16-2of4", two_of_four("w4a16")},
+      {"w4a8-channel", {{"w4a8", kPerChannel}}},
+      {"w4a8", {{"w4a8", 128}}},
+      {"w4afp8", {{"w4afp8", 128}}},
+      {"nvfp4a16", {{"nvfp4a16"}}},
+      {"nvfp4", {{"nvfp4"}}},
+      {"w8a8", {{"w8a8"}}},
+      {"w8a8-2of4", two_of_four("w8a8")},
+      {"w8a8-block", half_the_blocks("w8a8")},
+      {"w16a16", {{"w16a16"}}},
+      {"w16a16-2of4", two_of_four("w16a16")},
+      {"w16a16-block", half_the_blocks("w16a16")},
+  };
+}
+
+struct PlanTime {
+  cuda::WarpPlan plan;
+  double microseconds;
+};
+
+// One case at one size. Times are in microseconds.
+struct Cell {
+  std::string name;
+  std::string kernel;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t weight_bytes = 0;
+  double gemm = 0;
+  double prepare = 0;  // Quantizing or checking the activations; 0 if the scheme does neither.
+  double cublas = 0;
+  double read = 0;  // Streaming weight_bytes.
+  std::vector<PlanTime> sweep;
+};
+
+}  // namespace quantd::bench

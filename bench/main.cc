@@ -1,0 +1,102 @@
+// Times the GEMM kernels beside cuBLAS float16 and a streaming read. docs/performance.md has the
+// method.
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <fstream>
+#include <iostream>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "bench/measure.h"
+#include "bench/report.h"
+#include "formats/status.h"
+#include "kernels/cuda/discovery.h"
+
+namespace quantd::bench {
+namespace {
+
+struct Flags {
+  std::vector<std::string> cases;
+  std::vector<std::string> shapes = {"4096x4096", "14336x4096", "4096x14336", "21504x8192",
+                                     "28672x8192"};
+  std::vector<int64_t> token_counts = {1, 16, 64, 256, 1024};
+  std::string json = "bench.json";
+  std::string cublas;
+  int gpu = 0;
+  int force_capability = 0;
+  bool sweep = false;
+};
+
+absl::StatusOr<std::pair<int, int>> ParseShape(std::string_view text) {
+  const std::pair<std::string_view, std::string_view> parts =
+      absl::StrSplit(text, absl::MaxSplits('x', 1));
+  int n = 0;
+  int k = 0;
+  if (!absl::SimpleAtoi(parts.first, &n) || !absl::SimpleAtoi(parts.second, &k) || n < 1 || k < 1) {
+    return InvalidArgument("--shapes holds ", Quoted(text), "; write NxK, such as 14336x4096");
+  }
+  return std::pair(n, k);
+}
+
+absl::Status Run(const Flags& flags) {
+  Workload workload{.cases = AllCases(), .token_counts = flags.token_counts, .sweep = flags.sweep};
+  std::erase_if(workload.cases,
+                [&](const Case& one) { return std::ranges::count(flags.cases, one.name) == 0; });
+  std::vector<std::pair<int, int>> shapes;
+  for (const std::string& text : flags.shapes) {
+    ABSL_ASSIGN_OR_RETURN(shapes.emplace_back(), ParseShape(text));
+  }
+  ABSL_ASSIGN_OR_RETURN(const int gpus, cuda::CountGpus());
+  if (flags.gpu >= gpus) {
+    return InvalidArgument("--gpu is ", flags.gpu, ", but ", gpus,
+                           " GPUs were found; the benchmark needs one");
+  }
+  std::ofstream json(flags.json);
+  if (!json) return InvalidArgument("--json is ", Quoted(flags.json), ", which cannot be written");
+
+  ABSL_ASSIGN_OR_RETURN(cuda::Gpu gpu, cuda::Gpu::Open(flags.gpu, flags.force_capability));
+  ABSL_ASSIGN_OR_RETURN(const auto cublas, Cublas::Load(*gpu.context, flags.cublas));
+  std::vector<Cell> cells;
+  for (const auto& [n, k] : shapes) {
+    ABSL_ASSIGN_OR_RETURN(const std::vector<Cell> more, Measure(gpu, *cublas, workload, n, k));
+    std::cout << CellTable(more) << '\n' << std::flush;
+    cells.insert(cells.end(), more.begin(), more.end());
+  }
+  std::cout << gpu.info.model << ": time of cuBLAS " << cublas->version()
+            << " float16 over ours, geometric mean of " << shapes.size() << " shapes\n\n"
+            << SummaryTable(cells);
+  json << Json(gpu.info, cublas->version(), cells) << std::flush;
+  return json ? absl::OkStatus() : absl::DataLossError("writing the JSON report failed");
+}
+
+int Main(int argc, char** argv) {
+  Flags flags;
+  for (const Case& one : AllCases()) flags.cases.push_back(one.name);
+  CLI::App app("Times quantd's GEMM kernels beside cuBLAS float16, checking every result.");
+  app.option_defaults()->always_capture_default()->delimiter(',');
+  app.add_option("--cases", flags.cases, "Schemes to time")->check(CLI::IsMember(flags.cases));
+  app.add_option("--shapes", flags.shapes, "Weights, as NxK (outputs by inputs)");
+  app.add_option("--m", flags.token_counts, "Numbers of tokens")->check(CLI::Range(1, 1 << 20));
+  app.add_flag("--sweep", flags.sweep, "Also time every candidate plan");
+  app.add_option("--gpu", flags.gpu, "The GPU's number")->check(CLI::NonNegativeNumber);
+  app.add_option("--force-arch", flags.force_capability,
+                 "Use the kernels and limits of an older GPU")
+      ->transform(CLI::CheckedTransformer(
+          std::map<std::string, int>{{"sm80", 80}, {"sm86", 86}, {"sm89", 89}}));
+  app.option_defaults()->delimiter('\0');
+  app.add_option("--json", flags.json, "Where to write every figure");
+  app.add_option("--cublas", flags.cublas, "The cuBLAS library to load");
+  CLI11_PARSE(app, argc, argv);
+
+  const absl::Status status = Run(flags);
+  if (!status.ok()) std::cerr << "quantd_bench: " << status.message() << '\n';
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace quantd::bench
+
+// NOLINTNEXTLINE(bugprone-exception-escape): CLI11 throws here only if the options above clash.
+int main(int argc, char** argv) { return quantd::bench::Main(argc, argv); }

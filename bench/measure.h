@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "bench/cases.h"
+#include "bench/cublas.h"
+#include "kernels/cuda/gpu.h"
+
+namespace quantd::bench {
+
+struct Workload {
+  std::vector<Case> cases;
+  std::vector<int64_t> token_counts;
+  bool sweep = false;  // Whether to time every candidate plan too.
+};
+
+// Times the workload and cuBLAS on one Gaussian [n, k] matrix. A wrong result is an error.
+absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
+                                          const Workload& workload, int64_t n, int64_t k);
+
+}  // namespace quantd::bench

@@ -1,0 +1,93 @@
+#include "bench/report.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+
+namespace quantd::bench {
+
+std::string CellTable(std::span<const Cell> cells) {
+  std::string text =
+      absl::StrFormat("%-13s %-18s %6s %6s %5s %9s %9s %6s %8s %8s\n", "case", "kernel", "N", "K",
+                      "M", "gemm us", "cuBLAS us", "ratio", "read us", "prep us");
+  for (const Cell& cell : cells) {
+    absl::StrAppendFormat(&text, "%-13s %-18s %6d %6d %5d %9.2f %9.2f %6.2f %8.2f %8.2f", cell.name,
+                          cell.kernel, cell.n, cell.k, cell.m, cell.gemm, cell.cublas,
+                          cell.cublas / cell.gemm, cell.read, cell.prepare);
+    if (!cell.sweep.empty()) {
+      const auto [plan, time] = std::ranges::min(cell.sweep, {}, &PlanTime::microseconds);
+      absl::StrAppendFormat(
+          &text, "  best %.2f: %d tokens, %d panels, %d warps, %d stages, %d blocks", time,
+          plan.tile_tokens, plan.tile_panels, plan.warps, plan.stages, plan.blocks);
+    }
+    text += "\n";
+  }
+  return text;
+}
+
+std::string SummaryTable(std::span<const Cell> cells) {
+  struct Mean {
+    double log_sum = 0;
+    int count = 0;
+  };
+  std::vector<std::string> names;
+  std::map<std::string, std::map<int64_t, Mean>> means;
+  for (const Cell& cell : cells) {
+    if (!means.contains(cell.name)) names.push_back(cell.name);
+    Mean& mean = means[cell.name][cell.m];
+    mean.log_sum += std::log(cell.cublas / cell.gemm);
+    ++mean.count;
+  }
+  std::string text = absl::StrFormat("| %-13s |", "case");
+  std::string rule = "|---------------|";
+  for (const auto& [m, mean] : means[names.front()]) {
+    absl::StrAppendFormat(&text, " M=%-4d |", m);
+    rule += "-------:|";
+  }
+  text += "\n" + rule + "\n";
+  for (const std::string& name : names) {
+    absl::StrAppendFormat(&text, "| %-13s |", name);
+    for (const auto& [m, mean] : means[name]) {
+      absl::StrAppendFormat(&text, " %6.2f |", std::exp(mean.log_sum / mean.count));
+    }
+    text += "\n";
+  }
+  return text;
+}
+
+std::string Json(const DeviceInfo& gpu, const std::string& cublas_version,
+                 std::span<const Cell> cells) {
+  nlohmann::ordered_json report = {{"gpu", gpu.model},
+                                   {"compute_capability", gpu.compute_capability},
+                                   {"kernel_capability", gpu.kernel_capability},
+                                   {"cublas", cublas_version}};
+  for (const Cell& cell : cells) {
+    nlohmann::ordered_json entry = {{"case", cell.name},
+                                    {"kernel", cell.kernel},
+                                    {"m", cell.m},
+                                    {"n", cell.n},
+                                    {"k", cell.k},
+                                    {"weight_bytes", cell.weight_bytes},
+                                    {"gemm_us", cell.gemm},
+                                    {"prepare_us", cell.prepare},
+                                    {"cublas_us", cell.cublas},
+                                    {"read_us", cell.read}};
+    for (const auto& [plan, time] : cell.sweep) {
+      entry["sweep"].push_back({{"tokens", plan.tile_tokens},
+                                {"panels", plan.tile_panels},
+                                {"warps", plan.warps},
+                                {"stages", plan.stages},
+                                {"blocks", plan.blocks},
+                                {"finishes_apart", plan.finishes_apart},
+                                {"gemm_us", time}});
+    }
+    report["cells"].push_back(std::move(entry));
+  }
+  return report.dump(1) + "\n";
+}
+
+}  // namespace quantd::bench

@@ -1,0 +1,38 @@
+#include "kernels/cuda/discovery.h"
+
+#include <utility>
+
+#include "formats/status.h"
+#include "kernels/cuda/diagnosis.h"
+#include "kernels/cuda/gpu_device.h"
+
+namespace quantd::cuda {
+
+absl::StatusOr<int> CountGpus() {
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error == cudaSuccess) return count;
+  StartFailure failure{.error = error,
+                       .description = cudaGetErrorString(error),
+                       .runtime_version = CUDART_VERSION,
+                       .gpu_is_present = GpuIsPresent()};
+  cudaDriverGetVersion(&failure.driver_version);
+  ABSL_RETURN_IF_ERROR(Diagnose(failure));
+  return 0;
+}
+
+absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int ordinal, const std::string& name,
+                                                const DeviceOptions& options,
+                                                std::vector<std::string>& notes) {
+  const auto open = [&]() -> absl::StatusOr<std::unique_ptr<Device>> {
+    ABSL_ASSIGN_OR_RETURN(Gpu gpu, Gpu::Open(ordinal, options.force_capability));
+    gpu.info.name = name;
+    gpu.info.disabled_kernels = options.disabled_kernels;
+    return MakeGpuDevice(std::move(gpu), notes);
+  };
+  absl::StatusOr<std::unique_ptr<Device>> device = open();
+  ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat(name, " cannot be used: "), device.status()));
+  return device;
+}
+
+}  // namespace quantd::cuda

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "formats/dtype.h"
+
+namespace quantd::cuda {
+
+// The last step of every GEMM kernel: scale the sums, add the bias, and narrow once. Null pointers
+// stand for factors of 1 and a bias of 0. All are aligned to 32 bytes.
+struct Epilogue {
+  void* y = nullptr;  // [m, n]
+  DType dtype = DType::kFloat16;
+  int m = 0;
+  int n = 0;
+  const float* channel_scales = nullptr;  // [n]
+  const float* token_scales = nullptr;    // [m]
+  float alpha = 1;
+  const float* bias = nullptr;  // [n]
+};
+
+}  // namespace quantd::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/cuda/gpu_weight.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/gemm_call.h"
+
+namespace quantd::cuda {
+
+// One GEMM with its inputs on the GPU and its memory taken. What remains only enqueues kernels, so
+// it can be repeated, or captured in a graph.
+class GemmJob {
+ public:
+  // `call` has at least one row. `plan` overrides the cost model, with one of CandidatePlans.
+  static absl::StatusOr<GemmJob> Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
+                                        const std::optional<WarpPlan>& plan = std::nullopt);
+
+  const Kernel& kernel() const { return *kernel_; }
+  // False if the kernel takes x as it came.
+  bool prepares() const { return activations_.x != nullptr; }
+
+  absl::Status Prepare() const;
+  // `weight` is the one that the job was created for, or another copy of its matrix.
+  absl::Status Multiply(const GpuWeight& weight) const;
+  // Waits for the stream.
+  absl::StatusOr<Tensor> Result() const;
+
+ private:
+  explicit GemmJob(Gpu& gpu) : gpu_(&gpu) {}
+
+  absl::Status StageActivations(const GpuWeight& weight, const GemmCall& call);
+  absl::Status StageWarp(const GpuWeight& weight, const std::optional<WarpPlan>& plan);
+  absl::Status StageFp4(const GpuWeight& weight);
+  cudaError_t LaunchWarp(const GpuWeight& weight, const Epilogue& epilogue) const;
+  cudaError_t LaunchFp4(const GpuWeight& weight, const Epilogue& epilogue) const;
+
+  Gpu* gpu_;
+  const Kernel* kernel_ = nullptr;
+  Shape y_shape_;
+  ActivationArgs activations_;
+  Operands operands_;
+  Epilogue epilogue_;  // Without what belongs to the weight.
+  WarpPlan plan_;
+  const WarpKernel* variant_ = nullptr;
+  void* sums_ = nullptr;  // Partial ones of the warp mainloop, or all of an FP4 kernel.
+  Arena memory_;
+};
+
+}  // namespace quantd::cuda

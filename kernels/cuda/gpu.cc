@@ -1,0 +1,90 @@
+#include "kernels/cuda/gpu.h"
+
+#include <algorithm>
+
+#include "formats/status.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/kernel_table.h"
+
+namespace quantd::cuda {
+namespace {
+
+// A variant without code for this GPU is left out, and its kernel then fails its check.
+std::vector<WarpKernel> LoadWarpKernels(int shared_bytes) {
+  std::vector<WarpKernel> kernels;
+  AddW4a16Kernels(kernels);
+  AddW4a8Kernels(kernels);
+  AddWidenedKernels(kernels);
+  AddUnpackedKernels(kernels);
+  AddBlockSparseKernels(kernels);
+#ifdef QUANTD_WITH_SM89
+  AddFp8Kernels(kernels);
+#endif
+  std::erase_if(kernels, [shared_bytes](const WarpKernel& kernel) {
+    return !ToStatus(
+                cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                     shared_bytes),
+                "loading a kernel")
+                .ok();
+  });
+  return kernels;
+}
+
+const Fp4Kernel* FindFp4Kernel([[maybe_unused]] int capability) {
+#ifdef QUANTD_WITH_SM100
+  if (capability == 100) return &Sm100Fp4Kernel();
+#endif
+#ifdef QUANTD_WITH_SM120
+  if (capability == 120) return &Sm120Fp4Kernel();
+#endif
+  return nullptr;
+}
+
+absl::Status CheckMachineCode(const DeviceInfo& info) {
+  const cudaError_t error = ProbeMachineCode();
+  if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorInvalidDeviceFunction) {
+    return ToStatus(error, "loading the kernels");
+  }
+  cudaGetLastError();
+  return absl::FailedPreconditionError(
+      absl::StrCat(info.model, " is sm", info.compute_capability,
+                   ", but this build has kernels for ", QUANTD_BUILT_ARCHS, "; ",
+                   SharedMemoryLimit(info.compute_capability) > 0 ? "build quantd for it"
+                                                                  : "use a GPU from sm80 to sm121",
+                   ", or leave it out with --devices"));
+}
+
+}  // namespace
+
+absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability) {
+  cudaDeviceProp properties{};
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU"));
+  Gpu gpu;
+  gpu.info = {.model = properties.name,
+              .compute_capability = 10 * properties.major + properties.minor,
+              .memory_total_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
+  gpu.info.kernel_capability = gpu.info.compute_capability;
+  const auto shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
+  gpu.limits = {properties.multiProcessorCount, shared_bytes};
+  if (force_capability > gpu.info.compute_capability) {
+    return InvalidArgument("--force-arch is sm", force_capability, ", but ", gpu.info.model,
+                           " is sm", gpu.info.compute_capability,
+                           "; only an older one can be forced");
+  }
+  if (force_capability != 0) {
+    gpu.info.kernel_capability = force_capability;
+    gpu.limits.block_shared_bytes = std::min(shared_bytes, SharedMemoryLimit(force_capability));
+  }
+
+  ABSL_ASSIGN_OR_RETURN(gpu.context, Context::Create(ordinal));
+  ABSL_RETURN_IF_ERROR(CheckMachineCode(gpu.info));
+  gpu.warp_kernels = LoadWarpKernels(shared_bytes);
+  gpu.fp4_kernel = FindFp4Kernel(gpu.info.kernel_capability);
+  const int counters = kMaxBlocksPerMultiprocessor * gpu.limits.multiprocessors;
+  ABSL_ASSIGN_OR_RETURN(gpu.arrivals,
+                        gpu.context->AllocateZeros(counters * int64_t{sizeof(uint32_t)}));
+  return gpu;
+}
+
+}  // namespace quantd::cuda

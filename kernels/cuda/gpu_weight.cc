@@ -1,0 +1,74 @@
+#include "kernels/cuda/gpu_weight.h"
+
+#include <span>
+#include <vector>
+
+#include "formats/status.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/slab_plan.h"
+#include "kernels/sm100/fp4_operands.h"
+
+namespace quantd::cuda {
+namespace {
+
+template <typename T>
+absl::StatusOr<T*> KeepCopy(Context& context, const std::vector<T>& values, GpuWeight& weight) {
+  if (values.empty()) return nullptr;
+  return weight.memory.Keep<T>(context.Upload(std::as_bytes(std::span(values))));
+}
+
+absl::Status LoadSlabs(Context& context, const Quantized& matrix, GpuWeight& weight) {
+  const SlabPlan plan = PlanSlabs(matrix, *weight.kernel);
+  SlabMatrix& slabs = weight.slabs = plan.matrix;
+  weight.decoding = plan.decoding;
+  weight.columns = plan.columns;
+  ABSL_ASSIGN_OR_RETURN(slabs.words,
+                        weight.memory.Keep<uint32_t>(context.AllocateZeros(plan.size_bytes())));
+  ABSL_ASSIGN_OR_RETURN(slabs.panel_starts, KeepCopy(context, plan.panel_starts, weight));
+  ABSL_ASSIGN_OR_RETURN(slabs.runs, KeepCopy(context, plan.runs, weight));
+  ABSL_ASSIGN_OR_RETURN(weight.order, KeepCopy(context, plan.order, weight));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMatrix plain, context.Upload(matrix));
+  return ToStatus(
+      PackSlabs({plain.view, weight.order, plan.columns}, slabs, plan.slabs, context.stream()),
+      "arranging a weight");
+}
+
+absl::Status LoadFp4(Context& context, const Quantized& matrix, GpuWeight& weight) {
+  weight.slabs = {.scheme = matrix.scheme, .float_type = matrix.float_type(), .n = matrix.n};
+  weight.columns = static_cast<int>(matrix.k);
+  ABSL_ASSIGN_OR_RETURN(const Fp4Operands operands, ArrangeFp4(matrix));
+  ABSL_ASSIGN_OR_RETURN(weight.fp4_codes,
+                        weight.memory.Keep(context.Upload(operands.codes.bytes())));
+  ABSL_ASSIGN_OR_RETURN(weight.fp4_scales,
+                        weight.memory.Keep(context.Upload(operands.scales.bytes())));
+  return absl::OkStatus();
+}
+
+// Empty for the schemes that have none.
+std::vector<float> ChannelScales(const Quantized& matrix) {
+  if (ActivationTypeOf(matrix.scheme.preset) != ActivationType::kInt8) return {};
+  const QuantizedView view = matrix.View();
+  std::vector<float> scales(matrix.n);
+  for (int64_t n = 0; n < matrix.n; ++n) scales[n] = ChannelScale(view, n);
+  return scales;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quantized& matrix,
+                                                           const std::optional<Tensor>& bias) {
+  Context& context = *gpu.context;
+  auto weight = std::make_unique<GpuWeight>();
+  weight->kernel = &ChooseKernel(matrix.scheme, matrix.float_type(), gpu.info.kernel_capability,
+                                 gpu.info.disabled_kernels);
+  ABSL_RETURN_IF_ERROR(weight->kernel->mainloop == Mainloop::kFp4
+                           ? LoadFp4(context, matrix, *weight)
+                           : LoadSlabs(context, matrix, *weight));
+  ABSL_ASSIGN_OR_RETURN(weight->channel_scales, KeepCopy(context, ChannelScales(matrix), *weight));
+  if (bias) {
+    ABSL_ASSIGN_OR_RETURN(weight->bias, weight->memory.Keep<float>(context.Upload(bias->bytes())));
+  }
+  return weight;
+}
+
+}  // namespace quantd::cuda

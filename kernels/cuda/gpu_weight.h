@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/cuda/slab_layout.h"
+#include "kernels/kernel_table.h"
+
+namespace quantd::cuda {
+
+// A matrix on a GPU, arranged for the kernel that the table chose. Null pointers are absent parts.
+struct GpuWeight : ResidentWeight {
+  // Only enqueues the work; the weight may be used by whatever follows on the GPU's stream.
+  static absl::StatusOr<std::unique_ptr<GpuWeight>> Load(Gpu& gpu, const Quantized& matrix,
+                                                         const std::optional<Tensor>& bias);
+
+  const Kernel* kernel = nullptr;
+  // For the FP4 kernels, only its scheme, its type and its number of rows are set.
+  SlabMatrix slabs;
+  Decoding decoding = Decoding::kAsStored;
+  const void* fp4_codes = nullptr;
+  const void* fp4_scales = nullptr;
+  // The input in each of the `columns` columns of the activations, if they must be reordered.
+  const int32_t* order = nullptr;
+  int columns = 0;
+  const float* channel_scales = nullptr;
+  const float* bias = nullptr;
+  Arena memory;
+};
+
+}  // namespace quantd::cuda

@@ -1,0 +1,133 @@
+#include "kernels/cuda/slab_plan.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cmath>
+
+#include "formats/parallel.h"
+
+namespace quantd::cuda {
+namespace {
+
+// Whether a code of grouped w4a8 leaves int8 when it is rescaled. Quantizers aim at 127, so this
+// is rare, and worth a decoder that does without the clamp.
+bool Saturates(const Quantized& matrix) {
+  const QuantizedView w = matrix.View();
+  std::atomic<bool> found = false;
+  ParallelFor(w.n, w.k, [&](int64_t begin, int64_t end) {
+    for (int64_t n = begin; n < end; ++n) {
+      for (int64_t k = 0; k < w.k; k += w.scheme.group_size) {
+        const float scale = ParamsOf(w, n, GroupOf(w, k)).scale;
+        if (std::fabs(scale) * kInt4Zero <= 127) continue;
+        const auto leaves = [scale](uint32_t code) {
+          const float value = rintf((static_cast<float>(code) - kInt4Zero) * scale);
+          return value < -128 || value > 127;
+        };
+        uint32_t lowest = kInt4Zero;
+        uint32_t highest = kInt4Zero;
+        for (int64_t i = k; i < std::min(w.k, k + w.scheme.group_size); ++i) {
+          const uint32_t code = LoadNibble(matrix.codes.data<uint8_t>() + n * CeilDiv(w.k, 2), i);
+          lowest = std::min(lowest, code);
+          highest = std::max(highest, code);
+        }
+        if (leaves(lowest) || leaves(highest)) found = true;
+      }
+    }
+  });
+  return found;
+}
+
+Decoding ChooseDecoding(const Quantized& matrix) {
+  switch (matrix.scheme.preset) {
+    case Preset::kW4a16:
+      return Decoding::kInt4Scaled;
+    case Preset::kW4a8:
+      if (matrix.scheme.group_size == kPerChannel) return Decoding::kInt4Shifted;
+      return Saturates(matrix) ? Decoding::kInt4RescaledClamped : Decoding::kInt4Rescaled;
+    case Preset::kW4afp8:
+      return Decoding::kInt4ToE4m3;
+    case Preset::kNvfp4:
+    case Preset::kNvfp4a16:
+      return Decoding::kE2m1;
+    default:
+      return Decoding::kAsStored;
+  }
+}
+
+// Sorts the inputs by group, and pads each group to whole runs of `run` inputs.
+std::vector<int32_t> SortByGroup(const Quantized& matrix, int run) {
+  const std::span groups(matrix.g_idx->data<int32_t>(), static_cast<size_t>(matrix.k));
+  std::vector<int32_t> next(GroupCount(matrix.scheme, matrix.k));
+  for (const int32_t group : groups) ++next[group];
+  int32_t columns = 0;
+  for (int32_t& entry : next) columns += RoundUp(std::exchange(entry, columns), run);
+  std::vector<int32_t> order(columns, -1);
+  for (int32_t k = 0; k < matrix.k; ++k) order[next[groups[k]]++] = k;
+  return order;
+}
+
+// Returns how many consecutive columns are sure to share a group.
+int OrderInputs(const Quantized& matrix, SlabPlan& plan) {
+  plan.columns = static_cast<int>(matrix.k);
+  if (matrix.scheme.group_size == kPerChannel) return plan.matrix.layout.slab_inputs();
+  int run = matrix.scheme.group_size;
+  if (!matrix.g_idx) return run;
+  plan.order = SortByGroup(matrix, run);
+  if (std::ssize(plan.order) > RoundUp(matrix.k, run)) {  // Uneven groups: pad them less.
+    run = kSmallestGroup;
+    plan.order = SortByGroup(matrix, run);
+  }
+  plan.columns = static_cast<int>(plan.order.size());
+  return run;
+}
+
+void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
+  const SlabLayout& layout = plan.matrix.layout;
+  const int side = matrix.scheme.block_size;
+  const int slab_runs = layout.slab_inputs() / kRunInputs;
+  const auto* starts = matrix.block_row_starts->data<int64_t>();
+  const auto* columns = matrix.block_columns->data<int64_t>();
+  plan.panel_starts = {0};
+  for (int64_t row = 0; row < matrix.n; row += layout.rows()) {
+    for (int64_t block = starts[row / side]; block < starts[row / side + 1]; ++block) {
+      for (int input = 0; input < side; input += kRunInputs) {
+        plan.runs.push_back(static_cast<int32_t>((columns[block] * side + input) / kRunInputs));
+      }
+    }
+    plan.runs.resize(RoundUp(plan.runs.size(), slab_runs), -1);
+    plan.panel_starts.push_back(static_cast<int32_t>(plan.runs.size() / slab_runs));
+  }
+  plan.slabs = plan.panel_starts.back();
+}
+
+}  // namespace
+
+SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
+  const Scheme& scheme = matrix.scheme;
+  SlabPlan plan{.matrix = {.scheme = scheme, .float_type = matrix.float_type(), .n = matrix.n},
+                .decoding = ChooseDecoding(matrix)};
+  SlabLayout& layout = plan.matrix.layout;
+  layout.code_bits = CodeBits(scheme.preset);
+  layout.operand_bytes = SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
+  layout.two_of_four = scheme.sparsity == Sparsity::kTwoOfFour;
+
+  const int run = OrderInputs(matrix, plan);
+  if (plan.decoding != Decoding::kAsStored && plan.decoding != Decoding::kInt4Shifted) {
+    layout.param_bytes = SizeOf(matrix.float_type());
+    layout.param_planes = scheme.symmetric ? 1 : 2;
+    layout.param_shift = std::countr_zero(static_cast<unsigned>(run));
+  }
+
+  if (scheme.sparsity == Sparsity::kBlock) {
+    // A panel no taller than a block holds no zero block at all.
+    layout.strips = std::min(scheme.block_size / kStripRows, kMaxStrips);
+    ListLiveRuns(matrix, plan);
+  } else {
+    plan.matrix.slabs_per_panel = CeilDiv(plan.columns, layout.slab_inputs());
+    plan.slabs = plan.matrix.panels() * plan.matrix.slabs_per_panel;
+  }
+  return plan;
+}
+
+}  // namespace quantd::cuda

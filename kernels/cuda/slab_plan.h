@@ -1,0 +1,31 @@
+// Deciding, on the host, how a matrix goes into slabs. Needs no CUDA.
+
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "formats/quantized.h"
+#include "kernels/cuda/slab_codec.h"
+#include "kernels/kernel_table.h"
+#include "kernels/sm80/warp_kernel.h"
+
+namespace quantd::cuda {
+
+struct SlabPlan {
+  SlabMatrix matrix;  // Without its pointers.
+  Decoding decoding = Decoding::kAsStored;
+  int64_t slabs = 0;
+  int columns = 0;  // Of the activations: K, or more if act-order groups had to be padded.
+  // What the pointers of SlabSource and SlabMatrix point to; empty where they are null.
+  std::vector<int32_t> order;
+  std::vector<int32_t> panel_starts;
+  std::vector<int32_t> runs;
+
+  int64_t size_bytes() const { return slabs * matrix.layout.slab_bytes(); }
+};
+
+// `kernel` runs on the warp mainloop, or is the plain one.
+SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel);
+
+}  // namespace quantd::cuda

@@ -1,0 +1,178 @@
+// Y = X * W^T on mma.sync, for every format and for every GPU from sm80.
+//
+// We compute Y^T: weights are the A operand, decoded straight into registers, and tokens take the
+// instruction's narrow side, in steps of 8.
+//
+//   HBM --loader.cuh--> ring of stages --Decoder--> A fragments --mma--> sums --reduce.cuh--> Y
+//
+// A stage holds a slab for each warp, and the activations that meet them. A warp multiplies its
+// slab by all the tile's tokens, so a weight is decoded once and a fragment of X serves every
+// strip. The ring runs on across the ends of tiles.
+//
+// Decoding and mma.sync compete for issue slots, and with 4-bit weights they need most of those
+// that the memory's pace leaves. So a step is long, and does next to no arithmetic on addresses.
+//
+// Only the format and the number of tokens are compiled in. The shape of the tile, the depth of the
+// ring, the group size and the split of K come from the plan.
+
+#pragma once
+
+#include <vector>
+
+#include "kernels/sm80/loader.cuh"
+#include "kernels/sm80/reduce.cuh"
+
+namespace quantd::cuda {
+
+// Multiplies this warp's slab of a stage.
+template <typename F, int kTokens>
+class Multiplier {
+ public:
+  __device__ Multiplier(const WarpArgs& args, const Role& role, uint32_t ring) : args_(args) {
+    const uint32_t slab = ring + role.warp * args.slab_bytes;
+    codes_offset_ = ptx::Pinned(slab + 16 * role.lane);
+    meta_offset_ = ptx::Pinned(slab + F::Layout().meta_offset() + role.lane * sizeof(Meta));
+    params_offset_ = ptx::Pinned(slab + role.lane / 4 * F::Layout().lane_rows() * D::kParamBytes);
+    const int matrix = role.lane / 8 % (kGroupsPerLoad * kOperandWords);
+    const int token = role.k_slab * kTokens + matrix / kOperandWords * kMmaTokens + role.lane % 8;
+    tokens_offset_ =
+        ptx::Pinned(ring + args.tokens_offset + token * kPitch + 16 * (matrix % kOperandWords));
+  }
+
+  __device__ void MultiplyStep(uint32_t stage, WarpSums<F, kTokens>& sums) {
+    ptx::Words<4> codes[F::kStrips];
+#pragma unroll
+    for (int fragment = 0; fragment < F::Layout().depth() * kUnitFragments; ++fragment) {
+      const int in_unit = fragment % kUnitFragments;
+#pragma unroll
+      for (int strip = 0; strip < F::kStrips && in_unit == 0; ++strip) {
+        const int unit = fragment / kUnitFragments * F::kStrips + strip;
+        codes[strip] = ptx::LoadShared<4>(stage + codes_offset_ + unit * kUnitBytes);
+      }
+      LoadParams(stage, fragment * kFragmentInputs);
+      Meta meta;
+      if constexpr (F::kTwoOfFour) {
+        meta = ptx::LoadShared<kMetaWords>(stage + meta_offset_ + fragment * 32 * sizeof(Meta));
+      }
+      Fragment a[F::kStrips];
+#pragma unroll
+      for (int strip = 0; strip < F::kStrips; ++strip) {
+        a[strip] = decoder_.Decode(&codes[strip][in_unit * 4 / kUnitFragments], strip);
+      }
+      MultiplyFragments(a, meta, stage + tokens_offset_ + fragment * kFragmentBytes, sums);
+    }
+  }
+
+ private:
+  using D = typename F::Decoder;
+  static constexpr int kUnitFragments = F::Layout().unit_codes() / F::Layout().fragment_codes();
+  static constexpr int kFragmentInputs = F::Layout().fragment_codes() * (F::kTwoOfFour ? 2 : 1);
+  // Of one token, and so of the B operand of one instruction.
+  static constexpr int kFragmentBytes = kFragmentInputs * SizeOf(D::kOperand);
+  static constexpr int kOperandWords = kFragmentBytes / 16;
+  // One ldmatrix fetches four words: two groups of 8 tokens if the operand is dense.
+  static constexpr int kGroups = kTokens / kMmaTokens;
+  static constexpr int kGroupsPerLoad = kGroups == 1 ? 1 : 4 / kOperandWords;
+  static constexpr int kPitch = TokenPitch(F::Layout());
+  static constexpr int kMetaWords = kMaxStrips / SizeOf(D::kOperand);
+  using Meta = ptx::Words<kMetaWords>;
+
+  __device__ void LoadParams(uint32_t stage, int input) {
+    if constexpr (D::kParamBytes > 0) {
+      if (input % D::kParamInputs != 0) return;
+      const int offset = D::kParamInputs < kSmallestGroup
+                             ? F::Layout().ParamOffset(input)
+                             : args_.param_offsets[input / kSmallestGroup];
+      decoder_.LoadParams(stage + params_offset_ + offset, args_.has_second_plane);
+    }
+  }
+
+  __device__ static void MultiplyFragments(const Fragment (&a)[F::kStrips], const Meta& meta,
+                                           uint32_t tokens, WarpSums<F, kTokens>& sums) {
+#pragma unroll
+    for (int first = 0; first < kGroups; first += kGroupsPerLoad) {
+      const auto b =
+          ptx::LoadMatrices<kGroupsPerLoad * kOperandWords>(tokens + first * kMmaTokens * kPitch);
+#pragma unroll
+      for (int group = 0; group < kGroupsPerLoad; ++group) {
+#pragma unroll
+        for (int strip = 0; strip < F::kStrips; ++strip) {
+          auto& totals = sums.cells[first + group].strips[strip].value;
+          const uint32_t* operand = &b[group * kOperandWords];
+          const int word = strip * kMetaWords / kMaxStrips;
+          if constexpr (!F::kTwoOfFour) {
+            Mma<D::kOperand>(totals, a[strip], operand);
+          } else if (strip % 2 == 0) {
+            SparseMma<D::kOperand, 0>(totals, a[strip], operand, meta[word]);
+          } else {
+            SparseMma<D::kOperand, 1>(totals, a[strip], operand, meta[word]);
+          }
+        }
+      }
+    }
+  }
+
+  const WarpArgs& args_;
+  D decoder_;
+  // Where this lane reads in the first stage.
+  uint32_t codes_offset_;
+  uint32_t meta_offset_;
+  uint32_t params_offset_;
+  uint32_t tokens_offset_;
+};
+
+template <typename F, int kTokens>
+__global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constant__ WarpArgs args) {
+  extern __shared__ uint4 ring[];
+  // Stages are named by their offset in it.
+  const uint32_t last_stage = (args.stages - 1) * args.stage_bytes;
+  const Role role(args);
+  Segment<F, kTokens> segment(args);
+
+  Loader<F, kTokens> loader(args, role, ptx::SharedAddress(ring), segment);
+#pragma unroll 1
+  for (uint32_t stage = 0; stage != last_stage; stage += args.stage_bytes) {
+    loader.LoadStep(stage);
+  }
+
+  Multiplier<F, kTokens> multiplier(args, role, ptx::SharedAddress(ring));
+  Reducer<F, kTokens> reducer(args, role);
+  uint32_t stage = 0;
+  uint32_t free_stage = last_stage;
+  do {
+    const Tile<F, kTokens> tile(args, segment.tile);
+    tile.PrefetchFactors(args);
+    WarpSums<F, kTokens> sums{};
+    // The last step of a tile may have no slab for this warp, and the last tile no panel.
+    const int idle_steps = segment.steps - segment.StepsWithSlab(args, role, tile);
+#pragma unroll 1
+    for (int steps = segment.steps; steps > 0; --steps) {
+      // Past this barrier the stage has landed, and every warp has left the one before it.
+      ptx::WaitForCopies(args.stages - 2);
+      __syncthreads();
+      loader.LoadStep(free_stage);
+      if (steps > idle_steps) multiplier.MultiplyStep(stage, sums);
+      free_stage = stage;
+      stage = stage == last_stage ? 0 : stage + args.stage_bytes;
+    }
+    reducer.FinishTile(segment, tile, sums, ring + free_stage / sizeof(uint4));
+  } while (segment.Next(args));
+  reducer.FinishSharedTiles(ring);
+}
+
+// Compiles a format for the sizes of tile that plan.cc may choose.
+template <typename F>
+void Compile(std::vector<WarpKernel>& kernels) {
+  const auto add = [&kernels](int tokens, void (*function)(WarpArgs)) {
+    kernels.push_back({F::Decoder::kDecoding, F::Decoder::kOperand, F::kSparsity, F::kStrips,
+                       tokens, F::Decoder::kSumScale, reinterpret_cast<const void*>(function)});
+  };
+  add(16, WarpGemm<F, 16>);
+  add(64, WarpGemm<F, 64>);
+  if constexpr (!F::kBlockSparse) {
+    add(8, WarpGemm<F, 8>);
+    add(32, WarpGemm<F, 32>);
+  }
+}
+
+}  // namespace quantd::cuda

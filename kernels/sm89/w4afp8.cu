@@ -1,0 +1,11 @@
+// w4afp8 on FP8 mma.sync: the sm80 mainloop, with a decoder and an instruction that came with sm89.
+
+#include "kernels/sm80/warp_gemm.cuh"
+
+namespace quantd::cuda {
+
+void AddFp8Kernels(std::vector<WarpKernel>& kernels) {
+  Compile<Format<Int4ToE4m3<DType::kE4m3>>>(kernels);
+}
+
+}  // namespace quantd::cuda

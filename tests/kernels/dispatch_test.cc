@@ -1,0 +1,108 @@
+// Finding devices and choosing kernels, without a GPU.
+
+#include <filesystem>
+#include <fstream>
+
+#include "kernels/cuda/diagnosis.h"
+#include "kernels/kernel_table.h"
+#include "kernels/open_devices.h"
+#include "tests/kernels/fixture.h"
+
+namespace quantd::testing {
+namespace {
+
+using enum DType;
+using enum Preset;
+using enum Sparsity;
+
+constexpr int kCapabilities[] = {80, 86, 89, 90, 100, 120};
+
+std::vector<std::string_view> Choices(const Scheme& scheme,
+                                      const std::vector<std::string>& disabled = {}) {
+  std::vector<std::string_view> names;
+  for (const int capability : kCapabilities)
+    names.push_back(ChooseKernel(scheme, kFloat16, capability, disabled).name);
+  return names;
+}
+
+TEST(KernelTableTest, EachArchitectureGetsItsOwnKernelWhereThereIsOne) {
+  using ::testing::ElementsAre;
+  EXPECT_THAT(Choices({kW4afp8}), ElementsAre("sm80_w4afp8", "sm80_w4afp8", "sm89_w4afp8",
+                                              "sm80_w4afp8", "sm80_w4afp8", "sm89_w4afp8"));
+  EXPECT_THAT(Choices({kNvfp4}), ElementsAre("sm80_nvfp4", "sm80_nvfp4", "sm80_nvfp4", "sm80_nvfp4",
+                                             "sm100_nvfp4", "sm120_nvfp4"));
+}
+
+TEST(KernelTableTest, OtherSchemesShareOneKernelOnAllArchitectures) {
+  using ::testing::Each;
+  EXPECT_THAT(Choices({kW4a16}), Each("sm80_w4a16"));
+  EXPECT_THAT(Choices({kW4a16, 128, true, kTwoOfFour}), Each("sm80_w4a16_2of4"));
+  EXPECT_THAT(Choices({kW4a8}), Each("sm80_w4a8"));
+  EXPECT_THAT(Choices({kNvfp4a16}), Each("sm80_nvfp4a16"));
+  EXPECT_THAT(Choices({kW8a8, kPerChannel, true, kBlock, 64}), Each("sm80_w8a8_block"));
+  for (const KernelSupport& cell : SupportMatrix()) EXPECT_NE(cell.kernel, PlainKernel().name);
+}
+
+TEST(KernelTableTest, CapabilitiesAreExactNotLowerBounds) {
+  EXPECT_EQ(ChooseKernel({kNvfp4}, kE4m3, 103).name, "sm80_nvfp4");
+  EXPECT_EQ(ChooseKernel({kNvfp4}, kE4m3, 121).name, "sm80_nvfp4");
+  EXPECT_EQ(ChooseKernel({kW4a16}, kFloat16, 130).name, "cuda_plain");
+}
+
+TEST(KernelTableTest, DisabledKernelHandsOverToThePortableOneAndThatToThePlainOne) {
+  EXPECT_THAT(Choices({kNvfp4}, {"sm100_nvfp4", "sm120_nvfp4"}), ::testing::Each("sm80_nvfp4"));
+  EXPECT_THAT(Choices({kW4afp8}, {"sm89_w4afp8", "sm80_w4afp8"}), ::testing::Each("cuda_plain"));
+}
+
+TEST(KernelTableTest, Float32AndMixedTypesTakeThePlainKernel) {
+  const auto choose = [](Preset preset, DType weights, DType x) {
+    return ChooseKernelForCall(ChooseKernel({preset}, weights, 90), weights, x).name;
+  };
+  EXPECT_EQ(choose(kW4a16, kBFloat16, kBFloat16), "sm80_w4a16");
+  EXPECT_EQ(choose(kW4a16, kFloat16, kBFloat16), "cuda_plain");
+  EXPECT_EQ(choose(kW4a16, kFloat32, kFloat32), "cuda_plain");
+  EXPECT_EQ(choose(kNvfp4a16, kE4m3, kBFloat16), "sm80_nvfp4a16");
+  EXPECT_EQ(choose(kNvfp4a16, kE4m3, kFloat32), "cuda_plain");
+  EXPECT_EQ(choose(kW8a8, kFloat32, kFloat32), "sm80_w8a8");
+}
+
+TEST(OpenDevicesTest, RepeatedDevicesGetDistinctNames) {
+  const OpenedDevices opened = Ok(OpenDevices({.devices = "cpu, cpu,reference"}));
+  ASSERT_EQ(opened.devices.size(), 3);
+  EXPECT_EQ(opened.devices[1]->info().name, "cpu#2");
+}
+
+TEST(OpenDevicesTest, BadOptionsAreRefusedByName) {
+  EXPECT_TRUE(
+      Refused(OpenDevices({.devices = "gpu0"}).status(), {"--devices", "\"gpu0\"", "auto"}));
+  EXPECT_TRUE(Refused(OpenDevices({.devices = ""}).status(), {"--devices"}));
+  EXPECT_TRUE(Refused(OpenDevices({.devices = "999"}).status(), {"--devices", "999"}));
+  EXPECT_TRUE(Refused(OpenDevices({.force_capability = 75}).status(), {"--force-arch", "sm75"}));
+  EXPECT_TRUE(Refused(OpenDevices({.disabled_kernels = {"marlin"}}).status(),
+                      {"\"marlin\"", "sm80_w4a16"}));
+}
+
+TEST(DiagnosisTest, OnlyAMachineWithoutAGpuFallsBackToTheCpu) {
+  constexpr auto kCode = absl::StatusCode::kFailedPrecondition;
+  EXPECT_EQ(cuda::Diagnose({35, "", 0, 12090, false}), absl::OkStatus());
+  EXPECT_EQ(cuda::Diagnose({100, "", 13000, 12090, false}), absl::OkStatus());
+  EXPECT_TRUE(
+      Fails(cuda::Diagnose({35, "", 0, 12090, true}), kCode, {"libcuda.so.1", "--devices cpu"}));
+  EXPECT_TRUE(
+      Fails(cuda::Diagnose({35, "", 11040, 12090, true}), kCode, {"CUDA 11.4", "12.0 (R525)"}));
+  EXPECT_TRUE(Fails(cuda::Diagnose({803, "driver mismatch", 12020, 12090, false}), kCode,
+                    {"803", "driver mismatch", "12.2"}));
+}
+
+TEST(DiagnosisTest, GpuIsPresentIfItHasADeviceFile) {
+  const auto dev = std::filesystem::path(::testing::TempDir()) / ("dev" + std::to_string(getpid()));
+  std::filesystem::create_directories(dev);
+  std::ofstream(dev / "nvidiactl").put('\n');
+  EXPECT_FALSE(cuda::GpuIsPresent(dev));
+  std::ofstream(dev / "nvidia3").put('\n');
+  EXPECT_TRUE(cuda::GpuIsPresent(dev));
+  std::filesystem::remove_all(dev);
+}
+
+}  // namespace
+}  // namespace quantd::testing

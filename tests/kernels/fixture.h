@@ -1,0 +1,48 @@
+// What the tests of the GEMM kernels share.
+
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "kernels/device.h"
+#include "kernels/reference/gemm.h"
+#include "kernels/reference/random.h"
+#include "tests/support/matchers.h"
+
+namespace quantd::testing {
+
+using reference::EveryMatrixKind;
+using reference::MatrixKind;
+
+Quantized MatrixOf(const MatrixKind& kind, int64_t n, int64_t k);
+Tensor Gaussian(DType dtype, Shape shape, float deviation = 1);
+// Element [row, column] is value(row, column).
+Tensor Filled(DType dtype, int64_t rows, int64_t columns,
+              const std::function<float(int64_t, int64_t)>& value);
+// A copy of some rows of a matrix.
+Tensor Rows(const Tensor& tensor, int64_t first, int64_t count);
+
+// A matrix on a device.
+class Resident {
+ public:
+  Resident(Device& device, Quantized matrix, const std::optional<Tensor>& bias = std::nullopt);
+
+  const Quantized& matrix() const { return matrix_; }
+  // Of the latest call.
+  const std::string& kernel() const { return trace_.kernel; }
+
+  Tensor Times(const Tensor& x, const GemmOptions& options = {});
+  // Multiplies, and compares with the reference: every element, or a sample of them if they are
+  // many.
+  ::testing::AssertionResult IsRight(const Tensor& x, const GemmOptions& options = {});
+
+ private:
+  Device& device_;
+  Quantized matrix_;
+  Trace trace_;
+  std::unique_ptr<ResidentWeight> weight_;
+};
+
+}  // namespace quantd::testing

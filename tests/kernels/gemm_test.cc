@@ -1,0 +1,274 @@
+// The GEMM of every device against the reference, for every kind of matrix.
+
+#include <cmath>
+#include <limits>
+
+#include "formats/validate.h"
+#include "kernels/kernel_table.h"
+#include "tests/kernels/fixture.h"
+#include "tests/support/devices.h"
+
+namespace quantd::testing {
+namespace {
+
+using enum DType;
+
+class GemmTest : public DeviceTest {
+ protected:
+  // Runs `body` on a random matrix of each kind.
+  template <typename Body>
+  static void ForEveryKind(int64_t n, int64_t k, const Body& body) {
+    for (const MatrixKind& kind : EveryMatrixKind()) {
+      SCOPED_TRACE(Describe(kind));
+      Resident weight(device(), MatrixOf(kind, n, k));
+      body(weight, kind.float_type, weight.matrix().n, weight.matrix().k);
+    }
+  }
+};
+
+bool QuantizesActivations(const Quantized& matrix) {
+  return ActivationTypeOf(matrix.scheme.preset) != ActivationType::kFloat;
+}
+
+TEST_P(GemmTest, AnyShapeIsRight) {
+  for (const auto& [n, k] : {std::pair(1, 1), {3, 37}, {72, 256}, {136, 96}, {257, 650}}) {
+    ForEveryKind(n, k, [](Resident& weight, DType type, int64_t rows, int64_t columns) {
+      for (const int64_t m : {1, 9, 17, 65}) {
+        if (GetParam() == "reference" && m * rows * columns > 1'000'000) continue;
+        EXPECT_TRUE(weight.IsRight(Gaussian(type, {m, columns}), {.bias = Gaussian(type, {rows})}));
+      }
+    });
+  }
+}
+
+TEST_P(GemmTest, LongRowsAndManyRowsAreRight) {
+  if (GetParam() == "reference") GTEST_SKIP() << "too slow to check against itself";
+  for (const auto& [n, k] : {std::pair(64, 7392), {1152, 256}}) {
+    ForEveryKind(n, k, [](Resident& weight, DType type, int64_t, int64_t columns) {
+      for (const int64_t m : {2, 32, 130}) {
+        EXPECT_TRUE(weight.IsRight(Gaussian(type, {m, columns}), {.out_dtype = kFloat32}));
+      }
+    });
+  }
+}
+
+TEST_P(GemmTest, WeightThatWasAcceptedWorksForEveryM) {
+  if (GetParam() == "reference") GTEST_SKIP() << "too slow to check against itself";
+  Resident weight(device(), MatrixOf({{Preset::kW4a16, 32}}, 2880, 2880));
+  for (const int64_t m : {1, 17, 65, 1025})
+    EXPECT_TRUE(weight.IsRight(Gaussian(kFloat16, {m, 2880})));
+}
+
+// One product in each sum leaves no room for a tolerance: any wrong code, scale or place shows.
+TEST_P(GemmTest, IdentityReturnsEveryWeightExactly) {
+  ForEveryKind(72, 272, [](Resident& weight, DType type, int64_t n, int64_t k) {
+    const Tensor identity = Filled(type, k, k, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
+    GemmOptions options{.out_dtype = kFloat32};
+    // Under this scale the ones are codes as they stand; in NVFP4, 6 times a block scale of 1/8.
+    const bool nvfp4 = weight.matrix().scheme.preset == Preset::kNvfp4;
+    if (QuantizesActivations(weight.matrix())) options.input_scale = nvfp4 ? 4.0F / 3 : 1;
+    const QuantizedView w = weight.matrix().View();
+    const Tensor expected = Filled(kFloat32, k, n, [&](int64_t input, int64_t row) {
+      const float sum = (nvfp4 ? 0.75F : 1) * GemmOperandAt(w, row, input);
+      return sum * ChannelScale(w, row) * options.input_scale.value_or(1) * w.tensor_scale.Apply(1);
+    });
+    EXPECT_TRUE(SameTensor(weight.Times(identity, options), expected));
+  });
+}
+
+TEST_P(GemmTest, EveryTypeOfInputAndOutputIsRight) {
+  ForEveryKind(40, 300, [](Resident& weight, DType, int64_t n, int64_t k) {
+    for (const DType in : {kFloat16, kBFloat16, kFloat32}) {
+      for (const DType out : {kFloat16, kBFloat16, kFloat32}) {
+        EXPECT_TRUE(
+            weight.IsRight(Gaussian(in, {3, k}),
+                           {.bias = Gaussian(in, {n}), .out_dtype = out, .out_scale = -0.3F}));
+      }
+    }
+  });
+}
+
+TEST_P(GemmTest, EveryWayToScaleActivationsIsRight) {
+  ForEveryKind(40, 300, [](Resident& weight, DType type, int64_t, int64_t k) {
+    if (!QuantizesActivations(weight.matrix())) return;
+    const Tensor noise = Gaussian(type, {5, k});
+    const Tensor x = Filled(type, 5, k, [&](int64_t m, int64_t i) {
+      return std::ldexp(noise.FloatAt(m * k + i), -2 * m);
+    });
+    EXPECT_TRUE(weight.IsRight(x, {.input_scaling = InputScaling::kPerToken}));
+    EXPECT_TRUE(weight.IsRight(x, {.input_scaling = InputScaling::kPerTensor}));
+    EXPECT_TRUE(weight.IsRight(x, {.input_scale = 0.02F}));
+    EXPECT_TRUE(weight.IsRight(x, {.input_scale = 0.0004F}));  // The first row saturates.
+    if (weight.matrix().scheme.preset != Preset::kW4afp8) return;
+    EXPECT_TRUE(weight.IsRight(Gaussian(kE4m3, {5, k}, 50)));
+    EXPECT_TRUE(weight.IsRight(Gaussian(kE4m3, {5, k}, 50), {.input_scale = 0.02F}));
+  });
+}
+
+TEST_P(GemmTest, LeadingDimensionsAreKeptAlsoWithoutRows) {
+  ForEveryKind(24, 64, [](Resident& weight, DType type, int64_t n, int64_t k) {
+    EXPECT_EQ(weight.Times(Gaussian(type, {0, k})).shape(), (Shape{0, n}));
+    EXPECT_EQ(weight.Times(Gaussian(type, {2, 0, k})).shape(), (Shape{2, 0, n}));
+    EXPECT_EQ(weight.Times(Gaussian(type, {k})).shape(), Shape{n});
+    EXPECT_TRUE(weight.IsRight(Gaussian(type, {2, 3, k})));
+  });
+}
+
+TEST_P(GemmTest, NanMakesItsOwnRowNanAndTouchesNoOther) {
+  ForEveryKind(136, 200, [](Resident& weight, DType type, int64_t n, int64_t k) {
+    const Tensor noise = Gaussian(type, {4, k});
+    const auto with = [&](float value) {
+      return Filled(type, 4, k, [&](int64_t m, int64_t i) {
+        return m == 2 && i == 77 ? value : noise.FloatAt(m * k + i);
+      });
+    };
+    const Tensor clean = weight.Times(with(0));
+    const Tensor expected = Filled(type, 4, n, [&](int64_t m, int64_t i) {
+      return m == 2 ? QuietNan() : clean.FloatAt(m * n + i);
+    });
+    EXPECT_TRUE(SameTensor(weight.Times(with(QuietNan())), expected));
+    EXPECT_TRUE(weight.IsRight(with(std::numeric_limits<float>::infinity())));
+  });
+}
+
+TEST_P(GemmTest, ZeroRowsGiveExactZeros) {
+  ForEveryKind(24, 160, [](Resident& weight, DType type, int64_t n, int64_t k) {
+    EXPECT_TRUE(
+        SameTensor(weight.Times(Ok(Tensor::Zeros(type, {3, k}))), Ok(Tensor::Zeros(type, {3, n}))));
+    const Tensor y = weight.Times(Filled(type, 2, k, [](int64_t m, int64_t) { return m; }));
+    EXPECT_TRUE(SameTensor(Rows(y, 0, 1), Ok(Tensor::Zeros(type, {1, n}))));
+  });
+}
+
+TEST_P(GemmTest, CallsBiasTakesThePlaceOfTheWeights) {
+  const Quantized matrix = MatrixOf({{Preset::kW4a16, 32}}, 20, 64);
+  const Tensor own = Gaussian(kFloat32, {20});
+  const Tensor other = Gaussian(kFloat32, {20}, 3);
+  const Tensor x = Gaussian(kFloat16, {2, 64});
+  Resident biased(device(), matrix, own);
+  Resident bare(device(), matrix);
+  EXPECT_TRUE(SameTensor(biased.Times(x), bare.Times(x, {.bias = own})));
+  EXPECT_TRUE(SameTensor(biased.Times(x, {.bias = other}), bare.Times(x, {.bias = other})));
+  EXPECT_FALSE(SameTensor(biased.Times(x), bare.Times(x)));
+}
+
+TEST_P(GemmTest, ActOrderGroupsMayBeUnevenOrEmpty) {
+  Quantized matrix = MatrixOf({{Preset::kW4a16, 128, false}}, 70, 600);
+  Tensor groups = Ok(Tensor::Zeros(kInt32, {600}));
+  for (int k = 0; k < 600; ++k) groups.mutable_data<int32_t>()[k] = k * k % 7 % 5;  // Never 3.
+  matrix.g_idx = groups;
+  ASSERT_EQ(Validate(matrix), absl::OkStatus());
+  Resident weight(device(), matrix);
+  EXPECT_TRUE(weight.IsRight(Gaussian(kFloat16, {5, 600})));
+  EXPECT_TRUE(weight.IsRight(Gaussian(kFloat32, {5, 600})));
+}
+
+TEST_P(GemmTest, ScalesAtTheEndsOfTheirTypeAreRight) {
+  for (const auto& [type, scale] :
+       {std::pair(kBFloat16, 1e-8F), {kBFloat16, 1e5F}, {kFloat16, 6e-8F}, {kFloat16, -8e3F}}) {
+    Quantized matrix = MatrixOf({{Preset::kW4a16, 32}, type}, 16, 100);
+    matrix.scales = Filled(type, 16, 4, [scale](int64_t, int64_t) { return scale; });
+    Resident weight(device(), matrix);
+    for (const DType in : {kFloat16, kBFloat16, kFloat32}) {
+      EXPECT_TRUE(weight.IsRight(Gaussian(in, {2, 100}), {.out_dtype = kFloat32})) << scale;
+    }
+  }
+}
+
+// Row r has the codes 0 to 15 under the r-th of all scales, and x picks them one by one.
+Quantized EveryCodeUnder(const MatrixKind& kind, const Tensor& scales, int64_t k) {
+  Quantized matrix = MatrixOf(kind, scales.dim(0), k);
+  for (int64_t i = 0; i < matrix.codes.size(); ++i) {
+    matrix.codes.mutable_data<uint8_t>()[i] = 0x10 + 0x22 * (i % 8);
+  }
+  matrix.scales = scales;
+  FailUnlessOk(Validate(matrix));
+  return matrix;
+}
+
+TEST_P(GemmTest, EveryCodeTimesEveryNvfp4ScaleIsExact) {
+  const Tensor scales =
+      Filled(kE4m3, 0x7F, 1, [](int64_t bits, int64_t) { return DecodeE4m3(bits); });
+  Quantized matrix = EveryCodeUnder({{Preset::kNvfp4a16, 16}}, scales, 16);
+  matrix.tensor_scale.emplace();
+  const Tensor expected = Filled(kFloat32, 16, 0x7F, [](int64_t code, int64_t bits) {
+    return DecodeE2m1(code) * DecodeE4m3(bits);
+  });
+  Resident weight(device(), matrix);
+  for (const DType type : {kFloat16, kBFloat16}) {
+    const Tensor identity =
+        Filled(type, 16, 16, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
+    EXPECT_TRUE(SameTensor(weight.Times(identity, {.out_dtype = kFloat32}), expected));
+  }
+}
+
+TEST_P(GemmTest, EveryCodeTimesEveryFloat16ScaleRoundsAsDefined) {
+  constexpr int kScales = 0x7000;  // All below 8192, beyond which 8 times the scale overflows.
+  for (const Scheme& scheme :
+       {Scheme{Preset::kW4a16}, Scheme{Preset::kW4afp8}, Scheme{Preset::kW4a8, 128}}) {
+    if (GetParam() == "reference") GTEST_SKIP() << "it is the definition";
+    const int64_t k = scheme.preset == Preset::kW4a8 ? 144 : 16;
+    // w4a8 has a decoder for scales that stay within int8, and one for those that may not.
+    for (const int count : {kScales, int{EncodeFloat16(15.8F)}}) {
+      const Tensor scales = Filled(kFloat16, count, GroupCount(scheme, k),
+                                   [](int64_t bits, int64_t) { return DecodeFloat16(bits); });
+      Resident weight(device(), EveryCodeUnder({scheme}, scales, k));
+      GemmOptions options{.out_dtype = kFloat32};
+      if (QuantizesActivations(weight.matrix())) options.input_scale = 1;
+      const QuantizedView w = weight.matrix().View();
+      const Tensor picks =
+          Filled(kFloat16, 16, k, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
+      const Tensor expected = Filled(kFloat32, 16, count, [&](int64_t code, int64_t n) {
+        return GemmOperandAt(w, n, code) * ChannelScale(w, n) * w.tensor_scale.Apply(1);
+      });
+      EXPECT_TRUE(SameTensor(weight.Times(picks, options), expected)) << weight.kernel();
+    }
+  }
+}
+
+TEST_P(GemmTest, LargestInt8SumDoesNotOverflow) {
+  constexpr int64_t kLongest = 131072;
+  Quantized matrix = MatrixOf({{Preset::kW8a8}}, 2, kLongest);
+  matrix.codes = Filled(kInt8, 2, kLongest, [](int64_t n, int64_t) { return n == 0 ? -128 : 127; });
+  const Tensor ones = Filled(kFloat16, 1, kLongest, [](int64_t, int64_t) { return 1; });
+  EXPECT_TRUE(Resident(device(), matrix).IsRight(ones, {.out_dtype = kFloat32}));
+}
+
+TEST_P(GemmTest, RepeatedCallGivesIdenticalBytes) {
+  Resident weight(device(), MatrixOf({{Preset::kW4a16, 128}}, 256, 16384));
+  const Tensor x = Gaussian(kFloat16, {1, 16384});
+  const Tensor first = weight.Times(x, {.out_dtype = kFloat32});
+  for (int i = 0; i < (GetParam() == "reference" ? 1 : 200); ++i) {
+    ASSERT_TRUE(SameTensor(weight.Times(x, {.out_dtype = kFloat32}), first));
+  }
+}
+
+TEST_P(GemmTest, ScratchThatHeldNanChangesNothing) {
+  ForEveryKind(136, 96, [](Resident& weight, DType type, int64_t, int64_t k) {
+    const Tensor x = Gaussian(type, {3, k});
+    const Tensor before = weight.Times(x);
+    Tensor garbage = Ok(Tensor::Zeros(type, {70, k}));
+    std::fill_n(garbage.mutable_data<uint8_t>(), garbage.size_bytes(), 0x7F);
+    weight.Times(garbage);
+    EXPECT_TRUE(SameTensor(weight.Times(x), before));
+  });
+}
+
+TEST_P(GemmTest, TraceNamesTheKernelThatTheTableChose) {
+  const DeviceInfo& info = device().info();
+  ForEveryKind(16, 128, [&](Resident& weight, DType type, int64_t, int64_t k) {
+    weight.Times(Gaussian(type, {1, k}));
+    if (info.compute_capability == 0) {
+      EXPECT_THAT(weight.kernel(), ::testing::StartsWith(info.name));
+    } else {
+      EXPECT_EQ(weight.kernel(), ChooseKernel(weight.matrix().scheme, type, info.kernel_capability,
+                                              info.disabled_kernels)
+                                     .name);
+    }
+  });
+}
+
+QUANTD_TEST_ON_EVERY_DEVICE(GemmTest);
+
+}  // namespace
+}  // namespace quantd::testing

@@ -1,0 +1,137 @@
+// What only a GPU has: plans, the Blackwell path around its GEMM, and running out of memory.
+
+#include "formats/layouts/nvfp4_swizzle.h"
+#include "kernels/cuda/discovery.h"
+#include "kernels/cuda/gemm_job.h"
+#include "kernels/cuda/gpu_device.h"
+#include "tests/kernels/fixture.h"
+
+namespace quantd::testing {
+namespace {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+class GpuTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (Ok(CountGpus()) == 0) GTEST_SKIP() << "no GPU";
+  }
+
+  // The GPU posing as sm100, with `kernel` in the place of CUTLASS.
+  static std::unique_ptr<Device> AsBlackwell(const Fp4Kernel& kernel,
+                                             std::vector<std::string>& notes) {
+    Gpu gpu = Ok(Gpu::Open(0, 0));
+    gpu.info.kernel_capability = 100;
+    gpu.fp4_kernel = &kernel;
+    return Ok(MakeGpuDevice(std::move(gpu), notes));
+  }
+};
+
+// The cost model picks one plan, and a different GPU may pick any of the others.
+TEST_F(GpuTest, EveryCandidatePlanIsRight) {
+  Gpu gpu = Ok(Gpu::Open(0, 0));
+  gpu.limits.multiprocessors = 3;  // So that blocks run on from tile to tile.
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    const Quantized matrix = MatrixOf(kind, 328, 1400);
+    const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
+    if (weight->kernel->mainloop != Mainloop::kWarp) continue;
+    int turn = 0;
+    for (const int64_t m : {5, 16, 27, 70}) {
+      const GemmCall call = Ok(PlanGemm(matrix, Gaussian(kind.float_type, {m, matrix.k}),
+                                        {.out_dtype = DType::kFloat32}));
+      for (const WarpPlan& plan : CandidatePlans(weight->slabs, m, gpu.limits)) {
+        // Plans do not depend on the decoder, so only the first kind tries them all.
+        if (kind.scheme != EveryMatrixKind().front().scheme && ++turn % 11 != 0) continue;
+        const GemmJob job = Ok(GemmJob::Create(gpu, *weight, call, plan));
+        FailUnlessOk(job.Prepare());
+        FailUnlessOk(job.Multiply(*weight));
+        ASSERT_EQ(reference::CheckGemm(matrix, call, Ok(job.Result()), {512, job.kernel().name}),
+                  absl::OkStatus())
+            << Describe(kind) << ", M = " << m << ": " << plan.tile_tokens << " tokens, "
+            << plan.tile_panels << " panels, " << plan.warps << " warps, " << plan.stages
+            << " stages, " << plan.blocks << " blocks";
+      }
+    }
+  }
+}
+
+std::vector<uint8_t> Fetch(const void* data, int64_t size, cudaStream_t stream) {
+  std::vector<uint8_t> bytes(size);
+  cudaMemcpyAsync(bytes.data(), data, size, cudaMemcpyDeviceToHost, stream);
+  cudaStreamSynchronize(stream);
+  return bytes;
+}
+
+// [rows, k] of code times block scale. Blackwell reads the padding of the scales too.
+std::vector<float> DecodeFp4(const void* codes, const void* scales, int rows, int k,
+                             cudaStream_t stream) {
+  const int blocks = k / kNvfp4GroupSize;
+  const std::vector<uint8_t> nibbles = Fetch(codes, int64_t{rows} * k / 2, stream);
+  std::vector<uint8_t> swizzled = Fetch(scales, SwizzledScaleBytes(rows, blocks), stream);
+  std::vector<float> values(int64_t{rows} * k);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    uint8_t& scale = swizzled[SwizzledScaleIndex(i / k, i % k / kNvfp4GroupSize, blocks)];
+    values[i] = DecodeE2m1(LoadNibble(nibbles.data(), i)) * DecodeE4m3(scale);
+    if (i % kNvfp4GroupSize == kNvfp4GroupSize - 1) scale = 0;
+  }
+  EXPECT_EQ(std::ranges::count(swizzled, 0), std::ssize(swizzled)) << "the padding is not zero";
+  return values;
+}
+
+cudaError_t MultiplyOnHost(const Fp4Problem& p, cudaStream_t stream) {
+  const std::vector<float> x = DecodeFp4(p.x_codes, p.x_scales, p.m, p.k, stream);
+  const std::vector<float> w = DecodeFp4(p.w_codes, p.w_scales, p.n, p.k, stream);
+  std::vector<float> sums(int64_t{p.m} * p.n);
+  for (int64_t i = 0; i < std::ssize(sums); ++i) {
+    for (int k = 0; k < p.k; ++k) sums[i] += x[i / p.n * p.k + k] * w[i % p.n * p.k + k];
+  }
+  return cudaMemcpyAsync(p.sums, sums.data(), sums.size() * sizeof(float), cudaMemcpyHostToDevice,
+                         stream);
+}
+
+TEST_F(GpuTest, BlackwellPathIsRightAroundItsGemm) {
+  std::vector<std::string> notes;
+  const Fp4Kernel stand_in{.launch = MultiplyOnHost};
+  const std::unique_ptr<Device> device = AsBlackwell(stand_in, notes);
+  EXPECT_THAT(notes, ElementsAre());
+  for (const auto& [m, n, k] : {std::tuple(3, 136, 96), {1, 1, 16}, {130, 7, 272}}) {
+    Resident weight(*device, MatrixOf({{Preset::kNvfp4, 16}}, n, k));
+    Tensor x = Gaussian(DType::kBFloat16, {m, k});
+    EXPECT_TRUE(weight.IsRight(x, {.bias = Gaussian(DType::kFloat16, {n})}));
+    StoreFloat(x.dtype(), x.mutable_data(), 5, QuietNan());
+    EXPECT_TRUE(weight.IsRight(x, {.out_dtype = DType::kFloat32, .input_scale = 0.001F}));
+    EXPECT_EQ(weight.kernel(), "sm100_nvfp4");
+  }
+}
+
+TEST_F(GpuTest, KernelThatFailsItsCheckIsSwitchedOffAndThePortableOneTakesOver) {
+  std::vector<std::string> notes;
+  const Fp4Kernel all_zeros{.launch = [](const Fp4Problem& p, cudaStream_t stream) {
+    return cudaMemsetAsync(p.sums, 0, sizeof(float) * p.m * p.n, stream);
+  }};
+  const std::unique_ptr<Device> device = AsBlackwell(all_zeros, notes);
+  EXPECT_THAT(device->info().disabled_kernels, ElementsAre("sm100_nvfp4"));
+  EXPECT_THAT(notes,
+              ElementsAre(HasSubstr(
+                  "sm100_nvfp4 failed its check and is switched off; sm80_nvfp4 takes over")));
+  Resident weight(*device, MatrixOf({{Preset::kNvfp4, 16}}, 40, 64));
+  EXPECT_TRUE(weight.IsRight(Gaussian(DType::kFloat16, {3, 64})));
+  EXPECT_EQ(weight.kernel(), "sm80_nvfp4");
+}
+
+TEST_F(GpuTest, RunningOutOfMemoryIsAnErrorAndLeavesTheGpuUsable) {
+  const Gpu gpu = Ok(Gpu::Open(0, 0));
+  const int64_t before = gpu.context->used_bytes();
+  EXPECT_TRUE(Fails(gpu.context->Allocate(int64_t{1} << 46).status(),
+                    absl::StatusCode::kResourceExhausted, {"out of memory"}));
+  const Tensor x = Gaussian(DType::kFloat32, {100});
+  EXPECT_TRUE(SameTensor(
+      Ok(gpu.context->Download(Ok(gpu.context->Upload(x.bytes())).get(), x.dtype(), x.shape())),
+      x));
+  EXPECT_EQ(gpu.context->used_bytes(), before);
+}
+
+}  // namespace
+}  // namespace quantd::testing

@@ -1,0 +1,102 @@
+// The checks themselves: that they fail a wrong kernel.
+
+#include <sstream>
+
+#include "formats/validate.h"
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/self_test.h"
+#include "tests/kernels/fixture.h"
+
+namespace quantd::testing {
+namespace {
+
+using ::testing::HasSubstr;
+
+TEST(RandomMatrixTest, EveryKindIsValid) {
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    for (const int64_t k : {1, 37, 650}) {
+      EXPECT_EQ(Validate(MatrixOf(kind, 9, k)), absl::OkStatus()) << Describe(kind);
+    }
+  }
+}
+
+// Whether a product with `wrong` passes as one with `right`.
+bool Passes(const Quantized& right, const Quantized& wrong, DType type) {
+  const std::unique_ptr<Device> cpu = MakeCpuDevice();
+  const Tensor x = Gaussian(type, {16, right.k});
+  const GemmOptions options{.out_dtype = DType::kFloat32};
+  return reference::CheckGemm(right, Ok(PlanGemm(right, x, options)),
+                              Resident(*cpu, wrong).Times(x, options))
+      .ok();
+}
+
+TEST(CheckGemmTest, OneSwappedPairOfNibblesFails) {
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    Quantized right = MatrixOf(kind, 1, 2048);
+    // The byte with the sign of a 16-bit code, and the largest scale of those that spread widely.
+    right.codes.mutable_data<uint8_t>()[1] = 0x2D;
+    if (right.tensor_scale) StoreFloat(right.float_type(), right.scales->mutable_data(), 0, 48);
+    Quantized wrong = right;
+    wrong.codes = Ok(right.codes.Clone());
+    wrong.codes.mutable_data<uint8_t>()[1] = 0xD2;
+    EXPECT_TRUE(Passes(right, right, kind.float_type)) << Describe(kind);
+    EXPECT_FALSE(Passes(right, wrong, kind.float_type)) << Describe(kind);
+  }
+}
+
+TEST(CheckGemmTest, OneScaleThatIsOffByOneInItsLastPlaceFails) {
+  const Quantized right = MatrixOf({{Preset::kW4a16, 128}}, 1, 512);
+  Quantized wrong = right;
+  wrong.scales = Ok(right.scales->Clone());
+  ++wrong.scales->mutable_data<uint16_t>()[2];
+  EXPECT_FALSE(Passes(right, wrong, DType::kFloat16));
+}
+
+// A CPU whose products with w4a8 are off by a thousandth.
+class FaultyDevice : public Device {
+ public:
+  const DeviceInfo& info() const override { return cpu_->info(); }
+  int64_t memory_used_bytes() const override { return 0; }
+  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
+                                                       Trace& trace) override {
+    return cpu_->Quantize(plan, trace);
+  }
+  absl::StatusOr<Tensor> Dequantize(const Quantized& matrix, DType dtype, Trace& trace) override {
+    return cpu_->Dequantize(matrix, dtype, trace);
+  }
+  absl::StatusOr<std::unique_ptr<ResidentWeight>> Load(const Quantized& matrix,
+                                                       const std::optional<Tensor>& bias,
+                                                       Trace& trace) override {
+    faulty_ = matrix.scheme.preset == Preset::kW4a8;
+    return cpu_->Load(matrix, bias, trace);
+  }
+  absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
+                              Trace& trace) override {
+    GemmCall skewed = call;
+    if (faulty_) skewed.alpha *= 1.001F;
+    return cpu_->Gemm(weight, skewed, trace);
+  }
+
+ private:
+  std::unique_ptr<Device> cpu_ = MakeCpuDevice();
+  bool faulty_ = false;
+};
+
+TEST(SelfTestTest, StartUpCheckFailsTheFaultyKernelAlone) {
+  FaultyDevice device;
+  for (const Kernel& kernel : Kernels()) {
+    EXPECT_EQ(CheckKernel(device, kernel).ok(), kernel.preset != Preset::kW4a8) << kernel.name;
+  }
+}
+
+TEST(SelfTestTest, ReportSaysWhatFailedAndWhere) {
+  FaultyDevice device;
+  std::ostringstream report;
+  EXPECT_FALSE(RunSelfTest(device, report));
+  EXPECT_THAT(report.str(), HasSubstr("FAILED: w4a8 per channel with M=1, N=1, K=1: y[0, 0] is"));
+  const size_t kinds = EveryMatrixKind().size();
+  EXPECT_THAT(report.str(), HasSubstr(std::to_string(kinds - 3) + " of " + std::to_string(kinds)));
+}
+
+}  // namespace
+}  // namespace quantd::testing

@@ -1,0 +1,149 @@
+// The GPU's layout and its plans, on the host.
+
+#include <set>
+
+#include "kernels/cuda/slab_plan.h"
+#include "kernels/sm80/plan.h"
+#include "tests/kernels/fixture.h"
+
+namespace quantd::testing {
+namespace {
+
+using namespace cuda;  // NOLINT(google-build-using-namespace)
+
+constexpr GpuLimits kGpus[] = {{108, 166912}, {58, 101376}, {132, 232448}, {1, 101376}};
+
+SlabPlan PlanFor(const Quantized& matrix, int capability) {
+  return PlanSlabs(matrix, ChooseKernel(matrix.scheme, matrix.float_type(), capability));
+}
+
+template <typename Body>
+void ForEveryPlace(const SlabMatrix& w, const Body& body) {
+  for (int64_t panel = 0; panel < w.panels(); ++panel) {
+    for (int slab = 0; slab < w.SlabCount(panel); ++slab) {
+      for (int i = 0; i < w.layout.rows() * w.layout.slab_codes(); ++i) {
+        body(SlabPlace{panel, slab, i / w.layout.slab_codes(), i % w.layout.slab_codes()});
+      }
+    }
+  }
+}
+
+// Packs a matrix and reads it back as [n, k].
+Tensor RoundTrip(const Quantized& matrix, int capability) {
+  const SlabPlan plan = PlanFor(matrix, capability);
+  const auto or_null = [](const std::vector<int32_t>& values) {
+    return values.empty() ? nullptr : values.data();
+  };
+  std::vector<uint32_t> words(plan.size_bytes() / 4);
+  SlabMatrix w = plan.matrix;
+  w.words = words.data();
+  w.panel_starts = or_null(plan.panel_starts);
+  w.runs = or_null(plan.runs);
+  const SlabSource source{matrix.View(), or_null(plan.order), plan.columns};
+  ForEveryPlace(w, [&](const SlabPlace& place) {
+    PackCode(source, w, place, [](uint32_t* word, uint32_t bits) { *word |= bits; });
+  });
+  Tensor operands = Ok(Tensor::Zeros(DType::kFloat32, {matrix.n, matrix.k}));
+  ForEveryPlace(w, [&](const SlabPlace& place) {
+    const SlabOperand operand = ReadOperand(w, place);
+    const int64_t n = place.panel * w.layout.rows() + place.row;
+    const int k = source.InputOf(operand.column);
+    if (!IsFinite(operand.value)) ADD_FAILURE() << "padding would turn a zero of x into NaN";
+    if (n < matrix.n && k >= 0) operands.mutable_data<float>()[n * matrix.k + k] += operand.value;
+  });
+  return operands;
+}
+
+TEST(SlabTest, EveryWeightIsStoredOnceAndReadsBack) {
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    const Quantized matrix = MatrixOf(kind, 70, 300);
+    const QuantizedView w = matrix.View();
+    const Tensor expected = Filled(DType::kFloat32, w.n, w.k,
+                                   [&](int64_t n, int64_t k) { return GemmOperandAt(w, n, k); });
+    for (const int capability : {80, 89}) {
+      EXPECT_TRUE(SameTensor(RoundTrip(matrix, capability), expected)) << Describe(kind);
+    }
+  }
+}
+
+TEST(SlabTest, ZeroBlocksTakeNoRoom) {
+  for (const int side : {16, 32, 64, 128}) {
+    const Quantized matrix =
+        MatrixOf({{Preset::kW16a16, kPerChannel, true, Sparsity::kBlock, side}}, 512, 2048);
+    const SlabPlan plan = PlanFor(matrix, 80);
+    const int64_t padding = plan.matrix.panels() * plan.matrix.layout.slab_bytes();
+    EXPECT_LT(plan.size_bytes(), matrix.codes.size_bytes() + padding) << side;
+  }
+}
+
+TEST(SlabTest, OnlyWeightsThatLeaveInt8GetTheClampingDecoder) {
+  Quantized matrix = MatrixOf({{Preset::kW4a8, 128}}, 8, 256);
+  matrix.scales = Filled(DType::kFloat16, 8, 2, [](int64_t, int64_t) { return 16.0625F; });
+  EXPECT_EQ(PlanFor(matrix, 80).decoding, Decoding::kInt4Rescaled);  // -128.5 rounds to -128.
+  matrix.scales->mutable_data<uint16_t>()[11] += 1;
+  EXPECT_EQ(PlanFor(matrix, 80).decoding, Decoding::kInt4RescaledClamped);
+}
+
+TEST(WarpPlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    SlabMatrix w = PlanFor(MatrixOf(kind, 1, 256), 89).matrix;
+    if (kind.float_type == DType::kFloat32) continue;
+    for (const auto& [n, slabs] :
+         {std::pair(1, 1), {4096, 32}, {28672, 64}, {10'000'000, 3}, {1 << 30, 1024}}) {
+      w.n = n;
+      w.slabs_per_panel = slabs;
+      for (const GpuLimits& gpu : kGpus) {
+        for (const int64_t m : {1, 16, 17, 64, 256}) {
+          const WarpPlan plan = PlanWarpGemm(w, m, gpu);
+          const WarpGeometry geometry = GeometryOf(w, m, plan);
+          SCOPED_TRACE(Describe(kind) + ", M = " + std::to_string(m) +
+                       ", N = " + std::to_string(n));
+          ASSERT_LE(plan.stages * geometry.stage_bytes, gpu.block_shared_bytes);
+          ASSERT_GE(plan.stages, kMinStages);
+          ASSERT_LE(plan.blocks,
+                    std::min<int64_t>(geometry.tiles * geometry.tile_steps, INT32_MAX));
+          ASSERT_TRUE(plan.blocks == geometry.tiles ||
+                      plan.blocks <= kMaxBlocksPerMultiprocessor * gpu.multiprocessors);
+        }
+      }
+    }
+  }
+}
+
+TEST(ScheduleTest, DivisorDivides) {
+  for (const uint32_t value : {1U, 2U, 3U, 7U, 56U, 641U, 65535U, 1U << 20, (1U << 31) - 1}) {
+    for (const uint32_t number : {0U, 1U, value - 1, value, 123456789U, (1U << 31) - 1}) {
+      EXPECT_EQ(Divisor(value).Quotient(number), number / value);
+      EXPECT_EQ(Divisor(value).Remainder(number), number % value);
+    }
+  }
+}
+
+TEST(ScheduleTest, SharedTilesKnowTheirBlocksAndUseDistinctSlotsAndCounters) {
+  for (const auto& [tiles, steps, blocks] :
+       {std::tuple(1, 128, 128), {32, 16, 132}, {168, 32, 264}, {1000, 3, 132}, {5, 7, 35}}) {
+    const Schedule schedule = Schedule::Of(tiles, steps, blocks);
+    ASSERT_EQ(schedule.FirstStep(blocks), tiles * steps);
+    std::vector<std::set<uint32_t>> blocks_of(tiles);
+    for (int block = 0; block < blocks; ++block) {
+      for (uint32_t step = schedule.FirstStep(block); step < schedule.FirstStep(block + 1);
+           ++step) {
+        blocks_of[step / steps].insert(block);
+      }
+    }
+    std::set<uint32_t> slots;
+    std::set<uint32_t> counters;
+    for (int tile = 0; tile < tiles; ++tile) {
+      const Sharers sharers = schedule.SharersOf(tile);
+      ASSERT_EQ(sharers.first, *blocks_of[tile].begin());
+      ASSERT_EQ(sharers.count, blocks_of[tile].size());
+      if (sharers.count == 1) continue;
+      EXPECT_TRUE(counters.insert(sharers.first).second);
+      for (uint32_t i = 0; i < sharers.count; ++i)
+        EXPECT_TRUE(slots.insert(sharers.Slot(i)).second);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace quantd::testing
