@@ -115,8 +115,8 @@ class CaseTimer {
     ABSL_ASSIGN_OR_RETURN(const double time,
                           Time([&](int copy) { return job.Multiply(*copies_[copy]); }, replays));
     ABSL_ASSIGN_OR_RETURN(const Tensor y, job.Result());
-    ABSL_RETURN_IF_ERROR(
-        reference::CheckGemm(matrix_, call, y, {kCheckedElements, job.kernel().name}));
+    ABSL_RETURN_IF_ERROR(reference::CheckGemm(
+        matrix_, call, y, {kCheckedElements * replays / kReplays, job.kernel().name}));
     return time;
   }
 

@@ -7,6 +7,7 @@ quantd_library(quantd_kernels
   reference/random.cc
   self_test.cc
   sm100/fp4_operands.cc
+  sm80/cost_model.cc
   sm80/plan.cc
   DEPS
   quantd_formats)

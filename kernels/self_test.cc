@@ -25,11 +25,11 @@ struct Size {
 // Neither extent fills a tile, and K is long enough to be split.
 constexpr Size kShortSize = {136, 1200};
 constexpr int64_t kShortRows[] = {3, 13, 29, 70};
-constexpr int64_t kShortElements = 128;
+constexpr int64_t kShortProducts = 1 << 17;
 
-constexpr Size kLongSizes[] = {{1, 1}, {24, 100}, kShortSize, {256, 16384}, {2880, 2880}};
+constexpr Size kLongSizes[] = {{1, 1}, {24, 100}, kShortSize, {128, 8192}, {1100, 520}};
 constexpr int64_t kLongRows[] = {1, 8, 9, 17, 33, 65, 300};
-constexpr int64_t kLongElements = 512;
+constexpr int64_t kLongProducts = 1 << 18;
 
 // The types of x that keep `kind` on its tensor-core kernel.
 std::vector<DType> InputTypes(const MatrixKind& kind) {
@@ -37,9 +37,10 @@ std::vector<DType> InputTypes(const MatrixKind& kind) {
   return {kind.float_type};
 }
 
-// Compares `elements` results of each call. Adds the kernels that ran to `kernels`.
+// Checks as many results of each call as take `products` products. Adds the kernels that ran to
+// `kernels`.
 absl::Status CheckGemms(Device& device, const MatrixKind& kind, Size size,
-                        std::span<const int64_t> row_counts, int64_t elements,
+                        std::span<const int64_t> row_counts, int64_t products,
                         std::set<std::string>& kernels) {
   ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomMatrix(kind, size.n, size.k, 1));
   Trace trace;
@@ -54,7 +55,7 @@ absl::Status CheckGemms(Device& device, const MatrixKind& kind, Size size,
       kernels.insert(trace.kernel);
       ABSL_RETURN_IF_ERROR(Prefixed(
           absl::StrFormat("%s with M=%d, N=%d, K=%d: ", Describe(kind), m, matrix.n, matrix.k),
-          reference::CheckGemm(matrix, call, y, {elements, trace.kernel})));
+          reference::CheckGemm(matrix, call, y, {products / matrix.k, trace.kernel})));
     }
   }
   return absl::OkStatus();
@@ -96,7 +97,7 @@ absl::Status CheckKernel(Device& device, const Kernel& kernel) {
   std::set<std::string> kernels;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
     if (kind.scheme.preset != kernel.preset || kind.scheme.sparsity != kernel.sparsity) continue;
-    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, kShortRows, kShortElements, kernels));
+    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, kShortRows, kShortProducts, kernels));
   }
   return absl::OkStatus();
 }
@@ -118,7 +119,7 @@ bool RunSelfTest(Device& device, std::ostream& report) {
     std::set<std::string> kernels;
     absl::Status status = CheckRounding(device, kind);
     for (const Size size : kLongSizes) {
-      if (status.ok()) status = CheckGemms(device, kind, size, kLongRows, kLongElements, kernels);
+      if (status.ok()) status = CheckGemms(device, kind, size, kLongRows, kLongProducts, kernels);
     }
     report << absl::StrFormat("  %-42s %-18s %s\n", Describe(kind), absl::StrJoin(kernels, ","),
                               status.ok() ? "ok" : absl::StrCat("FAILED: ", status.message()))

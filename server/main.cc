@@ -93,6 +93,10 @@ void AddFlags(CLI::App& app, DaemonOptions& options) {
          [&](const std::string& arch) { options.devices.force_capability = ParseArch(arch); },
          "Use the kernels and the shared-memory limit of sm80, sm86, sm89 or sm90")
       ->type_name("ARCH");
+  app.add_option("--disable-kernels", options.devices.disabled_kernels,
+                 "GPU kernels to do without; the next in the table takes over")
+      ->type_name("LIST")
+      ->delimiter(',');
 
   engine::Limits& limits = options.limits;
   AddSize(app, "--max-message-bytes", limits.max_message_bytes, kMinMessageBytes, INT_MAX,

@@ -92,7 +92,7 @@ absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& 
 
 absl::Status GemmJob::StageWarp(const GpuWeight& weight, const std::optional<WarpPlan>& plan) {
   const SlabMatrix& w = weight.slabs;
-  plan_ = plan ? *plan : PlanWarpGemm(w, epilogue_.m, gpu_->limits);
+  plan_ = plan ? *plan : weight.PlanFor(epilogue_.m, gpu_->limits);
   const auto variant = std::ranges::find_if(gpu_->warp_kernels, [&](const WarpKernel& candidate) {
     return candidate.decoding == weight.decoding && candidate.operand == operands_.dtype &&
            candidate.sparsity == w.scheme.sparsity && candidate.strips == w.layout.strips &&
@@ -147,8 +147,9 @@ cudaError_t GemmJob::LaunchWarp(const GpuWeight& weight, const Epilogue& epilogu
       variant_->function, dim3(plan_.blocks), dim3(32 * plan_.warps), arguments.data(),
       static_cast<size_t>(args.stages) * args.stage_bytes, stream);
   if (error != cudaSuccess || !plan_.finishes_apart) return error;
+  const int64_t columns = std::min(GeometryOf(weight.slabs, epilogue.m, plan_).tiles, plan_.blocks);
   return cudaLaunchKernel(FinishFunction(operands_.dtype),
-                          dim3(plan_.blocks, CeilDiv(args.tile_cells, kFinishWarps)),
+                          dim3(columns, CeilDiv(args.tile_cells, kFinishWarps)),
                           dim3(32 * kFinishWarps), arguments.data(), 0, stream);
 }
 

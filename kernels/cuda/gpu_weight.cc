@@ -71,4 +71,11 @@ absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quant
   return weight;
 }
 
+WarpPlan GpuWeight::PlanFor(int m, const GpuLimits& limits) const {
+  constexpr size_t kMostPlans = 256;
+  if (const auto known = plans_.find(m); known != plans_.end()) return known->second;
+  if (plans_.size() == kMostPlans) plans_.clear();
+  return plans_[m] = PlanWarpGemm(slabs, m, limits);
+}
+
 }  // namespace quantd::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -15,6 +16,9 @@ struct GpuWeight : ResidentWeight {
   static absl::StatusOr<std::unique_ptr<GpuWeight>> Load(Gpu& gpu, const Quantized& matrix,
                                                          const std::optional<Tensor>& bias);
 
+  // PlanWarpGemm, which takes longer than a small GEMM, with its latest answers remembered.
+  WarpPlan PlanFor(int m, const GpuLimits& limits) const;
+
   const Kernel* kernel = nullptr;
   // For the FP4 kernels, only its scheme, its type and its number of rows are set.
   SlabMatrix slabs;
@@ -27,6 +31,9 @@ struct GpuWeight : ResidentWeight {
   const float* channel_scales = nullptr;
   const float* bias = nullptr;
   Arena memory;
+
+ private:
+  mutable std::map<int, WarpPlan> plans_;
 };
 
 }  // namespace quantd::cuda

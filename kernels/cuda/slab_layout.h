@@ -118,7 +118,7 @@ struct SlabMatrix {
   Scheme scheme;
   DType float_type = DType::kFloat16;
   int64_t n = 0;
-  int slabs_per_panel = 0;  // Unless it is block-sparse.
+  int slabs_per_panel = 0;  // For block sparsity, the mean.
   uint32_t* words = nullptr;
   // For block sparsity: the first slab of each panel, and one more for the end.
   const int32_t* panel_starts = nullptr;

@@ -99,6 +99,7 @@ void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
     plan.panel_starts.push_back(static_cast<int32_t>(plan.runs.size() / slab_runs));
   }
   plan.slabs = plan.panel_starts.back();
+  plan.matrix.slabs_per_panel = static_cast<int>(CeilDiv(plan.slabs, plan.matrix.panels()));
 }
 
 }  // namespace

@@ -85,17 +85,29 @@ Activations QuantizeActivations(const GemmCall& call) {
   return result;
 }
 
-Exact GemmElement(const QuantizedView& w, const GemmCall& call, const Activations& x, int64_t m,
-                  int64_t n) {
+WeightRow::WeightRow(const QuantizedView& w, int64_t n)
+    : n(n), scale(ChannelScale(w, n)), operands(w.k) {
+  GroupParams params;
+  for (int64_t k = 0, group = -1; k < w.k; ++k) {
+    if (GroupOf(w, k) != group) {
+      group = GroupOf(w, k);
+      params = ParamsOf(w, n, group);
+    }
+    operands[k] = GemmOperand(w.scheme, w.float_type, CodeAt(w, n, k), params);
+  }
+}
+
+Exact GemmElement(const GemmCall& call, const Activations& x, int64_t m, const WeightRow& w) {
+  const float* row = x.operands.data() + m * std::ssize(w.operands);
   double sum = 0;
   double magnitude = 0;
-  for (int64_t k = 0; k < w.k; ++k) {
-    const double product = double{x.operands[m * w.k + k]} * GemmOperandAt(w, n, k);
+  for (size_t k = 0; k < w.operands.size(); ++k) {
+    const double product = double{row[k]} * w.operands[k];
     sum += product;
     magnitude += std::fabs(product);
   }
-  const double factor = double{ChannelScale(w, n)} * x.scales[m] * call.alpha;
-  return {sum * factor + (call.bias ? call.bias->FloatAt(n) : 0), magnitude * std::fabs(factor)};
+  const double factor = double{w.scale} * x.scales[m] * call.alpha;
+  return {sum * factor + (call.bias ? call.bias->FloatAt(w.n) : 0), magnitude * std::fabs(factor)};
 }
 
 double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kernel) {
@@ -122,12 +134,15 @@ absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tens
   if (call.m() == 0) return absl::OkStatus();
   const QuantizedView w = matrix.View();
   const Activations x = QuantizeActivations(call);
-  const std::vector<int64_t> indices = SpreadIndices(y.size(), options.most_elements);
+  std::vector<int64_t> indices = SpreadIndices(y.size(), options.most_elements);
+  std::ranges::sort(indices, {}, [&w](int64_t index) { return index % w.n; });
   std::mutex mutex;
   absl::Status status;
   ParallelFor(std::ssize(indices), w.k, [&](int64_t begin, int64_t end) {
+    WeightRow row(w, indices[begin] % w.n);
     for (const int64_t index : std::span(indices).subspan(begin, end - begin)) {
-      const Exact exact = GemmElement(w, call, x, index / w.n, index % w.n);
+      if (row.n != index % w.n) row = WeightRow(w, index % w.n);
+      const Exact exact = GemmElement(call, x, index / w.n, row);
       const double tolerance = Tolerance(exact, call, options.kernel);
       if (Agrees(y.FloatAt(index), exact.value, tolerance, y.dtype())) continue;
       const std::scoped_lock lock(mutex);

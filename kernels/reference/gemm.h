@@ -18,13 +18,21 @@ struct Activations {
 };
 Activations QuantizeActivations(const GemmCall& call);
 
+// One row of w as a GEMM sees it.
+struct WeightRow {
+  WeightRow(const QuantizedView& w, int64_t n);
+
+  int64_t n;
+  float scale;
+  std::vector<float> operands;
+};
+
 // One element of y before it is narrowed.
 struct Exact {
   double value;
   double magnitude;  // The same sum over the magnitudes of its products, without the bias.
 };
-Exact GemmElement(const QuantizedView& w, const GemmCall& call, const Activations& x, int64_t m,
-                  int64_t n);
+Exact GemmElement(const GemmCall& call, const Activations& x, int64_t m, const WeightRow& w);
 
 // How far the arithmetic of the kernel of that name can move it, whatever the order of its sums.
 double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kernel);

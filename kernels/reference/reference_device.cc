@@ -59,9 +59,10 @@ void Dequantize(const QuantizedView& w, Tensor& out) {
 
 void Gemm(const QuantizedView& w, const GemmCall& call, Tensor& y) {
   const reference::Activations x = reference::QuantizeActivations(call);
-  for (int64_t m = 0; m < call.m(); ++m) {
-    for (int64_t n = 0; n < w.n; ++n) {
-      const double exact = reference::GemmElement(w, call, x, m, n).value;
+  for (int64_t n = 0; n < w.n; ++n) {
+    const reference::WeightRow row(w, n);
+    for (int64_t m = 0; m < call.m(); ++m) {
+      const double exact = reference::GemmElement(call, x, m, row).value;
       StoreFloat(y.dtype(), y.mutable_data(), m * w.n + n, static_cast<float>(exact));
     }
   }

@@ -1,21 +1,25 @@
 // Adds up the tiles that the blocks of a warp GEMM shared, with a warp for each cell. One block can
 // draw only a small part of L2's bandwidth, so for large tiles a second launch is the lesser cost.
+// It must not start early: its blocks would crowd onto the first multiprocessors that fall free.
 
 #include "kernels/sm80/sums.cuh"
 
 namespace quantd::cuda {
 namespace {
 
-// blockIdx.x stands for the GEMM's block of that number, and takes the tile that it was the first
-// to share, if there is one.
 template <typename Sum>
-__global__ void __launch_bounds__(32 * kFinishWarps, 1)
+__global__ void __launch_bounds__(32 * kFinishWarps, 4)
     FinishShared(const __grid_constant__ WarpArgs args) {
+  // The grid has a column for each tile or, if they are fewer, for each block of the GEMM. Such a
+  // column takes the tile that its block was the first to share.
   const Schedule& schedule = args.schedule;
-  const uint32_t tile = schedule.tile_steps.Quotient(schedule.FirstStep(blockIdx.x + 1) - 1);
+  const bool by_block = schedule.short_steps.value() >= schedule.tile_steps.value();
+  const uint32_t tile =
+      by_block ? schedule.tile_steps.Quotient(schedule.FirstStep(blockIdx.x + 1) - 1) : blockIdx.x;
   const Sharers sharers = schedule.SharersOf(tile);
   const int cell = blockIdx.y * kFinishWarps + threadIdx.x / 32;
-  if (sharers.first != blockIdx.x || sharers.count == 1 || cell >= args.tile_cells) return;
+  if (sharers.count == 1 || (by_block && sharers.first != blockIdx.x) || cell >= args.tile_cells)
+    return;
 
   const int tile_tokens = (args.tile_cells >> args.panel_shift) * kMmaTokens;
   const int token =
@@ -23,7 +27,7 @@ __global__ void __launch_bounds__(32 * kFinishWarps, 1)
   const int panel = (args.token_tiles.Quotient(tile) << args.panel_shift) +
                     (cell & ((1 << args.panel_shift) - 1));
   if (token >= args.epilogue.m) return;
-  Cell<Sum, kMaxStrips>::template AddSharers<8>(args, sharers, cell).Write(args, panel, token);
+  Cell<Sum, kMaxStrips>::template AddSharers<4>(args, sharers, cell).Write(args, panel, token);
 }
 
 }  // namespace

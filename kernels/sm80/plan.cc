@@ -4,6 +4,8 @@
 #include <bit>
 #include <set>
 
+#include "kernels/sm80/cost_model.h"
+
 namespace quantd::cuda {
 namespace {
 
@@ -14,16 +16,6 @@ int TileTokens(const SlabMatrix& w, int64_t m) {
   return static_cast<int>(std::bit_ceil(std::clamp<uint64_t>(m, kMmaTokens, kMaxTileTokens)));
 }
 
-// How many blocks fit on a multiprocessor.
-int ResidentBlocks(const WarpPlan& plan, int stage_bytes, const GpuLimits& limits) {
-  constexpr int kRegisters = 65536;
-  constexpr int kReservedSharedBytes = 1024;
-  const int by_registers =
-      kRegisters / (32 * plan.warps * RoundUp(RegistersFor(plan.tile_tokens), 8));
-  return std::min(by_registers, (limits.block_shared_bytes + kReservedSharedBytes) /
-                                    (plan.stages * stage_bytes + kReservedSharedBytes));
-}
-
 // Adds the depths of ring and the numbers of blocks that suit a shape of tile.
 void AddPlans(const SlabMatrix& w, int64_t m, WarpPlan plan, const GpuLimits& limits,
               std::vector<WarpPlan>& plans) {
@@ -31,7 +23,7 @@ void AddPlans(const SlabMatrix& w, int64_t m, WarpPlan plan, const GpuLimits& li
   const int64_t steps = geometry.tiles * geometry.tile_steps;
   const bool can_share = w.scheme.sparsity != Sparsity::kBlock && steps <= INT32_MAX;
   for (plan.stages = kMinStages; plan.stages <= kMaxStages; ++plan.stages) {
-    const int most_resident = ResidentBlocks(plan, geometry.stage_bytes, limits);
+    const int most_resident = ResidentBlocks(plan, geometry, limits);
     if (most_resident == 0) return;
     std::set<int64_t> counts = {geometry.tiles};
     for (int resident = 1; resident <= most_resident && can_share; ++resident) {
@@ -72,6 +64,15 @@ WarpGeometry GeometryOf(const SlabMatrix& w, int64_t m, const WarpPlan& plan) {
     geometry.partial_sum_bytes = 2 * plan.blocks * tile_bytes;
   }
   return geometry;
+}
+
+int ResidentBlocks(const WarpPlan& plan, const WarpGeometry& geometry, const GpuLimits& limits) {
+  constexpr int kRegisters = 65536;
+  constexpr int kReservedSharedBytes = 1024;
+  const int by_registers =
+      kRegisters / (32 * plan.warps * RoundUp(RegistersFor(plan.tile_tokens), 8));
+  return std::min(by_registers, (limits.block_shared_bytes + kReservedSharedBytes) /
+                                    (plan.stages * geometry.stage_bytes + kReservedSharedBytes));
 }
 
 WarpArgs ArgsOf(const SlabMatrix& w, int64_t m, const WarpPlan& plan) {
@@ -118,10 +119,8 @@ std::vector<WarpPlan> CandidatePlans(const SlabMatrix& w, int64_t m, const GpuLi
 }
 
 WarpPlan PlanWarpGemm(const SlabMatrix& w, int64_t m, const GpuLimits& limits) {
-  const std::vector<WarpPlan> plans = CandidatePlans(w, m, limits);
-  return *std::ranges::max_element(plans, {}, [&](const WarpPlan& plan) {
-    return std::tuple(plan.blocks == 2 * limits.multiprocessors, plan.tile_panels == 4,
-                      plan.tile_tokens, plan.stages);
+  return std::ranges::min(CandidatePlans(w, m, limits), {}, [&](const WarpPlan& plan) {
+    return EstimateMicroseconds(w, m, plan, limits);
   });
 }
 

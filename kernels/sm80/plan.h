@@ -22,10 +22,13 @@ struct WarpGeometry {
   int stage_bytes = 0;
   int64_t token_tiles = 0;
   int64_t tiles = 0;
-  int tile_steps = 0;             // Unless the matrix is block-sparse.
+  int tile_steps = 0;             // For block sparsity, the mean.
   int64_t partial_sum_bytes = 0;  // 0 if no tile is shared.
 };
 WarpGeometry GeometryOf(const SlabMatrix& w, int64_t m, const WarpPlan& plan);
+
+// How many blocks fit on a multiprocessor.
+int ResidentBlocks(const WarpPlan& plan, const WarpGeometry& geometry, const GpuLimits& limits);
 
 // The arguments of a launch, but for the pointers to x, y and scratch.
 WarpArgs ArgsOf(const SlabMatrix& w, int64_t m, const WarpPlan& plan);

@@ -34,6 +34,18 @@ class Reducer {
     shares_ |= !whole;
     first_ = false;
 
+    const auto in_slot = [&](int group) {
+      return Sums::At(args_.partial_sums,
+                      (2 * blockIdx.x + slot) * args_.tile_cells + CellOf(group));
+    };
+    if (!whole && args_.step_slabs == 1) {  // There is nothing to exchange.
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        if (LaneToken(group) < tile.tokens) sums.cells[group].Store(in_slot(group));
+      }
+      return;
+    }
+
     const int groups = CeilDiv(tile.tokens, kMmaTokens);
 #pragma unroll 1
     for (int first = 0; first < groups; first += kPassGroups) {
@@ -54,8 +66,7 @@ class Reducer {
         if (whole) {
           Write(tile, group, sum);
         } else {
-          sum.Store(Sums::At(args_.partial_sums,
-                             (2 * blockIdx.x + slot) * args_.tile_cells + CellOf(group)));
+          sum.Store(in_slot(group));
         }
       }
     }

@@ -39,15 +39,17 @@ class Multiplier {
         ptx::Pinned(ring + args.tokens_offset + token * kPitch + 16 * (matrix % kOperandWords));
   }
 
-  __device__ void MultiplyStep(uint32_t stage, WarpSums<F, kTokens>& sums) {
-    ptx::Words<4> codes[F::kStrips];
+  // Multiplies the `part`-th of kParts parts of the slab.
+  template <int kParts>
+  __device__ void MultiplyPart(int part, uint32_t stage, WarpSums<F, kTokens>& sums) {
+    constexpr int kPartFragments = F::Layout().depth() * kUnitFragments / kParts;
 #pragma unroll
-    for (int fragment = 0; fragment < F::Layout().depth() * kUnitFragments; ++fragment) {
+    for (int fragment = part * kPartFragments; fragment < (part + 1) * kPartFragments; ++fragment) {
       const int in_unit = fragment % kUnitFragments;
 #pragma unroll
       for (int strip = 0; strip < F::kStrips && in_unit == 0; ++strip) {
         const int unit = fragment / kUnitFragments * F::kStrips + strip;
-        codes[strip] = ptx::LoadShared<4>(stage + codes_offset_ + unit * kUnitBytes);
+        codes_[strip] = ptx::LoadShared<4>(stage + codes_offset_ + unit * kUnitBytes);
       }
       LoadParams(stage, fragment * kFragmentInputs);
       Meta meta;
@@ -57,7 +59,7 @@ class Multiplier {
       Fragment a[F::kStrips];
 #pragma unroll
       for (int strip = 0; strip < F::kStrips; ++strip) {
-        a[strip] = decoder_.Decode(&codes[strip][in_unit * 4 / kUnitFragments], strip);
+        a[strip] = decoder_.Decode(&codes_[strip][in_unit * 4 / kUnitFragments], strip);
       }
       MultiplyFragments(a, meta, stage + tokens_offset_ + fragment * kFragmentBytes, sums);
     }
@@ -114,6 +116,7 @@ class Multiplier {
 
   const WarpArgs& args_;
   D decoder_;
+  ptx::Words<4> codes_[F::kStrips];
   // Where this lane reads in the first stage.
   uint32_t codes_offset_;
   uint32_t meta_offset_;
@@ -137,6 +140,9 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
 
   Multiplier<F, kTokens> multiplier(args, role, ptx::SharedAddress(ring));
   Reducer<F, kTokens> reducer(args, role);
+  // A large stage takes long to issue. The two warps of a scheduler do it at different points of
+  // the step, so that one of them can always multiply.
+  constexpr int kParts = kTokens >= 2 * kMmaTokens ? 2 : 1;
   uint32_t stage = 0;
   uint32_t free_stage = last_stage;
   do {
@@ -150,8 +156,11 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
       // Past this barrier the stage has landed, and every warp has left the one before it.
       ptx::WaitForCopies(args.stages - 2);
       __syncthreads();
-      loader.LoadStep(free_stage);
-      if (steps > idle_steps) multiplier.MultiplyStep(stage, sums);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        if (kParts == 1 || part == role.warp / 4) loader.LoadStep(free_stage);
+        if (steps > idle_steps) multiplier.template MultiplyPart<kParts>(part, stage, sums);
+      }
       free_stage = stage;
       stage = stage == last_stage ? 0 : stage + args.stage_bytes;
     }

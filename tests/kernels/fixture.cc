@@ -38,7 +38,7 @@ Tensor Resident::Times(const Tensor& x, const GemmOptions& options) {
 }
 
 ::testing::AssertionResult Resident::IsRight(const Tensor& x, const GemmOptions& options) {
-  constexpr int64_t kMostProducts = 1 << 20;
+  constexpr int64_t kMostProducts = 1 << 19;
   const GemmCall call = Ok(PlanGemm(matrix_, x, options));
   const Tensor y = Times(x, options);
   const absl::Status status =

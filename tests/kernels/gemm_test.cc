@@ -34,7 +34,6 @@ TEST_P(GemmTest, AnyShapeIsRight) {
   for (const auto& [n, k] : {std::pair(1, 1), {3, 37}, {72, 256}, {136, 96}, {257, 650}}) {
     ForEveryKind(n, k, [](Resident& weight, DType type, int64_t rows, int64_t columns) {
       for (const int64_t m : {1, 9, 17, 65}) {
-        if (GetParam() == "reference" && m * rows * columns > 1'000'000) continue;
         EXPECT_TRUE(weight.IsRight(Gaussian(type, {m, columns}), {.bias = Gaussian(type, {rows})}));
       }
     });
@@ -42,7 +41,6 @@ TEST_P(GemmTest, AnyShapeIsRight) {
 }
 
 TEST_P(GemmTest, LongRowsAndManyRowsAreRight) {
-  if (GetParam() == "reference") GTEST_SKIP() << "too slow to check against itself";
   for (const auto& [n, k] : {std::pair(64, 7392), {1152, 256}}) {
     ForEveryKind(n, k, [](Resident& weight, DType type, int64_t, int64_t columns) {
       for (const int64_t m : {2, 32, 130}) {
@@ -53,7 +51,6 @@ TEST_P(GemmTest, LongRowsAndManyRowsAreRight) {
 }
 
 TEST_P(GemmTest, WeightThatWasAcceptedWorksForEveryM) {
-  if (GetParam() == "reference") GTEST_SKIP() << "too slow to check against itself";
   Resident weight(device(), MatrixOf({{Preset::kW4a16, 32}}, 2880, 2880));
   for (const int64_t m : {1, 17, 65, 1025})
     EXPECT_TRUE(weight.IsRight(Gaussian(kFloat16, {m, 2880})));
@@ -206,7 +203,6 @@ TEST_P(GemmTest, EveryCodeTimesEveryFloat16ScaleRoundsAsDefined) {
   constexpr int kScales = 0x7000;  // All below 8192, beyond which 8 times the scale overflows.
   for (const Scheme& scheme :
        {Scheme{Preset::kW4a16}, Scheme{Preset::kW4afp8}, Scheme{Preset::kW4a8, 128}}) {
-    if (GetParam() == "reference") GTEST_SKIP() << "it is the definition";
     const int64_t k = scheme.preset == Preset::kW4a8 ? 144 : 16;
     // w4a8 has a decoder for scales that stay within int8, and one for those that may not.
     for (const int count : {kScales, int{EncodeFloat16(15.8F)}}) {
@@ -238,7 +234,7 @@ TEST_P(GemmTest, RepeatedCallGivesIdenticalBytes) {
   Resident weight(device(), MatrixOf({{Preset::kW4a16, 128}}, 256, 16384));
   const Tensor x = Gaussian(kFloat16, {1, 16384});
   const Tensor first = weight.Times(x, {.out_dtype = kFloat32});
-  for (int i = 0; i < (GetParam() == "reference" ? 1 : 200); ++i) {
+  for (int i = 0; i < 200; ++i) {
     ASSERT_TRUE(SameTensor(weight.Times(x, {.out_dtype = kFloat32}), first));
   }
 }
@@ -268,7 +264,8 @@ TEST_P(GemmTest, TraceNamesTheKernelThatTheTableChose) {
   });
 }
 
-QUANTD_TEST_ON_EVERY_DEVICE(GemmTest);
+// The reference is the yardstick here; vectors_test.cc checks it against other tools.
+QUANTD_TEST_ON_DEVICES(GemmTest, FastDeviceNames());
 
 }  // namespace
 }  // namespace quantd::testing

@@ -64,7 +64,7 @@ TEST_P(VectorGemmTest, ProductIsThatOfTheFile) {
     const GemmCall call = Ok(PlanGemm(weight.matrix(), x, options));
     const reference::Activations operands = reference::QuantizeActivations(call);
     for (int64_t i = 0; i < y.size(); ++i) {
-      const reference::Exact exact = reference::GemmElement(w, call, operands, i / w.n, i % w.n);
+      const reference::Exact exact = reference::GemmElement(call, operands, i / w.n, {w, i % w.n});
       // The file's own rounding to float32, and for nvfp4a16 that of its weights to bfloat16.
       const double of_file = w.scheme.preset == Preset::kNvfp4a16
                                  ? 0x1p-9 * exact.magnitude
@@ -76,7 +76,7 @@ TEST_P(VectorGemmTest, ProductIsThatOfTheFile) {
   }
 }
 
-QUANTD_TEST_ON_EVERY_DEVICE(VectorGemmTest);
+QUANTD_TEST_ON_DEVICES(VectorGemmTest, TestDeviceNames());
 
 }  // namespace
 }  // namespace quantd::testing

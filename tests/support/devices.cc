@@ -36,8 +36,14 @@ std::unique_ptr<Device> Open(const std::string& name) {
 
 }  // namespace
 
+std::vector<std::string> FastDeviceNames() {
+  return {"cpu", "gpu", "gpu_as_sm80", "gpu_as_sm89", "gpu_plain"};
+}
+
 std::vector<std::string> TestDeviceNames() {
-  return {"reference", "cpu", "gpu", "gpu_as_sm80", "gpu_as_sm89", "gpu_plain"};
+  std::vector<std::string> names = FastDeviceNames();
+  names.emplace_back("reference");
+  return names;
 }
 
 Device* TestDevice(const std::string& name) {

@@ -14,6 +14,8 @@ namespace quantd::testing {
 // "reference", "cpu", "gpu", and the GPU again with the kernels of sm80, with those of sm89, and
 // with none but the plain one.
 std::vector<std::string> TestDeviceNames();
+// The same without the reference.
+std::vector<std::string> FastDeviceNames();
 
 // A device of that list, opened once; null if the machine has no GPU that can play the part.
 Device* TestDevice(const std::string& name);
@@ -28,6 +30,6 @@ class DeviceTest : public ::testing::TestWithParam<std::string> {
 
 }  // namespace quantd::testing
 
-#define QUANTD_TEST_ON_EVERY_DEVICE(suite)                                                       \
-  INSTANTIATE_TEST_SUITE_P(On, suite, ::testing::ValuesIn(::quantd::testing::TestDeviceNames()), \
+#define QUANTD_TEST_ON_DEVICES(suite, names)                      \
+  INSTANTIATE_TEST_SUITE_P(On, suite, ::testing::ValuesIn(names), \
                            [](const auto& device) { return device.param; })

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/sm80/plan.h"
+
+namespace quantd::cuda {
+
+// Roughly how many microseconds a plan takes beyond the launch. Good for ranking plans, not more.
+double EstimateMicroseconds(const SlabMatrix& w, int64_t m, const WarpPlan& plan,
+                            const GpuLimits& limits);
+
+}  // namespace quantd::cuda
