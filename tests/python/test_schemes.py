@@ -110,3 +110,19 @@ def test_the_reply_names_the_kernel_that_the_daemon_advertises(client, rng, sche
         assert client.last_run.kernel in [row.kernel for row in rows]
     else:
         assert client.last_run.kernel.startswith(device.name)
+
+
+@pytest.mark.parametrize("first", ["modelopt", "compressed_tensors"])
+@pytest.mark.parametrize("second", ["quantd", "modelopt", "compressed_tensors", "trtllm"])
+def test_one_matrixs_tensor_scale_serves_another_under_any_rule(client, rng, first, second):
+    w = normal(rng, 8, 64)
+    scale = client.quantize(w, "nvfp4", rule=first).tensor_scale
+    q = client.quantize(w, "nvfp4", rule=second, tensor_scale=scale)
+    assert float(q.tensor_scale) == pytest.approx(float(scale), rel=2**-23)
+    assert q.loss.relative_rms_error < 0.12
+
+
+def test_a_static_input_scale_is_not_rounded_to_bfloat16(client, rng):
+    q, x = client.quantize(normal(rng, 8, 128), "w8a8"), normal(rng, 4, 128, dtype=BF16)
+    options = {"input_scale": 1 / 129.45, "out_dtype": "float32"}
+    assert_identical(client.gemm(x, q, **options), client.gemm(x.astype("float32"), q, **options))

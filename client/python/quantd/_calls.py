@@ -3,6 +3,7 @@ blocking or not, can carry it. `Client` documents the arguments.
 """
 
 import hashlib
+import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,11 +18,12 @@ from quantd._errors import bad_value
 from quantd._info import ServerInfo
 from quantd._messages import Reader, assign
 from quantd._payload import Results, Upload
-from quantd._values import Loss, Matrix, Quantized, Sparsity, Weight
+from quantd._values import Loss, Matrix, Quantized, Sparsity, TensorScale, Weight
 from quantd.v1 import service_pb2
 
 T = TypeVar("T")
 
+_DIVIDING_RULES = ("compressed_tensors", "trtllm")
 _INPUT_SCALINGS = {
     None: service_pb2.INPUT_SCALING_UNSPECIFIED,
     "per_token": service_pb2.INPUT_SCALING_PER_TOKEN,
@@ -89,11 +91,16 @@ def quantize(
     block_size: int | None,
     scale_dtype: DType,
     g_idx: Array,
+    tensor_scale: float | TensorScale | None,
     **scalars: object,
 ) -> Call[Quantized | list[Quantized]]:
     request = service_pb2.QuantizeRequest(scale_dtype=parse_dtype("scale_dtype", scale_dtype))
     upload = Upload()
     assign(request, **scalars)
+    if isinstance(tensor_scale, TensorScale):  # The request wants it in the rule's convention.
+        same = tensor_scale.divides == (request.rule in _DIVIDING_RULES)
+        tensor_scale = tensor_scale.value if same else 1 / (tensor_scale.value or math.nan)
+    assign(request, tensor_scale=tensor_scale)
     messages.write_scheme(
         request.scheme,
         scheme,

@@ -12,7 +12,7 @@ from quantd._errors import Note, bad_value
 from quantd._info import ServerInfo
 from quantd._messages import read_record
 from quantd._transport import Transport
-from quantd._values import Matrix, Quantized, Run, Sparsity, Weight
+from quantd._values import Matrix, Quantized, Run, Sparsity, TensorScale, Weight
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,7 +33,7 @@ class _Options(TypedDict, total=False):
     prune_share: float | None
     rule: str | None
     method: str | None
-    tensor_scale: float | None
+    tensor_scale: float | TensorScale | None
     scale_dtype: DType
     g_idx: Array
 
@@ -95,7 +95,7 @@ class Client:
         prune_share: float | None = None,
         rule: str | None = None,
         method: str | None = None,
-        tensor_scale: float | None = None,
+        tensor_scale: float | TensorScale | None = None,
         scale_dtype: DType = None,
         g_idx: Array = None,
     ) -> Quantized | list[Quantized]:
@@ -109,7 +109,7 @@ class Client:
             prune_share: The share of all blocks to drop, smallest first, from 0 to 1.
             rule: Another tool whose rounding to reproduce bit for bit, such as "autoawq".
             method: How hard to search; by default "rtn", rounding to nearest.
-            tensor_scale: NVFP4's tensor scale, in the convention of the rule.
+            tensor_scale: NVFP4's tensor scale: another matrix's, or a number in the rule's terms.
             scale_dtype: The type of the scales; by default that of `w`.
             g_idx: The group of each input [K], for act-order.
         """
@@ -138,12 +138,12 @@ class Client:
         self,
         tensors: Mapping[str, Array],
         layout: str,
-        *,
         shape: Sequence[int] | None = None,
+        *,
         scheme: str | None = None,
         group_size: int | None = None,
     ) -> Quantized:
-        """Reads another tool's tensors. The keywords settle what the tensors leave open."""
+        """Reads another tool's tensors. The other arguments settle what the tensors leave open."""
         return self._send(calls.unpack(tensors, layout, shape, scheme, group_size))
 
     def dequantize(self, q: Matrix, dtype: DType = None) -> Array:
@@ -168,6 +168,7 @@ class Client:
             out_dtype: By default the type of `x`, and float16 for e4m3.
             input_scale: A static scale, as a multiplier, for schemes that quantize `x`.
             input_scaling: Over what to compute that scale instead.
+            out_scale: A further factor. One that `unpack` was given is part of the weight already.
         """
         return self._send(
             calls.gemm(
