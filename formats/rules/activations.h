@@ -38,8 +38,11 @@ class RowQuantizer {
   QUANTD_HD float Operand(float x) const {
     if (rule_.type == ActivationType::kFloat || rule_.source == DType::kE4m3) return x;
     if (rule_.type == ActivationType::kInt8) {
-      // torchao keeps the roundings to the source type for bfloat16 only.
-      const DType kept = rule_.source == DType::kBFloat16 ? rule_.source : DType::kFloat32;
+      // torchao keeps the roundings to the source type for bfloat16 only, whose scale has that
+      // type.
+      const bool narrow =
+          rule_.source == DType::kBFloat16 && rule_.scaling != InputScaling::kStatic;
+      const DType kept = narrow ? DType::kBFloat16 : DType::kFloat32;
       return Clamp(rintf(RoundTo(kept, x * RoundTo(kept, 1 / scale_))), -127, 127);
     }
     if (rule_.scaling == InputScaling::kStatic || largest_ == 0) {

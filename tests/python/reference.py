@@ -143,22 +143,22 @@ def _input_operands(scheme, x, rows, input_scale, input_scaling):
         return rounded(values * F32(448) / largest, E4M3), largest / F32(448)
     scale = np.maximum(rounded(largest / F32(127), dtype), rounded(1e-5, dtype))
     scale = scale if static is None else static
-    kept = BF16 if dtype is BF16 else F32
+    kept = BF16 if dtype is BF16 and static is None else F32
     return np.clip(np.rint(rounded(values * rounded(1 / scale, kept), kept)), -127, 127), scale
 
 
-def _sum_tolerance(scheme, k):
+def _sum_tolerance(scheme, k, kernel):
     """How far a sum of k products can be off, as a share of the sum of their magnitudes.
 
     Integer sums are exact. Float32 roundings of either sign grow with the root of k; tensor cores
-    truncate, by up to two roundoffs for each 16 products, and keep 13 bits of FP8 products.
+    truncate, by up to two roundoffs for each 16 products, and keep 13 bits of 32 FP8 products.
     """
     if scheme in ("w4a8", "w8a8"):
         return 0
-    return (16 + 2 * np.sqrt(k) + k / 8) * ROUNDOFF + (2.0**-12 if scheme == "w4afp8" else 0)
+    return (16 + 2 * np.sqrt(k) + k / 8) * ROUNDOFF + (2.0**-8 if kernel == "sm89_w4afp8" else 0)
 
 
-def check_gemm(y, x, q, bias=None, input_scale=None, input_scaling=None, out_scale=1):
+def check_gemm(y, x, q, bias=None, input_scale=None, input_scaling=None, out_scale=1, kernel=""):
     """Asserts that y is the formula's value, to within float32 sums and one final rounding.
 
     Looks at up to 32 rows and 128 columns, the first and last included.
@@ -176,7 +176,7 @@ def check_gemm(y, x, q, bias=None, input_scale=None, input_scaling=None, out_sca
 
     product = inputs @ weights * factor
     exact = product + (0 if bias is None else bias[columns].astype(float))
-    tolerance = _sum_tolerance(q.scheme, k) * (abs(inputs) @ abs(weights)) * abs(factor)
+    tolerance = _sum_tolerance(q.scheme, k, kernel) * (abs(inputs) @ abs(weights)) * abs(factor)
     # After the sum come up to six roundings of factors and products, and that of adding the bias.
     tolerance += (6 * abs(product) + abs(exact)) * ROUNDOFF
     actual = y[np.ix_(rows, columns)].astype(F32)
@@ -189,5 +189,5 @@ def check_gemm(y, x, q, bias=None, input_scale=None, input_scaling=None, out_sca
 def checked_gemm(client, x, q, weight=None, out_dtype=None, **options):
     """Multiplies by q, or by `weight` if that holds q, and checks the result."""
     y = client.gemm(x, weight or q, out_dtype=out_dtype, **options)
-    check_gemm(y, x, q, **options)
+    check_gemm(y, x, q, kernel=client.last_run.kernel, **options)
     return y
