@@ -87,7 +87,7 @@ absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
     ABSL_RETURN_IF_ERROR(CheckAgree(blocks[i], i, blocks.front()));
     result.n += blocks[i].n;
   }
-  ABSL_RETURN_IF_ERROR(ByteSize(DType::kFloat32, {{result.n, result.k}}).status());
+  ABSL_RETURN_IF_ERROR(ResolveScheme(SpecOf(result.scheme), result.n, result.k).status());
   ABSL_ASSIGN_OR_RETURN(result.codes,
                         Concatenate(blocks, [](const Quantized& block) { return block.codes; }));
   for (const QuantizedField& field : kOptionalTensors) {

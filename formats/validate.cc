@@ -242,11 +242,26 @@ bool RowMayOverflow(const Quantized& m, const QuantizedView& w, int64_t n) {
   return !IsFinite(Dequantized(w, n, code, worst));
 }
 
-// The first weight of row `n` that is not finite. Blocks that are not stored cost nothing.
-std::optional<int64_t> FindOverflow(const QuantizedView& w, int64_t n) {
+absl::Status CheckNoWeightOverflows(const Quantized& m) {
+  if (m.scheme.preset == Preset::kW16a16) return absl::OkStatus();
+  const QuantizedView w = m.View();
+  const std::optional<int64_t> n = FindFirst(m.n, GroupCount(m.scheme, m.k), [&](int64_t row) {
+    return RowMayOverflow(m, w, row) && FindOverflow(w, row, DType::kFloat32).has_value();
+  });
+  if (!n) return absl::OkStatus();
+  const bool nvfp4 = CodeTypeOf(m.scheme.preset) == CodeType::kE2m1;
+  return InvalidArgument(m.scales ? "scales" : "channel_scales", " are so large that weight ",
+                         ShapeText({{*n, FindOverflow(w, *n, DType::kFloat32).value_or(0)}}),
+                         " overflows ", Name(nvfp4 ? DType::kFloat32 : m.float_type()),
+                         "; scale the matrix down, or use a scheme with wider scales");
+}
+
+}  // namespace
+
+std::optional<int64_t> FindOverflow(const QuantizedView& w, int64_t n, DType dtype) {
   const auto search = [&](int64_t begin, int64_t count) -> std::optional<int64_t> {
     for (int64_t k = begin; k < begin + count; ++k) {
-      if (!IsFinite(DequantizedAt(w, n, k))) return k;
+      if (!IsFinite(RoundTo(dtype, DequantizedAt(w, n, k)))) return k;
     }
     return std::nullopt;
   };
@@ -257,22 +272,6 @@ std::optional<int64_t> FindOverflow(const QuantizedView& w, int64_t n) {
   }
   return std::nullopt;
 }
-
-absl::Status CheckNoWeightOverflows(const Quantized& m) {
-  if (m.scheme.preset == Preset::kW16a16) return absl::OkStatus();
-  const QuantizedView w = m.View();
-  const std::optional<int64_t> n = FindFirst(m.n, GroupCount(m.scheme, m.k), [&](int64_t row) {
-    return RowMayOverflow(m, w, row) && FindOverflow(w, row).has_value();
-  });
-  if (!n) return absl::OkStatus();
-  const bool nvfp4 = CodeTypeOf(m.scheme.preset) == CodeType::kE2m1;
-  return InvalidArgument(m.scales ? "scales" : "channel_scales", " are so large that weight ",
-                         ShapeText({{*n, FindOverflow(w, *n).value_or(0)}}), " overflows ",
-                         Name(nvfp4 ? DType::kFloat32 : m.float_type()),
-                         "; scale the matrix down, or use a scheme with wider scales");
-}
-
-}  // namespace
 
 absl::Status Validate(const Quantized& matrix) {
   ABSL_ASSIGN_OR_RETURN(const Scheme canonical,

@@ -108,8 +108,12 @@ absl::Status RunDaemon(const DaemonOptions& options) {
             << std::flush;
 
   Log(AwaitStop(signal_fd, options.exit_with_stdin), "; finishing the running calls");
-  server->Drain(options.drain_timeout);
+  const bool drained = server->Drain(options.drain_timeout);
   if (!address.path.empty()) unlink(address.path.c_str());
+  if (!drained) {
+    Log("--drain-timeout has passed; leaving the running calls unfinished");
+    _exit(0);
+  }
   return absl::OkStatus();
 }
 

@@ -1,8 +1,8 @@
 #include <array>
-#include <mutex>
 
 #include "formats/parallel.h"
 #include "formats/status.h"
+#include "formats/validate.h"
 #include "kernels/quantize/plan.h"
 
 namespace quantd {
@@ -23,18 +23,15 @@ std::array<uint32_t, 2> ExtremeCodes(const QuantizedView& w) {
   }
 }
 
-// The first column of row `n` that overflows `dtype`, or w.k. The scales clear most rows.
-int64_t FirstOverflow(const QuantizedView& w, int64_t n, DType dtype) {
-  const auto fits = [&](float weight) { return IsFinite(RoundTo(dtype, weight)); };
-  const auto [least, greatest] = ExtremeCodes(w);
-  bool clear = true;
-  for (int64_t group = 0; clear && group < GroupCount(w.scheme, w.k); ++group) {
+// False for most rows, by their scales alone.
+bool MayOverflow(const QuantizedView& w, int64_t n, DType dtype) {
+  for (int64_t group = 0; group < GroupCount(w.scheme, w.k); ++group) {
     const GroupParams params = ParamsOf(w, n, group);
-    clear = fits(Dequantized(w, n, least, params)) && fits(Dequantized(w, n, greatest, params));
+    for (const uint32_t code : ExtremeCodes(w)) {
+      if (!IsFinite(RoundTo(dtype, Dequantized(w, n, code, params)))) return true;
+    }
   }
-  int64_t k = clear ? w.k : 0;
-  while (k < w.k && fits(DequantizedAt(w, n, k))) ++k;
-  return k;
+  return false;
 }
 
 }  // namespace
@@ -46,17 +43,13 @@ absl::StatusOr<DType> PlanDequantize(const Quantized& matrix, std::optional<DTyp
   }
   const QuantizedView w = matrix.View();
   ABSL_RETURN_IF_ERROR(ByteSize(dtype, Shape{w.n, w.k}).status());
-  std::mutex mutex;
-  int64_t row = w.n;
-  ParallelFor(w.n, 8 * GroupCount(w.scheme, w.k), [&](int64_t begin, int64_t end) {
-    int64_t n = begin;
-    while (n < end && FirstOverflow(w, n, dtype) == w.k) ++n;
-    const std::scoped_lock lock(mutex);
-    if (n < end && n < row) row = n;
-  });
-  if (row == w.n) return dtype;
+  const std::optional<int64_t> found = FindFirst(
+      w.n, 8 * GroupCount(w.scheme, w.k),
+      [&](int64_t n) { return MayOverflow(w, n, dtype) && FindOverflow(w, n, dtype).has_value(); });
+  if (!found) return dtype;
 
-  const int64_t column = FirstOverflow(w, row, dtype);
+  const int64_t row = *found;
+  const int64_t column = FindOverflow(w, row, dtype).value_or(0);
   const float weight = DequantizedAt(w, row, column);
   if (IsFinite(weight)) {
     return InvalidArgument("dtype is ", Name(dtype), ", which weight [", row, ", ", column,

@@ -195,15 +195,17 @@ class GrpcServer final : public Server {
 
   // gRPC's own grace period would close the port at once, so that probes see no NOT_SERVING, and
   // would wait in vain for streams that watch the health.
-  void Drain(std::chrono::duration<double> patience) override {
+  bool Drain(std::chrono::duration<double> patience) override {
     service_.RefuseNewCalls();
     server_->GetHealthCheckService()->Shutdown();
     const auto deadline = engine::Clock::now() + patience;
     while (!service_.idle() && engine::Clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
+    if (!service_.idle()) return false;
     server_->Shutdown(std::chrono::system_clock::now() + kFlushTime);
     server_->Wait();
+    return true;
   }
 
  private:

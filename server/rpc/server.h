@@ -24,8 +24,9 @@ class Server {
   virtual int port() const = 0;
 
   // Reports NOT_SERVING, refuses new calls with UNAVAILABLE, and gives the running ones `patience`
-  // before it cancels them. Returns when none is left.
-  virtual void Drain(std::chrono::duration<double> patience) = 0;
+  // to finish. If they do not, it returns false, and the process must end without destroying the
+  // server or the engine: a running kernel cannot be cancelled.
+  virtual bool Drain(std::chrono::duration<double> patience) = 0;
 };
 
 }  // namespace quantd::rpc

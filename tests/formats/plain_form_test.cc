@@ -218,6 +218,12 @@ TEST(StackTest, RowsFollowEachOtherInEveryKindOfMatrix) {
   }
 }
 
+TEST(StackTest, MoreRowsThanOneMatrixMayHaveAreRefusedBeforeAnyIsCopied) {
+  Quantized tall = Sample({"w16a16"}, 1, 1);
+  tall.n = kMaxRows;
+  EXPECT_TRUE(Refused(StackRows({{tall, tall}}).status(), {"N = 2147483648"}));
+}
+
 TEST(StackTest, BlocksThatDisagreeAreRefused) {
   const auto stack = [](const Quantized& a, const Quantized& b) {
     return StackRows({{a, b}}).status();
