@@ -50,6 +50,8 @@ void AddSchemeOptions(CLI::App& command, client::QuantizeOptions& options) {
   command.add_option("--rule", options.rule, "Reproduce another tool's rounding, such as autoawq")
       ->check(CheckText);
   command.add_option("--method", options.method, "How hard to search: rtn")->check(CheckText);
+  AddChoice<DType>(command, "--scale-dtype", {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
+                   options.scale_dtype, "The type of the scales, where the scheme leaves a choice");
   AddChoice<Sparsity>(command, "--sparsity", {Sparsity::kTwoOfFour, Sparsity::kBlock},
                       scheme.sparsity, "Prune to 2:4, or leave out the blocks that are zero");
   command.add_option("--block-size", scheme.block_size, "The side of a block: 16, 32, 64 or 128");
