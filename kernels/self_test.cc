@@ -96,7 +96,10 @@ absl::Status CheckRounding(Device& device, const MatrixKind& kind) {
 absl::Status CheckKernel(Device& device, const Kernel& kernel) {
   std::set<std::string> kernels;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
-    if (kind.scheme.preset != kernel.preset || kind.scheme.sparsity != kernel.sparsity) continue;
+    const DeviceInfo& info = device.info();
+    if (&ChooseKernel(kind.scheme, kind.float_type, info.kernel_capability,
+                      info.disabled_kernels) != &kernel)
+      continue;
     ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, kShortRows, kShortProducts, kernels));
   }
   return absl::OkStatus();

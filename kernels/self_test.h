@@ -10,8 +10,8 @@
 
 namespace quantd {
 
-// The short check for start-up: every decoder of `kernel`, which `device` must be choosing for its
-// scheme, on a small matrix with each size of token tile.
+// The short check for start-up: every kind of matrix for which `device` chooses `kernel`, on a
+// small one with each size of token tile.
 absl::Status CheckKernel(Device& device, const Kernel& kernel);
 
 // Runs every scheme through `device` over many shapes, compares with the reference, and writes a

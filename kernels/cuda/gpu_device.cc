@@ -56,11 +56,6 @@ class GpuDevice final : public Device {
   absl::Status CheckKernels(std::vector<std::string>& notes) {
     DeviceInfo& info = gpu_.info;
     for (const Kernel& kernel : Kernels()) {
-      const auto choose = [&]() -> const Kernel& {
-        return ChooseKernel({.preset = kernel.preset, .sparsity = kernel.sparsity}, DType::kFloat16,
-                            info.kernel_capability, info.disabled_kernels);
-      };
-      if (&choose() != &kernel) continue;
       const absl::Status status = CheckKernel(*this, kernel);
       if (status.ok()) continue;
       if (cudaDeviceSynchronize() != cudaSuccess) {
@@ -70,11 +65,15 @@ class GpuDevice final : public Device {
       }
       if (absl::IsResourceExhausted(status)) return status;
       info.disabled_kernels.emplace_back(kernel.name);
+      const Kernel& next =
+          ChooseKernel({.preset = kernel.preset, .sparsity = kernel.sparsity}, DType::kFloat16,
+                       info.kernel_capability, info.disabled_kernels);
       notes.push_back(absl::StrCat(info.name, ": ", kernel.name,
-                                   " failed its check and is switched off; ", choose().name,
+                                   " failed its check and is switched off; ", next.name,
                                    " takes over. ", status.message()));
     }
-    return absl::OkStatus();
+    return Prefixed("cuda_plain, which has no stand-in, failed its check: ",
+                    CheckKernel(*this, PlainKernel()));
   }
 
  private:

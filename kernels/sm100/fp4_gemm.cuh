@@ -2,17 +2,23 @@
 
 #pragma once
 
-#include <cutlass/cutlass.h>
+#include <cuda.h>
+#include <cuda_runtime_api.h>
 
+// CuTe calls this one function of the driver directly. Linking the driver's library would keep the
+// daemon from starting on machines without it, so the call goes to the runtime.
+#define cuDriverGetVersion(version) static_cast<CUresult>(cudaDriverGetVersion(version))
+
+// clang-format off: CUTLASS's headers do not stand alone, so their order matters.
+#include <cutlass/cutlass.h>
 #include <cute/tensor.hpp>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
+#include <cutlass/gemm/device/gemm_universal_adapter.h>
+// clang-format on
 
 #include "kernels/sm100/fp4_gemm.h"
-
-// It expects the headers above.
-#include <cutlass/gemm/device/gemm_universal_adapter.h>
 
 namespace quantd::cuda {
 
@@ -51,7 +57,9 @@ class CutlassFp4 {
     using ScaleLayouts = typename Mainloop::Sm1xxBlkScaledConfig;
     const auto shape = cute::make_shape(p.m, p.n, p.k, 1);
     // The third stride is that of the batch, of which there is one.
-    const auto rows_of = [](int64_t pitch) { return cute::make_stride(pitch, cute::_1{}, int64_t{0}); };
+    const auto rows_of = [](int64_t pitch) {
+      return cute::make_stride(pitch, cute::_1{}, int64_t{0});
+    };
     return {cutlass::gemm::GemmUniversalMode::kGemm,
             shape,
             {static_cast<const Code*>(p.x_codes), rows_of(p.k), static_cast<const Code*>(p.w_codes),

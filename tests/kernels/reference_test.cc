@@ -55,7 +55,7 @@ TEST(CheckGemmTest, OneScaleThatIsOffByOneInItsLastPlaceFails) {
 // A CPU whose products with w4a8 are off by a thousandth.
 class FaultyDevice : public Device {
  public:
-  const DeviceInfo& info() const override { return cpu_->info(); }
+  const DeviceInfo& info() const override { return info_; }
   int64_t memory_used_bytes() const override { return 0; }
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
                                                        Trace& trace) override {
@@ -79,13 +79,14 @@ class FaultyDevice : public Device {
 
  private:
   std::unique_ptr<Device> cpu_ = MakeCpuDevice();
+  DeviceInfo info_ = {.kernel_capability = 80};
   bool faulty_ = false;
 };
 
 TEST(SelfTestTest, StartUpCheckFailsTheFaultyKernelAlone) {
   FaultyDevice device;
   for (const Kernel& kernel : Kernels()) {
-    EXPECT_EQ(CheckKernel(device, kernel).ok(), kernel.preset != Preset::kW4a8) << kernel.name;
+    EXPECT_EQ(CheckKernel(device, kernel).ok(), kernel.name != "sm80_w4a8") << kernel.name;
   }
 }
 
