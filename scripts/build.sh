@@ -28,6 +28,13 @@ build_dir_of() {
   esac
 }
 
+# use_build FLAVOUR puts its programs on PATH. Those without CUDA refuse to start beside a GPU, unless
+# it is hidden.
+use_build() {
+  PATH=$(build_dir_of "$1")/bin:$PATH
+  case $1 in none | sanitize) export CUDA_VISIBLE_DEVICES= ;; esac
+}
+
 # job_count [RESERVED_GIB] prints how many compilers of 2 GiB each this machine can run at once.
 job_count() {
   local gib limit jobs
@@ -60,7 +67,7 @@ build() {
     cmake -S "$root" -B "$build_dir" "${options[@]}" --log-level=WARNING >&2
   fi
   cmake --build "$build_dir" --parallel "$(job_count $reserved)" --target "${@:-all}" >&2
-  export PATH=$build_dir/bin:$PATH
+  use_build "$flavour"
 }
 
 # run_ctest [OPTION...] runs the C++ tests of the last build.

@@ -1,6 +1,5 @@
 #include "kernels/cuda/diagnosis.h"
 
-#include <cstdlib>
 #include <string>
 #include <string_view>
 
@@ -39,10 +38,8 @@ std::string Cause(const StartFailure& failure) {
 
 }  // namespace
 
-bool GpuIsPresent(const std::filesystem::path& dev) {
-  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) {
-    if (visible[0] == '\0' || visible[0] == '-') return false;
-  }
+bool GpuIsPresent(const std::filesystem::path& dev, const char* visible) {
+  if (visible != nullptr && (visible[0] == '\0' || visible[0] == '-')) return false;
   constexpr std::string_view kPrefix = "nvidia";
   std::error_code error;
   for (const auto& entry : std::filesystem::directory_iterator(dev, error)) {

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstdlib>
 #include <filesystem>
 
 #include "absl/status/status.h"
@@ -9,8 +10,9 @@
 namespace quantd::cuda {
 
 // Whether this process was given an NVIDIA GPU: the driver has a device file for one in `dev`, and
-// CUDA_VISIBLE_DEVICES does not hide them all.
-bool GpuIsPresent(const std::filesystem::path& dev = "/dev");
+// `visible` does not hide them all.
+bool GpuIsPresent(const std::filesystem::path& dev = "/dev",
+                  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES"));
 
 // What the CUDA runtime said when it failed to start.
 struct StartFailure {
