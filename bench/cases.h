@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "kernels/cuda/tiling.h"
 #include "kernels/quantize/plan.h"
-#include "kernels/sm80/warp_kernel.h"
 
 namespace quantd::bench {
 
@@ -44,7 +44,7 @@ inline std::vector<Case> AllCases() {
 }
 
 struct PlanTime {
-  cuda::WarpPlan plan;
+  cuda::TilePlan plan;
   double microseconds;
 };
 
@@ -57,7 +57,7 @@ struct Cell {
   int64_t k = 0;
   int64_t weight_bytes = 0;
   double gemm = 0;
-  double prepare = 0;  // Quantizing or checking the activations; 0 if the scheme does neither.
+  double call = 0;  // The same with the quantizing or checking of the activations before it.
   double cublas = 0;
   double read = 0;  // Streaming weight_bytes.
   std::vector<PlanTime> sweep;

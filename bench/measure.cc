@@ -91,12 +91,18 @@ class CaseTimer {
     ABSL_ASSIGN_OR_RETURN(const GemmJob job, GemmJob::Create(gpu_, *copies_[0], call));
     cell.kernel = job.kernel().name;
     ABSL_ASSIGN_OR_RETURN(cell.gemm, TimeAndCheck(job, call, kReplays));
+    cell.call = cell.gemm;
     if (job.prepares()) {
-      ABSL_ASSIGN_OR_RETURN(cell.prepare, Time([&](int /*copy*/) { return job.Prepare(); }));
+      const auto both = [&](int copy) -> absl::Status {
+        ABSL_RETURN_IF_ERROR(job.Prepare());
+        return job.Multiply(*copies_[copy], /*starts_early=*/true);
+      };
+      ABSL_ASSIGN_OR_RETURN(cell.call, Time(both));
+      ABSL_RETURN_IF_ERROR(Check(job, call, kCheckedElements));
     }
-    if (!sweep || job.kernel().mainloop != Mainloop::kWarp) return absl::OkStatus();
-    for (const cuda::WarpPlan& plan :
-         cuda::CandidatePlans(copies_[0]->slabs, call.m(), gpu_.limits)) {
+    if (!sweep || !job.kernel().is_tiled()) return absl::OkStatus();
+    for (const cuda::TilePlan& plan :
+         cuda::CandidatePlans(job.kernel().mainloop, copies_[0]->slabs, call.m(), gpu_.limits)) {
       ABSL_ASSIGN_OR_RETURN(const GemmJob other, GemmJob::Create(gpu_, *copies_[0], call, plan));
       ABSL_ASSIGN_OR_RETURN(const double time, TimeAndCheck(other, call, /*replays=*/1));
       cell.sweep.push_back({plan, time});
@@ -114,10 +120,13 @@ class CaseTimer {
     ABSL_RETURN_IF_ERROR(job.Prepare());
     ABSL_ASSIGN_OR_RETURN(const double time,
                           Time([&](int copy) { return job.Multiply(*copies_[copy]); }, replays));
-    ABSL_ASSIGN_OR_RETURN(const Tensor y, job.Result());
-    ABSL_RETURN_IF_ERROR(reference::CheckGemm(
-        matrix_, call, y, {kCheckedElements * replays / kReplays, job.kernel().name}));
+    ABSL_RETURN_IF_ERROR(Check(job, call, kCheckedElements * replays / kReplays));
     return time;
+  }
+
+  absl::Status Check(const GemmJob& job, const GemmCall& call, int64_t elements) const {
+    ABSL_ASSIGN_OR_RETURN(const Tensor y, job.Result());
+    return reference::CheckGemm(matrix_, call, y, {elements, job.kernel().name});
   }
 
   cuda::Gpu& gpu_;

@@ -13,16 +13,16 @@ namespace quantd::bench {
 std::string CellTable(std::span<const Cell> cells) {
   std::string text =
       absl::StrFormat("%-13s %-18s %6s %6s %5s %9s %9s %6s %8s %8s\n", "case", "kernel", "N", "K",
-                      "M", "gemm us", "cuBLAS us", "ratio", "read us", "prep us");
+                      "M", "gemm us", "cuBLAS us", "ratio", "read us", "call us");
   for (const Cell& cell : cells) {
     absl::StrAppendFormat(&text, "%-13s %-18s %6d %6d %5d %9.2f %9.2f %6.2f %8.2f %8.2f", cell.name,
                           cell.kernel, cell.n, cell.k, cell.m, cell.gemm, cell.cublas,
-                          cell.cublas / cell.gemm, cell.read, cell.prepare);
+                          cell.cublas / cell.gemm, cell.read, cell.call);
     if (!cell.sweep.empty()) {
       const auto [plan, time] = std::ranges::min(cell.sweep, {}, &PlanTime::microseconds);
       absl::StrAppendFormat(
-          &text, "  best %.2f: %d tokens, %d panels, %d warps, %d stages, %d blocks", time,
-          plan.tile_tokens, plan.tile_panels, plan.warps, plan.stages, plan.blocks);
+          &text, "  best %.2f: %d tokens, %d panels, %d workers, %d stages, %d blocks", time,
+          plan.tile_tokens, plan.tile_panels, plan.workers, plan.stages, plan.blocks);
     }
     text += "\n";
   }
@@ -66,22 +66,18 @@ std::string Json(const DeviceInfo& gpu, const std::string& cublas_version,
                                    {"kernel_capability", gpu.kernel_capability},
                                    {"cublas", cublas_version}};
   for (const Cell& cell : cells) {
-    nlohmann::ordered_json entry = {{"case", cell.name},
-                                    {"kernel", cell.kernel},
-                                    {"m", cell.m},
-                                    {"n", cell.n},
-                                    {"k", cell.k},
-                                    {"weight_bytes", cell.weight_bytes},
-                                    {"gemm_us", cell.gemm},
-                                    {"prepare_us", cell.prepare},
-                                    {"cublas_us", cell.cublas},
-                                    {"read_us", cell.read}};
+    nlohmann::ordered_json entry = {
+        {"case", cell.name},    {"kernel", cell.kernel}, {"m", cell.m},
+        {"n", cell.n},          {"k", cell.k},           {"weight_bytes", cell.weight_bytes},
+        {"gemm_us", cell.gemm}, {"call_us", cell.call},  {"cublas_us", cell.cublas},
+        {"read_us", cell.read}};
     for (const auto& [plan, time] : cell.sweep) {
       entry["sweep"].push_back({{"tokens", plan.tile_tokens},
                                 {"panels", plan.tile_panels},
-                                {"warps", plan.warps},
+                                {"workers", plan.workers},
                                 {"stages", plan.stages},
                                 {"blocks", plan.blocks},
+                                {"shares_tiles", plan.shares_tiles},
                                 {"finishes_apart", plan.finishes_apart},
                                 {"gemm_us", time}});
     }

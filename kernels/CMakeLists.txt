@@ -7,8 +7,8 @@ quantd_library(quantd_kernels
   reference/random.cc
   self_test.cc
   sm100/fp4_operands.cc
-  sm80/cost_model.cc
-  sm80/plan.cc
+  cuda/cost_model.cc
+  cuda/plan.cc
   DEPS
   quantd_formats)
 
@@ -32,25 +32,25 @@ target_sources(quantd_kernels PRIVATE
   cuda/pack.cu
   cuda/plain_gemm.cu
   sm80/block_sparse.cu
-  sm80/finish.cu
+  cuda/finish.cu
   sm80/unpacked.cu
   sm80/w4a16.cu
   sm80/w4a8.cu
-  sm80/widened.cu)
+  sm80/widened.cu
+  sm90/tensor_map.cc)
 target_link_libraries(quantd_kernels PUBLIC CUDA::cudart_static)
 list(TRANSFORM quantd_archs PREPEND sm OUTPUT_VARIABLE built_archs)
 list(JOIN built_archs ", " built_archs)
 set_source_files_properties(cuda/gpu.cc PROPERTIES
   COMPILE_DEFINITIONS "QUANTD_BUILT_ARCHS=\"${built_archs}\"")
 
-# Adds a file that only some architectures can run, and defines QUANTD_WITH_<NAME> if it is built.
-function(quantd_add_special_kernel name source)
-  if(NOT ARGN)
-    return()
-  endif()
-  add_library(quantd_${name} OBJECT ${source})
+# Adds files that only some architectures can run, and defines QUANTD_WITH_<NAME>.
+function(quantd_add_special_kernels name archs)
+  find_path(QUANTD_CUTLASS_INCLUDE cutlass/cutlass.h REQUIRED)
+  add_library(quantd_${name} OBJECT ${ARGN})
   target_include_directories(quantd_${name} PRIVATE ${PROJECT_SOURCE_DIR})
-  set_target_properties(quantd_${name} PROPERTIES CUDA_ARCHITECTURES "${ARGN}")
+  target_include_directories(quantd_${name} SYSTEM PRIVATE ${QUANTD_CUTLASS_INCLUDE})
+  set_target_properties(quantd_${name} PROPERTIES CUDA_ARCHITECTURES "${archs}")
   target_sources(quantd_kernels PRIVATE $<TARGET_OBJECTS:quantd_${name}>)
   string(TOUPPER ${name} upper)
   set_property(SOURCE cuda/gpu.cc APPEND PROPERTY COMPILE_DEFINITIONS QUANTD_WITH_${upper})
@@ -62,12 +62,17 @@ list(REMOVE_ITEM fp8_archs 80-real)
 if(89 IN_LIST quantd_archs)
   list(APPEND fp8_archs 89-real)
 endif()
-quantd_add_special_kernel(sm89 sm89/w4afp8.cu ${fp8_archs})
+if(fp8_archs)
+  quantd_add_special_kernels(sm89 "${fp8_archs}" sm89/w4afp8.cu)
+endif()
+
+if(90 IN_LIST quantd_archs)
+  quantd_add_special_kernels(sm90 90a-real
+    sm90/unpacked.cu sm90/w4a16.cu sm90/w4a8.cu sm90/widened.cu)
+endif()
 
 foreach(arch 100 120)
   if(arch IN_LIST quantd_archs)
-    find_path(QUANTD_CUTLASS_INCLUDE cutlass/cutlass.h REQUIRED)
-    quantd_add_special_kernel(sm${arch} sm100/fp4_sm${arch}.cu ${arch}a-real)
-    target_include_directories(quantd_sm${arch} SYSTEM PRIVATE ${QUANTD_CUTLASS_INCLUDE})
+    quantd_add_special_kernels(sm${arch} ${arch}a-real sm100/fp4_sm${arch}.cu)
   endif()
 endforeach()

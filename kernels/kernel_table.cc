@@ -1,6 +1,7 @@
 #include "kernels/kernel_table.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "formats/presets.h"
 
@@ -14,15 +15,28 @@ using enum Mainloop;
 constexpr int kFromAmpere[] = {80, 86, 87, 89, 90, 100, 103, 120, 121};
 // Hopper and sm100 accept FP8 mma.sync, but expand it to conversions and float16 products.
 constexpr int kWithFp8Mma[] = {89, 120, 121};
+constexpr int kSm90[] = {90};
 constexpr int kSm100[] = {100};
 constexpr int kSm120[] = {120};
 
 constexpr int kListedCapabilities[] = {80, 86, 89, 90, 100, 120};
 constexpr int kTestedCapability = 90;
 
+constexpr int kManyTokens = kMostInvariantTokens + 1;
+
 constexpr Kernel kKernels[] = {
     {"sm100_nvfp4", kNvfp4, kDense, kFp4, kSm100, true},
     {"sm120_nvfp4", kNvfp4, kDense, kFp4, kSm120, true},
+    {"sm90_w4a16", kW4a16, kDense, kWarpgroup, kSm90, true, kManyTokens},
+    {"sm90_w4a16_2of4", kW4a16, kTwoOfFour, kWarpgroup, kSm90, true, kManyTokens},
+    {"sm90_w4a8", kW4a8, kDense, kWarpgroup, kSm90, true, kManyTokens},
+    {"sm90_w4afp8", kW4afp8, kDense, kWarpgroup, kSm90, false, kManyTokens},
+    {"sm90_nvfp4", kNvfp4, kDense, kWarpgroup, kSm90, false, kManyTokens},
+    {"sm90_nvfp4a16", kNvfp4a16, kDense, kWarpgroup, kSm90, true, kManyTokens},
+    {"sm90_w8a8", kW8a8, kDense, kWarpgroup, kSm90, true, kManyTokens},
+    {"sm90_w8a8_2of4", kW8a8, kTwoOfFour, kWarpgroup, kSm90, true, kManyTokens},
+    {"sm90_w16a16", kW16a16, kDense, kWarpgroup, kSm90, true, kManyTokens},
+    {"sm90_w16a16_2of4", kW16a16, kTwoOfFour, kWarpgroup, kSm90, true, kManyTokens},
     {"sm89_w4afp8", kW4afp8, kDense, kWarp, kWithFp8Mma, true},
     {"sm80_w4a16", kW4a16, kDense, kWarp, kFromAmpere, true},
     {"sm80_w4a16_2of4", kW4a16, kTwoOfFour, kWarp, kFromAmpere, true},
@@ -48,12 +62,12 @@ std::span<const Kernel> Kernels() { return kKernels; }
 const Kernel& PlainKernel() { return kPlainKernel; }
 
 const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
-                           std::span<const std::string> disabled) {
+                           std::span<const std::string> disabled, int64_t tokens) {
   // These weights are float32 numbers, which tensor cores would have to round.
   if (scheme.preset == kW4a16 && float_type == DType::kFloat32) return kPlainKernel;
   for (const Kernel& kernel : kKernels) {
     if (kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity &&
-        std::ranges::count(kernel.capabilities, capability) > 0 &&
+        tokens >= kernel.least_tokens && std::ranges::count(kernel.capabilities, capability) > 0 &&
         std::ranges::count(disabled, kernel.name) == 0) {
       return kernel;
     }
@@ -61,11 +75,11 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
   return kPlainKernel;
 }
 
-const Kernel& ChooseKernelForCall(const Kernel& resident, DType float_type, DType x_type) {
-  if (ActivationTypeOf(resident.preset) != ActivationType::kFloat) return resident;
+const Kernel& ChooseKernelForInput(const Kernel& chosen, DType float_type, DType x_type) {
+  if (ActivationTypeOf(chosen.preset) != ActivationType::kFloat) return chosen;
   // An NVFP4 code times its scale is exact in both 16-bit types.
-  const bool fits = resident.preset == kNvfp4a16 ? x_type != DType::kFloat32 : x_type == float_type;
-  return fits ? resident : kPlainKernel;
+  const bool fits = chosen.preset == kNvfp4a16 ? x_type != DType::kFloat32 : x_type == float_type;
+  return fits ? chosen : kPlainKernel;
 }
 
 DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {
@@ -115,10 +129,14 @@ std::vector<KernelSupport> SupportMatrix() {
     sparsities.insert(sparsities.end(), info.sparsities.begin(), info.sparsities.end());
     for (const Sparsity sparsity : sparsities) {
       for (const int capability : kListedCapabilities) {
-        const Kernel& kernel = ChooseKernel({.preset = info.preset, .sparsity = sparsity},
-                                            DType::kFloat16, capability);
-        cells.push_back({info.preset, sparsity, capability, kernel.name, kernel.native,
-                         capability == kTestedCapability});
+        const Scheme scheme{.preset = info.preset, .sparsity = sparsity};
+        const Kernel* listed = nullptr;
+        for (const int tokens : {1, kManyTokens}) {
+          const Kernel& kernel = ChooseKernel(scheme, DType::kFloat16, capability, {}, tokens);
+          if (std::exchange(listed, &kernel) == &kernel) continue;
+          cells.push_back({info.preset, sparsity, capability, kernel.name, kernel.native,
+                           capability == kTestedCapability});
+        }
       }
     }
   }

@@ -14,10 +14,15 @@
 namespace quantd {
 
 enum class Mainloop : uint8_t {
-  kWarp,   // mma.sync on the slab layout: kernels/sm80.
-  kFp4,    // Block-scaled FP4 through CUTLASS: kernels/sm100.
-  kPlain,  // float32 or int32 arithmetic without tensor cores, on the slab layout.
+  kWarp,       // mma.sync on the slab layout: kernels/sm80.
+  kWarpgroup,  // wgmma on the slab layout: kernels/sm90.
+  kFp4,        // Block-scaled FP4 through CUTLASS: kernels/sm100.
+  kPlain,      // float32 or int32 arithmetic without tensor cores, on the slab layout.
 };
+
+// Up to this many rows of x, a weight's sums are split and ordered alike on one model of GPU. So a
+// row's bits depend neither on the number of rows nor on the other rows.
+inline constexpr int kMostInvariantTokens = 32;
 
 // A row of the table. Its name is what replies, metrics and --disable-kernels call it.
 struct Kernel {
@@ -27,7 +32,10 @@ struct Kernel {
   Mainloop mainloop;
   // Exact, since newer architectures drop instructions or emulate them slowly.
   std::span<const int> capabilities;
-  bool native;  // False if quantized activations are widened to float16.
+  bool native;           // False if quantized activations are widened to float16.
+  int least_tokens = 0;  // Fewer rows of x are left to a later row of the table.
+
+  bool is_tiled() const { return mainloop == Mainloop::kWarp || mainloop == Mainloop::kWarpgroup; }
 };
 
 // The tensor-core kernels, the preferred ones first.
@@ -36,13 +44,14 @@ std::span<const Kernel> Kernels();
 // The kernel that serves whatever no other does.
 const Kernel& PlainKernel();
 
-// The kernel that a weight is laid out for. `float_type` is Quantized::float_type().
+// The kernel for `tokens` rows of x. `float_type` is Quantized::float_type(). Whatever `tokens` is,
+// the kernels for one matrix read the same layout.
 const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
-                           std::span<const std::string> disabled = {});
+                           std::span<const std::string> disabled = {}, int64_t tokens = 1);
 
-// The kernel for one call on such a weight. Tensor cores want both operands in one type, so
-// activations of another take the plain kernel, which reads the same layout.
-const Kernel& ChooseKernelForCall(const Kernel& resident, DType float_type, DType x_type);
+// That kernel, if it takes x of this type. Tensor cores want both operands in one type, so
+// activations of another take the plain kernel.
+const Kernel& ChooseKernelForInput(const Kernel& chosen, DType float_type, DType x_type);
 
 // The type in which `kernel` takes activations of type `x_type`. For NVFP4 codes it is kUInt8.
 DType OperandType(const Kernel& kernel, Preset preset, DType x_type);

@@ -24,7 +24,7 @@ struct Size {
 
 // Neither extent fills a tile, and K is long enough to be split.
 constexpr Size kShortSize = {136, 1200};
-constexpr int64_t kShortRows[] = {3, 13, 29, 70};
+constexpr int64_t kShortRows[] = {3, 13, 29, 50, 150};
 constexpr int64_t kShortProducts = 1 << 17;
 
 constexpr Size kLongSizes[] = {{1, 1}, {24, 100}, kShortSize, {128, 8192}, {1100, 520}};
@@ -94,13 +94,16 @@ absl::Status CheckRounding(Device& device, const MatrixKind& kind) {
 }  // namespace
 
 absl::Status CheckKernel(Device& device, const Kernel& kernel) {
+  const DeviceInfo& info = device.info();
   std::set<std::string> kernels;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
-    const DeviceInfo& info = device.info();
-    if (&ChooseKernel(kind.scheme, kind.float_type, info.kernel_capability,
-                      info.disabled_kernels) != &kernel)
-      continue;
-    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, kShortRows, kShortProducts, kernels));
+    std::vector<int64_t> row_counts;
+    std::ranges::copy_if(kShortRows, std::back_inserter(row_counts), [&](int64_t m) {
+      return &ChooseKernel(kind.scheme, kind.float_type, info.kernel_capability,
+                           info.disabled_kernels, m) == &kernel;
+    });
+    if (row_counts.empty()) continue;
+    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, row_counts, kShortProducts, kernels));
   }
   return absl::OkStatus();
 }
@@ -124,7 +127,7 @@ bool RunSelfTest(Device& device, std::ostream& report) {
     for (const Size size : kLongSizes) {
       if (status.ok()) status = CheckGemms(device, kind, size, kLongRows, kLongProducts, kernels);
     }
-    report << absl::StrFormat("  %-42s %-18s %s\n", Describe(kind), absl::StrJoin(kernels, ","),
+    report << absl::StrFormat("  %-42s %-33s %s\n", Describe(kind), absl::StrJoin(kernels, ","),
                               status.ok() ? "ok" : absl::StrCat("FAILED: ", status.message()))
            << std::flush;
     failures += status.ok() ? 0 : 1;

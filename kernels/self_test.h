@@ -11,7 +11,7 @@
 namespace quantd {
 
 // The short check for start-up: every kind of matrix for which `device` chooses `kernel`, on a
-// small one with each size of token tile.
+// small one with several numbers of tokens.
 absl::Status CheckKernel(Device& device, const Kernel& kernel);
 
 // Runs every scheme through `device` over many shapes, compares with the reference, and writes a

@@ -8,6 +8,7 @@
 
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/ptx.cuh"
 
 namespace quantd::cuda {
 namespace {
@@ -116,6 +117,7 @@ __device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, i
 
 template <DType kSource>
 __global__ void __launch_bounds__(kThreads, 2) PrepareKernel(ActivationArgs args) {
+  ptx::LetNextKernelStart();   // The GEMM can fetch its first weights meanwhile.
   args.rule.source = kSource;  // Known to the compiler from here on.
   const Operands& out = args.operands;
   for (int64_t token = blockIdx.x; token < args.m; token += gridDim.x) {

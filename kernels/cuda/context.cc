@@ -27,12 +27,8 @@ absl::Status ToStatus(cudaError_t error, std::string_view doing) {
 }
 
 void DeviceFree::operator()(std::byte* memory) const {
-  int current = 0;
-  cudaGetDevice(&current);
   cudaSetDevice(context->ordinal_);
   cudaFreeAsync(memory, context->stream_);
-  // Setting a device creates its context, which an unused GPU 0 should not get.
-  if (current != 0) cudaSetDevice(current);
   context->used_bytes_ -= size_bytes;
 }
 

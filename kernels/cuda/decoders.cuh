@@ -17,7 +17,7 @@
 
 #include "kernels/cuda/mma.cuh"
 #include "kernels/cuda/slab_layout.h"
-#include "kernels/sm80/warp_kernel.h"
+#include "kernels/cuda/tiling.h"
 
 namespace quantd::cuda {
 
@@ -34,6 +34,8 @@ concept Decoder = requires(D decoder, const uint32_t* words) {
   { D::kSumScale } -> std::convertible_to<float>;
   // Takes this lane's scales for all strips from shared memory, and says if a second plane follows.
   decoder.LoadParams(uint32_t{}, bool{});
+  // The same for one strip, which is then decoded as strip 0.
+  decoder.LoadStripParams(uint32_t{}, bool{});
   { decoder.Decode(words, /*strip=*/int{}) } -> std::same_as<Fragment>;
 };
 
@@ -100,6 +102,7 @@ struct Int4Params {
   static constexpr int kCodeBits = 4;
   static constexpr int kParamBytes = 2;
   static constexpr int kParamPlanes = 2;
+  static constexpr int kPlaneBytes = kMaxStrips * kStripRows * kParamBytes;
   static constexpr float kSumScale = 1;
 
   ptx::Words<kMaxStrips> scales;
@@ -111,7 +114,11 @@ struct Int4Params {
   }
   __device__ void LoadParams(uint32_t address, bool has_second) {
     scales = ptx::LoadShared<kMaxStrips>(address);
-    ptx::LoadSharedIf(has_second, address + kMaxStrips * kStripRows * kParamBytes, second);
+    ptx::LoadSharedIf(has_second, address + kPlaneBytes, second);
+  }
+  __device__ void LoadStripParams(uint32_t address, bool has_second) {
+    scales[0] = ptx::LoadShared<1>(address)[0];
+    ptx::LoadSharedIf(has_second, address + kPlaneBytes, second[0]);
   }
   __device__ Pair<kType> Scale(int strip, int reg) const {
     return Pair<kType>{scales[strip]}.Both(reg % 2);
@@ -125,6 +132,7 @@ struct NoParams {
   static constexpr int kParamPlanes = 0;
   static constexpr float kSumScale = 1;
   __device__ void LoadParams(uint32_t, bool) {}
+  __device__ void LoadStripParams(uint32_t, bool) {}
 };
 
 // w16a16 and w8a8.
@@ -262,6 +270,9 @@ struct E2m1Scaled {
 
   __device__ void LoadParams(uint32_t address, bool) {
     scales = ptx::LoadShared<kMaxStrips / 2>(address);
+  }
+  __device__ void LoadStripParams(uint32_t address, bool) {
+    scales[0] = ptx::LoadSharedHalfWord(address);
   }
 
   __device__ Fragment Decode(const uint32_t* words, int strip) const {

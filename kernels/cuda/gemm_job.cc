@@ -6,6 +6,7 @@
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/status.h"
 #include "kernels/sm100/fp4_operands.h"
+#include "kernels/sm90/tensor_map.h"
 
 namespace quantd::cuda {
 namespace {
@@ -19,10 +20,10 @@ absl::Status NotBuilt(const Kernel& kernel) {
 }  // namespace
 
 absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
-                                        const std::optional<WarpPlan>& plan) {
+                                        const std::optional<TilePlan>& plan) {
   Context& context = *gpu.context;
   GemmJob job(gpu);
-  job.kernel_ = &ChooseKernelForCall(*weight.kernel, weight.slabs.float_type, call.x.dtype());
+  job.kernel_ = &gpu.KernelFor(weight.slabs, call.m(), call.x.dtype());
   job.y_shape_ = call.y_shape;
   Epilogue& epilogue = job.epilogue_;
   epilogue = {.dtype = call.out_dtype,
@@ -36,8 +37,8 @@ absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const
                           job.memory_.Keep<float>(context.Upload(call.bias->bytes())));
   }
   ABSL_RETURN_IF_ERROR(job.StageActivations(weight, call));
-  if (job.kernel_->mainloop == Mainloop::kWarp) {
-    ABSL_RETURN_IF_ERROR(job.StageWarp(weight, plan));
+  if (job.kernel_->is_tiled()) {
+    ABSL_RETURN_IF_ERROR(job.StageTiles(weight, plan));
   }
   if (job.kernel_->mainloop == Mainloop::kFp4) {
     ABSL_RETURN_IF_ERROR(job.StageFp4(weight));
@@ -90,15 +91,15 @@ absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& 
   return absl::OkStatus();
 }
 
-absl::Status GemmJob::StageWarp(const GpuWeight& weight, const std::optional<WarpPlan>& plan) {
+absl::Status GemmJob::StageTiles(const GpuWeight& weight, const std::optional<TilePlan>& plan) {
   const SlabMatrix& w = weight.slabs;
-  plan_ = plan ? *plan : weight.PlanFor(epilogue_.m, gpu_->limits);
-  const auto variant = std::ranges::find_if(gpu_->warp_kernels, [&](const WarpKernel& candidate) {
-    return candidate.decoding == weight.decoding && candidate.operand == operands_.dtype &&
-           candidate.sparsity == w.scheme.sparsity && candidate.strips == w.layout.strips &&
-           candidate.tile_tokens == plan_.tile_tokens;
+  plan_ = plan ? *plan : weight.PlanFor(kernel_->mainloop, epilogue_.m, gpu_->limits);
+  const auto variant = std::ranges::find_if(gpu_->tile_kernels, [&](const TileKernel& candidate) {
+    return candidate.mainloop == plan_.mainloop && candidate.decoding == weight.decoding &&
+           candidate.operand == operands_.dtype && candidate.sparsity == w.scheme.sparsity &&
+           candidate.strips == w.layout.strips && candidate.tile_tokens == plan_.tile_tokens;
   });
-  if (variant == gpu_->warp_kernels.end()) return NotBuilt(*kernel_);
+  if (variant == gpu_->tile_kernels.end()) return NotBuilt(*kernel_);
   variant_ = &*variant;
   if (const int64_t bytes = GeometryOf(w, epilogue_.m, plan_).partial_sum_bytes; bytes > 0) {
     ABSL_ASSIGN_OR_RETURN(sums_, memory_.Keep(gpu_->context->Allocate(bytes)));
@@ -118,13 +119,14 @@ absl::Status GemmJob::Prepare() const {
   return ToStatus(PrepareActivations(activations_, gpu_->context->stream()), "preparing x");
 }
 
-absl::Status GemmJob::Multiply(const GpuWeight& weight) const {
+absl::Status GemmJob::Multiply(const GpuWeight& weight, bool starts_early) const {
   Epilogue epilogue = epilogue_;
   epilogue.channel_scales = weight.channel_scales;
   if (epilogue.bias == nullptr) epilogue.bias = weight.bias;
   switch (kernel_->mainloop) {
     case Mainloop::kWarp:
-      return ToStatus(LaunchWarp(weight, epilogue), "multiplying");
+    case Mainloop::kWarpgroup:
+      return LaunchTiles(weight, epilogue, starts_early);
     case Mainloop::kFp4:
       return ToStatus(LaunchFp4(weight, epilogue), "multiplying");
     default:
@@ -133,24 +135,39 @@ absl::Status GemmJob::Multiply(const GpuWeight& weight) const {
   }
 }
 
-cudaError_t GemmJob::LaunchWarp(const GpuWeight& weight, const Epilogue& epilogue) const {
-  WarpArgs args = ArgsOf(weight.slabs, epilogue.m, plan_);
+absl::Status GemmJob::LaunchTiles(const GpuWeight& weight, const Epilogue& epilogue,
+                                  bool starts_early) const {
+  TileArgs args = ArgsOf(weight.slabs, epilogue.m, plan_);
   args.x = static_cast<const std::byte*>(operands_.data);
   args.x_row_bytes = operands_.columns * SizeOf(operands_.dtype);
   args.epilogue = epilogue;
   args.partial_sums = sums_;
   args.sum_scale = variant_->sum_scale;
   if (!plan_.finishes_apart) args.arrivals = reinterpret_cast<uint32_t*>(gpu_->arrivals.get());
-  std::array<void*, 1> arguments = {&args};
-  cudaStream_t stream = gpu_->context->stream();
-  const cudaError_t error = cudaLaunchKernel(
-      variant_->function, dim3(plan_.blocks), dim3(32 * plan_.warps), arguments.data(),
-      static_cast<size_t>(args.stages) * args.stage_bytes, stream);
-  if (error != cudaSuccess || !plan_.finishes_apart) return error;
-  const int64_t columns = std::min(GeometryOf(weight.slabs, epilogue.m, plan_).tiles, plan_.blocks);
-  return cudaLaunchKernel(FinishFunction(operands_.dtype),
-                          dim3(columns, CeilDiv(args.tile_cells, kFinishWarps)),
-                          dim3(32 * kFinishWarps), arguments.data(), 0, stream);
+
+  const TileGeometry geometry = GeometryOf(weight.slabs, epilogue.m, plan_);
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t launch{.gridDim = dim3(plan_.blocks),
+                            .blockDim = dim3(geometry.threads),
+                            .dynamicSmemBytes = static_cast<size_t>(geometry.shared_bytes),
+                            .stream = gpu_->context->stream(),
+                            .attrs = &early};
+  CUtensorMap x_map;
+  if (plan_.mainloop == Mainloop::kWarpgroup) {
+    ABSL_ASSIGN_OR_RETURN(x_map, MapRows(operands_.data, epilogue.m, args.x_row_bytes,
+                                         plan_.tile_tokens, BoxBytes(weight.slabs.layout)));
+    launch.numAttrs = starts_early ? 1 : 0;
+    args.early_steps = starts_early ? plan_.stages : 0;
+  }
+  std::array<void*, 2> arguments = {&args, &x_map};
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaLaunchKernelExC(&launch, variant_->function, arguments.data()), "multiplying"));
+  if (!plan_.finishes_apart) return absl::OkStatus();
+  const dim3 grid(std::min(geometry.tiles, plan_.blocks), CeilDiv(args.tile_cells, kFinishWarps));
+  return ToStatus(cudaLaunchKernel(FinishFunction(operands_.dtype), grid, dim3(32 * kFinishWarps),
+                                   arguments.data(), 0, launch.stream),
+                  "adding partial sums");
 }
 
 cudaError_t GemmJob::LaunchFp4(const GpuWeight& weight, const Epilogue& epilogue) const {

@@ -14,7 +14,7 @@ class GemmJob {
  public:
   // `call` has at least one row. `plan` overrides the cost model, with one of CandidatePlans.
   static absl::StatusOr<GemmJob> Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
-                                        const std::optional<WarpPlan>& plan = std::nullopt);
+                                        const std::optional<TilePlan>& plan = std::nullopt);
 
   const Kernel& kernel() const { return *kernel_; }
   // False if the kernel takes x as it came.
@@ -22,7 +22,8 @@ class GemmJob {
 
   absl::Status Prepare() const;
   // `weight` is the one that the job was created for, or another copy of its matrix.
-  absl::Status Multiply(const GpuWeight& weight) const;
+  // With `starts_early`, a kernel that can reads its first weights under the kernel ahead of it.
+  absl::Status Multiply(const GpuWeight& weight, bool starts_early = false) const;
   // Waits for the stream.
   absl::StatusOr<Tensor> Result() const;
 
@@ -30,9 +31,10 @@ class GemmJob {
   explicit GemmJob(Gpu& gpu) : gpu_(&gpu) {}
 
   absl::Status StageActivations(const GpuWeight& weight, const GemmCall& call);
-  absl::Status StageWarp(const GpuWeight& weight, const std::optional<WarpPlan>& plan);
+  absl::Status StageTiles(const GpuWeight& weight, const std::optional<TilePlan>& plan);
   absl::Status StageFp4(const GpuWeight& weight);
-  cudaError_t LaunchWarp(const GpuWeight& weight, const Epilogue& epilogue) const;
+  absl::Status LaunchTiles(const GpuWeight& weight, const Epilogue& epilogue,
+                           bool starts_early) const;
   cudaError_t LaunchFp4(const GpuWeight& weight, const Epilogue& epilogue) const;
 
   Gpu* gpu_;
@@ -41,9 +43,9 @@ class GemmJob {
   ActivationArgs activations_;
   Operands operands_;
   Epilogue epilogue_;  // Without what belongs to the weight.
-  WarpPlan plan_;
-  const WarpKernel* variant_ = nullptr;
-  void* sums_ = nullptr;  // Partial ones of the warp mainloop, or all of an FP4 kernel.
+  TilePlan plan_;
+  const TileKernel* variant_ = nullptr;
+  void* sums_ = nullptr;  // Partial ones of a tiled mainloop, or all of an FP4 kernel.
   Arena memory_;
 };
 

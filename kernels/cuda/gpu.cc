@@ -10,17 +10,23 @@ namespace quantd::cuda {
 namespace {
 
 // A variant without code for this GPU is left out, and its kernel then fails its check.
-std::vector<WarpKernel> LoadWarpKernels(int shared_bytes) {
-  std::vector<WarpKernel> kernels;
+std::vector<TileKernel> LoadTileKernels(int shared_bytes) {
+  std::vector<TileKernel> kernels;
   AddW4a16Kernels(kernels);
   AddW4a8Kernels(kernels);
   AddWidenedKernels(kernels);
   AddUnpackedKernels(kernels);
   AddBlockSparseKernels(kernels);
+#ifdef QUANTD_WITH_SM90
+  AddW4a16GroupKernels(kernels);
+  AddW4a8GroupKernels(kernels);
+  AddWidenedGroupKernels(kernels);
+  AddUnpackedGroupKernels(kernels);
+#endif
 #ifdef QUANTD_WITH_SM89
   AddFp8Kernels(kernels);
 #endif
-  std::erase_if(kernels, [shared_bytes](const WarpKernel& kernel) {
+  std::erase_if(kernels, [shared_bytes](const TileKernel& kernel) {
     return !ToStatus(
                 cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                      shared_bytes),
@@ -79,12 +85,18 @@ absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability) {
 
   ABSL_ASSIGN_OR_RETURN(gpu.context, Context::Create(ordinal));
   ABSL_RETURN_IF_ERROR(CheckMachineCode(gpu.info));
-  gpu.warp_kernels = LoadWarpKernels(shared_bytes);
+  gpu.tile_kernels = LoadTileKernels(shared_bytes);
   gpu.fp4_kernel = FindFp4Kernel(gpu.info.kernel_capability);
   const int counters = kMaxBlocksPerMultiprocessor * gpu.limits.multiprocessors;
   ABSL_ASSIGN_OR_RETURN(gpu.arrivals,
                         gpu.context->AllocateZeros(counters * int64_t{sizeof(uint32_t)}));
   return gpu;
+}
+
+const Kernel& Gpu::KernelFor(const SlabMatrix& w, int64_t tokens, DType x_type) const {
+  return ChooseKernelForInput(
+      ChooseKernel(w.scheme, w.float_type, info.kernel_capability, info.disabled_kernels, tokens),
+      w.float_type, x_type);
 }
 
 }  // namespace quantd::cuda

@@ -5,9 +5,9 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/cuda/context.h"
+#include "kernels/cuda/plan.h"
 #include "kernels/device.h"
 #include "kernels/sm100/fp4_gemm.h"
-#include "kernels/sm80/plan.h"
 
 namespace quantd::cuda {
 
@@ -16,12 +16,15 @@ struct Gpu {
   // `force_capability` is as in DeviceOptions. Fails if the build has no code for the GPU.
   static absl::StatusOr<Gpu> Open(int ordinal, int force_capability);
 
+  // For `tokens` rows of x of that type.
+  const Kernel& KernelFor(const SlabMatrix& w, int64_t tokens, DType x_type) const;
+
   std::unique_ptr<Context> context;
   DeviceInfo info;
   GpuLimits limits;
-  std::vector<WarpKernel> warp_kernels;  // Loaded, so that no call waits for that.
+  std::vector<TileKernel> tile_kernels;  // Loaded, so that no call waits for that.
   const Fp4Kernel* fp4_kernel = nullptr;
-  DeviceMemory arrivals;  // For WarpArgs.
+  DeviceMemory arrivals;  // For TileArgs.
 };
 
 }  // namespace quantd::cuda

@@ -45,7 +45,7 @@ class GpuDevice final : public Device {
     trace.kernel = job.kernel().name;
     context.Enter(Stage::kKernel);
     ABSL_RETURN_IF_ERROR(job.Prepare());
-    ABSL_RETURN_IF_ERROR(job.Multiply(weight));
+    ABSL_RETURN_IF_ERROR(job.Multiply(weight, /*starts_early=*/job.prepares()));
     context.Enter(Stage::kCopyOut);
     ABSL_ASSIGN_OR_RETURN(Tensor y, job.Result());
     ABSL_RETURN_IF_ERROR(context.Finish(trace));
@@ -65,9 +65,9 @@ class GpuDevice final : public Device {
       }
       if (absl::IsResourceExhausted(status)) return status;
       info.disabled_kernels.emplace_back(kernel.name);
-      const Kernel& next =
+      const Kernel next =
           ChooseKernel({.preset = kernel.preset, .sparsity = kernel.sparsity}, DType::kFloat16,
-                       info.kernel_capability, info.disabled_kernels);
+                       info.kernel_capability, info.disabled_kernels, kernel.least_tokens);
       notes.push_back(absl::StrCat(info.name, ": ", kernel.name,
                                    " failed its check and is switched off; ", next.name,
                                    " takes over. ", status.message()));

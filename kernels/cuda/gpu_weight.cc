@@ -17,8 +17,9 @@ absl::StatusOr<T*> KeepCopy(Context& context, const std::vector<T>& values, GpuW
   return weight.memory.Keep<T>(context.Upload(std::as_bytes(std::span(values))));
 }
 
-absl::Status LoadSlabs(Context& context, const Quantized& matrix, GpuWeight& weight) {
-  const SlabPlan plan = PlanSlabs(matrix, *weight.kernel);
+absl::Status LoadSlabs(Context& context, const Quantized& matrix, const Kernel& kernel,
+                       GpuWeight& weight) {
+  const SlabPlan plan = PlanSlabs(matrix, kernel);
   SlabMatrix& slabs = weight.slabs = plan.matrix;
   weight.decoding = plan.decoding;
   weight.columns = plan.columns;
@@ -59,11 +60,11 @@ absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quant
                                                            const std::optional<Tensor>& bias) {
   Context& context = *gpu.context;
   auto weight = std::make_unique<GpuWeight>();
-  weight->kernel = &ChooseKernel(matrix.scheme, matrix.float_type(), gpu.info.kernel_capability,
-                                 gpu.info.disabled_kernels);
-  ABSL_RETURN_IF_ERROR(weight->kernel->mainloop == Mainloop::kFp4
+  const Kernel& kernel = ChooseKernel(matrix.scheme, matrix.float_type(),
+                                      gpu.info.kernel_capability, gpu.info.disabled_kernels);
+  ABSL_RETURN_IF_ERROR(kernel.mainloop == Mainloop::kFp4
                            ? LoadFp4(context, matrix, *weight)
-                           : LoadSlabs(context, matrix, *weight));
+                           : LoadSlabs(context, matrix, kernel, *weight));
   ABSL_ASSIGN_OR_RETURN(weight->channel_scales, KeepCopy(context, ChannelScales(matrix), *weight));
   if (bias) {
     ABSL_ASSIGN_OR_RETURN(weight->bias, weight->memory.Keep<float>(context.Upload(bias->bytes())));
@@ -71,11 +72,11 @@ absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quant
   return weight;
 }
 
-WarpPlan GpuWeight::PlanFor(int m, const GpuLimits& limits) const {
+TilePlan GpuWeight::PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const {
   constexpr size_t kMostPlans = 256;
   if (const auto known = plans_.find(m); known != plans_.end()) return known->second;
   if (plans_.size() == kMostPlans) plans_.clear();
-  return plans_[m] = PlanWarpGemm(slabs, m, limits);
+  return plans_[m] = PlanTiles(mainloop, slabs, m, limits);
 }
 
 }  // namespace quantd::cuda

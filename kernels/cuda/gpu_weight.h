@@ -16,10 +16,9 @@ struct GpuWeight : ResidentWeight {
   static absl::StatusOr<std::unique_ptr<GpuWeight>> Load(Gpu& gpu, const Quantized& matrix,
                                                          const std::optional<Tensor>& bias);
 
-  // PlanWarpGemm, which takes longer than a small GEMM, with its latest answers remembered.
-  WarpPlan PlanFor(int m, const GpuLimits& limits) const;
+  // PlanTiles, which takes longer than a small GEMM, with its latest answers remembered.
+  TilePlan PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const;
 
-  const Kernel* kernel = nullptr;
   // For the FP4 kernels, only its scheme, its type and its number of rows are set.
   SlabMatrix slabs;
   Decoding decoding = Decoding::kAsStored;
@@ -33,7 +32,7 @@ struct GpuWeight : ResidentWeight {
   Arena memory;
 
  private:
-  mutable std::map<int, WarpPlan> plans_;
+  mutable std::map<int, TilePlan> plans_;  // By M, which also settles the mainloop.
 };
 
 }  // namespace quantd::cuda

@@ -24,9 +24,11 @@ __device__ inline uint32_t Pinned(uint32_t value) { return __shfl_xor_sync(~0U, 
 
 template <int kCount>
 __device__ inline Words<kCount> LoadShared(uint32_t address) {
-  static_assert(kCount == 2 || kCount == 4);
+  static_assert(kCount == 1 || kCount == 2 || kCount == 4);
   Words<kCount> w;
-  if constexpr (kCount == 2) {
+  if constexpr (kCount == 1) {
+    asm volatile("ld.shared.u32 %0, [%1];" : "=r"(w[0]) : "r"(address));
+  } else if constexpr (kCount == 2) {
     asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "r"(address));
   } else {
     asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -41,6 +43,18 @@ __device__ inline void LoadSharedIf(bool load, uint32_t address, Words<4>& w) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
                : "r"(address), "r"(static_cast<uint32_t>(load)));
+}
+
+__device__ inline void LoadSharedIf(bool load, uint32_t address, uint32_t& word) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.shared.u32 %0, [%1]; }"
+               : "+r"(word)
+               : "r"(address), "r"(static_cast<uint32_t>(load)));
+}
+
+__device__ inline uint32_t LoadSharedHalfWord(uint32_t address) {
+  uint32_t bits;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
+  return bits;
 }
 
 // Loads matrices of 8 rows x 16 bytes; lanes 8i to 8i+7 give the addresses of the rows of matrix i.
@@ -93,6 +107,24 @@ __device__ inline void WaitForCopies(int groups) {
 
 __device__ inline void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A barrier for `threads` of the block's threads. __syncthreads has the number 0.
+__device__ inline void SyncThreads(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// From sm90 a kernel may be launched to start before the one ahead of it has ended. It must wait
+// before it touches that one's results. Otherwise both do nothing.
+__device__ inline void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+__device__ inline void WaitForPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Counts an arrival and returns how many came before; the one that finds `last` resets the counter.

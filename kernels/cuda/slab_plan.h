@@ -7,8 +7,8 @@
 
 #include "formats/quantized.h"
 #include "kernels/cuda/slab_codec.h"
+#include "kernels/cuda/tiling.h"
 #include "kernels/kernel_table.h"
-#include "kernels/sm80/warp_kernel.h"
 
 namespace quantd::cuda {
 
@@ -25,7 +25,7 @@ struct SlabPlan {
   int64_t size_bytes() const { return slabs * matrix.layout.slab_bytes(); }
 };
 
-// `kernel` runs on the warp mainloop, or is the plain one.
+// `kernel` is a tiled one, or is the plain one.
 SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel);
 
 }  // namespace quantd::cuda

@@ -4,7 +4,7 @@
 
 namespace quantd::cuda {
 
-void AddBlockSparseKernels(std::vector<WarpKernel>& kernels) {
+void AddBlockSparseKernels(std::vector<TileKernel>& kernels) {
   Compile<Format<AsStored<DType::kFloat16>, Sparsity::kBlock, 1>>(kernels);
   Compile<Format<AsStored<DType::kFloat16>, Sparsity::kBlock, 2>>(kernels);
   Compile<Format<AsStored<DType::kFloat16>, Sparsity::kBlock, 4>>(kernels);

@@ -3,18 +3,18 @@
 
 #pragma once
 
-#include "kernels/sm80/work.cuh"
+#include "kernels/cuda/work.cuh"
 
 namespace quantd::cuda {
 
 template <typename F, int kTokens>
 class Loader {
  public:
-  __device__ Loader(const WarpArgs& args, const Role& role, uint32_t ring,
+  __device__ Loader(const TileArgs& args, const Role<1>& role, uint32_t ring,
                     const Segment<F, kTokens>& first)
       : args_(args), role_(role), segment_(first) {
     const int token = role.panel * kShareTokens + role.lane / kTokenLanes;
-    slab_offset_ = ptx::Pinned(ring + role.warp * args.slab_bytes + 16 * role.lane);
+    slab_offset_ = ptx::Pinned(ring + role.worker * args.slab_bytes + 16 * role.lane);
     tokens_offset_ =
         ptx::Pinned(ring + args.tokens_offset + (role.k_slab * kTokens + token) * kPitch +
                     16 * (role.lane % kTokenLanes));
@@ -40,7 +40,7 @@ class Loader {
   }
 
  private:
-  static constexpr int kTokenBytes = F::Layout().slab_inputs() * F::Layout().operand_bytes;
+  static constexpr int kTokenBytes = TokenBytes(F::Layout());
   static constexpr int kPitch = TokenPitch(F::Layout());
   static constexpr int kSlabRuns = F::Layout().slab_inputs() / kRunInputs;
   static constexpr int kRunBytes = kRunInputs * F::Layout().operand_bytes;
@@ -106,8 +106,8 @@ class Loader {
     }
   }
 
-  const WarpArgs& args_;
-  const Role& role_;
+  const TileArgs& args_;
+  const Role<1>& role_;
   Segment<F, kTokens> segment_;
   uint32_t slab_offset_;
   uint32_t tokens_offset_;

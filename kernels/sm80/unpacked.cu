@@ -4,7 +4,7 @@
 
 namespace quantd::cuda {
 
-void AddUnpackedKernels(std::vector<WarpKernel>& kernels) {
+void AddUnpackedKernels(std::vector<TileKernel>& kernels) {
   Compile<Format<AsStored<DType::kFloat16>>>(kernels);
   Compile<Format<AsStored<DType::kBFloat16>>>(kernels);
   Compile<Format<AsStored<DType::kInt8>>>(kernels);

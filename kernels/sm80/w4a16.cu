@@ -4,7 +4,7 @@
 
 namespace quantd::cuda {
 
-void AddW4a16Kernels(std::vector<WarpKernel>& kernels) {
+void AddW4a16Kernels(std::vector<TileKernel>& kernels) {
   Compile<Format<Int4Scaled<DType::kFloat16>>>(kernels);
   Compile<Format<Int4Scaled<DType::kBFloat16>>>(kernels);
   Compile<Format<Int4Scaled<DType::kFloat16>, Sparsity::kTwoOfFour>>(kernels);

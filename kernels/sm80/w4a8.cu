@@ -4,7 +4,7 @@
 
 namespace quantd::cuda {
 
-void AddW4a8Kernels(std::vector<WarpKernel>& kernels) {
+void AddW4a8Kernels(std::vector<TileKernel>& kernels) {
   Compile<Format<Int4Shifted>>(kernels);
   Compile<Format<Int4Rescaled<false>>>(kernels);
   Compile<Format<Int4Rescaled<true>>>(kernels);

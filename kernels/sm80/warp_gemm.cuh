@@ -19,8 +19,8 @@
 
 #include <vector>
 
+#include "kernels/cuda/reduce.cuh"
 #include "kernels/sm80/loader.cuh"
-#include "kernels/sm80/reduce.cuh"
 
 namespace quantd::cuda {
 
@@ -28,8 +28,8 @@ namespace quantd::cuda {
 template <typename F, int kTokens>
 class Multiplier {
  public:
-  __device__ Multiplier(const WarpArgs& args, const Role& role, uint32_t ring) : args_(args) {
-    const uint32_t slab = ring + role.warp * args.slab_bytes;
+  __device__ Multiplier(const TileArgs& args, const Role<1>& role, uint32_t ring) : args_(args) {
+    const uint32_t slab = ring + role.worker * args.slab_bytes;
     codes_offset_ = ptx::Pinned(slab + 16 * role.lane);
     meta_offset_ = ptx::Pinned(slab + F::Layout().meta_offset() + role.lane * sizeof(Meta));
     params_offset_ = ptx::Pinned(slab + role.lane / 4 * F::Layout().lane_rows() * D::kParamBytes);
@@ -41,37 +41,36 @@ class Multiplier {
 
   // Multiplies the `part`-th of kParts parts of the slab.
   template <int kParts>
-  __device__ void MultiplyPart(int part, uint32_t stage, WarpSums<F, kTokens>& sums) {
-    constexpr int kPartFragments = F::Layout().depth() * kUnitFragments / kParts;
+  __device__ void MultiplyPart(int part, uint32_t stage, WorkerSums<F, kTokens, 1>& sums) {
+    constexpr int kPartFragments = F::kFragments / kParts;
 #pragma unroll
     for (int fragment = part * kPartFragments; fragment < (part + 1) * kPartFragments; ++fragment) {
-      const int in_unit = fragment % kUnitFragments;
+      const int in_unit = fragment % F::kUnitFragments;
 #pragma unroll
       for (int strip = 0; strip < F::kStrips && in_unit == 0; ++strip) {
-        const int unit = fragment / kUnitFragments * F::kStrips + strip;
+        const int unit = fragment / F::kUnitFragments * F::kStrips + strip;
         codes_[strip] = ptx::LoadShared<4>(stage + codes_offset_ + unit * kUnitBytes);
       }
-      LoadParams(stage, fragment * kFragmentInputs);
+      if (F::StartsGroup(fragment)) {
+        decoder_.LoadParams(stage + params_offset_ + F::ParamOffset(args_, fragment),
+                            args_.has_second_plane);
+      }
       Meta meta;
       if constexpr (F::kTwoOfFour) {
-        meta = ptx::LoadShared<kMetaWords>(stage + meta_offset_ + fragment * 32 * sizeof(Meta));
+        meta = ptx::LoadShared<kMetaWords>(stage + meta_offset_ + fragment * F::kFragmentMetaBytes);
       }
       Fragment a[F::kStrips];
 #pragma unroll
       for (int strip = 0; strip < F::kStrips; ++strip) {
-        a[strip] = decoder_.Decode(&codes_[strip][in_unit * 4 / kUnitFragments], strip);
+        a[strip] = decoder_.Decode(&codes_[strip][in_unit * 4 / F::kUnitFragments], strip);
       }
-      MultiplyFragments(a, meta, stage + tokens_offset_ + fragment * kFragmentBytes, sums);
+      MultiplyFragments(a, meta, stage + tokens_offset_ + fragment * F::kFragmentTokenBytes, sums);
     }
   }
 
  private:
   using D = typename F::Decoder;
-  static constexpr int kUnitFragments = F::Layout().unit_codes() / F::Layout().fragment_codes();
-  static constexpr int kFragmentInputs = F::Layout().fragment_codes() * (F::kTwoOfFour ? 2 : 1);
-  // Of one token, and so of the B operand of one instruction.
-  static constexpr int kFragmentBytes = kFragmentInputs * SizeOf(D::kOperand);
-  static constexpr int kOperandWords = kFragmentBytes / 16;
+  static constexpr int kOperandWords = F::kFragmentTokenBytes / 16;
   // One ldmatrix fetches four words: two groups of 8 tokens if the operand is dense.
   static constexpr int kGroups = kTokens / kMmaTokens;
   static constexpr int kGroupsPerLoad = kGroups == 1 ? 1 : 4 / kOperandWords;
@@ -79,18 +78,8 @@ class Multiplier {
   static constexpr int kMetaWords = kMaxStrips / SizeOf(D::kOperand);
   using Meta = ptx::Words<kMetaWords>;
 
-  __device__ void LoadParams(uint32_t stage, int input) {
-    if constexpr (D::kParamBytes > 0) {
-      if (input % D::kParamInputs != 0) return;
-      const int offset = D::kParamInputs < kSmallestGroup
-                             ? F::Layout().ParamOffset(input)
-                             : args_.param_offsets[input / kSmallestGroup];
-      decoder_.LoadParams(stage + params_offset_ + offset, args_.has_second_plane);
-    }
-  }
-
   __device__ static void MultiplyFragments(const Fragment (&a)[F::kStrips], const Meta& meta,
-                                           uint32_t tokens, WarpSums<F, kTokens>& sums) {
+                                           uint32_t tokens, WorkerSums<F, kTokens, 1>& sums) {
 #pragma unroll
     for (int first = 0; first < kGroups; first += kGroupsPerLoad) {
       const auto b =
@@ -114,7 +103,7 @@ class Multiplier {
     }
   }
 
-  const WarpArgs& args_;
+  const TileArgs& args_;
   D decoder_;
   ptx::Words<4> codes_[F::kStrips];
   // Where this lane reads in the first stage.
@@ -125,11 +114,11 @@ class Multiplier {
 };
 
 template <typename F, int kTokens>
-__global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constant__ WarpArgs args) {
+__global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constant__ TileArgs args) {
   extern __shared__ uint4 ring[];
   // Stages are named by their offset in it.
   const uint32_t last_stage = (args.stages - 1) * args.stage_bytes;
-  const Role role(args);
+  const Role<1> role(args);
   Segment<F, kTokens> segment(args);
 
   Loader<F, kTokens> loader(args, role, ptx::SharedAddress(ring), segment);
@@ -139,7 +128,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
   }
 
   Multiplier<F, kTokens> multiplier(args, role, ptx::SharedAddress(ring));
-  Reducer<F, kTokens> reducer(args, role);
+  Reducer<F, kTokens, 1> reducer(args, role);
   // A large stage takes long to issue. The two warps of a scheduler do it at different points of
   // the step, so that one of them can always multiply.
   constexpr int kParts = kTokens >= 2 * kMmaTokens ? 2 : 1;
@@ -148,7 +137,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
   do {
     const Tile<F, kTokens> tile(args, segment.tile);
     tile.PrefetchFactors(args);
-    WarpSums<F, kTokens> sums{};
+    WorkerSums<F, kTokens, 1> sums{};
     // The last step of a tile may have no slab for this warp, and the last tile no panel.
     const int idle_steps = segment.steps - segment.StepsWithSlab(args, role, tile);
 #pragma unroll 1
@@ -158,7 +147,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
       __syncthreads();
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        if (kParts == 1 || part == role.warp / 4) loader.LoadStep(free_stage);
+        if (kParts == 1 || part == role.worker / 4) loader.LoadStep(free_stage);
         if (steps > idle_steps) multiplier.template MultiplyPart<kParts>(part, stage, sums);
       }
       free_stage = stage;
@@ -171,16 +160,14 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
 
 // Compiles a format for the sizes of tile that plan.cc may choose.
 template <typename F>
-void Compile(std::vector<WarpKernel>& kernels) {
-  const auto add = [&kernels](int tokens, void (*function)(WarpArgs)) {
-    kernels.push_back({F::Decoder::kDecoding, F::Decoder::kOperand, F::kSparsity, F::kStrips,
-                       tokens, F::Decoder::kSumScale, reinterpret_cast<const void*>(function)});
-  };
-  add(16, WarpGemm<F, 16>);
-  add(64, WarpGemm<F, 64>);
+void Compile(std::vector<TileKernel>& kernels) {
+  kernels.push_back(F::Describe(Mainloop::kWarp, 16, WarpGemm<F, 16>));
+  if constexpr (MostWarpTokens(F::Decoder::kOperand == DType::kE4m3) == 64) {
+    kernels.push_back(F::Describe(Mainloop::kWarp, 64, WarpGemm<F, 64>));
+  }
   if constexpr (!F::kBlockSparse) {
-    add(8, WarpGemm<F, 8>);
-    add(32, WarpGemm<F, 32>);
+    kernels.push_back(F::Describe(Mainloop::kWarp, 8, WarpGemm<F, 8>));
+    kernels.push_back(F::Describe(Mainloop::kWarp, 32, WarpGemm<F, 32>));
   }
 }
 

@@ -4,7 +4,7 @@
 
 namespace quantd::cuda {
 
-void AddWidenedKernels(std::vector<WarpKernel>& kernels) {
+void AddWidenedKernels(std::vector<TileKernel>& kernels) {
   Compile<Format<Int4ToE4m3<DType::kFloat16>>>(kernels);
   Compile<Format<E2m1Scaled<DType::kFloat16>>>(kernels);
   Compile<Format<E2m1Scaled<DType::kBFloat16>>>(kernels);

@@ -4,7 +4,7 @@
 
 namespace quantd::cuda {
 
-void AddFp8Kernels(std::vector<WarpKernel>& kernels) {
+void AddFp8Kernels(std::vector<TileKernel>& kernels) {
   Compile<Format<Int4ToE4m3<DType::kE4m3>>>(kernels);
 }
 

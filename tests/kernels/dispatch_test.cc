@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "formats/presets.h"
 #include "kernels/cuda/diagnosis.h"
 #include "kernels/kernel_table.h"
 #include "kernels/open_devices.h"
@@ -21,26 +22,32 @@ std::vector<std::string_view> Choices(const Scheme& scheme,
                                       const std::vector<std::string>& disabled = {}) {
   std::vector<std::string_view> names;
   for (const int capability : kCapabilities)
-    names.push_back(ChooseKernel(scheme, kFloat16, capability, disabled).name);
+    names.push_back(ChooseKernel(scheme, kFloat16, capability, disabled, /*tokens=*/64).name);
   return names;
 }
 
 TEST(KernelTableTest, EachArchitectureGetsItsOwnKernelWhereThereIsOne) {
   using ::testing::ElementsAre;
+  EXPECT_THAT(Choices({kW4a16}), ElementsAre("sm80_w4a16", "sm80_w4a16", "sm80_w4a16", "sm90_w4a16",
+                                             "sm80_w4a16", "sm80_w4a16"));
   EXPECT_THAT(Choices({kW4afp8}), ElementsAre("sm80_w4afp8", "sm80_w4afp8", "sm89_w4afp8",
-                                              "sm80_w4afp8", "sm80_w4afp8", "sm89_w4afp8"));
-  EXPECT_THAT(Choices({kNvfp4}), ElementsAre("sm80_nvfp4", "sm80_nvfp4", "sm80_nvfp4", "sm80_nvfp4",
+                                              "sm90_w4afp8", "sm80_w4afp8", "sm89_w4afp8"));
+  EXPECT_THAT(Choices({kNvfp4}), ElementsAre("sm80_nvfp4", "sm80_nvfp4", "sm80_nvfp4", "sm90_nvfp4",
                                              "sm100_nvfp4", "sm120_nvfp4"));
+  EXPECT_THAT(Choices({kW8a8, kPerChannel, true, kBlock, 64}), ::testing::Each("sm80_w8a8_block"));
 }
 
-TEST(KernelTableTest, OtherSchemesShareOneKernelOnAllArchitectures) {
-  using ::testing::Each;
-  EXPECT_THAT(Choices({kW4a16}), Each("sm80_w4a16"));
-  EXPECT_THAT(Choices({kW4a16, 128, true, kTwoOfFour}), Each("sm80_w4a16_2of4"));
-  EXPECT_THAT(Choices({kW4a8}), Each("sm80_w4a8"));
-  EXPECT_THAT(Choices({kNvfp4a16}), Each("sm80_nvfp4a16"));
-  EXPECT_THAT(Choices({kW8a8, kPerChannel, true, kBlock, 64}), Each("sm80_w8a8_block"));
-  for (const KernelSupport& cell : SupportMatrix()) EXPECT_NE(cell.kernel, PlainKernel().name);
+TEST(KernelTableTest, HopperTakesTheWarpMainloopForFewRows) {
+  EXPECT_EQ(ChooseKernel({kW4a16}, kFloat16, 90, {}, 32).name, "sm80_w4a16");
+  EXPECT_EQ(ChooseKernel({kW4a16}, kFloat16, 90, {}, 33).name, "sm90_w4a16");
+}
+
+TEST(KernelTableTest, EverySchemeHasATensorCoreKernelOnEveryArchitecture) {
+  for (const KernelSupport& cell : SupportMatrix()) {
+    EXPECT_THAT(cell.kernel, ::testing::HasSubstr(std::string(Name(cell.preset))));
+    EXPECT_EQ(cell.kernel.ends_with("_2of4"), cell.sparsity == kTwoOfFour) << cell.kernel;
+    EXPECT_EQ(cell.kernel.ends_with("_block"), cell.sparsity == kBlock) << cell.kernel;
+  }
 }
 
 TEST(KernelTableTest, CapabilitiesAreExactNotLowerBounds) {
@@ -50,13 +57,15 @@ TEST(KernelTableTest, CapabilitiesAreExactNotLowerBounds) {
 }
 
 TEST(KernelTableTest, DisabledKernelHandsOverToThePortableOneAndThatToThePlainOne) {
-  EXPECT_THAT(Choices({kNvfp4}, {"sm100_nvfp4", "sm120_nvfp4"}), ::testing::Each("sm80_nvfp4"));
-  EXPECT_THAT(Choices({kW4afp8}, {"sm89_w4afp8", "sm80_w4afp8"}), ::testing::Each("cuda_plain"));
+  EXPECT_THAT(Choices({kNvfp4}, {"sm90_nvfp4", "sm100_nvfp4", "sm120_nvfp4"}),
+              ::testing::Each("sm80_nvfp4"));
+  EXPECT_THAT(Choices({kW4afp8}, {"sm90_w4afp8", "sm89_w4afp8", "sm80_w4afp8"}),
+              ::testing::Each("cuda_plain"));
 }
 
 TEST(KernelTableTest, Float32AndMixedTypesTakeThePlainKernel) {
   const auto choose = [](Preset preset, DType weights, DType x) {
-    return ChooseKernelForCall(ChooseKernel({preset}, weights, 90), weights, x).name;
+    return ChooseKernelForInput(ChooseKernel({preset}, weights, 80), weights, x).name;
   };
   EXPECT_EQ(choose(kW4a16, kBFloat16, kBFloat16), "sm80_w4a16");
   EXPECT_EQ(choose(kW4a16, kFloat16, kBFloat16), "cuda_plain");
@@ -94,13 +103,16 @@ TEST(DiagnosisTest, OnlyAMachineWithoutAGpuFallsBackToTheCpu) {
                     {"803", "driver mismatch", "12.2"}));
 }
 
-TEST(DiagnosisTest, GpuIsPresentIfItHasADeviceFile) {
+TEST(DiagnosisTest, GpuIsPresentIfItHasADeviceFileAndIsNotHidden) {
   const auto dev = std::filesystem::path(::testing::TempDir()) / ("dev" + std::to_string(getpid()));
   std::filesystem::create_directories(dev);
   std::ofstream(dev / "nvidiactl").put('\n');
-  EXPECT_FALSE(cuda::GpuIsPresent(dev));
+  EXPECT_FALSE(cuda::GpuIsPresent(dev, nullptr));
   std::ofstream(dev / "nvidia3").put('\n');
-  EXPECT_TRUE(cuda::GpuIsPresent(dev));
+  EXPECT_TRUE(cuda::GpuIsPresent(dev, nullptr));
+  EXPECT_TRUE(cuda::GpuIsPresent(dev, "0"));
+  EXPECT_FALSE(cuda::GpuIsPresent(dev, ""));
+  EXPECT_FALSE(cuda::GpuIsPresent(dev, "-1"));
   std::filesystem::remove_all(dev);
 }
 

@@ -70,6 +70,10 @@ TEST_P(GemmTest, IdentityReturnsEveryWeightExactly) {
       return sum * ChannelScale(w, row) * options.input_scale.value_or(1) * w.tensor_scale.Apply(1);
     });
     EXPECT_TRUE(SameTensor(weight.Times(identity, options), expected));
+    for (int64_t first = 0; first < k; first += 16) {  // Few rows may take another kernel.
+      EXPECT_TRUE(
+          SameTensor(weight.Times(Rows(identity, first, 16), options), Rows(expected, first, 16)));
+    }
   });
 }
 
@@ -78,7 +82,7 @@ TEST_P(GemmTest, EveryTypeOfInputAndOutputIsRight) {
     for (const DType in : {kFloat16, kBFloat16, kFloat32}) {
       for (const DType out : {kFloat16, kBFloat16, kFloat32}) {
         EXPECT_TRUE(
-            weight.IsRight(Gaussian(in, {3, k}),
+            weight.IsRight(Gaussian(in, {out == in ? 35 : 3, k}),
                            {.bias = Gaussian(in, {n}), .out_dtype = out, .out_scale = -0.3F}));
       }
     }
@@ -239,6 +243,19 @@ TEST_P(GemmTest, RepeatedCallGivesIdenticalBytes) {
   }
 }
 
+TEST_P(GemmTest, UpTo32RowsARowsBitsDependOnNoOtherRow) {
+  ForEveryKind(200, 4096, [](Resident& weight, DType type, int64_t, int64_t k) {
+    GemmOptions options{.out_dtype = kFloat32};
+    if (QuantizesActivations(weight.matrix())) options.input_scaling = InputScaling::kPerToken;
+    const Tensor x = Gaussian(type, {32, k});
+    const Tensor all = weight.Times(x, options);
+    for (const auto& [first, count] : {std::pair(31, 1), {3, 8}, {5, 9}, {11, 17}}) {
+      EXPECT_TRUE(SameTensor(weight.Times(Rows(x, first, count), options), Rows(all, first, count)))
+          << count;
+    }
+  });
+}
+
 TEST_P(GemmTest, ScratchThatHeldNanChangesNothing) {
   ForEveryKind(136, 96, [](Resident& weight, DType type, int64_t, int64_t k) {
     const Tensor x = Gaussian(type, {3, k});
@@ -253,13 +270,15 @@ TEST_P(GemmTest, ScratchThatHeldNanChangesNothing) {
 TEST_P(GemmTest, TraceNamesTheKernelThatTheTableChose) {
   const DeviceInfo& info = device().info();
   ForEveryKind(16, 128, [&](Resident& weight, DType type, int64_t, int64_t k) {
-    weight.Times(Gaussian(type, {1, k}));
-    if (info.compute_capability == 0) {
-      EXPECT_THAT(weight.kernel(), ::testing::StartsWith(info.name));
-    } else {
-      EXPECT_EQ(weight.kernel(), ChooseKernel(weight.matrix().scheme, type, info.kernel_capability,
-                                              info.disabled_kernels)
-                                     .name);
+    for (const int64_t m : {1, 33}) {
+      weight.Times(Gaussian(type, {m, k}));
+      if (info.compute_capability == 0) {
+        EXPECT_THAT(weight.kernel(), ::testing::StartsWith(info.name));
+      } else {
+        EXPECT_EQ(weight.kernel(), ChooseKernel(weight.matrix().scheme, type,
+                                                info.kernel_capability, info.disabled_kernels, m)
+                                       .name);
+      }
     }
   });
 }

@@ -1,5 +1,7 @@
 // What only a GPU has: plans, the Blackwell path around its GEMM, and running out of memory.
 
+#include <set>
+
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "kernels/cuda/discovery.h"
 #include "kernels/cuda/gemm_job.h"
@@ -30,32 +32,39 @@ class GpuTest : public ::testing::Test {
 };
 
 // The cost model picks one plan, and a different GPU may pick any of the others.
-TEST_F(GpuTest, EveryCandidatePlanIsRight) {
+void ExpectEveryCandidatePlanIsRight(int force_capability) {
   Gpu gpu = Ok(Gpu::Open(0, 0));
-  gpu.limits.multiprocessors = 3;  // So that blocks run on from tile to tile.
+  if (force_capability != 0) gpu.info.kernel_capability = force_capability;
+  gpu.limits.multiprocessors = 5;  // So that blocks run on from tile to tile.
   for (const MatrixKind& kind : EveryMatrixKind()) {
     const Quantized matrix = MatrixOf(kind, 328, 1400);
     const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
-    if (weight->kernel->mainloop != Mainloop::kWarp) continue;
-    int turn = 0;
-    for (const int64_t m : {5, 16, 27, 70}) {
-      const GemmCall call = Ok(PlanGemm(matrix, Gaussian(kind.float_type, {m, matrix.k}),
-                                        {.out_dtype = DType::kFloat32}));
-      for (const WarpPlan& plan : CandidatePlans(weight->slabs, m, gpu.limits)) {
+    for (const int64_t m : {5, 16, 27, 70, 270}) {
+      const Kernel& kernel = gpu.KernelFor(weight->slabs, m, kind.float_type);
+      if (!kernel.is_tiled()) continue;
+      const Tensor x = Gaussian(kind.float_type, {m, matrix.k});
+      const GemmCall call = Ok(PlanGemm(matrix, x, {.out_dtype = DType::kFloat32}));
+      std::set<int> tile_sizes;
+      int turn = 0;
+      for (const TilePlan& plan : CandidatePlans(kernel.mainloop, weight->slabs, m, gpu.limits)) {
         // Plans do not depend on the decoder, so only the first kind tries them all.
-        if (kind.scheme != EveryMatrixKind().front().scheme && ++turn % 11 != 0) continue;
+        const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
+        if (!tile_sizes.insert(plan.tile_tokens).second && !tries_all && ++turn % 17 != 0) continue;
         const GemmJob job = Ok(GemmJob::Create(gpu, *weight, call, plan));
         FailUnlessOk(job.Prepare());
-        FailUnlessOk(job.Multiply(*weight));
+        FailUnlessOk(job.Multiply(*weight, /*starts_early=*/job.prepares()));
         ASSERT_EQ(reference::CheckGemm(matrix, call, Ok(job.Result()), {512, job.kernel().name}),
                   absl::OkStatus())
             << Describe(kind) << ", M = " << m << ": " << plan.tile_tokens << " tokens, "
-            << plan.tile_panels << " panels, " << plan.warps << " warps, " << plan.stages
+            << plan.tile_panels << " panels, " << plan.workers << " workers, " << plan.stages
             << " stages, " << plan.blocks << " blocks";
       }
     }
   }
 }
+
+TEST_F(GpuTest, EveryCandidatePlanOfItsOwnKernelsIsRight) { ExpectEveryCandidatePlanIsRight(0); }
+TEST_F(GpuTest, EveryCandidatePlanOfTheWarpMainloopIsRight) { ExpectEveryCandidatePlanIsRight(80); }
 
 std::vector<uint8_t> Fetch(const void* data, int64_t size, cudaStream_t stream) {
   std::vector<uint8_t> bytes(size);

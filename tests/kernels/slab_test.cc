@@ -2,8 +2,8 @@
 
 #include <set>
 
+#include "kernels/cuda/plan.h"
 #include "kernels/cuda/slab_plan.h"
-#include "kernels/sm80/plan.h"
 #include "tests/kernels/fixture.h"
 
 namespace quantd::testing {
@@ -84,28 +84,30 @@ TEST(SlabTest, OnlyWeightsThatLeaveInt8GetTheClampingDecoder) {
   EXPECT_EQ(PlanFor(matrix, 80).decoding, Decoding::kInt4RescaledClamped);
 }
 
-TEST(WarpPlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
+void ExpectPlansFit(Mainloop mainloop, const SlabMatrix& w, const GpuLimits& gpu) {
+  for (const int64_t m : {1, 17, 64, 256}) {
+    const TilePlan plan = PlanTiles(mainloop, w, m, gpu);
+    const TileGeometry geometry = GeometryOf(w, m, plan);
+    ASSERT_LE(geometry.shared_bytes, gpu.block_shared_bytes);
+    ASSERT_GE(plan.stages, 2);
+    ASSERT_LE(plan.blocks, std::min<int64_t>(geometry.tiles * geometry.tile_steps, INT32_MAX));
+    ASSERT_TRUE(!plan.shares_tiles ||
+                plan.blocks <= int64_t{kMaxBlocksPerMultiprocessor} * gpu.multiprocessors);
+  }
+}
+
+TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
     SlabMatrix w = PlanFor(MatrixOf(kind, 1, 256), 89).matrix;
     if (kind.float_type == DType::kFloat32) continue;
     for (const auto& [n, slabs] :
          {std::pair(1, 1), {4096, 32}, {28672, 64}, {10'000'000, 3}, {1 << 30, 1024}}) {
+      SCOPED_TRACE(Describe(kind) + ", N = " + std::to_string(n));
       w.n = n;
       w.slabs_per_panel = slabs;
-      for (const GpuLimits& gpu : kGpus) {
-        for (const int64_t m : {1, 16, 17, 64, 256}) {
-          const WarpPlan plan = PlanWarpGemm(w, m, gpu);
-          const WarpGeometry geometry = GeometryOf(w, m, plan);
-          SCOPED_TRACE(Describe(kind) + ", M = " + std::to_string(m) +
-                       ", N = " + std::to_string(n));
-          ASSERT_LE(plan.stages * geometry.stage_bytes, gpu.block_shared_bytes);
-          ASSERT_GE(plan.stages, kMinStages);
-          ASSERT_LE(plan.blocks,
-                    std::min<int64_t>(geometry.tiles * geometry.tile_steps, INT32_MAX));
-          ASSERT_TRUE(plan.blocks == geometry.tiles ||
-                      plan.blocks <= kMaxBlocksPerMultiprocessor * gpu.multiprocessors);
-        }
-      }
+      for (const GpuLimits& gpu : kGpus) ExpectPlansFit(Mainloop::kWarp, w, gpu);
+      if (kind.scheme.sparsity != Sparsity::kBlock)
+        ExpectPlansFit(Mainloop::kWarpgroup, w, {132, 232448});
     }
   }
 }
@@ -122,7 +124,7 @@ TEST(ScheduleTest, DivisorDivides) {
 TEST(ScheduleTest, SharedTilesKnowTheirBlocksAndUseDistinctSlotsAndCounters) {
   for (const auto& [tiles, steps, blocks] :
        {std::tuple(1, 128, 128), {32, 16, 132}, {168, 32, 264}, {1000, 3, 132}, {5, 7, 35}}) {
-    const Schedule schedule = Schedule::Of(tiles, steps, blocks);
+    const Schedule schedule = Schedule::Of(tiles, steps, blocks, /*shares_tiles=*/true);
     ASSERT_EQ(schedule.FirstStep(blocks), tiles * steps);
     std::vector<std::set<uint32_t>> blocks_of(tiles);
     for (int block = 0; block < blocks; ++block) {

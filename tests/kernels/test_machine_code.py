@@ -40,7 +40,7 @@ def uses(opcodes, pattern):
     return any(re.fullmatch(pattern, opcode) for opcode in opcodes)
 
 
-def warp_kernels(kernels, arch):
+def tile_kernels(kernels, arch):
     return {name: opcodes for name, opcodes in kernels[arch].items() if "WarpGemm" in name}
 
 
@@ -55,16 +55,27 @@ def instruction_of(name):
 
 @pytest.mark.parametrize("arch", COMMON)
 def test_portable_kernels_multiply_on_tensor_cores_and_copy_asynchronously(kernels, arch):
-    portable = {name: code for name, code in warp_kernels(kernels, arch).items() if E4M3 not in name}
-    assert len(portable) == len(warp_kernels(kernels, "sm_80")) > 0
+    portable = {
+        name: code for name, code in tile_kernels(kernels, arch).items() if E4M3 not in name
+    }
+    assert len(portable) == len(tile_kernels(kernels, "sm_80")) > 0
     for name, opcodes in portable.items():
         assert uses(opcodes, instruction_of(name)), name
         assert uses(opcodes, r"LDGSTS\..*128.*"), name
 
 
+def test_hopper_kernels_use_wgmma_and_the_copy_engine(kernels):
+    assert kernels["sm_90a"]
+    for name, opcodes in kernels["sm_90a"].items():
+        unit = "IGMMA" if instruction_of(name).startswith("IMMA") else "HGMMA"
+        assert uses(opcodes, unit + (r"\.SP\.64x.*" if TWO_OF_FOUR in name else r"\.64x.*")), name
+        assert uses(opcodes, r"UBLKCP.*"), name
+        assert uses(opcodes, r"UTMALDG.*"), name
+
+
 @pytest.mark.parametrize("arch", ["sm_89", "sm_120"])
 def test_fp8_kernel_uses_fp8_tensor_cores(kernels, arch):
-    fp8 = [code for name, code in warp_kernels(kernels, arch).items() if E4M3 in name]
+    fp8 = [code for name, code in tile_kernels(kernels, arch).items() if E4M3 in name]
     assert fp8
     for opcodes in fp8:
         assert uses(opcodes, r"QMMA\.16832\.F32\.E4M3\.E4M3")
@@ -73,7 +84,10 @@ def test_fp8_kernel_uses_fp8_tensor_cores(kernels, arch):
 
 @pytest.mark.parametrize(
     ("arch", "instruction"),
-    [("sm_100a", r"UTCOMMA.*\.(4X|BLOCK16).*"), ("sm_120a", r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X")],
+    [
+        ("sm_100a", r"UTCOMMA.*\.(4X|BLOCK16).*"),
+        ("sm_120a", r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X"),
+    ],
 )
 def test_nvfp4_kernel_uses_block_scaled_fp4_tensor_cores(kernels, arch, instruction):
     (opcodes,) = (code for name, code in kernels[arch].items() if "GemmUniversal" in name)

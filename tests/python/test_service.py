@@ -1,19 +1,23 @@
 """Weights, metrics, and the daemon as a process."""
 
+import dataclasses
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 
 import grpc
 import numpy as np
 import pytest
 
+import quantd
 import raw
 from checks import assert_serves, eventually, fails, refused
 from daemons import Daemon
 from quantd.v1 import service_pb2 as api
 from quantd.v1 import tensor_pb2
 from quantd.v1.service_pb2_grpc import QuantServiceStub
+from reference import BF16
 from samples import normal
 
 
@@ -164,3 +168,27 @@ def test_sigterm_ends_the_daemon_cleanly():
     with Daemon("--devices", "cpu") as daemon:
         daemon.process.terminate()
         eventually(lambda: daemon.process.poll() == 0)
+
+
+def test_a_call_that_outlasts_the_drain_timeout_does_not_hold_up_the_exit(rng):
+    with (
+        Daemon("--devices", "reference", "--drain-timeout", "0") as daemon,
+        quantd.connect(daemon.address) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        weight = client.put(client.quantize(normal(rng, 8192, 2048), "w16a16"))
+        endless = pool.submit(client.gemm, np.zeros((8192, 2048), np.float16), weight)  # Minutes.
+        while daemon.metric("quantd_queue_depth") == 0:
+            assert not endless.done(), endless.exception()
+        daemon.process.terminate()
+        assert daemon.process.wait(timeout=30) == 0
+        assert endless.exception().code == grpc.StatusCode.UNAVAILABLE
+
+
+def test_an_empty_block_sparse_matrix_too_large_to_expand_is_refused_without_a_scan(client):
+    zeros = np.zeros((128, 128), BF16)
+    q = client.quantize(zeros, "w16a16", sparsity="block", block_size=128)
+    q = dataclasses.replace(q, shape=(2**17, 2**24), block_row_starts=np.zeros(1025, np.int64))
+    with pytest.raises(quantd.Error) as refusal:
+        client.dequantize(q, "float16")
+    assert refusal.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED

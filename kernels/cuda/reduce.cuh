@@ -1,6 +1,6 @@
 // From the sums in each warp's registers to Y, always in the same order.
 //
-// Warps that split a tile's K add through shared memory. A tile that several blocks share goes on
+// Workers that split a tile's K add through shared memory. A tile that several blocks share goes on
 // through global memory, where each leaves its part in a slot of its own. If the parts are small,
 // blocks count themselves in and the last to arrive adds them up; otherwise finish.cu does. Nobody
 // waits for anybody, so it does not matter how many blocks are resident, and there are no float
@@ -8,26 +8,28 @@
 
 #pragma once
 
-#include "kernels/sm80/sums.cuh"
-#include "kernels/sm80/work.cuh"
+#include "kernels/cuda/sums.cuh"
+#include "kernels/cuda/work.cuh"
 
 namespace quantd::cuda {
 
-template <typename F, int kTokens>
-struct WarpSums {
-  Cell<typename F::Sum, F::kStrips> cells[kTokens / kMmaTokens];
+// A warp's share of its worker's sums.
+template <typename F, int kTokens, int kWorkerWarps>
+struct WorkerSums {
+  Cell<typename F::Sum, F::kStrips / kWorkerWarps> cells[kTokens / kMmaTokens];
 };
 
-// All threads of the block call its functions together. A warp finishes cells of its own panel, and
+// All workers of the block call its functions together. A warp finishes cells of its own panel, and
 // takes turns at them with the other warps of that panel.
-template <typename F, int kTokens>
+template <typename F, int kTokens, int kWorkerWarps>
 class Reducer {
  public:
-  __device__ Reducer(const WarpArgs& args, const Role& role) : args_(args), role_(role) {}
+  __device__ Reducer(const TileArgs& args, const Role<kWorkerWarps>& role)
+      : args_(args), role_(role) {}
 
-  // `scratch` is the stage that was multiplied last.
+  // `scratch` is shared memory for ExchangedGroups cells of each worker. Clobbers `sums`.
   __device__ void FinishTile(const Segment<F, kTokens>& segment, const Tile<F, kTokens>& tile,
-                             const WarpSums<F, kTokens>& sums, void* scratch) {
+                             WorkerSums<F, kTokens, kWorkerWarps>& sums, void* scratch) {
     const bool whole = segment.IsWholeTile(args_);
     const int slot = first_ ? 0 : 1;
     if (!whole && static_cast<int>(threadIdx.x) == slot) shared_tile_ = segment.tile;
@@ -41,7 +43,8 @@ class Reducer {
     if (!whole && args_.step_slabs == 1) {  // There is nothing to exchange.
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        if (LaneToken(group) < tile.tokens) sums.cells[group].Store(in_slot(group));
+        if (LaneToken(group) < tile.tokens)
+          sums.cells[group].Store(in_slot(group) + 32 * role_.strip);
       }
       return;
     }
@@ -49,19 +52,21 @@ class Reducer {
     const int groups = CeilDiv(tile.tokens, kMmaTokens);
 #pragma unroll 1
     for (int first = 0; first < groups; first += kPassGroups) {
-      __syncthreads();
+      SyncPanel();
 #pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        if (group / kPassGroups * kPassGroups == first) {
-          sums.cells[group].Store(
-              Sums::At(scratch, role_.warp * kPassGroups + group % kPassGroups));
-        }
+      for (int group = 0; group < kPassGroups; ++group) {
+        sums.cells[group].Store(Sums::At(scratch, role_.worker * kPassGroups + group) +
+                                32 * role_.strip);
       }
-      __syncthreads();
+      // Moving the rest down frees registers for the epilogue.
+#pragma unroll
+      for (int group = kPassGroups; group < kGroups; ++group)
+        sums.cells[group - kPassGroups] = sums.cells[group];
+      SyncPanel();
 #pragma unroll 1
-      for (int group = first + role_.k_slab; group < min(groups, first + kPassGroups);
-           group += args_.step_slabs) {
-        const Sums sum = AddWarps(scratch, group - first);
+      for (int group = first + turn(); group < min(groups, first + kPassGroups);
+           group += args_.step_slabs * kWorkerWarps) {
+        const Sums sum = AddWorkers(scratch, group - first);
         if (LaneToken(group) >= tile.tokens) continue;
         if (whole) {
           Write(tile, group, sum);
@@ -74,9 +79,11 @@ class Reducer {
 
   // Arriving is left to the very end, so that the ring never stalls on a trip to L2.
   __device__ void FinishSharedTiles(void* scratch) const {
+    static_assert(kWorkerWarps == 1);
     if (F::kBlockSparse || kTokens > kMostTokensFinishedInPlace || !shares_ ||
-        args_.arrivals == nullptr)
+        args_.arrivals == nullptr) {
       return;
+    }
     struct Duty {
       uint32_t tile;
       Sharers sharers;
@@ -98,7 +105,8 @@ class Reducer {
       if (duty.tile == kNoTile) continue;
       const Tile<F, kTokens> tile(args_, duty.tile);
 #pragma unroll 1
-      for (int group = role_.k_slab; LaneToken(group) < tile.tokens; group += args_.step_slabs) {
+      for (int group = turn(); LaneToken(group) < tile.tokens;
+           group += args_.step_slabs * kWorkerWarps) {
         Write(tile, group, Sums::template AddSharers<5>(args_, duty.sharers, CellOf(group)));
       }
     }
@@ -108,14 +116,25 @@ class Reducer {
   using Sums = Cell<typename F::Sum, F::kStrips>;
   static constexpr uint32_t kNoTile = ~0U;
   static constexpr int kGroups = kTokens / kMmaTokens;
-  static constexpr int kPassGroups = std::min(kGroups, kExchangedGroups);
+  static constexpr int kPassGroups = std::min(kGroups, ExchangedGroups(kWorkerWarps));
+
+  // Single warps exchange in a stage of their ring, which all the others must have left.
+  __device__ void SyncPanel() const {
+    if constexpr (kWorkerWarps == 1) {
+      __syncthreads();
+    } else {
+      ptx::SyncThreads(1 + role_.panel, args_.step_slabs * 32 * kWorkerWarps);
+    }
+  }
+
+  __device__ int turn() const { return role_.k_slab * kWorkerWarps + role_.strip; }
 
   __device__ int CellOf(int group) const { return (group << args_.panel_shift) + role_.panel; }
 
-  __device__ Sums AddWarps(void* scratch, int group_of_pass) const {
+  __device__ Sums AddWorkers(void* scratch, int group_of_pass) const {
     const auto of = [&](int k_slab) {
-      const int warp = (k_slab << args_.panel_shift) + role_.panel;
-      return Sums::Load(Sums::At(scratch, warp * kPassGroups + group_of_pass));
+      const int worker = (k_slab << args_.panel_shift) + role_.panel;
+      return Sums::Load(Sums::At(scratch, worker * kPassGroups + group_of_pass));
     };
     Sums sum = of(0);
 #pragma unroll 1
@@ -127,8 +146,8 @@ class Reducer {
     sum.Write(args_, tile.first_panel + role_.panel, tile.first_token + LaneToken(group));
   }
 
-  const WarpArgs& args_;
-  const Role& role_;
+  const TileArgs& args_;
+  const Role<kWorkerWarps>& role_;
   bool first_ = true;
   bool shares_ = false;
   uint32_t shared_tile_ = kNoTile;  // Thread 0 keeps the block's first, and thread 1 its last.

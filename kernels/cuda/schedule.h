@@ -48,18 +48,18 @@ struct Sharers {
 };
 
 struct Schedule {
-  // If not, each block takes one whole tile, and only `tile_steps` is set.
+  // If not, blocks take whole tiles in turn, and only `tiles` and `tile_steps` are set.
   bool shares_tiles = false;
+  uint32_t tiles = 0;
   Divisor tile_steps;
   // The first `longer_blocks` blocks take one step more than the others.
   Divisor short_steps;
   Divisor long_steps;
   uint32_t longer_blocks = 0;
 
-  // Unless there is a block for each tile, all steps together number at least `blocks` and below
-  // 2^31.
-  static Schedule Of(int64_t tiles, int steps_per_tile, int64_t blocks) {
-    Schedule schedule{.shares_tiles = blocks != tiles, .tile_steps = Divisor(steps_per_tile)};
+  // If tiles are shared, all their steps together number at least `blocks` and below 2^31.
+  static Schedule Of(int64_t tiles, int steps_per_tile, int64_t blocks, bool shares_tiles) {
+    Schedule schedule{shares_tiles, static_cast<uint32_t>(tiles), Divisor(steps_per_tile)};
     if (!schedule.shares_tiles) return schedule;
     const int64_t steps = tiles * steps_per_tile;
     schedule.short_steps = Divisor(steps / blocks);

@@ -2,14 +2,14 @@
 // draw only a small part of L2's bandwidth, so for large tiles a second launch is the lesser cost.
 // It must not start early: its blocks would crowd onto the first multiprocessors that fall free.
 
-#include "kernels/sm80/sums.cuh"
+#include "kernels/cuda/sums.cuh"
 
 namespace quantd::cuda {
 namespace {
 
 template <typename Sum>
 __global__ void __launch_bounds__(32 * kFinishWarps, 4)
-    FinishShared(const __grid_constant__ WarpArgs args) {
+    FinishShared(const __grid_constant__ TileArgs args) {
   // The grid has a column for each tile or, if they are fewer, for each block of the GEMM. Such a
   // column takes the tile that its block was the first to share.
   const Schedule& schedule = args.schedule;

@@ -6,20 +6,24 @@
 #pragma once
 
 #include "kernels/cuda/epilogue.cuh"
-#include "kernels/sm80/warp_kernel.h"
+#include "kernels/cuda/tiling.h"
 
 namespace quantd::cuda {
 
 // The first of the two tokens that a lane has of a group of 8.
 __device__ inline int LaneToken(int group) { return group * kMmaTokens + 2 * (threadIdx.x % 4); }
 
+// A lane's part of the result of one instruction: value[2 * row + token].
+template <typename Sum>
+struct alignas(16) StripSums {
+  Sum value[4];
+};
+
 // A lane's part of one panel by one group of tokens: consecutive rows, for two tokens.
 template <typename Sum, int kStrips>
 struct Cell {
-  // The result of one instruction: value[2 * row + token].
-  struct alignas(16) Strip {
-    Sum value[4];
-  } strips[kStrips];
+  using Strip = StripSums<Sum>;
+  Strip strips[kStrips];
 
   // This lane's part of the `index`-th of the warp's cells in `memory`, each of them [strip][lane].
   __device__ static Strip* At(void* memory, uint32_t index) {
@@ -44,7 +48,7 @@ struct Cell {
   // Adds up the `cell`-th cell of a shared tile, first block to last. This is all latency, so it
   // starts several loads before it adds any.
   template <int kAtOnce>
-  __device__ static Cell AddSharers(const WarpArgs& args, const Sharers& sharers, int cell) {
+  __device__ static Cell AddSharers(const TileArgs& args, const Sharers& sharers, int cell) {
     Cell sum{};
 #pragma unroll 1
     for (uint32_t first = 0; first < sharers.count; first += kAtOnce) {
@@ -61,7 +65,7 @@ struct Cell {
   }
 
   // `token` is this lane's first. Tokens and rows beyond Y are dropped.
-  __device__ void Write(const WarpArgs& args, int panel, int token) const {
+  __device__ void Write(const TileArgs& args, int panel, int token) const {
     constexpr int kRows = 2 * kStrips;
     const RowWriter<kRows> writer(args.epilogue, (panel * 8 + threadIdx.x % 32 / 4) * kRows);
 #pragma unroll

@@ -1,4 +1,4 @@
-// The terms in which the parts of the warp mainloop speak of their work.
+// The terms in which the parts of the tiled mainloops speak of their work.
 
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <bit>
 
 #include "kernels/cuda/decoders.cuh"
-#include "kernels/sm80/warp_kernel.h"
+#include "kernels/cuda/tiling.h"
 
 namespace quantd::cuda {
 
@@ -31,20 +31,51 @@ struct Format {
             .param_planes = D::kParamPlanes,
             .param_shift = std::countr_zero(static_cast<unsigned>(D::kParamInputs))};
   }
+
+  // The A operands of a strip, in a unit and in a slab.
+  static constexpr int kUnitFragments = Layout().unit_codes() / Layout().fragment_codes();
+  static constexpr int kFragments = Layout().depth() * kUnitFragments;
+  // What goes with one of them: inputs, bytes of each token, and bytes of metadata for all strips.
+  static constexpr int kFragmentInputs = Layout().slab_inputs() / kFragments;
+  static constexpr int kFragmentTokenBytes = kFragmentInputs * SizeOf(D::kOperand);
+  static constexpr int kFragmentMetaBytes = Layout().rows() * Layout().fragment_codes() / 4;
+
+  // Whether a fragment may have other scales than the one before it.
+  __device__ static constexpr bool StartsGroup(int fragment) {
+    return D::kParamBytes > 0 && fragment * kFragmentInputs % D::kParamInputs == 0;
+  }
+  __device__ static int ParamOffset(const TileArgs& args, int fragment) {
+    const int input = fragment * kFragmentInputs;
+    return D::kParamInputs < kSmallestGroup ? Layout().ParamOffset(input)
+                                            : args.param_offsets[input / kSmallestGroup];
+  }
+
+  template <typename Function>
+  static TileKernel Describe(Mainloop mainloop, int tokens, Function* function) {
+    return {mainloop, D::kDecoding, D::kOperand,  kSparsity,
+            kStrips,  tokens,       D::kSumScale, reinterpret_cast<const void*>(function)};
+  }
 };
 
-// A thread's place in its block.
+// A thread's place among the block's workers, each of kWorkerWarps warps.
+template <int kWorkerWarps>
 struct Role {
   int lane;
-  int warp;
+  int worker;
+  int strip;   // The first of those that its warp multiplies.
   int panel;   // Of the tile.
   int k_slab;  // Of the step.
 
-  __device__ explicit Role(const WarpArgs& args)
-      : lane(threadIdx.x % 32),
-        warp(threadIdx.x / 32),
-        panel(warp & ((1 << args.panel_shift) - 1)),
-        k_slab(warp >> args.panel_shift) {}
+  __device__ explicit Role(const TileArgs& args) : lane(threadIdx.x % 32) {
+    // wgmma takes its addresses from uniform registers, and the shuffle tells the compiler that all
+    // lanes agree.
+    const uint32_t warp =
+        kWorkerWarps == 1 ? threadIdx.x / 32 : __shfl_sync(~0U, threadIdx.x / 32, 0);
+    worker = warp / kWorkerWarps;
+    strip = warp % kWorkerWarps;
+    panel = worker & ((1 << args.panel_shift) - 1);
+    k_slab = worker >> args.panel_shift;
+  }
 };
 
 // Tokens vary fastest, so that blocks which run together share their weights through L2.
@@ -54,19 +85,19 @@ struct Tile {
   int first_token;
   int tokens;
 
-  __device__ Tile(const WarpArgs& args, uint32_t index)
+  __device__ Tile(const TileArgs& args, uint32_t index)
       : first_panel(args.token_tiles.Quotient(index) << args.panel_shift),
         first_token(args.token_tiles.Remainder(index) * kTokens),
         tokens(min(args.epilogue.m - first_token, kTokens)) {}
 
   // Of each of its panels.
-  __device__ int Slabs(const WarpArgs& args) const {
+  __device__ int Slabs(const TileArgs& args) const {
     if constexpr (!F::kBlockSparse) return args.panel_slabs;
     return args.panel_starts[first_panel + 1] - args.panel_starts[first_panel];
   }
 
   // Otherwise the epilogue would end the kernel with a trip to memory.
-  __device__ void PrefetchFactors(const WarpArgs& args) const {
+  __device__ void PrefetchFactors(const TileArgs& args) const {
     constexpr int kSectorFloats = 8;
     const int offset = threadIdx.x * kSectorFloats;
     const int row = first_panel * F::Layout().rows() + offset;
@@ -86,7 +117,7 @@ struct Segment {
   int later_steps = 0;  // Those of the block's further segments.
 
   // The block's first.
-  __device__ explicit Segment(const WarpArgs& args) : steps(args.schedule.tile_steps.value()) {
+  __device__ explicit Segment(const TileArgs& args) : steps(args.schedule.tile_steps.value()) {
     const Schedule& schedule = args.schedule;
     if constexpr (F::kBlockSparse) {
       // An empty panel takes one idle step, and so still gets its bias.
@@ -101,8 +132,14 @@ struct Segment {
     }
   }
 
-  __device__ bool Next(const WarpArgs& args) {
-    if (later_steps == 0) return false;
+  __device__ bool Next(const TileArgs& args) {
+    if (later_steps == 0) {
+      if (args.schedule.shares_tiles || tile + gridDim.x >= args.schedule.tiles) return false;
+      tile += gridDim.x;
+      first_step = 0;
+      steps = args.schedule.tile_steps.value();
+      return true;
+    }
     ++tile;
     first_step = 0;
     steps = min(later_steps, args.schedule.tile_steps.value());
@@ -110,16 +147,18 @@ struct Segment {
     return true;
   }
 
-  __device__ bool IsWholeTile(const WarpArgs& args) const {
+  __device__ bool IsWholeTile(const TileArgs& args) const {
     return F::kBlockSparse || steps == args.schedule.tile_steps.value();
   }
 
-  __device__ int FirstSlab(const WarpArgs& args, const Role& role) const {
+  template <int kWarps>
+  __device__ int FirstSlab(const TileArgs& args, const Role<kWarps>& role) const {
     return first_step * args.step_slabs + role.k_slab;
   }
 
-  // In how many of the steps a warp has a slab.
-  __device__ int StepsWithSlab(const WarpArgs& args, const Role& role,
+  // In how many of the steps a worker has a slab.
+  template <int kWarps>
+  __device__ int StepsWithSlab(const TileArgs& args, const Role<kWarps>& role,
                                const Tile<F, kTokens>& of) const {
     if (of.first_panel + role.panel >= args.panels) return 0;
     return FirstSlab(args, role) + (steps - 1) * args.step_slabs < of.Slabs(args) ? steps

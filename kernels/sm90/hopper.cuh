@@ -1,0 +1,122 @@
+// Named wrappers for what Hopper adds: barriers that count bytes, the copy engine, and wgmma.
+
+#pragma once
+
+#include <cuda.h>
+
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "kernels/cuda/mma.cuh"
+
+namespace quantd::cuda::ptx {
+
+// An mbarrier in shared memory.
+struct Barrier {
+  uint32_t address;
+
+  __device__ void Init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
+  }
+  __device__ void Arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  // The phase then also waits for copies of exactly this many bytes.
+  __device__ void ArriveExpecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+  // Until the phase of that parity has ended.
+  __device__ void Wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        " @!done bra AGAIN; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Shows barriers that this thread initialized to the copy engine.
+__device__ inline void PublishBarriers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void CopyBulk(uint32_t destination, const void* source, int bytes,
+                                Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(landed.address)
+      : "memory");
+}
+
+// Copies the box at [row, column] of a matrix. What lies outside it arrives as zeros.
+__device__ inline void CopyBox(uint32_t destination, const CUtensorMap& map, int row, int column,
+                               Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
+      "%3}], [%4];" ::"r"(destination),
+      "l"(&map), "r"(column), "r"(row), "r"(landed.address)
+      : "memory");
+}
+
+__device__ inline void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// All four warps of a warpgroup call these together.
+template <int kCount>
+__device__ inline void LowerRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ inline void RaiseRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Describes rows of kRowBytes, as CopyBox swizzled them, as the B operand of wgmma. `address` may
+// point into the first row.
+template <int kRowBytes>
+__device__ inline uint64_t DescribeOperand(uint32_t address) {
+  static_assert(kRowBytes == 64 || kRowBytes == 128);
+  constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2;
+  constexpr uint64_t kEightRows = 8 * kRowBytes / 16;
+  return kSwizzle << 62 | kEightRows << 32 | (address / 16 + (1U << 16));
+}
+
+// wgmma with 64 rows of weights from registers, by kTokens from shared memory. It only starts the
+// product: the sums and the fragment are off limits until cute::warpgroup_wait.
+template <DType kType, int kTokens, bool kTwoOfFour>
+class GroupMma {
+ public:
+  using Sum = SumOf<kType>;
+
+  // sum(i) is a reference to the i-th of this lane's kTokens / 2 sums.
+  template <typename SumAt>
+  __device__ static void Start(const Fragment& a, uint64_t b, uint32_t meta, const SumAt& sum) {
+    Start(a, b, meta, sum, std::make_integer_sequence<int, kTokens / 2>());
+  }
+
+ private:
+  using Element = std::conditional_t<
+      kType == DType::kInt8, int8_t,
+      std::conditional_t<kType == DType::kFloat16, cute::half_t, cute::bfloat16_t>>;
+  using Register = std::conditional_t<kType == DType::kInt8, uint32_t, float>;
+  using Shape =
+      cute::Shape<cute::_64, cute::Int<kTokens>, cute::Int<(kTwoOfFour ? 64 : 32) / SizeOf(kType)>>;
+
+  template <typename SumAt, int... kIndices>
+  __device__ static void Start(const Fragment& a, uint64_t b, uint32_t meta, const SumAt& sum,
+                               std::integer_sequence<int, kIndices...>) {
+    if constexpr (kTwoOfFour) {
+      using Op = decltype(cute::SM90::GMMA::rs_op_selector_sparse<Element, Element, Sum, Shape>());
+      Op::fma(a[0], a[1], a[2], a[3], b, reinterpret_cast<Register&>(sum(kIndices))..., meta);
+    } else {
+      using Op = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, Sum, Shape>());
+      Op::fma(a[0], a[1], a[2], a[3], b, reinterpret_cast<Register&>(sum(kIndices))...);
+    }
+  }
+};
+
+}  // namespace quantd::cuda::ptx
