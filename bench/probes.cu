@@ -5,12 +5,12 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kRegisters = 65536 / (kThreads * kBlocksPerMultiprocessor);
 constexpr int kLoadsAtOnce = 4;
 
 __device__ uint32_t sink;
 
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    ReadKernel(const uint4* data, int64_t count) {
+__global__ void __maxnreg__(kRegisters) ReadKernel(const uint4* data, int64_t count) {
   const int64_t stride = int64_t{gridDim.x} * kThreads;
   uint32_t mix = 0;
   for (int64_t first = blockIdx.x * kThreads + threadIdx.x; first < count;

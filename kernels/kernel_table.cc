@@ -75,11 +75,11 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
   return kPlainKernel;
 }
 
-const Kernel& ChooseKernelForInput(const Kernel& chosen, DType float_type, DType x_type) {
-  if (ActivationTypeOf(chosen.preset) != ActivationType::kFloat) return chosen;
+bool TakesInput(const Kernel& kernel, DType float_type, DType x_type) {
+  if (kernel.mainloop == kPlain || ActivationTypeOf(kernel.preset) != ActivationType::kFloat)
+    return true;
   // An NVFP4 code times its scale is exact in both 16-bit types.
-  const bool fits = chosen.preset == kNvfp4a16 ? x_type != DType::kFloat32 : x_type == float_type;
-  return fits ? chosen : kPlainKernel;
+  return kernel.preset == kNvfp4a16 ? x_type != DType::kFloat32 : x_type == float_type;
 }
 
 DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {

@@ -49,9 +49,9 @@ const Kernel& PlainKernel();
 const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
                            std::span<const std::string> disabled = {}, int64_t tokens = 1);
 
-// That kernel, if it takes x of this type. Tensor cores want both operands in one type, so
-// activations of another take the plain kernel.
-const Kernel& ChooseKernelForInput(const Kernel& chosen, DType float_type, DType x_type);
+// Whether `kernel` takes x of this type. Tensor cores want both operands in one type, so other
+// activations are left to the plain kernel.
+bool TakesInput(const Kernel& kernel, DType float_type, DType x_type);
 
 // The type in which `kernel` takes activations of type `x_type`. For NVFP4 codes it is kUInt8.
 DType OperandType(const Kernel& kernel, Preset preset, DType x_type);

@@ -94,9 +94,9 @@ absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability) {
 }
 
 const Kernel& Gpu::KernelFor(const SlabMatrix& w, int64_t tokens, DType x_type) const {
-  return ChooseKernelForInput(
-      ChooseKernel(w.scheme, w.float_type, info.kernel_capability, info.disabled_kernels, tokens),
-      w.float_type, x_type);
+  const Kernel& kernel =
+      ChooseKernel(w.scheme, w.float_type, info.kernel_capability, info.disabled_kernels, tokens);
+  return TakesInput(kernel, w.float_type, x_type) ? kernel : PlainKernel();
 }
 
 }  // namespace quantd::cuda

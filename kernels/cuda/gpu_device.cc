@@ -56,7 +56,7 @@ class GpuDevice final : public Device {
   absl::Status CheckKernels(std::vector<std::string>& notes) {
     DeviceInfo& info = gpu_.info;
     for (const Kernel& kernel : Kernels()) {
-      const absl::Status status = CheckKernel(*this, kernel);
+      absl::Status status = CheckKernel(*this, kernel);
       if (status.ok()) continue;
       if (cudaDeviceSynchronize() != cudaSuccess) {
         return absl::FailedPreconditionError(absl::StrCat(

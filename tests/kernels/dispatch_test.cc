@@ -65,7 +65,9 @@ TEST(KernelTableTest, DisabledKernelHandsOverToThePortableOneAndThatToThePlainOn
 
 TEST(KernelTableTest, Float32AndMixedTypesTakeThePlainKernel) {
   const auto choose = [](Preset preset, DType weights, DType x) {
-    return ChooseKernelForInput(ChooseKernel({preset}, weights, 80), weights, x).name;
+    const Scheme scheme{preset};
+    const Kernel& kernel = ChooseKernel(scheme, weights, 80);
+    return TakesInput(kernel, weights, x) ? kernel.name : PlainKernel().name;
   };
   EXPECT_EQ(choose(kW4a16, kBFloat16, kBFloat16), "sm80_w4a16");
   EXPECT_EQ(choose(kW4a16, kFloat16, kBFloat16), "cuda_plain");
