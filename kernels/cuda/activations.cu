@@ -2,7 +2,8 @@
 // zeros, and quantized by the rules of formats/rules/activations.h.
 //
 // A block takes one row. It reads it once for its largest magnitude, and once more, from cache, to
-// write it out. A scale over the whole tensor needs a kernel of its own before that.
+// write it out. If rows are few, several blocks read each, and share the writing. A scale over the
+// whole tensor needs a kernel of its own before that.
 
 #include <algorithm>
 
@@ -15,7 +16,9 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kPiece = 8;  // The columns that a thread handles at once.
+constexpr int kPassColumns = kThreads * kPiece;
 constexpr int64_t kMaxBlocks = 1 << 16;
+constexpr int kBlocksToFillGpu = 128;
 // Magnitudes are compared as integers, in which infinity and NaN come last.
 constexpr uint32_t kInfinityBits = 0x7F800000;
 
@@ -73,8 +76,7 @@ __device__ uint32_t LargestInRow(const ActivationArgs& args, int64_t token) {
   __shared__ uint32_t of_warp[kThreads / 32];
   uint32_t largest = 0;
 #pragma unroll 2
-  for (int column = threadIdx.x * kPiece; column < args.ordered_columns;
-       column += kThreads * kPiece) {
+  for (int column = threadIdx.x * kPiece; column < args.ordered_columns; column += kPassColumns) {
     largest = max(largest, LargestBits<kFiniteOnly>(LoadPiece<kSource>(args, token, column)));
   }
   largest = __reduce_max_sync(~0U, largest);
@@ -126,12 +128,13 @@ __global__ void __launch_bounds__(kThreads, 2) PrepareKernel(ActivationArgs args
     if (!finite) largest = 0;
     if (args.rule.scaling == InputScaling::kPerTensor) largest = *args.tensor_largest;
     const RowQuantizer quantizer(args.rule, BitsToFloat(largest));
-    if (args.token_scales != nullptr && threadIdx.x == 0) {
+    if (args.token_scales != nullptr && threadIdx.x == 0 && blockIdx.y == 0) {
       args.token_scales[token] = finite ? quantizer.scale() : QuietNan();
     }
     if (out.data == nullptr) continue;
 
-    for (int column = threadIdx.x * kPiece; column < out.columns; column += kThreads * kPiece) {
+    for (int column = blockIdx.y * kPassColumns + threadIdx.x * kPiece; column < out.columns;
+         column += gridDim.y * kPassColumns) {
       Piece piece = finite ? LoadPiece<kSource>(args, token, column) : Piece{};
       if (args.rule.type == ActivationType::kNvfp4) {
         WriteNvfp4(quantizer, out, token, column, piece);
@@ -153,14 +156,18 @@ __global__ void __launch_bounds__(kThreads, 2) PrepareKernel(ActivationArgs args
 }
 
 template <DType kSource>
-cudaError_t Prepare(const ActivationArgs& args, cudaStream_t stream) {
+cudaError_t Prepare(ActivationArgs args, cudaStream_t stream) {
+  if (args.m == 1 && args.rule.scaling == InputScaling::kPerTensor)
+    args.rule.scaling = InputScaling::kPerToken;
   const auto blocks = static_cast<unsigned>(std::min(args.m, kMaxBlocks));
   if (args.rule.scaling == InputScaling::kPerTensor) {
     const cudaError_t error = cudaMemsetAsync(args.tensor_largest, 0, sizeof(uint32_t), stream);
     if (error != cudaSuccess) return error;
     LargestKernel<kSource><<<blocks, kThreads, 0, stream>>>(args);
   }
-  PrepareKernel<kSource><<<blocks, kThreads, 0, stream>>>(args);
+  const unsigned passes = CeilDiv(args.operands.columns, kPassColumns);
+  const dim3 grid(blocks, std::max(std::min(passes, kBlocksToFillGpu / blocks), 1U));
+  PrepareKernel<kSource><<<grid, kThreads, 0, stream>>>(args);
   return cudaGetLastError();
 }
 
