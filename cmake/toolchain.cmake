@@ -31,6 +31,8 @@ if(QUANTD_SANITIZERS)
   add_compile_options(-fsanitize=${QUANTD_SANITIZERS} -fno-sanitize-recover=all
     -fno-omit-frame-pointer -O1 -g1 -include${CMAKE_CURRENT_LIST_DIR}/sanitizer_abi.h)
   add_link_options(-fsanitize=${QUANTD_SANITIZERS})
+  # With these checks GCC does not take a function's address as a constant, which Abseil's tables need.
+  add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
 endif()
 
 if(QUANTD_CUDA_ARCHS)
