@@ -1,41 +1,41 @@
 #include "kernels/cuda/slab_plan.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "formats/parallel.h"
 
 namespace quantd::cuda {
 namespace {
 
-// Whether a code of grouped w4a8 leaves int8 when it is rescaled. Quantizers aim at 127, so this
-// is rare, and worth a decoder that does without the clamp.
+// Whether a code in row `n` of grouped w4a8 leaves int8 when it is rescaled.
+bool RowSaturates(const QuantizedView& w, int64_t n) {
+  const auto* codes = static_cast<const uint8_t*>(w.codes) + n * CeilDiv(w.k, 2);
+  for (int64_t k = 0; k < w.k; k += w.scheme.group_size) {
+    const float scale = ParamsOf(w, n, GroupOf(w, k)).scale;
+    if (std::fabs(scale) * kInt4Zero <= 127) continue;
+    const auto leaves = [scale](uint32_t code) {
+      const float value = rintf((static_cast<float>(code) - kInt4Zero) * scale);
+      return value < -128 || value > 127;
+    };
+    uint32_t lowest = kInt4Zero;
+    uint32_t highest = kInt4Zero;
+    for (int64_t i = k; i < std::min(w.k, k + w.scheme.group_size); ++i) {
+      const uint32_t code = LoadNibble(codes, i);
+      lowest = std::min(lowest, code);
+      highest = std::max(highest, code);
+    }
+    if (leaves(lowest) || leaves(highest)) return true;
+  }
+  return false;
+}
+
+// Quantizers aim at 127, so this is rare, and worth a decoder that does without the clamp.
 bool Saturates(const Quantized& matrix) {
   const QuantizedView w = matrix.View();
-  std::atomic<bool> found = false;
-  ParallelFor(w.n, w.k, [&](int64_t begin, int64_t end) {
-    for (int64_t n = begin; n < end; ++n) {
-      for (int64_t k = 0; k < w.k; k += w.scheme.group_size) {
-        const float scale = ParamsOf(w, n, GroupOf(w, k)).scale;
-        if (std::fabs(scale) * kInt4Zero <= 127) continue;
-        const auto leaves = [scale](uint32_t code) {
-          const float value = rintf((static_cast<float>(code) - kInt4Zero) * scale);
-          return value < -128 || value > 127;
-        };
-        uint32_t lowest = kInt4Zero;
-        uint32_t highest = kInt4Zero;
-        for (int64_t i = k; i < std::min(w.k, k + w.scheme.group_size); ++i) {
-          const uint32_t code = LoadNibble(matrix.codes.data<uint8_t>() + n * CeilDiv(w.k, 2), i);
-          lowest = std::min(lowest, code);
-          highest = std::max(highest, code);
-        }
-        if (leaves(lowest) || leaves(highest)) found = true;
-      }
-    }
-  });
-  return found;
+  return FindFirst(w.n, w.k, [&w](int64_t n) { return RowSaturates(w, n); }).has_value();
 }
 
 Decoding ChooseDecoding(const Quantized& matrix) {
