@@ -16,6 +16,8 @@ namespace {
 
 // Below this many elements, waking a thread costs more than the work.
 constexpr int64_t kMinRangeCost = 1 << 16;
+// Threads change jobs only between ranges, so a long job must not hold them for long.
+constexpr int64_t kMaxRangeCost = 1 << 22;
 constexpr int kRangesPerThread = 4;
 
 struct Job {
@@ -82,8 +84,9 @@ int HostThreadCount() {
 void ParallelFor(int64_t count, int64_t cost_per_item,
                  absl::FunctionRef<void(int64_t, int64_t)> body) {
   if (count <= 0) return;
-  const int64_t range_size = std::max(CeilDiv(kMinRangeCost, std::max<int64_t>(cost_per_item, 1)),
-                                      CeilDiv(count, kRangesPerThread * HostThreadCount()));
+  const int64_t cost = std::max<int64_t>(cost_per_item, 1);
+  const int64_t range_size = std::clamp(CeilDiv(count, kRangesPerThread * HostThreadCount()),
+                                        CeilDiv(kMinRangeCost, cost), CeilDiv(kMaxRangeCost, cost));
   if (range_size >= count) return body(0, count);
   static absl::NoDestructor<Workers> workers;
   Job job{.body = body, .count = count, .range_size = range_size};

@@ -105,4 +105,26 @@ absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
   return result;
 }
 
+absl::StatusOr<Quantized> SliceRows(const Quantized& matrix, int64_t first, int64_t count) {
+  Quantized result = matrix;
+  result.n = count;
+  for (const auto member : {&Quantized::scales, &Quantized::zeros, &Quantized::offsets,
+                            &Quantized::channel_scales, &Quantized::kept_positions}) {
+    if (std::optional<Tensor>& tensor = result.*member) tensor = tensor->Rows(first, count);
+  }
+  if (matrix.scheme.sparsity != Sparsity::kBlock) {
+    result.codes = matrix.codes.Rows(first, count);
+    return result;
+  }
+  const int side = matrix.scheme.block_size;
+  ABSL_ASSIGN_OR_RETURN(result.block_row_starts,
+                        matrix.block_row_starts->Rows(first / side, count / side + 1).Clone());
+  const std::span starts(result.block_row_starts->mutable_data<int64_t>(), count / side + 1);
+  const int64_t first_block = starts.front();
+  for (int64_t& start : starts) start -= first_block;
+  result.codes = matrix.codes.Rows(first_block, starts.back());
+  result.block_columns = matrix.block_columns->Rows(first_block, starts.back());
+  return result;
+}
+
 }  // namespace quantd

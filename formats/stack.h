@@ -11,4 +11,8 @@ namespace quantd {
 // type of their scales, g_idx and both tensor scales. The result shares no memory with them.
 absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks);
 
+// Rows [first, first + count) of a valid matrix, sharing its memory. Under block sparsity both are
+// multiples of the block size.
+absl::StatusOr<Quantized> SliceRows(const Quantized& matrix, int64_t first, int64_t count);
+
 }  // namespace quantd

@@ -73,6 +73,14 @@ absl::StatusOr<Tensor> Tensor::Wrap(DType dtype, Shape shape, std::span<const st
   return tensor;
 }
 
+Tensor Tensor::Placeholder(DType dtype, Shape shape) {
+  Tensor tensor;
+  tensor.dtype_ = dtype;
+  tensor.size_bytes_ = ByteSize(dtype, shape).value();
+  tensor.shape_ = std::move(shape);
+  return tensor;
+}
+
 absl::StatusOr<Tensor> Tensor::Clone() const {
   ABSL_ASSIGN_OR_RETURN(Tensor copy, Zeros(dtype_, shape_));
   std::ranges::copy(bytes(), copy.mutable_data<std::byte>());
@@ -92,6 +100,16 @@ Tensor Tensor::Reshaped(Shape shape) const {
   CHECK_EQ(ByteSize(dtype_, shape).value_or(-1), size_bytes_);
   Tensor result = *this;
   result.shape_ = std::move(shape);
+  return result;
+}
+
+Tensor Tensor::Rows(int64_t first, int64_t count) const {
+  CHECK(first >= 0 && count >= 0 && first + count <= dim(0));
+  const int64_t row_bytes = size_bytes_ / std::max<int64_t>(dim(0), 1);
+  Tensor result = *this;
+  result.shape_[0] = count;
+  result.data_ += first * row_bytes;
+  result.size_bytes_ = count * row_bytes;
   return result;
 }
 

@@ -41,6 +41,10 @@ class Tensor {
   static absl::StatusOr<Tensor> Wrap(DType dtype, Shape shape, std::span<const std::byte> bytes,
                                      std::shared_ptr<const void> owner);
 
+  // Stands for a tensor that lies elsewhere, or does not exist yet: its elements must not be read.
+  // `shape` has passed ByteSize.
+  static Tensor Placeholder(DType dtype, Shape shape);
+
   // A copy that shares nothing with this tensor or its owner.
   absl::StatusOr<Tensor> Clone() const;
 
@@ -49,6 +53,9 @@ class Tensor {
 
   // The same elements under a shape with the same count.
   Tensor Reshaped(Shape shape) const;
+
+  // Shares `count` entries of the first axis, from `first`.
+  Tensor Rows(int64_t first, int64_t count) const;
 
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }

@@ -1,4 +1,6 @@
 quantd_library(quantd_kernels
+  chain_call.cc
+  device.cc
   cuda/diagnosis.cc
   cuda/slab_plan.cc
   gemm_call.cc

@@ -5,22 +5,30 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "formats/quantized.h"
+#include "kernels/chain_call.h"
 #include "kernels/gemm_call.h"
 #include "kernels/quantize/plan.h"
 
 namespace quantd {
 
 struct DeviceInfo {
-  std::string name;   // "cuda:0", "cpu" or "reference".
+  std::string name;   // "cuda:0", "cpu" or "reference"; opened again, "cuda:0#2" and so on.
   std::string model;  // Such as "NVIDIA H200".
   int compute_capability = 0;
   int kernel_capability = 0;  // Differs from compute_capability if an older set is forced.
   int64_t memory_total_bytes = 0;
+  // What was left for weights and calls once the device was open. Devices whose names differ only
+  // from the "#" on draw on the same memory.
+  int64_t memory_free_bytes = 0;
+  // In a Gemm or Chain of up to this many rows, a row's bits depend neither on their number nor on
+  // the other rows, unless activations are scaled per tensor.
+  int64_t most_invariant_rows = 0;
   std::vector<std::string> disabled_kernels;  // Those that failed their check at start-up.
 };
 
@@ -39,16 +47,40 @@ class ResidentWeight {
   virtual ~ResidentWeight() = default;
 };
 
-// Operations take checked input and return when the result is in host memory. They must not
-// overlap on one device; info and memory_used_bytes may be called at any time. Running out of
-// memory is ResourceExhausted and leaves the device usable.
+// The memory that a Load takes at the most.
+struct LoadSize {
+  int64_t resident_bytes = 0;  // Until the weight is destroyed.
+  int64_t scratch_bytes = 0;   // Besides, until Load returns.
+};
+
+// Operations take checked input, run on the calling thread, and return when the result is in host
+// memory. Thread-safe. They fall into three lanes, none of which waits for another:
+//
+//   Gemm and Chain        Load        Quantize and Dequantize
+//
+// Two operations of one lane may take turns, in no promised order.
+//
+// Running out of memory is ResourceExhausted and leaves the device usable. Unavailable means that
+// the device is lost for the life of the process, as after a sticky CUDA error.
 class Device {
  public:
   virtual ~Device() = default;
 
   virtual const DeviceInfo& info() const = 0;
-  // What resident weights and scratch hold now.
+  // What resident weights and running calls hold now, without the fixed blocks taken at opening.
   virtual int64_t memory_used_bytes() const = 0;
+
+  // Unavailable if the device is lost. It asks the device, so it also notices the loss of an idle
+  // one, and it waits for no operation.
+  virtual absl::Status CheckHealth() { return absl::OkStatus(); }
+
+  // Upper bounds on the device's memory that the operations below take while they run. They wait
+  // for no operation. The defaults are those of a device whose memory is the host's.
+  virtual int64_t QuantizeBytes(const QuantizePlan& plan) const;
+  virtual int64_t DequantizeBytes(const Quantized& matrix, DType dtype) const;
+  virtual LoadSize LoadBytes(const Quantized& matrix, const std::optional<Tensor>& bias) const;
+  virtual int64_t GemmBytes(const Quantized& matrix, const GemmCall& call) const;
+  virtual int64_t ChainBytes(const ChainCall& call) const;
 
   // One result for each source, with the same bits on every device. Results share no memory with
   // the sources. InvalidArgument if a scale does not fit its type.
@@ -67,6 +99,11 @@ class Device {
   // gives the same bits.
   virtual absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
                                       Trace& trace) = 0;
+
+  // `weights` were loaded by this device, one for each product of `call`, layer by layer. The same
+  // call always gives the same bits.
+  virtual absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
+                                            const ChainCall& call, Trace& trace) = 0;
 };
 
 }  // namespace quantd

@@ -2,8 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <fstream>
 #include <utility>
 
 #include "formats/presets.h"
@@ -90,6 +92,17 @@ class HostDevice final : public Device, private Rounder {
     return y;
   }
 
+  absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
+                                    const ChainCall& call, Trace& trace) override {
+    const Quantized& last = *call.layers.back().products.back().matrix;
+    const KernelTimer timer(trace, KernelName(Name(last.scheme.preset)));
+    std::vector<std::optional<Tensor>> biases;
+    for (const ResidentWeight* weight : weights) {
+      biases.push_back(static_cast<const HostWeight*>(weight)->bias());
+    }
+    return RunHostChain(call, biases, kernels_.gemm);
+  }
+
  private:
   absl::Status Round(const RoundingJob& job) override {
     kernels_.round(job);
@@ -105,13 +118,26 @@ class HostDevice final : public Device, private Rounder {
   std::atomic<int64_t> used_bytes_ = 0;
 };
 
+// That of the machine, or the limit of the container if it has one.
+int64_t HostMemoryBytes() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 std::unique_ptr<Device> MakeHostDevice(std::string name, std::string model,
                                        const HostKernels& kernels) {
+  const int64_t memory_bytes = HostMemoryBytes();
   DeviceInfo info{.name = std::move(name),
                   .model = std::move(model),
-                  .memory_total_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)};
+                  .memory_total_bytes = memory_bytes,
+                  .memory_free_bytes = memory_bytes,
+                  .most_invariant_rows = kMaxRows};
   return std::make_unique<HostDevice>(std::move(info), kernels);
 }
 

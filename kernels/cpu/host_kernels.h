@@ -6,18 +6,18 @@
 #include <string>
 #include <string_view>
 
+#include "kernels/cpu/host_chain.h"
 #include "kernels/device.h"
 #include "kernels/quantize/job.h"
 
 namespace quantd {
 
-// `out` and `y` have their type and shape, and are yet to be filled.
+// `out` has its type and shape, and is yet to be filled.
 struct HostKernels {
   std::string_view family;  // The start of every kernel name, such as "cpu".
   void (*round)(const RoundingJob& job);
   void (*dequantize)(const QuantizedView& w, Tensor& out);
-  // `call` has at least one row, and its bias is the one that applies.
-  void (*gemm)(const QuantizedView& w, const GemmCall& call, Tensor& y);
+  HostGemm gemm;
 };
 
 // A device whose resident weights are plain matrices in host memory.

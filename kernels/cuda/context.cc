@@ -11,6 +11,20 @@ namespace {
 
 // Freed memory up to this much stays in the pool, so that steady calls never ask the driver.
 constexpr uint64_t kPooledBytes = uint64_t{1} << 30;
+constexpr int64_t kWorkspaceBytes = int64_t{64} << 20;
+constexpr int64_t kKeptBytes = int64_t{64} << 20;
+constexpr int64_t kAlignment = 256;
+
+// After these, all CUDA work of the process fails.
+bool IsSticky(cudaError_t error) {
+  constexpr std::array kSticky = {
+      cudaErrorECCUncorrectable,    cudaErrorNvlinkUncorrectable, cudaErrorContained,
+      cudaErrorIllegalAddress,      cudaErrorLaunchTimeout,       cudaErrorAssert,
+      cudaErrorHardwareStackError,  cudaErrorIllegalInstruction,  cudaErrorMisalignedAddress,
+      cudaErrorInvalidAddressSpace, cudaErrorInvalidPc,           cudaErrorLaunchFailure,
+      cudaErrorTensorMemoryLeak,    cudaErrorMpsClientTerminated, cudaErrorExternalDevice};
+  return std::ranges::count(kSticky, error) > 0;
+}
 
 }  // namespace
 
@@ -21,43 +35,75 @@ absl::Status ToStatus(cudaError_t error, std::string_view doing) {
     return absl::ResourceExhaustedError(absl::StrCat("the GPU ran out of memory while ", doing,
                                                      "; delete a weight or send a smaller tensor"));
   }
-  return absl::InternalError(absl::StrCat("CUDA failed while ", doing, ": ",
-                                          cudaGetErrorString(error), " (", cudaGetErrorName(error),
-                                          ")"));
+  return {IsSticky(error) ? absl::StatusCode::kUnavailable : absl::StatusCode::kInternal,
+          absl::StrCat("CUDA failed while ", doing, ": ", cudaGetErrorString(error), " (",
+                       cudaGetErrorName(error), ")")};
 }
 
 void DeviceFree::operator()(std::byte* memory) const {
-  cudaSetDevice(context->ordinal_);
+  if (context == nullptr) return;
+  cudaSetDevice(context->pool_->ordinal);
   cudaFreeAsync(memory, context->stream_);
-  context->used_bytes_ -= size_bytes;
+  context->pool_->used_bytes -= size_bytes;
+}
+
+Context::Pool::~Pool() {
+  if (handle != nullptr) cudaMemPoolDestroy(handle);
 }
 
 absl::StatusOr<std::unique_ptr<Context>> Context::Create(int ordinal) {
-  std::unique_ptr<Context> context(new Context(ordinal));
   ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal), "opening the GPU"));
-  ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamCreateWithFlags(&context->stream_, cudaStreamNonBlocking),
-                                "creating a stream"));
+  auto pool = std::make_shared<Pool>();
+  pool->ordinal = ordinal;
   cudaMemPoolProps properties{};
   properties.allocType = cudaMemAllocationTypePinned;
   properties.location = {cudaMemLocationTypeDevice, ordinal};
   ABSL_RETURN_IF_ERROR(
-      ToStatus(cudaMemPoolCreate(&context->pool_, &properties), "creating a memory pool"));
+      ToStatus(cudaMemPoolCreate(&pool->handle, &properties), "creating a memory pool"));
+  int allowed = 0;  // Or one lane could be made to wait for memory that another is about to free.
+  cudaMemPoolSetAttribute(pool->handle, cudaMemPoolReuseAllowInternalDependencies, &allowed);
+  return Create(std::move(pool), /*urgent=*/true);
+}
+
+absl::StatusOr<std::unique_ptr<Context>> Context::NewLane() const {
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(pool_->ordinal), "selecting the GPU"));
+  return Create(pool_, /*urgent=*/false);
+}
+
+absl::StatusOr<std::unique_ptr<Context>> Context::Create(std::shared_ptr<Pool> pool, bool urgent) {
+  std::unique_ptr<Context> context(new Context(std::move(pool)));
+  int least = 0;
+  int greatest = 0;
+  cudaDeviceGetStreamPriorityRange(&least, &greatest);
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaStreamCreateWithPriority(&context->stream_, cudaStreamNonBlocking,
+                                            urgent ? greatest : least),
+               "creating a stream"));
   return context;
 }
 
 Context::~Context() {
-  cudaSetDevice(ordinal_);
+  cudaSetDevice(pool_->ordinal);
   if (stream_ != nullptr) cudaStreamSynchronize(stream_);
   for (const Mark& mark : marks_) cudaEventDestroy(mark.event);
-  if (pool_ != nullptr) cudaMemPoolDestroy(pool_);
+  if (kept_ != nullptr) cudaFree(kept_);
   if (stream_ != nullptr) cudaStreamDestroy(stream_);
 }
 
+absl::Status Context::KeepBlocks() {
+  void* memory = nullptr;
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMalloc(&memory, kWorkspaceBytes + kKeptBytes), "taking its scratch memory"));
+  kept_ = static_cast<std::byte*>(memory);
+  return absl::OkStatus();
+}
+
 absl::Status Context::Begin() {
-  ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal_), "selecting the GPU"));
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(pool_->ordinal), "selecting the GPU"));
   // The threshold counts live memory too, so it has to follow the resident weights.
-  uint64_t threshold = used_bytes_ + kPooledBytes;
-  cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &threshold);
+  uint64_t threshold = used_bytes() + kPooledBytes;
+  cudaMemPoolSetAttribute(pool_->handle, cudaMemPoolAttrReleaseThreshold, &threshold);
+  kept_used_bytes_ = 0;
   mark_count_ = 0;
   Enter(Stage::kCopyIn);
   return absl::OkStatus();
@@ -87,11 +133,16 @@ absl::Status Context::Finish(Trace& trace) {
 }
 
 absl::StatusOr<DeviceMemory> Context::Allocate(int64_t size_bytes) {
+  if (kept_ != nullptr && size_bytes < kKeptBytes - kept_used_bytes_) {
+    std::byte* part = kept_ + kWorkspaceBytes + kept_used_bytes_;
+    kept_used_bytes_ += RoundUp(size_bytes, kAlignment);
+    return DeviceMemory(part);
+  }
   void* memory = nullptr;
   const cudaError_t error =
-      cudaMallocFromPoolAsync(&memory, std::max<int64_t>(size_bytes, 1), pool_, stream_);
+      cudaMallocFromPoolAsync(&memory, std::max<int64_t>(size_bytes, 1), pool_->handle, stream_);
   if (error != cudaSuccess) return ToStatus(error, absl::StrCat("taking ", size_bytes, " bytes"));
-  used_bytes_ += size_bytes;
+  pool_->used_bytes += size_bytes;
   return DeviceMemory(static_cast<std::byte*>(memory), {this, size_bytes});
 }
 
@@ -100,6 +151,11 @@ absl::StatusOr<DeviceMemory> Context::AllocateZeros(int64_t size_bytes) {
   ABSL_RETURN_IF_ERROR(
       ToStatus(cudaMemsetAsync(memory.get(), 0, size_bytes, stream_), "clearing memory"));
   return memory;
+}
+
+absl::StatusOr<DeviceMemory> Context::Workspace(int64_t size_bytes) {
+  if (kept_ != nullptr && size_bytes <= kWorkspaceBytes) return DeviceMemory(kept_);
+  return Allocate(size_bytes);
 }
 
 absl::StatusOr<DeviceMemory> Context::Upload(std::span<const std::byte> bytes) {

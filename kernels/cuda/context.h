@@ -17,13 +17,14 @@
 
 namespace quantd::cuda {
 
-// ResourceExhausted for a full device, otherwise Internal; `doing` is such as "copying x".
+// ResourceExhausted for a full device, Unavailable for an error that sticks to the process, and
+// otherwise Internal. `doing` is such as "copying x".
 absl::Status ToStatus(cudaError_t error, std::string_view doing);
 
 class Context;
 
 struct DeviceFree {
-  Context* context = nullptr;
+  Context* context = nullptr;  // Null for a part of a kept block.
   int64_t size_bytes = 0;
   void operator()(std::byte* memory) const;
 };
@@ -57,12 +58,19 @@ enum class Stage : uint8_t { kCopyIn, kKernel, kCopyOut };
 class Context {
  public:
   static absl::StatusOr<std::unique_ptr<Context>> Create(int ordinal);
+  // Another stream over the same pool of memory. The GPU prefers the work of the first.
+  absl::StatusOr<std::unique_ptr<Context>> NewLane() const;
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
 
   cudaStream_t stream() const { return stream_; }
-  int64_t used_bytes() const { return used_bytes_; }
+  // Of all lanes, without kept blocks.
+  int64_t used_bytes() const { return pool_->used_bytes; }
+
+  // Takes the blocks that Workspace and Allocate serve from while they can. From here on, no
+  // memory of this context may outlive its operation.
+  absl::Status KeepBlocks();
 
   // Makes this GPU the calling thread's, and starts timing an operation at Stage::kCopyIn.
   absl::Status Begin();
@@ -74,6 +82,8 @@ class Context {
   // The contents are undefined.
   absl::StatusOr<DeviceMemory> Allocate(int64_t size_bytes);
   absl::StatusOr<DeviceMemory> AllocateZeros(int64_t size_bytes);
+  // Memory for one launch alone, which the next call may hand out again.
+  absl::StatusOr<DeviceMemory> Workspace(int64_t size_bytes);
   // The host bytes may change as soon as these return.
   absl::StatusOr<DeviceMemory> Upload(std::span<const std::byte> bytes);
   absl::StatusOr<DeviceMatrix> Upload(const Quantized& matrix);
@@ -87,12 +97,20 @@ class Context {
     Stage stage;
   };
 
-  explicit Context(int ordinal) : ordinal_(ordinal) {}
+  struct Pool {
+    ~Pool();
+    int ordinal = 0;
+    cudaMemPool_t handle = nullptr;
+    std::atomic<int64_t> used_bytes = 0;
+  };
 
-  int ordinal_;
+  static absl::StatusOr<std::unique_ptr<Context>> Create(std::shared_ptr<Pool> pool, bool urgent);
+  explicit Context(std::shared_ptr<Pool> pool) : pool_(std::move(pool)) {}
+
+  std::shared_ptr<Pool> pool_;
   cudaStream_t stream_ = nullptr;
-  cudaMemPool_t pool_ = nullptr;
-  std::atomic<int64_t> used_bytes_ = 0;
+  std::byte* kept_ = nullptr;  // The workspace, and then the block of Allocate.
+  int64_t kept_used_bytes_ = 0;
   std::vector<Mark> marks_;  // Reused; the first mark_count_ belong to the current operation.
   size_t mark_count_ = 0;
 };

@@ -46,6 +46,21 @@ absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const
   return job;
 }
 
+int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call,
+                           int64_t n) {
+  const int64_t m = call.m();
+  // Act-order pads each group.
+  const int64_t padding = matrix.g_idx ? GroupCount(matrix.scheme, matrix.k) * kSmallestGroup : 0;
+  const int64_t columns = RoundUp(matrix.k + padding, 128);
+  int64_t bytes = call.x.size_bytes() + m * columns * std::max(SizeOf(call.x.dtype()), 2) +
+                  m * n * SizeOf(call.out_dtype) +
+                  (m + 1 + (call.bias ? matrix.n : 0)) * kFloatBytes;
+  if (gpu.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
+    bytes += SwizzledScaleBytes(m, columns / kNvfp4GroupSize) + m * Fp4PaddedN(n) * kFloatBytes;
+  }
+  return bytes;
+}
+
 absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& call) {
   Context& context = *gpu_->context;
   const int64_t m = call.m();
@@ -102,7 +117,7 @@ absl::Status GemmJob::StageTiles(const GpuWeight& weight, const std::optional<Ti
   if (variant == gpu_->tile_kernels.end()) return NotBuilt(*kernel_);
   variant_ = &*variant;
   if (const int64_t bytes = GeometryOf(w, epilogue_.m, plan_).partial_sum_bytes; bytes > 0) {
-    ABSL_ASSIGN_OR_RETURN(sums_, memory_.Keep(gpu_->context->Allocate(bytes)));
+    ABSL_ASSIGN_OR_RETURN(sums_, memory_.Keep(gpu_->context->Workspace(bytes)));
   }
   return absl::OkStatus();
 }

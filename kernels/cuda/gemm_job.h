@@ -16,6 +16,10 @@ class GemmJob {
   static absl::StatusOr<GemmJob> Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
                                         const std::optional<TilePlan>& plan = std::nullopt);
 
+  // At most what Create takes, if `call` had `n` columns of y.
+  static int64_t MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call,
+                           int64_t n);
+
   const Kernel& kernel() const { return *kernel_; }
   // False if the kernel takes x as it came.
   bool prepares() const { return activations_.x != nullptr; }

@@ -1,5 +1,6 @@
 #include "kernels/cuda/gpu_device.h"
 
+#include <mutex>
 #include <utility>
 
 #include "formats/status.h"
@@ -10,35 +11,96 @@
 namespace quantd::cuda {
 namespace {
 
+// A stream, and whose turn it is on it.
+struct Lane {
+  std::mutex mutex;
+  std::unique_ptr<Context> context;
+};
+
 class GpuDevice final : public Device {
  public:
   explicit GpuDevice(Gpu gpu) : gpu_(std::move(gpu)) {}
 
+  absl::Status Open() {
+    for (Lane* lane : {&loading_, &converting_, &probing_}) {
+      ABSL_ASSIGN_OR_RETURN(lane->context, gpu_.context->NewLane());
+    }
+    ABSL_RETURN_IF_ERROR(gpu_.context->KeepBlocks());
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free_bytes, &total_bytes), "describing the GPU"));
+    gpu_.info.memory_free_bytes = static_cast<int64_t>(free_bytes);
+    gpu_.info.most_invariant_rows = kMostInvariantTokens;
+    return absl::OkStatus();
+  }
+
   const DeviceInfo& info() const override { return gpu_.info; }
   int64_t memory_used_bytes() const override { return gpu_.context->used_bytes(); }
 
+  // A copy reaches the card without waiting for a multiprocessor. Whatever stops one is fatal.
+  absl::Status CheckHealth() override {
+    const std::scoped_lock lock(probing_.mutex);
+    absl::Status status = probing_.context->Begin();
+    if (status.ok()) {
+      status = probing_.context->Download(gpu_.arrivals.get(), DType::kInt32, {1}).status();
+    }
+    if (status.ok() || absl::IsResourceExhausted(status)) return absl::OkStatus();
+    return absl::UnavailableError(status.message());
+  }
+
+  int64_t DequantizeBytes(const Quantized& matrix, DType dtype) const override {
+    return matrix.size_bytes() + matrix.n * matrix.k * SizeOf(dtype);
+  }
+
+  int64_t QuantizeBytes(const QuantizePlan& plan) const override {
+    int64_t bytes = Device::QuantizeBytes(plan);
+    for (const SourcePlan& source : plan.sources) bytes += 2 * source.source.size_bytes();
+    return bytes;
+  }
+
+  LoadSize LoadBytes(const Quantized& matrix, const std::optional<Tensor>& bias) const override {
+    LoadSize size = GpuWeight::SizeOfLoad(gpu_, matrix);
+    if (bias) size.resident_bytes += bias->size_bytes();
+    return size;
+  }
+
+  int64_t GemmBytes(const Quantized& matrix, const GemmCall& call) const override {
+    return GemmJob::MostBytes(gpu_, matrix, call, matrix.n);
+  }
+
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
                                                        Trace& trace) override {
-    return cuda::Quantize(*gpu_.context, plan, trace);
+    const std::scoped_lock lock(converting_.mutex);
+    return cuda::Quantize(*converting_.context, plan, trace);
   }
 
   absl::StatusOr<Tensor> Dequantize(const Quantized& matrix, DType dtype, Trace& trace) override {
-    return cuda::Dequantize(*gpu_.context, matrix, dtype, trace);
+    const std::scoped_lock lock(converting_.mutex);
+    return cuda::Dequantize(*converting_.context, matrix, dtype, trace);
   }
 
   absl::StatusOr<std::unique_ptr<ResidentWeight>> Load(const Quantized& matrix,
                                                        const std::optional<Tensor>& bias,
                                                        Trace& trace) override {
-    ABSL_RETURN_IF_ERROR(gpu_.context->Begin());
-    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> weight, GpuWeight::Load(gpu_, matrix, bias));
-    ABSL_RETURN_IF_ERROR(gpu_.context->Finish(trace));
+    const std::scoped_lock lock(loading_.mutex);
+    Context& context = *loading_.context;
+    ABSL_RETURN_IF_ERROR(context.Begin());
+    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> weight,
+                          GpuWeight::Load(gpu_, context, matrix, bias));
+    ABSL_RETURN_IF_ERROR(context.Finish(trace));
     return weight;
+  }
+
+  absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> /*weights*/,
+                                    const ChainCall& /*call*/, Trace& /*trace*/) override {
+    return absl::UnimplementedError("chains and top-k need the CPU device");
   }
 
   absl::StatusOr<Tensor> Gemm(const ResidentWeight& resident, const GemmCall& call,
                               Trace& trace) override {
     if (call.m() == 0) return Tensor::Zeros(call.out_dtype, call.y_shape);
     const auto& weight = static_cast<const GpuWeight&>(resident);
+    const std::scoped_lock lock(multiplying_);
     Context& context = *gpu_.context;
     ABSL_RETURN_IF_ERROR(context.Begin());
     ABSL_ASSIGN_OR_RETURN(const GemmJob job, GemmJob::Create(gpu_, weight, call));
@@ -78,12 +140,17 @@ class GpuDevice final : public Device {
 
  private:
   Gpu gpu_;
+  std::mutex multiplying_;  // The lane of gpu_.context.
+  Lane loading_;
+  Lane converting_;
+  Lane probing_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, std::vector<std::string>& notes) {
   auto device = std::make_unique<GpuDevice>(std::move(gpu));
+  ABSL_RETURN_IF_ERROR(device->Open());
   ABSL_RETURN_IF_ERROR(device->CheckKernels(notes));
   return device;
 }

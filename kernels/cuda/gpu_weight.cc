@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/status.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/slab_plan.h"
@@ -54,14 +55,18 @@ std::vector<float> ChannelScales(const Quantized& matrix) {
   return scales;
 }
 
+const Kernel& KernelOf(const Gpu& gpu, const Quantized& matrix) {
+  return ChooseKernel(matrix.scheme, matrix.float_type(), gpu.info.kernel_capability,
+                      gpu.info.disabled_kernels);
+}
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quantized& matrix,
+absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(const Gpu& gpu, Context& context,
+                                                           const Quantized& matrix,
                                                            const std::optional<Tensor>& bias) {
-  Context& context = *gpu.context;
   auto weight = std::make_unique<GpuWeight>();
-  const Kernel& kernel = ChooseKernel(matrix.scheme, matrix.float_type(),
-                                      gpu.info.kernel_capability, gpu.info.disabled_kernels);
+  const Kernel& kernel = KernelOf(gpu, matrix);
   ABSL_RETURN_IF_ERROR(kernel.mainloop == Mainloop::kFp4
                            ? LoadFp4(context, matrix, *weight)
                            : LoadSlabs(context, matrix, kernel, *weight));
@@ -70,6 +75,19 @@ absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quant
     ABSL_ASSIGN_OR_RETURN(weight->bias, weight->memory.Keep<float>(context.Upload(bias->bytes())));
   }
   return weight;
+}
+
+LoadSize GpuWeight::SizeOfLoad(const Gpu& gpu, const Quantized& matrix) {
+  const Kernel& kernel = KernelOf(gpu, matrix);
+  if (kernel.mainloop == Mainloop::kFp4) {
+    const int64_t k = Fp4PaddedK(matrix.k);
+    return {Fp4PaddedN(matrix.n) * k / 2 + SwizzledScaleBytes(matrix.n, k / kNvfp4GroupSize)};
+  }
+  const SlabPlan plan = PlanSlabs(matrix, kernel);
+  const bool has_channel_scales = ActivationTypeOf(matrix.scheme.preset) == ActivationType::kInt8;
+  const int64_t words = std::ssize(plan.panel_starts) + std::ssize(plan.runs) +
+                        std::ssize(plan.order) + (has_channel_scales ? matrix.n : 0);
+  return {plan.size_bytes() + 4 * words, matrix.size_bytes()};
 }
 
 TilePlan GpuWeight::PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const {

@@ -14,7 +14,15 @@ namespace quantd::cuda {
 struct GpuWeight : ResidentWeight {
   // Only enqueues the work; the weight may be used by whatever follows on the GPU's stream.
   static absl::StatusOr<std::unique_ptr<GpuWeight>> Load(Gpu& gpu, const Quantized& matrix,
+                                                         const std::optional<Tensor>& bias) {
+    return Load(gpu, *gpu.context, matrix, bias);
+  }
+  // The same on another stream of that GPU.
+  static absl::StatusOr<std::unique_ptr<GpuWeight>> Load(const Gpu& gpu, Context& context,
+                                                         const Quantized& matrix,
                                                          const std::optional<Tensor>& bias);
+  // What Load takes, without the bias.
+  static LoadSize SizeOfLoad(const Gpu& gpu, const Quantized& matrix);
 
   // PlanTiles, which takes longer than a small GEMM, with its latest answers remembered.
   TilePlan PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const;

@@ -93,6 +93,14 @@ absl::StatusOr<QuantizeLoss> TotalLoss(const SourcePlan& plan, size_t source_ind
 
 }  // namespace
 
+int64_t RoundedRowBytes(const SourcePlan& plan) {
+  constexpr int64_t kGroupBytes = 5;  // A float32 scale and a zero point.
+  const Scheme& scheme = plan.setting.scheme;
+  const int64_t k = plan.source.dim(1);
+  return CeilDiv(k * CodeBits(scheme.preset), 8) + GroupCount(scheme, k) * kGroupBytes +
+         int64_t{sizeof(float) + sizeof(RowLoss)};
+}
+
 absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan,
                                                         Rounder& rounder) {
   std::vector<QuantizeResult> results;

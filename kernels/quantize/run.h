@@ -23,6 +23,9 @@ class Rounder {
   virtual absl::Status Round(const RoundingJob& job) = 0;
 };
 
+// At most what a job writes for each row of that source.
+int64_t RoundedRowBytes(const SourcePlan& plan);
+
 absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder& rounder);
 
 }  // namespace quantd

@@ -76,6 +76,10 @@ class FaultyDevice : public Device {
     if (faulty_) skewed.alpha *= 1.001F;
     return cpu_->Gemm(weight, skewed, trace);
   }
+  absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
+                                    const ChainCall& call, Trace& trace) override {
+    return cpu_->Chain(weights, call, trace);
+  }
 
  private:
   std::unique_ptr<Device> cpu_ = MakeCpuDevice();

@@ -49,6 +49,16 @@ class FakeDevice : public Device {
     return cpu_->Gemm(*static_cast<const Resident&>(weight).loaded, call, trace);
   }
 
+  absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
+                                    const ChainCall& call, Trace& trace) override {
+    Begin();
+    std::vector<const ResidentWeight*> loaded;
+    for (const ResidentWeight* weight : weights) {
+      loaded.push_back(static_cast<const Resident*>(weight)->loaded.get());
+    }
+    return cpu_->Chain(loaded, call, trace);
+  }
+
   std::function<void()> on_operation = [] {};
   std::atomic<int> operations = 0;
 

@@ -1,0 +1,23 @@
+// Chains and top-k for the devices that compute in host memory.
+
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/chain_call.h"
+
+namespace quantd {
+
+// Fills `y`, which has its type and shape. `call` has at least one row, and its bias is the one
+// that applies.
+using HostGemm = void (*)(const QuantizedView& w, const GemmCall& call, Tensor& y);
+
+// As Device::Chain. `biases` are the weights' own, one for each product.
+absl::StatusOr<ChainResult> RunHostChain(const ChainCall& call,
+                                         std::span<const std::optional<Tensor>> biases,
+                                         HostGemm gemm);
+
+}  // namespace quantd

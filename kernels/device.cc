@@ -1,0 +1,64 @@
+#include "kernels/device.h"
+
+#include <algorithm>
+
+#include "formats/parallel.h"
+#include "kernels/quantize/run.h"
+
+namespace quantd {
+namespace {
+
+// The CPU's threads each keep a few rows as floats, and the tables of their groups.
+int64_t RowScratchBytes(int64_t n, int64_t k) {
+  constexpr int64_t kBytesPerInput = 32;
+  return std::min<int64_t>(n, HostThreadCount()) * k * kBytesPerInput;
+}
+
+// Besides y, the CPU holds a batch of x as floats: 8 MiB, or one row.
+int64_t ProductBytes(const Quantized& matrix, const GemmCall& call) {
+  const int64_t row_bytes = (matrix.k + 64) * int64_t{sizeof(float)};
+  const int64_t batch_bytes = std::min(call.m() * row_bytes, (int64_t{8} << 20) + row_bytes);
+  return call.m() * matrix.n * SizeOf(call.out_dtype) + batch_bytes +
+         (matrix.g_idx ? RowScratchBytes(matrix.n, matrix.k) : 0);
+}
+
+}  // namespace
+
+int64_t Device::QuantizeBytes(const QuantizePlan& plan) const {
+  int64_t bytes = 0;
+  for (const SourcePlan& source : plan.sources) {
+    const int64_t n = source.source.dim(0);
+    // A sparse matrix is made from the dense one, and with its indices is no larger.
+    const int copies = source.setting.scheme.sparsity == Sparsity::kDense ? 1 : 2;
+    bytes += copies * n * RoundedRowBytes(source) + RowScratchBytes(n, source.source.dim(1));
+  }
+  return bytes;
+}
+
+int64_t Device::DequantizeBytes(const Quantized& matrix, DType dtype) const {
+  return matrix.n * matrix.k * SizeOf(dtype) + RowScratchBytes(matrix.n, matrix.k);
+}
+
+LoadSize Device::LoadBytes(const Quantized& matrix, const std::optional<Tensor>& bias) const {
+  return {.resident_bytes = matrix.size_bytes() + (bias ? bias->size_bytes() : 0)};
+}
+
+int64_t Device::GemmBytes(const Quantized& matrix, const GemmCall& call) const {
+  return ProductBytes(matrix, call);
+}
+
+int64_t Device::ChainBytes(const ChainCall& call) const {
+  int64_t bytes = 0;
+  for (const ChainLayer& layer : call.layers) {
+    for (const ChainProduct& product : layer.products) {
+      Quantized ranked = *product.matrix;
+      if (call.Ranks(layer)) ranked.n = TopKRangeRows(product.call);
+      // Joining writes at most as much again.
+      bytes += (layer.joins() ? 2 : 1) * GemmBytes(ranked, product.call);
+    }
+  }
+  // The keys of the best, and the values and indices that they become.
+  return bytes + call.m() * call.top_k * 20;
+}
+
+}  // namespace quantd
