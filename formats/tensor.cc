@@ -1,5 +1,7 @@
 #include "formats/tensor.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <utility>
@@ -11,6 +13,17 @@
 #include "formats/status.h"
 
 namespace quantd {
+namespace {
+
+// Touching fresh small pages takes longer than filling them.
+void PreferHugePages(void* memory, size_t size) {
+  constexpr size_t kHugePageBytes = size_t{2} << 20;
+  if (size < 2 * kHugePageBytes) return;
+  std::align(kHugePageBytes, kHugePageBytes, memory, size);
+  madvise(memory, size / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
+}
+
+}  // namespace
 
 std::string ShapeText(std::span<const int64_t> shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
@@ -52,6 +65,7 @@ absl::StatusOr<Tensor> Tensor::Zeros(DType dtype, Shape shape) {
                                                      " bytes of ", Name(dtype), " ",
                                                      ShapeText(shape), "; send a smaller tensor"));
   }
+  PreferHugePages(memory.get(), size);
   const std::span bytes(static_cast<const std::byte*>(memory.get()), static_cast<size_t>(size));
   return Wrap(dtype, std::move(shape), bytes, std::move(memory));
 }

@@ -26,7 +26,8 @@ inline constexpr int kMaxTopK = 1024;
 inline constexpr int kMaxLayers = 128;
 inline constexpr int kMaxLayerWeights = 16;
 
-// A request as the caller spelled it. The matrices must outlive the ChainCall.
+// A request as the caller spelled it. The matrices must outlive the ChainCall, but
+// their elements are never read.
 struct LayerOptions {
   std::vector<const Quantized*> matrices;
   GemmOptions options;  // Its bias spans the rows of all the matrices.

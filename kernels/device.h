@@ -54,11 +54,7 @@ struct LoadSize {
 };
 
 // Operations take checked input, run on the calling thread, and return when the result is in host
-// memory. Thread-safe. They fall into three lanes, none of which waits for another:
-//
-//   Gemm and Chain        Load        Quantize and Dequantize
-//
-// Two operations of one lane may take turns, in no promised order.
+// memory. Thread-safe: operations that overlap may take turns, in no promised order.
 //
 // Running out of memory is ResourceExhausted and leaves the device usable. Unavailable means that
 // the device is lost for the life of the process, as after a sticky CUDA error.
@@ -69,6 +65,10 @@ class Device {
   virtual const DeviceInfo& info() const = 0;
   // What resident weights and running calls hold now, without the fixed blocks taken at opening.
   virtual int64_t memory_used_bytes() const = 0;
+
+  // A second handle, for long operations. Those on one handle never wait for those on the other,
+  // and give the same bits. A weight that either has loaded serves both, also at once.
+  virtual Device& bulk() { return *this; }
 
   // Unavailable if the device is lost. It asks the device, so it also notices the loss of an idle
   // one, and it waits for no operation.

@@ -92,24 +92,22 @@ absl::StatusOr<ChainResult> TopK(const Quantized& matrix, const GemmCall& call, 
 
 }  // namespace
 
-absl::StatusOr<ChainResult> RunHostChain(const ChainCall& call,
-                                         std::span<const std::optional<Tensor>> biases,
+absl::StatusOr<ChainResult> RunHostChain(std::span<const HostMatrix> weights, const ChainCall& call,
                                          HostGemm gemm) {
   Tensor input = call.x();
-  auto own_bias = biases.begin();
+  auto next = weights.begin();
   for (const ChainLayer& layer : call.layers) {
     std::vector<Tensor> ys;
     for (const ChainProduct& product : layer.products) {
       GemmCall bound = product.call;
       bound.x = input;
-      if (!bound.bias) bound.bias = *own_bias;
-      ++own_bias;
+      const HostMatrix& weight = *next++;
+      if (!bound.bias) bound.bias = weight.bias;
       if (call.Ranks(layer)) {
-        ABSL_ASSIGN_OR_RETURN(const ChainResult best,
-                              TopK(*product.matrix, bound, call.top_k, gemm));
+        ABSL_ASSIGN_OR_RETURN(const ChainResult best, TopK(weight.matrix, bound, call.top_k, gemm));
         return ChainResult{best.y.Reshaped(call.y_shape), best.indices->Reshaped(call.y_shape)};
       }
-      ABSL_ASSIGN_OR_RETURN(ys.emplace_back(), Multiply(*product.matrix, bound, gemm));
+      ABSL_ASSIGN_OR_RETURN(ys.emplace_back(), Multiply(weight.matrix, bound, gemm));
     }
     ABSL_ASSIGN_OR_RETURN(input, Join(layer, ys));
   }

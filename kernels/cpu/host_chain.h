@@ -15,9 +15,13 @@ namespace quantd {
 // that applies.
 using HostGemm = void (*)(const QuantizedView& w, const GemmCall& call, Tensor& y);
 
-// As Device::Chain. `biases` are the weights' own, one for each product.
-absl::StatusOr<ChainResult> RunHostChain(const ChainCall& call,
-                                         std::span<const std::optional<Tensor>> biases,
+struct HostMatrix {
+  Quantized matrix;
+  std::optional<Tensor> bias;
+};
+
+// As Device::Chain.
+absl::StatusOr<ChainResult> RunHostChain(std::span<const HostMatrix> weights, const ChainCall& call,
                                          HostGemm gemm);
 
 }  // namespace quantd

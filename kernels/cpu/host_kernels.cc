@@ -96,11 +96,12 @@ class HostDevice final : public Device, private Rounder {
                                     const ChainCall& call, Trace& trace) override {
     const Quantized& last = *call.layers.back().products.back().matrix;
     const KernelTimer timer(trace, KernelName(Name(last.scheme.preset)));
-    std::vector<std::optional<Tensor>> biases;
+    std::vector<HostMatrix> matrices;
     for (const ResidentWeight* weight : weights) {
-      biases.push_back(static_cast<const HostWeight*>(weight)->bias());
+      const auto& resident = static_cast<const HostWeight&>(*weight);
+      matrices.push_back({resident.matrix(), resident.bias()});
     }
-    return RunHostChain(call, biases, kernels_.gemm);
+    return RunHostChain(matrices, call, kernels_.gemm);
   }
 
  private:

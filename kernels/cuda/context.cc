@@ -98,12 +98,12 @@ absl::Status Context::KeepBlocks() {
   return absl::OkStatus();
 }
 
-absl::Status Context::Begin() {
+absl::Status Context::Begin(Lifetime lifetime) {
   ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(pool_->ordinal), "selecting the GPU"));
   // The threshold counts live memory too, so it has to follow the resident weights.
   uint64_t threshold = used_bytes() + kPooledBytes;
   cudaMemPoolSetAttribute(pool_->handle, cudaMemPoolAttrReleaseThreshold, &threshold);
-  kept_used_bytes_ = 0;
+  kept_free_bytes_ = kept_ != nullptr && lifetime == Lifetime::kOperation ? kKeptBytes : 0;
   mark_count_ = 0;
   Enter(Stage::kCopyIn);
   return absl::OkStatus();
@@ -133,10 +133,9 @@ absl::Status Context::Finish(Trace& trace) {
 }
 
 absl::StatusOr<DeviceMemory> Context::Allocate(int64_t size_bytes) {
-  if (kept_ != nullptr && size_bytes < kKeptBytes - kept_used_bytes_) {
-    std::byte* part = kept_ + kWorkspaceBytes + kept_used_bytes_;
-    kept_used_bytes_ += RoundUp(size_bytes, kAlignment);
-    return DeviceMemory(part);
+  if (size_bytes < kept_free_bytes_) {
+    kept_free_bytes_ -= RoundUp(size_bytes, kAlignment);
+    return DeviceMemory(kept_ + kWorkspaceBytes + kept_free_bytes_);
   }
   void* memory = nullptr;
   const cudaError_t error =

@@ -54,6 +54,9 @@ struct DeviceMatrix {
 
 enum class Stage : uint8_t { kCopyIn, kKernel, kCopyOut };
 
+// How long the memory that an operation allocates may live.
+enum class Lifetime : uint8_t { kAny, kOperation };
+
 // Used by one thread at a time, except that DeviceMemory may be dropped on any.
 class Context {
  public:
@@ -68,12 +71,11 @@ class Context {
   // Of all lanes, without kept blocks.
   int64_t used_bytes() const { return pool_->used_bytes; }
 
-  // Takes the blocks that Workspace and Allocate serve from while they can. From here on, no
-  // memory of this context may outlive its operation.
+  // Takes the blocks that Workspace and Lifetime::kOperation are served from while they have room.
   absl::Status KeepBlocks();
 
   // Makes this GPU the calling thread's, and starts timing an operation at Stage::kCopyIn.
-  absl::Status Begin();
+  absl::Status Begin(Lifetime lifetime = Lifetime::kAny);
   // Counts the work enqueued from here on towards `stage`. Stages may recur.
   void Enter(Stage stage);
   // Waits for the stream, and adds the time of each stage since Begin to `trace`.
@@ -110,7 +112,7 @@ class Context {
   std::shared_ptr<Pool> pool_;
   cudaStream_t stream_ = nullptr;
   std::byte* kept_ = nullptr;  // The workspace, and then the block of Allocate.
-  int64_t kept_used_bytes_ = 0;
+  int64_t kept_free_bytes_ = 0;
   std::vector<Mark> marks_;  // Reused; the first mark_count_ belong to the current operation.
   size_t mark_count_ = 0;
 };

@@ -60,6 +60,11 @@ absl::Status CheckMachineCode(const DeviceInfo& info) {
                    ", or leave it out with --devices"));
 }
 
+absl::StatusOr<DeviceMemory> AllocateArrivals(const Gpu& gpu) {
+  const int counters = kMaxBlocksPerMultiprocessor * gpu.limits.multiprocessors;
+  return gpu.context->AllocateZeros(counters * int64_t{sizeof(uint32_t)});
+}
+
 }  // namespace
 
 absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability) {
@@ -87,10 +92,15 @@ absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability) {
   ABSL_RETURN_IF_ERROR(CheckMachineCode(gpu.info));
   gpu.tile_kernels = LoadTileKernels(shared_bytes);
   gpu.fp4_kernel = FindFp4Kernel(gpu.info.kernel_capability);
-  const int counters = kMaxBlocksPerMultiprocessor * gpu.limits.multiprocessors;
-  ABSL_ASSIGN_OR_RETURN(gpu.arrivals,
-                        gpu.context->AllocateZeros(counters * int64_t{sizeof(uint32_t)}));
+  ABSL_ASSIGN_OR_RETURN(gpu.arrivals, AllocateArrivals(gpu));
   return gpu;
+}
+
+absl::StatusOr<Gpu> Gpu::NewLane() const {
+  Gpu lane{.info = info, .limits = limits, .tile_kernels = tile_kernels, .fp4_kernel = fp4_kernel};
+  ABSL_ASSIGN_OR_RETURN(lane.context, context->NewLane());
+  ABSL_ASSIGN_OR_RETURN(lane.arrivals, AllocateArrivals(lane));
+  return lane;
 }
 
 const Kernel& Gpu::KernelFor(const SlabMatrix& w, int64_t tokens, DType x_type) const {

@@ -16,6 +16,9 @@ struct Gpu {
   // `force_capability` is as in DeviceOptions. Fails if the build has no code for the GPU.
   static absl::StatusOr<Gpu> Open(int ordinal, int force_capability);
 
+  // The same GPU and pool of memory with another stream, of lower priority.
+  absl::StatusOr<Gpu> NewLane() const;
+
   // For `tokens` rows of x of that type.
   const Kernel& KernelFor(const SlabMatrix& w, int64_t tokens, DType x_type) const;
 

@@ -11,38 +11,41 @@
 namespace quantd::cuda {
 namespace {
 
-// A stream, and whose turn it is on it.
-struct Lane {
-  std::mutex mutex;
-  std::unique_ptr<Context> context;
-};
-
+// One stream of a GPU. The first owns the second, which is its bulk().
 class GpuDevice final : public Device {
  public:
   explicit GpuDevice(Gpu gpu) : gpu_(std::move(gpu)) {}
 
   absl::Status Open() {
-    for (Lane* lane : {&loading_, &converting_, &probing_}) {
-      ABSL_ASSIGN_OR_RETURN(lane->context, gpu_.context->NewLane());
-    }
-    ABSL_RETURN_IF_ERROR(gpu_.context->KeepBlocks());
+    ABSL_ASSIGN_OR_RETURN(probe_, gpu_.context->NewLane());
+    return gpu_.context->KeepBlocks();
+  }
+
+  // Call it last, since the second stream copies what is known of the GPU.
+  absl::Status OpenBulk() {
+    ABSL_ASSIGN_OR_RETURN(Gpu lane, gpu_.NewLane());
+    bulk_ = std::make_unique<GpuDevice>(std::move(lane));
+    ABSL_RETURN_IF_ERROR(bulk_->Open());
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     ABSL_RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free_bytes, &total_bytes), "describing the GPU"));
     gpu_.info.memory_free_bytes = static_cast<int64_t>(free_bytes);
     gpu_.info.most_invariant_rows = kMostInvariantTokens;
+    bulk_->gpu_.info = gpu_.info;
     return absl::OkStatus();
   }
 
   const DeviceInfo& info() const override { return gpu_.info; }
   int64_t memory_used_bytes() const override { return gpu_.context->used_bytes(); }
 
+  Device& bulk() override { return bulk_ != nullptr ? *bulk_ : *this; }
+
   // A copy reaches the card without waiting for a multiprocessor. Whatever stops one is fatal.
   absl::Status CheckHealth() override {
-    const std::scoped_lock lock(probing_.mutex);
-    absl::Status status = probing_.context->Begin();
+    const std::scoped_lock lock(probe_mutex_);
+    absl::Status status = probe_->Begin();
     if (status.ok()) {
-      status = probing_.context->Download(gpu_.arrivals.get(), DType::kInt32, {1}).status();
+      status = probe_->Download(gpu_.arrivals.get(), DType::kInt32, {1}).status();
     }
     if (status.ok() || absl::IsResourceExhausted(status)) return absl::OkStatus();
     return absl::UnavailableError(status.message());
@@ -70,23 +73,22 @@ class GpuDevice final : public Device {
 
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
                                                        Trace& trace) override {
-    const std::scoped_lock lock(converting_.mutex);
-    return cuda::Quantize(*converting_.context, plan, trace);
+    const std::scoped_lock lock(mutex_);
+    return cuda::Quantize(*gpu_.context, plan, trace);
   }
 
   absl::StatusOr<Tensor> Dequantize(const Quantized& matrix, DType dtype, Trace& trace) override {
-    const std::scoped_lock lock(converting_.mutex);
-    return cuda::Dequantize(*converting_.context, matrix, dtype, trace);
+    const std::scoped_lock lock(mutex_);
+    return cuda::Dequantize(*gpu_.context, matrix, dtype, trace);
   }
 
   absl::StatusOr<std::unique_ptr<ResidentWeight>> Load(const Quantized& matrix,
                                                        const std::optional<Tensor>& bias,
                                                        Trace& trace) override {
-    const std::scoped_lock lock(loading_.mutex);
-    Context& context = *loading_.context;
+    const std::scoped_lock lock(mutex_);
+    Context& context = *gpu_.context;
     ABSL_RETURN_IF_ERROR(context.Begin());
-    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> weight,
-                          GpuWeight::Load(gpu_, context, matrix, bias));
+    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> weight, GpuWeight::Load(gpu_, matrix, bias));
     ABSL_RETURN_IF_ERROR(context.Finish(trace));
     return weight;
   }
@@ -100,9 +102,9 @@ class GpuDevice final : public Device {
                               Trace& trace) override {
     if (call.m() == 0) return Tensor::Zeros(call.out_dtype, call.y_shape);
     const auto& weight = static_cast<const GpuWeight&>(resident);
-    const std::scoped_lock lock(multiplying_);
+    const std::scoped_lock lock(mutex_);
     Context& context = *gpu_.context;
-    ABSL_RETURN_IF_ERROR(context.Begin());
+    ABSL_RETURN_IF_ERROR(context.Begin(Lifetime::kOperation));
     ABSL_ASSIGN_OR_RETURN(const GemmJob job, GemmJob::Create(gpu_, weight, call));
     trace.kernel = job.kernel().name;
     context.Enter(Stage::kKernel);
@@ -140,10 +142,10 @@ class GpuDevice final : public Device {
 
  private:
   Gpu gpu_;
-  std::mutex multiplying_;  // The lane of gpu_.context.
-  Lane loading_;
-  Lane converting_;
-  Lane probing_;
+  std::mutex mutex_;  // Held by each operation.
+  std::unique_ptr<Context> probe_;
+  std::mutex probe_mutex_;
+  std::unique_ptr<GpuDevice> bulk_;
 };
 
 }  // namespace
@@ -152,6 +154,7 @@ absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, std::vector<std::
   auto device = std::make_unique<GpuDevice>(std::move(gpu));
   ABSL_RETURN_IF_ERROR(device->Open());
   ABSL_RETURN_IF_ERROR(device->CheckKernels(notes));
+  ABSL_RETURN_IF_ERROR(device->OpenBulk());
   return device;
 }
 

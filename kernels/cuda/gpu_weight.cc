@@ -62,9 +62,9 @@ const Kernel& KernelOf(const Gpu& gpu, const Quantized& matrix) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(const Gpu& gpu, Context& context,
-                                                           const Quantized& matrix,
+absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quantized& matrix,
                                                            const std::optional<Tensor>& bias) {
+  Context& context = *gpu.context;
   auto weight = std::make_unique<GpuWeight>();
   const Kernel& kernel = KernelOf(gpu, matrix);
   ABSL_RETURN_IF_ERROR(kernel.mainloop == Mainloop::kFp4
@@ -92,6 +92,7 @@ LoadSize GpuWeight::SizeOfLoad(const Gpu& gpu, const Quantized& matrix) {
 
 TilePlan GpuWeight::PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const {
   constexpr size_t kMostPlans = 256;
+  const std::scoped_lock lock(plans_mutex_);
   if (const auto known = plans_.find(m); known != plans_.end()) return known->second;
   if (plans_.size() == kMostPlans) plans_.clear();
   return plans_[m] = PlanTiles(mainloop, slabs, m, limits);

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include "kernels/cuda/gpu.h"
@@ -14,12 +15,6 @@ namespace quantd::cuda {
 struct GpuWeight : ResidentWeight {
   // Only enqueues the work; the weight may be used by whatever follows on the GPU's stream.
   static absl::StatusOr<std::unique_ptr<GpuWeight>> Load(Gpu& gpu, const Quantized& matrix,
-                                                         const std::optional<Tensor>& bias) {
-    return Load(gpu, *gpu.context, matrix, bias);
-  }
-  // The same on another stream of that GPU.
-  static absl::StatusOr<std::unique_ptr<GpuWeight>> Load(const Gpu& gpu, Context& context,
-                                                         const Quantized& matrix,
                                                          const std::optional<Tensor>& bias);
   // What Load takes, without the bias.
   static LoadSize SizeOfLoad(const Gpu& gpu, const Quantized& matrix);
@@ -40,6 +35,7 @@ struct GpuWeight : ResidentWeight {
   Arena memory;
 
  private:
+  mutable std::mutex plans_mutex_;         // Two streams may multiply at once.
   mutable std::map<int, TilePlan> plans_;  // By M, which also settles the mainloop.
 };
 
