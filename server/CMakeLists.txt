@@ -1,15 +1,35 @@
 find_package(CLI11 CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
+quantd_library(quantd_store
+  store/files.cc
+  store/store.cc
+  store/weight_file.cc
+  DEPS
+  quantd_formats
+  absl::cleanup
+  absl::crc32c
+  OpenSSL::Crypto)
+
 quantd_library(quantd_engine
+  engine/batcher.cc
   engine/buffer.cc
   engine/buffer_table.cc
+  engine/catalog.cc
   engine/device_pool.cc
   engine/engine.cc
-  engine/weight_table.cc
+  engine/errands.cc
+  engine/lane.cc
+  engine/memory_catalog.cc
+  engine/residency.cc
+  engine/store_catalog.cc
+  engine/weights.cc
   DEPS
   quantd_kernels
-  absl::flat_hash_map)
+  quantd_store
+  absl::flat_hash_map
+  absl::log)
 
 quantd_library(quantd_metrics
   metrics/metrics.cc

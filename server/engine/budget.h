@@ -51,6 +51,7 @@ class Budget {
 
   uint64_t capacity() const { return capacity_; }
   uint64_t used() const { return used_; }
+  uint64_t free() const { return capacity_ - used_; }
 
  private:
   const uint64_t capacity_;

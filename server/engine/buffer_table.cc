@@ -1,8 +1,6 @@
 #include "server/engine/buffer_table.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <stop_token>
 #include <utility>
 
 #include "formats/byte_text.h"
@@ -11,15 +9,12 @@
 
 namespace quantd::engine {
 
-BufferTable::BufferTable(uint64_t capacity_bytes, std::chrono::duration<double> lease)
-    : budget_(capacity_bytes),
-      sweeper_([this, lease = std::chrono::ceil<Clock::duration>(lease)](std::stop_token stop) {
-        std::mutex mutex;
-        std::condition_variable_any never;
-        std::unique_lock lock(mutex);
-        while (!never.wait_for(lock, stop, lease / 8, [&] { return stop.stop_requested(); })) {
-          DeleteIdleSince(Clock::now() - lease);
-        }
+BufferTable::BufferTable(uint64_t capacity_bytes, std::chrono::duration<double> lease,
+                         int64_t max_buffers)
+    : max_buffers_(max_buffers),
+      budget_(capacity_bytes),
+      sweeper_(lease / 8, [this, lease = std::chrono::ceil<Clock::duration>(lease)] {
+        DeleteIdleSince(Clock::now() - lease);
       }) {}
 
 absl::StatusOr<std::shared_ptr<Buffer>> BufferTable::Find(std::string_view id) const {
@@ -47,6 +42,7 @@ void BufferTable::DeleteIdleSince(Clock::time_point time) {
     // A further owner has found the buffer, and is about to use it.
     if (entry.second.use_count() > 1 || !entry.second->IdleSince(time)) return false;
     deleted.push_back(entry.second);
+    ++expired_;
     return true;
   });
 }
@@ -68,9 +64,10 @@ absl::StatusOr<Budget::Reservation> BufferTable::Reserve(std::string_view what, 
 absl::StatusOr<std::string> BufferTable::Insert(std::shared_ptr<Buffer> buffer) {
   std::string id = RandomId();
   const std::scoped_lock lock(mutex_);
-  if (buffers_.size() >= kMaxBuffers) {
+  if (std::ssize(buffers_) >= max_buffers_) {
     return absl::ResourceExhaustedError(absl::StrCat(
-        "the daemon holds ", kMaxBuffers, " buffers, which is the most; delete those not in use"));
+        "the daemon holds ", max_buffers_,
+        " buffers, which is the most; delete those not in use, or raise its --max-buffers"));
   }
   buffers_[id] = std::move(buffer);
   return id;
@@ -100,7 +97,8 @@ absl::StatusOr<std::string> NewBuffers::AddResult(const Tensor& tensor) {
   if (!reserved_ || reserved_->bytes() < bytes) {
     ABSL_RETURN_IF_ERROR(ReserveResults(bytes));
   }
-  return Add(Buffer::Kind::kResult, tensor, reserved_->Split(bytes));
+  ABSL_ASSIGN_OR_RETURN(Tensor own, bytes <= kMostSharedBytes ? tensor.Clone() : tensor);
+  return Add(Buffer::Kind::kResult, std::move(own), reserved_->Split(bytes));
 }
 
 absl::StatusOr<std::string> NewBuffers::Add(Buffer::Kind kind, Tensor memory,

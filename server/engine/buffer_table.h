@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -9,13 +10,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "server/engine/budget.h"
 #include "server/engine/buffer.h"
+#include "server/engine/limits.h"
+#include "server/engine/periodic.h"
 
 namespace quantd::engine {
 
@@ -23,10 +25,8 @@ namespace quantd::engine {
 // outlive its buffers and the tensors over them.
 class BufferTable {
  public:
-  // Bounds the bookkeeping, which the budget does not count.
-  static constexpr size_t kMaxBuffers = 1 << 16;
-
-  BufferTable(uint64_t capacity_bytes, std::chrono::duration<double> lease);
+  BufferTable(uint64_t capacity_bytes, std::chrono::duration<double> lease,
+              int64_t max_buffers = Limits().max_buffers);
 
   // Aborted for an unknown id.
   absl::StatusOr<std::shared_ptr<Buffer>> Find(std::string_view id) const;
@@ -38,6 +38,8 @@ class BufferTable {
   void DeleteIdleSince(Clock::time_point time);
 
   size_t count() const;
+  // How many were deleted for being idle.
+  int64_t expired() const { return expired_; }
   // Includes deleted buffers that are still in use, and room set aside for results.
   uint64_t used_bytes() const { return budget_.used(); }
 
@@ -47,10 +49,12 @@ class BufferTable {
   absl::StatusOr<Budget::Reservation> Reserve(std::string_view what, uint64_t bytes);
   absl::StatusOr<std::string> Insert(std::shared_ptr<Buffer> buffer);
 
+  const int64_t max_buffers_;
   Budget budget_;
+  std::atomic<int64_t> expired_ = 0;
   mutable std::mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Buffer>> buffers_;  // Guarded by mutex_.
-  std::jthread sweeper_;  // Last, so that it stops before the rest goes.
+  Periodic sweeper_;  // Last, so that it stops before the rest goes.
 };
 
 // The buffers that one call makes. They are deleted again unless the call gets as far as Keep, so
@@ -67,7 +71,8 @@ class NewBuffers {
 
   // Sets room aside for results that are yet to be computed.
   absl::Status ReserveResults(uint64_t bytes);
-  // The id of a read-only buffer that shares the memory of `tensor`, which must own it.
+  // The id of a read-only buffer that holds `tensor`. It shares the memory of a large one, which
+  // must own it.
   absl::StatusOr<std::string> AddResult(const Tensor& tensor);
 
   bool empty() const { return ids_.empty(); }

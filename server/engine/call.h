@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "kernels/device.h"
@@ -12,6 +13,13 @@
 namespace quantd::engine {
 
 using Clock = std::chrono::steady_clock;
+
+// Nothing announces that a caller has given up, so a waiting call looks this often.
+inline constexpr std::chrono::milliseconds kGiveUpPoll(20);
+
+// A result of up to this size may be a slice of what was computed for several calls. Whoever keeps
+// one beyond its call copies it.
+inline constexpr int64_t kMostSharedBytes = 1 << 20;
 
 inline double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -21,11 +29,15 @@ inline double SecondsSince(Clock::time_point start) {
 struct RunInfo {
   std::string device;  // Empty until the call has reached one.
   double queue_seconds = 0;
-  Trace trace;
+  double load_seconds = 0;  // Waiting for weights that were not on a device, or for their files.
+  Trace trace;              // Of the whole GEMM, if calls were merged.
+  int batch_calls = 0;      // For a Gemm that ran: the calls that shared its GEMM, itself included.
+  std::string_view scheme;  // The preset of the (first) matrix. Static.
+  double work = 0;          // Multiply-adds for a Gemm, and otherwise the number of weights.
 };
 
 // One operation on behalf of one caller. The base class is a caller who waits for ever and can take
-// any result.
+// any result. The engine uses it on the caller's thread alone.
 class Call {
  public:
   virtual ~Call() = default;

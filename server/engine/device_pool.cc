@@ -2,57 +2,93 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <utility>
 
 #include "absl/log/check.h"
+#include "absl/strings/str_cat.h"
 
 namespace quantd::engine {
 namespace {
 
-// Nothing announces that a caller has given up, so a waiting call looks this often.
-constexpr std::chrono::milliseconds kGiveUpPoll(20);
+bool IsHost(const DeviceInfo& info) { return info.compute_capability == 0; }
+
+int64_t WeightBudget(const DeviceInfo& info, int64_t memory_bytes, const Limits& limits) {
+  if (limits.device_budget > 0) return std::min(limits.device_budget, memory_bytes);
+  // The rest is for the inputs, scratch and results of calls.
+  const int64_t share = memory_bytes / 5 * 4;
+  // On the CPU, a resident weight is its plain form.
+  return IsHost(info) ? std::min(share, limits.max_weight_bytes) : share;
+}
+
+std::list<PoolDevice> Enlist(std::vector<std::unique_ptr<Device>> devices, const Limits& limits) {
+  CHECK(!devices.empty());
+  const auto memory_of = [](const Device& device) {
+    return device.info().name.substr(0, device.info().name.find('#'));
+  };
+  std::map<std::string, int> sharers;
+  for (const std::unique_ptr<Device>& device : devices) ++sharers[memory_of(*device)];
+  std::list<PoolDevice> pool;
+  for (std::unique_ptr<Device>& device : devices) {
+    const int64_t share = device->info().memory_free_bytes / sharers[memory_of(*device)];
+    pool.emplace_back(std::move(device), pool.size(), share, limits);
+  }
+  return pool;
+}
 
 }  // namespace
 
-DeviceQueue::Ticket::Ticket(DeviceQueue& queue) : queue_(queue) {
-  const std::scoped_lock lock(queue_.mutex_);
-  place_ = queue_.line_.emplace(queue_.line_.end());
-  ++queue_.depth_;
+PoolDevice::PoolDevice(std::unique_ptr<Device> device, size_t index, int64_t memory_bytes,
+                       const Limits& limits)
+    : device(std::move(device)),
+      index(index),
+      memory(memory_bytes),
+      weights(WeightBudget(this->device->info(), memory_bytes, limits)),
+      quick(*this->device, name(), limits.max_queue),
+      bulk(this->device->bulk(), "long operations on " + name(), limits.max_queue) {}
+
+DeviceLane& PoolDevice::LaneForLoad(int64_t bytes) {
+  constexpr int64_t kQuickBytes = 4 << 20;
+  // The host copies nothing.
+  return IsHost(device->info()) || bytes <= kQuickBytes ? quick : bulk;
 }
 
-DeviceQueue::Ticket::~Ticket() {
-  const std::scoped_lock lock(queue_.mutex_);
-  const bool was_first = place_ == queue_.line_.begin();
-  queue_.line_.erase(place_);
-  --queue_.depth_;
-  if (was_first && !queue_.line_.empty()) queue_.line_.front().notify_one();
+DeviceLane& PoolDevice::LaneForGemm(int64_t rows, double multiply_adds) {
+  // A few rows take as long as reading the weight, which is what a decode step costs anyway.
+  constexpr int64_t kFewRows = 32;
+  const double quick_work = IsHost(device->info()) ? 1e9 : 3e11;
+  return rows <= kFewRows || multiply_adds <= quick_work ? quick : bulk;
 }
 
-absl::Status DeviceQueue::Ticket::AwaitTurn(Call& call) const {
-  const Clock::time_point start = Clock::now();
-  absl::Status wanted;
-  for (bool first = false; !first && wanted.ok(); wanted = call.CheckWanted()) {
-    std::unique_lock lock(queue_.mutex_);
-    first = place_->wait_for(lock, kGiveUpPoll, [&] { return place_ == queue_.line_.begin(); });
-  }
-  call.run().device = queue_.device_->info().name;
-  call.run().queue_seconds += SecondsSince(start);
-  return wanted;
-}
+DevicePool::DevicePool(std::vector<std::unique_ptr<Device>> devices, const Limits& limits,
+                       FaultHandler on_fault)
+    : devices_(Enlist(std::move(devices), limits)),
+      on_fault_(std::move(on_fault)),
+      prober_(std::chrono::seconds(1), [this] {
+        for (PoolDevice& member : devices_) {
+          const absl::Status health = member.device->CheckHealth();
+          if (!health.ok()) Lose(member, health).IgnoreError();
+        }
+      }) {}
 
-DevicePool::DevicePool(std::vector<std::unique_ptr<Device>> devices) {
-  CHECK(!devices.empty());
-  for (std::unique_ptr<Device>& device : devices) queues_.emplace_back(std::move(device));
-}
-
-DeviceQueue& DevicePool::LeastLoaded() {
-  return *std::ranges::min_element(queues_, {}, &DeviceQueue::depth);
-}
-
-DeviceQueue& DevicePool::Roomiest() {
-  return *std::ranges::max_element(queues_, {}, [](const DeviceQueue& queue) {
-    return queue.device().info().memory_total_bytes - queue.device().memory_used_bytes();
+PoolDevice& DevicePool::LeastLoaded(DeviceLane PoolDevice::* lane) {
+  return *std::ranges::min_element(devices_, {}, [&](const PoolDevice& device) {
+    return std::pair((device.*lane).depth(), device.depth());
   });
+}
+
+absl::Status DevicePool::CheckUsable() const { return is_lost_ ? fault_ : absl::OkStatus(); }
+
+absl::Status DevicePool::Lose(PoolDevice& device, const absl::Status& cause) {
+  device.healthy = false;
+  std::call_once(first_fault_, [&] {
+    fault_ = absl::UnavailableError(absl::StrCat(
+        device.name(), " is lost, and the daemon must restart; try again or try another. ",
+        cause.message()));
+    is_lost_ = true;
+    if (on_fault_) on_fault_(fault_);
+  });
+  return fault_;
 }
 
 }  // namespace quantd::engine

@@ -1,77 +1,82 @@
-// The devices, and whose turn it is on each.
+// The devices, their queues and budgets, and whether they still work.
 
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
+#include <cstddef>
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
-#include <type_traits>
+#include <string>
+#include <utility>
 #include <vector>
 
-#include "formats/status.h"
 #include "kernels/device.h"
-#include "server/engine/call.h"
+#include "server/engine/budget.h"
+#include "server/engine/lane.h"
+#include "server/engine/limits.h"
+#include "server/engine/periodic.h"
 
 namespace quantd::engine {
 
-// A device that runs one call at a time, in order of arrival. It has no thread of its own: each
-// call runs on the thread that brought it, so an idle device costs no hand-over. Thread-safe.
-class DeviceQueue {
- public:
-  explicit DeviceQueue(std::unique_ptr<Device> device) : device_(std::move(device)) {}
+// One of a device's two streams of work, and the calls that wait for it.
+struct DeviceLane : Lane {
+  DeviceLane(Device& handle, std::string name, int64_t max_waiting)
+      : Lane(std::move(name), max_waiting), handle(handle) {}
 
-  // Waits for the turn of `call`, and returns work(device, trace), a Status or StatusOr. A call
-  // whose caller gives up leaves the queue and never runs.
-  template <typename Work>
-  std::invoke_result_t<Work, Device&, Trace&> Run(Call& call, const Work& work) {
-    const Ticket ticket(*this);
-    ABSL_RETURN_IF_ERROR(ticket.AwaitTurn(call));
-    return work(*device_, call.run().trace);
-  }
-
-  const Device& device() const { return *device_; }
-  // The calls that are running or waiting.
-  int depth() const { return depth_; }
-
- private:
-  // A place in the line. Whoever is first owns the device.
-  class Ticket {
-   public:
-    explicit Ticket(DeviceQueue& queue);
-    Ticket(const Ticket&) = delete;
-    Ticket& operator=(const Ticket&) = delete;
-    ~Ticket();
-
-    absl::Status AwaitTurn(Call& call) const;
-
-   private:
-    DeviceQueue& queue_;
-    std::list<std::condition_variable>::iterator place_;
-  };
-
-  const std::unique_ptr<Device> device_;
-  std::mutex mutex_;
-  std::list<std::condition_variable> line_;  // Guarded by mutex_.
-  std::atomic<int> depth_ = 0;
+  Device& handle;
+  std::vector<std::byte> merged_rows;  // Belongs to whoever has the turn.
 };
 
-// Chooses among devices. Thread-safe.
+struct PoolDevice {
+  PoolDevice(std::unique_ptr<Device> device, size_t index, int64_t memory_bytes,
+             const Limits& limits);
+
+  const std::string& name() const { return device->info().name; }
+  int depth() const { return quick.depth() + bulk.depth(); }
+
+  // Work of about a millisecond or more goes to `bulk`, so that it holds up no small Gemm.
+  DeviceLane& LaneForLoad(int64_t bytes);
+  DeviceLane& LaneForGemm(int64_t rows, double multiply_adds);
+
+  const std::unique_ptr<Device> device;
+  const size_t index;  // In the pool.
+  Budget memory;       // Weights and the scratch of running operations.
+  Budget weights;      // The part of that which weights may take.
+  DeviceLane quick;
+  DeviceLane bulk;               // Takes every Quantize and Dequantize.
+  std::atomic<int> running = 0;  // Operations that hold scratch, which they will soon give back.
+  std::atomic<bool> healthy = true;
+};
+
+// Thread-safe. It asks each device for its health every second.
 class DevicePool {
  public:
-  // There must be at least one.
-  explicit DevicePool(std::vector<std::unique_ptr<Device>> devices);
+  using FaultHandler = std::function<void(const absl::Status&)>;
 
-  // For a call that needs no weight: the device with the shortest queue.
-  DeviceQueue& LeastLoaded();
-  // For a new weight: the device with the most free memory.
-  DeviceQueue& Roomiest();
+  // There must be at least one device. `on_fault` may be null.
+  DevicePool(std::vector<std::unique_ptr<Device>> devices, const Limits& limits,
+             FaultHandler on_fault);
 
-  const std::list<DeviceQueue>& queues() const { return queues_; }
+  // For a call that needs no weight: the device with the fewest calls in that lane.
+  PoolDevice& LeastLoaded(DeviceLane PoolDevice::* lane);
+
+  // Unavailable once any device is lost: CUDA does not promise that the others still work.
+  absl::Status CheckUsable() const;
+  // Records the loss of `device`, and returns what callers are told from now on.
+  absl::Status Lose(PoolDevice& device, const absl::Status& cause);
+
+  std::list<PoolDevice>& devices() { return devices_; }
+  const std::list<PoolDevice>& devices() const { return devices_; }
 
  private:
-  std::list<DeviceQueue> queues_;
+  std::list<PoolDevice> devices_;
+  const FaultHandler on_fault_;
+  std::once_flag first_fault_;
+  absl::Status fault_;  // Written once, before is_lost_.
+  std::atomic<bool> is_lost_ = false;
+  Periodic prober_;
 };
 
 }  // namespace quantd::engine

@@ -1,42 +1,15 @@
 #include "server/engine/engine.h"
 
-#include <chrono>
 #include <utility>
 
+#include "formats/presets.h"
 #include "formats/stack.h"
 #include "formats/status.h"
-#include "server/engine/random_id.h"
+#include "server/engine/batcher.h"
+#include "server/engine/weights.h"
 
 namespace quantd::engine {
 namespace {
-
-constexpr size_t kMaxRequestIdBytes = 128;
-
-// Of UTF-8 text: U+0000 to U+001F, and U+007F to U+009F.
-bool HasControlCharacter(std::string_view text) {
-  unsigned char previous = 0;
-  for (const unsigned char byte : text) {
-    if (byte < 0x20 || byte == 0x7F || (previous == 0xC2 && byte < 0xA0)) return true;
-    previous = byte;
-  }
-  return false;
-}
-
-absl::Status CheckWeightOptions(const WeightOptions& options, int64_t n, const Limits& limits) {
-  if (std::ssize(options.name) > limits.max_name_bytes) {
-    return absl::ResourceExhaustedError(absl::StrCat("name has ", options.name.size(),
-                                                     " bytes; use at most ", limits.max_name_bytes,
-                                                     ", or raise the daemon's --max-name-bytes"));
-  }
-  if (HasControlCharacter(options.name)) {
-    return InvalidArgument("name is ", Quoted(options.name), "; leave out the control characters");
-  }
-  if (options.request_id.size() > kMaxRequestIdBytes) {
-    return InvalidArgument("request_id has ", options.request_id.size(), " bytes; use at most ",
-                           kMaxRequestIdBytes);
-  }
-  return options.bias ? PlanBias(*options.bias, n).status() : absl::OkStatus();
-}
 
 // What the codes of a plan take at the least. Block sparsity may keep no block at all.
 absl::StatusOr<int64_t> LeastCodeBytes(std::span<const Tensor> sources, const SchemeSpec& scheme) {
@@ -47,10 +20,54 @@ absl::StatusOr<int64_t> LeastCodeBytes(std::span<const Tensor> sources, const Sc
   return weights / (scheme.sparsity == Sparsity::kTwoOfFour ? 2 : 1) * CodeBits(preset) / 8;
 }
 
-absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(DeviceQueue& queue,
-                                                        const QuantizePlan& plan, Call& call) {
-  return queue.Run(call,
-                   [&](Device& device, Trace& trace) { return device.Quantize(plan, trace); });
+int64_t SizeBytes(std::span<const Quantized> blocks) {
+  int64_t bytes = 0;
+  for (const Quantized& block : blocks) bytes += block.size_bytes();
+  return bytes;
+}
+
+// Adds `rows` uses of each weight of `matrix` to the call's work.
+void Count(const Quantized& matrix, int64_t rows, Call& call) {
+  RunInfo& run = call.run();
+  if (run.scheme.empty()) run.scheme = Name(matrix.scheme.preset);
+  run.work += static_cast<double>(rows) * static_cast<double>(matrix.n * matrix.k);
+}
+
+absl::Status AdmitResult(const Limits& limits, std::string_view field, DType dtype,
+                         const Shape& shape, bool with_indices, Call& call) {
+  ABSL_ASSIGN_OR_RETURN(int64_t bytes, ByteSize(dtype, shape));
+  int64_t elements = bytes / SizeOf(dtype);
+  if (with_indices) {
+    bytes += elements * SizeOf(DType::kInt64);
+    elements *= 2;
+  }
+  if (bytes > std::min(limits.max_tensor_bytes, limits.max_output_bytes)) {
+    const std::string what = absl::StrCat(field, ", ", Name(dtype), " ", ShapeText(shape),
+                                          with_indices ? " with its indices," : ",");
+    ABSL_RETURN_IF_ERROR(limits.CheckTensor(what, bytes));
+    return limits.CheckOutput(what, bytes);
+  }
+  return call.ExpectResult(elements, bytes);
+}
+
+absl::StatusOr<ChainCall> PlanAndAdmit(const Limits& limits, std::span<const LayerOptions> layers,
+                                       const Tensor& x, int64_t top_k, Call& call) {
+  ABSL_ASSIGN_OR_RETURN(ChainCall plan, PlanChain(layers, x, top_k));
+  ABSL_RETURN_IF_ERROR(AdmitResult(limits, "y", plan.out_dtype(), plan.y_shape, top_k > 0, call));
+  call.run().work = 0;
+  for (const LayerOptions& layer : layers) {
+    for (const Quantized* matrix : layer.matrices) Count(*matrix, plan.m(), call);
+  }
+  return plan;
+}
+
+absl::StatusOr<ChainResult> NoRows(const ChainCall& plan) {
+  ChainResult result;
+  ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(plan.out_dtype(), plan.y_shape));
+  if (plan.top_k > 0) {
+    ABSL_ASSIGN_OR_RETURN(result.indices, Tensor::Zeros(DType::kInt64, plan.y_shape));
+  }
+  return result;
 }
 
 // The layout's name enters the trace, and so the metrics, only once it has proved to be one.
@@ -59,32 +76,219 @@ auto RunCodec(std::string_view verb, std::string_view layout, Call& call, const 
   const Clock::time_point start = Clock::now();
   auto result = codec();
   if (result.ok()) {
-    call.run() = {
-        .device = "host",
-        .trace = {.kernel = absl::StrCat(verb, layout), .kernel_seconds = SecondsSince(start)}};
+    call.run().device = "host";
+    call.run().trace = {.kernel = absl::StrCat(verb, layout),
+                        .kernel_seconds = SecondsSince(start)};
   }
   return result;
 }
 
 }  // namespace
 
+// In the order in which they depend on one another.
+struct Engine::Parts {
+  static absl::StatusOr<std::unique_ptr<Parts>> Open(std::vector<std::unique_ptr<Device>> devices,
+                                                     const EngineOptions& options) {
+    auto parts = std::make_unique<Parts>(std::move(devices), options);
+    const auto drop = [&residency = parts->residency](const Entry& entry) {
+      residency.Drop(entry.info.id);
+    };
+    ABSL_ASSIGN_OR_RETURN(
+        std::unique_ptr<Catalog> catalog,
+        options.store.empty()
+            ? MakeMemoryCatalog(options.limits, drop)
+            : OpenStoreCatalog(options.store, options.store_refresh, options.limits, drop));
+    parts->weights.emplace(std::move(catalog), parts->residency, std::ssize(parts->pool.devices()),
+                           options.limits);
+    return parts;
+  }
+
+  Parts(std::vector<std::unique_ptr<Device>> devices, const EngineOptions& options)
+      : pool(std::move(devices), options.limits, options.on_fault),
+        residency(pool, options.limits.max_queue),
+        batcher(residency, options.max_batch_rows) {}
+
+  // Returns work(device, trace) from the least loaded device, with size(device) bytes reserved.
+  template <typename Result, typename Size, typename Work>
+  absl::StatusOr<Result> Convert(Call& call, const Size& size, const Work& work) {
+    PoolDevice& device = pool.LeastLoaded(&PoolDevice::bulk);
+    Device& handle = device.bulk.handle;
+    call.run().device = device.name();
+    Lane::Ticket turn(device.bulk);
+    ABSL_RETURN_IF_ERROR(turn.Await(call));
+    absl::StatusOr<Result> result;
+    ABSL_RETURN_IF_ERROR(residency.Operate(device, size(handle), call, [&](Budget::Reservation&) {
+      result = work(handle, call.run().trace);
+      return result.status();
+    }));
+    return result;
+  }
+
+  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan, Call& call) {
+    ABSL_ASSIGN_OR_RETURN(
+        std::vector<QuantizeResult> results,
+        Convert<std::vector<QuantizeResult>>(
+            call, [&](Device& device) { return device.QuantizeBytes(plan); },
+            [&](Device& device, Trace& trace) { return device.Quantize(plan, trace); }));
+    for (const QuantizeResult& result : results) Count(result.matrix, 1, call);
+    return results;
+  }
+
+  absl::StatusOr<ChainResult> Multiply(const GemmWork& work, Call& call) {
+    call.run().device = work.lease.device->name();
+    if (work.plan.m() == 0) return NoRows(work.plan);
+    ABSL_ASSIGN_OR_RETURN(ChainResult result, batcher.Run(work, call));
+    const Shape& shape = work.plan.y_shape;
+    if (result.y.shape() == shape) return result;
+    result.y = result.y.Reshaped(shape);
+    if (result.indices) result.indices = result.indices->Reshaped(shape);
+    return result;
+  }
+
+  DevicePool pool;
+  Residency residency;
+  Batcher batcher;
+  std::optional<Weights> weights;
+};
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Open(std::vector<std::unique_ptr<Device>> devices,
+                                                     const EngineOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Parts> parts, Parts::Open(std::move(devices), options));
+  return std::unique_ptr<Engine>(new Engine(std::move(parts), options.limits));
+}
+
 Engine::Engine(std::vector<std::unique_ptr<Device>> devices, const Limits& limits)
+    : Engine(Parts::Open(std::move(devices), {.limits = limits}).value(), limits) {}
+
+Engine::Engine(std::unique_ptr<Parts> parts, const Limits& limits)
     : limits_(limits),
-      pool_(std::move(devices)),
-      buffers_(limits.max_buffer_bytes, limits.buffer_lease) {}
+      parts_(std::move(parts)),
+      buffers_(limits.max_buffer_bytes, limits.buffer_lease, limits.max_buffers) {}
+
+Engine::~Engine() = default;
+
+absl::Status Engine::Preload(std::span<const std::string> names) {
+  for (const std::string& name : names) {
+    Call call;
+    const WeightKey key{WeightKey::Kind::kName, name};
+    ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat("cannot preload ", Quoted(name), ": "),
+                                  parts_->weights->Acquire({&key, 1}, call).status()));
+    if (parts_->residency.evictions() > 0) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("cannot preload ", Quoted(name),
+                       " beside the weights before it; name fewer, or raise --device-budget"));
+    }
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<std::vector<QuantizeResult>> Engine::Quantize(std::vector<Tensor> sources,
                                                              const QuantizeOptions& options,
                                                              Call& call) {
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, LeastCodeBytes(sources, options.scheme));
+  ABSL_RETURN_IF_ERROR(limits_.CheckOutput("the result", bytes));
   ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize(std::move(sources), options));
   ABSL_RETURN_IF_ERROR(call.ExpectResult(/*elements=*/bytes / 2, bytes));
-  return RunQuantize(pool_.LeastLoaded(), plan, call);
+  return parts_->Quantize(plan, call);
 }
 
-absl::StatusOr<WeightLease> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
-                                                    const QuantizeOptions& options,
-                                                    const WeightOptions& keep, Call& call) {
+absl::StatusOr<Tensor> Engine::Dequantize(const Quantized& matrix, std::optional<DType> dtype,
+                                          Call& call) {
+  ABSL_ASSIGN_OR_RETURN(const DType planned, PlanDequantize(matrix, dtype));
+  ABSL_RETURN_IF_ERROR(AdmitResult(limits_, "the result", planned, {matrix.n, matrix.k},
+                                   /*with_indices=*/false, call));
+  Count(matrix, 1, call);
+  return parts_->Convert<Tensor>(
+      call, [&](Device& device) { return device.DequantizeBytes(matrix, planned); },
+      [&](Device& device, Trace& trace) { return device.Dequantize(matrix, planned, trace); });
+}
+
+absl::StatusOr<Packed> Engine::Pack(const Quantized& matrix, std::string_view layout, Call& call) {
+  Count(matrix, 1, call);
+  return RunCodec("pack_", layout, call, [&] { return quantd::Pack(matrix, layout); });
+}
+
+absl::StatusOr<Unpacked> Engine::Unpack(const TensorMap& tensors, std::string_view layout,
+                                        const Shape& shape, const SchemeSpec& scheme, Call& call) {
+  absl::StatusOr<Unpacked> unpacked = RunCodec(
+      "unpack_", layout, call, [&] { return quantd::Unpack(tensors, layout, shape, scheme); });
+  if (unpacked.ok()) Count(unpacked->matrix, 1, call);
+  return unpacked;
+}
+
+absl::StatusOr<Tensor> Engine::Gemm(WeightKey weight, const Tensor& x, const GemmOptions& options,
+                                    Call& call) {
+  const Layer layer{{weight}, options};
+  ABSL_ASSIGN_OR_RETURN(ChainResult result, Chain({&layer, 1}, x, /*top_k=*/0, call));
+  return std::move(result.y);
+}
+
+absl::StatusOr<Tensor> Engine::Gemm(const Quantized& matrix, const Tensor& x,
+                                    const GemmOptions& options, Call& call) {
+  ABSL_ASSIGN_OR_RETURN(ChainResult result, Chain(matrix, x, options, /*top_k=*/0, call));
+  return std::move(result.y);
+}
+
+absl::StatusOr<ChainResult> Engine::Chain(std::span<const Layer> layers, const Tensor& x,
+                                          int64_t top_k, Call& call) {
+  // PlanChain knows these limits too, but only runs once the weights are loaded.
+  if (layers.empty() || layers.size() > kMaxLayers) {
+    return InvalidArgument("layers has ", layers.size(), " entries; give 1 to ", kMaxLayers);
+  }
+  std::vector<WeightKey> keys;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const std::vector<WeightKey>& weights = layers[i].weights;
+    if (weights.empty() || weights.size() > kMaxLayerWeights) {
+      return InvalidArgument("layers[", i, "].weights has ", weights.size(), " entries; give 1 to ",
+                             kMaxLayerWeights);
+    }
+    keys.insert(keys.end(), weights.begin(), weights.end());
+  }
+  ABSL_ASSIGN_OR_RETURN(const Lease lease, parts_->weights->Acquire(keys, call));
+
+  std::vector<LayerOptions> options;
+  options.reserve(layers.size());
+  auto replica = lease.replicas.begin();
+  for (const Layer& layer : layers) {
+    options.push_back({.options = layer.options, .activation = layer.activation});
+    for (size_t i = 0; i < layer.weights.size(); ++i) {
+      options.back().matrices.push_back(&(*replica++)->outline);
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, PlanAndAdmit(limits_, options, x, top_k, call));
+  return parts_->Multiply({lease, options, plan}, call);
+}
+
+absl::StatusOr<ChainResult> Engine::Chain(const Quantized& matrix, const Tensor& x,
+                                          const GemmOptions& options, int64_t top_k, Call& call) {
+  const LayerOptions layer{{&matrix}, options};
+  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, PlanAndAdmit(limits_, {&layer, 1}, x, top_k, call));
+  Lease lease{&parts_->pool.LeastLoaded(&PoolDevice::quick)};
+  if (plan.m() > 0) {
+    ABSL_ASSIGN_OR_RETURN(lease, parts_->residency.Borrow(*lease.device, matrix, call));
+  }
+  return parts_->Multiply({lease, {&layer, 1}, plan}, call);
+}
+
+absl::StatusOr<Weight> Engine::CreateWeight(std::span<const Quantized> blocks,
+                                            const WeightOptions& options, Call& call) {
+  if (blocks.empty()) return InvalidArgument("blocks is empty; give at least one matrix");
+  int64_t n = 0;
+  int64_t code_bytes = 0;
+  for (const Quantized& block : blocks) {
+    n += block.n;
+    code_bytes += block.codes.size_bytes();
+    Count(block, 1, call);
+  }
+  ABSL_RETURN_IF_ERROR(limits_.CheckTensor("the weight", code_bytes));
+  ABSL_RETURN_IF_ERROR(parts_->weights->Check(options, "options.", n, call));
+  return parts_->weights->Create(
+      options, SizeBytes(blocks), [&] { return StackRows(blocks); }, /*losses=*/{}, call);
+}
+
+absl::StatusOr<Weight> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
+                                               const QuantizeOptions& options,
+                                               const WeightOptions& keep, Call& call) {
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, LeastCodeBytes(sources, options.scheme));
   ABSL_RETURN_IF_ERROR(limits_.CheckTensor("the weight", bytes));
   ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize(sources, options));
@@ -97,115 +301,88 @@ absl::StatusOr<WeightLease> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
     }
     n += sources[i].dim(0);
   }
-  ABSL_RETURN_IF_ERROR(Prefixed("keep.", CheckWeightOptions(keep, n, limits_)));
+  ABSL_RETURN_IF_ERROR(parts_->weights->Check(keep, "keep.", n, call));
 
-  Weight weight{.queue = &pool_.Roomiest()};
-  ABSL_ASSIGN_OR_RETURN(std::vector<QuantizeResult> results,
-                        RunQuantize(*weight.queue, plan, call));
   std::vector<Quantized> blocks;
-  for (QuantizeResult& result : results) {
-    blocks.push_back(std::move(result.matrix));
-    weight.losses.push_back(result.loss);
+  std::vector<QuantizeLoss> losses;
+  {
+    // Holds the place of the result until its exact size is known.
+    ABSL_ASSIGN_OR_RETURN(const Budget::Reservation share,
+                          parts_->weights->catalog().ReserveHost(bytes));
+    ABSL_ASSIGN_OR_RETURN(std::vector<QuantizeResult> results, parts_->Quantize(plan, call));
+    for (QuantizeResult& result : results) {
+      blocks.push_back(std::move(result.matrix));
+      losses.push_back(result.loss);
+    }
   }
-  ABSL_ASSIGN_OR_RETURN(weight.matrix, blocks.size() == 1 ? blocks.front() : StackRows(blocks));
-  blocks.clear();
-
-  const std::string kernel = call.run().trace.kernel;
-  absl::StatusOr<WeightLease> lease = Publish(std::move(weight), keep, call);
-  call.run().trace.kernel = kernel;
-  return lease;
-}
-
-absl::StatusOr<WeightLease> Engine::CreateWeight(std::span<const Quantized> blocks,
-                                                 const WeightOptions& options, Call& call) {
-  if (blocks.empty()) return InvalidArgument("blocks is empty; give at least one matrix");
-  int64_t n = 0;
-  int64_t code_bytes = 0;
-  for (const Quantized& block : blocks) {
-    n += block.n;
-    code_bytes += block.codes.size_bytes();
-  }
-  ABSL_RETURN_IF_ERROR(limits_.CheckTensor("the weight", code_bytes));
-  ABSL_RETURN_IF_ERROR(Prefixed("options.", CheckWeightOptions(options, n, limits_)));
-  ABSL_ASSIGN_OR_RETURN(Quantized matrix, StackRows(blocks));
-  return Publish({.matrix = std::move(matrix), .queue = &pool_.Roomiest()}, options, call);
-}
-
-absl::StatusOr<WeightLease> Engine::Publish(Weight weight, const WeightOptions& options,
-                                            Call& call) {
-  std::optional<Tensor> wide_bias;
-  if (options.bias) {
-    ABSL_ASSIGN_OR_RETURN(weight.bias, options.bias->Clone());
-    ABSL_ASSIGN_OR_RETURN(wide_bias, PlanBias(*options.bias, weight.matrix.n));
-  }
-  ABSL_ASSIGN_OR_RETURN(weight.resident, weight.queue->Run(call, [&](Device& device, Trace& trace) {
-    return device.Load(weight.matrix, wide_bias, trace);
-  }));
-  // A caller who has gone would never learn the id, and must not retire the name's holder.
-  ABSL_RETURN_IF_ERROR(call.CheckWanted());
-  weight.id = RandomId();
-  weight.name = options.name;
-  weight.request_id = options.request_id;
-  weight.create_time = std::chrono::system_clock::now();
-  return weights_.Insert(std::make_shared<const Weight>(std::move(weight)));
-}
-
-absl::Status Engine::AdmitResult(std::string_view field, DType dtype, const Shape& shape,
-                                 Call& call) const {
-  ABSL_ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(dtype, shape));
-  if (bytes > limits_.max_tensor_bytes) {
-    return limits_.CheckTensor(absl::StrCat(field, ", ", Name(dtype), " ", ShapeText(shape), ","),
-                               bytes);
-  }
-  return call.ExpectResult(bytes / SizeOf(dtype), bytes);
-}
-
-absl::StatusOr<Tensor> Engine::Dequantize(const Quantized& matrix, std::optional<DType> dtype,
-                                          Call& call) {
-  ABSL_ASSIGN_OR_RETURN(const DType planned, PlanDequantize(matrix, dtype));
-  ABSL_RETURN_IF_ERROR(AdmitResult("the result", planned, {matrix.n, matrix.k}, call));
-  return pool_.LeastLoaded().Run(call, [&](Device& device, Trace& trace) {
-    return device.Dequantize(matrix, planned, trace);
-  });
-}
-
-absl::StatusOr<Tensor> Engine::Gemm(const Weight& weight, const Tensor& x,
-                                    const GemmOptions& options, Call& call) {
-  return Multiply(*weight.queue, weight.matrix, weight.resident.get(), x, options, call);
-}
-
-absl::StatusOr<Tensor> Engine::Gemm(const Quantized& matrix, const Tensor& x,
-                                    const GemmOptions& options, Call& call) {
-  return Multiply(pool_.LeastLoaded(), matrix, /*resident=*/nullptr, x, options, call);
-}
-
-absl::StatusOr<Tensor> Engine::Multiply(DeviceQueue& queue, const Quantized& matrix,
-                                        const ResidentWeight* resident, const Tensor& x,
-                                        const GemmOptions& options, Call& call) const {
-  ABSL_ASSIGN_OR_RETURN(const GemmCall plan, PlanGemm(matrix, x, options));
-  ABSL_RETURN_IF_ERROR(AdmitResult("y", plan.out_dtype, plan.y_shape, call));
-  if (plan.m() == 0) {
-    call.run().device = queue.device().info().name;
-    return Tensor::Zeros(plan.out_dtype, plan.y_shape);
-  }
-  const auto multiply = [&](Device& device, Trace& trace) -> absl::StatusOr<Tensor> {
-    if (resident != nullptr) return device.Gemm(*resident, plan, trace);
-    ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<ResidentWeight> loaded,
-                          device.Load(matrix, std::nullopt, trace));
-    return device.Gemm(*loaded, plan, trace);
+  const auto stack = [&]() -> absl::StatusOr<Quantized> {
+    const std::vector<Quantized> parts = std::move(blocks);
+    return parts.size() == 1 ? parts.front() : StackRows(parts);
   };
-  ABSL_ASSIGN_OR_RETURN(const Tensor y, queue.Run(call, multiply));
-  return y.Reshaped(plan.y_shape);
+  const std::string kernel = call.run().trace.kernel;
+  absl::StatusOr<Weight> weight =
+      parts_->weights->Create(keep, SizeBytes(blocks), stack, std::move(losses), call);
+  call.run().trace.kernel = kernel;
+  return weight;
 }
 
-absl::StatusOr<Packed> Engine::Pack(const Quantized& matrix, std::string_view layout, Call& call) {
-  return RunCodec("pack_", layout, call, [&] { return quantd::Pack(matrix, layout); });
+absl::StatusOr<std::optional<Weight>> Engine::FindRepeated(const std::string& request_id,
+                                                           Call& call) {
+  if (request_id.empty()) return std::nullopt;
+  ABSL_ASSIGN_OR_RETURN(const std::optional<WeightInfo> info,
+                        parts_->weights->catalog().FindRequest(request_id, call));
+  if (!info) return std::nullopt;
+  Weight weight = parts_->weights->Describe(*info);
+  call.run().device = weight.devices.empty() ? "host" : weight.devices.front();
+  return weight;
 }
 
-absl::StatusOr<Unpacked> Engine::Unpack(const TensorMap& tensors, std::string_view layout,
-                                        const Shape& shape, const SchemeSpec& scheme, Call& call) {
-  return RunCodec("unpack_", layout, call,
-                  [&] { return quantd::Unpack(tensors, layout, shape, scheme); });
+absl::StatusOr<Weight> Engine::GetWeight(WeightKey key, Call& call) {
+  ABSL_ASSIGN_OR_RETURN(const EntryRef entry, parts_->weights->catalog().Find(key, call));
+  return parts_->weights->Describe(entry->info);
+}
+
+absl::StatusOr<std::pair<Weight, WeightTensors>> Engine::GetTensors(WeightKey key, Call& call) {
+  return parts_->weights->Read(key, call);
+}
+
+absl::StatusOr<std::vector<Weight>> Engine::ListWeights(const std::string& id, size_t limit,
+                                                        Call& call) {
+  if (!id.empty() && !store::IsId(id)) {
+    return InvalidArgument("page_token is ", Quoted(id),
+                           "; use the next_page_token of the previous page, or leave it empty");
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<WeightInfo> infos,
+                        parts_->weights->catalog().ListAfter(id, limit, call));
+  std::vector<Weight> page;
+  page.reserve(infos.size());
+  for (const WeightInfo& info : infos) page.push_back(parts_->weights->Describe(info));
+  return page;
+}
+
+absl::Status Engine::DeleteWeight(WeightKey key, Call& call) {
+  return parts_->weights->catalog().Delete(key, call);
+}
+
+Stats Engine::stats() const {
+  const Catalog& catalog = parts_->weights->catalog();
+  Stats stats{.weights = catalog.count(),
+              .weight_bytes = catalog.host_bytes(),
+              .buffers = static_cast<int64_t>(buffers_.count()),
+              .buffer_bytes = static_cast<int64_t>(buffers_.used_bytes()),
+              .weight_misses = parts_->weights->misses(),
+              .weight_evictions = parts_->residency.evictions(),
+              .store_errors = catalog.store_errors(),
+              .buffers_expired = buffers_.expired()};
+  for (const PoolDevice& device : parts_->pool.devices()) {
+    stats.devices.push_back({.info = &device.device->info(),
+                             .queue_depth = device.depth(),
+                             .memory_used_bytes = device.device->memory_used_bytes(),
+                             .budget_bytes = static_cast<int64_t>(device.weights.capacity()),
+                             .budget_used_bytes = static_cast<int64_t>(device.weights.used()),
+                             .healthy = device.healthy});
+  }
+  return stats;
 }
 
 }  // namespace quantd::engine

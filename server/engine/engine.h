@@ -2,11 +2,14 @@
 
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -14,69 +17,121 @@
 #include "kernels/device.h"
 #include "server/engine/buffer_table.h"
 #include "server/engine/call.h"
-#include "server/engine/device_pool.h"
 #include "server/engine/limits.h"
-#include "server/engine/weight_table.h"
+#include "server/engine/weight.h"
 
 namespace quantd::engine {
 
-// As the caller spelled them; quantd.v1.WeightOptions documents the fields.
-struct WeightOptions {
-  std::string name;
-  std::optional<Tensor> bias;
-  std::string request_id;
+struct EngineOptions {
+  Limits limits;
+  // Waiting Gemm calls are merged up to this many rows, or as many as the device allows; 0 for not
+  // at all.
+  int64_t max_batch_rows = 32;
+  // The directory that keeps the weights. If empty, they live in memory and are never evicted.
+  std::string store;
+  // What another daemon replaces or deletes in the store takes effect here within this time.
+  std::chrono::duration<double> store_refresh = std::chrono::seconds(1);
+  // Called once, on any thread, when a device is lost. It must not block. From then on, every call
+  // that needs a device is Unavailable.
+  std::function<void(const absl::Status&)> on_fault;
+};
+
+// One layer of a chain; kernels/chain_call.h has its meaning.
+struct Layer {
+  std::vector<WeightKey> weights;
+  GemmOptions options;
+  Activation activation = Activation::kNone;
+};
+
+struct DeviceStats {
+  const DeviceInfo* info = nullptr;
+  int queue_depth = 0;  // Calls that run or wait.
+  int64_t memory_used_bytes = 0;
+  int64_t budget_bytes = 0;  // For weights.
+  int64_t budget_used_bytes = 0;
+  bool healthy = true;
+};
+
+struct Stats {
+  int64_t weights = 0;       // With a store, its files.
+  int64_t weight_bytes = 0;  // Plain forms in host memory. A store keeps none for long.
+  int64_t buffers = 0;
+  int64_t buffer_bytes = 0;
+  // Counted since the start.
+  int64_t weight_misses = 0;  // Loads for a call, however many calls waited for each.
+  int64_t weight_evictions = 0;
+  int64_t store_errors = 0;
+  int64_t buffers_expired = 0;
+  std::vector<DeviceStats> devices;
 };
 
 // Checks each request against the limits, runs it on a device, and records in the call where and
-// how long. Matrices must have passed Validate; everything else is checked here, before memory is
-// taken. Weights keep no memory of the inputs, but the results of Pack and Unpack may share it.
-// Thread-safe. It must outlive every lease on its weights.
+// how long. Every method blocks, and an idle device runs the call on the thread that brought it.
+// Matrices must have passed Validate; everything else is checked here, before memory is taken.
+// Weights keep no memory of the inputs, but the results of Pack and Unpack may share it.
+// Thread-safe.
 class Engine {
  public:
+  static absl::StatusOr<std::unique_ptr<Engine>> Open(std::vector<std::unique_ptr<Device>> devices,
+                                                      const EngineOptions& options);
+  // Without a store, which cannot fail.
   Engine(std::vector<std::unique_ptr<Device>> devices, const Limits& limits);
+  ~Engine();
+
+  // Brings stored weights onto devices. It fails if one is absent, or if they do not all fit.
+  absl::Status Preload(std::span<const std::string> names);
 
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(std::vector<Tensor> sources,
                                                        const QuantizeOptions& options, Call& call);
-  // Quantizes, and makes the results the row blocks of a new weight.
-  absl::StatusOr<WeightLease> QuantizeAndKeep(std::vector<Tensor> sources,
-                                              const QuantizeOptions& options,
-                                              const WeightOptions& keep, Call& call);
-  absl::StatusOr<WeightLease> CreateWeight(std::span<const Quantized> blocks,
-                                           const WeightOptions& options, Call& call);
-
   absl::StatusOr<Tensor> Dequantize(const Quantized& matrix, std::optional<DType> dtype,
                                     Call& call);
-
-  absl::StatusOr<Tensor> Gemm(const Weight& weight, const Tensor& x, const GemmOptions& options,
-                              Call& call);
-  // Loads `matrix` for this call alone.
-  absl::StatusOr<Tensor> Gemm(const Quantized& matrix, const Tensor& x, const GemmOptions& options,
-                              Call& call);
 
   // Layout codecs run on the host, and wait for no device.
   static absl::StatusOr<Packed> Pack(const Quantized& matrix, std::string_view layout, Call& call);
   static absl::StatusOr<Unpacked> Unpack(const TensorMap& tensors, std::string_view layout,
                                          const Shape& shape, const SchemeSpec& scheme, Call& call);
 
+  absl::StatusOr<Tensor> Gemm(WeightKey weight, const Tensor& x, const GemmOptions& options,
+                              Call& call);
+  // Loads `matrix` for this call alone.
+  absl::StatusOr<Tensor> Gemm(const Quantized& matrix, const Tensor& x, const GemmOptions& options,
+                              Call& call);
+  // Runs on one device, to which weights from others are copied. `top_k` is 0 for none.
+  absl::StatusOr<ChainResult> Chain(std::span<const Layer> layers, const Tensor& x, int64_t top_k,
+                                    Call& call);
+  // The same for one layer whose matrix is loaded for this call alone.
+  absl::StatusOr<ChainResult> Chain(const Quantized& matrix, const Tensor& x,
+                                    const GemmOptions& options, int64_t top_k, Call& call);
+
+  // Both return once the weight is on its devices and, with a store, durable.
+  absl::StatusOr<Weight> CreateWeight(std::span<const Quantized> blocks,
+                                      const WeightOptions& options, Call& call);
+  // Quantizes, and makes the results the row blocks of a new weight.
+  absl::StatusOr<Weight> QuantizeAndKeep(std::vector<Tensor> sources,
+                                         const QuantizeOptions& options, const WeightOptions& keep,
+                                         Call& call);
+  // The live weight that an earlier create with this request id made.
+  absl::StatusOr<std::optional<Weight>> FindRepeated(const std::string& request_id, Call& call);
+
+  absl::StatusOr<Weight> GetWeight(WeightKey key, Call& call);
+  // With its description, since a name may have another holder a moment later.
+  absl::StatusOr<std::pair<Weight, WeightTensors>> GetTensors(WeightKey key, Call& call);
+  // The first `limit` weights whose ids sort after `id`, which is empty or an id.
+  absl::StatusOr<std::vector<Weight>> ListWeights(const std::string& id, size_t limit, Call& call);
+  // Calls that hold the weight finish normally.
+  absl::Status DeleteWeight(WeightKey key, Call& call);
+
   const Limits& limits() const { return limits_; }
-  const DevicePool& pool() const { return pool_; }
-  WeightTable& weights() { return weights_; }
-  const WeightTable& weights() const { return weights_; }
   BufferTable& buffers() { return buffers_; }
-  const BufferTable& buffers() const { return buffers_; }
+  Stats stats() const;
 
  private:
-  absl::Status AdmitResult(std::string_view field, DType dtype, const Shape& shape,
-                           Call& call) const;
-  // Runs on `resident`, or if that is null loads `matrix` first.
-  absl::StatusOr<Tensor> Multiply(DeviceQueue& queue, const Quantized& matrix,
-                                  const ResidentWeight* resident, const Tensor& x,
-                                  const GemmOptions& options, Call& call) const;
-  absl::StatusOr<WeightLease> Publish(Weight weight, const WeightOptions& options, Call& call);
+  struct Parts;
+
+  Engine(std::unique_ptr<Parts> parts, const Limits& limits);
 
   const Limits limits_;
-  DevicePool pool_;  // Before the weights, which must go first.
-  WeightTable weights_;
+  const std::unique_ptr<Parts> parts_;
   BufferTable buffers_;
 };
 

@@ -4,7 +4,6 @@
 
 #include <array>
 #include <string>
-#include <string_view>
 
 #include "absl/log/check.h"
 #include "absl/strings/escaping.h"
@@ -18,12 +17,6 @@ inline std::string RandomId() {
   std::array<char, kIdBytes> bits{};
   PCHECK(getentropy(bits.data(), bits.size()) == 0);
   return absl::BytesToHexString({bits.data(), bits.size()});
-}
-
-// True if `text` has the form of one.
-inline bool IsRandomId(std::string_view text) {
-  return text.size() == 2 * kIdBytes &&
-         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
 }  // namespace quantd::engine

@@ -50,8 +50,8 @@ class Metrics::Collector : public prometheus::Collectable {
     Family<Gauge>& total = Gauges("quantd_device_memory_total_bytes", "All of a device's memory.");
     Family<Gauge>& disabled =
         Gauges("quantd_kernel_disabled", "1 for a kernel that failed its check at start-up.");
-    for (const engine::DeviceQueue& queue : engine.pool().queues()) {
-      const DeviceInfo& info = queue.device().info();
+    for (const engine::DeviceStats& device : engine.stats().devices) {
+      const DeviceInfo& info = *device.info;
       total.Add({{"device", info.name}}).Set(static_cast<double>(info.memory_total_bytes));
       for (const std::string& kernel : info.disabled_kernels) {
         disabled.Add({{"device", info.name}, {"kernel", kernel}}).Set(1);
@@ -91,16 +91,16 @@ class Metrics::Collector : public prometheus::Collectable {
     const auto set = [](Family<Gauge>& family, const prometheus::Labels& labels, auto value) {
       family.Add(labels).Set(static_cast<double>(value));
     };
-    for (const engine::DeviceQueue& queue : engine_.pool().queues()) {
-      const prometheus::Labels device = {{"device", queue.device().info().name}};
-      set(queue_depth_, device, queue.depth());
-      set(memory_used_, device, queue.device().memory_used_bytes());
+    const engine::Stats stats = engine_.stats();
+    for (const engine::DeviceStats& device : stats.devices) {
+      const prometheus::Labels labels = {{"device", device.info->name}};
+      set(queue_depth_, labels, device.queue_depth);
+      set(memory_used_, labels, device.memory_used_bytes);
     }
-    const engine::WeightTable::Totals weights = engine_.weights().totals();
-    set(weights_, {}, weights.count);
-    set(weight_bytes_, {}, weights.bytes);
-    set(buffers_, {}, engine_.buffers().count());
-    set(buffer_bytes_, {}, engine_.buffers().used_bytes());
+    set(weights_, {}, stats.weights);
+    set(weight_bytes_, {}, stats.weight_bytes);
+    set(buffers_, {}, stats.buffers);
+    set(buffer_bytes_, {}, stats.buffer_bytes);
     return registry_.Collect();
   }
 

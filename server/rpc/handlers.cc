@@ -11,13 +11,11 @@
 #include "formats/status.h"
 #include "kernels/kernel_table.h"
 #include "proto/wire.h"
-#include "server/engine/random_id.h"
 
 namespace quantd::rpc {
 namespace {
 
 using engine::WeightKey;
-using engine::WeightLease;
 
 // These two keep a reply under gRPC's default limit of 4 MiB.
 constexpr int kMaxTensorsInList = 1024;
@@ -35,11 +33,6 @@ absl::StatusOr<WeightKey> ReadKey(const v1::WeightRef& ref) {
   return InvalidArgument("weight has neither an id nor a name; set one of them");
 }
 
-absl::StatusOr<WeightLease> FindWeight(Exchange& call, const v1::WeightRef& ref) {
-  ABSL_ASSIGN_OR_RETURN(const WeightKey key, ReadKey(ref));
-  return call.engine().weights().Find(key);
-}
-
 // The `matrix` of a request, inline or kept.
 template <typename Request>
 absl::StatusOr<Quantized> ReadMatrix(Exchange& call, const Request& request) {
@@ -47,8 +40,9 @@ absl::StatusOr<Quantized> ReadMatrix(Exchange& call, const Request& request) {
   if (!request.has_weight()) {
     return InvalidArgument("matrix is not set; set either quantized or weight");
   }
-  ABSL_ASSIGN_OR_RETURN(const WeightLease weight, FindWeight(call, request.weight()));
-  return weight->matrix;
+  ABSL_ASSIGN_OR_RETURN(const WeightKey key, ReadKey(request.weight()));
+  ABSL_ASSIGN_OR_RETURN(const auto weight, call.engine().GetTensors(key, call));
+  return weight.second.matrix;
 }
 
 absl::StatusOr<engine::WeightOptions> ReadOptions(Exchange& call, const v1::WeightOptions& message,
@@ -60,23 +54,22 @@ absl::StatusOr<engine::WeightOptions> ReadOptions(Exchange& call, const v1::Weig
   return options;
 }
 
-// The weight that an earlier try of this create made, or null. It is looked up before any tensor is
+// The weight that an earlier try of this create made, if any. It is looked up before any tensor is
 // read, since the buffers of that try may be gone.
-WeightLease FindRepeated(Exchange& call, const v1::WeightOptions& options) {
-  WeightLease weight = call.engine().weights().FindByRequestId(options.request_id());
-  if (weight) call.run().device = weight->queue->device().info().name;
-  return weight;
+absl::StatusOr<std::optional<engine::Weight>> FindRepeated(Exchange& call,
+                                                           const v1::WeightOptions& options) {
+  return call.engine().FindRepeated(options.request_id(), call);
 }
 
 void Describe(const engine::Weight& weight, v1::Weight& message) {
   message.set_id(weight.id);
   message.set_name(weight.name);
-  *message.mutable_scheme() = wire::ToProto(weight.matrix.scheme);
-  message.add_shape(weight.matrix.n);
-  message.add_shape(weight.matrix.k);
-  message.set_has_bias(weight.bias.has_value());
-  message.set_size_bytes(weight.size_bytes());
-  message.add_devices(weight.queue->device().info().name);
+  *message.mutable_scheme() = wire::ToProto(weight.scheme);
+  message.add_shape(weight.n);
+  message.add_shape(weight.k);
+  message.set_has_bias(weight.has_bias);
+  message.set_size_bytes(weight.size_bytes);
+  message.mutable_devices()->Assign(weight.devices.begin(), weight.devices.end());
   const std::chrono::nanoseconds time = weight.create_time.time_since_epoch();
   message.mutable_create_time()->set_seconds(time.count() / std::nano::den);
   message.mutable_create_time()->set_nanos(static_cast<int32_t>(time.count() % std::nano::den));
@@ -113,7 +106,7 @@ absl::StatusOr<QuantizeOptions> ReadOptions(Exchange& call, const v1::QuantizeRe
 
 absl::Status QuantizeAndKeep(Exchange& call, const v1::QuantizeRequest& request,
                              v1::QuantizeResponse& reply) {
-  WeightLease weight = FindRepeated(call, request.keep());
+  ABSL_ASSIGN_OR_RETURN(std::optional<engine::Weight> weight, FindRepeated(call, request.keep()));
   if (!weight) {
     ABSL_ASSIGN_OR_RETURN(const QuantizeOptions options, ReadOptions(call, request));
     ABSL_ASSIGN_OR_RETURN(const auto keep, ReadOptions(call, request.keep(), "keep.bias"));
@@ -152,14 +145,14 @@ absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& r
   return options;
 }
 
-void Describe(const Device& device, v1::DeviceInfo& message) {
-  const DeviceInfo& info = device.info();
+void Describe(const engine::DeviceStats& device, v1::DeviceInfo& message) {
+  const DeviceInfo& info = *device.info;
   message.set_name(info.name);
   message.set_model(info.model);
   message.set_compute_capability(info.compute_capability);
   message.set_kernel_capability(info.kernel_capability);
   message.set_memory_total_bytes(info.memory_total_bytes);
-  message.set_memory_used_bytes(device.memory_used_bytes());
+  message.set_memory_used_bytes(device.memory_used_bytes);
   for (const std::string& kernel : info.disabled_kernels) message.add_disabled_kernels(kernel);
 }
 
@@ -245,8 +238,8 @@ absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResp
   ABSL_ASSIGN_OR_RETURN(const GemmOptions options, ReadOptions(call, request));
   Tensor y;
   if (request.has_weight()) {
-    ABSL_ASSIGN_OR_RETURN(const WeightLease weight, FindWeight(call, request.weight()));
-    ABSL_ASSIGN_OR_RETURN(y, call.engine().Gemm(*weight, x, options, call));
+    ABSL_ASSIGN_OR_RETURN(const WeightKey key, ReadKey(request.weight()));
+    ABSL_ASSIGN_OR_RETURN(y, call.engine().Gemm(key, x, options, call));
   } else {
     ABSL_ASSIGN_OR_RETURN(const Quantized matrix, ReadMatrix(call, request));
     ABSL_ASSIGN_OR_RETURN(y, call.engine().Gemm(matrix, x, options, call));
@@ -256,7 +249,8 @@ absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResp
 
 absl::Status Handle(Exchange& call, const v1::CreateWeightRequest& request,
                     v1::CreateWeightResponse& reply) {
-  WeightLease weight = FindRepeated(call, request.options());
+  ABSL_ASSIGN_OR_RETURN(std::optional<engine::Weight> weight,
+                        FindRepeated(call, request.options()));
   if (!weight) {
     ABSL_ASSIGN_OR_RETURN(const auto options, ReadOptions(call, request.options(), "options.bias"));
     std::vector<Quantized> blocks;
@@ -274,11 +268,17 @@ absl::Status Handle(Exchange& call, const v1::CreateWeightRequest& request,
 absl::Status Handle(Exchange& call, const v1::GetWeightRequest& request,
                     v1::GetWeightResponse& reply) {
   ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
-  ABSL_ASSIGN_OR_RETURN(const WeightLease weight, FindWeight(call, request.weight()));
-  Describe(*weight, *reply.mutable_weight());
-  if (!request.include_tensors()) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(call.Write(weight->matrix, *reply.mutable_quantized()));
-  return weight->bias ? call.Write(*weight->bias, *reply.mutable_bias()) : absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const WeightKey key, ReadKey(request.weight()));
+  if (!request.include_tensors()) {
+    ABSL_ASSIGN_OR_RETURN(const engine::Weight weight, call.engine().GetWeight(key, call));
+    Describe(weight, *reply.mutable_weight());
+    return absl::OkStatus();
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto found, call.engine().GetTensors(key, call));
+  const auto& [weight, tensors] = found;
+  Describe(weight, *reply.mutable_weight());
+  ABSL_RETURN_IF_ERROR(call.Write(tensors.matrix, *reply.mutable_quantized()));
+  return tensors.bias ? call.Write(*tensors.bias, *reply.mutable_bias()) : absl::OkStatus();
 }
 
 absl::Status Handle(Exchange& call, const v1::ListWeightsRequest& request,
@@ -286,26 +286,22 @@ absl::Status Handle(Exchange& call, const v1::ListWeightsRequest& request,
   if (request.page_size() < 0) {
     return InvalidArgument("page_size is ", request.page_size(), "; use 0 to ", kMaxPageSize);
   }
-  const std::string& token = request.page_token();
-  if (!token.empty() && !engine::IsRandomId(token)) {
-    return InvalidArgument("page_token is ", Quoted(token),
-                           "; use the next_page_token of the previous page, or leave it empty");
-  }
   const size_t size =
       request.page_size() == 0 ? kMaxPageSize : std::min(request.page_size(), kMaxPageSize);
-  std::vector<WeightLease> page = call.engine().weights().ListAfter(token, size + 1);
+  ABSL_ASSIGN_OR_RETURN(std::vector<engine::Weight> page,
+                        call.engine().ListWeights(request.page_token(), size + 1, call));
   if (page.size() > size) {
     page.pop_back();
-    reply.set_next_page_token(page.back()->id);
+    reply.set_next_page_token(page.back().id);
   }
-  for (const WeightLease& weight : page) Describe(*weight, *reply.add_weights());
+  for (const engine::Weight& weight : page) Describe(weight, *reply.add_weights());
   return absl::OkStatus();
 }
 
 absl::Status Handle(Exchange& call, const v1::DeleteWeightRequest& request,
                     v1::DeleteWeightResponse& /*reply*/) {
   ABSL_ASSIGN_OR_RETURN(const WeightKey key, ReadKey(request.weight()));
-  return call.engine().weights().Delete(key);
+  return call.engine().DeleteWeight(key, call);
 }
 
 absl::Status Handle(Exchange& call, const v1::CreateBufferRequest& request,
@@ -359,8 +355,8 @@ absl::Status Handle(Exchange& call, const v1::DeleteBufferRequest& request,
 absl::Status Handle(Exchange& call, const v1::GetServerInfoRequest& /*request*/,
                     v1::GetServerInfoResponse& reply) {
   reply.set_version(QUANTD_VERSION);
-  for (const engine::DeviceQueue& queue : call.engine().pool().queues()) {
-    Describe(queue.device(), *reply.add_devices());
+  for (const engine::DeviceStats& device : call.engine().stats().devices) {
+    Describe(device, *reply.add_devices());
   }
   for (const PresetInfo& info : Presets()) Describe(info, *reply.add_schemes());
   for (const KernelSupport& support : SupportMatrix()) Describe(support, *reply.add_kernels());

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "server/engine/buffer_table.h"
-#include "server/engine/random_id.h"
+#include "server/store/weight.h"
 #include "tests/support/matchers.h"
 
 namespace quantd::engine {
@@ -69,7 +69,7 @@ TEST_F(BufferTest, IdsAreDistinctAndHold128Bits) {
   std::set<std::string> ids;
   for (int i = 0; i < 100; ++i) ids.insert(Create(table, 1));
   EXPECT_EQ(ids.size(), 100);
-  EXPECT_TRUE(std::ranges::all_of(ids, IsRandomId));
+  EXPECT_TRUE(std::ranges::all_of(ids, store::IsId));
   EXPECT_EQ(id.size(), 128 / 4);
 }
 
@@ -170,12 +170,16 @@ TEST(BufferTableTest, ForgottenBuffersAreSweptUnasked) {
   EXPECT_TRUE(Fails(table.Find(id).status(), kAborted, {"lease"}));
 }
 
-TEST_F(BufferTest, AResultBecomesAReadOnlyBufferWithoutACopy) {
-  const Tensor result = Ok(Tensor::Zeros(DType::kFloat32, {4, 8}));
+TEST(BufferTableTest, AResultBecomesAReadOnlyBufferThatCopiesOnlyWhatMayBeASliceOfABatch) {
+  BufferTable table(4 * kMostSharedBytes, std::chrono::hours(1));
   NewBuffers buffers(table);
-  const auto buffer = Ok(table.Find(Ok(buffers.AddResult(result))));
-  EXPECT_EQ(Ok(buffer->View(32, DType::kFloat32, {8})).data(), result.data<float>() + 8);
-  EXPECT_TRUE(Fails(buffer->Write(0, result.bytes()), kFailedPrecondition, {"read-only"}));
+  for (const int64_t size : {kMostSharedBytes, kMostSharedBytes + 1}) {
+    const Tensor result = Ok(Tensor::Zeros(DType::kUInt8, {size}));
+    const auto buffer = Ok(table.Find(Ok(buffers.AddResult(result))));
+    EXPECT_EQ(Ok(buffer->View(0, DType::kUInt8, {8})).data() == result.data(),
+              size > kMostSharedBytes);
+    EXPECT_TRUE(Fails(buffer->Write(0, result.bytes()), kFailedPrecondition, {"read-only"}));
+  }
 }
 
 TEST_F(BufferTest, RoomSetAsideIsTakenFromOthersAndServesTheResult) {

@@ -7,36 +7,44 @@
 #include <utility>
 #include <vector>
 
+#include "formats/status.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/device.h"
 
 namespace quantd::testing {
 
-// The CPU device with a memory of a given size, and a hook that runs before each operation.
+// The CPU device with a memory of a given size, a hook that runs before each operation, and faults.
 class FakeDevice : public Device {
  public:
   FakeDevice(std::string name, int64_t memory_bytes)
-      : info_{.name = std::move(name), .memory_total_bytes = memory_bytes} {}
+      : info_{.name = std::move(name),
+              .memory_total_bytes = memory_bytes,
+              .memory_free_bytes = memory_bytes,
+              .most_invariant_rows = 32} {}
 
   const DeviceInfo& info() const override { return info_; }
   int64_t memory_used_bytes() const override { return used_bytes_; }
 
+  absl::Status CheckHealth() override {
+    return is_lost ? absl::UnavailableError("an illegal memory access") : absl::OkStatus();
+  }
+
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
                                                        Trace& trace) override {
-    Begin();
+    ABSL_RETURN_IF_ERROR(Begin());
     return cpu_->Quantize(plan, trace);
   }
 
   absl::StatusOr<Tensor> Dequantize(const Quantized& matrix, DType dtype, Trace& trace) override {
-    Begin();
+    ABSL_RETURN_IF_ERROR(Begin());
     return cpu_->Dequantize(matrix, dtype, trace);
   }
 
   absl::StatusOr<std::unique_ptr<ResidentWeight>> Load(const Quantized& matrix,
                                                        const std::optional<Tensor>& bias,
                                                        Trace& trace) override {
-    Begin();
-    if (used_bytes_ + matrix.size_bytes() > info_.memory_total_bytes) {
+    ABSL_RETURN_IF_ERROR(Begin());
+    if (used_bytes_ + bytes_of_others + matrix.size_bytes() > info_.memory_total_bytes) {
       return absl::ResourceExhaustedError("the device is full");
     }
     return std::make_unique<Resident>(cpu_->Load(matrix, bias, trace).value(), matrix.size_bytes(),
@@ -45,13 +53,14 @@ class FakeDevice : public Device {
 
   absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
                               Trace& trace) override {
-    Begin();
+    ABSL_RETURN_IF_ERROR(Begin());
+    if (call.m() > most_rows) return absl::ResourceExhaustedError("the device is full");
     return cpu_->Gemm(*static_cast<const Resident&>(weight).loaded, call, trace);
   }
 
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
                                     const ChainCall& call, Trace& trace) override {
-    Begin();
+    ABSL_RETURN_IF_ERROR(Begin());
     std::vector<const ResidentWeight*> loaded;
     for (const ResidentWeight* weight : weights) {
       loaded.push_back(static_cast<const Resident*>(weight)->loaded.get());
@@ -61,6 +70,9 @@ class FakeDevice : public Device {
 
   std::function<void()> on_operation = [] {};
   std::atomic<int> operations = 0;
+  std::atomic<bool> is_lost = false;
+  std::atomic<int64_t> bytes_of_others = 0;   // Memory that another process has taken.
+  std::atomic<int64_t> most_rows = kMaxRows;  // A Gemm of more runs out of memory.
 
  private:
   struct Resident : ResidentWeight {
@@ -75,9 +87,10 @@ class FakeDevice : public Device {
     std::atomic<int64_t>& used;
   };
 
-  void Begin() {
+  absl::Status Begin() {
     ++operations;
     on_operation();
+    return CheckHealth();
   }
 
   DeviceInfo info_;

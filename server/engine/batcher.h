@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "kernels/chain_call.h"
+#include "server/engine/residency.h"
+
+namespace quantd::engine {
+
+// A checked Gemm whose weights are on a device.
+struct GemmWork {
+  const Lease& lease;  // A replica for each product of `plan`.
+  std::span<const LayerOptions> layers;
+  const ChainCall& plan;  // Of `layers`, with at least one row.
+};
+
+// Runs Gemm calls on their callers' threads. A call that gets its turn takes along those that wait
+// for the same weights with the same options, and runs all their rows as one GEMM. So no call ever
+// waits for company, and batches grow only while the device is busy. Calls are merged only where
+// the device promises each row the bits that it would get alone. Thread-safe.
+class Batcher {
+ public:
+  // With `max_rows` of 0 or 1, nothing is merged.
+  Batcher(Residency& residency, int64_t max_rows) : residency_(residency), max_rows_(max_rows) {}
+
+  // The result has the rows of x, but not necessarily its leading extents.
+  absl::StatusOr<ChainResult> Run(const GemmWork& work, Call& call);
+
+ private:
+  struct Job;
+
+  absl::StatusOr<ChainResult> Execute(DeviceLane& lane, const Lease& lease, const ChainCall& plan,
+                                      const Call& call, Trace& trace);
+  absl::Status RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows);
+
+  Residency& residency_;
+  const int64_t max_rows_;
+};
+
+}  // namespace quantd::engine

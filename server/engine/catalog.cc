@@ -1,0 +1,38 @@
+#include "server/engine/catalog.h"
+
+#include "formats/byte_text.h"
+#include "formats/status.h"
+
+namespace quantd::engine {
+
+absl::StatusOr<Budget::Reservation> Catalog::ReserveHost(int64_t bytes) {
+  if (std::optional<Budget::Reservation> share = host_bytes_.Reserve(bytes)) {
+    return *std::move(share);
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the weight needs ", ByteText(bytes), " of host memory, but ",
+                   ByteText(host_bytes_.free()), " of the ", ByteText(host_bytes_.capacity()),
+                   " for weights is free; ", is_durable() ? "try again later" : "delete a weight",
+                   ", or raise the daemon's --max-weight-bytes"));
+}
+
+absl::Status Catalog::NoSuchWeight(WeightKey key) {
+  return absl::NotFoundError(absl::StrCat(
+      key.kind == WeightKey::Kind::kId ? "weight.id is " : "weight.name is ", Quoted(key.text),
+      ", which no weight has; create it, or see ListWeights for those that exist"));
+}
+
+absl::Status Catalog::CheckCount(int64_t count) const {
+  if (count < max_weights_) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat("there are ", count, " weights, and at most ", max_weights_,
+                   " may exist; delete one, or raise the daemon's --max-weights"));
+}
+
+void Catalog::Retire(const EntryRef& entry) const {
+  if (entry == nullptr) return;
+  entry->gone = true;
+  on_gone_(*entry);
+}
+
+}  // namespace quantd::engine

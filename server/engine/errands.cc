@@ -1,0 +1,102 @@
+#include "server/engine/errands.h"
+
+#include <new>
+
+#include "server/engine/lane.h"
+
+namespace quantd::engine {
+
+struct Errands::Errand {
+  Options options;
+  AnyWork work;
+  Clock::time_point made_at = Clock::now();
+  int callers = 0;
+  bool started = false;
+  std::optional<absl::StatusOr<std::any>> result;
+  std::condition_variable finished;
+};
+
+Errands::Errands(std::string name, int threads, int64_t max_waiting)
+    : name_(std::move(name)), thread_count_(threads), max_waiting_(max_waiting) {}
+
+Errands::~Errands() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  queued_.notify_all();
+  threads_.clear();
+}
+
+absl::StatusOr<std::shared_ptr<const std::any>> Errands::RunErased(const Options& options,
+                                                                   const Call& call, AnyWork work) {
+  absl::Status status = call.CheckWanted();
+  if (!status.ok()) return status;
+  std::shared_ptr<Errand> errand;  // Outlives the lock: a result may hold device memory.
+  std::unique_lock lock(mutex_);
+  if (callers_ >= max_waiting_ + thread_count_) return QueueFull(name_, max_waiting_);
+  if (const auto found = by_key_.find(options.key); found != by_key_.end()) {
+    errand = found->second;
+  } else {
+    while (std::ssize(threads_) < thread_count_) threads_.emplace_back([this] { Serve(); });
+    errand = std::make_shared<Errand>(options, std::move(work));
+    queue_.push_back(errand);
+    if (!options.key.empty()) by_key_[options.key] = errand;
+    queued_.notify_one();
+  }
+
+  ++callers_;
+  ++errand->callers;
+  while (!errand->result && status.ok()) {
+    if (options.patience && Clock::now() > errand->made_at + *options.patience) {
+      status = absl::DeadlineExceededError(absl::StrCat(name_, " does not answer"));
+    } else if (errand->finished.wait_for(lock, kGiveUpPoll) == std::cv_status::timeout) {
+      lock.unlock();
+      status = call.CheckWanted();
+      lock.lock();
+    }
+  }
+  --callers_;
+  if (--errand->callers == 0 && !errand->started && !options.patience) {
+    queue_.remove(errand);
+    by_key_.erase(options.key);
+  }
+  if (!status.ok()) return status;
+  if (!errand->result->ok()) return errand->result->status();
+  return std::shared_ptr<const std::any>(errand, &**errand->result);
+}
+
+void Errands::Serve() {
+  struct OwnCall : Call {
+    explicit OwnCall(const std::atomic<bool>& stopping) : stopping(stopping) {}
+    absl::Status CheckWanted() const override {
+      return stopping ? absl::UnavailableError("the daemon is shutting down") : absl::OkStatus();
+    }
+    const std::atomic<bool>& stopping;
+  };
+  while (true) {
+    std::shared_ptr<Errand> errand;
+    std::unique_lock lock(mutex_);
+    queued_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    if (stopping_) return;
+    errand = std::move(queue_.front());
+    queue_.pop_front();
+    errand->started = true;
+    lock.unlock();
+
+    OwnCall own(stopping_);
+    absl::StatusOr<std::any> result;
+    try {
+      result = std::exchange(errand->work, nullptr)(own);
+    } catch (const std::bad_alloc&) {
+      result = absl::ResourceExhaustedError("the host is out of memory; try again later");
+    }
+
+    lock.lock();
+    by_key_.erase(errand->options.key);
+    errand->result = std::move(result);
+    errand->finished.notify_all();
+  }
+}
+
+}  // namespace quantd::engine

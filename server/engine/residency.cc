@@ -1,0 +1,347 @@
+#include "server/engine/residency.h"
+
+#include <algorithm>
+#include <ranges>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "formats/byte_text.h"
+#include "formats/status.h"
+
+namespace quantd::engine {
+namespace {
+
+// Memory that is waited for belongs to running calls, and comes back within about one of them.
+constexpr std::chrono::microseconds kRoomPoll(500);
+
+Quantized Outline(Quantized matrix) {
+  const auto hollow = [](Tensor& tensor) {
+    tensor = Tensor::Placeholder(tensor.dtype(), tensor.shape());
+  };
+  hollow(matrix.codes);
+  for (const QuantizedField& field : kOptionalTensors) {
+    if (std::optional<Tensor>& tensor = matrix.*field.member) hollow(*tensor);
+  }
+  return matrix;
+}
+
+absl::StatusOr<std::optional<Tensor>> WideBias(const WeightTensors& tensors) {
+  if (!tensors.bias) return std::nullopt;
+  return PlanBias(*tensors.bias, tensors.matrix.n);
+}
+
+bool IsAmong(const std::string& id, std::span<const Residency::Need> weights) {
+  return std::ranges::any_of(weights, [&](const auto& need) { return need.entry->info.id == id; });
+}
+
+}  // namespace
+
+// What it would take to bring some weights together on one device.
+struct Residency::Offer {
+  Shelf* shelf;
+  std::span<const int64_t> sizes;
+  int64_t held_bytes = 0;
+  int64_t missing_bytes = 0;
+  int64_t attainable_bytes = 0;  // Free, or held by others that can be evicted.
+  bool lacks_copy = false;
+  bool must_evict = false;
+  // Lower is better: minus the free bytes, or else the last use of the first weight to go.
+  int64_t cost = 0;
+
+  bool is_possible() const { return !lacks_copy && missing_bytes <= attainable_bytes; }
+  auto rank() const { return std::tuple(!is_possible(), -held_bytes, must_evict, cost); }
+};
+
+// For each weight, either its replica or the room for one.
+struct Residency::Admission {
+  Lease lease;
+  std::vector<std::optional<Budget::Reservation>> room;
+};
+
+Residency::Residency(DevicePool& pool, int64_t max_queue)
+    : pool_(pool), admitting_("room on a device", max_queue) {
+  for (PoolDevice& device : pool.devices()) shelves_.push_back({&device});
+}
+
+std::shared_ptr<const Replica> Residency::Touch(Shelf& shelf, std::list<Slot>::iterator slot) {
+  slot->last_use = ++uses_;
+  shelf.slots.splice(shelf.slots.end(), shelf.slots, slot);
+  return slot->replica;
+}
+
+void Residency::Remove(Shelf& shelf, std::list<Slot>::iterator slot, Removed& removed) {
+  shelf.bytes -= slot->bytes();
+  if (!slot->evictable) shelf.fixed_bytes -= slot->bytes();
+  removed.push_back(std::move(slot->replica));
+  shelf.by_id.erase(slot->id);
+  shelf.slots.erase(slot);
+}
+
+std::optional<Lease> Residency::Acquire(std::span<const EntryRef> entries) {
+  const auto load = [](const Shelf& shelf) {
+    return std::pair(shelf.device->quick.depth(), shelf.device->depth());
+  };
+  const std::scoped_lock lock(mutex_);
+  Shelf* best = nullptr;
+  for (Shelf& shelf : shelves_) {
+    const auto holds = [&](const EntryRef& entry) { return shelf.by_id.contains(entry->info.id); };
+    if (!std::ranges::all_of(entries, holds)) continue;
+    if (best == nullptr || load(shelf) < load(*best)) best = &shelf;
+  }
+  if (best == nullptr) return std::nullopt;
+  Lease lease{best->device};
+  lease.replicas.reserve(entries.size());
+  for (const EntryRef& entry : entries) {
+    lease.replicas.push_back(Touch(*best, best->by_id.at(entry->info.id)));
+  }
+  return lease;
+}
+
+std::vector<bool> Residency::Missing(std::span<const EntryRef> entries) const {
+  std::vector<bool> fewest(entries.size(), true);
+  const std::scoped_lock lock(mutex_);
+  for (const Shelf& shelf : shelves_) {
+    std::vector<bool> missing;
+    for (const EntryRef& entry : entries) missing.push_back(!shelf.by_id.contains(entry->info.id));
+    if (std::ranges::count(missing, true) < std::ranges::count(fewest, true)) fewest = missing;
+  }
+  return fewest;
+}
+
+Residency::Offer Residency::Appraise(Shelf& shelf, std::span<const Need> weights,
+                                     std::span<const int64_t> sizes) {
+  const Budget& budget = shelf.device->weights;
+  const auto capacity = static_cast<int64_t>(budget.capacity());
+  Offer offer{.shelf = &shelf, .sizes = sizes, .attainable_bytes = capacity - shelf.fixed_bytes};
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const auto held = shelf.by_id.find(weights[i].entry->info.id);
+    if (held == shelf.by_id.end()) {
+      offer.missing_bytes += sizes[i];
+      offer.lacks_copy |= weights[i].copy == nullptr;
+      continue;
+    }
+    offer.held_bytes += held->second->bytes();
+    if (held->second->evictable) offer.attainable_bytes -= held->second->bytes();
+  }
+  offer.must_evict = shelf.bytes + offer.missing_bytes > capacity;
+  offer.cost = -static_cast<int64_t>(budget.free());
+  if (offer.must_evict && offer.is_possible()) {
+    offer.cost = std::ranges::find(shelf.slots, true, &Slot::evictable)->last_use;
+  }
+  return offer;
+}
+
+absl::Status Residency::NoRoom(std::span<const Offer> offers, std::span<const Need> weights,
+                               const Demand& demand) {
+  if (std::ranges::any_of(weights, [](const Need& need) { return need.copy == nullptr; })) {
+    return absl::AbortedError("a weight left its device");
+  }
+  const auto possible = std::ranges::count_if(offers, &Offer::is_possible);
+  const Offer& nearest = *std::ranges::min_element(
+      offers.subspan(possible), {},
+      [](const Offer& offer) { return offer.missing_bytes - offer.attainable_bytes; });
+  const PoolDevice& device = *nearest.shelf->device;
+  return absl::ResourceExhaustedError(absl::StrCat(
+      weights.size() > 1 ? "the weights of the call, which must share a device, need "
+                         : "the weight needs ",
+      ByteText(nearest.missing_bytes), " on ", device.name(), ", but ",
+      ByteText(nearest.attainable_bytes), " of its ", ByteText(device.weights.capacity()),
+      " budget can be had; ", demand.least_devices > 1 ? "ask for fewer replicas, " : "",
+      nearest.shelf->fixed_bytes > 0 ? "delete a weight" : "split the work",
+      ", or raise the daemon's --device-budget"));
+}
+
+// A weight that calls hold leaves the shelf like any other, and its room follows when they end.
+std::optional<Residency::Admission> Residency::TryAdmit(const Offer& offer,
+                                                        std::span<const Need> weights,
+                                                        Removed& removed) {
+  Shelf& shelf = *offer.shelf;
+  Budget& budget = shelf.device->weights;
+  for (auto next = shelf.slots.begin();
+       std::cmp_greater(shelf.bytes + offer.missing_bytes, budget.capacity());) {
+    const auto slot = next++;
+    if (!slot->evictable || IsAmong(slot->id, weights)) continue;
+    Remove(shelf, slot, removed);
+    ++evictions_;
+  }
+  std::optional<Budget::Reservation> room = budget.Reserve(offer.missing_bytes);
+  if (!room) return std::nullopt;
+  Admission admission{{shelf.device}};
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const auto held = shelf.by_id.find(weights[i].entry->info.id);
+    const bool is_held = held != shelf.by_id.end();
+    admission.lease.replicas.push_back(is_held ? Touch(shelf, held->second) : nullptr);
+    admission.room.push_back(is_held ? std::nullopt : std::optional(room->Split(offer.sizes[i])));
+  }
+  return admission;
+}
+
+// It holds nothing while it waits, and waits only for calls and loads that need no admission.
+absl::StatusOr<std::vector<Residency::Admission>> Residency::Admit(std::span<const Need> weights,
+                                                                   const Demand& demand,
+                                                                   Call& call) {
+  std::vector<std::vector<int64_t>> sizes(pool_.devices().size(),
+                                          std::vector<int64_t>(weights.size()));
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i].copy == nullptr) continue;
+    const WeightTensors& tensors = weights[i].copy->tensors;
+    ABSL_ASSIGN_OR_RETURN(const std::optional<Tensor> bias, WideBias(tensors));
+    for (const PoolDevice& device : pool_.devices()) {
+      sizes[device.index][i] = device.device->LoadBytes(tensors.matrix, bias).resident_bytes;
+    }
+  }
+
+  Lane::Ticket turn(admitting_);
+  ABSL_RETURN_IF_ERROR(turn.Await(call));
+  for (bool waits = false;;) {
+    if (waits) std::this_thread::sleep_for(kRoomPoll);
+    ABSL_RETURN_IF_ERROR(call.CheckWanted());
+    Removed removed;
+    std::vector<Admission> admissions;
+    std::vector<Offer> offers;
+    const std::scoped_lock lock(mutex_);
+    for (Shelf& shelf : shelves_) {
+      offers.push_back(Appraise(shelf, weights, sizes[shelf.device->index]));
+    }
+    std::ranges::stable_sort(offers, {}, &Offer::rank);
+    const int64_t count =
+        std::min(demand.most_devices, std::ranges::count_if(offers, &Offer::is_possible));
+    if (count < demand.least_devices) return NoRoom(offers, weights, demand);
+    for (const Offer& offer : std::span(offers).first(count)) {
+      if (auto admission = TryAdmit(offer, weights, removed)) {
+        admissions.push_back(*std::move(admission));
+      }
+    }
+    if (std::ssize(admissions) == count) return admissions;
+    waits = removed.empty();
+  }
+}
+
+absl::StatusOr<Lease> Residency::Place(std::span<const Need> weights, const Demand& demand,
+                                       Call& call) {
+  ABSL_ASSIGN_OR_RETURN(std::vector<Admission> admissions, Admit(weights, demand, call));
+  // The first goes last, and so is the one that the call reports.
+  for (Admission& admission : std::views::reverse(admissions)) {
+    PoolDevice& device = *admission.lease.device;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      if (!admission.room[i]) continue;
+      std::shared_ptr<const Replica>& replica = admission.lease.replicas[i];
+      ABSL_ASSIGN_OR_RETURN(
+          replica, Load(device, weights[i].copy->tensors, std::move(admission.room[i]), call));
+      const Entry& entry = *weights[i].entry;
+      const std::scoped_lock lock(mutex_);
+      Shelf& shelf = shelves_[device.index];
+      if (entry.gone || shelf.by_id.contains(entry.info.id)) continue;
+      const auto slot = shelf.slots.insert(shelf.slots.end(),
+                                           {entry.info.id, replica, demand.evictable, ++uses_});
+      shelf.by_id[entry.info.id] = slot;
+      shelf.bytes += slot->bytes();
+      if (!slot->evictable) shelf.fixed_bytes += slot->bytes();
+    }
+  }
+  return std::move(admissions.front().lease);
+}
+
+absl::StatusOr<Lease> Residency::Borrow(PoolDevice& device, const Quantized& matrix, Call& call) {
+  ABSL_ASSIGN_OR_RETURN(auto replica, Load(device, {matrix}, std::nullopt, call));
+  return Lease{&device, {std::move(replica)}};
+}
+
+absl::StatusOr<std::shared_ptr<const Replica>> Residency::Load(
+    PoolDevice& device, const WeightTensors& tensors, std::optional<Budget::Reservation> budget,
+    Call& call) {
+  const auto replica = std::make_shared<Replica>(std::move(budget));
+  replica->outline = Outline(tensors.matrix);
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Tensor> bias, WideBias(tensors));
+  const LoadSize size = device.device->LoadBytes(tensors.matrix, bias);
+  DeviceLane& lane = device.LaneForLoad(size.resident_bytes);
+  call.run().device = device.name();
+  Lane::Ticket turn(lane);
+  ABSL_RETURN_IF_ERROR(turn.Await(call));
+  const auto load = [&](Budget::Reservation& memory) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(replica->resident,
+                          lane.handle.Load(tensors.matrix, bias, call.run().trace));
+    replica->memory = memory.Split(size.resident_bytes);
+    return absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(Operate(device, size.resident_bytes + size.scratch_bytes, call, load));
+  return replica;
+}
+
+bool Residency::EvictIdle(PoolDevice& device, int64_t bytes, bool or_fewer) {
+  Removed removed;
+  std::vector<std::list<Slot>::iterator> idle;
+  const std::scoped_lock lock(mutex_);
+  Shelf& shelf = shelves_[device.index];
+  for (auto slot = shelf.slots.begin(); slot != shelf.slots.end() && bytes > 0; ++slot) {
+    if (!slot->evictable || slot->replica.use_count() > 1) continue;
+    idle.push_back(slot);
+    bytes -= slot->bytes();
+  }
+  if (bytes > 0 && !or_fewer) return false;
+  for (const auto slot : idle) Remove(shelf, slot, removed);
+  evictions_ += std::ssize(idle);
+  return !idle.empty();
+}
+
+absl::StatusOr<Budget::Reservation> Residency::ReserveMemory(PoolDevice& device, int64_t bytes,
+                                                             const Call& call) {
+  Budget& memory = device.memory;
+  // An operation counts as running only just after it has reserved, hence the second look.
+  for (int refusals = 0;;) {
+    const bool others_run = device.running > 0;
+    if (std::optional<Budget::Reservation> share = memory.Reserve(bytes)) return *std::move(share);
+    const auto free = static_cast<int64_t>(memory.free());
+    if (free >= bytes || EvictIdle(device, bytes - free, /*or_fewer=*/false)) continue;
+    refusals = others_run ? 0 : refusals + 1;
+    if (refusals == 2 || std::cmp_greater(bytes, memory.capacity())) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "the call needs ", ByteText(bytes), " on ", device.name(), ", but ", ByteText(free),
+          " of its ", ByteText(memory.capacity()),
+          " is free; split the request, delete a weight, or lower the daemon's --device-budget"));
+    }
+    ABSL_RETURN_IF_ERROR(call.CheckWanted());
+    std::this_thread::sleep_for(kRoomPoll);
+  }
+}
+
+absl::Status Residency::Operate(PoolDevice& device, int64_t bytes, const Call& call,
+                                absl::FunctionRef<absl::Status(Budget::Reservation&)> operation) {
+  ABSL_RETURN_IF_ERROR(pool_.CheckUsable());
+  absl::StatusOr<Budget::Reservation> share = ReserveMemory(device, bytes, call);
+  ABSL_RETURN_IF_ERROR(share.status());
+  ++device.running;
+  const absl::Cleanup finish = [&] {
+    share->Split(share->bytes());
+    --device.running;
+  };
+  absl::Status status = operation(*share);
+  // Another process may have taken memory that was free when the device was opened.
+  if (absl::IsResourceExhausted(status) && EvictIdle(device, bytes, /*or_fewer=*/true)) {
+    status = operation(*share);
+  }
+  return absl::IsUnavailable(status) ? pool_.Lose(device, status) : status;
+}
+
+void Residency::Drop(const std::string& id) {
+  Removed removed;
+  const std::scoped_lock lock(mutex_);
+  for (Shelf& shelf : shelves_) {
+    if (const auto held = shelf.by_id.find(id); held != shelf.by_id.end()) {
+      Remove(shelf, held->second, removed);
+    }
+  }
+}
+
+std::vector<std::string> Residency::DevicesOf(const std::string& id) const {
+  std::vector<std::string> names;
+  const std::scoped_lock lock(mutex_);
+  for (const Shelf& shelf : shelves_) {
+    if (shelf.by_id.contains(id)) names.push_back(shelf.device->name());
+  }
+  return names;
+}
+
+}  // namespace quantd::engine

@@ -1,0 +1,319 @@
+#include <algorithm>
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/log/log.h"
+#include "formats/status.h"
+#include "server/engine/catalog.h"
+#include "server/engine/errands.h"
+#include "server/engine/lane.h"
+#include "server/engine/periodic.h"
+#include "server/store/store.h"
+
+namespace quantd::engine {
+namespace {
+
+using std::chrono::seconds;
+
+constexpr int kLookupThreads = 4;
+constexpr int kWriters = 4;
+// A weight that is known stays in service if the store takes longer than this to confirm it.
+constexpr seconds kConfirmPatience(2);
+// An unused weight is confirmed this rarely: only its memory is at stake.
+constexpr seconds kUnusedRefresh(30);
+// Far more than a writer pauses between two steps, or the clocks of two machines differ.
+constexpr seconds kSweepGrace(15 * 60);
+
+class StoreCatalog final : public Catalog {
+ public:
+  StoreCatalog(store::Store store, Clock::duration refresh, const Limits& limits,
+               GoneHandler on_gone)
+      : Catalog(limits, std::move(on_gone)),
+        store_(std::move(store)),
+        refresh_(refresh),
+        writing_("writing to the store", limits.max_queue, kWriters),
+        lookups_("the store", kLookupThreads, limits.max_queue),
+        refresher_(
+            std::clamp<Clock::duration>(refresh / 4, std::chrono::milliseconds(25), seconds(1)),
+            [this] { RefreshAhead(); }),
+        counter_(kUnusedRefresh, [this] { Recount(); }),
+        sweeper_(seconds(1), [this] { SweepIfDue(); }) {
+    Recount();
+  }
+
+  bool is_durable() const override { return true; }
+
+  // Daemons that create at the same moment may pass the limit by a few.
+  absl::Status CheckRoom(const std::string& name, Call& call) override {
+    if (CheckCount(count_).ok()) return absl::OkStatus();
+    const auto replaces = [this, name](Call&) -> absl::StatusOr<bool> {
+      Recount();
+      ABSL_ASSIGN_OR_RETURN(const auto holder, Noted(store_.HolderOfName(name)));
+      return holder.has_value();
+    };
+    ABSL_ASSIGN_OR_RETURN(const bool is_replacement, lookups_.Run<bool>({}, call, replaces));
+    return is_replacement ? absl::OkStatus() : CheckCount(count_);
+  }
+
+  // Writes stay on the caller's thread, so that the reply says what happened. A store that hangs
+  // holds kWriters threads, and the calls behind them leave at their deadlines.
+  absl::StatusOr<EntryRef> Add(const std::shared_ptr<Entry>& entry,
+                               std::shared_ptr<const HostCopy> copy, Call& call) override {
+    Lane::Ticket turn(writing_);
+    ABSL_RETURN_IF_ERROR(turn.Await(call));
+    const auto check_wanted = [&] { return call.CheckWanted(); };
+    ABSL_ASSIGN_OR_RETURN(WeightInfo live,
+                          Noted(store_.Put(entry->info, copy->tensors, check_wanted)));
+    if (live.id != entry->info.id) return std::make_shared<const Entry>(std::move(live));
+    const Clock::time_point as_of = NoteChange({WeightKey::Kind::kName, live.name});
+    Recount();
+    // Another writer may have replaced it already.
+    if (Noted(store_.IsLive(live)).value_or(false)) return Learn(entry, as_of);
+    Retire(entry);
+    return entry;
+  }
+
+  absl::Status Delete(WeightKey key, Call& call) override {
+    Lane::Ticket turn(writing_);
+    ABSL_RETURN_IF_ERROR(turn.Await(call));
+    const auto remove = [&]() -> absl::StatusOr<bool> {
+      if (key.kind == WeightKey::Kind::kId) return store_.Remove(key.text);
+      ABSL_ASSIGN_OR_RETURN(const std::optional<std::string> id, store_.RemoveName(key.text));
+      return id.has_value();
+    };
+    const absl::StatusOr<bool> removed = Noted(remove());
+    NoteChange(key);
+    if (const EntryRef entry = Cached(key).entry) Confirm(entry);
+    Recount();
+    ABSL_RETURN_IF_ERROR(removed.status());
+    return *removed ? absl::OkStatus() : NoSuchWeight(key);
+  }
+
+  absl::StatusOr<EntryRef> Find(WeightKey key, Call& call) override {
+    if (const Known known = Cached(key); known.entry) {
+      if (!known.doubted && Clock::now() < known.as_of + refresh_) return known.entry;
+      const auto confirm = [this, entry = known.entry](Call&) -> absl::StatusOr<bool> {
+        Confirm(entry);
+        return true;
+      };
+      // After a change of our own, an errand that began earlier may bring old news.
+      const Errands::Options options =
+          known.doubted ? Errands::Options{}
+                        : Errands::Options{known.entry->info.id, kConfirmPatience};
+      const absl::Status asked = lookups_.Run<bool>(options, call, confirm).status();
+      ABSL_RETURN_IF_ERROR(known.doubted ? asked : call.CheckWanted());
+      if (!known.entry->gone) return known.entry;
+    }
+    return lookups_.Run<EntryRef>({}, call,
+                                  [this, kind = key.kind, text = std::string(key.text)](Call&) {
+                                    return Fetch({kind, text});
+                                  });
+  }
+
+  absl::StatusOr<std::optional<WeightInfo>> FindRequest(const std::string& request_id,
+                                                        Call& call) override {
+    return lookups_.Run<std::optional<WeightInfo>>(
+        {}, call, [this, request_id](Call&) { return Noted(store_.FindRequest(request_id)); });
+  }
+
+  absl::StatusOr<std::vector<WeightInfo>> ListAfter(const std::string& id, size_t limit,
+                                                    Call& call) override {
+    const auto list = [this, id, limit](Call&) -> absl::StatusOr<std::vector<WeightInfo>> {
+      ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> ids, Noted(store_.Ids()));
+      std::vector<WeightInfo> page;
+      for (auto next = std::ranges::upper_bound(ids, id); next != ids.end() && page.size() < limit;
+           ++next) {
+        // A file that cannot be understood is logged, and hides no other.
+        auto info = Noted(store_.Describe(*next));
+        if (absl::IsUnavailable(info.status())) return info.status();
+        if (info.ok() && *info) page.push_back(**std::move(info));
+      }
+      return page;
+    };
+    return lookups_.Run<std::vector<WeightInfo>>({}, call, list);
+  }
+
+  absl::StatusOr<std::shared_ptr<const HostCopy>> Read(const Entry& entry) override {
+    ABSL_ASSIGN_OR_RETURN(Budget::Reservation share, ReserveHost(entry.info.size_bytes));
+    absl::StatusOr<WeightTensors> tensors = Noted(store_.Read(entry.info));
+    if (absl::IsNotFound(tensors.status())) Forget(entry.info.id);
+    ABSL_RETURN_IF_ERROR(tensors.status());
+    return std::make_shared<const HostCopy>(std::move(share), *std::move(tensors));
+  }
+
+  int64_t count() const override { return count_; }
+  int64_t store_errors() const override { return errors_; }
+
+ private:
+  struct Known {
+    EntryRef entry;
+    Clock::time_point as_of;  // It was live at some moment since.
+    bool doubted = false;     // A change of our own may have retired it.
+    bool used = false;        // Since as_of.
+  };
+
+  // Counts and logs what the operator must hear of.
+  template <typename Result>
+  Result Noted(Result result) {
+    const absl::Status& status = result.status();
+    if (!status.ok() && !absl::IsNotFound(status) && !absl::IsCancelled(status) &&
+        !absl::IsDeadlineExceeded(status)) {
+      ++errors_;
+      LOG_EVERY_N_SEC(WARNING, 1) << status.message();
+    }
+    return result;
+  }
+
+  Known* FindLocked(WeightKey key) {
+    std::string_view id = key.text;
+    if (key.kind == WeightKey::Kind::kName) {
+      const auto named = id_by_name_.find(key.text);
+      if (named == id_by_name_.end()) return nullptr;
+      id = named->second;
+    }
+    const auto found = by_id_.find(id);
+    return found == by_id_.end() ? nullptr : &found->second;
+  }
+
+  EntryRef EraseLocked(std::string_view id) {
+    auto node = by_id_.extract(id);
+    if (node.empty()) return nullptr;
+    id_by_name_.erase(node.mapped().entry->info.name);
+    // At once, so that whoever holds the entry and finds it not gone may rely on it.
+    node.mapped().entry->gone = true;
+    return node.mapped().entry;
+  }
+
+  // With a null entry if there is none.
+  Known Cached(WeightKey key) {
+    const std::scoped_lock lock(mutex_);
+    Known* known = FindLocked(key);
+    if (known == nullptr) return {};
+    known->used = true;
+    return *known;
+  }
+
+  void Forget(std::string_view id) {
+    std::unique_lock lock(mutex_);
+    const EntryRef entry = EraseLocked(id);
+    lock.unlock();
+    Retire(entry);
+  }
+
+  // After we changed what `key` means. Returns the time from which lookups reflect that.
+  Clock::time_point NoteChange(WeightKey key) {
+    const std::scoped_lock lock(mutex_);
+    if (Known* known = FindLocked(key)) known->doubted = true;
+    return last_change_ = Clock::now();
+  }
+
+  // Records that a lookup which began at `as_of` found `entry` live. Lookups finish in any order.
+  EntryRef Learn(const EntryRef& entry, Clock::time_point as_of) {
+    const WeightInfo& info = entry->info;
+    std::unique_lock lock(mutex_);
+    const bool doubted = as_of < last_change_;
+    if (Known* known = FindLocked({WeightKey::Kind::kId, info.id})) {
+      if (as_of > known->as_of) *known = {known->entry, as_of, doubted && known->doubted};
+      return known->entry;
+    }
+    if (entry->gone) return entry;
+    EntryRef loser;
+    Known* rival = FindLocked({WeightKey::Kind::kName, info.name});
+    if (rival != nullptr && rival->as_of > as_of) {
+      // It may still be the rival that was replaced, if this lookup was slow.
+      rival->doubted = true;
+      loser = entry;
+    } else {
+      if (rival != nullptr) loser = EraseLocked(EntryRef(rival->entry)->info.id);
+      by_id_[info.id] = {entry, as_of, doubted};
+      if (!info.name.empty()) id_by_name_[info.name] = info.id;
+    }
+    lock.unlock();
+    Retire(loser);
+    return entry;
+  }
+
+  // A store that fails says nothing against the weight, which stays in service.
+  void Confirm(const EntryRef& entry) {
+    const Clock::time_point as_of = Clock::now();
+    if (Noted(store_.IsLive(entry->info)).value_or(true)) {
+      Learn(entry, as_of);
+    } else {
+      Forget(entry->info.id);
+    }
+  }
+
+  absl::StatusOr<EntryRef> Fetch(WeightKey key) {
+    const bool by_name = key.kind == WeightKey::Kind::kName;
+    // A name's holder may be replaced before its file is read.
+    for (std::optional<std::string> tried;;) {
+      const Clock::time_point as_of = Clock::now();
+      std::optional<std::string> id(key.text);
+      if (by_name) {
+        ABSL_ASSIGN_OR_RETURN(id, Noted(store_.HolderOfName(key.text)));
+      }
+      if (!id || id == tried) return NoSuchWeight(key);
+      ABSL_ASSIGN_OR_RETURN(std::optional<WeightInfo> info, Noted(store_.Describe(*id)));
+      if (info) return Learn(std::make_shared<const Entry>(*std::move(info)), as_of);
+      tried = id;
+    }
+  }
+
+  // Confirms the weights in use before they go stale, so that their calls never wait for that.
+  void RefreshAhead() {
+    std::vector<EntryRef> due;
+    const Clock::time_point now = Clock::now();
+    {
+      const std::scoped_lock lock(mutex_);
+      for (const auto& [id, known] : by_id_) {
+        const Clock::duration age = now - known.as_of;
+        if (age > (known.used ? refresh_ / 2 : kUnusedRefresh)) due.push_back(known.entry);
+      }
+    }
+    for (const EntryRef& entry : due) Confirm(entry);
+  }
+
+  void Recount() {
+    const std::scoped_lock lock(counting_);
+    if (const auto ids = Noted(store_.Ids()); ids.ok()) count_ = std::ssize(*ids);
+  }
+
+  void SweepIfDue() {
+    if (Clock::now() < next_sweep_) return;
+    next_sweep_ = Clock::now() + kSweepGrace;
+    if (const absl::Status swept = store_.Sweep(kSweepGrace); !swept.ok()) {
+      LOG(WARNING) << "cannot clear away what dead writers left: " << swept.message();
+    }
+  }
+
+  const store::Store store_;
+  const Clock::duration refresh_;
+  std::atomic<int64_t> errors_ = 0;
+  std::mutex counting_;  // Keeps an older count from overwriting a newer.
+  std::atomic<int64_t> count_ = 0;
+  Clock::time_point next_sweep_;
+
+  std::mutex mutex_;  // Guards the next three.
+  absl::flat_hash_map<std::string, Known> by_id_;
+  absl::flat_hash_map<std::string, std::string> id_by_name_;
+  Clock::time_point last_change_;
+
+  Lane writing_;
+  Errands lookups_;
+  Periodic refresher_;
+  Periodic counter_;
+  Periodic sweeper_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Catalog>> OpenStoreCatalog(const std::string& directory,
+                                                          std::chrono::duration<double> refresh,
+                                                          const Limits& limits,
+                                                          Catalog::GoneHandler on_gone) {
+  ABSL_ASSIGN_OR_RETURN(store::Store store, store::Store::Open(directory));
+  return std::make_unique<StoreCatalog>(
+      std::move(store), std::chrono::ceil<Clock::duration>(refresh), limits, std::move(on_gone));
+}
+
+}  // namespace quantd::engine

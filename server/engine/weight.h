@@ -1,0 +1,38 @@
+// Weights as callers name them and see them.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/tensor.h"
+#include "server/store/weight.h"
+
+namespace quantd::engine {
+
+using store::WeightInfo;
+using store::WeightTensors;
+
+struct WeightKey {
+  enum class Kind : uint8_t { kId, kName };
+  Kind kind;
+  std::string_view text;
+};
+
+// As the caller spelled them; quantd.v1.WeightOptions documents the fields.
+struct WeightOptions {
+  std::string name;
+  std::optional<Tensor> bias;
+  std::string request_id;
+  int64_t replicas = 0;
+};
+
+// A description, as of the moment when it was asked for.
+struct Weight : WeightInfo {
+  std::vector<std::string> devices;  // Empty if it is only in the store.
+};
+
+}  // namespace quantd::engine

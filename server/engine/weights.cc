@@ -1,0 +1,183 @@
+#include "server/engine/weights.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "formats/status.h"
+#include "kernels/gemm_call.h"
+#include "server/engine/random_id.h"
+
+namespace quantd::engine {
+namespace {
+
+constexpr size_t kMaxRequestIdBytes = 128;
+constexpr int kLoadThreads = 4;
+
+// Of UTF-8 text: U+0000 to U+001F, and U+007F to U+009F.
+bool HasControlCharacter(std::string_view text) {
+  unsigned char previous = 0;
+  for (const unsigned char byte : text) {
+    if (byte < 0x20 || byte == 0x7F || (previous == 0xC2 && byte < 0xA0)) return true;
+    previous = byte;
+  }
+  return false;
+}
+
+absl::Status CheckOptions(const WeightOptions& options, int64_t n, int64_t max_name_bytes,
+                          int64_t device_count) {
+  if (std::ssize(options.name) > max_name_bytes) {
+    return absl::ResourceExhaustedError(absl::StrCat("name has ", options.name.size(),
+                                                     " bytes; use at most ", max_name_bytes,
+                                                     ", or raise the daemon's --max-name-bytes"));
+  }
+  if (HasControlCharacter(options.name)) {
+    return InvalidArgument("name is ", Quoted(options.name), "; leave out the control characters");
+  }
+  if (options.request_id.size() > kMaxRequestIdBytes) {
+    return InvalidArgument("request_id has ", options.request_id.size(), " bytes; use at most ",
+                           kMaxRequestIdBytes);
+  }
+  if (options.replicas < 0 || options.replicas > device_count) {
+    return InvalidArgument("replicas is ", options.replicas, "; use at most ", device_count,
+                           ", the number of the daemon's devices");
+  }
+  return options.bias ? PlanBias(*options.bias, n).status() : absl::OkStatus();
+}
+
+const std::string& IdOf(const EntryRef& entry) { return entry->info.id; }
+
+}  // namespace
+
+Weights::Weights(std::unique_ptr<Catalog> catalog, Residency& residency, int64_t device_count,
+                 const Limits& limits)
+    : catalog_(std::move(catalog)),
+      residency_(residency),
+      device_count_(device_count),
+      max_name_bytes_(limits.max_name_bytes),
+      loads_("loading weights", kLoadThreads, limits.max_queue) {}
+
+Weight Weights::Describe(const WeightInfo& info) const {
+  return {info, residency_.DevicesOf(info.id)};
+}
+
+absl::Status Weights::Check(const WeightOptions& options, std::string_view field, int64_t n,
+                            Call& call) {
+  ABSL_RETURN_IF_ERROR(Prefixed(field, CheckOptions(options, n, max_name_bytes_, device_count_)));
+  return catalog_->CheckRoom(options.name, call);
+}
+
+absl::StatusOr<Weight> Weights::Create(const WeightOptions& options, int64_t matrix_bytes,
+                                       absl::FunctionRef<absl::StatusOr<Quantized>()> make,
+                                       std::vector<QuantizeLoss> losses, Call& call) {
+  const int64_t bytes = matrix_bytes + (options.bias ? options.bias->size_bytes() : 0);
+  ABSL_ASSIGN_OR_RETURN(Budget::Reservation share, catalog_->ReserveHost(bytes));
+  WeightTensors tensors;
+  ABSL_ASSIGN_OR_RETURN(tensors.matrix, make());
+  if (options.bias) {
+    ABSL_ASSIGN_OR_RETURN(tensors.bias, options.bias->Clone());
+  }
+  const auto entry = std::make_shared<Entry>(WeightInfo{
+      .id = RandomId(),
+      .name = options.name,
+      .request_id = options.request_id,
+      .create_time = std::chrono::system_clock::now(),
+      .scheme = tensors.matrix.scheme,
+      .n = tensors.matrix.n,
+      .k = tensors.matrix.k,
+      .has_bias = options.bias.has_value(),
+      .size_bytes = tensors.size_bytes(),
+      .replicas = std::max<int64_t>(options.replicas, 1),
+      .losses = std::move(losses),
+  });
+  const Residency::Need need{
+      entry, std::make_shared<const HostCopy>(std::move(share), std::move(tensors))};
+
+  // The devices come first: a weight that fits none must neither be stored nor retire another.
+  absl::Cleanup undo = [&] { residency_.Drop(entry->info.id); };
+  const int64_t replicas = entry->info.replicas;
+  ABSL_RETURN_IF_ERROR(
+      residency_.Place({&need, 1}, {replicas, replicas, catalog_->is_durable()}, call).status());
+  ABSL_ASSIGN_OR_RETURN(const EntryRef live, catalog_->Add(entry, need.copy, call));
+  if (IdOf(live) == entry->info.id) std::move(undo).Cancel();
+  return Describe(live->info);
+}
+
+absl::StatusOr<Lease> Weights::Acquire(std::span<const WeightKey> keys, Call& call) {
+  // Each further round follows a replacement or deletion between the lookup and the read.
+  while (true) {
+    std::vector<EntryRef> entries(keys.size());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      ABSL_ASSIGN_OR_RETURN(entries[i], catalog_->Find(keys[i], call));
+    }
+    if (std::optional<Lease> lease = residency_.Acquire(entries)) return *std::move(lease);
+    // One that has just been retired is not worth loading again.
+    if (std::ranges::none_of(entries, [](const EntryRef& entry) { return entry->gone.load(); })) {
+      absl::StatusOr<Lease> lease = Load(entries, call);
+      if (!absl::IsNotFound(lease.status())) return lease;
+    }
+    ABSL_RETURN_IF_ERROR(call.CheckWanted());
+  }
+}
+
+absl::StatusOr<Lease> Weights::Load(std::span<const EntryRef> entries, Call& call) {
+  std::vector<EntryRef> distinct(entries.begin(), entries.end());
+  std::ranges::sort(distinct, {}, IdOf);
+  distinct.erase(std::ranges::unique(distinct, {}, IdOf).begin(), distinct.end());
+  std::string key;
+  for (const EntryRef& entry : distinct) key += IdOf(entry);
+
+  const Clock::time_point start = Clock::now();
+  const absl::StatusOr<Lease> loaded = loads_.Run<Lease>(
+      {key}, call, [this, distinct](Call& own) { return LoadDistinct(distinct, own); });
+  call.run().load_seconds += SecondsSince(start);
+  ABSL_RETURN_IF_ERROR(loaded.status());
+  Lease lease{loaded->device};
+  for (const EntryRef& entry : entries) {
+    const auto place = std::ranges::lower_bound(distinct, IdOf(entry), {}, IdOf);
+    lease.replicas.push_back(loaded->replicas[place - distinct.begin()]);
+  }
+  return lease;
+}
+
+absl::StatusOr<Lease> Weights::LoadDistinct(std::span<const EntryRef> entries, Call& call) {
+  // The errand before this one may have finished just after our caller had looked.
+  if (std::optional<Lease> lease = residency_.Acquire(entries)) return *std::move(lease);
+  std::vector<bool> missing = residency_.Missing(entries);
+  misses_ += std::ranges::count(missing, true);
+  std::vector<Residency::Need> needs;
+  Residency::Demand demand{.most_devices = device_count_};
+  for (const EntryRef& entry : entries) {
+    needs.push_back({entry});
+    demand.most_devices = std::clamp<int64_t>(entry->info.replicas, 1, demand.most_devices);
+  }
+  // Only if the device that has the others has no room is the second round needed, with them all.
+  for (;; missing.flip()) {
+    for (size_t i = 0; i < needs.size(); ++i) {
+      if (!missing[i]) continue;
+      ABSL_ASSIGN_OR_RETURN(needs[i].copy, catalog_->Read(*entries[i]));
+    }
+    absl::StatusOr<Lease> lease = residency_.Place(needs, demand, call);
+    if (!absl::IsAborted(lease.status())) return lease;
+  }
+}
+
+absl::StatusOr<std::pair<Weight, WeightTensors>> Weights::Read(WeightKey key, Call& call) {
+  using Copy = std::shared_ptr<const HostCopy>;
+  while (true) {
+    ABSL_ASSIGN_OR_RETURN(const EntryRef entry, catalog_->Find(key, call));
+    absl::StatusOr<Copy> copy = entry->kept;
+    if (entry->kept == nullptr) {
+      const Clock::time_point start = Clock::now();
+      copy = loads_.Run<Copy>({"the file of " + IdOf(entry)}, call,
+                              [this, entry](Call&) { return catalog_->Read(*entry); });
+      call.run().load_seconds += SecondsSince(start);
+    }
+    if (absl::IsNotFound(copy.status())) continue;
+    ABSL_RETURN_IF_ERROR(copy.status());
+    return std::pair(Describe(entry->info), (*copy)->tensors);
+  }
+}
+
+}  // namespace quantd::engine

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "server/engine/catalog.h"
+#include "server/engine/errands.h"
+#include "server/engine/residency.h"
+
+namespace quantd::engine {
+
+// The life of a weight, between the catalog that says that it exists and the devices that hold it.
+// Thread-safe.
+class Weights {
+ public:
+  // `catalog` drops from `residency` what goes.
+  Weights(std::unique_ptr<Catalog> catalog, Residency& residency, int64_t device_count,
+          const Limits& limits);
+
+  // Refuses what Create would, as far as that can be told before the matrix is made. `field` is the
+  // path of the options, with its dot.
+  absl::Status Check(const WeightOptions& options, std::string_view field, int64_t n, Call& call);
+  // Sets aside about `matrix_bytes` of host memory, and makes a weight of what `make` then returns:
+  // a valid matrix that shares no memory with the request.
+  absl::StatusOr<Weight> Create(const WeightOptions& options, int64_t matrix_bytes,
+                                absl::FunctionRef<absl::StatusOr<Quantized>()> make,
+                                std::vector<QuantizeLoss> losses, Call& call);
+
+  // The weights on one device, in the order of `keys`. They are loaded there if need be.
+  absl::StatusOr<Lease> Acquire(std::span<const WeightKey> keys, Call& call);
+  absl::StatusOr<std::pair<Weight, WeightTensors>> Read(WeightKey key, Call& call);
+
+  Weight Describe(const WeightInfo& info) const;
+  Catalog& catalog() const { return *catalog_; }
+  int64_t misses() const { return misses_; }
+
+ private:
+  absl::StatusOr<Lease> Load(std::span<const EntryRef> entries, Call& call);
+  absl::StatusOr<Lease> LoadDistinct(std::span<const EntryRef> entries, Call& call);
+
+  const std::unique_ptr<Catalog> catalog_;
+  Residency& residency_;
+  const int64_t device_count_;
+  const int64_t max_name_bytes_;
+  std::atomic<int64_t> misses_ = 0;
+  Errands loads_;
+};
+
+}  // namespace quantd::engine
