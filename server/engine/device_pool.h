@@ -45,8 +45,8 @@ struct PoolDevice {
   Budget memory;       // Weights and the scratch of running operations.
   Budget weights;      // The part of that which weights may take.
   DeviceLane quick;
-  DeviceLane bulk;               // Takes every Quantize and Dequantize.
-  std::atomic<int> running = 0;  // Operations that hold scratch, which they will soon give back.
+  DeviceLane bulk;                         // Takes every Quantize and Dequantize.
+  std::atomic<int64_t> scratch_bytes = 0;  // What running operations will give back to `memory`.
   std::atomic<bool> healthy = true;
 };
 

@@ -289,14 +289,17 @@ bool Residency::EvictIdle(PoolDevice& device, int64_t bytes, bool or_fewer) {
 absl::StatusOr<Budget::Reservation> Residency::ReserveMemory(PoolDevice& device, int64_t bytes,
                                                              const Call& call) {
   Budget& memory = device.memory;
-  // An operation counts as running only just after it has reserved, hence the second look.
+  // Scratch is counted only just after it was reserved, hence the second look before a refusal.
   for (int refusals = 0;;) {
-    const bool others_run = device.running > 0;
     if (std::optional<Budget::Reservation> share = memory.Reserve(bytes)) return *std::move(share);
+    const int64_t returning = device.scratch_bytes;
     const auto free = static_cast<int64_t>(memory.free());
-    if (free >= bytes || EvictIdle(device, bytes - free, /*or_fewer=*/false)) continue;
-    refusals = others_run ? 0 : refusals + 1;
-    if (refusals == 2 || std::cmp_greater(bytes, memory.capacity())) {
+    if (free >= bytes || EvictIdle(device, bytes - free, /*or_fewer=*/false) ||
+        EvictIdle(device, bytes - free - returning, /*or_fewer=*/false)) {
+      continue;
+    }
+    refusals = free + returning >= bytes ? 0 : refusals + 1;
+    if (refusals == 2) {
       return absl::ResourceExhaustedError(absl::StrCat(
           "the call needs ", ByteText(bytes), " on ", device.name(), ", but ", ByteText(free),
           " of its ", ByteText(memory.capacity()),
@@ -312,10 +315,10 @@ absl::Status Residency::Operate(PoolDevice& device, int64_t bytes, const Call& c
   ABSL_RETURN_IF_ERROR(pool_.CheckUsable());
   absl::StatusOr<Budget::Reservation> share = ReserveMemory(device, bytes, call);
   ABSL_RETURN_IF_ERROR(share.status());
-  ++device.running;
+  device.scratch_bytes += bytes;
   const absl::Cleanup finish = [&] {
-    share->Split(share->bytes());
-    --device.running;
+    share->Split(share->bytes());  // Given back before it is no longer expected.
+    device.scratch_bytes -= bytes;
   };
   absl::Status status = operation(*share);
   // Another process may have taken memory that was free when the device was opened.

@@ -61,8 +61,6 @@ absl::Status Explained(const absl::Status& status) {
   switch (status.code()) {
     using enum absl::StatusCode;
     case kOk:
-    case kCancelled:
-    case kInvalidArgument:
       return status;
     case kResourceExhausted:
     case kOutOfRange:  // EFBIG
@@ -71,7 +69,7 @@ absl::Status Explained(const absl::Status& status) {
       return as(kDataLoss, "restore the file, or delete the weight and create it again");
     case kPermissionDenied:
       return as(kFailedPrecondition, "let the daemon's user read and write --store");
-    case kFailedPrecondition:
+    case kUnimplemented:
       return as(kFailedPrecondition, "use a daemon as new as the one that wrote to --store");
     default:
       return as(kUnavailable, "check the volume of --store, and try again");

@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "formats/presets.h"
 #include "formats/safetensors.h"
 #include "formats/safetensors/file.h"
@@ -100,7 +101,8 @@ absl::Status Corrupt(const std::string& path, const Parts&... parts) {
 
 // What is a caller's mistake elsewhere is damage here.
 absl::Status AsDamage(const absl::Status& status) {
-  return absl::IsInvalidArgument(status) ? absl::DataLossError(status.message()) : status;
+  if (!absl::IsInvalidArgument(status)) return status;
+  return absl::DataLossError(absl::StripSuffix(status.message(), "; download or copy it again"));
 }
 
 // An open weight file whose version and header have been checked.
@@ -113,9 +115,9 @@ class WeightFile {
     // First, since a later version may compute its checksums differently.
     ABSL_ASSIGN_OR_RETURN(const auto version, file.Number<uint32_t>(kVersionKey));
     if (version > kFormatVersion) {
-      return absl::FailedPreconditionError(absl::StrCat(Quoted(path), " has format version ",
-                                                        version, ", but this daemon reads up to ",
-                                                        kFormatVersion));
+      return absl::UnimplementedError(absl::StrCat(Quoted(path), " has format version ", version,
+                                                   ", but this daemon reads up to ",
+                                                   kFormatVersion));
     }
     if (file.Text(kHeaderSumKey) != HeaderSum(file.reader_.metadata(), file.reader_.entries())) {
       return Corrupt(path, "its header does not match its checksum");
@@ -184,8 +186,8 @@ class WeightFile {
   }
 
   absl::Status Unknown(const std::string& key) const {
-    return absl::FailedPreconditionError(absl::StrCat(
-        Quoted(path_), " has the ", key, " ", Quoted(Text(key)), ", which this daemon lacks"));
+    return absl::UnimplementedError(absl::StrCat(Quoted(path_), " has the ", key, " ",
+                                                 Quoted(Text(key)), ", which this daemon lacks"));
   }
 
   absl::StatusOr<Scheme> ReadScheme() const {

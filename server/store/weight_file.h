@@ -16,7 +16,7 @@ inline constexpr int kFormatVersion = 1;
 absl::Status WriteWeightFile(const std::string& path, const WeightInfo& info,
                              const WeightTensors& tensors);
 
-// Both give DataLoss for a torn or corrupt file, FailedPrecondition for a newer format, and
+// Both give DataLoss for a torn or corrupt file, Unimplemented for a newer format, and
 // otherwise the file system's errors. The first reads the header alone.
 absl::StatusOr<WeightInfo> ReadWeightInfo(const std::string& path);
 // The matrix has passed Validate.

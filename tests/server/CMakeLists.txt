@@ -1,6 +1,9 @@
 quantd_test(server_test
+  batching_test.cc
   buffer_test.cc
   engine_test.cc
   pool_test.cc
+  store_test.cc
+  stored_weights_test.cc
   DEPS
   quantd_engine)

@@ -1,5 +1,6 @@
 // Queues, placement, budgets and faults.
 
+#include <map>
 #include <numeric>
 
 #include "kernels/cuda/discovery.h"
@@ -189,6 +190,19 @@ TEST_F(PoolTest, ACallThatWouldNotFitTheDeviceIsRefusedBeforeItRuns) {
   EXPECT_TRUE(Gemm(ByName("w"), x).ok());
 }
 
+TEST_F(PoolTest, ACallWaitsForMemoryThatARunningOperationWillGiveBack) {
+  const Tensor many = Floats({200, kK});
+  const int64_t needed = device->GemmBytes(matrix, Ok(PlanGemm(matrix, many, {})));
+  Start(1, {}, /*memory_bytes=*/size + needed);
+  Ok(Create({.name = "w"}));
+  Blocker quantizing = BlockBulkLane();
+  EXPECT_TRUE(Fails(Gemm(ByName("w"), Floats({201, kK})).status(), kResourceExhausted));
+  const std::jthread caller([&] { EXPECT_TRUE(Gemm(ByName("w"), many).ok()); });
+  AwaitDepth(2);
+  EXPECT_EQ(device->operations, 2);
+  quantizing.Release();
+}
+
 TEST_F(PoolTest, ADeviceThatRunsOutOfMemoryInSpiteOfTheBudgetStaysInService) {
   device->bytes_of_others = device->info().memory_total_bytes;
   EXPECT_TRUE(Fails(Create().status(), kResourceExhausted));
@@ -258,10 +272,14 @@ TEST_F(PoolTest, TheLossOfAnIdleDeviceIsNoticed) {
 }
 
 // The parameter is the value of --devices.
-class RealPoolTest : public EngineTest, public ::testing::WithParamInterface<std::string> {};
+class RealPoolTest : public EngineTest, public ::testing::WithParamInterface<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "0,0" && Ok(cuda::CountGpus()) == 0) GTEST_SKIP() << "no GPU";
+  }
+};
 
 TEST_P(RealPoolTest, ADeviceListedTwiceServesMergedCallsBesideQuantizingWithUnchangedBits) {
-  if (GetParam() == "0,0" && Ok(cuda::CountGpus()) == 0) GTEST_SKIP() << "no GPU";
   engine = Ok(Engine::Open(Ok(OpenDevices({.devices = GetParam()})).devices, {}));
   const std::vector<DeviceStats> idle = engine->stats().devices;
   EXPECT_LE(idle[0].budget_bytes + idle[1].budget_bytes, idle[0].info->memory_total_bytes);
@@ -303,6 +321,31 @@ TEST_P(RealPoolTest, ADeviceListedTwiceServesMergedCallsBesideQuantizingWithUnch
     EXPECT_EQ(engine->stats().devices[i].budget_used_bytes, 0);
     EXPECT_EQ(engine->stats().devices[i].memory_used_bytes, idle[i].memory_used_bytes);
   }
+}
+
+TEST_P(RealPoolTest, WeightsOf16MiBFillABudgetOf64AndTheirMemoryReturns) {
+  const EngineOptions options{.limits = {.device_budget = 64 << 20}};
+  const std::string one = GetParam().substr(0, GetParam().find(','));
+  engine = Ok(Engine::Open(Ok(OpenDevices({.devices = one})).devices, options));
+  const int64_t idle_bytes = engine->stats().devices[0].memory_used_bytes;
+  const Quantized block = Ok(reference::RandomMatrix(
+      {.scheme = {.preset = Preset::kW16a16, .sparsity = Sparsity::kTwoOfFour}}, 128, 1024, 1));
+  const std::vector blocks((16 << 20) / block.size_bytes(), block);
+  const Tensor input = Floats({1, block.k});
+  std::map<std::string, Tensor> results;
+  for (int i = 0; i < 4; ++i) {
+    const std::string id = Ok(engine->CreateWeight(blocks, {}, call)).id;
+    results[id] = Ok(Gemm(ById(id), input));
+  }
+  EXPECT_TRUE(Fails(engine->CreateWeight(blocks, {}, call).status(), kResourceExhausted,
+                    {"64 MiB budget"}));
+  const DeviceStats full = engine->stats().devices[0];
+  EXPECT_LE(full.memory_used_bytes - idle_bytes, full.budget_used_bytes);
+  for (const auto& [id, y] : results) {
+    EXPECT_TRUE(SameTensor(Ok(Gemm(ById(id), input)), y));
+    EXPECT_TRUE(engine->DeleteWeight(ById(id), call).ok());
+  }
+  EXPECT_EQ(engine->stats().devices[0].memory_used_bytes, idle_bytes);
 }
 
 INSTANTIATE_TEST_SUITE_P(On, RealPoolTest, ::testing::Values("cpu,cpu", "0,0"),
