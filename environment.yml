@@ -17,6 +17,7 @@ dependencies:
   - libprotobuf
   - libabseil>=20260526
   - prometheus-cpp=1.3
+  - cpp-httplib>=0.43
   - nlohmann_json
   - cli11
   - libhwy

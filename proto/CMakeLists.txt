@@ -20,7 +20,9 @@ target_link_libraries(quantd_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 target_compile_options(quantd_proto PRIVATE -O1 -w)
 
 quantd_library(quantd_wire
+  local_link.cc
   wire.cc
   DEPS
+  absl::cleanup
   quantd_formats
   quantd_proto)

@@ -23,9 +23,6 @@ constexpr v1::DataType kDataTypes[] = {
 constexpr v1::Sparsity kSparsities[] = {v1::SPARSITY_UNSPECIFIED, v1::SPARSITY_TWO_OF_FOUR,
                                         v1::SPARSITY_BLOCK};
 
-// A float holds every integer up to this.
-constexpr int64_t kMaxExactInteger = 1 << 24;
-
 // Calls visit(T{}) with the C++ type of an integer `dtype`.
 template <typename Visit>
 absl::Status VisitInteger(DType dtype, const Visit& visit) {

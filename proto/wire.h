@@ -24,6 +24,8 @@ namespace quantd::wire {
 inline constexpr int64_t kMaxInlineBytes = 3 << 20;
 // The bytes in one message of WriteBuffer or ReadBuffer.
 inline constexpr size_t kChunkBytes = 1 << 20;
+// A float holds every integer up to this.
+inline constexpr int64_t kMaxExactInteger = 1 << 24;
 
 // How each end reaches the elements of tensors, which may lie in buffers.
 using SliceReader =

@@ -31,30 +31,69 @@ quantd_library(quantd_engine
   absl::flat_hash_map
   absl::log)
 
+quantd_library(quantd_log
+  log.cc
+  DEPS
+  absl::log_initialize
+  absl::log_sink_registry
+  absl::str_format
+  absl::time
+  utf8_range::utf8_validity)
+
+quantd_library(quantd_access
+  access/credentials.cc
+  access/tokens.cc
+  DEPS
+  quantd_formats
+  quantd_log
+  gRPC::grpc++
+  OpenSSL::Crypto)
+
 quantd_library(quantd_metrics
+  metrics/http.cc
   metrics/metrics.cc
   DEPS
+  quantd_access
   quantd_engine
-  prometheus-cpp::pull)
+  prometheus-cpp::core)
+# The header alone: its CMake target would link TLS and compression, which go unused.
+find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
+target_include_directories(quantd_metrics SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 
 quantd_library(quantd_rpc
   rpc/exchange.cc
+  rpc/gemm_handler.cc
+  rpc/gemm_stream.cc
   rpc/handlers.cc
+  rpc/local_server.cc
+  rpc/methods.cc
+  rpc/parse.cc
+  rpc/pollers.cc
+  rpc/request.cc
   rpc/server.cc
+  rpc/stream.cc
   DEPS
   quantd_engine
   quantd_metrics
   quantd_wire
   absl::cleanup
-  gRPC::grpc++_reflection
-  utf8_range::utf8_validity)
+  gRPC::grpc++_reflection)
 target_compile_definitions(quantd_rpc PUBLIC QUANTD_VERSION="${PROJECT_VERSION}")
+protobuf_generate(TARGET quantd_rpc PROTOS rpc/health.proto IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(quantd_rpc SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
-add_executable(quantd address.cc daemon.cc main.cc)
-target_link_libraries(quantd PRIVATE quantd_rpc CLI11::CLI11)
-# In the program itself, since the linker would drop it from a library.
-protobuf_generate(TARGET quantd PROTOS rpc/health.proto IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
-target_include_directories(quantd SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-# These run once, and CLI11 takes three times as long to compile with optimization.
-target_compile_options(quantd PRIVATE -O0)
+quantd_library(quantd_daemon
+  address.cc
+  daemon.cc
+  program.cc
+  DEPS
+  quantd_rpc
+  CLI11::CLI11)
+# These are on no call's path, and CLI11 and httplib take three times as long to compile with
+# optimization.
+target_compile_options(quantd_daemon PRIVATE -O0)
+set_source_files_properties(metrics/http.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+add_executable(quantd main.cc)
+target_link_libraries(quantd PRIVATE quantd_daemon)
 install(TARGETS quantd)

@@ -1,6 +1,7 @@
 #include "server/address.h"
 
 #include <netdb.h>
+#include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -9,6 +10,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
@@ -61,6 +63,27 @@ int TryTcp(const addrinfo* addresses) {
   return usable ? 0 : error;
 }
 
+using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+absl::StatusOr<AddressList> Resolve(const Address& address) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int result =
+      getaddrinfo(address.HostName().c_str(), absl::StrCat(address.port).c_str(), &hints, &found);
+  if (result != 0) return absl::NotFoundError(gai_strerror(result));
+  return AddressList(found, freeaddrinfo);
+}
+
+bool IsLoopback(const sockaddr& address) {
+  if (address.sa_family == AF_INET) {
+    const uint32_t host = ntohl(reinterpret_cast<const sockaddr_in&>(address).sin_addr.s_addr);
+    return host >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+  }
+  const in6_addr& host = reinterpret_cast<const sockaddr_in6&>(address).sin6_addr;
+  return IN6_IS_ADDR_LOOPBACK(&host) ||
+         (IN6_IS_ADDR_V4MAPPED(&host) && host.s6_addr[12] == IN_LOOPBACKNET);
+}
+
 }  // namespace
 
 absl::StatusOr<Address> Address::Parse(std::string_view text) {
@@ -80,6 +103,10 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
                          " is no address; use HOST:PORT, such as 127.0.0.1:50051 or [::1]:50051");
 }
 
+std::string Address::HostName() const {
+  return std::string(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
+}
+
 std::string Address::Text() const {
   return path.empty() ? absl::StrCat(host, ":", port) : absl::StrCat("unix:", path);
 }
@@ -88,19 +115,25 @@ std::string Address::Uri() const {
   return absl::StrReplaceAll(Text(), {{"%", "%25"}, {"?", "%3F"}, {"#", "%23"}, {"//", "/"}});
 }
 
+bool Address::IsBeyondLoopback() const {
+  if (!path.empty()) return false;
+  const absl::StatusOr<AddressList> found = Resolve(*this);
+  if (!found.ok()) return true;
+  for (const addrinfo* entry = found->get(); entry != nullptr; entry = entry->ai_next) {
+    if (!IsLoopback(*entry->ai_addr)) return true;
+  }
+  return false;
+}
+
 absl::Status Address::CheckFree() const {
   const auto refuse = [&](std::string_view reason) {
     return absl::UnavailableError(absl::StrCat("cannot listen on ", Quoted(Text()), ": ", reason));
   };
   int error = 0;
   if (path.empty()) {
-    const std::string name(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
-    const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-    addrinfo* found = nullptr;
-    const int result = getaddrinfo(name.c_str(), absl::StrCat(port).c_str(), &hints, &found);
-    if (result != 0) return refuse(gai_strerror(result));
-    error = TryTcp(found);
-    freeaddrinfo(found);
+    const absl::StatusOr<AddressList> found = Resolve(*this);
+    if (!found.ok()) return refuse(found.status().message());
+    error = TryTcp(found->get());
   } else {
     error = TryUnix(path);
   }

@@ -17,9 +17,14 @@ struct Address {
 
   static absl::StatusOr<Address> Parse(std::string_view text);
 
+  // Without brackets.
+  std::string HostName() const;
   std::string Text() const;
   // The same with the characters of `path` escaped that gRPC would read as parts of a URI.
   std::string Uri() const;
+
+  // Whether `host` stands for any address but a loopback one.
+  bool IsBeyondLoopback() const;
 
   // Says why listening here would fail. gRPC tells only its log, takes a Unix socket away from the
   // daemon that has it, and is content with any one of a host name's addresses.

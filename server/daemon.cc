@@ -1,58 +1,82 @@
 #include "server/daemon.h"
 
 #include <poll.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <future>
 #include <iostream>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <utility>
-#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/log/check.h"
 #include "absl/strings/str_join.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
 #include "kernels/self_test.h"
+#include "proto/latency.h"
 #include "server/address.h"
-#include "server/engine/engine.h"
-#include "server/metrics/metrics.h"
+#include "server/log.h"
+#include "server/metrics/http.h"
+#include "server/rpc/local_server.h"
 #include "server/rpc/server.h"
 
 namespace quantd {
 namespace {
 
-template <typename... Parts>
-void Log(const Parts&... parts) {
-  std::cerr << absl::StrCat("quantd: ", parts..., "\n");
-}
+using engine::Clock;
+using Seconds = std::chrono::duration<double>;
 
-// Makes SIGTERM and SIGINT readable from the returned descriptor. Threads inherit the mask.
-int CatchStopSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  const int fd = signalfd(-1, &signals, SFD_CLOEXEC);
-  PCHECK(fd >= 0);
-  return fd;
-}
+constexpr int kFaultStatus = 3;
+// After a device is lost, for callers and probes to learn of it.
+constexpr std::chrono::seconds kFaultLinger(2);
+constexpr std::chrono::milliseconds kStallCheck(250);
+constexpr std::chrono::milliseconds kDrainCheck(10);
+constexpr std::chrono::seconds kReloadInterval(1);
 
-// Returns the reason to stop, for the log.
-std::string_view AwaitStop(int signal_fd, bool watch_stdin) {
-  std::array<pollfd, 2> sources = {pollfd{.fd = signal_fd, .events = POLLIN},
-                                   pollfd{.fd = watch_stdin ? STDIN_FILENO : -1, .events = POLLIN}};
-  while (true) {
-    if (poll(sources.data(), sources.size(), /*timeout=*/-1) < 0) continue;
-    if (sources[0].revents != 0) return "got a signal to stop";
+// What tells the daemon to stop. Threads that start later inherit the signal mask.
+class StopSources {
+ public:
+  explicit StopSources(bool watch_stdin) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+    sources_[0] = {.fd = signalfd(-1, &signals, SFD_CLOEXEC), .events = POLLIN};
+    sources_[1] = {.fd = watch_stdin ? STDIN_FILENO : -1, .events = POLLIN};
+    PCHECK(sources_[0].fd >= 0);
+  }
+
+  // The reason to stop, for the log, if one comes within `time`.
+  std::optional<std::string_view> Await(std::chrono::milliseconds time) {
+    if (poll(sources_.data(), sources_.size(), static_cast<int>(time.count())) <= 0) return {};
+    if (sources_[0].revents != 0) return "got a signal to stop";
     std::array<char, 4096> ignored{};
     const ssize_t size = read(STDIN_FILENO, ignored.data(), ignored.size());
     if (size == 0 || (size < 0 && errno != EINTR && errno != EAGAIN)) return "stdin has closed";
+    return {};
+  }
+
+ private:
+  std::array<pollfd, 2> sources_{};
+};
+
+void PrepareProcess() {
+  wire::KeepGrpcOnOurThreads();
+  // A parent that has closed our stdout or stderr must not end us in the middle of a call.
+  PCHECK(std::signal(SIGPIPE, SIG_IGN) != SIG_ERR);
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;  // The usual 1024 is less than --max-streams.
+    setrlimit(RLIMIT_NOFILE, &files);
   }
 }
 
@@ -63,61 +87,210 @@ absl::StatusOr<Address> FreeAddress(std::string_view flag, std::string_view text
   return address;
 }
 
-absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenAndLog(const DeviceOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(OpenedDevices opened, OpenDevices(options));
-  for (const std::string& note : opened.notes) Log(note);
-  for (const std::unique_ptr<Device>& device : opened.devices) {
-    const DeviceInfo& info = device->info();
-    std::string text = absl::StrCat(info.model, ", ", ByteText(info.memory_total_bytes));
-    if (info.compute_capability != 0) absl::StrAppend(&text, ", sm", info.compute_capability);
-    if (info.kernel_capability != info.compute_capability) {
-      absl::StrAppend(&text, " with the kernels of sm", info.kernel_capability);
-    }
-    Log("using ", info.name, " (", text, ")");
+absl::Status CheckExposure(const DaemonOptions& options) {
+  const absl::StatusOr<Address> address = Address::Parse(options.listen);
+  if (!address.ok() || !address->IsBeyondLoopback()) return absl::OkStatus();
+  if (!options.credentials.identify_callers() && !options.allow_unauthenticated) {
+    return InvalidArgument("--listen is ", Quoted(options.listen),
+                           ", where other machines may call; give --token-file or "
+                           "--tls-client-ca, or else --allow-unauthenticated");
   }
-  return std::move(opened.devices);
-}
-
-}  // namespace
-
-absl::Status RunDaemon(const DaemonOptions& options) {
-  const int signal_fd = CatchStopSignals();
-  // A parent that has closed our stdout or stderr must not end us in the middle of a call.
-  PCHECK(std::signal(SIGPIPE, SIG_IGN) != SIG_ERR);
-
-  ABSL_ASSIGN_OR_RETURN(Address address, FreeAddress("--listen", options.listen));
-  std::optional<Address> metrics_address;
-  if (options.metrics_listen.starts_with("unix:")) {
-    return InvalidArgument("--metrics-listen is a Unix socket; use HOST:PORT, or off");
-  }
-  if (options.metrics_listen != "off") {
-    ABSL_ASSIGN_OR_RETURN(metrics_address, FreeAddress("--metrics-listen", options.metrics_listen));
-  }
-
-  ABSL_ASSIGN_OR_RETURN(auto devices, OpenAndLog(options.devices));
-  engine::Engine engine(std::move(devices), options.limits);
-  metrics::Metrics metrics(engine, QUANTD_VERSION);
-  if (metrics_address) {
-    ABSL_ASSIGN_OR_RETURN(metrics_address->port, metrics.Serve(metrics_address->Text()));
-  }
-  ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<rpc::Server> server,
-                        rpc::Server::Start(address.Uri(), engine, metrics));
-  address.port = server->port();
-  std::cout << "quantd ready: grpc=" << address.Text()
-            << " metrics=" << (metrics_address ? metrics_address->Text() : "off") << '\n'
-            << std::flush;
-
-  Log(AwaitStop(signal_fd, options.exit_with_stdin), "; finishing the running calls");
-  const bool drained = server->Drain(options.drain_timeout);
-  if (!address.path.empty()) unlink(address.path.c_str());
-  if (!drained) {
-    Log("--drain-timeout has passed; leaving the running calls unfinished");
-    _exit(0);
+  if (!options.credentials.token_file.empty() && options.credentials.tls_cert.empty()) {
+    Log(LogLevel::kWarning, "no_tls", {{"message", "tokens cross the network unencrypted"}});
   }
   return absl::OkStatus();
 }
 
-absl::Status RunSelfTests(const DeviceOptions& options) {
+absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenAndLog(const DaemonOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(OpenedDevices opened, options.open_devices(options.devices));
+  const auto is_gpu = [](const auto& device) { return device->info().compute_capability != 0; };
+  if (options.require_gpu && std::ranges::none_of(opened.devices, is_gpu)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "--require-gpu is set, but --devices ", Quoted(options.devices.devices),
+        " found no GPU; give the container one, as with --gpus all, and check the driver"));
+  }
+  for (const std::string& note : opened.notes) Log(LogLevel::kWarning, "note", {{"message", note}});
+  for (const std::unique_ptr<Device>& device : opened.devices) {
+    const DeviceInfo& info = device->info();
+    std::vector<LogField> fields = {
+        {"name", info.name}, {"model", info.model}, {"memory", ByteText(info.memory_total_bytes)}};
+    if (is_gpu(device)) {
+      fields.emplace_back("arch", absl::StrCat("sm", info.compute_capability));
+      fields.emplace_back("kernels", absl::StrCat("sm", info.kernel_capability));
+    }
+    Log(LogLevel::kInfo, "device", fields);
+  }
+  return std::move(opened.devices);
+}
+
+class Daemon {
+ public:
+  explicit Daemon(const DaemonOptions& options)
+      : options_(options), stop_(options.exit_with_stdin) {}
+
+  absl::Status Run() {
+    ABSL_RETURN_IF_ERROR(CheckAddresses());
+    ABSL_ASSIGN_OR_RETURN(credentials_, access::Credentials::Load(options_.credentials));
+    ABSL_RETURN_IF_ERROR(OpenEngine());
+    ABSL_RETURN_IF_ERROR(ServeMetrics());
+    ABSL_RETURN_IF_ERROR(Preload());
+    ABSL_RETURN_IF_ERROR(ServeCalls());
+    std::optional<std::string_view> reason;
+    while (!(reason = stop_.Await(kStallCheck))) KeepHouse();
+    Log(LogLevel::kInfo, "stopping", {{"reason", *reason}});
+    Drain();
+    return absl::OkStatus();
+  }
+
+ private:
+  absl::Status CheckAddresses() {
+    ABSL_RETURN_IF_ERROR(CheckExposure(options_));
+    ABSL_ASSIGN_OR_RETURN(address_, FreeAddress("--listen", options_.listen));
+    if (!options_.local_socket.empty()) {
+      ABSL_RETURN_IF_ERROR(
+          Prefixed("--local-socket: ", Address{.path = options_.local_socket}.CheckFree()));
+      if (options_.local_socket == address_.path) {
+        return InvalidArgument("--local-socket is the socket of --listen; give it its own");
+      }
+    }
+    if (options_.metrics_listen == "off") return absl::OkStatus();
+    if (options_.metrics_listen.starts_with("unix:")) {
+      return InvalidArgument("--metrics-listen is a Unix socket; use HOST:PORT, or off");
+    }
+    ABSL_ASSIGN_OR_RETURN(metrics_address_,
+                          FreeAddress("--metrics-listen", options_.metrics_listen));
+    return absl::OkStatus();
+  }
+
+  absl::Status OpenEngine() {
+    engine::EngineOptions options = options_.engine;
+    options.on_fault = [this](const absl::Status& fault) {
+      health_.Advance(Health::State::kFaulted);
+      Log(LogLevel::kError, "device_lost", {{"message", fault.message()}});
+    };
+    ABSL_ASSIGN_OR_RETURN(auto devices, OpenAndLog(options_));
+    ABSL_ASSIGN_OR_RETURN(engine_, engine::Engine::Open(std::move(devices), options));
+    return absl::OkStatus();
+  }
+
+  absl::Status ServeMetrics() {
+    metrics_.emplace(metrics::Sources{*engine_, traffic_, *credentials_, health_, QUANTD_VERSION,
+                                      options_.limits});
+    if (!metrics_address_) return absl::OkStatus();
+    const auto scrape = [this] { return metrics_->Scrape(); };
+    ABSL_ASSIGN_OR_RETURN(
+        http_, metrics::HttpServer::Start(metrics_address_->HostName(), metrics_address_->port,
+                                          scrape, health_));
+    metrics_address_->port = http_->port();
+    return absl::OkStatus();
+  }
+
+  // The gRPC port opens afterwards, since proxies pass over a closed port but not a refusal.
+  absl::Status Preload() {
+    if (options_.preload.empty()) return absl::OkStatus();
+    const Clock::time_point start = Clock::now();
+    std::future<absl::Status> loading =
+        std::async(std::launch::async, [this] { return engine_->Preload(options_.preload); });
+    while (loading.wait_for(kDrainCheck) != std::future_status::ready) {
+      if (const auto reason = stop_.Await(std::chrono::milliseconds(0))) {
+        Log(LogLevel::kInfo, "stopping", {{"reason", *reason}});
+        Exit(0);
+      }
+    }
+    ABSL_RETURN_IF_ERROR(loading.get());
+    Log(LogLevel::kInfo, "preloaded",
+        {{"weights", options_.preload.size()}, {"seconds", engine::SecondsSince(start)}});
+    return absl::OkStatus();
+  }
+
+  absl::Status ServeCalls() {
+    backend_.emplace(*engine_, *metrics_, traffic_, *credentials_, health_, options_.rpc);
+    if (!options_.local_socket.empty()) {
+      ABSL_ASSIGN_OR_RETURN(local_, rpc::LocalServer::Start(options_.local_socket, *backend_));
+    }
+    ABSL_ASSIGN_OR_RETURN(server_, rpc::Server::Start(address_.Uri(), *backend_));
+    address_.port = server_->port();
+    health_.Advance(Health::State::kServing);
+    const std::string metrics = metrics_address_ ? metrics_address_->Text() : "off";
+    Log(LogLevel::kInfo, "ready",
+        {{"version", QUANTD_VERSION}, {"grpc", address_.Text()}, {"metrics", metrics}});
+    std::cout << "quantd ready: grpc=" << address_.Text() << " metrics=" << metrics << '\n'
+              << std::flush;
+    return absl::OkStatus();
+  }
+
+  void KeepHouse() {
+    if (health_.state() == Health::State::kFaulted) {
+      server_->EndStreams();
+      std::this_thread::sleep_for(kFaultLinger);
+      Exit(kFaultStatus);
+    }
+    server_->CancelStalled();
+    if (Clock::now() < next_reload_) return;
+    credentials_->Reload();
+    next_reload_ = Clock::now() + kReloadInterval;
+  }
+
+  // False if `time` passes first.
+  bool Await(Seconds time, absl::FunctionRef<bool()> done) {
+    for (const auto deadline = Clock::now() + time; !done(); KeepHouse()) {
+      if (Clock::now() >= deadline) return false;
+      std::this_thread::sleep_for(kDrainCheck);
+    }
+    return true;
+  }
+
+  // gRPC's own grace period would close the port at once, so that probes see no NOT_SERVING.
+  void Drain() {
+    health_.Advance(Health::State::kLeaving);
+    Await(options_.drain_delay, [] { return false; });
+    health_.Advance(Health::State::kDraining);
+    server_->EndStreams();
+    if (!Await(options_.drain_timeout, [this] { return traffic_.running_calls == 0; })) {
+      Log(LogLevel::kWarning, "drain_timeout",
+          {{"unfinished_calls", traffic_.running_calls.load()}});
+      Exit(0);
+    }
+    KeepHouse();
+    RemoveSockets();
+  }
+
+  void RemoveSockets() const {
+    if (server_ != nullptr && !address_.path.empty()) unlink(address_.path.c_str());
+    if (local_ != nullptr) unlink(options_.local_socket.c_str());
+  }
+
+  [[noreturn]] void Exit(int status) const {
+    RemoveSockets();
+    _exit(status);
+  }
+
+  const DaemonOptions& options_;
+  StopSources stop_;
+  Address address_;
+  std::optional<Address> metrics_address_;
+  Clock::time_point next_reload_;
+
+  // Each needs those before it.
+  Health health_;
+  metrics::Traffic traffic_;
+  std::unique_ptr<access::Credentials> credentials_;
+  std::unique_ptr<engine::Engine> engine_;
+  std::optional<metrics::Metrics> metrics_;
+  std::unique_ptr<metrics::HttpServer> http_;
+  std::optional<rpc::Backend> backend_;
+  std::unique_ptr<rpc::LocalServer> local_;
+  std::unique_ptr<rpc::Server> server_;
+};
+
+}  // namespace
+
+absl::Status RunDaemon(const DaemonOptions& options) {
+  PrepareProcess();
+  return Daemon(options).Run();
+}
+
+absl::Status RunSelfTests(const DaemonOptions& options) {
   ABSL_ASSIGN_OR_RETURN(const auto devices, OpenAndLog(options));
   std::cout << "quantd " << QUANTD_VERSION << " self-test\n";
   std::vector<std::string> failed;
@@ -127,6 +300,19 @@ absl::Status RunSelfTests(const DeviceOptions& options) {
   if (failed.empty()) return absl::OkStatus();
   return absl::InternalError(absl::StrCat("the self-test failed on ", absl::StrJoin(failed, ", "),
                                           "; please send us the report"));
+}
+
+absl::Status Probe(const DaemonOptions& options) {
+  const absl::StatusOr<Address> address = Address::Parse(options.metrics_listen);
+  if (!address.ok() || address->port == 0) {
+    return InvalidArgument("--metrics-listen is ", Quoted(options.metrics_listen),
+                           "; --probe needs the HOST:PORT of the daemon's metrics");
+  }
+  const std::string host = address->HostName();
+  return metrics::ProbeReady(host == "0.0.0.0" ? "127.0.0.1"
+                             : host == "::"    ? "::1"
+                                               : host,
+                             address->port);
 }
 
 }  // namespace quantd

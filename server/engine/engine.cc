@@ -106,7 +106,8 @@ struct Engine::Parts {
   Parts(std::vector<std::unique_ptr<Device>> devices, const EngineOptions& options)
       : pool(std::move(devices), options.limits, options.on_fault),
         residency(pool, options.limits.max_queue),
-        batcher(residency, options.max_batch_rows) {}
+        batcher(residency, options.max_batch_rows),
+        has_store(!options.store.empty()) {}
 
   // Returns work(device, trace) from the least loaded device, with size(device) bytes reserved.
   template <typename Result, typename Size, typename Work>
@@ -148,6 +149,7 @@ struct Engine::Parts {
   DevicePool pool;
   Residency residency;
   Batcher batcher;
+  const bool has_store;
   std::optional<Weights> weights;
 };
 
@@ -166,6 +168,8 @@ Engine::Engine(std::unique_ptr<Parts> parts, const Limits& limits)
       buffers_(limits.max_buffer_bytes, limits.buffer_lease, limits.max_buffers) {}
 
 Engine::~Engine() = default;
+
+bool Engine::has_store() const { return parts_->has_store; }
 
 absl::Status Engine::Preload(std::span<const std::string> names) {
   for (const std::string& name : names) {

@@ -122,6 +122,7 @@ class Engine {
   absl::Status DeleteWeight(WeightKey key, Call& call);
 
   const Limits& limits() const { return limits_; }
+  bool has_store() const;
   BufferTable& buffers() { return buffers_; }
   Stats stats() const;
 

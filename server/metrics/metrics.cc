@@ -1,34 +1,37 @@
 #include "server/metrics/metrics.h"
 
-#include <prometheus/collectable.h>
 #include <prometheus/counter.h>
-#include <prometheus/exposer.h>
 #include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+#include <unistd.h>
 
-#include <array>
-#include <exception>
-#include <map>
+#include <ctime>
+#include <fstream>
 #include <mutex>
 #include <tuple>
 #include <utility>
-#include <vector>
-
-#include "absl/strings/str_cat.h"
 
 namespace quantd::metrics {
 namespace {
 
 using prometheus::Counter;
 using prometheus::Family;
-using prometheus::Gauge;
 using prometheus::Histogram;
+using prometheus::Labels;
+
+const std::time_t kStartTime = std::time(nullptr);
 
 // From the fastest kernel to the quantization of a large layer on a CPU.
-Histogram::BucketBoundaries Buckets() {
+Histogram::BucketBoundaries TimeBuckets() {
   return {5e-6,  1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 1e-2,
           0.025, 0.05, 0.1,    0.25, 0.5,  1,      2.5,  5,    10,     25,   50};
+}
+
+// One token through 4096x4096 is small, through 28672x8192 medium, and 128 tokens through it large.
+std::string_view SizeClass(double work) {
+  return work <= 0x1p25 ? "small" : work <= 0x1p30 ? "medium" : work <= 0x1p35 ? "large" : "huge";
 }
 
 // The series for `key`, made by add() the first time. Asking a family costs several allocations.
@@ -39,131 +42,195 @@ auto& Cached(Map& cache, const Key& key, const Add& add) {
   return *found->second;
 }
 
+// The figures that others keep, as they are at one scrape.
+class Snapshot {
+ public:
+  void Gauge(const char* name, const char* help, auto value, const Labels& labels = {}) {
+    prometheus::BuildGauge().Name(name).Help(help).Register(registry_).Add(labels).Set(
+        static_cast<double>(value));
+  }
+  void Count(const char* name, const char* help, auto value) {
+    prometheus::BuildCounter().Name(name).Help(help).Register(registry_).Add({}).Increment(
+        static_cast<double>(value));
+  }
+  std::string Text() const { return prometheus::TextSerializer().Serialize(registry_.Collect()); }
+
+ private:
+  prometheus::Registry registry_;
+};
+
+void AddDevice(const engine::DeviceStats& device, Snapshot& out) {
+  const Labels labels = {{"device", device.info->name}};
+  out.Gauge("quantd_device_healthy", "0 once a device is lost.", device.healthy, labels);
+  out.Gauge("quantd_queue_depth", "Calls that run on a device or wait for it.", device.queue_depth,
+            labels);
+  out.Gauge("quantd_device_memory_total_bytes", "All of a device's memory.",
+            device.info->memory_total_bytes, labels);
+  out.Gauge("quantd_device_memory_budget_bytes", "The most that weights may hold of it.",
+            device.budget_bytes, labels);
+  out.Gauge("quantd_device_memory_used_bytes", "Device memory that weights and scratch hold.",
+            device.memory_used_bytes, labels);
+  for (const std::string& kernel : device.info->disabled_kernels) {
+    out.Gauge("quantd_kernel_disabled", "1 for a kernel that failed its check at start-up.", 1,
+              {{"device", device.info->name}, {"kernel", kernel}});
+  }
+}
+
+void AddEngine(const engine::Stats& stats, Snapshot& out) {
+  for (const engine::DeviceStats& device : stats.devices) AddDevice(device, out);
+  out.Gauge("quantd_weights", "Live weights; with a store, all that it holds.", stats.weights);
+  out.Gauge("quantd_weight_bytes", "Host memory that their plain forms hold.", stats.weight_bytes);
+  out.Gauge("quantd_buffers", "Live buffers.", stats.buffers);
+  out.Gauge("quantd_buffer_bytes", "Host memory that buffers hold.", stats.buffer_bytes);
+  out.Count("quantd_weight_misses_total", "Weights loaded from the store.", stats.weight_misses);
+  out.Count("quantd_weight_evictions_total", "Weights taken off a device to make room.",
+            stats.weight_evictions);
+  out.Count("quantd_store_errors_total", "Failed reads and writes of the store.",
+            stats.store_errors);
+  out.Count("quantd_buffers_expired_total", "Buffers whose lease ran out.", stats.buffers_expired);
+}
+
+void AddTraffic(const Traffic& traffic, Snapshot& out) {
+  out.Gauge("quantd_open_streams", "Open gRPC calls and local links.", traffic.open_streams.load());
+  out.Gauge("quantd_running_calls", "Requests being served.", traffic.running_calls.load());
+  out.Gauge("quantd_request_bytes", "Host memory that they hold.", traffic.request_bytes.load());
+  out.Gauge("quantd_unsent_bytes", "Replies that wait for their callers to read them.",
+            traffic.unsent_bytes.load());
+  out.Count("quantd_stalled_streams_total", "Streams ended because their callers stalled.",
+            traffic.stalled_streams.load());
+}
+
+void AddProcess(Snapshot& out) {
+  int64_t pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> resident_pages;
+  out.Gauge("process_resident_memory_bytes", "Resident memory.",
+            resident_pages * sysconf(_SC_PAGESIZE));
+  out.Count("process_cpu_seconds_total", "User and system CPU time.",
+            static_cast<double>(std::clock()) / CLOCKS_PER_SEC);
+  out.Gauge("process_start_time_seconds", "When the daemon started.", kStartTime);
+}
+
 }  // namespace
 
-class Metrics::Collector : public prometheus::Collectable {
+// The series that calls add to.
+class Metrics::Calls {
  public:
-  Collector(const engine::Engine& engine, std::string_view version) : engine_(engine) {
-    Gauges("quantd_build_info", "1, with the daemon's version as a label.")
-        .Add({{"version", std::string(version)}})
-        .Set(1);
-    Family<Gauge>& total = Gauges("quantd_device_memory_total_bytes", "All of a device's memory.");
-    Family<Gauge>& disabled =
-        Gauges("quantd_kernel_disabled", "1 for a kernel that failed its check at start-up.");
-    for (const engine::DeviceStats& device : engine.stats().devices) {
-      const DeviceInfo& info = *device.info;
-      total.Add({{"device", info.name}}).Set(static_cast<double>(info.memory_total_bytes));
-      for (const std::string& kernel : info.disabled_kernels) {
-        disabled.Add({{"device", info.name}, {"kernel", kernel}}).Set(1);
-      }
-    }
-  }
-
-  void Record(std::string_view rpc, absl::StatusCode code, double seconds,
+  void Record(std::string_view rpc, absl::StatusCode code, double seconds, bool slow,
               const engine::RunInfo& run) {
     const std::scoped_lock lock(mutex_);
-    Cached(call_series_, std::pair(rpc, code), [&]() -> Counter& {
+    RpcSeries& series = SeriesOf(rpc);
+    Cached(series.calls, code, [&]() -> Counter& {
       return calls_.Add({{"rpc", std::string(rpc)}, {"status", absl::StatusCodeToString(code)}});
     }).Increment();
-    Cached(duration_series_, rpc, [&]() -> Histogram& {
-      return durations_.Add({{"rpc", std::string(rpc)}}, Buckets());
-    }).Observe(seconds);
-    if (run.device.empty()) return;
+    series.duration->Observe(seconds);
+    if (slow) series.slow_calls->Increment();
 
     const auto observe = [&](std::string_view stage, double stage_seconds) {
-      Cached(stage_series_, std::pair(rpc, stage), [&]() -> Histogram& {
-        return stages_.Add({{"rpc", std::string(rpc)}, {"stage", std::string(stage)}}, Buckets());
+      Cached(series.stages, stage, [&]() -> Histogram& {
+        return stages_.Add({{"rpc", std::string(rpc)}, {"stage", std::string(stage)}},
+                           TimeBuckets());
       }).Observe(stage_seconds);
     };
+    if (run.load_seconds > 0) observe("load", run.load_seconds);
+    if (run.device.empty()) return;
     observe("queue", run.queue_seconds);
     // The zeros of a call that gave up in the queue would flatter the other stages.
     if (code != absl::StatusCode::kOk) return;
     observe("copy_in", run.trace.copy_in_seconds);
     observe("kernel", run.trace.kernel_seconds);
     observe("copy_out", run.trace.copy_out_seconds);
+    if (run.batch_calls > 0) batch_calls_.Observe(run.batch_calls);
+    if (!run.scheme.empty()) {
+      const std::string_view size = SizeClass(run.work);
+      Cached(series.operations, std::tie(run.device, run.scheme, size), [&]() -> Histogram& {
+        return operations_.Add({{"rpc", std::string(rpc)},
+                                {"device", run.device},
+                                {"scheme", std::string(run.scheme)},
+                                {"size", std::string(size)}},
+                               TimeBuckets());
+      }).Observe(seconds);
+    }
     if (run.trace.kernel.empty()) return;
     Cached(kernel_series_, std::tie(run.device, run.trace.kernel), [&]() -> Counter& {
       return kernels_.Add({{"device", run.device}, {"kernel", run.trace.kernel}});
     }).Increment();
   }
 
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    const auto set = [](Family<Gauge>& family, const prometheus::Labels& labels, auto value) {
-      family.Add(labels).Set(static_cast<double>(value));
-    };
-    const engine::Stats stats = engine_.stats();
-    for (const engine::DeviceStats& device : stats.devices) {
-      const prometheus::Labels labels = {{"device", device.info->name}};
-      set(queue_depth_, labels, device.queue_depth);
-      set(memory_used_, labels, device.memory_used_bytes);
-    }
-    set(weights_, {}, stats.weights);
-    set(weight_bytes_, {}, stats.weight_bytes);
-    set(buffers_, {}, stats.buffers);
-    set(buffer_bytes_, {}, stats.buffer_bytes);
-    return registry_.Collect();
-  }
+  std::string Text() const { return prometheus::TextSerializer().Serialize(registry_.Collect()); }
 
  private:
+  struct RpcSeries {
+    Histogram* duration;
+    Counter* slow_calls;
+    std::map<absl::StatusCode, Counter*> calls;
+    std::map<std::string_view, Histogram*> stages;
+    std::map<std::tuple<std::string, std::string_view, std::string_view>, Histogram*, std::less<>>
+        operations;
+  };
+
+  RpcSeries& SeriesOf(std::string_view rpc) {
+    if (const auto found = rpc_series_.find(rpc); found != rpc_series_.end()) return found->second;
+    const Labels labels = {{"rpc", std::string(rpc)}};
+    return rpc_series_[rpc] = {&durations_.Add(labels, TimeBuckets()), &slow_calls_.Add(labels)};
+  }
   Family<Counter>& Counters(const char* name, const char* help) {
     return prometheus::BuildCounter().Name(name).Help(help).Register(registry_);
-  }
-  Family<Gauge>& Gauges(const char* name, const char* help) {
-    return prometheus::BuildGauge().Name(name).Help(help).Register(registry_);
   }
   Family<Histogram>& Histograms(const char* name, const char* help) {
     return prometheus::BuildHistogram().Name(name).Help(help).Register(registry_);
   }
 
-  const engine::Engine& engine_;
   prometheus::Registry registry_;
-  Family<Histogram>& durations_ = Histograms("quantd_rpc_duration_seconds",
-                                             "Time from the parsed request to the finished reply.");
+  Family<Histogram>& durations_ =
+      Histograms("quantd_rpc_duration_seconds", "Time from the request's arrival to its reply.");
   Family<Histogram>& stages_ =
       Histograms("quantd_stage_duration_seconds", "Time that calls spent in each stage.");
+  Family<Histogram>& operations_ = Histograms(
+      "quantd_operation_duration_seconds", "Time of successful calls, by device, scheme and size.");
+  Histogram& batch_calls_ =
+      Histograms("quantd_batch_calls", "For each Gemm, the calls that ran as one with it.")
+          .Add({}, Histogram::BucketBoundaries{1, 2, 4, 8, 16, 32, 64});
   Family<Counter>& calls_ = Counters("quantd_calls_total", "Finished calls, by gRPC status.");
+  Family<Counter>& slow_calls_ =
+      Counters("quantd_slow_calls_total", "Calls that took longer than --slow-call.");
   Family<Counter>& kernels_ =
       Counters("quantd_kernel_calls_total", "Successful calls, by the kernel or codec that ran.");
-  Family<Gauge>& queue_depth_ =
-      Gauges("quantd_queue_depth", "Calls that run on a device or wait for it.");
-  Family<Gauge>& memory_used_ =
-      Gauges("quantd_device_memory_used_bytes", "Device memory that weights and scratch hold.");
-  Family<Gauge>& weights_ = Gauges("quantd_weights", "Live weights.");
-  Family<Gauge>& weight_bytes_ =
-      Gauges("quantd_weight_bytes", "Host memory that the plain forms of live weights hold.");
-  Family<Gauge>& buffers_ = Gauges("quantd_buffers", "Live buffers.");
-  Family<Gauge>& buffer_bytes_ = Gauges("quantd_buffer_bytes", "Host memory that buffers hold.");
 
   std::mutex mutex_;  // Guards what follows.
-  std::map<std::pair<std::string_view, absl::StatusCode>, Counter*> call_series_;
-  std::map<std::string_view, Histogram*> duration_series_;
-  std::map<std::pair<std::string_view, std::string_view>, Histogram*> stage_series_;
+  std::map<std::string_view, RpcSeries> rpc_series_;
   std::map<std::tuple<std::string, std::string>, Counter*, std::less<>> kernel_series_;
 };
 
-class Metrics::Endpoint : public prometheus::Exposer {
-  using Exposer::Exposer;
-};
-
-Metrics::Metrics(const engine::Engine& engine, std::string_view version)
-    : collector_(std::make_shared<Collector>(engine, version)) {}
+Metrics::Metrics(Sources sources)
+    : sources_(std::move(sources)), calls_(std::make_unique<Calls>()) {}
 
 Metrics::~Metrics() = default;
 
-absl::StatusOr<int> Metrics::Serve(const std::string& address) {
-  try {
-    endpoint_ = std::make_unique<Endpoint>(address);
-  } catch (const std::exception& error) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot serve metrics on ", address, ": ", error.what()));
-  }
-  endpoint_->RegisterCollectable(collector_);
-  return endpoint_->GetListeningPorts().front();
+void Metrics::Record(std::string_view rpc, absl::StatusCode code, double seconds, bool slow,
+                     const engine::RunInfo& run) {
+  calls_->Record(rpc, code, seconds, slow, run);
 }
 
-void Metrics::Record(std::string_view rpc, absl::StatusCode code, double seconds,
-                     const engine::RunInfo& run) {
-  collector_->Record(rpc, code, seconds, run);
+std::string Metrics::Scrape() const {
+  Snapshot out;
+  out.Gauge("quantd_build_info", "1, with the daemon's version as a label.", 1,
+            {{"version", sources_.version}});
+  out.Gauge("quantd_serving", "1 while the daemon reports SERVING.", sources_.health.serving());
+  for (const auto& [name, value] : sources_.limits) {
+    out.Gauge("quantd_limit", "The value of the flag of that name.", value, {{"limit", name}});
+  }
+  out.Count("quantd_credential_reload_failures_total",
+            "Changes to certificates or tokens that could not be taken up.",
+            sources_.credentials.reload_failures());
+  if (const int64_t expiry = sources_.credentials.certificate_expiry(); expiry != 0) {
+    out.Gauge("quantd_tls_certificate_expiry_timestamp_seconds",
+              "When the daemon's certificate expires.", expiry);
+  }
+  AddEngine(sources_.engine.stats(), out);
+  AddTraffic(sources_.traffic, out);
+  AddProcess(out);
+  return calls_->Text() + out.Text();
 }
 
 }  // namespace quantd::metrics

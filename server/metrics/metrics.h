@@ -2,35 +2,47 @@
 
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
+#include "server/access/credentials.h"
 #include "server/engine/engine.h"
+#include "server/health.h"
+#include "server/metrics/traffic.h"
 
 namespace quantd::metrics {
+
+// What each scrape reads. It must outlive the metrics.
+struct Sources {
+  const engine::Engine& engine;
+  const Traffic& traffic;
+  const access::Credentials& credentials;
+  const Health& health;
+  std::string version;
+  std::map<std::string, double> limits;  // By the names of their flags, with underscores.
+};
 
 // Thread-safe.
 class Metrics {
  public:
-  // Gauges are read from `engine` at each scrape, so it must outlive this.
-  Metrics(const engine::Engine& engine, std::string_view version);
+  explicit Metrics(Sources sources);
   ~Metrics();
 
-  // Serves /metrics on HOST:PORT until this is destroyed, and returns the port. Call it once.
-  absl::StatusOr<int> Serve(const std::string& address);
-
   // Counts a finished call. `rpc` is the method's short name, in static storage.
-  void Record(std::string_view rpc, absl::StatusCode code, double seconds,
+  void Record(std::string_view rpc, absl::StatusCode code, double seconds, bool slow,
               const engine::RunInfo& run);
 
- private:
-  class Collector;
-  class Endpoint;
+  // In Prometheus's text format.
+  std::string Scrape() const;
 
-  std::shared_ptr<Collector> collector_;
-  std::unique_ptr<Endpoint> endpoint_;
+ private:
+  class Calls;
+
+  const Sources sources_;
+  const std::unique_ptr<Calls> calls_;
 };
 
 }  // namespace quantd::metrics

@@ -20,6 +20,12 @@ absl::StatusOr<T> InField(std::string_view field, absl::StatusOr<T> result) {
 
 }  // namespace
 
+absl::StatusOr<engine::WeightKey> ReadKey(const v1::WeightRef& ref, std::string_view field) {
+  if (ref.has_id()) return engine::WeightKey{engine::WeightKey::Kind::kId, ref.id()};
+  if (ref.has_name()) return engine::WeightKey{engine::WeightKey::Kind::kName, ref.name()};
+  return InvalidArgument(field, " has neither an id nor a name; set one of them");
+}
+
 Exchange::Exchange(engine::Engine& engine, std::function<absl::Status()> check_wanted)
     : engine_(engine), check_wanted_(std::move(check_wanted)), new_buffers_(engine.buffers()) {}
 

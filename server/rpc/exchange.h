@@ -15,6 +15,10 @@
 
 namespace quantd::rpc {
 
+// The key points into `ref`.
+absl::StatusOr<engine::WeightKey> ReadKey(const v1::WeightRef& ref,
+                                          std::string_view field = "weight");
+
 // Reads the tensors of a request from the message or from buffers, and delivers those of the reply
 // as the request asks. `field` is always the path of a message, for errors. The request must
 // outlive what was read from it.

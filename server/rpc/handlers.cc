@@ -27,12 +27,6 @@ absl::Status CheckCount(std::string_view field, size_t count) {
                          " in one call");
 }
 
-absl::StatusOr<WeightKey> ReadKey(const v1::WeightRef& ref) {
-  if (ref.has_id()) return WeightKey{WeightKey::Kind::kId, ref.id()};
-  if (ref.has_name()) return WeightKey{WeightKey::Kind::kName, ref.name()};
-  return InvalidArgument("weight has neither an id nor a name; set one of them");
-}
-
 // The `matrix` of a request, inline or kept.
 template <typename Request>
 absl::StatusOr<Quantized> ReadMatrix(Exchange& call, const Request& request) {
@@ -47,7 +41,8 @@ absl::StatusOr<Quantized> ReadMatrix(Exchange& call, const Request& request) {
 
 absl::StatusOr<engine::WeightOptions> ReadOptions(Exchange& call, const v1::WeightOptions& message,
                                                   std::string_view bias_field) {
-  engine::WeightOptions options{.name = message.name(), .request_id = message.request_id()};
+  engine::WeightOptions options{
+      .name = message.name(), .request_id = message.request_id(), .replicas = message.replicas()};
   if (message.has_bias()) {
     ABSL_ASSIGN_OR_RETURN(options.bias, call.Read(message.bias(), bias_field));
   }
@@ -69,6 +64,7 @@ void Describe(const engine::Weight& weight, v1::Weight& message) {
   message.add_shape(weight.k);
   message.set_has_bias(weight.has_bias);
   message.set_size_bytes(weight.size_bytes);
+  message.set_replicas(static_cast<int32_t>(weight.replicas));
   message.mutable_devices()->Assign(weight.devices.begin(), weight.devices.end());
   const std::chrono::nanoseconds time = weight.create_time.time_since_epoch();
   message.mutable_create_time()->set_seconds(time.count() / std::nano::den);
@@ -121,30 +117,6 @@ absl::Status QuantizeAndKeep(Exchange& call, const v1::QuantizeRequest& request,
   return absl::OkStatus();
 }
 
-absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& request) {
-  GemmOptions options;
-  if (request.has_bias()) {
-    ABSL_ASSIGN_OR_RETURN(options.bias, call.Read(request.bias(), "bias"));
-  }
-  ABSL_ASSIGN_OR_RETURN(options.out_dtype, wire::FromProto(request.out_dtype(), "out_dtype"));
-  if (request.has_input_scale()) options.input_scale = request.input_scale();
-  if (request.has_out_scale()) options.out_scale = request.out_scale();
-  switch (request.input_scaling()) {
-    case v1::INPUT_SCALING_UNSPECIFIED:
-      break;
-    case v1::INPUT_SCALING_PER_TOKEN:
-      options.input_scaling = InputScaling::kPerToken;
-      break;
-    case v1::INPUT_SCALING_PER_TENSOR:
-      options.input_scaling = InputScaling::kPerTensor;
-      break;
-    default:
-      return wire::UnknownEnum("input_scaling", request.input_scaling(),
-                               *v1::InputScaling_descriptor());
-  }
-  return options;
-}
-
 void Describe(const engine::DeviceStats& device, v1::DeviceInfo& message) {
   const DeviceInfo& info = *device.info;
   message.set_name(info.name);
@@ -153,6 +125,7 @@ void Describe(const engine::DeviceStats& device, v1::DeviceInfo& message) {
   message.set_kernel_capability(info.kernel_capability);
   message.set_memory_total_bytes(info.memory_total_bytes);
   message.set_memory_used_bytes(device.memory_used_bytes);
+  message.set_memory_budget_bytes(device.budget_bytes);
   for (const std::string& kernel : info.disabled_kernels) message.add_disabled_kernels(kernel);
 }
 
@@ -231,22 +204,6 @@ absl::Status Handle(Exchange& call, const v1::DequantizeRequest& request,
   return call.Write(tensor, *reply.mutable_tensor());
 }
 
-absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResponse& reply) {
-  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery(), !request.x().floats().empty()));
-  if (!request.has_x()) return InvalidArgument("x is not set; give the activations, [..., K]");
-  ABSL_ASSIGN_OR_RETURN(const Tensor x, call.Read(request.x(), "x"));
-  ABSL_ASSIGN_OR_RETURN(const GemmOptions options, ReadOptions(call, request));
-  Tensor y;
-  if (request.has_weight()) {
-    ABSL_ASSIGN_OR_RETURN(const WeightKey key, ReadKey(request.weight()));
-    ABSL_ASSIGN_OR_RETURN(y, call.engine().Gemm(key, x, options, call));
-  } else {
-    ABSL_ASSIGN_OR_RETURN(const Quantized matrix, ReadMatrix(call, request));
-    ABSL_ASSIGN_OR_RETURN(y, call.engine().Gemm(matrix, x, options, call));
-  }
-  return call.Write(y, *reply.mutable_y());
-}
-
 absl::Status Handle(Exchange& call, const v1::CreateWeightRequest& request,
                     v1::CreateWeightResponse& reply) {
   ABSL_ASSIGN_OR_RETURN(std::optional<engine::Weight> weight,
@@ -311,22 +268,17 @@ absl::Status Handle(Exchange& call, const v1::CreateBufferRequest& request,
   return absl::OkStatus();
 }
 
-absl::Status Handle(Exchange& call, absl::FunctionRef<bool(v1::WriteBufferRequest&)> receive,
+absl::Status Handle(Exchange& call, const v1::WriteBufferRequest& chunk,
                     v1::WriteBufferResponse& reply) {
-  std::string id;
-  for (v1::WriteBufferRequest chunk; receive(chunk);) {
-    if (!chunk.id().empty()) id = chunk.id();
-    // Found anew for each chunk, so that a stream that stalls keeps no memory alive.
-    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
-                          call.engine().buffers().Find(id));
-    ABSL_RETURN_IF_ERROR(buffer->Write(chunk.offset(), std::as_bytes(std::span(chunk.data()))));
-    reply.set_written_bytes(reply.written_bytes() + chunk.data().size());
-  }
-  return call.CheckWanted();
+  // Found anew for each chunk, so that a stream that stalls keeps no memory alive.
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
+                        call.engine().buffers().Find(chunk.id()));
+  ABSL_RETURN_IF_ERROR(buffer->Write(chunk.offset(), std::as_bytes(std::span(chunk.data()))));
+  reply.set_written_bytes(reply.written_bytes() + chunk.data().size());
+  return absl::OkStatus();
 }
 
-absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request,
-                    absl::FunctionRef<bool(const v1::ReadBufferResponse&)> send) {
+absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request, Tensor& range) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
                         call.engine().buffers().Find(request.id()));
   if (request.size_bytes() > buffer->size()) {
@@ -335,14 +287,7 @@ absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request,
   }
   const uint64_t rest = buffer->size() - std::min(request.offset(), buffer->size());
   const auto size = static_cast<int64_t>(request.size_bytes() == 0 ? rest : request.size_bytes());
-  ABSL_ASSIGN_OR_RETURN(const Tensor range, buffer->View(request.offset(), DType::kUInt8, {size}));
-  const std::string_view bytes(range.data<char>(), size);
-  v1::ReadBufferResponse chunk;
-  for (size_t sent = 0; sent < bytes.size(); sent += wire::kChunkBytes) {
-    chunk.set_offset(request.offset() + sent);
-    chunk.set_data(bytes.substr(sent, wire::kChunkBytes));
-    if (!send(chunk)) return absl::CancelledError("the caller stopped reading");
-  }
+  ABSL_ASSIGN_OR_RETURN(range, buffer->View(request.offset(), DType::kUInt8, {size}));
   return absl::OkStatus();
 }
 
@@ -365,6 +310,9 @@ absl::Status Handle(Exchange& call, const v1::GetServerInfoRequest& /*request*/,
   reply.mutable_limits()->set_max_tensor_bytes(limits.max_tensor_bytes);
   reply.mutable_limits()->set_max_buffer_bytes(limits.max_buffer_bytes);
   reply.mutable_limits()->set_max_name_bytes(static_cast<uint32_t>(limits.max_name_bytes));
+  reply.mutable_limits()->set_max_output_bytes(limits.max_output_bytes);
+  reply.mutable_limits()->set_buffer_lease_seconds(limits.buffer_lease.count());
+  reply.set_has_store(call.engine().has_store());
   return absl::OkStatus();
 }
 

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "quantd/v1/service.pb.h"
 #include "server/rpc/exchange.h"
@@ -28,11 +27,11 @@ absl::Status Handle(Exchange& call, const v1::DeleteWeightRequest& request,
 
 absl::Status Handle(Exchange& call, const v1::CreateBufferRequest& request,
                     v1::CreateBufferResponse& reply);
-// `receive` and `send` return false when the stream has ended.
-absl::Status Handle(Exchange& call, absl::FunctionRef<bool(v1::WriteBufferRequest&)> receive,
+// One chunk, whose id is filled in. It adds to `reply`.
+absl::Status Handle(Exchange& call, const v1::WriteBufferRequest& chunk,
                     v1::WriteBufferResponse& reply);
-absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request,
-                    absl::FunctionRef<bool(const v1::ReadBufferResponse&)> send);
+// Finds the bytes to send.
+absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request, Tensor& range);
 absl::Status Handle(Exchange& call, const v1::DeleteBufferRequest& request,
                     v1::DeleteBufferResponse& reply);
 

@@ -7,3 +7,8 @@ quantd_test(server_test
   stored_weights_test.cc
   DEPS
   quantd_engine)
+
+# For tests/python.
+add_executable(quantd_puppet puppet.cc)
+target_link_libraries(quantd_puppet PRIVATE quantd_daemon)
+target_compile_options(quantd_puppet PRIVATE -O0)

@@ -17,12 +17,25 @@ class InputScaling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     INPUT_SCALING_UNSPECIFIED: _ClassVar[InputScaling]
     INPUT_SCALING_PER_TOKEN: _ClassVar[InputScaling]
     INPUT_SCALING_PER_TENSOR: _ClassVar[InputScaling]
+
+class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ACTIVATION_UNSPECIFIED: _ClassVar[Activation]
+    ACTIVATION_RELU: _ClassVar[Activation]
+    ACTIVATION_GELU: _ClassVar[Activation]
+    ACTIVATION_SILU: _ClassVar[Activation]
+    ACTIVATION_GATED_SILU: _ClassVar[Activation]
 INPUT_SCALING_UNSPECIFIED: InputScaling
 INPUT_SCALING_PER_TOKEN: InputScaling
 INPUT_SCALING_PER_TENSOR: InputScaling
+ACTIVATION_UNSPECIFIED: Activation
+ACTIVATION_RELU: Activation
+ACTIVATION_GELU: Activation
+ACTIVATION_SILU: Activation
+ACTIVATION_GATED_SILU: Activation
 
 class RunInfo(_message.Message):
-    __slots__ = ("device", "kernel", "queue_seconds", "copy_in_seconds", "kernel_seconds", "copy_out_seconds", "total_seconds")
+    __slots__ = ("device", "kernel", "queue_seconds", "copy_in_seconds", "kernel_seconds", "copy_out_seconds", "total_seconds", "load_seconds", "batch_calls", "request_id")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +43,9 @@ class RunInfo(_message.Message):
     KERNEL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COPY_OUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_CALLS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     device: str
     kernel: str
     queue_seconds: float
@@ -37,7 +53,10 @@ class RunInfo(_message.Message):
     kernel_seconds: float
     copy_out_seconds: float
     total_seconds: float
-    def __init__(self, device: _Optional[str] = ..., kernel: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., copy_in_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., copy_out_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ...) -> None: ...
+    load_seconds: float
+    batch_calls: int
+    request_id: str
+    def __init__(self, device: _Optional[str] = ..., kernel: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., copy_in_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., copy_out_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., batch_calls: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class WeightRef(_message.Message):
     __slots__ = ("id", "name")
@@ -48,7 +67,7 @@ class WeightRef(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Weight(_message.Message):
-    __slots__ = ("id", "name", "scheme", "shape", "has_bias", "size_bytes", "devices", "create_time")
+    __slots__ = ("id", "name", "scheme", "shape", "has_bias", "size_bytes", "devices", "create_time", "replicas")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     SCHEME_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +76,7 @@ class Weight(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     CREATE_TIME_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     scheme: _quantized_pb2.Scheme
@@ -65,17 +85,20 @@ class Weight(_message.Message):
     size_bytes: int
     devices: _containers.RepeatedScalarFieldContainer[str]
     create_time: _timestamp_pb2.Timestamp
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., scheme: _Optional[_Union[_quantized_pb2.Scheme, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: _Optional[bool] = ..., size_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., create_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    replicas: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., scheme: _Optional[_Union[_quantized_pb2.Scheme, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: _Optional[bool] = ..., size_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., create_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class WeightOptions(_message.Message):
-    __slots__ = ("name", "bias", "request_id")
+    __slots__ = ("name", "bias", "request_id", "replicas")
     NAME_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
     name: str
     bias: _tensor_pb2.Tensor
     request_id: str
-    def __init__(self, name: _Optional[str] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
+    replicas: int
+    def __init__(self, name: _Optional[str] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., request_id: _Optional[str] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class QuantizeRequest(_message.Message):
     __slots__ = ("sources", "scheme", "rule", "method", "scale_dtype", "tensor_scale", "g_idx", "prune_share", "keep", "delivery")
@@ -209,35 +232,87 @@ class DequantizeResponse(_message.Message):
     run: RunInfo
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ...) -> None: ...
 
+class Layer(_message.Message):
+    __slots__ = ("weights", "bias", "activation")
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    weights: _containers.RepeatedCompositeFieldContainer[WeightRef]
+    bias: _tensor_pb2.Tensor
+    activation: Activation
+    def __init__(self, weights: _Optional[_Iterable[_Union[WeightRef, _Mapping]]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., activation: _Optional[_Union[Activation, str]] = ...) -> None: ...
+
+class Chain(_message.Message):
+    __slots__ = ("layers",)
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    layers: _containers.RepeatedCompositeFieldContainer[Layer]
+    def __init__(self, layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ...) -> None: ...
+
 class GemmRequest(_message.Message):
-    __slots__ = ("x", "quantized", "weight", "bias", "out_dtype", "input_scale", "input_scaling", "out_scale", "delivery")
+    __slots__ = ("x", "quantized", "weight", "chain", "bias", "out_dtype", "input_scale", "input_scaling", "out_scale", "delivery", "top_k")
     X_FIELD_NUMBER: _ClassVar[int]
     QUANTIZED_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    CHAIN_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
     OUT_DTYPE_FIELD_NUMBER: _ClassVar[int]
     INPUT_SCALE_FIELD_NUMBER: _ClassVar[int]
     INPUT_SCALING_FIELD_NUMBER: _ClassVar[int]
     OUT_SCALE_FIELD_NUMBER: _ClassVar[int]
     DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
     x: _tensor_pb2.Tensor
     quantized: _quantized_pb2.Quantized
     weight: WeightRef
+    chain: Chain
     bias: _tensor_pb2.Tensor
     out_dtype: _tensor_pb2.DataType
     input_scale: float
     input_scaling: InputScaling
     out_scale: float
     delivery: _tensor_pb2.Delivery
-    def __init__(self, x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., quantized: _Optional[_Union[_quantized_pb2.Quantized, _Mapping]] = ..., weight: _Optional[_Union[WeightRef, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., input_scale: _Optional[float] = ..., input_scaling: _Optional[_Union[InputScaling, str]] = ..., out_scale: _Optional[float] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ...) -> None: ...
+    top_k: int
+    def __init__(self, x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., quantized: _Optional[_Union[_quantized_pb2.Quantized, _Mapping]] = ..., weight: _Optional[_Union[WeightRef, _Mapping]] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., input_scale: _Optional[float] = ..., input_scaling: _Optional[_Union[InputScaling, str]] = ..., out_scale: _Optional[float] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ..., top_k: _Optional[int] = ...) -> None: ...
 
 class GemmResponse(_message.Message):
-    __slots__ = ("y", "run")
+    __slots__ = ("y", "run", "indices")
     Y_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
     y: _tensor_pb2.Tensor
     run: RunInfo
-    def __init__(self, y: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ...) -> None: ...
+    indices: _tensor_pb2.Tensor
+    def __init__(self, y: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ..., indices: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class StreamGemmRequest(_message.Message):
+    __slots__ = ("id", "gemm", "timeout_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    GEMM_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    gemm: GemmRequest
+    timeout_seconds: float
+    def __init__(self, id: _Optional[int] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message", "request_id")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    request_id: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class StreamGemmResponse(_message.Message):
+    __slots__ = ("id", "gemm", "failure")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    GEMM_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    gemm: GemmResponse
+    failure: Failure
+    def __init__(self, id: _Optional[int] = ..., gemm: _Optional[_Union[GemmResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class CreateWeightRequest(_message.Message):
     __slots__ = ("blocks", "options")
@@ -364,21 +439,23 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "devices", "schemes", "kernels", "limits")
+    __slots__ = ("version", "devices", "schemes", "kernels", "limits", "has_store")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SCHEMES_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    HAS_STORE_FIELD_NUMBER: _ClassVar[int]
     version: str
     devices: _containers.RepeatedCompositeFieldContainer[DeviceInfo]
     schemes: _containers.RepeatedCompositeFieldContainer[SchemeInfo]
     kernels: _containers.RepeatedCompositeFieldContainer[KernelSupport]
     limits: Limits
-    def __init__(self, version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., schemes: _Optional[_Iterable[_Union[SchemeInfo, _Mapping]]] = ..., kernels: _Optional[_Iterable[_Union[KernelSupport, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    has_store: bool
+    def __init__(self, version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., schemes: _Optional[_Iterable[_Union[SchemeInfo, _Mapping]]] = ..., kernels: _Optional[_Iterable[_Union[KernelSupport, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., has_store: _Optional[bool] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
-    __slots__ = ("name", "model", "compute_capability", "kernel_capability", "memory_total_bytes", "memory_used_bytes", "disabled_kernels")
+    __slots__ = ("name", "model", "compute_capability", "kernel_capability", "memory_total_bytes", "memory_used_bytes", "disabled_kernels", "memory_budget_bytes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_CAPABILITY_FIELD_NUMBER: _ClassVar[int]
@@ -386,6 +463,7 @@ class DeviceInfo(_message.Message):
     MEMORY_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     DISABLED_KERNELS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     model: str
     compute_capability: int
@@ -393,7 +471,8 @@ class DeviceInfo(_message.Message):
     memory_total_bytes: int
     memory_used_bytes: int
     disabled_kernels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., compute_capability: _Optional[int] = ..., kernel_capability: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., disabled_kernels: _Optional[_Iterable[str]] = ...) -> None: ...
+    memory_budget_bytes: int
+    def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., compute_capability: _Optional[int] = ..., kernel_capability: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., disabled_kernels: _Optional[_Iterable[str]] = ..., memory_budget_bytes: _Optional[int] = ...) -> None: ...
 
 class SchemeInfo(_message.Message):
     __slots__ = ("name", "codes", "activations", "group_sizes", "sparsities", "rules", "layouts")
@@ -430,13 +509,17 @@ class KernelSupport(_message.Message):
     def __init__(self, scheme: _Optional[str] = ..., sparsity: _Optional[_Union[_quantized_pb2.Sparsity, str]] = ..., compute_capability: _Optional[int] = ..., kernel: _Optional[str] = ..., native: _Optional[bool] = ..., run_on_hardware: _Optional[bool] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_tensor_bytes", "max_buffer_bytes", "max_name_bytes")
+    __slots__ = ("max_message_bytes", "max_tensor_bytes", "max_buffer_bytes", "max_name_bytes", "max_output_bytes", "buffer_lease_seconds")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_TENSOR_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_BUFFER_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_NAME_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_OUTPUT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_tensor_bytes: int
     max_buffer_bytes: int
     max_name_bytes: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_tensor_bytes: _Optional[int] = ..., max_buffer_bytes: _Optional[int] = ..., max_name_bytes: _Optional[int] = ...) -> None: ...
+    max_output_bytes: int
+    buffer_lease_seconds: float
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_tensor_bytes: _Optional[int] = ..., max_buffer_bytes: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_output_bytes: _Optional[int] = ..., buffer_lease_seconds: _Optional[float] = ...) -> None: ...

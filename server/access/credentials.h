@@ -1,0 +1,81 @@
+// The files that decide who may call the daemon.
+
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "server/access/tokens.h"
+
+namespace grpc {
+class ServerCredentials;
+namespace experimental {
+class InMemoryCertificateProvider;
+}  // namespace experimental
+}  // namespace grpc
+
+namespace quantd::access {
+
+// Paths, each from the flag of the same name. An empty one is not in use.
+struct CredentialFiles {
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_client_ca;
+  std::string token_file;
+
+  bool identify_callers() const { return !tls_client_ca.empty() || !token_file.empty(); }
+};
+
+// Thread-safe, but for Reload, which one thread calls.
+class Credentials {
+ public:
+  // Fails, naming the flag, if a file cannot be read or used.
+  static absl::StatusOr<std::unique_ptr<Credentials>> Load(const CredentialFiles& files);
+
+  // Takes up the files that have changed. While one is unusable, what it held before stays in
+  // force; that is logged and counted once.
+  void Reload();
+
+  // For the gRPC port. New connections follow reloads.
+  std::shared_ptr<grpc::ServerCredentials> ForGrpc() const;
+
+  // What to keep of the token that a caller shows; nothing if there is none, or no use for one.
+  std::optional<TokenDigest> Remember(std::string_view token) const;
+  // What that caller may do now. Without a token file, everything.
+  Role RoleOf(const std::optional<TokenDigest>& token) const;
+
+  // In seconds since 1970; 0 without TLS.
+  int64_t certificate_expiry() const { return certificate_expiry_; }
+  int64_t reload_failures() const { return reload_failures_; }
+
+ private:
+  // Of a set of files: the digest of what is in force, and why the last look at them failed.
+  struct Loaded {
+    TokenDigest digest{};
+    absl::Status failure;
+  };
+
+  explicit Credentials(CredentialFiles files) : files_(std::move(files)) {}
+
+  // Each returns whether anything has changed.
+  absl::StatusOr<bool> LoadTls();
+  absl::StatusOr<bool> LoadTokens();
+  void Report(std::string_view what, const absl::StatusOr<bool>& changed, Loaded& loaded);
+
+  const CredentialFiles files_;
+  std::shared_ptr<grpc::experimental::InMemoryCertificateProvider> provider_;
+  Loaded loaded_tls_;
+  Loaded loaded_tokens_;
+  mutable std::mutex mutex_;
+  Tokens tokens_;  // Guarded by mutex_.
+  std::atomic<int64_t> certificate_expiry_ = 0;
+  std::atomic<int64_t> reload_failures_ = 0;
+};
+
+}  // namespace quantd::access

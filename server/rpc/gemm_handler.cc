@@ -1,0 +1,132 @@
+// The handler of Gemm, in all its forms.
+
+#include <algorithm>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "formats/status.h"
+#include "proto/wire.h"
+#include "server/rpc/handlers.h"
+
+namespace quantd::rpc {
+namespace {
+
+absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& request) {
+  GemmOptions options;
+  if (request.has_bias()) {
+    ABSL_ASSIGN_OR_RETURN(options.bias, call.Read(request.bias(), "bias"));
+  }
+  ABSL_ASSIGN_OR_RETURN(options.out_dtype, wire::FromProto(request.out_dtype(), "out_dtype"));
+  if (request.has_input_scale()) options.input_scale = request.input_scale();
+  if (request.has_out_scale()) options.out_scale = request.out_scale();
+  switch (request.input_scaling()) {
+    case v1::INPUT_SCALING_UNSPECIFIED:
+      break;
+    case v1::INPUT_SCALING_PER_TOKEN:
+      options.input_scaling = InputScaling::kPerToken;
+      break;
+    case v1::INPUT_SCALING_PER_TENSOR:
+      options.input_scaling = InputScaling::kPerTensor;
+      break;
+    default:
+      return wire::UnknownEnum("input_scaling", request.input_scaling(),
+                               *v1::InputScaling_descriptor());
+  }
+  return options;
+}
+
+absl::StatusOr<Activation> ReadActivation(v1::Activation activation) {
+  switch (activation) {
+    case v1::ACTIVATION_UNSPECIFIED:
+      return Activation::kNone;
+    case v1::ACTIVATION_RELU:
+      return Activation::kRelu;
+    case v1::ACTIVATION_GELU:
+      return Activation::kGelu;
+    case v1::ACTIVATION_SILU:
+      return Activation::kSilu;
+    case v1::ACTIVATION_GATED_SILU:
+      return Activation::kGatedSilu;
+    default:
+      return wire::UnknownEnum("activation", activation, *v1::Activation_descriptor());
+  }
+}
+
+absl::Status ReadLayer(Exchange& call, const v1::Layer& message, engine::Layer& layer) {
+  for (const v1::WeightRef& weight : message.weights()) {
+    ABSL_ASSIGN_OR_RETURN(layer.weights.emplace_back(), ReadKey(weight, "weights has one that"));
+  }
+  if (message.has_bias()) {
+    ABSL_ASSIGN_OR_RETURN(layer.options.bias, call.Read(message.bias(), "bias"));
+  }
+  ABSL_ASSIGN_OR_RETURN(layer.activation, ReadActivation(message.activation()));
+  return absl::OkStatus();
+}
+
+// What `options` say of the input goes to the first layer, and of the output to the last.
+absl::StatusOr<std::vector<engine::Layer>> ReadLayers(Exchange& call, const v1::Chain& chain,
+                                                      const GemmOptions& options) {
+  if (chain.layers().empty() || chain.layers_size() > kMaxLayers) {
+    return InvalidArgument("chain.layers has ", chain.layers_size(), " entries; give 1 to ",
+                           kMaxLayers);
+  }
+  if (options.bias) return InvalidArgument("bias is set beside chain; move it into a layer");
+  std::vector<engine::Layer> layers(chain.layers_size());
+  for (int i = 0; i < chain.layers_size(); ++i) {
+    const absl::Status status = ReadLayer(call, chain.layers(i), layers[i]);
+    if (!status.ok()) return Prefixed(absl::StrCat("chain.layers[", i, "]."), status);
+  }
+  layers.front().options.input_scale = options.input_scale;
+  layers.front().options.input_scaling = options.input_scaling;
+  layers.back().options.out_dtype = options.out_dtype;
+  layers.back().options.out_scale = options.out_scale;
+  return layers;
+}
+
+absl::StatusOr<ChainResult> Alone(absl::StatusOr<Tensor> y) {
+  if (!y.ok()) return y.status();
+  return ChainResult{.y = *std::move(y)};
+}
+
+absl::StatusOr<ChainResult> Multiply(Exchange& call, const v1::GemmRequest& request,
+                                     const Tensor& x, const GemmOptions& options) {
+  engine::Engine& engine = call.engine();
+  const int top_k = request.top_k();
+  if (request.has_weight()) {
+    ABSL_ASSIGN_OR_RETURN(const engine::WeightKey key, ReadKey(request.weight()));
+    if (top_k == 0) return Alone(engine.Gemm(key, x, options, call));
+    const engine::Layer layer{.weights = {key}, .options = options};
+    return engine.Chain({&layer, 1}, x, top_k, call);
+  }
+  if (request.has_chain()) {
+    ABSL_ASSIGN_OR_RETURN(const auto layers, ReadLayers(call, request.chain(), options));
+    return engine.Chain(layers, x, top_k, call);
+  }
+  if (!request.has_quantized()) {
+    return InvalidArgument("matrix is not set; set one of quantized, weight and chain");
+  }
+  ABSL_ASSIGN_OR_RETURN(const Quantized matrix, call.Read(request.quantized(), "quantized"));
+  if (top_k == 0) return Alone(engine.Gemm(matrix, x, options, call));
+  return engine.Chain(matrix, x, options, top_k, call);
+}
+
+}  // namespace
+
+absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResponse& reply) {
+  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery(), !request.x().floats().empty()));
+  if (!request.has_x()) return InvalidArgument("x is not set; give the activations, [..., K]");
+  ABSL_ASSIGN_OR_RETURN(const Tensor x, call.Read(request.x(), "x"));
+  ABSL_ASSIGN_OR_RETURN(const GemmOptions options, ReadOptions(call, request));
+  ABSL_ASSIGN_OR_RETURN(const ChainResult result, Multiply(call, request, x, options));
+  ABSL_RETURN_IF_ERROR(call.Write(result.y, *reply.mutable_y()));
+  if (!result.indices) return absl::OkStatus();
+  // Unless floats were demanded, indices that a float may not hold go as bytes.
+  const std::span indices(result.indices->data<int64_t>(), result.indices->size());
+  if (std::ranges::any_of(indices, [](int64_t i) { return i > wire::kMaxExactInteger; })) {
+    ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
+  }
+  return call.Write(*result.indices, *reply.mutable_indices());
+}
+
+}  // namespace quantd::rpc

@@ -1,0 +1,225 @@
+#include "server/rpc/methods.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "formats/status.h"
+#include "proto/wire.h"
+#include "rpc/health.pb.h"
+#include "server/rpc/handlers.h"
+#include "server/rpc/parse.h"
+
+namespace quantd::rpc {
+namespace {
+
+using grpc::health::v1::HealthCheckRequest;
+using grpc::health::v1::HealthCheckResponse;
+
+constexpr std::string_view kService = "quantd.v1.QuantService";
+constexpr std::string_view kHealthService = "grpc.health.v1.Health";
+constexpr std::chrono::milliseconds kWatchInterval(200);
+// Anyone may ask for the health.
+constexpr size_t kMaxHealthRequestBytes = 1024;
+
+bool ChangesWeights(const google::protobuf::Message& /*request*/) { return false; }
+bool ChangesWeights(const v1::QuantizeRequest& request) { return request.has_keep(); }
+bool ChangesWeights(const v1::CreateWeightRequest& /*request*/) { return true; }
+bool ChangesWeights(const v1::DeleteWeightRequest& /*request*/) { return true; }
+
+absl::Status Admit(const Stream& stream, const Request& request) {
+  ABSL_RETURN_IF_ERROR(request.Admit());
+  return CheckStreamCount(stream.backend(), stream.slot());
+}
+
+absl::Status NoRequest() { return absl::CancelledError("the call ended before its request came"); }
+
+// From the message that `stream` has read to the reply. It finishes `request`.
+using Answer = absl::Status (*)(Stream& stream, Request& request, Outgoing& outgoing);
+
+template <typename Message, typename Reply>
+absl::Status AnswerUnary(Stream& stream, Request& request, Outgoing& outgoing) {
+  Message message;
+  Reply reply;
+  absl::Status status = request.Parse(stream.TakeMessage(), message);
+  if (status.ok() && ChangesWeights(message)) status = request.CheckMayWrite();
+  if (status.ok()) {
+    status = request.Run([&](Exchange& call) { return Handle(call, message, reply); });
+  }
+  v1::RunInfo* run = nullptr;
+  if constexpr (requires { reply.mutable_run(); }) run = reply.mutable_run();
+  ABSL_RETURN_IF_ERROR(request.Finish(status, run));
+  outgoing = stream.Serialize(reply);
+  return absl::OkStatus();
+}
+
+Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, Answer answer) {
+  std::optional<Request> request(std::in_place, stream->backend(), name, *stream);
+  absl::Status status = Admit(*stream, *request);
+  if (status.ok()) {
+    const bool came = co_await stream->Read();
+    if (!came) status = NoRequest();
+  }
+  Outgoing outgoing;
+  if (status.ok()) {
+    const Pollers::Away away(stream->pollers());
+    status = answer(*stream, *request, outgoing);
+  } else {
+    status = request->Finish(status);
+  }
+  const std::string id = request->id();
+  request.reset();
+  if (status.ok()) {
+    co_await stream->WriteAndFinish(outgoing);
+  } else {
+    co_await stream->Finish(status, id);
+  }
+}
+
+template <typename Message, typename Reply>
+Task Unary(std::shared_ptr<Stream> stream, std::string_view name) {
+  return ServeUnary(std::move(stream), name, AnswerUnary<Message, Reply>);
+}
+
+Task ServeUpload(std::shared_ptr<Stream> stream, std::string_view name) {
+  Request request(stream->backend(), name, *stream);
+  v1::WriteBufferRequest chunk;
+  v1::WriteBufferResponse reply;
+  absl::Status status = Admit(*stream, request);
+  while (status.ok()) {
+    const bool came = co_await stream->Read();
+    if (!came) break;
+    const Pollers::Away away(stream->pollers());
+    const std::string previous_id = chunk.id();
+    status = request.Parse(stream->TakeMessage(), chunk);
+    if (!status.ok()) break;
+    if (chunk.id().empty()) chunk.set_id(previous_id);
+    status = request.Run([&](Exchange& call) { return Handle(call, chunk, reply); });
+  }
+  if (status.ok()) status = request.Run([](Exchange& call) { return call.CheckWanted(); });
+  status = request.Finish(status);
+  if (status.ok()) {
+    const Outgoing outgoing = stream->Serialize(reply);
+    co_await stream->WriteAndFinish(outgoing);
+  } else {
+    co_await stream->Finish(status, request.id());
+  }
+}
+
+// A ReadBufferResponse whose data stays where it is, so that an unread one costs no memory.
+Outgoing ChunkOf(const Tensor& range, size_t start, uint64_t range_offset) {
+  using google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t kOffsetTag = v1::ReadBufferResponse::kOffsetFieldNumber << 3;
+  constexpr uint32_t kDataTag = v1::ReadBufferResponse::kDataFieldNumber << 3 | 2;
+  const size_t size = std::min(wire::kChunkBytes, range.bytes().size() - start);
+  std::array<uint8_t, 32> head{};
+  uint8_t* end = CodedOutputStream::WriteTagToArray(kOffsetTag, head.data());
+  end = CodedOutputStream::WriteVarint64ToArray(range_offset + start, end);
+  end = CodedOutputStream::WriteTagToArray(kDataTag, end);
+  end = CodedOutputStream::WriteVarint64ToArray(size, end);
+  const std::array slices = {
+      grpc::Slice(head.data(), end - head.data()),
+      grpc::Slice(
+          const_cast<char*>(range.data<char>()) + start, size,
+          [](void* kept) { delete static_cast<Tensor*>(kept); }, new Tensor(range))};
+  return {{slices.data(), slices.size()}};
+}
+
+Task ServeDownload(std::shared_ptr<Stream> stream, std::string_view name) {
+  Request request(stream->backend(), name, *stream);
+  v1::ReadBufferRequest message;
+  Tensor range;
+  absl::Status status = Admit(*stream, request);
+  if (status.ok()) {
+    const bool came = co_await stream->Read();
+    status = came ? request.Parse(stream->TakeMessage(), message) : NoRequest();
+  }
+  if (status.ok()) {
+    const Pollers::Away away(stream->pollers());
+    status = request.Run([&](Exchange& call) { return Handle(call, message, range); });
+  }
+  for (size_t start = 0; status.ok() && start < range.bytes().size(); start += wire::kChunkBytes) {
+    const Outgoing chunk = ChunkOf(range, start, message.offset());
+    const bool sent = co_await stream->Write(chunk, /*bulk=*/true);
+    if (!sent) status = absl::CancelledError("the caller stopped reading");
+  }
+  {
+    // If the buffer was deleted meanwhile, this frees it.
+    const Pollers::Away away(stream->pollers());
+    range = {};
+  }
+  status = request.Finish(status);
+  co_await stream->Finish(status, request.id());
+}
+
+HealthCheckResponse HealthOf(const Health& health, const absl::Cord& bytes) {
+  HealthCheckRequest request;
+  const bool known = bytes.size() <= kMaxHealthRequestBytes && Parse(bytes, request).ok() &&
+                     (request.service().empty() || request.service() == kService);
+  HealthCheckResponse reply;
+  reply.set_status(!known             ? HealthCheckResponse::SERVICE_UNKNOWN
+                   : health.serving() ? HealthCheckResponse::SERVING
+                                      : HealthCheckResponse::NOT_SERVING);
+  return reply;
+}
+
+// No limit applies, since a busy daemon must not look dead.
+Task ServeHealthCheck(std::shared_ptr<Stream> stream, std::string_view /*name*/) {
+  co_await stream->Read();
+  const HealthCheckResponse reply = HealthOf(stream->backend().health, stream->TakeMessage());
+  if (reply.status() == HealthCheckResponse::SERVICE_UNKNOWN) {
+    const absl::Status status =
+        absl::NotFoundError(absl::StrCat("service is unknown; use ", kService, ", or none"));
+    co_await stream->Finish(status);
+  } else {
+    const Outgoing outgoing = stream->Serialize(reply);
+    co_await stream->WriteAndFinish(outgoing);
+  }
+}
+
+Task ServeHealthWatch(std::shared_ptr<Stream> stream, std::string_view /*name*/) {
+  const Health& health = stream->backend().health;
+  absl::Status status = CheckStreamCount(stream->backend(), stream->slot());
+  if (status.ok()) co_await stream->Read();
+  const absl::Cord request(
+      std::string(stream->TakeMessage().Subcord(0, kMaxHealthRequestBytes + 1)));
+  HealthCheckResponse::ServingStatus told = HealthCheckResponse::UNKNOWN;
+  while (status.ok() && !stream->HasGone()) {
+    if (health.stopping()) status = absl::UnavailableError("the daemon is shutting down");
+    const HealthCheckResponse reply = HealthOf(health, request);
+    if (std::exchange(told, reply.status()) != reply.status()) {
+      const Outgoing outgoing = stream->Serialize(reply);
+      co_await stream->Write(outgoing);
+    }
+    if (status.ok()) co_await stream->Sleep(kWatchInterval);
+  }
+  co_await stream->Finish(status);
+}
+
+constexpr Method kMethods[] = {
+    {kService, "Quantize", Unary<v1::QuantizeRequest, v1::QuantizeResponse>},
+    {kService, "Pack", Unary<v1::PackRequest, v1::PackResponse>},
+    {kService, "Unpack", Unary<v1::UnpackRequest, v1::UnpackResponse>},
+    {kService, "Dequantize", Unary<v1::DequantizeRequest, v1::DequantizeResponse>},
+    {kService, "Gemm", Unary<v1::GemmRequest, v1::GemmResponse>},
+    {kService, "StreamGemm", ServeGemmStream},
+    {kService, "CreateWeight", Unary<v1::CreateWeightRequest, v1::CreateWeightResponse>},
+    {kService, "GetWeight", Unary<v1::GetWeightRequest, v1::GetWeightResponse>},
+    {kService, "ListWeights", Unary<v1::ListWeightsRequest, v1::ListWeightsResponse>},
+    {kService, "DeleteWeight", Unary<v1::DeleteWeightRequest, v1::DeleteWeightResponse>},
+    {kService, "CreateBuffer", Unary<v1::CreateBufferRequest, v1::CreateBufferResponse>},
+    {kService, "WriteBuffer", ServeUpload},
+    {kService, "ReadBuffer", ServeDownload},
+    {kService, "DeleteBuffer", Unary<v1::DeleteBufferRequest, v1::DeleteBufferResponse>},
+    {kService, "GetServerInfo", Unary<v1::GetServerInfoRequest, v1::GetServerInfoResponse>},
+    {kHealthService, "Check", ServeHealthCheck},
+    {kHealthService, "Watch", ServeHealthWatch},
+};
+
+}  // namespace
+
+std::span<const Method> Methods() { return kMethods; }
+
+}  // namespace quantd::rpc

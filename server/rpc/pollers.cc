@@ -1,0 +1,141 @@
+#include "server/rpc/pollers.h"
+
+#include <grpcpp/completion_queue.h>
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+#include "formats/parallel.h"
+#include "proto/latency.h"
+#include "server/log.h"
+
+namespace quantd::rpc {
+namespace {
+
+using Next = grpc::CompletionQueue::NextStatus;
+
+constexpr std::chrono::microseconds kWatchInterval(100);
+// How long after a request the watch goes on, and after an overlap the crowded mode.
+constexpr std::chrono::milliseconds kMemory(5);
+constexpr std::chrono::seconds kSpareThreadLife(10);
+
+}  // namespace
+
+Pollers::Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll)
+    : queue_(queue),
+      busy_poll_(std::chrono::ceil<Clock::duration>(busy_poll)),
+      crowd_size_(std::clamp(HostThreadCount() / 4, 1, 8)) {
+  const Lock lock(mutex_);
+  Summon();
+}
+
+Pollers::~Pollers() {
+  Lock lock(mutex_);
+  ended_.wait(lock, [&] { return running_.empty(); });
+  if (last_ended_.joinable()) last_ended_.join();
+}
+
+Pollers::Away::Away(Pollers& pollers) : pollers_(pollers) {
+  const Clock::time_point now = Clock::now();
+  const Lock lock(pollers_.mutex_);
+  --pollers_.polling_;
+  pollers_.watch_until_ = now + kMemory;
+  if (pollers_.away_++ > 0) pollers_.crowded_until_ = now + kMemory;
+  const bool can_wait = pollers_.watched_ && now >= pollers_.crowded_until_;
+  if (!can_wait && pollers_.polling_ < pollers_.Wanted(now)) pollers_.Summon();
+}
+
+Pollers::Away::~Away() {
+  const Lock lock(pollers_.mutex_);
+  --pollers_.away_;
+  ++pollers_.polling_;
+}
+
+void Pollers::Summon() {
+  if (parked_ > 0) {
+    --parked_;
+    ++summoned_;
+    summons_.notify_one();
+  } else {
+    try {
+      running_.emplace_back(&Pollers::Work, this);
+    } catch (const std::system_error& error) {
+      // The next thread to finish its request polls.
+      LogThrottled(LogLevel::kWarning, "no_thread", {{"message", error.what()}});
+      return;
+    }
+  }
+  ++polling_;
+}
+
+void Pollers::Work() {
+  Lock lock(mutex_);
+  while (Poll(lock)) {
+    if (polling_ <= Wanted(Clock::now())) continue;
+    --polling_;
+    if (!Park(lock)) break;
+  }
+  const auto self = std::ranges::find(running_, std::this_thread::get_id(), &std::thread::get_id);
+  std::thread previous = std::exchange(last_ended_, std::move(*self));
+  running_.erase(self);
+  ended_.notify_all();
+  lock.unlock();
+  if (previous.joinable()) previous.join();
+}
+
+bool Pollers::Poll(Lock& lock) {
+  const bool crowded = Clock::now() < crowded_until_;
+  // A request that is running may want every core.
+  const bool spins = !crowded && away_ == 0 && busy_poll_.count() > 0;
+  lock.unlock();
+
+  void* tag = nullptr;
+  bool ok = false;
+  Next next = Next::TIMEOUT;
+  const auto look = [&] {
+    next = queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+    return next != Next::TIMEOUT;
+  };
+  if (!spins || !wire::SpinUntil(busy_poll_, look)) {
+    // Spare pollers must come back, or they would take the sockets from the one that spins.
+    const gpr_timespec deadline = crowded ? gpr_time_from_millis(kMemory.count(), GPR_TIMESPAN)
+                                          : gpr_inf_future(GPR_CLOCK_MONOTONIC);
+    next = queue_.AsyncNext(&tag, &ok, deadline);
+  }
+  if (next == Next::GOT_EVENT) static_cast<Event*>(tag)->Complete(ok);
+
+  lock.lock();
+  if (next != Next::SHUTDOWN) return true;
+  stopping_ = true;
+  summons_.notify_all();
+  return false;
+}
+
+bool Pollers::Park(Lock& lock) {
+  ++parked_;
+  const Clock::time_point retirement = Clock::now() + kSpareThreadLife;
+  while (summoned_ == 0) {
+    const Clock::time_point now = Clock::now();
+    if (polling_ == 0 && !stopping_) {
+      --parked_;
+      ++polling_;
+      return true;
+    }
+    if (stopping_ || now >= retirement) {
+      --parked_;
+      return false;
+    }
+    if (watched_ || now >= watch_until_) {
+      summons_.wait_until(lock, retirement);
+    } else {
+      watched_ = true;
+      summons_.wait_for(lock, kWatchInterval);
+      watched_ = false;
+    }
+  }
+  --summoned_;
+  return true;
+}
+
+}  // namespace quantd::rpc

@@ -1,0 +1,87 @@
+// The threads that serve gRPC.
+//
+// Waking a thread costs more than a small GEMM, so a request runs on the thread that read it from
+// its socket, and its reply is written by that thread too. Someone must poll meanwhile, and waking
+// a stand-in for each request would bring the cost back. So there are two modes:
+//
+//   alone     One thread polls, and spins for a while after each event. When it turns to a request,
+//             it tells nobody. A parked thread looks every 100 us, and polls if nobody does.
+//   crowded   Requests have overlapped lately. Several threads poll, and each that turns to a
+//             request is replaced at once.
+//
+// There are as many threads as requests that run or wait, and those not needed end after a while.
+// With no traffic, all of them sleep.
+
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+#include <thread>
+
+namespace grpc {
+class CompletionQueue;
+}  // namespace grpc
+
+namespace quantd::rpc {
+
+class Pollers {
+ public:
+  // What every tag on the queue points to.
+  class Event {
+   public:
+    virtual void Complete(bool ok) = 0;
+
+   protected:
+    ~Event() = default;
+  };
+
+  // Within Complete, surrounds work that may take long or block.
+  class Away {
+   public:
+    explicit Away(Pollers& pollers);
+    Away(const Away&) = delete;
+    Away& operator=(const Away&) = delete;
+    ~Away();
+
+   private:
+    Pollers& pollers_;
+  };
+
+  Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll);
+  // Waits for the threads, which end when the queue is shut down and empty.
+  ~Pollers();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  using Lock = std::unique_lock<std::mutex>;
+
+  void Work();
+  // False once the queue has ended.
+  bool Poll(Lock& lock);
+  // Returns when the thread is to poll again, or false if it is to end.
+  bool Park(Lock& lock);
+  void Summon();
+  int Wanted(Clock::time_point now) const { return now < crowded_until_ ? crowd_size_ : 1; }
+
+  grpc::CompletionQueue& queue_;
+  const Clock::duration busy_poll_;
+  const int crowd_size_;
+
+  std::mutex mutex_;  // Guards what follows.
+  std::condition_variable summons_;
+  std::condition_variable ended_;
+  int polling_ = 0;  // With those that were summoned and are on their way.
+  int away_ = 0;
+  int parked_ = 0;    // Without them.
+  int summoned_ = 0;  // Of the parked.
+  bool watched_ = false;
+  bool stopping_ = false;
+  Clock::time_point crowded_until_;
+  Clock::time_point watch_until_;
+  std::thread last_ended_;  // Each thread that ends joins the one before.
+  std::list<std::thread> running_;
+};
+
+}  // namespace quantd::rpc

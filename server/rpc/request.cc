@@ -1,0 +1,237 @@
+#include "server/rpc/request.h"
+
+#include <utf8_validity.h>
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <utility>
+#include <vector>
+
+#include "formats/byte_text.h"
+#include "formats/status.h"
+#include "server/engine/random_id.h"
+#include "server/log.h"
+#include "server/rpc/handlers.h"
+#include "server/rpc/parse.h"
+
+namespace quantd::rpc {
+namespace {
+
+// A message travels percent-encoded, at up to thrice its size, and clients take 8 KiB of metadata.
+constexpr size_t kMaxMessageBytes = 2000;
+constexpr double kMaxTimeoutSeconds = 1e9;
+
+// Unlike those of other daemons, and short enough to need no allocation.
+std::string NewRequestId() {
+  static const std::string kPrefix = engine::RandomId().substr(0, 6);
+  static std::atomic<uint64_t> count = 0;
+  return absl::StrCat(kPrefix, "-", absl::Hex(++count));
+}
+
+absl::Status Shortened(const absl::Status& status) {
+  std::string_view text = status.message().substr(0, kMaxMessageBytes);
+  text = text.substr(0, utf8_range::SpanStructurallyValid(text));
+  if (text.size() == status.message().size()) return status;
+  return {status.code(), absl::StrCat(text, "...")};
+}
+
+absl::Status Busy(std::string_view state, std::string_view flag) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat(state, "; try again later, or raise the daemon's ", flag));
+}
+
+absl::Status Authenticate(const Backend& backend, const Caller& caller) {
+  if (backend.credentials.RoleOf(caller.token) != access::Role::kNone) return absl::OkStatus();
+  return absl::UnauthenticatedError(
+      caller.token ? "the token is not one of the daemon's; use one from its --token-file"
+                   : "the daemon wants a token; send the metadata `authorization: Bearer TOKEN`");
+}
+
+absl::Status CheckServing(const Health& health) {
+  if (!health.stopping()) return absl::OkStatus();
+  return absl::UnavailableError(health.state() == Health::State::kFaulted
+                                    ? "the daemon has lost a device and is stopping; try another"
+                                    : "the daemon is shutting down; try another");
+}
+
+// What an operator should see without asking: not the mistakes of callers.
+LogLevel LevelOf(absl::StatusCode code) {
+  switch (code) {
+    case absl::StatusCode::kInternal:
+    case absl::StatusCode::kDataLoss:
+    case absl::StatusCode::kUnknown:
+      return LogLevel::kError;
+    case absl::StatusCode::kResourceExhausted:
+    case absl::StatusCode::kUnavailable:
+    case absl::StatusCode::kUnauthenticated:
+    case absl::StatusCode::kPermissionDenied:
+      return LogLevel::kWarning;
+    case absl::StatusCode::kOk:
+      return LogLevel::kDebug;
+    default:
+      return LogLevel::kInfo;
+  }
+}
+
+}  // namespace
+
+absl::Status CheckStreamCount(const Backend& backend, const metrics::Share& slot) {
+  if (!slot.Exceeds(backend.options.max_streams)) return absl::OkStatus();
+  return Busy(absl::StrCat(backend.options.max_streams, " streams are open"), "--max-streams");
+}
+
+absl::Status AdmitStream(const Backend& backend, const Caller& caller, const metrics::Share& slot) {
+  ABSL_RETURN_IF_ERROR(Authenticate(backend, caller));
+  ABSL_RETURN_IF_ERROR(CheckServing(backend.health));
+  return CheckStreamCount(backend, slot);
+}
+
+Request::Request(const Backend& backend, std::string_view rpc, const Caller& caller)
+    : backend_(backend),
+      rpc_(rpc),
+      caller_(caller),
+      running_(backend.traffic.running_calls, 1),
+      deadline_(caller.deadline),
+      id_(caller.request_id.empty() ? NewRequestId() : caller.request_id) {}
+
+absl::Status Request::Admit() const {
+  ABSL_RETURN_IF_ERROR(Authenticate(backend_, caller_));
+  ABSL_RETURN_IF_ERROR(CheckServing(backend_.health));
+  const Options& options = backend_.options;
+  if (running_.Exceeds(options.max_calls)) {
+    return Busy(absl::StrCat(options.max_calls, " calls are running"), "--max-calls");
+  }
+  if (backend_.traffic.unsent_bytes <= options.max_unsent_bytes) return absl::OkStatus();
+  return Busy(absl::StrCat("more than ", ByteText(options.max_unsent_bytes),
+                           " of replies wait for their callers to read them"),
+              "--max-unsent-bytes");
+}
+
+absl::Status Request::CheckMayWrite() const {
+  if (backend_.credentials.RoleOf(caller_.token) == access::Role::kReadWrite) {
+    return absl::OkStatus();
+  }
+  return absl::PermissionDeniedError(
+      "the token is read-only; use a read-write one to create or delete a weight");
+}
+
+absl::Status Request::Parse(const absl::Cord& bytes, google::protobuf::Message& message) {
+  if (!start_) start_ = engine::Clock::now();
+  memory_ = {};
+  ABSL_ASSIGN_OR_RETURN(const int64_t overhead, ParseOverhead(bytes, *message.GetDescriptor()));
+  // The bytes and their parsed copy.
+  metrics::Share memory(backend_.traffic.request_bytes,
+                        2 * static_cast<int64_t>(bytes.size()) + overhead);
+  if (memory.Exceeds(backend_.options.max_request_bytes)) {
+    return Busy(absl::StrCat("with this one, requests would hold more than ",
+                             ByteText(backend_.options.max_request_bytes)),
+                "--max-request-bytes");
+  }
+  memory_ = std::move(memory);
+  return ParseMeasured(bytes, message);
+}
+
+void Request::LimitTo(double seconds) {
+  const std::chrono::duration<double> time(std::min(seconds, kMaxTimeoutSeconds));
+  deadline_ = std::min(deadline_, arrival_ + std::chrono::ceil<engine::Clock::duration>(time));
+}
+
+void Request::ExtendId(uint64_t number) {
+  if (!caller_.request_id.empty()) absl::StrAppend(&id_, "/", number);
+}
+
+absl::Status Request::CheckWanted() const {
+  if (deadline_ != engine::Clock::time_point::max() && deadline_ <= engine::Clock::now()) {
+    return absl::DeadlineExceededError("the call's deadline has passed");
+  }
+  return caller_.HasGone() ? absl::CancelledError("the call was cancelled") : absl::OkStatus();
+}
+
+absl::Status Request::Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
+  Exchange call(backend_.engine, [this] { return CheckWanted(); });
+  absl::Status status;
+  try {
+    status = handler(call);
+  } catch (const std::bad_alloc&) {
+    status = absl::ResourceExhaustedError("the host is out of memory; send a smaller request");
+  }
+  run_ = std::move(call.run());
+  return status.ok() ? call.Commit() : status;
+}
+
+absl::Status Request::Finish(const absl::Status& status, v1::RunInfo* run) {
+  const double seconds = engine::SecondsSince(start_.value_or(arrival_));
+  const bool slow = seconds >= backend_.options.slow_call.count();
+  backend_.metrics.Record(rpc_, status.code(), seconds, slow, run_);
+  WriteLog(status, seconds, slow);
+  if (!status.ok()) return Shortened(status);
+  if (run != nullptr) {
+    run->set_device(run_.device);
+    run->set_kernel(run_.trace.kernel);
+    run->set_queue_seconds(run_.queue_seconds);
+    run->set_load_seconds(run_.load_seconds);
+    run->set_copy_in_seconds(run_.trace.copy_in_seconds);
+    run->set_kernel_seconds(run_.trace.kernel_seconds);
+    run->set_copy_out_seconds(run_.trace.copy_out_seconds);
+    run->set_total_seconds(seconds);
+    run->set_batch_calls(run_.batch_calls);
+    run->set_request_id(id_);
+  }
+  return status;
+}
+
+void Request::WriteLog(const absl::Status& status, double seconds, bool slow) const {
+  const LogLevel level =
+      std::max(LevelOf(status.code()), slow ? LogLevel::kWarning : LogLevel::kDebug);
+  if (!LogsAt(level)) return;
+  std::vector<LogField> fields = {{"request_id", id_},
+                                  {"rpc", rpc_},
+                                  {"status", absl::StatusCodeToString(status.code())},
+                                  {"peer", caller_.Address()},
+                                  {"seconds", seconds}};
+  if (!run_.device.empty()) {
+    fields.insert(fields.end(), {{"device", run_.device},
+                                 {"kernel", run_.trace.kernel},
+                                 {"scheme", run_.scheme},
+                                 {"work", run_.work},
+                                 {"batch_calls", run_.batch_calls},
+                                 {"queue_seconds", run_.queue_seconds},
+                                 {"load_seconds", run_.load_seconds},
+                                 {"copy_in_seconds", run_.trace.copy_in_seconds},
+                                 {"kernel_seconds", run_.trace.kernel_seconds},
+                                 {"copy_out_seconds", run_.trace.copy_out_seconds}});
+  }
+  if (!status.ok()) fields.emplace_back("message", Shortened(status).message());
+  LogThrottled(level, slow ? "slow_call" : "call", std::move(fields));
+}
+
+absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, const Caller& caller,
+                        const absl::Cord& bytes, v1::StreamGemmResponse& reply) {
+  Request request(backend, rpc, caller);
+  v1::StreamGemmRequest message;
+  absl::Status status = request.Admit();
+  if (status.ok()) status = request.Parse(bytes, message);
+  reply.set_id(status.ok() ? message.id() : PeekStreamId(bytes));
+  request.ExtendId(reply.id());
+  if (status.ok()) {
+    status = request.Run([&](Exchange& call) {
+      const double timeout = message.timeout_seconds();
+      if (!(timeout >= 0)) {
+        return InvalidArgument("timeout_seconds is ", timeout, "; use a positive number, or 0");
+      }
+      if (timeout > 0) request.LimitTo(timeout);
+      return Handle(call, message.gemm(), *reply.mutable_gemm());
+    });
+  }
+  status = request.Finish(status, reply.mutable_gemm()->mutable_run());
+  if (!status.ok()) {
+    v1::Failure& failure = *reply.mutable_failure();
+    failure.set_code(status.raw_code());
+    failure.set_message(status.message());
+    failure.set_request_id(request.id());
+  }
+  return status;
+}
+
+}  // namespace quantd::rpc

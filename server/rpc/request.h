@@ -1,0 +1,101 @@
+// What every request goes through, whichever way it came: the checks before it is parsed, its
+// handler, the metrics and the log.
+
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+#include "quantd/v1/service.pb.h"
+#include "server/access/credentials.h"
+#include "server/engine/engine.h"
+#include "server/health.h"
+#include "server/metrics/metrics.h"
+#include "server/metrics/traffic.h"
+#include "server/rpc/exchange.h"
+#include "server/rpc/options.h"
+
+namespace quantd::rpc {
+
+// The parts of the daemon that serve requests. They must outlive every server that is given them.
+struct Backend {
+  engine::Engine& engine;
+  metrics::Metrics& metrics;
+  metrics::Traffic& traffic;
+  const access::Credentials& credentials;
+  const Health& health;
+  Options options;
+};
+
+// Whoever is at the other end of a gRPC stream or a local link.
+class Caller {
+ public:
+  virtual bool HasGone() const = 0;
+  // For the log.
+  virtual std::string Address() const = 0;
+
+  std::optional<access::TokenDigest> token;
+  std::string request_id;  // Empty if the caller gave none.
+  engine::Clock::time_point deadline = engine::Clock::time_point::max();
+
+ protected:
+  ~Caller() = default;
+};
+
+// Whether `caller` may open a stream, which is counted as `slot`.
+absl::Status AdmitStream(const Backend& backend, const Caller& caller, const metrics::Share& slot);
+// The part of that which holds for callers without credentials too.
+absl::Status CheckStreamCount(const Backend& backend, const metrics::Share& slot);
+
+// One request, from its arrival until Finish. A drain waits for these.
+class Request {
+ public:
+  // `rpc` labels the metrics, and is in static storage.
+  Request(const Backend& backend, std::string_view rpc, const Caller& caller);
+
+  // Whether the daemon takes the request. Looks at none of its bytes.
+  absl::Status Admit() const;
+  // Whether the caller may create and delete weights.
+  absl::Status CheckMayWrite() const;
+
+  // Parses within the memory for requests, which it holds until the next Parse or the end.
+  absl::Status Parse(const absl::Cord& bytes, google::protobuf::Message& message);
+
+  // Brings the deadline forward to so long after the arrival.
+  void LimitTo(double seconds);
+  void ExtendId(uint64_t number);
+
+  // Runs a handler, and keeps the buffers that it made if it succeeds.
+  absl::Status Run(absl::FunctionRef<absl::Status(Exchange&)> handler);
+
+  // Records the request, and describes it in `run` unless that is null. Returns `status`, with a
+  // message that is valid UTF-8 and short enough for gRPC's metadata.
+  absl::Status Finish(const absl::Status& status, v1::RunInfo* run = nullptr);
+
+  const std::string& id() const { return id_; }
+
+ private:
+  absl::Status CheckWanted() const;
+  void WriteLog(const absl::Status& status, double seconds, bool slow) const;
+
+  const Backend& backend_;
+  const std::string_view rpc_;
+  const Caller& caller_;
+  const metrics::Share running_;
+  const engine::Clock::time_point arrival_ = engine::Clock::now();
+  std::optional<engine::Clock::time_point> start_;  // When its first message was there.
+  engine::Clock::time_point deadline_;
+  std::string id_;
+  metrics::Share memory_;
+  engine::RunInfo run_;
+};
+
+// Serves the bytes of one StreamGemmRequest. A failure is in the reply, and is also returned.
+absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, const Caller& caller,
+                        const absl::Cord& bytes, v1::StreamGemmResponse& reply);
+
+}  // namespace quantd::rpc
