@@ -2,8 +2,11 @@ find_package(CLI11 CONFIG REQUIRED)
 
 quantd_library(quantd_client
   cpp/client.cc
+  cpp/connection.cc
+  cpp/gemm_lines.cc
   cpp/operation.cc
   cpp/private_daemon.cc
+  cpp/replies.cc
   cpp/strided.cc
   DEPS
   quantd_wire

@@ -42,7 +42,8 @@ struct QuantizeArguments {
   client::QuantizeOptions options;
 };
 // Starts a private daemon if `server` is empty, once the arguments have proved sound.
-absl::Status Quantize(const std::string& server, const QuantizeArguments& arguments);
+absl::Status Quantize(const std::string& server, const client::ClientOptions& options,
+                      const QuantizeArguments& arguments);
 
 // Refuses to write `target` over a directory, over `source`, or without `force` over anything.
 absl::Status CheckTarget(const std::string& target, const std::string& source, bool force);

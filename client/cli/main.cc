@@ -3,12 +3,16 @@
 #include <utf8_validity.h>
 
 #include <CLI/CLI.hpp>
+#include <chrono>
+#include <cstdlib>
 #include <exception>
 #include <functional>
 #include <iostream>
 #include <string>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
 #include "formats/status.h"
 
@@ -92,7 +96,44 @@ CLI::App* AddQuantize(CLI::App& app, QuantizeArguments& arguments) {
   return quantize;
 }
 
+// Their variables differ from the daemon's, which name the other half of each credential.
+void AddConnectionOptions(CLI::App& app, client::ClientOptions& options) {
+  const auto add = [&](const char* flag, auto& value, const char* type, const char* help) {
+    return app.add_option(flag, value, help)->type_name(type);
+  };
+  const auto set_timeout = [&options](double seconds) {
+    if (!(seconds > 0 && seconds < 1e7))
+      throw CLI::ValidationError("--timeout", "use 0.001 to 1e7");
+    options.timeout =
+        std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+  };
+  for (CLI::Option* option : {
+           add("--token-file", options.token_file, "FILE",
+               "Holds a bearer token; or else put the token in QUANTD_CLIENT_TOKEN"),
+           app.add_flag("--tls", options.tls, "Use TLS, as each of the next four does too"),
+           add("--tls-ca", options.tls_ca, "FILE", "The authorities to trust, in PEM"),
+           add("--tls-cert", options.tls_cert, "FILE", "This client's certificate, for mutual TLS"),
+           add("--tls-key", options.tls_key, "FILE", "Its key"),
+           add("--tls-server-name", options.tls_server_name, "NAME",
+               "What the daemon's certificate names, if not the host of --server"),
+           add("--local-socket", options.local_socket, "PATH",
+               "The daemon's --local-socket, for Gemm through shared memory"),
+           add("--retries", options.retries, "COUNT", "While the daemon is unavailable"),
+           app.add_option_function<double>("--timeout", set_timeout, "For each operation")
+               ->type_name("SECONDS"),
+       }) {
+    const std::string name = absl::StrReplaceAll(option->get_single_name(), {{"-", "_"}});
+    option->group("Connection")->envname("QUANTD_CLIENT_" + absl::AsciiStrToUpper(name));
+  }
+  // No flag, since other users can see a command line.
+  app.parse_complete_callback([&options] {
+    const char* token = std::getenv("QUANTD_CLIENT_TOKEN");
+    if (token != nullptr && options.token_file.empty()) options.token = token;
+  });
+}
+
 int Main(int argc, char** argv) {
+  client::PreferLatency();
   CLI::App app("Quantizes checkpoints, and manages the weights of a quantd daemon.", "quantctl");
   app.set_version_flag("--version", "quantctl " QUANTD_VERSION);
   app.require_subcommand(1);
@@ -104,11 +145,14 @@ int Main(int argc, char** argv) {
                               kDefaultServer))
       ->type_name("ADDRESS")
       ->envname("QUANTD_SERVER");
+  client::ClientOptions options;
+  AddConnectionOptions(app, options);
 
   absl::Status status;
   const auto with_client = [&](const std::function<absl::Status(const client::Client&)>& run) {
-    return [&status, &server, run] {
-      const auto client = client::Client::Connect(server.empty() ? kDefaultServer : server);
+    return [&status, &server, &options, run] {
+      const auto client =
+          client::Client::Connect(server.empty() ? kDefaultServer : server, options);
       status = client.ok() ? run(*client) : client.status();
     };
   };
@@ -125,7 +169,7 @@ int Main(int argc, char** argv) {
       ->check(CheckText)
       ->required();
   AddGemm(app, gemm)->callback(with_client([&](const auto& client) { return Gemm(client, gemm); }));
-  AddQuantize(app, quantize)->callback([&] { status = Quantize(server, quantize); });
+  AddQuantize(app, quantize)->callback([&] { status = Quantize(server, options, quantize); });
 
   try {
     app.parse(argc, argv);

@@ -114,7 +114,8 @@ absl::Status CheckTarget(const std::string& target, const std::string& source, b
       absl::StrCat(Quoted(target), " exists; add --force to replace it"));
 }
 
-absl::Status Quantize(const std::string& server, const QuantizeArguments& arguments) {
+absl::Status Quantize(const std::string& server, const client::ClientOptions& options,
+                      const QuantizeArguments& arguments) {
   const auto start = std::chrono::steady_clock::now();
   ABSL_ASSIGN_OR_RETURN(const auto source, SafetensorsReader::Open(arguments.source));
   ABSL_RETURN_IF_ERROR(CheckTarget(arguments.target, arguments.source, arguments.force));
@@ -123,9 +124,9 @@ absl::Status Quantize(const std::string& server, const QuantizeArguments& argume
       checkpoint::MakePlan(source.entries(), arguments.options, arguments.layout));
   ABSL_ASSIGN_OR_RETURN(SafetensorsWriter target,
                         SafetensorsWriter::Create(arguments.target, source.metadata()));
-  ABSL_ASSIGN_OR_RETURN(const client::Client client, server.empty()
-                                                         ? client::Client::StartLocal()
-                                                         : client::Client::Connect(server));
+  ABSL_ASSIGN_OR_RETURN(const client::Client client,
+                        server.empty() ? client::Client::StartLocal({.client = options})
+                                       : client::Client::Connect(server, options));
   Report report(plan);
   ABSL_RETURN_IF_ERROR(CarryOut(plan, client, source, target, report));
   // A file may have appeared there in the meantime.

@@ -1,11 +1,11 @@
 #include "client/cpp/client.h"
 
 #include <algorithm>
-#include <type_traits>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "client/cpp/operation.h"
+#include "client/cpp/replies.h"
 #include "formats/status.h"
 #include "proto/wire.h"
 
@@ -13,19 +13,8 @@ namespace quantd::client {
 namespace {
 
 constexpr std::chrono::seconds kConnectTimeout(10);
-constexpr int kMaxAttempts = 3;
-
-// Returns body(operation). The daemon answers Aborted when it has lost the operation's buffers,
-// and has then done nothing, so the operation starts again.
-template <typename Body>
-std::invoke_result_t<Body, Operation&> Run(const Connection& connection, const std::string& route,
-                                           const Body& body) {
-  for (int attempt = 1;; ++attempt) {
-    Operation operation(connection, route, connection.timeout());
-    auto result = body(operation);
-    if (!absl::IsAborted(result.status()) || attempt == kMaxAttempts) return result;
-  }
-}
+// A private daemon that has gone does not come back.
+constexpr int kMaxPrivateRetries = 2;
 
 // Calls on one weight go to one daemon. Metadata must be short and printable, which names need not.
 std::string RouteOf(const WeightRef& weight) {
@@ -59,6 +48,7 @@ absl::Status SendOptions(Operation& operation, const WeightOptions& options,
                          const std::string& request_id, v1::WeightOptions& message) {
   message.set_name(options.name);
   message.set_request_id(request_id);
+  message.set_replicas(options.replicas);
   return options.bias ? operation.Send(*options.bias, *message.mutable_bias()) : absl::OkStatus();
 }
 
@@ -81,72 +71,65 @@ absl::StatusOr<v1::QuantizeRequest> SendQuantize(Operation& operation,
   return request;
 }
 
-template <typename Field>
-std::vector<typename Field::value_type> ToVector(const Field& field) {
-  return {field.begin(), field.end()};
+// All of a Gemm but its matrix.
+absl::Status SendGemm(Operation& operation, const Tensor& x, const GemmOptions& options,
+                      v1::GemmRequest& request) {
+  constexpr v1::InputScaling kScalings[] = {
+      v1::INPUT_SCALING_UNSPECIFIED, v1::INPUT_SCALING_PER_TOKEN, v1::INPUT_SCALING_PER_TENSOR};
+  if (options.out_dtype) request.set_out_dtype(wire::ToProto(*options.out_dtype));
+  if (options.input_scale) request.set_input_scale(*options.input_scale);
+  if (options.out_scale) request.set_out_scale(*options.out_scale);
+  request.set_input_scaling(kScalings[static_cast<int>(options.input_scaling)]);
+  if (options.bias) {
+    ABSL_RETURN_IF_ERROR(operation.Send(*options.bias, *request.mutable_bias()));
+  }
+  return operation.Send(x, *request.mutable_x());
 }
 
-RunInfo FromProto(const v1::RunInfo& run) {
-  return {run.device(),         run.kernel(),           run.queue_seconds(), run.copy_in_seconds(),
-          run.kernel_seconds(), run.copy_out_seconds(), run.total_seconds()};
+absl::Status SendLayer(Operation& operation, const Layer& layer, v1::Layer& message) {
+  constexpr v1::Activation kActivations[] = {v1::ACTIVATION_UNSPECIFIED, v1::ACTIVATION_RELU,
+                                             v1::ACTIVATION_GELU, v1::ACTIVATION_SILU,
+                                             v1::ACTIVATION_GATED_SILU};
+  for (const WeightRef& weight : layer.weights) *message.add_weights() = ToProto(weight);
+  message.set_activation(kActivations[static_cast<int>(layer.activation)]);
+  return layer.bias ? operation.Send(*layer.bias, *message.mutable_bias()) : absl::OkStatus();
 }
 
-std::vector<QuantizeLoss> LossesOf(const v1::QuantizeResponse& reply) {
-  std::vector<QuantizeLoss> losses;
-  for (const v1::QuantizeResult& result : reply.results()) {
-    const v1::QuantizeLoss& loss = result.loss();
-    losses.push_back({loss.relative_rms_error(), loss.max_abs_error(), loss.dropped_nonzeros()});
-  }
-  return losses;
+absl::StatusOr<TensorReply> Multiply(Operation& operation, v1::StreamGemmRequest& request) {
+  ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.CallGemm(request));
+  ABSL_ASSIGN_OR_RETURN(Tensor y, operation.Receive(reply->y()));
+  return TensorReply{std::move(y), operation.Describe(reply->run())};
 }
 
-absl::StatusOr<Weight> FromProto(const v1::Weight& message) {
-  if (message.shape_size() != 2) return absl::InternalError("the reply's weight has no [N, K]");
-  Weight weight{.id = message.id(),
-                .name = message.name(),
-                .n = message.shape(0),
-                .k = message.shape(1),
-                .has_bias = message.has_bias(),
-                .size_bytes = static_cast<int64_t>(message.size_bytes()),
-                .devices = ToVector(message.devices())};
-  weight.create_time += std::chrono::seconds(message.create_time().seconds()) +
-                        std::chrono::microseconds(message.create_time().nanos() / 1000);
-  ABSL_ASSIGN_OR_RETURN(const SchemeSpec spec, wire::FromProto(message.scheme()));
-  ABSL_ASSIGN_OR_RETURN(weight.scheme, ResolveScheme(spec, weight.n, weight.k));
-  return weight;
+// Quantizes `rows` into buffers, as the next block of `create`.
+absl::Status AddBlock(Operation& operation, const Tensor& rows, const QuantizeOptions& options,
+                      v1::CreateWeightRequest& create, std::vector<QuantizeLoss>& losses) {
+  ABSL_ASSIGN_OR_RETURN(auto request, SendQuantize(operation, {rows}, options));
+  request.set_delivery(v1::DELIVERY_BUFFER);
+  ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.Call(&Stub::Quantize, request));
+  if (reply->results_size() != 1) return absl::InternalError("the reply has no one result");
+  const v1::Quantized& block = *create.add_blocks() = reply->results(0).quantized();
+  losses.push_back(LossesOf(*reply).front());
+  operation.DropInputs();
+  if (block.tensor_scale().value() == create.blocks(0).tensor_scale().value()) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("tensor_scale is not set, so each chunk got its own; give one for all");
 }
 
-// Kinds of sparsity that a newer daemon knows and this client does not are left out.
-ServerInfo FromProto(const v1::GetServerInfoResponse& reply) {
-  const v1::Limits& limits = reply.limits();
-  ServerInfo info{.version = reply.version(),
-                  .max_message_bytes = static_cast<int64_t>(limits.max_message_bytes()),
-                  .max_tensor_bytes = static_cast<int64_t>(limits.max_tensor_bytes()),
-                  .max_buffer_bytes = static_cast<int64_t>(limits.max_buffer_bytes()),
-                  .max_name_bytes = limits.max_name_bytes()};
-  for (const v1::DeviceInfo& device : reply.devices()) {
-    info.devices.push_back(
-        {device.name(), device.model(), device.compute_capability(), device.kernel_capability(),
-         static_cast<int64_t>(device.memory_total_bytes()),
-         static_cast<int64_t>(device.memory_used_bytes()), ToVector(device.disabled_kernels())});
-  }
-  for (const v1::SchemeInfo& scheme : reply.schemes()) {
-    std::vector<Sparsity> sparsities;
-    for (int i = 0; i < scheme.sparsities_size(); ++i) {
-      const absl::StatusOr<Sparsity> sparsity = wire::FromProto(scheme.sparsities(i));
-      if (sparsity.ok()) sparsities.push_back(*sparsity);
-    }
-    info.schemes.push_back({scheme.name(), scheme.codes(), scheme.activations(),
-                            ToVector(scheme.group_sizes()), sparsities, ToVector(scheme.rules()),
-                            ToVector(scheme.layouts())});
-  }
-  for (const v1::KernelSupport& kernel : reply.kernels()) {
-    const absl::StatusOr<Sparsity> sparsity = wire::FromProto(kernel.sparsity());
-    if (!sparsity.ok()) continue;
-    info.kernels.push_back({kernel.scheme(), *sparsity, kernel.compute_capability(),
-                            kernel.kernel(), kernel.native(), kernel.run_on_hardware()});
-  }
-  return info;
+// The first call, which waits for no daemon to appear.
+absl::StatusOr<ServerInfo> Greet(const Connection& connection) {
+  absl::StatusOr<ServerInfo> info;
+  Retry(connection, RandomToken(), kConnectTimeout, [&](Operation& operation) {
+    const auto reply = operation.Call(&Stub::GetServerInfo, v1::GetServerInfoRequest());
+    reply.ok() ? info = FromProto(**reply) : info = reply.status();
+    return connection.CannotConnect() ? absl::OkStatus() : info.status();
+  }).IgnoreError();
+  if (!absl::IsDeadlineExceeded(info.status()) && !absl::IsUnimplemented(info.status()))
+    return info;
+  return absl::UnavailableError(absl::StrCat("what is at ", Quoted(connection.address()),
+                                             " does not answer like quantd; correct the address (",
+                                             info.status().ToString(), ")"));
 }
 
 }  // namespace
@@ -154,32 +137,38 @@ ServerInfo FromProto(const v1::GetServerInfoResponse& reply) {
 Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::move(connection)) {}
 
 absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientOptions& options) {
-  auto connection = std::make_shared<const Connection>(address, options.timeout, nullptr);
-  absl::Status status = Operation(*connection, RandomToken(), kConnectTimeout)
-                            .Call(&Stub::GetServerInfo, v1::GetServerInfoRequest())
-                            .status();
-  if (status.ok()) return Client(std::move(connection));
-  if (absl::IsUnavailable(status)) return status;
-  return absl::UnavailableError(absl::StrCat("what is at ", Quoted(address),
-                                             " does not answer like quantd; correct the address (",
-                                             status.ToString(), ")"));
+  ABSL_ASSIGN_OR_RETURN(auto connection, Connection::Open(address, options, nullptr));
+  ABSL_ASSIGN_OR_RETURN(const ServerInfo info, Greet(*connection));
+  if (info.has_store) connection->lines().KeepRoutesApart();
+  if (!options.local_socket.empty()) {
+    ABSL_RETURN_IF_ERROR(connection->lines().OpenOne(Clock::now() + kConnectTimeout));
+  }
+  return Client(std::move(connection));
 }
 
 absl::StatusOr<Client> Client::StartLocal(const LocalOptions& options) {
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<PrivateDaemon> daemon,
                         PrivateDaemon::Start(options.program, options.flags));
   const std::string address = daemon->address();
-  return Client(
-      std::make_shared<const Connection>(address, options.client.timeout, std::move(daemon)));
+  ClientOptions client{.timeout = options.client.timeout,
+                       .retries = std::min(options.client.retries, kMaxPrivateRetries),
+                       .connections = options.client.connections,
+                       .stream = options.client.stream,
+                       .local_socket = options.client.stream ? daemon->local_socket() : "",
+                       .busy_poll = options.client.busy_poll};
+  ABSL_ASSIGN_OR_RETURN(auto connection,
+                        Connection::Open(address, std::move(client), std::move(daemon)));
+  return Client(std::move(connection));
 }
 
 const std::string& Client::address() const { return connection_->address(); }
 
 absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
-  Operation operation(*connection_, RandomToken(), connection_->timeout());
-  ABSL_ASSIGN_OR_RETURN(const auto* reply,
-                        operation.Call(&Stub::GetServerInfo, v1::GetServerInfoRequest()));
-  return FromProto(*reply);
+  return Run(*connection_, RandomToken(), [](Operation& op) -> absl::StatusOr<ServerInfo> {
+    ABSL_ASSIGN_OR_RETURN(const auto* reply,
+                          op.Call(&Stub::GetServerInfo, v1::GetServerInfoRequest()));
+    return FromProto(*reply);
+  });
 }
 
 absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& sources,
@@ -187,10 +176,11 @@ absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& source
   return Run(*connection_, RandomToken(), [&](Operation& op) -> absl::StatusOr<QuantizeReply> {
     ABSL_ASSIGN_OR_RETURN(const auto request, SendQuantize(op, sources, options));
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Quantize, request));
-    QuantizeReply result{.losses = LossesOf(*reply), .run = FromProto(reply->run())};
+    QuantizeReply result{.losses = LossesOf(*reply)};
     for (const v1::QuantizeResult& part : reply->results()) {
       ABSL_ASSIGN_OR_RETURN(result.matrices.emplace_back(), op.Receive(part.quantized()));
     }
+    result.run = op.Describe(reply->run());
     return result;
   });
 }
@@ -203,7 +193,7 @@ absl::StatusOr<TensorReply> Client::Dequantize(const Matrix& matrix,
     ABSL_RETURN_IF_ERROR(SendMatrix(op, matrix, request));
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Dequantize, request));
     ABSL_ASSIGN_OR_RETURN(Tensor tensor, op.Receive(reply->tensor()));
-    return TensorReply{std::move(tensor), FromProto(reply->run())};
+    return TensorReply{std::move(tensor), op.Describe(reply->run())};
   });
 }
 
@@ -213,10 +203,11 @@ absl::StatusOr<PackReply> Client::Pack(const Matrix& matrix, std::string_view la
     request.set_layout(layout);
     ABSL_RETURN_IF_ERROR(SendMatrix(op, matrix, request));
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Pack, request));
-    PackReply result{.notes = ToVector(reply->notes()), .run = FromProto(reply->run())};
+    PackReply result{.notes = ToVector(reply->notes())};
     for (const auto& [name, tensor] : reply->tensors()) {
       ABSL_ASSIGN_OR_RETURN(result.tensors[name], op.Receive(tensor));
     }
+    result.run = op.Describe(reply->run());
     return result;
   });
 }
@@ -233,28 +224,47 @@ absl::StatusOr<UnpackReply> Client::Unpack(const TensorMap& tensors, std::string
     }
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Unpack, request));
     ABSL_ASSIGN_OR_RETURN(Quantized matrix, op.Receive(reply->quantized()));
-    return UnpackReply{std::move(matrix), ToVector(reply->notes()), FromProto(reply->run())};
+    return UnpackReply{std::move(matrix), ToVector(reply->notes()), op.Describe(reply->run())};
   });
 }
 
 absl::StatusOr<TensorReply> Client::Gemm(const Tensor& x, const Matrix& matrix,
                                          const GemmOptions& options) const {
-  constexpr v1::InputScaling kScalings[] = {
-      v1::INPUT_SCALING_UNSPECIFIED, v1::INPUT_SCALING_PER_TOKEN, v1::INPUT_SCALING_PER_TENSOR};
   return Run(*connection_, RouteOf(matrix), [&](Operation& op) -> absl::StatusOr<TensorReply> {
-    v1::GemmRequest request;
-    if (options.out_dtype) request.set_out_dtype(wire::ToProto(*options.out_dtype));
-    if (options.input_scale) request.set_input_scale(*options.input_scale);
-    if (options.out_scale) request.set_out_scale(*options.out_scale);
-    request.set_input_scaling(kScalings[static_cast<int>(options.input_scaling)]);
-    if (options.bias) {
-      ABSL_RETURN_IF_ERROR(op.Send(*options.bias, *request.mutable_bias()));
+    v1::StreamGemmRequest request;
+    ABSL_RETURN_IF_ERROR(SendGemm(op, x, options, *request.mutable_gemm()));
+    ABSL_RETURN_IF_ERROR(SendMatrix(op, matrix, *request.mutable_gemm()));
+    return Multiply(op, request);
+  });
+}
+
+absl::StatusOr<TensorReply> Client::Chain(const Tensor& x, const std::vector<Layer>& layers,
+                                          const GemmOptions& options) const {
+  const bool has_weight = !layers.empty() && !layers[0].weights.empty();
+  const std::string route = has_weight ? RouteOf(layers[0].weights[0]) : RandomToken();
+  return Run(*connection_, route, [&](Operation& op) -> absl::StatusOr<TensorReply> {
+    v1::StreamGemmRequest request;
+    ABSL_RETURN_IF_ERROR(SendGemm(op, x, options, *request.mutable_gemm()));
+    v1::Chain& chain = *request.mutable_gemm()->mutable_chain();
+    for (const Layer& layer : layers) {
+      ABSL_RETURN_IF_ERROR(SendLayer(op, layer, *chain.add_layers()));
     }
-    ABSL_RETURN_IF_ERROR(op.Send(x, *request.mutable_x()));
-    ABSL_RETURN_IF_ERROR(SendMatrix(op, matrix, request));
-    ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Gemm, request));
-    ABSL_ASSIGN_OR_RETURN(Tensor y, op.Receive(reply->y()));
-    return TensorReply{std::move(y), FromProto(reply->run())};
+    return Multiply(op, request);
+  });
+}
+
+absl::StatusOr<TopKReply> Client::TopK(const Tensor& x, const Matrix& matrix, int k,
+                                       const GemmOptions& options) const {
+  if (k < 1) return InvalidArgument("k is ", k, "; use at least 1");
+  return Run(*connection_, RouteOf(matrix), [&](Operation& op) -> absl::StatusOr<TopKReply> {
+    v1::StreamGemmRequest request;
+    request.mutable_gemm()->set_top_k(k);
+    ABSL_RETURN_IF_ERROR(SendGemm(op, x, options, *request.mutable_gemm()));
+    ABSL_RETURN_IF_ERROR(SendMatrix(op, matrix, *request.mutable_gemm()));
+    ABSL_ASSIGN_OR_RETURN(const auto* reply, op.CallGemm(request));
+    ABSL_ASSIGN_OR_RETURN(Tensor values, op.Receive(reply->y()));
+    ABSL_ASSIGN_OR_RETURN(Tensor indices, op.Receive(reply->indices()));
+    return TopKReply{std::move(values), std::move(indices), op.Describe(reply->run())};
   });
 }
 
@@ -269,7 +279,7 @@ absl::StatusOr<PutReply> Client::Put(const std::vector<Quantized>& blocks,
     }
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::CreateWeight, request));
     ABSL_ASSIGN_OR_RETURN(Weight weight, FromProto(reply->weight()));
-    return PutReply{.weight = std::move(weight), .run = FromProto(reply->run())};
+    return PutReply{.weight = std::move(weight), .run = op.Describe(reply->run())};
   });
 }
 
@@ -282,16 +292,43 @@ absl::StatusOr<PutReply> Client::QuantizeAndPut(const std::vector<Tensor>& sourc
     ABSL_RETURN_IF_ERROR(SendOptions(op, options, request_id, *request.mutable_keep()));
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Quantize, request));
     ABSL_ASSIGN_OR_RETURN(Weight weight, FromProto(reply->weight()));
-    return PutReply{std::move(weight), LossesOf(*reply), FromProto(reply->run())};
+    return PutReply{std::move(weight), LossesOf(*reply), op.Describe(reply->run())};
+  });
+}
+
+absl::StatusOr<PutReply> Client::PutRows(int64_t count,
+                                         absl::FunctionRef<absl::StatusOr<Tensor>(int64_t)> chunk,
+                                         const QuantizeOptions& quantize,
+                                         const WeightOptions& options) const {
+  ABSL_ASSIGN_OR_RETURN(const ServerInfo info, GetServerInfo());
+  const std::chrono::duration<double> renewal(info.buffer_lease_seconds / 3);
+  const std::string request_id = RandomToken();
+  return Run(*connection_, request_id, [&](Operation& op) -> absl::StatusOr<PutReply> {
+    v1::CreateWeightRequest request;
+    std::vector<QuantizeLoss> losses;
+    Clock::time_point renewed = Clock::now();
+    for (int64_t i = 0; i < count; ++i) {
+      ABSL_ASSIGN_OR_RETURN(const Tensor rows, chunk(i));
+      ABSL_RETURN_IF_ERROR(
+          Prefixed(absl::StrCat("chunk ", i, ": "), AddBlock(op, rows, quantize, request, losses)));
+      if (Clock::now() - renewed < renewal) continue;
+      renewed = Clock::now();
+      ABSL_RETURN_IF_ERROR(op.RenewResults());
+    }
+    ABSL_RETURN_IF_ERROR(SendOptions(op, options, request_id, *request.mutable_options()));
+    ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::CreateWeight, request));
+    ABSL_ASSIGN_OR_RETURN(Weight weight, FromProto(reply->weight()));
+    return PutReply{std::move(weight), std::move(losses), op.Describe(reply->run())};
   });
 }
 
 absl::StatusOr<Weight> Client::Get(const WeightRef& weight) const {
   v1::GetWeightRequest request;
   *request.mutable_weight() = ToProto(weight);
-  Operation operation(*connection_, RouteOf(weight), connection_->timeout());
-  ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.Call(&Stub::GetWeight, request));
-  return FromProto(reply->weight());
+  return Run(*connection_, RouteOf(weight), [&](Operation& op) -> absl::StatusOr<Weight> {
+    ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::GetWeight, request));
+    return FromProto(reply->weight());
+  });
 }
 
 absl::StatusOr<FetchReply> Client::Fetch(const WeightRef& weight) const {
@@ -311,24 +348,33 @@ absl::StatusOr<FetchReply> Client::Fetch(const WeightRef& weight) const {
 }
 
 absl::StatusOr<std::vector<Weight>> Client::List() const {
-  Operation operation(*connection_, RandomToken(), connection_->timeout());
-  std::vector<Weight> weights;
-  v1::ListWeightsRequest request;
-  do {
-    ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.Call(&Stub::ListWeights, request));
-    for (const v1::Weight& weight : reply->weights()) {
-      ABSL_ASSIGN_OR_RETURN(weights.emplace_back(), FromProto(weight));
-    }
-    request.set_page_token(reply->next_page_token());
-  } while (!request.page_token().empty());
-  return weights;
+  return Run(*connection_, RandomToken(), [](Operation& op) -> absl::StatusOr<std::vector<Weight>> {
+    std::vector<Weight> weights;
+    v1::ListWeightsRequest request;
+    do {
+      ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::ListWeights, request));
+      for (const v1::Weight& weight : reply->weights()) {
+        ABSL_ASSIGN_OR_RETURN(weights.emplace_back(), FromProto(weight));
+      }
+      request.set_page_token(reply->next_page_token());
+    } while (!request.page_token().empty());
+    return weights;
+  });
 }
 
+// By id, since a name may have a new holder by the time of a retry.
 absl::Status Client::Delete(const WeightRef& weight) const {
+  if (!weight.is_id()) {
+    ABSL_ASSIGN_OR_RETURN(const Weight holder, Get(weight));
+    return Delete(holder);
+  }
   v1::DeleteWeightRequest request;
   *request.mutable_weight() = ToProto(weight);
-  Operation operation(*connection_, RouteOf(weight), connection_->timeout());
-  return operation.Call(&Stub::DeleteWeight, request).status();
+  return Retry(*connection_, RouteOf(weight), connection_->options().timeout, [&](Operation& op) {
+    const absl::Status status = op.Call(&Stub::DeleteWeight, request).status();
+    // The attempt whose reply was lost may have done it.
+    return op.is_repeat() && absl::IsNotFound(status) ? absl::OkStatus() : status;
+  });
 }
 
 }  // namespace quantd::client

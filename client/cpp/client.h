@@ -9,30 +9,19 @@
 
 #pragma once
 
-#include <chrono>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "client/cpp/options.h"
 #include "client/cpp/types.h"
 
 namespace quantd::client {
-
-struct ClientOptions {
-  // For a whole operation, the transfer of its tensors included. By default there is none.
-  std::optional<std::chrono::milliseconds> timeout;
-};
-
-struct LocalOptions {
-  // By default the `quantd` beside the running program, or else the one on PATH.
-  std::string program;
-  // More flags for it, such as {"--devices", "cpu"}.
-  std::vector<std::string> flags;
-  ClientOptions client;
-};
 
 class Connection;
 
@@ -40,7 +29,8 @@ class Connection;
 //
 // Tensors of any size may go in and out: large ones travel in chunks through buffers, which are
 // deleted afterwards. Inputs are not used after a call has returned, and results own their memory.
-// A failure has the code and the message of the daemon's gRPC status.
+// Every operation is safe to retry, and is retried as ClientOptions says. A failure has the code
+// and the message of the daemon's gRPC status.
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. Unavailable if no daemon answers there.
@@ -69,6 +59,13 @@ class Client {
   // x * transpose(matrix) + bias, for x of [..., K].
   absl::StatusOr<TensorReply> Gemm(const Tensor& x, const Matrix& matrix,
                                    const GemmOptions& options = {}) const;
+  // Several layers in one call. Biases go in the layers. Of `options`, those of the input are for
+  // the first layer, and those of the output for the last.
+  absl::StatusOr<TensorReply> Chain(const Tensor& x, const std::vector<Layer>& layers,
+                                    const GemmOptions& options = {}) const;
+  // The `k` largest values in each row of that product, up to 1024. Ties go to the lower index.
+  absl::StatusOr<TopKReply> TopK(const Tensor& x, const Matrix& matrix, int k,
+                                 const GemmOptions& options = {}) const;
 
   // Makes one weight of the rows of `blocks`, in order.
   absl::StatusOr<PutReply> Put(const std::vector<Quantized>& blocks,
@@ -77,6 +74,12 @@ class Client {
   absl::StatusOr<PutReply> QuantizeAndPut(const std::vector<Tensor>& sources,
                                           const QuantizeOptions& quantize,
                                           const WeightOptions& options = {}) const;
+  // The same for a matrix too large to have at once: chunk(0) to chunk(count - 1) are its rows, and
+  // each is quantized by itself. A retry asks for them again. NVFP4 needs its `tensor_scale` given.
+  absl::StatusOr<PutReply> PutRows(int64_t count,
+                                   absl::FunctionRef<absl::StatusOr<Tensor>(int64_t)> chunk,
+                                   const QuantizeOptions& quantize,
+                                   const WeightOptions& options = {}) const;
 
   absl::StatusOr<Weight> Get(const WeightRef& weight) const;
   // The same with its matrix and bias.

@@ -1,12 +1,11 @@
 #include "client/cpp/operation.h"
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-#include <grpcpp/support/channel_arguments.h>
-
 #include <algorithm>
+#include <cmath>
 #include <functional>
+#include <future>
 #include <random>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -16,65 +15,143 @@
 namespace quantd::client {
 namespace {
 
+using Seconds = std::chrono::duration<double>;
+
 // Buffers that cannot be deleted in this time are left to their lease.
 constexpr std::chrono::seconds kCleanUpTimeout(5);
+constexpr Seconds kFirstPause = std::chrono::milliseconds(25);
+constexpr Seconds kLongestPause = std::chrono::seconds(1);
+// Less than this is not worth a thread and a connection.
+constexpr size_t kMinBytesPerConnection = 8 << 20;
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  // gRPC would send even these through the proxy that http_proxy names.
-  for (const std::string_view loopback : {"127.", "localhost:", "[::1]:"}) {
-    if (address.starts_with(loopback)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  }
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+std::mt19937_64& Random() {
+  thread_local std::mt19937_64 random(std::random_device{}());
+  return random;
+}
+
+// Shortened at random, so that the clients of a failed daemon do not come back all at once.
+Seconds PauseBefore(int retry) {
+  const Seconds longest = std::min(kFirstPause * std::ldexp(1.0, retry), kLongestPause);
+  return longest * std::uniform_real_distribution(0.75, 1.0)(Random());
 }
 
 }  // namespace
-
-Connection::Connection(std::string address, Timeout timeout, std::unique_ptr<PrivateDaemon> daemon)
-    : address_(std::move(address)),
-      timeout_(timeout),
-      daemon_(std::move(daemon)),
-      stub_(v1::QuantService::NewStub(OpenChannel(address_))) {}
 
 std::string RandomToken() {
   thread_local std::random_device random;
   return absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random());
 }
 
-Operation::Operation(const Connection& connection, std::string route, Timeout timeout)
-    : connection_(connection), route_(std::move(route)) {
-  if (timeout) deadline_ = std::chrono::system_clock::now() + *timeout;
+absl::Status Retry(const Connection& connection, const std::string& route,
+                   std::optional<std::chrono::milliseconds> timeout,
+                   absl::FunctionRef<absl::Status(Operation&)> body) {
+  const Clock::time_point deadline = timeout && *timeout < std::chrono::years(1)
+                                         ? Clock::now() + *timeout
+                                         : Clock::time_point::max();
+  for (int retry = 0;; ++retry) {
+    absl::Status status;
+    {
+      // A new route leads past a daemon that is stopping, which a proxy still takes for sound.
+      Operation operation(connection, retry == 0 ? route : RandomToken(), deadline, retry > 0);
+      status = body(operation);
+    }
+    if (!absl::IsUnavailable(status) && !absl::IsAborted(status)) return status;
+    const Seconds pause = PauseBefore(retry);
+    if (retry == connection.options().retries || pause >= deadline - Clock::now()) return status;
+    std::this_thread::sleep_for(pause);
+  }
 }
+
+Operation::Operation(const Connection& connection, std::string route, Clock::time_point deadline,
+                     bool is_repeat)
+    : connection_(connection),
+      route_(std::move(route)),
+      deadline_(deadline),
+      is_repeat_(is_repeat) {}
 
 Operation::~Operation() {
-  deadline_ = std::chrono::system_clock::now() + kCleanUpTimeout;
-  for (const std::string& id : std::exchange(buffer_ids_, {})) {
+  input_ids_.merge(result_ids_);
+  Delete(input_ids_);
+}
+
+void Operation::Delete(std::set<std::string>& buffer_ids) {
+  const Clock::time_point deadline = Clock::now() + kCleanUpTimeout;
+  for (const std::string& id : buffer_ids) {
     v1::DeleteBufferRequest request;
     request.set_id(id);
-    Call(&Stub::DeleteBuffer, request).IgnoreError();
+    v1::DeleteBufferResponse reply;
+    connection_.stub().DeleteBuffer(connection_.NewContext(route_, deadline).get(), request,
+                                    &reply);
   }
+  buffer_ids.clear();
 }
 
-std::unique_ptr<grpc::ClientContext> Operation::NewContext() const {
-  auto context = std::make_unique<grpc::ClientContext>();
-  context->AddMetadata("quantd-route", route_);
-  if (deadline_) context->set_deadline(*deadline_);
-  return context;
+void Operation::DropInputs() {
+  Delete(input_ids_);
+  request_bytes_ = 0;
 }
 
-absl::Status Operation::ToStatus(const grpc::Status& status) const {
-  if (status.error_code() != grpc::StatusCode::UNAVAILABLE) {
-    return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+absl::Status Operation::RenewResults() {
+  for (const std::string& id : result_ids_) {
+    v1::BufferSlice slice;
+    slice.set_id(id);
+    ABSL_RETURN_IF_ERROR(Download(slice, DType::kUInt8, {1}).status());
   }
-  return absl::UnavailableError(absl::StrCat("no quantd serves at ", Quoted(connection_.address()),
-                                             "; start one there, or correct the address (",
-                                             status.error_message(), ")"));
+  return absl::OkStatus();
+}
+
+RunInfo Operation::Describe(const v1::RunInfo& run) const {
+  return {.device = run.device(),
+          .kernel = run.kernel(),
+          .queue_seconds = run.queue_seconds(),
+          .copy_in_seconds = run.copy_in_seconds(),
+          .kernel_seconds = run.kernel_seconds(),
+          .copy_out_seconds = run.copy_out_seconds(),
+          .total_seconds = run.total_seconds(),
+          .load_seconds = run.load_seconds(),
+          .batch_calls = run.batch_calls(),
+          .request_id = run.request_id(),
+          .wire_seconds = Seconds(call_time_).count() - run.total_seconds(),
+          .client_seconds = Seconds(Clock::now() - start_ - call_time_).count()};
+}
+
+absl::Status Operation::CallUnaryGemm(const v1::GemmRequest& request,
+                                      v1::GemmResponse& reply) const {
+  grpc::CompletionQueue queue;
+  const std::unique_ptr<grpc::ClientContext> context = NewContext();
+  grpc::Status status;
+  const auto call = connection_.stub().AsyncGemm(context.get(), request, &queue);
+  call->Finish(&reply, &status, &status);
+  connection_.Await(queue, Clock::time_point::max());  // The context has the deadline.
+  return connection_.ToStatus(status, *context);
+}
+
+absl::StatusOr<const v1::GemmResponse*> Operation::CallGemm(v1::StreamGemmRequest& request) {
+  const Timer timer(*this);
+  const ClientOptions& options = connection_.options();
+  const bool takes_line = (options.stream || !options.local_socket.empty()) && !is_repeat_ &&
+                          input_ids_.empty() && !request.gemm().has_quantized();
+  if (deadline_ != Clock::time_point::max()) {
+    request.set_timeout_seconds(std::max(Seconds(deadline_ - timer.start).count(), 1e-9));
+  }
+  const auto reply = std::make_shared<v1::StreamGemmResponse>();
+  if (!takes_line || !connection_.lines().Exchange(route_, request, *reply, deadline_)) {
+    ABSL_RETURN_IF_ERROR(CallUnaryGemm(request.gemm(), *reply->mutable_gemm()));
+  }
+  if (reply->has_failure()) {
+    return absl::Status(static_cast<absl::StatusCode>(reply->failure().code()),
+                        reply->failure().message());
+  }
+  const v1::GemmResponse& gemm = reply->gemm();
+  if (gemm.y().has_buffer() || gemm.indices().has_buffer()) AdoptBuffers(gemm);
+  reply_ = reply;
+  return &gemm;
 }
 
 // All at once, so that those not yet read when a download fails are deleted too.
 void Operation::AdoptBuffers(const google::protobuf::Message& message) {
   if (const auto* slice = google::protobuf::DynamicCastMessage<v1::BufferSlice>(&message)) {
-    buffer_ids_.insert(slice->id());
+    result_ids_.insert(slice->id());
   }
   const google::protobuf::Reflection& reflection = *message.GetReflection();
   std::vector<const google::protobuf::FieldDescriptor*> fields;
@@ -107,27 +184,6 @@ absl::Status Operation::Send(const Quantized& matrix, v1::Quantized& message) {
       matrix, [&](const Tensor& tensor, v1::Tensor& part) { return Send(tensor, part); }, message);
 }
 
-absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
-  v1::CreateBufferRequest create;
-  create.set_size_bytes(bytes.size());
-  ABSL_ASSIGN_OR_RETURN(const auto* created, Call(&Stub::CreateBuffer, create));
-  buffer_ids_.insert(created->id());
-
-  const std::unique_ptr<grpc::ClientContext> context = NewContext();
-  v1::WriteBufferResponse reply;
-  const auto stream = connection_.stub().WriteBuffer(context.get(), &reply);
-  v1::WriteBufferRequest chunk;
-  chunk.set_id(created->id());
-  for (size_t offset = 0; offset < bytes.size(); offset += wire::kChunkBytes) {
-    chunk.set_offset(offset);
-    chunk.set_data(bytes.substr(offset, wire::kChunkBytes));
-    if (!stream->Write(chunk)) break;  // Finish says why.
-  }
-  stream->WritesDone();
-  ABSL_RETURN_IF_ERROR(ToStatus(stream->Finish()));
-  return created->id();
-}
-
 absl::StatusOr<Tensor> Operation::Receive(const v1::Tensor& message) {
   return wire::FromProto(message, reply_, std::bind_front(&Operation::Download, this));
 }
@@ -136,30 +192,71 @@ absl::StatusOr<Quantized> Operation::Receive(const v1::Quantized& message) {
   return wire::FromProto(message, [&](const v1::Tensor& part) { return Receive(part); });
 }
 
+absl::Status Operation::MoveInParallel(size_t size, Mover move) {
+  const Timer timer(*this);
+  const size_t most = is_repeat_ ? 1 : connection_.options().connections;
+  const size_t parts = std::clamp<size_t>(size / kMinBytesPerConnection, 1, most);
+  const auto edge = [&](size_t part) {
+    return part == parts ? size : size / parts * part / wire::kChunkBytes * wire::kChunkBytes;
+  };
+  std::vector<std::future<absl::Status>> others;
+  for (size_t part = 1; part < parts; ++part) {
+    others.push_back(std::async([&, part] {
+      return move(connection_.stub(static_cast<int>(part)), edge(part), edge(part + 1));
+    }));
+  }
+  absl::Status status = move(connection_.stub(), 0, edge(1));
+  for (std::future<absl::Status>& other : others) status.Update(other.get());
+  return status;
+}
+
+absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
+  v1::CreateBufferRequest create;
+  create.set_size_bytes(bytes.size());
+  ABSL_ASSIGN_OR_RETURN(const auto* created, Call(&Stub::CreateBuffer, create));
+  const std::string& id = *input_ids_.insert(created->id()).first;
+
+  ABSL_RETURN_IF_ERROR(MoveInParallel(bytes.size(), [&](Stub& stub, size_t begin, size_t end) {
+    const std::unique_ptr<grpc::ClientContext> context = NewContext();
+    v1::WriteBufferResponse reply;
+    const auto stream = stub.WriteBuffer(context.get(), &reply);
+    v1::WriteBufferRequest chunk;
+    chunk.set_id(id);
+    for (size_t offset = begin; offset < end; offset += wire::kChunkBytes) {
+      chunk.set_offset(offset);
+      chunk.set_data(bytes.substr(offset, std::min(wire::kChunkBytes, end - offset)));
+      if (!stream->Write(chunk)) break;  // Finish says why.
+    }
+    stream->WritesDone();
+    return connection_.ToStatus(stream->Finish(), *context);
+  }));
+  return id;
+}
+
 absl::StatusOr<Tensor> Operation::Download(const v1::BufferSlice& slice, DType dtype,
                                            const Shape& shape) {
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(dtype, shape));
-  const size_t size = tensor.bytes().size();
-  if (size == 0) return tensor;
-  v1::ReadBufferRequest request;
-  request.set_id(slice.id());
-  request.set_offset(slice.offset());
-  request.set_size_bytes(size);
-
-  const std::unique_ptr<grpc::ClientContext> context = NewContext();
-  const auto stream = connection_.stub().ReadBuffer(context.get(), request);
-  size_t received = 0;
-  bool in_order = true;
-  for (v1::ReadBufferResponse chunk; stream->Read(&chunk);) {
-    in_order &= chunk.offset() == slice.offset() + received;
-    in_order &= chunk.data().size() <= size - received;
-    if (!in_order) continue;
-    std::ranges::copy(chunk.data(), tensor.mutable_data<char>() + received);
-    received += chunk.data().size();
-  }
-  ABSL_RETURN_IF_ERROR(ToStatus(stream->Finish()));
-  if (in_order && received == size) return tensor;
-  return absl::DataLossError(absl::StrCat("id names ", size, " bytes, but ReadBuffer sent others"));
+  if (tensor.size() == 0) return tensor;
+  const auto read = [&](Stub& stub, size_t next, size_t end) {
+    v1::ReadBufferRequest request;
+    request.set_id(slice.id());
+    request.set_offset(slice.offset() + next);
+    request.set_size_bytes(end - next);
+    const std::unique_ptr<grpc::ClientContext> context = NewContext();
+    const auto stream = stub.ReadBuffer(context.get(), request);
+    bool in_order = true;
+    for (v1::ReadBufferResponse chunk; stream->Read(&chunk);) {
+      in_order &= chunk.offset() == slice.offset() + next && chunk.data().size() <= end - next;
+      if (!in_order) continue;
+      std::ranges::copy(chunk.data(), tensor.mutable_data<char>() + next);
+      next += chunk.data().size();
+    }
+    const absl::Status status = connection_.ToStatus(stream->Finish(), *context);
+    if (!status.ok() || (in_order && next == end)) return status;
+    return absl::DataLossError("id names other bytes than ReadBuffer sent");
+  };
+  ABSL_RETURN_IF_ERROR(MoveInParallel(tensor.bytes().size(), read));
+  return tensor;
 }
 
 }  // namespace quantd::client

@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <grpcpp/client_context.h>
-
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -11,80 +9,116 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/cpp/private_daemon.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/types.h"
 #include "formats/quantized.h"
 #include "formats/status.h"
-#include "quantd/v1/service.grpc.pb.h"
 
 namespace quantd::client {
-
-using Stub = v1::QuantService::Stub;
-using Timeout = std::optional<std::chrono::milliseconds>;
-
-class Connection {
- public:
-  // Does not wait for the daemon. `daemon` may be null.
-  Connection(std::string address, Timeout timeout, std::unique_ptr<PrivateDaemon> daemon);
-
-  const std::string& address() const { return address_; }
-  Timeout timeout() const { return timeout_; }
-  Stub& stub() const { return *stub_; }
-
- private:
-  const std::string address_;
-  const Timeout timeout_;
-  const std::unique_ptr<PrivateDaemon> daemon_;  // Before the stub, so that it stops after it.
-  const std::unique_ptr<Stub> stub_;
-};
 
 // 128 random bits in hexadecimal.
 std::string RandomToken();
 
-// All its calls carry one `quantd-route`, so that a proxy sends them to the daemon that has its
-// buffers. Those are deleted when it is destroyed, whether or not it succeeded.
+// One attempt. All its calls carry one `quantd-route`, so that a proxy sends them to the daemon
+// that has its buffers. Those are deleted when it is destroyed, whether or not it succeeded.
 class Operation {
  public:
-  Operation(const Connection& connection, std::string route, Timeout timeout);
+  // A repeat keeps to unary calls on one connection, in case others lead to another daemon.
+  Operation(const Connection& connection, std::string route, Clock::time_point deadline,
+            bool is_repeat);
   Operation(const Operation&) = delete;
   Operation& operator=(const Operation&) = delete;
   ~Operation();
+
+  bool is_repeat() const { return is_repeat_; }
 
   // Puts a tensor in a request, or in a buffer if the request is full.
   absl::Status Send(const Tensor& tensor, v1::Tensor& message);
   absl::Status Send(const Quantized& matrix, v1::Quantized& message);
 
-  // The reply lives as long as this or a tensor that was received from it.
+  // The reply lives until the next call, or as long as a tensor that was received from it.
   template <typename Request, typename Reply>
   absl::StatusOr<const Reply*> Call(grpc::Status (Stub::*method)(grpc::ClientContext*,
                                                                  const Request&, Reply*),
                                     const Request& request) {
+    const Timer timer(*this);
     const auto reply = std::make_shared<Reply>();
-    ABSL_RETURN_IF_ERROR(
-        ToStatus((connection_.stub().*method)(NewContext().get(), request, reply.get())));
+    const std::unique_ptr<grpc::ClientContext> context = NewContext();
+    const grpc::Status status = (connection_.stub().*method)(context.get(), request, reply.get());
+    ABSL_RETURN_IF_ERROR(connection_.ToStatus(status, *context));
     AdoptBuffers(*reply);
     reply_ = reply;
     return reply.get();
   }
+  // The same for request.gemm(), by the quickest way that is open.
+  absl::StatusOr<const v1::GemmResponse*> CallGemm(v1::StreamGemmRequest& request);
 
   // `message` is a part of the latest reply.
   absl::StatusOr<Tensor> Receive(const v1::Tensor& message);
   absl::StatusOr<Quantized> Receive(const v1::Quantized& message);
 
+  // Deletes the buffers that Send has made, and makes room in the next request.
+  void DropInputs();
+  // Keeps the buffers of its replies from expiring.
+  absl::Status RenewResults();
+
+  // Adds this side's times, so call it last.
+  RunInfo Describe(const v1::RunInfo& run) const;
+
  private:
-  std::unique_ptr<grpc::ClientContext> NewContext() const;
-  absl::Status ToStatus(const grpc::Status& status) const;
+  // Counts its life as time spent in calls.
+  struct Timer {
+    explicit Timer(Operation& operation) : operation(operation) {}
+    ~Timer() { operation.call_time_ += Clock::now() - start; }
+    Operation& operation;
+    const Clock::time_point start = Clock::now();
+  };
+  // Moves bytes `begin` to `end` on the connection of `stub`.
+  using Mover = absl::FunctionRef<absl::Status(Stub& stub, size_t begin, size_t end)>;
+
+  std::unique_ptr<grpc::ClientContext> NewContext() const {
+    return connection_.NewContext(route_, deadline_);
+  }
   void AdoptBuffers(const google::protobuf::Message& message);
+  void Delete(std::set<std::string>& buffer_ids);
+  absl::Status CallUnaryGemm(const v1::GemmRequest& request, v1::GemmResponse& reply) const;
+  absl::Status MoveInParallel(size_t size, Mover move);
   absl::StatusOr<std::string> Upload(std::string_view bytes);
   absl::StatusOr<Tensor> Download(const v1::BufferSlice& slice, DType dtype, const Shape& shape);
 
   const Connection& connection_;
   const std::string route_;
-  std::optional<std::chrono::system_clock::time_point> deadline_;
+  const Clock::time_point deadline_;
+  const bool is_repeat_;
+  const Clock::time_point start_ = Clock::now();
+  Clock::duration call_time_{};
   int64_t request_bytes_ = 0;
-  std::set<std::string> buffer_ids_;
+  std::set<std::string> input_ids_;
+  std::set<std::string> result_ids_;
   std::shared_ptr<const void> reply_;
 };
+
+// Runs `body` as an operation, and again, as the connection's options allow, while it is
+// Unavailable or Aborted. `body` must be safe to repeat.
+absl::Status Retry(const Connection& connection, const std::string& route,
+                   std::optional<std::chrono::milliseconds> timeout,
+                   absl::FunctionRef<absl::Status(Operation&)> body);
+
+// The same for a `body` that returns a StatusOr.
+template <typename Body>
+std::invoke_result_t<Body, Operation&> Run(const Connection& connection, const std::string& route,
+                                           const Body& body) {
+  std::invoke_result_t<Body, Operation&> result;
+  ABSL_RETURN_IF_ERROR(
+      Retry(connection, route, connection.options().timeout, [&](Operation& operation) {
+        result = body(operation);
+        return result.status();
+      }));
+  return result;
+}
 
 }  // namespace quantd::client

@@ -27,6 +27,12 @@ namespace {
 // Several GPUs take a while to start and check their kernels.
 constexpr int kStartTimeoutMillis = 300'000;
 constexpr std::string_view kSocketName = "/quantd.sock";
+constexpr std::string_view kLocalSocketName = "/local.sock";
+// The settings that are meant for a daemon that others reach.
+constexpr std::string_view kSharedSettings[] = {
+    "QUANTD_LISTEN=",     "QUANTD_METRICS_LISTEN=", "QUANTD_LOCAL_SOCKET=",
+    "QUANTD_STORE=",      "QUANTD_PRELOAD=",        "QUANTD_TLS_",
+    "QUANTD_TOKEN_FILE=", "QUANTD_DRAIN_DELAY="};
 
 std::string DefaultProgram() {
   std::error_code error;
@@ -48,15 +54,12 @@ std::string TemporaryRoot() {
   return usable ? variable : "/tmp";
 }
 
-// Ours, without the settings that would make the daemon reach beyond its directory.
 std::vector<char*> ChildEnvironment() {
   std::vector<char*> kept;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
-    if (!text.starts_with("QUANTD_LISTEN=") && !text.starts_with("QUANTD_METRICS_LISTEN=") &&
-        !text.starts_with("QUANTD_STORE=")) {
-      kept.push_back(*entry);
-    }
+    const auto begins = [&](std::string_view setting) { return text.starts_with(setting); };
+    if (std::ranges::none_of(kSharedSettings, begins)) kept.push_back(*entry);
   }
   kept.push_back(nullptr);
   return kept;
@@ -132,6 +135,8 @@ absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start(
   std::vector<std::string> command = {program.empty() ? DefaultProgram() : program,
                                       "--listen",
                                       daemon->address(),
+                                      "--local-socket",
+                                      daemon->local_socket(),
                                       "--metrics-listen",
                                       "off",
                                       "--exit-with-stdin"};
@@ -152,11 +157,16 @@ PrivateDaemon::~PrivateDaemon() {
   }
   if (directory_.empty()) return;
   unlink(absl::StrCat(directory_, kSocketName).c_str());
+  unlink(local_socket().c_str());
   rmdir(directory_.c_str());
 }
 
 std::string PrivateDaemon::address() const {
   return absl::StrCat("unix:", directory_, kSocketName);
+}
+
+std::string PrivateDaemon::local_socket() const {
+  return absl::StrCat(directory_, kLocalSocketName);
 }
 
 }  // namespace quantd::client

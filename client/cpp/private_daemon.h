@@ -24,6 +24,7 @@ class PrivateDaemon {
   ~PrivateDaemon();
 
   std::string address() const;
+  std::string local_socket() const;
 
  private:
   PrivateDaemon() = default;

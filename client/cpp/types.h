@@ -26,6 +26,12 @@ struct RunInfo {
   double kernel_seconds = 0;
   double copy_out_seconds = 0;
   double total_seconds = 0;
+  double load_seconds = 0;
+  int batch_calls = 0;
+  std::string request_id;
+  // As the client saw them: its calls and transfers less total_seconds, and all the rest.
+  double wire_seconds = 0;
+  double client_seconds = 0;
 };
 
 // A quantized [n, k] matrix that lives in the daemon.
@@ -39,6 +45,7 @@ struct Weight {
   int64_t size_bytes = 0;
   std::vector<std::string> devices;
   std::chrono::system_clock::time_point create_time;
+  int replicas = 1;
 };
 
 // Names a weight: for good by its id, or by the name that it holds now.
@@ -64,6 +71,7 @@ using Matrix = std::variant<Quantized, WeightRef>;
 struct WeightOptions {
   std::string name;            // A weight that has it already is deleted.
   std::optional<Tensor> bias;  // [n], added by every Gemm that brings none.
+  int replicas = 1;            // On how many devices to hold it.
 };
 
 struct QuantizeOptions {
@@ -129,6 +137,27 @@ struct GemmOptions {
   std::optional<float> out_scale;
 };
 
+enum class Activation : uint8_t {
+  kNone,
+  kRelu,
+  kGelu,
+  kSilu,
+  kGatedSilu,  // The SiLU of the first half of each row times its second half.
+};
+
+// One step of a chain. Its weights take the same input, and their outputs lie side by side.
+struct Layer {
+  std::vector<WeightRef> weights;
+  std::optional<Tensor> bias;  // For all the outputs, in place of the weights' own.
+  Activation activation = Activation::kNone;
+};
+
+struct TopKReply {
+  Tensor values;   // [..., k], best first.
+  Tensor indices;  // int64 [..., k]: the rows of the matrix that gave them.
+  RunInfo run;
+};
+
 struct TensorReply {
   Tensor tensor;
   RunInfo run;
@@ -143,6 +172,7 @@ struct ServerInfo {
     int64_t memory_total_bytes = 0;
     int64_t memory_used_bytes = 0;
     std::vector<std::string> disabled_kernels;
+    int64_t memory_budget_bytes = 0;
   };
   struct Scheme {
     std::string name;
@@ -170,6 +200,9 @@ struct ServerInfo {
   int64_t max_tensor_bytes = 0;
   int64_t max_buffer_bytes = 0;
   int64_t max_name_bytes = 0;
+  int64_t max_output_bytes = 0;
+  double buffer_lease_seconds = 0;
+  bool has_store = false;
 };
 
 }  // namespace quantd::client

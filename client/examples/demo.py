@@ -198,10 +198,12 @@ def show_metrics(address: str) -> None:
         print(row(title, 28, f"{count:.0f}", *map(duration, [total / count, *bounds])))
 
     heading(row("In the daemon, from /metrics", 28, "calls", "mean", "p50 ≤", "p99 ≤"))
-    for rpc in ("Quantize", "Pack", "Unpack", "Dequantize", "Gemm"):
+    seen = {s.labels.get("rpc") for s in samples}
+    gemm = next(rpc for rpc in ("LocalGemm", "StreamGemm", "Gemm") if rpc in seen)
+    for rpc in ("Quantize", "Pack", "Unpack", "Dequantize", gemm):
         show(rpc, "quantd_rpc_duration_seconds", rpc=rpc)
     for stage in ("queue", "copy_in", "kernel", "copy_out"):
-        show(f"  {stage}", "quantd_stage_duration_seconds", rpc="Gemm", stage=stage)
+        show(f"  {stage}", "quantd_stage_duration_seconds", rpc=gemm, stage=stage)
 
 
 def main() -> None:

@@ -150,6 +150,82 @@ TEST_F(ClientTest, ATimeoutThatHasRunOutEndsAnOperation) {
   EXPECT_TRUE(Fails(hasty.List().status(), kDeadlineExceeded));
 }
 
+TEST_F(ClientTest, TheLocalPathAStreamAndAUnaryCallGiveTheSameBits) {
+  const Client streaming = Ok(Client::Connect(client.address()));
+  const Client unary = Ok(Client::Connect(client.address(), {.stream = false}));
+  const Weight weight = Ok(client.Put({Ok(RandomMatrix({}, 64, 16, 1))})).weight;
+  // Within a ring, round it several times, and with y in a buffer.
+  for (const int64_t rows : {1, 10'000, 30'000}) {
+    const Tensor x = Random(kFloat16, {rows, 16});
+    const Tensor expected = Ok(unary.Gemm(x, weight)).tensor;
+    for (const Client* other : {&client, &streaming}) {
+      EXPECT_TRUE(Refused(other->Gemm(Random(kFloat16, {1, 3}), weight).status(), {"x.shape"}));
+      const TensorReply y = Ok(other->Gemm(x, weight));
+      EXPECT_TRUE(SameTensor(y.tensor, expected));
+      EXPECT_GT(y.run.wire_seconds, 0);
+      EXPECT_GT(y.run.client_seconds, 0);
+    }
+  }
+}
+
+TEST_F(ClientTest, ThreadsGetTheirOwnResultsOverStreamsAndLinks) {
+  const Weight weight = Ok(client.Put({Ok(RandomMatrix({}, 8, 16, 1))})).weight;
+  for (const Client& shared : {client, Ok(Client::Connect(client.address()))}) {
+    std::list<std::jthread> threads;
+    for (int rows = 1; rows <= 12; ++rows) {
+      threads.emplace_back([&, x = Random(kFloat16, {rows, 16})] {
+        const Tensor first = Ok(shared.Gemm(x, weight)).tensor;
+        EXPECT_EQ(first.dim(0), x.dim(0));
+        for (int i = 0; i < 50; ++i)
+          EXPECT_TRUE(SameTensor(Ok(shared.Gemm(x, weight)).tensor, first));
+      });
+    }
+  }
+}
+
+TEST_F(ClientTest, ATensorSplitOverConnectionsArrivesWhole) {
+  const Tensor source = Random(kFloat16, {3301, 4099});
+  const auto reply = Ok(client.Quantize({source}, {.scheme = {.name = "w16a16"}}));
+  EXPECT_TRUE(SameTensor(reply.matrices.at(0).codes, source));
+}
+
+TEST_F(ClientTest, AChainIsItsLayersAndTopKItsLargestValues) {
+  const Weight first = Ok(client.Put({Ok(RandomMatrix({}, 32, 16, 1))})).weight;
+  const Weight second = Ok(client.Put({Ok(RandomMatrix({}, 8, 32, 2))})).weight;
+  const Tensor x = Random(kFloat16, {1, 16});
+  const Layer gated{.weights = {first, first}, .activation = Activation::kGatedSilu};
+  const Tensor hidden = Ok(client.Chain(x, {gated})).tensor;
+  const Tensor y = Ok(client.Gemm(hidden, second)).tensor;
+  EXPECT_TRUE(SameTensor(Ok(client.Chain(x, {gated, {.weights = {second}}})).tensor, y));
+
+  const TopKReply best = Ok(client.TopK(hidden, second, 1));
+  EXPECT_EQ(best.values.FloatAt(0), y.FloatAt(best.indices.data<int64_t>()[0]));
+  for (int i = 0; i < 8; ++i) EXPECT_GE(best.values.FloatAt(0), y.FloatAt(i));
+  EXPECT_TRUE(Refused(client.TopK(hidden, second, 0).status(), {"k is 0"}));
+}
+
+TEST_F(ClientTest, AWeightFromChunksIsThatOfTheWhole) {
+  const Tensor source = Random(kFloat16, {24, 256});
+  const auto chunk = [&](int64_t i) -> absl::StatusOr<Tensor> { return source.Rows(8 * i, 8); };
+  const PutReply put = Ok(client.PutRows(3, chunk, kW4a16));
+  EXPECT_EQ(put.losses.size(), 3);
+  EXPECT_TRUE(SameMatrix(Ok(client.Fetch(put.weight)).matrix,
+                         Ok(client.Quantize({source}, kW4a16)).matrices.at(0)));
+  EXPECT_TRUE(
+      Refused(client.PutRows(3, chunk, {.scheme = {.name = "nvfp4"}}).status(), {"tensor_scale"}));
+}
+
+TEST_F(ClientTest, OptionsThatCannotWorkAreRefusedByName) {
+  const auto connect = [&](const ClientOptions& options) {
+    return Client::Connect(client.address(), options).status();
+  };
+  EXPECT_TRUE(Refused(connect({.token = "two words"}), {"token"}));
+  EXPECT_TRUE(Refused(connect({.token_file = "/absent"}), {"token_file"}));
+  EXPECT_TRUE(Refused(connect({.tls_cert = "/absent"}), {"tls_key"}));
+  EXPECT_TRUE(Refused(connect({.connections = 0}), {"connections"}));
+  EXPECT_TRUE(Fails(connect({.local_socket = "/absent"}), kUnavailable, {"--local-socket"}));
+}
+
 TEST(PrivateDaemonTest, IsPrivateIgnoresInheritedAddressesAndLeavesNothing) {
   setenv("QUANTD_METRICS_LISTEN", "no address", /*overwrite=*/1);
   std::optional<Client> client = Ok(Client::StartLocal(OnReference()));

@@ -9,13 +9,14 @@ from quantd._client import Client, connect
 from quantd._errors import Error, Note
 from quantd._info import DeviceInfo, KernelSupport, Limits, SchemeInfo, ServerInfo
 from quantd._local import LocalClient, local
-from quantd._values import Loss, Quantized, Run, TensorScale, Weight
+from quantd._values import Layer, Loss, Quantized, Run, TensorScale, Weight
 
 __all__ = [
     "Client",
     "DeviceInfo",
     "Error",
     "KernelSupport",
+    "Layer",
     "Limits",
     "LocalClient",
     "Loss",

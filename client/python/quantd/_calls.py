@@ -18,7 +18,7 @@ from quantd._errors import bad_value
 from quantd._info import ServerInfo
 from quantd._messages import Reader, assign
 from quantd._payload import Results, Upload
-from quantd._values import Loss, Matrix, Quantized, Sparsity, TensorScale, Weight
+from quantd._values import Layer, Loss, Matrix, Quantized, Sparsity, TensorScale, Weight
 from quantd.v1 import service_pb2
 
 T = TypeVar("T")
@@ -28,6 +28,13 @@ _INPUT_SCALINGS = {
     None: service_pb2.INPUT_SCALING_UNSPECIFIED,
     "per_token": service_pb2.INPUT_SCALING_PER_TOKEN,
     "per_tensor": service_pb2.INPUT_SCALING_PER_TENSOR,
+}
+_ACTIVATIONS = {
+    None: service_pb2.ACTIVATION_UNSPECIFIED,
+    "relu": service_pb2.ACTIVATION_RELU,
+    "gelu": service_pb2.ACTIVATION_GELU,
+    "silu": service_pb2.ACTIVATION_SILU,
+    "gated_silu": service_pb2.ACTIVATION_GATED_SILU,
 }
 
 
@@ -44,16 +51,16 @@ class Call(Generic[T]):
     def rpc(self) -> str:
         return type(self.request).__name__.removesuffix("Request")
 
-    def new_metadata(self) -> tuple[tuple[str, str], ...]:
-        """Returns the route that keeps this operation's RPCs on one replica behind a proxy."""
+    def route(self) -> str:
+        """Returns what keeps this operation's RPCs on one replica behind a proxy."""
         weight: service_pb2.WeightRef | None = getattr(self.request, "weight", None)
+        if isinstance(self.request, service_pb2.GemmRequest) and self.request.HasField("chain"):
+            weight = next((w for layer in self.request.chain.layers for w in layer.weights), None)
         if weight and weight.id and weight.id.isascii() and weight.id.isprintable():
-            route = weight.id
-        elif weight and weight.name:
-            route = hashlib.blake2s(weight.name.encode(), digest_size=16).hexdigest()
-        else:
-            route = secrets.token_hex(16)
-        return (("quantd-route", route),)
+            return weight.id
+        if weight and weight.name:
+            return hashlib.blake2s(weight.name.encode(), digest_size=16).hexdigest()
+        return secrets.token_hex(16)
 
     def decode(self, reply: Message, results: Results) -> T:
         convert = like(self.example)
@@ -85,13 +92,13 @@ def quantize(
     w: Array,
     scheme: str,
     *,
-    group_size: int | None,
-    symmetric: bool | None,
-    sparsity: Sparsity | None,
-    block_size: int | None,
-    scale_dtype: DType,
-    g_idx: Array,
-    tensor_scale: float | TensorScale | None,
+    group_size: int | None = None,
+    symmetric: bool | None = None,
+    sparsity: Sparsity | None = None,
+    block_size: int | None = None,
+    scale_dtype: DType = None,
+    g_idx: Array = None,
+    tensor_scale: float | TensorScale | None = None,
     **scalars: object,
 ) -> Call[Quantized | list[Quantized]]:
     request = service_pb2.QuantizeRequest(scale_dtype=parse_dtype("scale_dtype", scale_dtype))
@@ -171,32 +178,56 @@ def dequantize(matrix: Matrix, dtype: DType) -> Call[Array]:
     return Call(request, lambda reply, read: read(reply.tensor), upload, example)
 
 
+def _write_layer(message: service_pb2.Layer, layer: Layer | Weight | str, upload: Upload) -> None:
+    layer = layer if isinstance(layer, Layer) else Layer(layer)
+    for weight in layer.weights if isinstance(layer.weights, list | tuple) else [layer.weights]:
+        messages.write_reference(message.weights.add(), weight)
+    message.activation = messages.choose("activation", layer.activation, _ACTIVATIONS)
+    if layer.bias is not None:
+        upload.add(message.bias, to_floats("a layer's bias", layer.bias))
+
+
 def gemm(
     x: Array,
-    matrix: Matrix,
+    matrix: Matrix | list[Layer | Weight | str],
     *,
     bias: Array,
     out_dtype: DType,
     input_scaling: str | None,
+    top_k: int | None,
     **scalars: object,
-) -> Call[Array]:
+) -> Call[Any]:
+    """A list in place of a matrix is a chain."""
     request = service_pb2.GemmRequest(
         out_dtype=parse_dtype("out_dtype", out_dtype),
         input_scaling=messages.choose("input_scaling", input_scaling, _INPUT_SCALINGS),
     )
     upload = Upload()
-    assign(request, **scalars)
+    assign(request, top_k=top_k, **scalars)
+    if top_k is not None and request.top_k < 1:
+        raise bad_value("top_k", top_k, "at least 1, or None")
     upload.add(request.x, to_floats("x", x))
     if bias is not None:
         upload.add(request.bias, to_floats("bias", bias))
-    _write_matrix(request, matrix, upload)
-    return Call(request, lambda reply, read: read(reply.y), upload, x)
+    if isinstance(matrix, list):
+        request.chain.SetInParent()
+        for layer in matrix:
+            _write_layer(request.chain.layers.add(), layer, upload)
+    else:
+        _write_matrix(request, matrix, upload)
+
+    def decode(reply: service_pb2.GemmResponse, read: Reader) -> Any:
+        return read(reply.y) if top_k is None else (read(reply.y), read(reply.indices))
+
+    return Call(request, decode, upload, x)
 
 
-def put(blocks: Sequence[tuple[Quantized, Array]], name: str | None, bias: Array) -> Call[Weight]:
+def put(
+    blocks: Sequence[tuple[Quantized, Array]], name: str | None, bias: Array, replicas: int
+) -> Call[Weight]:
     """`blocks` pairs each matrix with its own bias or None, which counts unless `bias` is given."""
     request, upload = service_pb2.CreateWeightRequest(), Upload()
-    assign(request.options, name=name, request_id=secrets.token_hex(16))
+    assign(request.options, name=name, replicas=replicas, request_id=secrets.token_hex(16))
     for block, _ in blocks:
         messages.write_quantized(request.blocks.add(), block, upload)
     if bias is None and any(own is not None for _, own in blocks):

@@ -1,18 +1,25 @@
 """The blocking client."""
 
+import itertools
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, SupportsFloat, TypedDict, TypeVar, overload
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypedDict, TypeVar, cast, overload
+
+import grpc
+from google.protobuf.message import Message
 
 from quantd import _calls as calls
 from quantd._arrays import Array, DType
+from quantd._connection import File, Options
 from quantd._errors import Note, bad_value
 from quantd._info import ServerInfo
 from quantd._messages import read_record
+from quantd._operation import Operation
+from quantd._rows import put_rows
 from quantd._transport import Transport
-from quantd._values import Matrix, Quantized, Run, Sparsity, TensorScale, Weight
+from quantd._values import Layer, Matrix, Quantized, Run, Sparsity, TensorScale, Weight
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,20 +52,10 @@ class Client:
     first array. Every failure raises `Error`.
     """
 
-    def __init__(self, address: str, timeout: float | None, connect_timeout: float) -> None:
-        if not isinstance(address, str) or not address or not address.isprintable():
-            raise bad_value("address", address, '"HOST:PORT" or "unix:PATH"')
-        if timeout is not None:
-            _check_seconds("timeout", timeout)
-        _check_seconds("connect_timeout", connect_timeout)
+    def __init__(self, address: str, options: Options) -> None:
         self.address = address
         self._thread = threading.local()
-        self._transport = Transport(address, timeout)
-        try:
-            self._transport.wait_until_served(connect_timeout)
-        except BaseException:
-            self._transport.close()
-            raise
+        self._transport = Transport(address, options)
 
     def __enter__(self: C) -> C:
         return self
@@ -153,15 +150,18 @@ class Client:
     def gemm(
         self,
         x: Array,
-        weight: Matrix,
+        weight: Matrix | Sequence[Weight | str],
         *,
         bias: Array = None,
         out_dtype: DType = None,
         input_scale: SupportsFloat | None = None,
         input_scaling: Literal["per_token", "per_tensor"] | None = None,
         out_scale: SupportsFloat | None = None,
+        top_k: int | None = None,
     ) -> Array:
         """Returns `out_scale * x @ weight.T + bias`, [..., N] for `x` [..., K].
+
+        A list of weights, such as q, k and v, takes one call and gives a list of results.
 
         Args:
             bias: [N]. It takes the place of the weight's own bias.
@@ -169,23 +169,65 @@ class Client:
             input_scale: A static scale, as a multiplier, for schemes that quantize `x`.
             input_scaling: Over what to compute that scale instead.
             out_scale: A further factor. One that `unpack` was given is part of the weight already.
+            top_k: Return only so many of each row's largest values, up to 1024 and best first, and
+                their indices: two arrays [..., top_k]. Ties go to the lower index.
         """
+        options: dict[str, Any] = {
+            "out_dtype": out_dtype,
+            "input_scale": input_scale,
+            "input_scaling": input_scaling,
+            "out_scale": out_scale,
+            "top_k": top_k,
+        }
+        if not isinstance(weight, list | tuple):
+            return self._send(calls.gemm(x, cast("Matrix", weight), bias=bias, **options))
+        if top_k is not None:
+            raise bad_value("top_k", top_k, "it with one weight, and not with a list")
+        weights = [self.get(each) if isinstance(each, str) else each for each in weight]
+        y = self._send(calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options))
+        edges = itertools.accumulate((each.shape[0] for each in weights), initial=0)
+        return [y[..., begin:end] for begin, end in itertools.pairwise(edges)]
+
+    def chain(
+        self,
+        x: Array,
+        layers: Sequence[Layer | Weight | str],
+        *,
+        out_dtype: DType = None,
+        input_scale: SupportsFloat | None = None,
+        input_scaling: Literal["per_token", "per_tensor"] | None = None,
+        out_scale: SupportsFloat | None = None,
+        top_k: int | None = None,
+    ) -> Array:
+        """Runs several layers in one call, on one device. A weight stands for a plain layer.
+
+        The keywords are those of `gemm`. `input_scale` and `input_scaling` are for the first layer,
+        and the others for the last.
+        """
+        if not isinstance(layers, list | tuple):
+            raise bad_value("layers", layers, "a list of Layers or weights")
         return self._send(
             calls.gemm(
                 x,
-                weight,
-                bias=bias,
+                list(layers),
+                bias=None,
                 out_dtype=out_dtype,
                 input_scale=input_scale,
                 input_scaling=input_scaling,
                 out_scale=out_scale,
+                top_k=top_k,
             )
         )
 
     def put(
-        self, q: Matrix | Sequence[Matrix], name: str | None = None, *, bias: Array = None
+        self,
+        q: Matrix | Sequence[Matrix],
+        name: str | None = None,
+        *,
+        bias: Array = None,
+        replicas: int = 1,
     ) -> Weight:
-        """Keeps a matrix, or a list of row blocks stacked, on the daemon's device.
+        """Keeps a matrix, or a list of row blocks stacked, on `replicas` of the daemon's devices.
 
         A weight that has the name already is deleted. A block that is itself a weight is copied,
         with its bias unless `bias` is given.
@@ -198,7 +240,35 @@ class Client:
                 blocks.append(self._send(calls.fetch(block)))
             else:
                 raise bad_value("q", block, "a Quantized, a Weight, or a list of them")
-        return self._send(calls.put(blocks, name, bias))
+        return self._send(calls.put(blocks, name, bias, replicas))
+
+    def put_rows(
+        self,
+        chunks: Iterable[Array],
+        scheme: str,
+        name: str | None = None,
+        *,
+        bias: Array = None,
+        replicas: int = 1,
+        **options: "Unpack[_Options]",
+    ) -> Weight:
+        """Quantizes and keeps a matrix that is too large to have at once, from chunks of its rows.
+
+        The other keywords are those of `quantize`, and apply to each chunk by itself, so NVFP4
+        needs its `tensor_scale`. A retry must go over `chunks` again, so a generator gets none.
+        """
+        if unknown := options.keys() - _Options.__annotations__.keys():
+            raise bad_value("a keyword", min(unknown), "those of quantize")
+        if not isinstance(chunks, Iterable):
+            raise bad_value("chunks", chunks, "an iterable of matrices")
+        create = calls.put([], name, bias, replicas)
+
+        def build(operation: Operation) -> tuple[Message, Weight]:
+            steps = (calls.quantize(chunk, scheme, **options) for chunk in chunks)
+            return put_rows(operation, steps, create, self._transport.buffer_lease_seconds)
+
+        repeatable = not isinstance(chunks, Iterator)
+        return self._finish(*self._transport.run(create.route(), build, repeatable=repeatable))
 
     def get(self, name: Weight | str) -> Weight:
         """Describes the weight that has this name now."""
@@ -210,7 +280,18 @@ class Client:
 
     def delete(self, weight: Weight | str) -> None:
         """Deletes a weight. Calls that hold it already finish normally."""
-        self._send(calls.delete(weight))
+        # By id, since a name may have a new holder by the time of a retry.
+        call = calls.delete(self.get(weight) if isinstance(weight, str) else weight)
+
+        def attempt(operation: Operation) -> None:
+            try:
+                operation.send(call)
+            except grpc.RpcError as failure:
+                # The attempt whose reply was lost may have done it.
+                if not operation.is_repeat or failure.code() != grpc.StatusCode.NOT_FOUND:
+                    raise
+
+        self._transport.run(call.route(), attempt)
 
     def list_weights(self) -> list[Weight]:
         """Describes every weight, in the order of their ids."""
@@ -225,29 +306,62 @@ class Client:
         return self._send(calls.info())
 
     def _send(self, call: calls.Call[T]) -> T:
-        reply, value = self._transport.send(call)
+        return self._finish(*self._transport.run(call.route(), lambda step: step.run(call)))
+
+    def _finish(self, reply: Message, value: T) -> T:
         if run := getattr(reply, "run", None):
             self._thread.run = read_record(Run, run)
         for note in getattr(reply, "notes", ()):
-            warnings.warn(note, Note, stacklevel=3)
+            warnings.warn(note, Note, stacklevel=4)
         return value
 
 
-def _check_seconds(name: str, value: object) -> None:
-    if not isinstance(value, int | float) or not 0 < value < 1e9:
-        raise bad_value(name, value, "a positive number of seconds")
-
-
 def connect(
-    address: str | None = None, *, timeout: float | None = None, connect_timeout: float = 5
+    address: str | None = None,
+    *,
+    timeout: float | None = None,
+    connect_timeout: float = 5,
+    retries: int = 8,
+    token: str | None = None,
+    token_file: File | None = None,
+    tls: bool = False,
+    tls_ca: File | None = None,
+    tls_cert: File | None = None,
+    tls_key: File | None = None,
+    tls_server_name: str | None = None,
+    local_socket: File | None = None,
 ) -> Client:
     """Connects to a running daemon.
 
     Args:
         address: "HOST:PORT" or "unix:PATH"; by default $QUANTD_SERVER, or else 127.0.0.1:50051.
-        timeout: The most seconds that one call may take, transfers included; by default no limit.
+        timeout: The most seconds that one call may take, transfers and retries included.
         connect_timeout: How many seconds to wait for the daemon's first answer.
+        retries: How often a call starts again when its daemon is unavailable or has lost its
+            buffers. The pauses double from 25 ms to 1 s.
+        token: A bearer token.
+        token_file: A file that holds one, and is read again as it changes.
+        tls: Whether to use TLS. Each of the next four turns it on too.
+        tls_ca: A PEM file of the authorities to trust; by default gRPC's own list.
+        tls_cert: A PEM file of this client's certificate, for mutual TLS.
+        tls_key: A PEM file of its key.
+        tls_server_name: What the daemon's certificate names, if not the address's host.
+        local_socket: The daemon's --local-socket. On x86 Linux, `gemm` and `chain` on weights then
+            pass through shared memory.
     """
     if address is None:
         address = os.environ.get("QUANTD_SERVER") or _DEFAULT_ADDRESS
-    return Client(address, timeout, connect_timeout)
+    options = Options(
+        timeout=timeout,
+        connect_timeout=connect_timeout,
+        retries=retries,
+        token=token,
+        token_file=token_file,
+        tls=tls,
+        tls_ca=tls_ca,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_server_name=tls_server_name,
+        local_socket=local_socket,
+    )
+    return Client(address, options)

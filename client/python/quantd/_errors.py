@@ -33,8 +33,17 @@ def bad_value(name: str, value: object, wanted: str) -> Error:
     return invalid(f"{name} is {reprlib.repr(value)}; use {wanted}")
 
 
+def status_code(number: int) -> grpc.StatusCode:
+    codes = (code for code in grpc.StatusCode if code.value[0] == number)
+    return next(codes, grpc.StatusCode.UNKNOWN)
+
+
 def from_rpc(failure: grpc.RpcError, address: str) -> Error:
+    """A failure of the network or of a proxy is UNAVAILABLE, whatever gRPC calls it."""
     code, details = failure.code(), failure.details() or "no details"
+    from_daemon = any(key == "quantd-request-id" for key, _ in failure.trailing_metadata() or ())
+    if code.name in ("INTERNAL", "UNKNOWN", "CANCELLED") and not from_daemon:
+        code = grpc.StatusCode.UNAVAILABLE
     if code == grpc.StatusCode.UNAVAILABLE:
         details = f"the daemon at {address} is not available: {details}"
     return Error(code, details)

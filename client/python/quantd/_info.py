@@ -16,6 +16,7 @@ class DeviceInfo:
     memory_total_bytes: int
     memory_used_bytes: int
     disabled_kernels: tuple[str, ...]
+    memory_budget_bytes: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Limits:
     max_tensor_bytes: int
     max_buffer_bytes: int
     max_name_bytes: int
+    max_output_bytes: int
+    buffer_lease_seconds: float
 
 
 @dataclass(frozen=True)
@@ -62,3 +65,4 @@ class ServerInfo:
     schemes: tuple[SchemeInfo, ...]
     kernels: tuple[KernelSupport, ...]
     limits: Limits
+    has_store: bool

@@ -13,10 +13,16 @@ from pathlib import Path
 import grpc
 
 from quantd._client import Client
+from quantd._connection import Options
 from quantd._errors import Error, bad_value
 
 _READY = re.compile(r"quantd ready: grpc=.* metrics=(\S+)")
-_SHARED_SETTINGS = ("QUANTD_LISTEN", "QUANTD_METRICS_LISTEN", "QUANTD_STORE")
+# The settings that are meant for a daemon that others reach.
+_SHARED_SETTING = re.compile(
+    r"QUANTD_(LISTEN|METRICS_LISTEN|LOCAL_SOCKET|STORE|PRELOAD|TLS_\w+|TOKEN_FILE|DRAIN_DELAY)"
+)
+# A private daemon that has gone does not come back.
+_RETRIES = 2
 # Starting includes a check of every kernel on every GPU.
 _START_SECONDS = 120
 _STOP_SECONDS = 10
@@ -33,15 +39,20 @@ class LocalClient(Client):
     def __init__(self, flags: Sequence[str], timeout: float | None) -> None:
         directory = _socket_directory()
         address, log = f"unix:{directory}/quantd.sock", directory / "quantd.log"
+        link = f"{directory}/local.sock"
         try:
-            daemon = _spawn([*flags, "--listen", address, "--exit-with-stdin"], log)
+            options = Options(
+                timeout=timeout, connect_timeout=_START_SECONDS, retries=_RETRIES, local_socket=link
+            )
+            sockets = ["--listen", address, "--local-socket", link]
+            daemon = _spawn([*flags, *sockets, "--exit-with-stdin"], log)
         except BaseException:
             shutil.rmtree(directory)
             raise
         self._stop = weakref.finalize(self, _stop, daemon, directory, os.getpid())
         try:
             self.metrics_address = _wait_until_ready(daemon, log)
-            super().__init__(address, timeout, _START_SECONDS)
+            super().__init__(address, options)
         except BaseException:
             self._stop()
             raise
@@ -81,7 +92,7 @@ def _socket_directory() -> Path:
 
 
 def _spawn(flags: list[str], log: Path) -> subprocess.Popen[bytes]:
-    environment = {key: value for key, value in os.environ.items() if key not in _SHARED_SETTINGS}
+    environment = {k: v for k, v in os.environ.items() if not _SHARED_SETTING.fullmatch(k)}
     try:
         with log.open("wb") as stderr:
             # In its own session, Ctrl-C reaches only the caller, who may want to go on.

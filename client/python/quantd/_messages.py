@@ -147,4 +147,5 @@ def read_info(reply: service_pb2.GetServerInfoResponse) -> ServerInfo:
             for kernel in reply.kernels
         ),
         limits=read_record(Limits, reply.limits),
+        has_store=reply.has_store,
     )

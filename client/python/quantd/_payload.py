@@ -1,7 +1,7 @@
 """Decides how the bytes of tensors travel: inside a message or through a buffer. Does no I/O."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,28 +54,33 @@ class Upload:
 
 
 class Download:
-    """One tensor of a reply that lies in a buffer, while it is read."""
+    """One tensor of a reply that lies in a buffer, while it is read, perhaps in several parts."""
 
     def __init__(self, tensor: tensor_pb2.Tensor) -> None:
-        size = math.prod(tensor.shape) * _dtype_of(tensor).itemsize
-        self.request = service_pb2.ReadBufferRequest(
-            id=tensor.buffer.id, offset=tensor.buffer.offset, size_bytes=size
-        )
+        self.size_bytes = math.prod(tensor.shape) * _dtype_of(tensor).itemsize
+        self._slice = tensor.buffer
         try:
-            self._bytes = np.empty(size, np.uint8)
+            self._bytes = np.empty(self.size_bytes, np.uint8)
         except MemoryError:
-            message = f"this process has no memory for a result of {size} bytes"
+            message = f"this process has no memory for a result of {self.size_bytes} bytes"
             raise Error(grpc.StatusCode.RESOURCE_EXHAUSTED, message) from None
-        self._received = 0
+        self._received: list[int] = []
 
-    def take(self, chunk: service_pb2.ReadBufferResponse) -> None:
-        data = np.frombuffer(chunk.data, np.uint8)
-        self._bytes[self._received : self._received + len(data)] = data
-        self._received += len(data)
+    def request(self, part: int, parts: int) -> service_pb2.ReadBufferRequest:
+        begin, end = (self.size_bytes * edge // parts for edge in (part, part + 1))
+        return service_pb2.ReadBufferRequest(
+            id=self._slice.id, offset=self._slice.offset + begin, size_bytes=end - begin
+        )
+
+    def take(self, chunks: Iterable[service_pb2.ReadBufferResponse]) -> None:
+        for chunk in chunks:
+            data, start = np.frombuffer(chunk.data, np.uint8), chunk.offset - self._slice.offset
+            self._bytes[start : start + len(data)] = data
+            self._received.append(len(data))
 
     def finish(self) -> NDArray[np.uint8]:
-        if self._received != len(self._bytes):
-            message = f"the daemon sent {self._received} of a tensor's {len(self._bytes)} bytes"
+        if (received := sum(self._received)) != self.size_bytes:
+            message = f"the daemon sent {received} of a tensor's {self.size_bytes} bytes"
             raise Error(grpc.StatusCode.DATA_LOSS, message)
         return self._bytes
 
@@ -103,6 +108,9 @@ def buffered_tensors(message: Message) -> Iterator[tensor_pb2.Tensor]:
     if isinstance(message, tensor_pb2.Tensor):
         if message.HasField("buffer"):
             yield message
+        return
+    if isinstance(message, service_pb2.GemmResponse):  # Quicker than the walk.
+        yield from (t for t in (message.y, message.indices) if t.HasField("buffer"))
         return
     for descriptor, value in message.ListFields():
         if descriptor.message_type is None:

@@ -1,105 +1,110 @@
-"""Carries calls over a blocking gRPC channel."""
+"""Carries operations to a daemon, and repeats those that a failure left undone."""
 
-import contextlib
+import random
+import secrets
 import time
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import grpc
-from google.protobuf.message import Message
 
-from quantd._calls import Call
+from quantd._connection import Connection, Options
 from quantd._errors import Error, from_rpc
-from quantd._payload import Results, buffered_tensors
+from quantd._lines import GemmLines
+from quantd._operation import Operation
 from quantd.v1 import service_pb2
-from quantd.v1.service_pb2_grpc import QuantServiceStub
 
 T = TypeVar("T")
 
-_CHANNEL_OPTIONS = [
-    # Notice a daemon that vanished in the middle of a call, and one that has come back.
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 2_000),
-    # Otherwise clients of one address share a connection, and its back-off.
-    ("grpc.use_local_subchannel_pool", 1),
-]
-_ATTEMPTS = 3
-_CLEAN_UP_SECONDS = 5
+_RETRIED_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.ABORTED)
+_FIRST_PAUSE_SECONDS = 0.025
+_LONGEST_PAUSE_SECONDS = 1
+# Not the module's own, whose sequence belongs to the program.
+_RANDOM = random.SystemRandom()
 
 
 class Transport:
-    """One connection. Thread-safe."""
+    """One client's way to its daemon, which has answered once. Thread-safe."""
 
-    def __init__(self, address: str, timeout: float | None) -> None:
-        self._address = address
-        self._timeout = timeout
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._stub = QuantServiceStub(self._channel)
+    def __init__(self, address: str, options: Options) -> None:
+        self._connection = Connection(address, options)
+        self._lines = GemmLines(self._connection)
         self._closed = False
+        try:
+            info = self._greet()
+            self._lines.keep_routes_apart = info.has_store
+            self._lines.check_local_socket()
+        except BaseException:
+            self.close()
+            raise
+        self.buffer_lease_seconds = info.limits.buffer_lease_seconds
 
     def close(self) -> None:
         self._closed = True
-        self._channel.close()
+        self._lines.close()
+        self._connection.close()
 
-    def wait_until_served(self, seconds: float) -> None:
-        request = service_pb2.GetServerInfoRequest()
-        try:
-            self._stub.GetServerInfo(request, timeout=seconds, wait_for_ready=True)
-        except grpc.RpcError as failure:
-            if failure.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise from_rpc(failure, self._address) from None
-            raise Error(
-                grpc.StatusCode.UNAVAILABLE,
-                f"no daemon answered at {self._address} within {seconds:g} s; start quantd there, "
-                "or use quantd.local()",
-            ) from None
-
-    def send(self, call: Call[T]) -> tuple[Message, T]:
-        """Returns the reply and its decoded value. Starts again if the daemon lost a buffer."""
-        deadline = None if self._timeout is None else time.monotonic() + self._timeout
-        attempts_left = _ATTEMPTS
+    def run(self, route: str, body: Callable[[Operation], T], *, repeatable: bool = True) -> T:
+        """Returns body(operation), and tries again while that is UNAVAILABLE or ABORTED."""
+        options = self._connection.options
+        deadline = None if options.timeout is None else time.monotonic() + options.timeout
+        retry = 0
         while True:
             try:
-                return self._attempt(call, deadline)
-            except grpc.RpcError as failure:
-                attempts_left -= 1
-                if failure.code() != grpc.StatusCode.ABORTED or not attempts_left:
-                    raise from_rpc(failure, self._address) from None
-            except ValueError:
-                if not self._closed:
+                return self._attempt(body, route, deadline, is_repeat=retry > 0)
+            except Error as error:
+                pause = _pause_before(retry)
+                in_time = deadline is None or time.monotonic() + pause < deadline
+                may_retry = repeatable and retry < options.retries and in_time
+                if error.code not in _RETRIED_CODES or not may_retry:
                     raise
+            time.sleep(pause)
+            # A new route leads past a daemon that is stopping, which a proxy still takes for sound.
+            retry, route = retry + 1, secrets.token_hex(16)
+
+    def _attempt(
+        self, body: Callable[[Operation], T], route: str, deadline: float | None, is_repeat: bool
+    ) -> T:
+        operation = Operation(self._connection, self._lines, route, deadline, is_repeat)
+        try:
+            try:
+                return body(operation)
+            finally:
+                operation.close()
+        except (grpc.RpcError, ValueError) as failure:
+            if self._closed:
                 raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed") from None
+            if isinstance(failure, ValueError):
+                raise
+            raise from_rpc(failure, self._connection.address) from None
 
-    def _attempt(self, call: Call[T], deadline: float | None) -> tuple[Message, T]:
-        metadata = call.new_metadata()
+    def _greet(self) -> service_pb2.GetServerInfoResponse:
+        connection, reason = self._connection, "it is silent"
+        seconds = connection.options.connect_timeout
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            try:
+                reply: service_pb2.GetServerInfoResponse = connection.stubs[0].GetServerInfo(
+                    service_pb2.GetServerInfoRequest(),
+                    metadata=connection.metadata(secrets.token_hex(16)),
+                    timeout=left,
+                )
+                return reply
+            except grpc.RpcError as failure:
+                error = from_rpc(failure, connection.address)
+                if error.code == grpc.StatusCode.UNAVAILABLE:
+                    reason = failure.details()
+                elif error.code != grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise error from None
+            time.sleep(_pause_before(1))
+        raise Error(
+            grpc.StatusCode.UNAVAILABLE,
+            f"no daemon answered at {connection.address} within {seconds:g} s; start quantd there, "
+            f"or use quantd.local() ({reason})",
+        )
 
-        def invoke(rpc: str, request: object) -> Any:
-            timeout = None if deadline is None else deadline - time.monotonic()
-            return getattr(self._stub, rpc)(request, metadata=metadata, timeout=timeout)
 
-        def delete_buffer(buffer_id: str) -> None:
-            # Should this fail too, the buffer goes when its lease runs out.
-            with contextlib.suppress(grpc.RpcError):
-                request = service_pb2.DeleteBufferRequest(id=buffer_id)
-                self._stub.DeleteBuffer(request, metadata=metadata, timeout=_CLEAN_UP_SECONDS)
-
-        with contextlib.ExitStack() as inputs, contextlib.ExitStack() as outputs:
-            if size := call.upload.size_bytes:
-                buffer = invoke("CreateBuffer", service_pb2.CreateBufferRequest(size_bytes=size))
-                inputs.callback(delete_buffer, buffer.id)
-                call.upload.bind(buffer.id)
-                invoke("WriteBuffer", call.upload.chunks())
-            reply = invoke(call.rpc, call.request)
-            tensors = list(buffered_tensors(reply))
-            for buffer_id in {tensor.buffer.id for tensor in tensors}:
-                outputs.callback(delete_buffer, buffer_id)
-            inputs.close()
-
-            results = Results(tensors)
-            for download in results.downloads:
-                stream = invoke("ReadBuffer", download.request)
-                outputs.callback(stream.cancel)
-                for chunk in stream:
-                    download.take(chunk)
-        return reply, call.decode(reply, results)
+def _pause_before(retry: int) -> float:
+    """Shortened at random, so that the clients of a failed daemon do not come back all at once."""
+    longest = min(_FIRST_PAUSE_SECONDS * (1 << min(retry, 30)), _LONGEST_PAUSE_SECONDS)
+    return longest * _RANDOM.uniform(0.75, 1)

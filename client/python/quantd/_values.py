@@ -1,6 +1,7 @@
 """The values that calls take and return."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal, TypeAlias
@@ -84,6 +85,7 @@ class Weight:
     size_bytes: int
     devices: tuple[str, ...]
     create_time: datetime
+    replicas: int
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,26 @@ class Run:
     kernel_seconds: float
     copy_out_seconds: float
     total_seconds: float
+    load_seconds: float
+    batch_calls: int
+    request_id: str
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One step of `Client.chain`.
+
+    Attributes:
+        weights: A weight or its name; or a list of them that take the same input, and whose
+            outputs lie side by side.
+        bias: One value for each output, in place of the weights' own biases.
+        activation: "gated_silu" is the SiLU of the first half of each row times its second half.
+    """
+
+    weights: Weight | str | Sequence[Weight | str]
+    _: dataclasses.KW_ONLY
+    bias: Array = None
+    activation: Literal["relu", "gelu", "silu", "gated_silu"] | None = None
 
 
 Matrix: TypeAlias = Quantized | Weight | str

@@ -1,0 +1,171 @@
+#include "client/cpp/connection.h"
+
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/support/channel_arguments.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "formats/status.h"
+#include "proto/latency.h"
+#include "proto/metadata.h"
+#include "proto/secret_file.h"
+
+namespace quantd::client {
+namespace {
+
+constexpr int kMaxConnections = 64;
+constexpr std::chrono::seconds kTokenFileLife(1);
+
+absl::Status CheckOptions(const ClientOptions& options) {
+  if (options.connections < 1 || options.connections > kMaxConnections) {
+    return InvalidArgument("connections is ", options.connections, "; use 1 to ", kMaxConnections);
+  }
+  if (options.retries < 0)
+    return InvalidArgument("retries is ", options.retries, "; use 0 or more");
+  if (!options.token.empty() && !options.token_file.empty()) {
+    return InvalidArgument("token and token_file are both set; use one");
+  }
+  if (options.tls_cert.empty() != options.tls_key.empty()) {
+    return InvalidArgument("tls_cert and tls_key go together; give both");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> ReadPem(std::string_view option, const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(std::string text, ReadSecretFile(option, path));
+  if (path.empty() || text.find("-----BEGIN ") != std::string::npos) return text;
+  return InvalidArgument(option, ": ", Quoted(path), " is no PEM file");
+}
+
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(
+    const ClientOptions& options) {
+  if (!options.tls && options.tls_ca.empty() && options.tls_cert.empty() &&
+      options.tls_server_name.empty()) {
+    return grpc::InsecureChannelCredentials();
+  }
+  grpc::SslCredentialsOptions files;
+  ABSL_ASSIGN_OR_RETURN(files.pem_root_certs, ReadPem("tls_ca", options.tls_ca));
+  ABSL_ASSIGN_OR_RETURN(files.pem_cert_chain, ReadPem("tls_cert", options.tls_cert));
+  ABSL_ASSIGN_OR_RETURN(files.pem_private_key, ReadPem("tls_key", options.tls_key));
+  return grpc::SslCredentials(files);
+}
+
+grpc::ChannelArguments Arguments(const std::string& address, const ClientOptions& options) {
+  grpc::ChannelArguments arguments;
+  // gRPC would send even these through the proxy that http_proxy names.
+  for (const std::string_view loopback : {"127.", "localhost:", "[::1]:"}) {
+    if (address.starts_with(loopback)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  }
+  // Otherwise channels to one address share a connection.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // Notice a daemon that vanished in the middle of a call, and one that has come back.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  // We retry whole operations, so gRPC need keep no copy of a message.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  if (!options.tls_server_name.empty()) arguments.SetSslTargetNameOverride(options.tls_server_name);
+  return arguments;
+}
+
+gpr_timespec ToGrpc(Clock::time_point deadline) {
+  if (deadline == Clock::time_point::max()) return gpr_inf_future(GPR_CLOCK_MONOTONIC);
+  const std::chrono::nanoseconds left = deadline - Clock::now();
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_nanos(left.count(), GPR_TIMESPAN));
+}
+
+}  // namespace
+
+void PreferLatency() { wire::KeepGrpcOnOurThreads(); }
+
+Connection::Connection(std::string address, ClientOptions options,
+                       std::unique_ptr<PrivateDaemon> daemon)
+    : address_(std::move(address)),
+      options_(std::move(options)),
+      daemon_(std::move(daemon)),
+      lines_(*this) {}
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(
+    std::string address, ClientOptions options, std::unique_ptr<PrivateDaemon> daemon) {
+  ABSL_RETURN_IF_ERROR(CheckOptions(options));
+  ABSL_ASSIGN_OR_RETURN(const auto credentials, Credentials(options));
+  const grpc::ChannelArguments arguments = Arguments(address, options);
+  std::shared_ptr<Connection> self(
+      new Connection(std::move(address), std::move(options), std::move(daemon)));
+  ABSL_RETURN_IF_ERROR(self->ReadToken());
+  for (int i = 0; i < self->options_.connections; ++i) {
+    const auto channel = grpc::CreateCustomChannel(self->address_, credentials, arguments);
+    if (i == 0) self->first_channel_ = channel;
+    self->stubs_.push_back(v1::QuantService::NewStub(channel));
+  }
+  return self;
+}
+
+bool Connection::CannotConnect() const {
+  const grpc_connectivity_state state = first_channel_->GetState(/*try_to_connect=*/false);
+  return state == GRPC_CHANNEL_TRANSIENT_FAILURE || state == GRPC_CHANNEL_SHUTDOWN;
+}
+
+absl::Status Connection::ReadToken() const {
+  const bool from_file = !options_.token_file.empty();
+  token_expiry_ = from_file ? Clock::now() + kTokenFileLife : Clock::time_point::max();
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadSecretFile("token_file", options_.token_file));
+  const std::string_view token = absl::StripAsciiWhitespace(from_file ? text : options_.token);
+  if (!std::ranges::all_of(token, absl::ascii_isgraph) || (from_file && token.empty())) {
+    return InvalidArgument(from_file ? "token_file" : "token",
+                           " is not one word of ASCII; give the token alone");
+  }
+  token_ = token;
+  return absl::OkStatus();
+}
+
+std::string Connection::Token() const {
+  const std::scoped_lock lock(mutex_);
+  // A file that is being rewritten leaves the token as it was.
+  if (Clock::now() >= token_expiry_) ReadToken().IgnoreError();
+  return token_;
+}
+
+std::unique_ptr<grpc::ClientContext> Connection::NewContext(const std::string& route,
+                                                            Clock::time_point deadline) const {
+  auto context = std::make_unique<grpc::ClientContext>();
+  context->AddMetadata(wire::kRouteKey, route);
+  if (const std::string token = Token(); !token.empty()) {
+    context->AddMetadata(wire::kAuthorizationKey, absl::StrCat(wire::kBearer, token));
+  }
+  context->set_deadline(ToGrpc(deadline));
+  return context;
+}
+
+absl::Status Connection::ToStatus(const grpc::Status& status,
+                                  const grpc::ClientContext& context) const {
+  const grpc::StatusCode code = status.error_code();
+  const bool may_be_transport = code == grpc::UNAVAILABLE || code == grpc::INTERNAL ||
+                                code == grpc::UNKNOWN || code == grpc::CANCELLED;
+  if (!may_be_transport || context.GetServerTrailingMetadata().contains(wire::kRequestIdKey)) {
+    return {static_cast<absl::StatusCode>(code), status.error_message()};
+  }
+  return absl::UnavailableError(absl::StrCat("no quantd serves at ", Quoted(address_),
+                                             "; start one there, or correct the address (",
+                                             status.error_message(), ")"));
+}
+
+std::optional<bool> Connection::Await(grpc::CompletionQueue& queue,
+                                      Clock::time_point deadline) const {
+  void* tag = nullptr;
+  bool ok = false;
+  const auto ends_by = [&](gpr_timespec time) {
+    return queue.AsyncNext(&tag, &ok, time) == grpc::CompletionQueue::GOT_EVENT;
+  };
+  const auto has_ended = [&] { return ends_by(gpr_inf_past(GPR_CLOCK_MONOTONIC)); };
+  if (wire::SpinUntil(options_.busy_poll, has_ended) || ends_by(ToGrpc(deadline))) return ok;
+  return std::nullopt;
+}
+
+}  // namespace quantd::client

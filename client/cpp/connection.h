@@ -1,0 +1,66 @@
+// What the operations of one Client share.
+
+#pragma once
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/completion_queue.h>
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/gemm_lines.h"
+#include "client/cpp/options.h"
+#include "client/cpp/private_daemon.h"
+#include "quantd/v1/service.grpc.pb.h"
+
+namespace quantd::client {
+
+using Stub = v1::QuantService::Stub;
+
+// Thread-safe.
+class Connection {
+ public:
+  // Does not wait for the daemon. `daemon` may be null.
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(std::string address,
+                                                          ClientOptions options,
+                                                          std::unique_ptr<PrivateDaemon> daemon);
+
+  const std::string& address() const { return address_; }
+  const ClientOptions& options() const { return options_; }
+  // Each index below options().connections has a socket of its own, opened on first use.
+  Stub& stub(int index = 0) const { return *stubs_[index]; }
+  GemmLines& lines() const { return lines_; }
+  bool CannotConnect() const;
+
+  std::string Token() const;
+  std::unique_ptr<grpc::ClientContext> NewContext(const std::string& route,
+                                                  Clock::time_point deadline) const;
+  // A failure of the network or of a proxy is Unavailable, whatever gRPC calls it.
+  absl::Status ToStatus(const grpc::Status& status, const grpc::ClientContext& context) const;
+
+  // Whether the operation on `queue` that ends next has succeeded; nothing after `deadline`.
+  std::optional<bool> Await(grpc::CompletionQueue& queue, Clock::time_point deadline) const;
+
+ private:
+  Connection(std::string address, ClientOptions options, std::unique_ptr<PrivateDaemon> daemon);
+  absl::Status ReadToken() const;
+
+  const std::string address_;
+  const ClientOptions options_;
+  const std::unique_ptr<PrivateDaemon> daemon_;  // Before the stubs, so that it stops after them.
+  std::shared_ptr<grpc::Channel> first_channel_;
+  std::vector<std::unique_ptr<Stub>> stubs_;
+  mutable GemmLines lines_;
+
+  mutable std::mutex mutex_;  // Guards what follows.
+  mutable std::string token_;
+  mutable Clock::time_point token_expiry_;
+};
+
+}  // namespace quantd::client

@@ -1,0 +1,140 @@
+#include "client/cpp/gemm_lines.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "client/cpp/connection.h"
+#include "formats/status.h"
+#include "proto/local_link.h"
+
+namespace quantd::client {
+
+class GemmLine {
+ public:
+  virtual ~GemmLine() = default;
+  // After false, the line is of no more use.
+  virtual bool Exchange(const v1::StreamGemmRequest& request, v1::StreamGemmResponse& reply,
+                        Clock::time_point deadline) = 0;
+};
+
+namespace {
+
+// Proxies allow 100 or 128 streams on a connection, and other calls need some.
+constexpr int kMaxLines = 80;
+// Only a line that has been idle this long makes way for another route's. A client that goes round
+// more weights than there are lines would otherwise reopen one for every call.
+constexpr std::chrono::seconds kIdleLife(10);
+constexpr std::chrono::seconds kHandshakeTimeout(10);
+
+class StreamLine final : public GemmLine {
+ public:
+  StreamLine(const Connection& connection, int stub, const std::string& route)
+      : connection_(connection), context_(connection.NewContext(route, Clock::time_point::max())) {
+    context_->set_initial_metadata_corked(true);  // It leaves with the first request.
+    stream_ = connection.stub(stub).AsyncStreamGemm(context_.get(), &queue_, nullptr);
+  }
+
+  bool Exchange(const v1::StreamGemmRequest& request, v1::StreamGemmResponse& reply,
+                Clock::time_point deadline) override {
+    stream_->Write(request, this);
+    stream_->Read(&reply, this);
+    bool good = true;
+    for (int pending = 2; pending > 0;) {
+      const std::optional<bool> ok =
+          connection_.Await(queue_, good ? deadline : Clock::time_point::max());
+      if (ok.has_value()) --pending;
+      if (ok != true && std::exchange(good, false)) context_->TryCancel();
+    }
+    return good;
+  }
+
+ private:
+  const Connection& connection_;
+  grpc::CompletionQueue queue_;
+  const std::unique_ptr<grpc::ClientContext> context_;  // Its end cancels the stream.
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::StreamGemmRequest, v1::StreamGemmResponse>>
+      stream_;
+};
+
+class LocalLine final : public GemmLine {
+ public:
+  explicit LocalLine(std::unique_ptr<wire::LocalLink> link) : link_(std::move(link)) {}
+
+  bool Exchange(const v1::StreamGemmRequest& request, v1::StreamGemmResponse& reply,
+                Clock::time_point deadline) override {
+    if (!link_->Send(request, deadline).ok()) return false;
+    const absl::StatusOr<std::string_view> bytes = link_->Receive(deadline);
+    return bytes.ok() && reply.ParseFromString(*bytes);
+  }
+
+ private:
+  const std::unique_ptr<wire::LocalLink> link_;
+};
+
+}  // namespace
+
+GemmLines::GemmLines(const Connection& connection) : connection_(connection) {}
+GemmLines::~GemmLines() = default;
+
+absl::StatusOr<std::unique_ptr<GemmLine>> GemmLines::Take(const std::string& route,
+                                                          Clock::time_point deadline) {
+  const ClientOptions& options = connection_.options();
+  const bool any_will_do = !keeps_routes_apart_ || !options.local_socket.empty();
+  std::unique_ptr<GemmLine> line;
+  std::unique_lock lock(mutex_);
+  const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const Idle& idle) {
+    return any_will_do || idle.route == route;
+  });
+  if (found != idle_.rend()) {
+    line = std::move(found->line);
+    idle_.erase(std::next(found).base());
+    return line;
+  }
+  if (open_ == kMaxLines) {
+    if (idle_.empty() || Clock::now() - idle_.front().since < kIdleLife) return nullptr;
+    line = std::move(idle_.front().line);  // To be closed without the lock.
+    idle_.erase(idle_.begin());
+    --open_;
+  }
+  const int stub = open_++ % options.connections;
+  lock.unlock();
+
+  if (options.local_socket.empty()) return std::make_unique<StreamLine>(connection_, stub, route);
+  auto link = wire::LocalLink::Connect(options.local_socket, connection_.Token(), options.busy_poll,
+                                       std::min(deadline, Clock::now() + kHandshakeTimeout));
+  if (link.ok()) return std::make_unique<LocalLine>(*std::move(link));
+  Return(route, nullptr);
+  return link.status();
+}
+
+void GemmLines::Return(const std::string& route, std::unique_ptr<GemmLine> line) {
+  const std::scoped_lock lock(mutex_);
+  if (line == nullptr) {
+    --open_;
+  } else {
+    idle_.push_back({keeps_routes_apart_ ? route : "", std::move(line), Clock::now()});
+  }
+}
+
+absl::Status GemmLines::OpenOne(Clock::time_point deadline) {
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GemmLine> line, Take("", deadline));
+  if (line != nullptr) Return("", std::move(line));
+  return absl::OkStatus();
+}
+
+bool GemmLines::Exchange(const std::string& route, const v1::StreamGemmRequest& request,
+                         v1::StreamGemmResponse& reply, Clock::time_point deadline) {
+  std::unique_ptr<GemmLine> line = Take(route, deadline).value_or(nullptr);
+  if (line == nullptr) return false;
+  // A daemon that stops, or that has withdrawn the line's token, ends the line. A new call may fare
+  // better.
+  const bool served = line->Exchange(request, reply, deadline) &&
+                      reply.failure().code() != grpc::UNAVAILABLE &&
+                      reply.failure().code() != grpc::UNAUTHENTICATED;
+  if (!served) line.reset();
+  Return(route, std::move(line));
+  return served;
+}
+
+}  // namespace quantd::client

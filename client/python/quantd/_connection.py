@@ -1,0 +1,141 @@
+"""The channels to one daemon, and the credentials that calls carry."""
+
+import contextlib
+import os
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+import grpc
+
+from quantd._errors import Error, bad_value, invalid
+from quantd.v1.service_pb2_grpc import QuantServiceStub
+
+File: TypeAlias = str | os.PathLike[str]
+Metadata: TypeAlias = tuple[tuple[str, str], ...]
+
+_CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
+    # Notice a daemon that vanished in the middle of a call, and one that has come back.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # Otherwise channels to one address share a connection, and its back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+    # We retry whole operations, so gRPC need keep no copy of a message.
+    ("grpc.enable_retries", 0),
+]
+# The interpreter copies each chunk, so more than this would only wait for it.
+_CONNECTIONS = 4
+_TOKEN_FILE_SECONDS = 1
+_PEM_OPTIONS = ("tls_ca", "tls_key", "tls_cert")  # In the order that gRPC takes them.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `connect`."""
+
+    timeout: float | None = None
+    connect_timeout: float = 5
+    retries: int = 8
+    token: str | None = field(default=None, repr=False)
+    token_file: File | None = None
+    tls: bool = False
+    tls_ca: File | None = None
+    tls_cert: File | None = None
+    tls_key: File | None = None
+    tls_server_name: str | None = None
+    local_socket: File | None = None
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None:
+            _check_seconds("timeout", self.timeout)
+        _check_seconds("connect_timeout", self.connect_timeout)
+        if not isinstance(self.retries, int) or self.retries < 0:
+            raise bad_value("retries", self.retries, "a whole number from 0")
+        if self.token is not None and self.token_file is not None:
+            raise invalid("token and token_file are both given; use one")
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise invalid("tls_cert and tls_key go together; give both")
+        if not isinstance(self.local_socket, str | os.PathLike | None):
+            raise bad_value("local_socket", self.local_socket, "a path")
+
+
+class Connection:
+    """Thread-safe. Each of `stubs` has a socket of its own, opened on first use."""
+
+    def __init__(self, address: str, options: Options) -> None:
+        if not isinstance(address, str) or not address or not address.isprintable():
+            raise bad_value("address", address, '"HOST:PORT" or "unix:PATH"')
+        self.address = address
+        self.options = options
+        self._token = self._read_token()
+        self._token_time = time.monotonic()
+        self._channels = [self._open_channel() for _ in range(_CONNECTIONS)]
+        self.stubs = [QuantServiceStub(channel) for channel in self._channels]
+        # Of bytes, as the local path is.
+        self.stream_gemm = self._channels[0].stream_stream("/quantd.v1.QuantService/StreamGemm")
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def token(self) -> str:
+        """Returns the bearer token, which may be empty."""
+        if self.options.token_file and time.monotonic() - self._token_time > _TOKEN_FILE_SECONDS:
+            self._token_time = time.monotonic()
+            # A file that is being rewritten leaves the token as it was.
+            with contextlib.suppress(Error):
+                self._token = self._read_token()
+        return self._token
+
+    def metadata(self, route: str) -> Metadata:
+        token = self.token()
+        return (("quantd-route", route), *([("authorization", f"Bearer {token}")] if token else []))
+
+    def _read_token(self) -> str:
+        name, token = "token", self.options.token
+        if (text := _read("token_file", self.options.token_file)) is not None:
+            name, token = "token_file", text.decode("utf-8-sig", errors="replace")
+        if token is None:
+            return ""
+        if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
+            raise invalid(f"{name} is not one word of ASCII; give the token alone")
+        return token.strip()
+
+    def _open_channel(self) -> grpc.Channel:
+        options, settings = self.options, list(_CHANNEL_OPTIONS)
+        # gRPC would send even these through the proxy that http_proxy names.
+        if self.address.startswith(("127.", "localhost:", "[::1]:")):
+            settings.append(("grpc.enable_http_proxy", 0))
+        if not (options.tls or options.tls_ca or options.tls_cert or options.tls_server_name):
+            return grpc.insecure_channel(self.address, settings)
+        if options.tls_server_name:
+            settings.append(("grpc.ssl_target_name_override", str(options.tls_server_name)))
+        files = (_read_pem(name, getattr(options, name)) for name in _PEM_OPTIONS)
+        return grpc.secure_channel(self.address, grpc.ssl_channel_credentials(*files), settings)
+
+
+def _check_seconds(name: str, value: object) -> None:
+    if not isinstance(value, int | float) or not 0 < value < 1e9:
+        raise bad_value(name, value, "a positive number of seconds")
+
+
+def _read(name: str, path: File | None) -> bytes | None:
+    """Its failures do not quote `path`, which may be the secret itself by mistake."""
+    if path is None:
+        return None
+    try:
+        return Path(path).read_bytes()
+    except (OSError, TypeError, ValueError) as error:
+        reason = getattr(error, "strerror", "it is no path")
+        raise invalid(f"{name} cannot be read ({reason}); give the path of a file") from None
+
+
+def _read_pem(name: str, path: File | None) -> bytes | None:
+    text = _read(name, path)
+    if text is not None and b"-----BEGIN " not in text:
+        raise bad_value(name, path, "a PEM file")
+    return text

@@ -1,0 +1,108 @@
+"""The client's end of the local path, which proto/local_link.h describes.
+
+Python has no memory fences. So this end counts as asleep at all times, wakes the daemon after each
+step, and runs only on x86, which keeps loads in order and stores in order.
+"""
+
+import contextlib
+import mmap
+import os
+import platform
+import socket
+import sys
+
+import grpc
+
+from quantd._connection import File
+from quantd._errors import Error, status_code
+
+SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
+
+_GREETING = b"quantd-local-1 "
+_RING_BYTES = 256 << 10
+_REQUESTS, _REPLIES = 4096, 4096 + _RING_BYTES
+# The header, as indices of uint64.
+_REQUESTS_WRITTEN, _REQUESTS_READ = 0, 8
+_REPLIES_WRITTEN, _REPLIES_READ, _CLIENT_ASLEEP = 24, 32, 40
+
+
+class LocalLink:
+    """For one thread at a time, but for `close`. A link that breaks raises OSError."""
+
+    def __init__(self, path: File, token: str, seconds: float) -> None:
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            self._memory = self._shake_hands(os.fspath(path), token, seconds)
+        except BaseException:
+            self._socket.close()
+            raise
+        self._counters = memoryview(self._memory).cast("Q")
+        self._counters[_CLIENT_ASLEEP] = 1
+        self._written = self._read = 0
+
+    def __del__(self) -> None:
+        self._socket.close()
+
+    def close(self) -> None:
+        """Also ends a wait on another thread."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def exchange(self, request: bytes) -> bytes:
+        self._send(len(request).to_bytes(4, "little") + request)
+        return self._receive(int.from_bytes(self._receive(4), "little"))
+
+    def _shake_hands(self, path: str, token: str, seconds: float) -> mmap.mmap:
+        try:
+            self._socket.settimeout(seconds)
+            self._socket.connect(path)
+            self._socket.send(_GREETING + token.encode())
+            answer, descriptors, _, _ = socket.recv_fds(self._socket, 4096, 1)
+            self._socket.settimeout(None)
+        except OSError as error:
+            message = f"no daemon has {path!r} as its --local-socket: {error}"
+            raise Error(grpc.StatusCode.UNAVAILABLE, message) from None
+        if not descriptors:
+            code = status_code(answer[0]) if answer.strip(b"\0") else grpc.StatusCode.UNAVAILABLE
+            raise Error(code, answer[1:].decode(errors="replace") or f"{path!r} gave no memory")
+        try:
+            return mmap.mmap(descriptors[0], _REPLIES + _RING_BYTES)
+        finally:
+            os.close(descriptors[0])
+
+    def _send(self, frame: bytes) -> None:
+        rest = memoryview(frame)
+        while rest:
+            while not (room := _RING_BYTES - self._written + self._counters[_REQUESTS_READ]):
+                self._sleep()
+            start = self._written % _RING_BYTES
+            size = min(len(rest), room, _RING_BYTES - start)
+            self._memory[_REQUESTS + start : _REQUESTS + start + size] = rest[:size]
+            rest = rest[size:]
+            self._written += size
+            self._counters[_REQUESTS_WRITTEN] = self._written
+            self._wake()
+
+    def _receive(self, size: int) -> bytes:
+        pieces, may_fill_ring = [], size + 4 >= _RING_BYTES
+        while size:
+            while not (unread := self._counters[_REPLIES_WRITTEN] - self._read):
+                self._sleep()
+            start = self._read % _RING_BYTES
+            count = min(size, unread, _RING_BYTES - start)
+            pieces.append(self._memory[_REPLIES + start : _REPLIES + start + count])
+            size -= count
+            self._read += count
+            self._counters[_REPLIES_READ] = self._read
+            if may_fill_ring:
+                self._wake()
+        return b"".join(pieces)
+
+    def _sleep(self) -> None:
+        if not self._socket.recv(1):
+            raise ConnectionResetError
+
+    def _wake(self) -> None:
+        # If the socket is full, the daemon has bytes enough to wake it.
+        with contextlib.suppress(BlockingIOError):
+            self._socket.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
