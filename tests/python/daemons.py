@@ -1,29 +1,42 @@
 """A daemon on TCP ports, as an operator would run it, for tests to talk to."""
 
+import contextlib
 import os
 import re
+import shutil
 import subprocess
-import urllib.request
+import time
+from http.client import HTTPConnection
 from pathlib import Path
 
 import grpc
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from quantd.v1.service_pb2_grpc import QuantServiceStub
 
 
 class Daemon:
-    """Inherits QUANTD_DEVICES and QUANTD_FORCE_ARCH, so one suite serves every device."""
+    """Inherits QUANTD_DEVICES and QUANTD_FORCE_ARCH, so one suite serves every device.
 
-    def __init__(self, *flags, listen="127.0.0.1:0"):
+    Its log goes to the file `log`, if there is one. It must end with the status `exit_status`.
+    """
+
+    program = "quantd"
+    exit_status = 0
+
+    def __init__(self, *flags, listen="127.0.0.1:0", log=None, **variables):
         ports = ["--listen", listen, "--metrics-listen", "127.0.0.1:0"]
-        self.process = subprocess.Popen(
-            ["quantd", *ports, "--exit-with-stdin", *flags],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={key: value for key, value in os.environ.items() if key != "QUANTD_STORE"},
-            text=True,
-        )
+        inherited = {key: value for key, value in os.environ.items() if key != "QUANTD_STORE"}
+        with log.open("wb") if log else contextlib.nullcontext() as stderr:
+            self.process = subprocess.Popen(
+                [self.program, *ports, "--exit-with-stdin", *flags],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=inherited | variables,
+                text=True,
+            )
         line = self.process.stdout.readline()
         ready = re.fullmatch(r"quantd ready: grpc=(\S+) metrics=(\S+)\n", line)
         assert ready, f"the daemon did not start: {line!r}"
@@ -40,13 +53,22 @@ class Daemon:
             self.process.communicate(timeout=30)
         finally:
             self.process.kill()
-        assert self.process.returncode == 0, "the daemon crashed, or did not shut down cleanly"
+        assert self.process.returncode == self.exit_status, "the daemon did not end as it should"
+
+    def get(self, path):
+        """Returns the status and the text of a page on the metrics port."""
+        with contextlib.closing(HTTPConnection(self.metrics_address, timeout=30)) as connection:
+            connection.request("GET", path)
+            page = connection.getresponse()
+            return page.status, page.read().decode()
+
+    def is_serving(self):
+        """Asks gRPC's health service."""
+        return self.channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
 
     def scrape(self):
         """Returns every sample on /metrics."""
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self.metrics_address}/metrics", timeout=30) as page:
-            families = text_string_to_metric_families(page.read().decode())
+        families = text_string_to_metric_families(self.get("/metrics")[1])
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
@@ -57,3 +79,49 @@ class Daemon:
     def resident_bytes(self):
         pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
+
+    def thread_count(self):
+        return len(list(Path(f"/proc/{self.process.pid}/task").iterdir()))
+
+    def cpu_seconds(self):
+        clock = (~self.process.pid << 3) | 2  # What clock_getcpuclockid(3) gives.
+        return time.clock_gettime(clock)
+
+
+class Puppet(Daemon):
+    """A daemon whose device can be held up or lost; tests/server/puppet.cc."""
+
+    program = "quantd_puppet"
+
+    def __init__(self, folder, *flags, **options):
+        if not shutil.which(self.program):
+            pytest.skip(f"needs {self.program}, which is built with the C++ tests")
+        self.folder = folder
+        super().__init__(*flags, **options, PUPPET_STRINGS=str(folder))
+
+    @contextlib.contextmanager
+    def held(self):
+        (self.folder / "hold").touch()
+        try:
+            yield
+        finally:
+            (self.folder / "hold").unlink()
+
+    def lose_device(self):
+        self.exit_status = 3
+        (self.folder / "lost").touch()
+
+
+def refusal_to_start(*flags, status=1):
+    """Returns what a daemon with these flags says as it fails."""
+    ports = {"QUANTD_LISTEN": "127.0.0.1:0", "QUANTD_METRICS_LISTEN": "off"}
+    ended = subprocess.run(
+        ["quantd", "--devices", "cpu", "--exit-with-stdin", *flags],
+        input="",
+        capture_output=True,
+        text=True,
+        env=os.environ | ports,
+        timeout=60,
+    )
+    assert ended.returncode == status, ended.stderr
+    return ended.stderr

@@ -1,5 +1,7 @@
 """Helpers for tests that use the stub and no client."""
 
+import queue
+
 import numpy as np
 
 from quantd.v1 import service_pb2 as api
@@ -46,3 +48,35 @@ def read(stub, buffer_id, offset=0, size=0):
 
 def delete_buffer(stub, buffer_id):
     stub.DeleteBuffer(api.DeleteBufferRequest(id=buffer_id))
+
+
+def create_weight(stub, **options):
+    request = api.CreateWeightRequest(blocks=[small_matrix()], options=options)
+    return stub.CreateWeight(request).weight
+
+
+def on_weight(weight, x=((10, 1),)):
+    """A request whose y is [12, 34, 56] by default, for a weight from `create_weight`."""
+    return api.GemmRequest(x=floats(x), weight={"id": weight.id})
+
+
+class GemmStream:
+    """An open StreamGemm."""
+
+    def __init__(self, stub, **options):
+        self.requests = queue.SimpleQueue()
+        self.replies = stub.StreamGemm(iter(self.requests.get, None), **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.requests.put(None)
+        self.replies.cancel()
+
+    def send(self, gemm, **fields):
+        self.requests.put(api.StreamGemmRequest(gemm=gemm, **fields))
+
+    def call(self, gemm, **fields):
+        self.send(gemm, **fields)
+        return next(self.replies)

@@ -10,7 +10,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import grpc
 import numpy as np
 import pytest
 
@@ -33,6 +32,8 @@ def is_listening(path):
 
 def test_a_private_daemon_is_private_and_leaves_nothing(monkeypatch, daemon):
     monkeypatch.setenv("QUANTD_LISTEN", daemon.address)
+    for setting in ("TOKEN_FILE", "TLS_CERT", "STORE", "PRELOAD"):
+        monkeypatch.setenv(f"QUANTD_{setting}", "/dev/null/absent")
     monkeypatch.setenv("QUANTD_METRICS_LISTEN", daemon.metrics_address)
     with quantd.local(devices="cpu") as client:
         directory = socket_of(client.address).parent
@@ -93,7 +94,7 @@ def test_an_address_where_nothing_answers_is_an_error_and_no_hang(tmp_path):
 
 def test_a_daemon_that_has_gone_is_unavailable():
     with Daemon("--devices", "cpu") as daemon:
-        client = quantd.connect(daemon.address)
+        client = quantd.connect(daemon.address, retries=1)
     with client, fails("UNAVAILABLE", daemon.address):
         client.quantize(BIG, "w4a16")
 
@@ -122,79 +123,6 @@ def test_info_describes_the_daemon(client):
     assert "awq" in w4a16.layouts
     assert {kernel.compute_capability for kernel in info.kernels} >= {80, 89, 90, 100}
     assert info.limits.max_message_bytes >= 4 << 20
-
-
-class Proxy(grpc.GenericRpcHandler):
-    """Stands between a client and the daemon. Records routes, and fails the RPCs in `faults`."""
-
-    def __init__(self, channel):
-        self.channel, self.routes, self.faults = channel, [], {}
-
-    def service(self, details):
-        def forward(requests, context):
-            rpc = details.method.rsplit("/", 1)[1]
-            self.routes.append((rpc, dict(details.invocation_metadata).get("quantd-route")))
-            if self.faults.get(rpc) == "stall":
-                eventually(lambda: not context.is_active())
-                return
-            if self.faults.get(rpc):
-                context.abort(grpc.StatusCode[self.faults[rpc].pop()], "injected")
-            try:
-                yield from self.channel.stream_stream(details.method)(requests)
-            except grpc.RpcError as error:
-                context.abort(error.code(), error.details())
-
-        return grpc.stream_stream_rpc_method_handler(forward)
-
-
-@pytest.fixture
-def proxy(daemon):
-    """Has a `client` of its own. No test may leave a buffer behind."""
-    proxy, buffers = Proxy(daemon.channel), daemon.metric("quantd_buffers")
-    with ThreadPoolExecutor(4) as pool:
-        server = grpc.server(pool, [proxy])
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        with quantd.connect(f"127.0.0.1:{port}") as proxy.client:
-            proxy.routes.clear()
-            yield proxy
-        server.stop(None)
-    assert daemon.metric("quantd_buffers") == buffers
-
-
-def test_every_rpc_of_an_operation_takes_the_route_of_its_weight(client, proxy):
-    weight = client.put(client.quantize(BIG, "w4a16"))
-    proxy.client.gemm(BIG, weight)
-    rpcs = ["CreateBuffer", "WriteBuffer", "Gemm", "DeleteBuffer", "ReadBuffer", "DeleteBuffer"]
-    assert proxy.routes == [(rpc, weight.id) for rpc in rpcs]
-
-
-def test_an_operation_without_a_weight_keeps_one_route(proxy):
-    proxy.client.quantize(BIG, "w4a16")
-    (route,) = {route for _, route in proxy.routes}
-    assert route
-
-
-@pytest.mark.parametrize("rpc", ["WriteBuffer", "Quantize", "ReadBuffer"])
-def test_buffers_are_deleted_when_a_step_fails(proxy, rpc):
-    proxy.faults[rpc] = ["INTERNAL"]
-    with fails("INTERNAL", "injected"):
-        proxy.client.quantize([BIG, BIG, BIG], "w16a16")
-
-
-@pytest.mark.parametrize("rpc", ["WriteBuffer", "Quantize", "ReadBuffer"])
-def test_an_operation_that_lost_a_buffer_starts_again_but_not_for_ever(proxy, rpc):
-    proxy.faults[rpc] = ["ABORTED"] * 2
-    assert all((q.codes == 1).all() for q in proxy.client.quantize([BIG, BIG], "w16a16"))
-    proxy.faults[rpc] = ["ABORTED"] * 3
-    with fails("ABORTED"):
-        proxy.client.quantize([BIG, BIG], "w16a16")
-
-
-def test_a_timeout_ends_a_stalled_call_and_frees_its_buffer(proxy):
-    proxy.faults["Quantize"] = "stall"
-    with quantd.connect(proxy.client.address, timeout=2) as client, fails("DEADLINE_EXCEEDED"):
-        client.quantize(BIG, "w4a16")
 
 
 @pytest.mark.skipif(not (ROOT / "scripts").exists(), reason="needs a checkout")

@@ -12,12 +12,7 @@ from checks import rpc_fails
 from quantd.v1 import service_pb2 as api
 from quantd.v1 import tensor_pb2
 from quantd.v1.tensor_pb2 import DATA_TYPE_FLOAT16, DATA_TYPE_FLOAT32, DATA_TYPE_INT8
-from raw import floats, gemm, small_matrix
-
-
-def create_weight(stub, **options):
-    request = api.CreateWeightRequest(blocks=[small_matrix()], options=options)
-    return stub.CreateWeight(request).weight
+from raw import create_weight, floats, gemm, small_matrix
 
 
 def test_a_first_call_needs_only_lists_of_floats(stub):
@@ -130,6 +125,22 @@ BAD_GEMMS = {
     "codes of another shape": ({"quantized": small_matrix(shape=[4, 2])}, "codes"),
     "a vast matrix": ({"quantized": small_matrix(shape=[2**32, 2**32])}, "shape"),
     "no codes": ({"quantized": small_matrix(codes=None)}, "codes"),
+    "a top-k past N": ({"top_k": 4}, "top_k"),
+    "a negative top-k": ({"top_k": -1}, "top_k"),
+    "an empty chain": ({"quantized": None, "chain": {}}, "chain.layers"),
+    "a layer without weights": ({"quantized": None, "chain": {"layers": [{}]}}, "weights"),
+    "a nameless weight in a layer": (
+        {"quantized": None, "chain": {"layers": [{"weights": [{}]}]}},
+        "chain.layers[0].weights",
+    ),
+    "an unknown activation": (
+        {"quantized": None, "chain": {"layers": [{"activation": 99}]}},
+        "chain.layers[0].activation",
+    ),
+    "a bias beside a chain": (
+        {"quantized": None, "chain": {"layers": [{}]}, "bias": floats([1])},
+        "bias",
+    ),
     "stray scales": ({"quantized": small_matrix(scales=floats([[1]] * 3))}, "scales"),
 }
 BAD_REQUESTS = {
@@ -158,6 +169,10 @@ BAD_REQUESTS = {
     "CreateWeight: a control character": (
         {"blocks": [small_matrix()], "options": {"name": "a\nb"}},
         "name",
+    ),
+    "CreateWeight: too many replicas": (
+        {"blocks": [small_matrix()], "options": {"replicas": 99}},
+        "replicas",
     ),
     "GetWeight: no key": ({}, "weight"),
     "ListWeights: a negative page": ({"page_size": -1}, "page_size"),

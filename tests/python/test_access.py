@@ -1,0 +1,201 @@
+"""Who may call: addresses, tokens and TLS."""
+
+import os
+import shutil
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+import quantd
+import raw
+from checks import assert_serves, eventually, fails, refused, rpc_fails
+from daemons import Daemon, refusal_to_start
+from quantd.v1 import service_pb2 as api
+
+READER, WRITER, NEWCOMER = (f"{name}-0123456789abcdef" for name in ("reader", "writer", "newcomer"))
+
+
+def rewrite(path, text):
+    """At once, as Kubernetes changes a secret."""
+    (draft := path.with_suffix(".new")).write_text(text)
+    draft.replace(path)
+
+
+def quantctl(daemon, *arguments, **variables):
+    command = ["quantctl", "--server", daemon.address, "--retries", "0", *arguments, "ls"]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+
+
+def connects(daemon, **options):
+    try:
+        quantd.connect(daemon.address, connect_timeout=0.5, **options).close()
+    except quantd.Error:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
+def test_listening_beyond_loopback_without_credentials_takes_a_flag(address):
+    assert "--allow-unauthenticated" in refusal_to_start("--listen", address)
+
+
+@pytest.fixture
+def guarded(tmp_path_factory):
+    """A daemon that wants tokens. None of them may reach its log."""
+    folder = tmp_path_factory.mktemp("s")
+    tokens, log = folder / "tokens", folder / "log"
+    tokens.write_text(f"# Comment\r\n\r\nread-only {READER}  # CI\r\n read-write\t{WRITER}")
+    flags = ["--devices", "cpu", "--token-file", tokens, "--local-socket", folder / "local"]
+    with Daemon(*flags, "--log-level", "debug", log=log) as daemon:
+        daemon.tokens, daemon.local_socket = tokens, folder / "local"
+        yield daemon
+    assert "0123456789abcdef" not in log.read_text()
+
+
+def test_every_method_wants_a_token_before_it_parses_but_health_does_not(guarded):
+    for method in api.DESCRIPTOR.services_by_name["QuantService"].methods:
+        call = guarded.channel.stream_stream(f"/quantd.v1.QuantService/{method.name}")
+        for shown in (None, "Bearer " + WRITER[:-1], "Bearer " + WRITER + "0", WRITER):
+            with rpc_fails("UNAUTHENTICATED", "token"):
+                list(call(iter([b"\xff"]), metadata=[("authorization", shown)] if shown else []))
+    with fails("UNAUTHENTICATED"):
+        quantd.connect(guarded.address)
+    assert guarded.is_serving()
+    assert guarded.get("/readyz") == (200, "serving\n")
+
+
+def test_a_read_only_token_computes_but_changes_no_weight(guarded):
+    with (
+        quantd.connect(guarded.address, token=WRITER) as writer,
+        quantd.connect(guarded.address, token=READER) as reader,
+    ):
+        q = reader.quantize(np.ones((1100, 1024), np.float32), "w16a16")
+        weight = writer.put(q, name="w")
+        assert reader.gemm(np.ones(1024), "w")[0] == 1024
+        with fails("PERMISSION_DENIED", "read-only"):
+            reader.put(q, name="w")
+        with fails("PERMISSION_DENIED"):
+            reader.delete(weight)
+        keep = api.QuantizeRequest(sources=[raw.floats([[1]])], scheme={"name": "w16a16"}, keep={})
+        with rpc_fails("PERMISSION_DENIED"):
+            guarded.stub.Quantize(keep, metadata=[("authorization", f"bearer {READER}")])
+        assert reader.list_weights() == [weight]
+
+
+def test_a_withdrawn_token_stops_working_on_open_streams_and_links_too(guarded):
+    with (
+        quantd.connect(guarded.address, token=WRITER) as remote,
+        quantd.connect(guarded.address, token=WRITER, local_socket=guarded.local_socket) as local,
+    ):
+        weight = remote.put(remote.quantize([[3]], "w16a16"))
+        assert remote.gemm([2], weight) == local.gemm([2], weight) == 6
+        rewrite(guarded.tokens, f"read-write {NEWCOMER}\n")
+        eventually(lambda: connects(guarded, token=NEWCOMER))
+        for client in (remote, local):
+            with fails("UNAUTHENTICATED"):
+                client.gemm([2], weight)
+
+
+def test_a_broken_token_file_leaves_the_old_tokens_in_force(guarded):
+    rewrite(guarded.tokens, f"{NEWCOMER}\n")
+    eventually(lambda: guarded.metric("quantd_credential_reload_failures_total") == 1)
+    assert connects(guarded, token=READER)
+    assert not connects(guarded, token=NEWCOMER)
+
+
+def test_clients_take_a_token_from_a_file_that_changes(guarded, tmp_path):
+    (mine := tmp_path / "token").write_text(READER + "\n")
+    assert quantctl(guarded, "--token-file", mine).returncode == 0
+    assert quantctl(guarded, QUANTD_CLIENT_TOKEN=READER).returncode == 0
+    assert "wants a token" in quantctl(guarded).stderr
+    with quantd.connect(guarded.address, token_file=mine) as client:
+        mine.write_text(WRITER)
+        time.sleep(1.1)
+        client.put(client.quantize([[3]], "w16a16"))
+    with refused("token"):
+        quantd.connect(guarded.address, token="two words")
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [("", "no token"), ("admin " + WRITER, "line 1"), ("\nread-only short", "line 2")],
+)
+def test_a_bad_token_file_stops_the_start_and_is_not_quoted(tmp_path, text, word):
+    (path := tmp_path / "tokens").write_text(text)
+    said = refusal_to_start("--token-file", path)
+    assert word in said
+    assert WRITER not in said
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """Has NAME.crt and NAME.key, each self-signed for the host `quantd.test`."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    folder = tmp_path_factory.mktemp("pem")
+    for days, name in enumerate(["server", "renewed", "client", "stranger"], start=1):
+        files = ["-keyout", folder / f"{name}.key", "-out", folder / f"{name}.crt"]
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
+        names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:quantd.test"]
+        command = ["openssl", "req", "-x509", "-days", str(days), *files, *key, *names]
+        subprocess.run(command, check=True, capture_output=True)
+    return folder
+
+
+def trusting(pem, name):
+    return {"tls_ca": pem / f"{name}.crt", "tls_server_name": "quantd.test"}
+
+
+def test_mutual_tls_admits_only_known_certificates(pem):
+    flags = ["--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key"]
+    with Daemon("--devices", "cpu", *flags, "--tls-client-ca", pem / "client.crt") as daemon:
+        for name, admitted in [("client", True), ("stranger", False)]:
+            own = {"tls_cert": pem / f"{name}.crt", "tls_key": pem / f"{name}.key"}
+            options = own | trusting(pem, "server")
+            arguments = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+            assert (quantctl(daemon, *arguments).returncode == 0) == admitted
+            if admitted:
+                with quantd.connect(daemon.address, **options) as client:
+                    assert_serves(client)
+            else:
+                assert not connects(daemon, **options)
+        assert not connects(daemon, **trusting(pem, "server"))
+        assert not connects(daemon)
+        assert daemon.get("/readyz")[0] == 200
+
+
+def test_a_renewed_certificate_is_taken_up_once_its_key_has_come_too(pem, tmp_path):
+    def install(name, kind):
+        rewrite(tmp_path / kind, (pem / f"{name}.{kind}").read_text())
+
+    def expiry():
+        return daemon.metric("quantd_tls_certificate_expiry_timestamp_seconds")
+
+    install("server", "crt")
+    install("server", "key")
+    flags = ["--devices", "cpu", "--tls-cert", tmp_path / "crt", "--tls-key", tmp_path / "key"]
+    with Daemon(*flags) as daemon, quantd.connect(daemon.address, **trusting(pem, "server")) as old:
+        first = expiry()
+        assert first == pytest.approx(time.time() + 86400, abs=3600)
+        install("renewed", "crt")
+        eventually(lambda: daemon.metric("quantd_credential_reload_failures_total") == 1)
+        quantd.connect(daemon.address, **trusting(pem, "server")).close()
+        install("renewed", "key")
+        eventually(lambda: expiry() > first + 80000)
+        quantd.connect(daemon.address, **trusting(pem, "renewed")).close()
+        assert not connects(daemon, **trusting(pem, "server"))
+        assert_serves(old)
+
+
+def test_unusable_tls_files_stop_the_start_by_name(pem):
+    def said(cert, key, *more):
+        return refusal_to_start("--tls-cert", pem / cert, "--tls-key", pem / key, *more)
+
+    assert "--tls-key is not the key" in said("server.crt", "client.key")
+    assert "--tls-cert holds no" in said("server.key", "server.key")
+    assert "absent" in said("server.crt", "absent")
+    assert "--tls-client-ca" in said("server.crt", "server.key", "--tls-client-ca", __file__)
+    assert "--tls-key" in refusal_to_start("--tls-cert", pem / "server.crt")
+    assert "needs TLS" in refusal_to_start("--tls-client-ca", pem / "client.crt")
