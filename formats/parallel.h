@@ -9,7 +9,8 @@
 
 namespace quantd {
 
-// The number of threads that ParallelFor spreads over: the CPUs that the process may run on.
+// The number of threads that ParallelFor spreads over: the CPUs that the process may run on, or its
+// container's quota if that is less.
 int HostThreadCount();
 
 // Calls body(begin, end) on disjoint ranges that cover [0, count), and returns when all are done.
