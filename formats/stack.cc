@@ -127,4 +127,14 @@ absl::StatusOr<Quantized> SliceRows(const Quantized& matrix, int64_t first, int6
   return result;
 }
 
+int64_t LargestSliceBytes(const Quantized& matrix, int64_t rows) {
+  int64_t largest = 0;
+  for (int64_t first = 0; first < matrix.n; first += rows) {
+    const absl::StatusOr<Quantized> slice =
+        SliceRows(matrix, first, std::min(rows, matrix.n - first));
+    largest = std::max(largest, slice.ok() ? slice->size_bytes() : matrix.size_bytes());
+  }
+  return largest;
+}
+
 }  // namespace quantd

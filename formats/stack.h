@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "absl/status/statusor.h"
@@ -14,5 +15,15 @@ absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks);
 // Rows [first, first + count) of a valid matrix, sharing its memory. Under block sparsity both are
 // multiples of the block size.
 absl::StatusOr<Quantized> SliceRows(const Quantized& matrix, int64_t first, int64_t count);
+
+// How many rows of `row_bytes` each make a band of about `band_bytes`: a multiple of every block
+// size and of every panel's height, or else all `n`.
+constexpr int64_t BandRows(int64_t n, int64_t row_bytes, int64_t band_bytes) {
+  constexpr int64_t kMultiple = 256;
+  return std::min(n, std::max<int64_t>(band_bytes / row_bytes / kMultiple, 1) * kMultiple);
+}
+
+// At least the size of every SliceRows of `rows` rows that starts at a multiple of that.
+int64_t LargestSliceBytes(const Quantized& matrix, int64_t rows);
 
 }  // namespace quantd

@@ -1,18 +1,18 @@
+# All but the GPU's GEMM, which takes minutes to compile. It is part of quantd_kernels.
+add_library(quantd_kernel_basics OBJECT chain_call.cc device.cc gemm_call.cc kernel_table.cc)
+target_link_libraries(quantd_kernel_basics PUBLIC quantd_formats)
+
 quantd_library(quantd_kernels
-  chain_call.cc
-  device.cc
   cuda/diagnosis.cc
   cuda/slab_plan.cc
-  gemm_call.cc
-  kernel_table.cc
   open_devices.cc
-  reference/random.cc
   self_test.cc
   sm100/fp4_operands.cc
   cuda/cost_model.cc
   cuda/plan.cc
   DEPS
   quantd_formats)
+target_link_libraries(quantd_kernels PRIVATE quantd_kernel_basics)
 
 add_subdirectory(cpu)
 add_subdirectory(quantize)
@@ -23,9 +23,11 @@ if(NOT QUANTD_CUDA_ARCHS)
   return()
 endif()
 
+target_sources(quantd_kernel_basics PRIVATE cuda/context.cc cuda/copier.cc)
+target_link_libraries(quantd_kernel_basics PUBLIC CUDA::cudart_static)
+
 target_sources(quantd_kernels PRIVATE
   cuda/activations.cu
-  cuda/context.cc
   cuda/discovery.cc
   cuda/gemm_job.cc
   cuda/gpu.cc

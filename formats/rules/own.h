@@ -127,13 +127,14 @@ struct OwnW4afp8 : RuleDefaults {
 // ModelOpt's rule, but for blocks so small that their scale is a coarse, subnormal e4m3.
 struct OwnNvfp4 : RuleDefaults {
   static constexpr RuleInfo kInfo = {kOwnName, PresetSet(Preset::kNvfp4, Preset::kNvfp4a16)};
+  // Half of the step from 4 to 6 past the last code.
+  static constexpr float kReach = kE2m1Max + 1;
 
   static std::optional<TensorScale> FitTensor(float largest, DType /*source_type*/) {
     return ScaleInto(kNvfp4Max, largest);
   }
 
   QUANTD_HD static GroupFit Fit(const Setting& setting, Range range, float /*channel_scale*/) {
-    constexpr float kReach = kE2m1Max + 1;  // Half of the step from 4 to 6 past the last code.
     const float unit = setting.tensor_scale.value;
     const uint8_t nearest = ModelOptBlock(range.Largest(), unit).scale_bits();
     float scale = DecodeE4m3(nearest);

@@ -16,7 +16,7 @@ namespace {
 
 void Dequantize(const QuantizedView& w, Tensor& out) {
   ParallelFor(w.n, w.k, [&](int64_t begin, int64_t end) {
-    cpu::RowDecoder decoder(w, cpu::Meaning::kDequantized);
+    cpu::RowDecoder decoder(w);
     cpu::Chunk weights;
     for (int64_t n = begin; n < end; ++n) {
       for (int64_t k = 0; k < w.k; k += cpu::kChunkSize) {

@@ -1,10 +1,10 @@
 // The CPU's GEMM, one loop for every scheme.
 //
-// Activations become float32 operands a batch of rows at a time. A task takes a band of those rows
-// and kPanelRows rows of weights, which it decodes a chunk of columns at a time into a panel that
-// stays in the first-level cache. Each panel's products are summed in float32, and the panels' sums
-// in float64, in the order of the columns. That order depends on the weight alone, so a row's bits
-// do not depend on M, on the other rows or on the threads. Sums of int8 products are exact.
+// Activations become float32 operands a batch of rows at a time. A task takes a band of those rows,
+// which stays in the second-level cache, and a strip of kStripRows rows of weights, which it
+// decodes as it goes. Each lane of a vector sums its products in float32, in the order of the
+// columns, and the lanes are added in float64. That order depends on the weight alone, so a row's
+// bits do not depend on M, on the other rows or on the threads. Sums of int8 products are exact.
 
 #include "kernels/cpu/gemm.h"
 
@@ -16,22 +16,41 @@
 
 #include "formats/parallel.h"
 #include "hwy/aligned_allocator.h"
-#include "kernels/cpu/row_decoder.h"
 #include "kernels/cpu/simd.h"
 
 namespace quantd::cpu {
 namespace {
 
-static_assert(kChunkSize * 128 * 128 <= 1 << 24, "a panel's int8 products must sum exactly");
-
-constexpr int64_t kBandRows = 64;
+constexpr int64_t kBandFloats = 160 << 10;
 constexpr int64_t kBatchFloats = int64_t{1} << 21;
+
+// Puts whole vectors into the order in which 4-bit codes are decoded.
+template <typename T>
+void ToNibbleOrder(std::span<T> values) {
+  const std::array<uint8_t, kMaxLanes> order = NibbleOrder();
+  if (std::ranges::is_sorted(order)) return;
+  for (size_t first = 0; first < values.size(); first += kMaxLanes) {
+    std::array<T, kMaxLanes> inputs;
+    std::copy_n(&values[first], kMaxLanes, inputs.begin());
+    for (int i = 0; i < kMaxLanes; ++i) values[first + i] = inputs[order[i]];
+  }
+}
+
+// For Band.
+std::vector<int32_t> TableOffsets(const QuantizedView& w) {
+  if (w.g_idx == nullptr) return {};
+  std::vector<int32_t> offsets(RoundUp(w.k, kMaxLanes));
+  for (int64_t k = 0; k < w.k; ++k) offsets[k] = w.g_idx[k] * kTableSize;
+  ToNibbleOrder(std::span(offsets));
+  return offsets;
+}
 
 // The operands of some rows of x, padded with zeros to whole vectors.
 class Batch {
  public:
-  explicit Batch(const GemmCall& call)
+  Batch(const GemmCall& call, bool meets_nibbles)
       : call_(call),
+        meets_nibbles_(meets_nibbles),
         k_(call.x.dim(1)),
         // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
         stride_((CeilDiv(k_, kMaxLanes) | 1) * kMaxLanes),
@@ -76,7 +95,9 @@ class Batch {
   }
 
   void LoadRow(int64_t row) {
-    const std::span<float> values(&operands_[row * stride_], k_);
+    const std::span<float> padded(&operands_[row * stride_], RoundUp(k_, kMaxLanes));
+    const std::span<float> values = padded.first(k_);
+    std::ranges::fill(padded.subspan(k_), 0);
     Widen(call_.x.dtype(), call_.x.data(), (first_row_ + row) * k_, k_, values.data());
     const Magnitude magnitude = MeasureRow(values);
     if (call_.marks_nonfinite_rows && !magnitude.all_finite) {
@@ -86,10 +107,12 @@ class Batch {
     }
     const float largest = std::max(tensor_largest_, magnitude.largest_finite);
     ToOperands(call_.activations, largest, values);
+    if (meets_nibbles_) ToNibbleOrder(padded);
     scales_[row] = RowQuantizer(call_.activations, largest).scale();
   }
 
   const GemmCall& call_;
+  bool meets_nibbles_;
   int64_t k_;
   int64_t stride_;
   int64_t capacity_;
@@ -100,104 +123,55 @@ class Batch {
   int64_t rows_ = 0;
 };
 
-// Decodes kPanelRows rows of weights into one panel after another.
-class PanelReader {
- public:
-  explicit PanelReader(const QuantizedView& w)
-      : w_(w), decoders_(kPanelRows, RowDecoder(w, Meaning::kGemmOperand)) {}
-
-  void Start(int64_t first_row) {
-    first_row_ = first_row;
-    rows_ = std::min<int64_t>(kPanelRows, w_.n - first_row);
-    for (int64_t r = rows_; r < kPanelRows; ++r) panel_.rows[r].fill(0);
-    // Blocks are at least as high as a panel, so its rows have the same ones.
-    const int side = w_.scheme.block_size;
-    next_ = side == 0 ? 0 : w_.block_row_starts[first_row / side];
-    end_ = side == 0 ? w_.k : w_.block_row_starts[first_row / side + 1];
+// Finishes the sums of `rows` rows from `band_row` of the batch with the strip from `first_n`.
+void StoreStrip(const QuantizedView& w, const GemmCall& call, const Batch& batch, int64_t band_row,
+                int64_t rows, int64_t first_n, float* sums, Tensor& y) {
+  const int64_t count = std::min<int64_t>(kStripRows, w.n - first_n);
+  std::array<float, kStripRows> channel_scales{};
+  std::array<float, kStripRows> bias{};
+  for (int64_t r = 0; r < count; ++r) {
+    channel_scales[r] = ChannelScale(w, first_n + r);
+    if (call.bias) bias[r] = call.bias->data<float>()[first_n + r];
   }
-
-  // Null after the last.
-  const Panel* Next() {
-    if (next_ == end_) return nullptr;
-    if (w_.scheme.sparsity == Sparsity::kBlock) {
-      ReadBlocks();
-    } else {
-      ReadColumns();
+  const float alpha = call.alpha;
+  for (int64_t row = band_row; row < band_row + rows; ++row, sums += kStripRows) {
+    const float scale = batch.scale(row);
+    for (int r = 0; r < kStripRows; ++r) {
+      sums[r] = sums[r] * channel_scales[r] * scale * alpha + bias[r];
     }
-    return &panel_;
+    Narrow(sums, count, call.out_dtype, y.mutable_data(),
+           (batch.first_row() + row) * w.n + first_n);
   }
+}
 
-  int64_t rows() const { return rows_; }
-
- private:
-  void ReadColumns() {
-    const int64_t count = std::min(kChunkSize, end_ - next_);
-    const int64_t padded = RoundUp(count, kMaxLanes);
-    for (int64_t r = 0; r < rows_; ++r) {
-      float* row = panel_.rows[r].data();
-      decoders_[r].Decode(first_row_ + r, next_, count, row);
-      std::fill(row + count, row + padded, 0);
-    }
-    panel_.runs[0] = {next_, padded};
-    panel_.run_count = 1;
-    next_ += count;
-  }
-
-  void ReadBlocks() {
-    const int64_t side = w_.scheme.block_size;
-    panel_.run_count = static_cast<int>(std::min(kChunkSize / side, end_ - next_));
-    for (int run = 0; run < panel_.run_count; ++run, ++next_) {
-      for (int64_t r = 0; r < rows_; ++r) {
-        decoders_[r].DecodeBlock(first_row_ + r, next_, &panel_.rows[r][run * side]);
-      }
-      panel_.runs[run] = {w_.block_columns[next_] * side, side};
-    }
-  }
-
-  Panel panel_;
-  const QuantizedView& w_;
-  std::vector<RowDecoder> decoders_;
-  int64_t first_row_ = 0;
-  int64_t rows_ = 0;
-  int64_t next_ = 0;  // A column, or under block sparsity a stored block.
-  int64_t end_ = 0;
-};
-
-// Multiplies the band from `band_row` of the batch by the weights' rows from `first_n`.
-void RunTask(const QuantizedView& w, const GemmCall& call, const Batch& batch, int64_t band_row,
-             int64_t first_n, PanelReader& reader, Tensor& y) {
-  const int64_t rows = std::min(kBandRows, batch.rows() - band_row);
-  std::array<double, kBandRows * kPanelRows> sums;
-  std::fill_n(sums.begin(), rows * kPanelRows, 0);
-  reader.Start(first_n);
-  while (const Panel* panel = reader.Next()) {
-    MultiplyPanel(*panel, batch.operands(band_row), batch.stride(), rows, sums.data());
-  }
-  for (int64_t r = 0; r < reader.rows(); ++r) {
-    const int64_t n = first_n + r;
-    const float channel_scale = ChannelScale(w, n);
-    const float bias = call.bias ? call.bias->data<float>()[n] : 0;
-    for (int64_t i = 0; i < rows; ++i) {
-      const auto sum = static_cast<float>(sums[i * kPanelRows + r]);
-      StoreFloat(call.out_dtype, y.mutable_data(), (batch.first_row() + band_row + i) * w.n + n,
-                 sum * channel_scale * batch.scale(band_row + i) * call.alpha + bias);
-    }
-  }
+// As many as stay in the cache, but enough to be worth decoding for; and alike for all bands.
+int64_t BandRowsOf(const Batch& batch) {
+  const int64_t most = std::clamp<int64_t>(kBandFloats / batch.stride(), 18, kMostBandRows);
+  return RoundUp(CeilDiv(batch.rows(), CeilDiv(batch.rows(), most)), kTileRows);
 }
 
 }  // namespace
 
 void Gemm(const QuantizedView& w, const GemmCall& call, Tensor& y) {
-  const int64_t strips = CeilDiv(w.n, kPanelRows);
-  Batch batch(call);
+  const int64_t strips = CeilDiv(w.n, kStripRows);
+  const std::vector<int32_t> table_offsets = TableOffsets(w);
+  Batch batch(call, CodeBits(w.scheme.preset) == 4);
   for (int64_t m = 0; m < call.m(); m += batch.rows()) {
     batch.Load(m);
-    const int64_t tasks = CeilDiv(batch.rows(), kBandRows) * strips;
-    const int64_t task_cost = w.k * std::clamp<int64_t>(batch.rows(), kPanelRows, kBandRows);
-    ParallelFor(tasks, task_cost, [&](int64_t begin, int64_t end) {
-      PanelReader reader(w);
+    const int64_t band_rows = BandRowsOf(batch);
+    const int64_t tasks = CeilDiv(batch.rows(), band_rows) * strips;
+    // A multiply-add costs far less than what ParallelFor calls an element.
+    ParallelFor(tasks, w.k * band_rows / kTileRows, [&](int64_t begin, int64_t end) {
+      std::vector<float> tables(
+          w.g_idx != nullptr ? GroupCount(w.scheme, w.k) * kStripRows * kTableSize : 0);
+      std::array<float, kMostBandRows * kStripRows> sums;
       for (int64_t task = begin; task < end; ++task) {
-        RunTask(w, call, batch, task / strips * kBandRows, task % strips * kPanelRows, reader, y);
+        const int64_t row = task / strips * band_rows;
+        const int64_t first_n = task % strips * kStripRows;
+        const Band band{batch.operands(row), batch.stride(),
+                        std::min(band_rows, batch.rows() - row), table_offsets.data()};
+        MultiplyStrip(w, first_n, band, tables.data(), sums.data());
+        StoreStrip(w, call, batch, row, band.rows, first_n, sums.data(), y);
       }
     });
   }

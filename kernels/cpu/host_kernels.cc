@@ -54,7 +54,7 @@ class HostWeight final : public ResidentWeight {
   std::atomic<int64_t>& used_bytes_;
 };
 
-class HostDevice final : public Device, private Rounder {
+class HostDevice final : public Device {
  public:
   HostDevice(DeviceInfo info, const HostKernels& kernels)
       : info_(std::move(info)), kernels_(kernels) {}
@@ -65,7 +65,10 @@ class HostDevice final : public Device, private Rounder {
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
                                                        Trace& trace) override {
     const KernelTimer timer(trace, KernelName("quantize"));
-    return RunQuantize(plan, *this);
+    return RunQuantize(plan, [this](const RoundingJob& job) {
+      kernels_.round(job);
+      return absl::OkStatus();
+    });
   }
 
   absl::StatusOr<Tensor> Dequantize(const Quantized& matrix, DType dtype, Trace& trace) override {
@@ -105,11 +108,6 @@ class HostDevice final : public Device, private Rounder {
   }
 
  private:
-  absl::Status Round(const RoundingJob& job) override {
-    kernels_.round(job);
-    return absl::OkStatus();
-  }
-
   std::string KernelName(std::string_view work) const {
     return absl::StrCat(kernels_.family, "_", work);
   }

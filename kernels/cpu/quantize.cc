@@ -11,13 +11,18 @@
 namespace quantd::cpu {
 namespace {
 
+bool IsOwnNvfp4(const RoundingJob& job) {
+  return job.ByOwnRule() && CodeTypeOf(job.setting.scheme.preset) == CodeType::kE2m1;
+}
+
 // Takes rows through the steps of a job, each step over a whole row while that is in the cache.
 class RowRounder {
  public:
   explicit RowRounder(const RoundingJob& job)
       : job_(job),
-        decoder_(job.View(), Meaning::kDequantized),
+        decoder_(job.View()),
         source_(job.k),
+        decoded_(IsOwnNvfp4(job) ? job.k : 0),
         kept_(job.setting.scheme.sparsity == Sparsity::kDense ? 0 : job.k),
         sorted_(job.members != nullptr ? job.k : 0),
         sorted_codes_(sorted_.size()),
@@ -57,6 +62,7 @@ class RowRounder {
   }
 
   void EncodeRow(int64_t row, const float* kept) {
+    if (!decoded_.empty()) return RoundOwnNvfp4(job_, row, kept, codes_.data(), decoded_.data());
     if (job_.members == nullptr) return EncodeInGroupOrder(row, kept, codes_.data());
     for (int64_t i = 0; i < job_.k; ++i) sorted_[i] = kept[job_.members[i]];
     EncodeInGroupOrder(row, sorted_.data(), sorted_codes_.data());
@@ -76,22 +82,22 @@ class RowRounder {
   }
 
   RowLoss Loss(int64_t row, const float* kept) {
-    static_assert(kChunkSize % kLossLanes == 0);
-    LossLanes lanes;
-    Chunk decoded;
+    static_assert(kLossLanes * kPieceSize % kChunkSize == 0);
+    std::array<RowLoss, kLossLanes> lanes;
+    Chunk chunk;
     for (int64_t k = 0; k < job_.k; k += kChunkSize) {
       const int64_t count = std::min(kChunkSize, job_.k - k);
-      decoder_.Decode(row, k, count, decoded.data());
-      AddLoss(&source_[k], kept + k, decoded.data(), count, lanes);
+      if (decoded_.empty()) decoder_.Decode(row, k, count, chunk.data());
+      AddLoss(&source_[k], kept + k, decoded_.empty() ? chunk.data() : &decoded_[k], count,
+              job_.loss_unit, &lanes[k / kPieceSize % kLossLanes]);
     }
-    std::array<RowLoss, kLossLanes> losses;
-    for (int lane = 0; lane < kLossLanes; ++lane) losses[lane] = lanes[lane];
-    return FoldLanes(losses.data());
+    return FoldLanes(lanes.data());
   }
 
   const RoundingJob& job_;
   RowDecoder decoder_;
   std::vector<float> source_;
+  std::vector<float> decoded_;  // Empty unless encoding yields it.
   std::vector<float> kept_;
   std::vector<float> sorted_;  // Under act-order, the row and its codes in the order of the groups.
   std::vector<int32_t> sorted_codes_;

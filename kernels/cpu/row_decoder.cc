@@ -25,16 +25,16 @@ void RowDecoder::Decode(int64_t n, int64_t first, int64_t count, float* out) {
   if (CodeBits(w_.scheme.preset) == 4) return DecodeNibbles(n, first, count, out);
   if (w_.scheme.sparsity == Sparsity::kBlock) return DecodeBlocks(n, first, count, out);
   if (w_.scheme.sparsity == Sparsity::kDense) {
-    return DecodeWideCodes(w_, meaning_, n, n * w_.k + first, count, out);
+    return DecodeWideCodes(w_, n, n * w_.k + first, count, out);
   }
   Chunk kept;
-  DecodeWideCodes(w_, meaning_, n, (n * w_.k + first) / 2, count / 2, kept.data());
+  DecodeWideCodes(w_, n, (n * w_.k + first) / 2, count / 2, kept.data());
   Expand(w_, n, first, count, kept.data(), LeftOut(n), out);
 }
 
 void RowDecoder::DecodeBlock(int64_t n, int64_t block, float* out) const {
   const int64_t side = w_.scheme.block_size;
-  DecodeWideCodes(w_, meaning_, n, (block * side + n % side) * side, side, out);
+  DecodeWideCodes(w_, n, (block * side + n % side) * side, side, out);
 }
 
 void RowDecoder::DecodeNibbles(int64_t n, int64_t first, int64_t count, float* out) {
@@ -72,14 +72,12 @@ void RowDecoder::DecodeBlocks(int64_t n, int64_t first, int64_t count, float* ou
   }
 }
 
-float RowDecoder::LeftOut(int64_t n) const {
-  return meaning_ == Meaning::kGemmOperand ? 0 : Dequantized(w_, n, 0, ParamsOf(w_, n, 0));
-}
+float RowDecoder::LeftOut(int64_t n) const { return Dequantized(w_, n, 0, ParamsOf(w_, n, 0)); }
 
 void RowDecoder::NeedTables(int64_t n, int64_t first_group, int64_t count) {
   if (n == tables_row_ && first_group == tables_first_group_) return;
   tables_.resize(std::max<size_t>(tables_.size(), count * kTableSize));
-  BuildTables(w_, meaning_, n, first_group, count, tables_.data());
+  BuildTables(w_, n, first_group, count, tables_.data());
   tables_row_ = n;
   tables_first_group_ = first_group;
 }

@@ -11,7 +11,14 @@ namespace quantd::cpu::HWY_NAMESPACE {
 
 template <DType kType>
 void WidenAs(const void* HWY_RESTRICT data, int64_t first, int64_t count, float* HWY_RESTRICT out) {
-  for (int64_t i = 0; i < count; ++i) out[i] = LoadFloat(kType, data, first + i);
+  int64_t i = 0;
+  if constexpr (kType == DType::kFloat16) {
+    for (; i + kLanes <= count; i += kLanes) {
+      hn::StoreU(LoadWidened<kType>(static_cast<const uint16_t*>(data) + first + i), Floats(),
+                 out + i);
+    }
+  }
+  for (; i < count; ++i) out[i] = LoadFloat(kType, data, first + i);
 }
 
 HWY_FLATTEN void Widen(DType dtype, const void* data, int64_t first, int64_t count, float* out) {
@@ -19,14 +26,23 @@ HWY_FLATTEN void Widen(DType dtype, const void* data, int64_t first, int64_t cou
   if (dtype == kFloat16) return WidenAs<kFloat16>(data, first, count, out);
   if (dtype == kBFloat16) return WidenAs<kBFloat16>(data, first, count, out);
   if (dtype == kE4m3) return WidenAs<kE4m3>(data, first, count, out);
-  if (dtype == kInt8) return WidenAs<kInt8>(data, first, count, out);
   std::copy_n(static_cast<const float*>(data) + first, count, out);
 }
 
 template <DType kType>
 void NarrowAs(const float* HWY_RESTRICT values, int64_t count, void* HWY_RESTRICT data,
               int64_t first) {
-  for (int64_t i = 0; i < count; ++i) StoreFloat(kType, data, first + i, values[i]);
+  int64_t i = 0;
+  if constexpr (kType == DType::kFloat16 && kConvertsHalves) {
+    const hn::CappedTag<float, kStripRows> d;  // A GEMM brings no more at a time.
+    const hn::Rebind<uint16_t, decltype(d)> bits;
+    for (; i + kStripRows <= count; i += kStripRows) {
+      const auto halves =
+          hn::DemoteTo(hn::Rebind<hwy::float16_t, decltype(d)>(), hn::LoadU(d, values + i));
+      hn::StoreU(hn::BitCast(bits, halves), bits, static_cast<uint16_t*>(data) + first + i);
+    }
+  }
+  for (; i < count; ++i) StoreFloat(kType, data, first + i, values[i]);
 }
 
 HWY_FLATTEN void Narrow(const float* values, int64_t count, DType dtype, void* data,
@@ -37,45 +53,33 @@ HWY_FLATTEN void Narrow(const float* values, int64_t count, DType dtype, void* d
 }
 
 template <Preset kPreset, DType kType>
-void BuildTablesAs(QuantizedView w, Meaning meaning, int64_t n, int64_t first_group, int64_t count,
+void BuildTablesAs(QuantizedView w, int64_t n, int64_t first_group, int64_t count,
                    float* HWY_RESTRICT tables) {
   w.scheme.preset = kPreset;
   w.float_type = kType;
   for (int64_t group = first_group; group < first_group + count; ++group, tables += kTableSize) {
     const GroupParams params = ParamsOf(w, n, group);
-    // Unrolled, these loops would not be vectorized.
-    if (meaning == Meaning::kGemmOperand) {
-#pragma GCC unroll 1
-      for (int code = 0; code < kTableSize; ++code) {
-        tables[code] = GemmOperand(w.scheme, kType, code, params);
-      }
-    } else {
-#pragma GCC unroll 1
-      for (int code = 0; code < kTableSize; ++code) tables[code] = Dequantized(w, n, code, params);
-    }
+#pragma GCC unroll 1  // Unrolled, it would not be vectorized.
+    for (int code = 0; code < kTableSize; ++code) tables[code] = Dequantized(w, n, code, params);
   }
 }
 
-HWY_FLATTEN void BuildTables(const QuantizedView& w, Meaning meaning, int64_t n,
-                             int64_t first_group, int64_t count, float* tables) {
+HWY_FLATTEN void BuildTables(const QuantizedView& w, int64_t n, int64_t first_group, int64_t count,
+                             float* tables) {
   using enum DType;
   using enum Preset;
   if (w.scheme.preset == kW4a8) {
-    BuildTablesAs<kW4a8, kFloat16>(w, meaning, n, first_group, count, tables);
-  } else if (w.scheme.preset == kW4afp8 && meaning == Meaning::kGemmOperand) {
-    // The operand is that of w4a16, rounded to e4m3. One table's bytes would not fill a vector.
-    BuildTablesAs<kW4a16, kFloat16>(w, meaning, n, first_group, count, tables);
-    for (int64_t i = 0; i < count * kTableSize; ++i) tables[i] = RoundTo(kE4m3, tables[i]);
+    BuildTablesAs<kW4a8, kFloat16>(w, n, first_group, count, tables);
   } else if (w.scheme.preset == kW4afp8) {
-    BuildTablesAs<kW4afp8, kFloat16>(w, meaning, n, first_group, count, tables);
+    BuildTablesAs<kW4afp8, kFloat16>(w, n, first_group, count, tables);
   } else if (w.float_type == kE4m3) {
-    BuildTablesAs<kNvfp4, kE4m3>(w, meaning, n, first_group, count, tables);
+    BuildTablesAs<kNvfp4, kE4m3>(w, n, first_group, count, tables);
   } else if (w.float_type == kFloat16) {
-    BuildTablesAs<kW4a16, kFloat16>(w, meaning, n, first_group, count, tables);
+    BuildTablesAs<kW4a16, kFloat16>(w, n, first_group, count, tables);
   } else if (w.float_type == kBFloat16) {
-    BuildTablesAs<kW4a16, kBFloat16>(w, meaning, n, first_group, count, tables);
+    BuildTablesAs<kW4a16, kBFloat16>(w, n, first_group, count, tables);
   } else {
-    BuildTablesAs<kW4a16, kFloat32>(w, meaning, n, first_group, count, tables);
+    BuildTablesAs<kW4a16, kFloat32>(w, n, first_group, count, tables);
   }
 }
 
@@ -84,19 +88,6 @@ HWY_FLATTEN void UnpackNibbles(const uint8_t* HWY_RESTRICT packed, int64_t count
   for (int64_t i = 0; i < CeilDiv(count, 2); ++i) {
     codes[2 * i] = LoadNibble(packed + i, 0);
     codes[2 * i + 1] = LoadNibble(packed + i, 1);
-  }
-}
-
-// A table fits one or two wide vectors, which one instruction can index.
-template <class D, class Indices>
-hn::Vec<D> LookUpLanes(D d, const float* table, Indices codes) {
-  if constexpr (hn::MaxLanes(D()) == kTableSize) {
-    return hn::TableLookupLanes(hn::LoadU(d, table), hn::IndicesFromVec(d, codes));
-  } else if constexpr (2 * hn::MaxLanes(D()) == kTableSize) {
-    return hn::TwoTablesLookupLanes(d, hn::LoadU(d, table), hn::LoadU(d, table + kTableSize / 2),
-                                    hn::IndicesFromVec(d, codes));
-  } else {
-    return hn::GatherIndex(d, table, codes);
   }
 }
 
@@ -121,14 +112,19 @@ void DequantizeInt8As(QuantizedView w, int64_t n, int64_t first, int64_t count,
   w.float_type = kType;
   const GroupParams params = ParamsOf(w, n, 0);
   const uint8_t* HWY_RESTRICT codes = static_cast<const uint8_t*>(w.codes) + first;
-  for (int64_t i = 0; i < count; ++i) out[i] = Dequantized(w, n, codes[i], params);
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vec scaled =
+        hn::Mul(LoadWidened<DType::kInt8>(codes + i), hn::Set(Floats(), params.scale));
+    hn::StoreU(RoundLanes<kType>(scaled), Floats(), out + i);
+  }
+  for (; i < count; ++i) out[i] = Dequantized(w, n, codes[i], params);
 }
 
-HWY_FLATTEN void DecodeWideCodes(const QuantizedView& w, Meaning meaning, int64_t n, int64_t first,
-                                 int64_t count, float* out) {
+HWY_FLATTEN void DecodeWideCodes(const QuantizedView& w, int64_t n, int64_t first, int64_t count,
+                                 float* out) {
   using enum DType;
   if (w.scheme.preset == Preset::kW16a16) return Widen(w.float_type, w.codes, first, count, out);
-  if (meaning == Meaning::kGemmOperand) return Widen(kInt8, w.codes, first, count, out);
   if (w.float_type == kFloat16) return DequantizeInt8As<kFloat16>(w, n, first, count, out);
   if (w.float_type == kBFloat16) return DequantizeInt8As<kBFloat16>(w, n, first, count, out);
   DequantizeInt8As<kFloat32>(w, n, first, count, out);
@@ -156,9 +152,9 @@ void Narrow(const float* values, int64_t count, DType dtype, void* data, int64_t
 }
 
 HWY_EXPORT(BuildTables);
-void BuildTables(const QuantizedView& w, Meaning meaning, int64_t n, int64_t first_group,
-                 int64_t count, float* tables) {
-  HWY_DYNAMIC_DISPATCH(BuildTables)(w, meaning, n, first_group, count, tables);
+void BuildTables(const QuantizedView& w, int64_t n, int64_t first_group, int64_t count,
+                 float* tables) {
+  HWY_DYNAMIC_DISPATCH(BuildTables)(w, n, first_group, count, tables);
 }
 
 HWY_EXPORT(UnpackNibbles);
@@ -173,9 +169,8 @@ void LookUp(const float* tables, int64_t group_size, const uint8_t* codes, int64
 }
 
 HWY_EXPORT(DecodeWideCodes);
-void DecodeWideCodes(const QuantizedView& w, Meaning meaning, int64_t n, int64_t first,
-                     int64_t count, float* out) {
-  HWY_DYNAMIC_DISPATCH(DecodeWideCodes)(w, meaning, n, first, count, out);
+void DecodeWideCodes(const QuantizedView& w, int64_t n, int64_t first, int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(DecodeWideCodes)(w, n, first, count, out);
 }
 
 }  // namespace quantd::cpu

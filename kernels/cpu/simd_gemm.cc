@@ -1,17 +1,15 @@
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd_gemm.cc"
 #include "hwy/foreach_target.h"  // IWYU pragma: keep
-#include "kernels/cpu/lanes-inl.h"
+#include "kernels/cpu/strip_reader-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace quantd::cpu::HWY_NAMESPACE {
-
-// A tile's sums stay in registers, of which AVX-512 has 32 and narrower x86 sets 16.
-constexpr int kTileXRows = kLanes == kMaxLanes ? 4 : 2;
-constexpr int kTileWeightRows = 4;
 
 HWY_FLATTEN Magnitude MeasureRow(std::span<const float> row) {
   // Magnitudes order as their bits do, with infinity and NaN last.
@@ -47,50 +45,128 @@ HWY_FLATTEN void ToOperands(const ActivationRule& rule, float largest, std::span
   }
 }
 
-template <int kXRows>
-void MultiplyTile(const Panel& panel, int first_row, const float* x, int64_t x_stride,
-                  double* sums) {
-  const Floats d;
-  hn::Vec<Floats> tile[kXRows][kTileWeightRows];
-  for (auto& row : tile) {
-    for (auto& sum : row) sum = hn::Zero(d);
-  }
-  int64_t position = 0;
-  for (const Panel::Run& run : std::span(panel.runs).first(panel.run_count)) {
-    const float* columns = x + run.first_column;
-    for (int64_t i = 0; i < run.count; i += kLanes, position += kLanes) {
-      hn::Vec<Floats> weights[kTileWeightRows];
-      for (int r = 0; r < kTileWeightRows; ++r) {
-        weights[r] = hn::Load(d, panel.rows[first_row + r].data() + position);
+std::array<uint8_t, kMaxLanes> NibbleOrder() {
+  std::array<uint8_t, kMaxLanes> order;
+  for (int i = 0; i < kMaxLanes; ++i) order[i] = NibbleInput(i);
+  return order;
+}
+
+// A tile's sums stay in registers, of which AVX-512 has 32 and narrower x86 sets 16.
+constexpr int kTileWeightRows = kLanes == kMaxLanes ? 8 : 4;
+// A lane sums this many products in float32, which is exact for int8, before they join a float64.
+constexpr int64_t kSpanColumns = (1 << 24) / (128 * 128) * kLanes;
+
+// The sums of a band's rows with a strip's, to which one extent after another is added.
+class StripSums {
+ public:
+  explicit StripSums(const Band& band) : band_(band) { std::fill_n(totals_, Count(), 0); }
+
+  // A single tile of x decodes the weights inside its loop. More share a panel of them.
+  template <typename Weights>
+  void Add(const Weights& weights, const Extent& extent) {
+    if (band_.rows <= kTileRows) return Multiply(weights, extent);
+    Panel panel;
+    Extent decoded = extent;
+    int64_t position = 0;
+    for (Run& run : decoded.Runs()) {
+      for (int r = 0; r < kStripRows; ++r) {
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < run.count; i += kLanes) {
+          hn::Store(weights.At(r, run.position + i), Floats(), &panel.rows[r][position + i]);
+        }
       }
-      for (int m = 0; m < kXRows; ++m) {
-        const auto operands = hn::LoadU(d, columns + m * x_stride + i);
-        for (int r = 0; r < kTileWeightRows; ++r) {
-          tile[m][r] = hn::MulAdd(operands, weights[r], tile[m][r]);
+      run.position = std::exchange(position, position + run.count);
+    }
+    Multiply(panel, decoded);
+  }
+
+  void Finish(float* sums) {
+    Flush();
+    for (int64_t i = 0; i < Count(); ++i) sums[i] = static_cast<float>(totals_[i]);
+  }
+
+ private:
+  int64_t Count() const { return band_.rows * kStripRows; }
+
+  void Flush() {
+    if (summed_columns_ == 0) return;
+    const hn::Repartition<double, Floats> wide;
+    const hn::Rebind<float, decltype(wide)> half;
+    for (int64_t i = 0; i < Count(); ++i) {
+      const auto low = hn::PromoteTo(wide, hn::Load(half, lanes_[i]));
+      const auto high = hn::PromoteTo(wide, hn::Load(half, lanes_[i] + kLanes / 2));
+      totals_[i] += hn::ReduceSum(wide, hn::Add(low, high));
+    }
+    summed_columns_ = 0;
+  }
+
+  template <typename Weights>
+  void Multiply(const Weights& weights, const Extent& extent) {
+    static_assert(kTileRows == 3);
+    if (summed_columns_ + extent.columns > kSpanColumns) Flush();
+    for (int64_t m = 0; m < band_.rows; m += kTileRows) {
+      for (int r = 0; r < kStripRows; r += kTileWeightRows) {
+        if (band_.rows - m == 1) {
+          MultiplyTile<1>(weights, extent, m, r);
+        } else if (band_.rows - m == 2) {
+          MultiplyTile<2>(weights, extent, m, r);
+        } else {
+          MultiplyTile<3>(weights, extent, m, r);
         }
       }
     }
+    summed_columns_ += extent.columns;
   }
-#pragma GCC unroll 4
-  for (int m = 0; m < kXRows; ++m) {
-#pragma GCC unroll 4
-    for (int r = 0; r < kTileWeightRows; ++r) {
-      sums[m * kPanelRows + first_row + r] += hn::ReduceSum(d, tile[m][r]);
-    }
-  }
-}
 
-void MultiplyPanel(const Panel& panel, const float* x, int64_t x_stride, int64_t x_rows,
-                   double* sums) {
-  for (int first_row = 0; first_row < kPanelRows; first_row += kTileWeightRows) {
-    int64_t m = 0;
-    for (; m + kTileXRows <= x_rows; m += kTileXRows) {
-      MultiplyTile<kTileXRows>(panel, first_row, x + m * x_stride, x_stride, sums + m * kPanelRows);
+  template <int kXRows, typename Weights>
+  HWY_NOINLINE void MultiplyTile(const Weights& weights, const Extent& extent, int64_t first_m,
+                                 int first_r) {
+    const Floats d;
+    constexpr int kSums = kXRows * kTileWeightRows;
+    if constexpr (kTileWeightRows == kStripRows) first_r = 0;
+    const auto lanes_of = [&](int i) {
+      return lanes_[(first_m + i / kTileWeightRows) * kStripRows + first_r + i % kTileWeightRows];
+    };
+    Vec tile[kSums];
+#pragma GCC unroll 24
+    for (int i = 0; i < kSums; ++i) {
+      tile[i] = summed_columns_ == 0 ? hn::Zero(d) : hn::Load(d, lanes_of(i));
     }
-    for (; m < x_rows; ++m) {
-      MultiplyTile<1>(panel, first_row, x + m * x_stride, x_stride, sums + m * kPanelRows);
+    const int64_t stride = band_.stride;
+    for (const Run& run : extent.Runs()) {
+      const float* x = band_.x + first_m * stride + run.first_column;
+      for (int64_t position = run.position; position < run.position + run.count;
+           position += kLanes, x += kLanes) {
+        weights.FetchAhead(first_r, position);
+        Vec operands[kXRows];
+#pragma GCC unroll 3
+        for (int m = 0; m < kXRows; ++m) operands[m] = hn::Load(d, x + m * stride);
+#pragma GCC unroll 8
+        for (int r = 0; r < kTileWeightRows; ++r) {
+          const Vec row = weights.At(first_r + r, position);
+#pragma GCC unroll 3
+          for (int m = 0; m < kXRows; ++m) {
+            Vec& sum = tile[m * kTileWeightRows + r];
+            sum = hn::MulAdd(operands[m], row, sum);
+          }
+        }
+      }
     }
+#pragma GCC unroll 24
+    for (int i = 0; i < kSums; ++i) hn::Store(tile[i], d, lanes_of(i));
   }
+
+  const Band& band_;
+  int64_t summed_columns_ = 0;  // In lanes_.
+  HWY_ALIGN float lanes_[kMostBandRows * kStripRows][kLanes];
+  double totals_[kMostBandRows * kStripRows];
+};
+
+void MultiplyStrip(const QuantizedView& w, int64_t first_n, const Band& band, float* tables,
+                   float* sums) {
+  StripSums strip(band);
+  StripReader(w, first_n, band, tables).Read(strip);
+  strip.Finish(sums);
 }
 
 }  // namespace quantd::cpu::HWY_NAMESPACE
@@ -107,10 +183,13 @@ void ToOperands(const ActivationRule& rule, float largest, std::span<float> row)
   HWY_DYNAMIC_DISPATCH(ToOperands)(rule, largest, row);
 }
 
-HWY_EXPORT(MultiplyPanel);
-void MultiplyPanel(const Panel& panel, const float* x, int64_t x_stride, int64_t x_rows,
-                   double* sums) {
-  HWY_DYNAMIC_DISPATCH(MultiplyPanel)(panel, x, x_stride, x_rows, sums);
+HWY_EXPORT(NibbleOrder);
+std::array<uint8_t, kMaxLanes> NibbleOrder() { return HWY_DYNAMIC_DISPATCH(NibbleOrder)(); }
+
+HWY_EXPORT(MultiplyStrip);
+void MultiplyStrip(const QuantizedView& w, int64_t first_n, const Band& band, float* tables,
+                   float* sums) {
+  HWY_DYNAMIC_DISPATCH(MultiplyStrip)(w, first_n, band, tables, sums);
 }
 
 }  // namespace quantd::cpu

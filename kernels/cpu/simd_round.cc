@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #undef HWY_TARGET_INCLUDE
@@ -70,6 +71,47 @@ HWY_FLATTEN void EncodeGroups(const float* values, const int32_t* starts,
   }
 }
 
+// As EncodeE2m1 of values / step. A sum with 2^22 times a number's binade rounds it to e2m1, and
+// 3 more make the code appear in the sum's last three bits when twice its exponent is added.
+HWY_INLINE void EncodeE2m1Lanes(const float* values, float step, int32_t* codes, float* decoded) {
+  const Floats d;
+  const Vec quotients = hn::Div(hn::LoadU(d, values), hn::Set(d, step));
+  const Vec magnitudes = hn::Min(hn::Abs(quotients), hn::Set(d, kE2m1Max));
+  const Vec binades = hn::Max(hn::And(magnitudes, hn::Inf(d)), hn::Set(d, 1));
+  const Vec aligners = hn::Mul(binades, hn::Set(d, 0x1p22F + 3));
+  const Vec sums = hn::Add(magnitudes, aligners);
+  const auto bits = hn::BitCast(Ints(), sums);
+  const auto signs = hn::IfThenElseZero(hn::RebindMask(Ints(), hn::Lt(quotients, hn::Zero(d))),
+                                        hn::Set(Ints(), 8));
+  hn::StoreU(hn::OrAnd(signs, hn::Add(bits, hn::ShiftRight<22>(bits)), hn::Set(Ints(), 7)), Ints(),
+             codes);
+  hn::StoreU(hn::Mul(hn::CopySignToAbs(hn::Sub(sums, aligners), quotients), hn::Set(d, step)), d,
+             decoded);
+}
+
+HWY_FLATTEN void RoundOwnNvfp4(const RoundingJob& job, int64_t row, const float* values,
+                               int32_t* codes, float* decoded) {
+  const Floats d;
+  const rules::Setting setting = job.setting;
+  uint8_t* scales = static_cast<uint8_t*>(job.scales) + row * job.groups();
+  for (int64_t first = 0; first < job.k; first += kChunkSize) {
+    const int64_t count = std::min(kChunkSize, job.k - first);
+    std::array<float, kChunkSize / kNvfp4GroupSize> of_group{};  // Its largest, and then its scale.
+    for (int64_t i = 0; i < count; i += kLanes) {
+      float& largest = of_group[i / kNvfp4GroupSize];
+      largest = std::max(largest, hn::ReduceMax(d, hn::Abs(hn::LoadU(d, values + first + i))));
+    }
+    for (float& value : of_group) value = rules::OwnNvfp4::Fit(setting, {0, value}, 0).params.scale;
+    for (int64_t group = 0; group < count / kNvfp4GroupSize; ++group) {
+      scales[first / kNvfp4GroupSize + group] = EncodeE4m3(of_group[group]);
+    }
+    for (int64_t i = first; i < first + count; i += kLanes) {
+      const float step = of_group[(i - first) / kNvfp4GroupSize] * setting.tensor_scale.value;
+      EncodeE2m1Lanes(values + i, step, codes + i, decoded + i);
+    }
+  }
+}
+
 void StoreCodes(const RoundingJob& job, int64_t row, const int32_t* HWY_RESTRICT codes) {
   const bool nibbles = CodeBits(job.setting.scheme.preset) == 4;
   const int64_t size = nibbles ? CeilDiv(job.k, 2) : job.k;
@@ -79,20 +121,71 @@ void StoreCodes(const RoundingJob& job, int64_t row, const int32_t* HWY_RESTRICT
   }
 }
 
-HWY_FLATTEN void AddLoss(const float* HWY_RESTRICT source, const float* HWY_RESTRICT kept,
-                         const float* HWY_RESTRICT decoded, int64_t count,
-                         LossLanes& HWY_RESTRICT lanes) {
-  for (int64_t start = 0; start < count; start += kLossLanes) {
-    const int64_t width = std::min<int64_t>(kLossLanes, count - start);
-    for (int64_t lane = 0; lane < width; ++lane) {
-      RowLoss loss = lanes[lane];
-      loss.Add(source[start + lane], kept[start + lane], decoded[start + lane]);
-      lanes.error_squares[lane] = loss.error_squares;
-      lanes.source_squares[lane] = loss.source_squares;
-      lanes.largest_error[lane] = loss.largest_error;
-      lanes.dropped_nonzeros[lane] = loss.dropped_nonzeros;
+// Adds the squares of kLanes pieces, each summed as in PieceLoss, to one lane each.
+HWY_INLINE void AddSquares(Vec (&values)[kPieceSize], double RowLoss::* sum, RowLoss* lanes) {
+  const Floats d;
+  // Each round moves the lowest bit of an element's index to the top. After four, vector i holds
+  // element i of every piece.
+#pragma GCC unroll 4
+  for (int round = 1; round < kPieceSize; round *= 2) {
+    Vec next[kPieceSize];
+#pragma GCC unroll 8
+    for (int i = 0; i < kPieceSize / 2; ++i) {
+      next[i] = hn::ConcatEven(d, values[2 * i + 1], values[2 * i]);
+      next[kPieceSize / 2 + i] = hn::ConcatOdd(d, values[2 * i + 1], values[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kPieceSize; ++i) values[i] = next[i];
+  }
+  std::array<float, kLanes> sums{};
+  if constexpr (HWY_NATIVE_FMA) {
+    Vec squares = hn::Zero(d);
+#pragma GCC unroll 16
+    for (const Vec& vector : values) squares = hn::MulAdd(vector, vector, squares);
+    hn::StoreU(squares, d, sums.data());
+  } else {
+    for (const Vec& vector : values) {
+      std::array<float, kLanes> row;
+      hn::StoreU(vector, d, row.data());
+      for (int lane = 0; lane < kLanes; ++lane) sums[lane] = fmaf(row[lane], row[lane], sums[lane]);
     }
   }
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane].*sum += sums[lane];
+}
+
+void AddLoss(const float* source, const float* kept, const float* decoded, int64_t count,
+             float unit, RowLoss* lanes) {
+  const Floats d;
+  constexpr int64_t kBlock = kPieceSize * kLanes;
+  if (kept != source) {
+    int32_t dropped = 0;
+    for (int64_t i = 0; i < count; ++i) dropped += kept[i] != source[i] ? 1 : 0;
+    lanes->dropped_nonzeros += dropped;
+  }
+  Vec largest = hn::Zero(d);
+  std::array<float, kBlock> padded[2];
+  for (int64_t first = 0; first < count; first += kBlock) {
+    const float* from[] = {source + first, decoded + first};
+    for (int i = 0; i < 2 && count - first < kBlock; ++i) {
+      std::fill(std::copy_n(from[i], count - first, padded[i].begin()), padded[i].end(), 0);
+      from[i] = padded[i].data();
+    }
+    Vec values[kPieceSize];
+#pragma GCC unroll 16
+    for (int i = 0; i < kPieceSize; ++i) {
+      const Vec error =
+          hn::Sub(hn::LoadU(d, from[1] + i * kLanes), hn::LoadU(d, from[0] + i * kLanes));
+      largest = hn::Max(largest, hn::Abs(error));
+      values[i] = hn::Mul(error, hn::Set(d, unit));
+    }
+    AddSquares(values, &RowLoss::error_squares, lanes + first / kPieceSize);
+#pragma GCC unroll 16
+    for (int i = 0; i < kPieceSize; ++i) {
+      values[i] = hn::Mul(hn::LoadU(d, from[0] + i * kLanes), hn::Set(d, unit));
+    }
+    AddSquares(values, &RowLoss::source_squares, lanes + first / kPieceSize);
+  }
+  lanes->largest_error = std::max(lanes->largest_error, hn::ReduceMax(d, largest));
 }
 
 }  // namespace quantd::cpu::HWY_NAMESPACE
@@ -117,6 +210,12 @@ void EncodeGroups(const float* values, const int32_t* starts,
   HWY_DYNAMIC_DISPATCH(EncodeGroups)(values, starts, encoders, codes);
 }
 
+HWY_EXPORT(RoundOwnNvfp4);
+void RoundOwnNvfp4(const RoundingJob& job, int64_t row, const float* values, int32_t* codes,
+                   float* decoded) {
+  HWY_DYNAMIC_DISPATCH(RoundOwnNvfp4)(job, row, values, codes, decoded);
+}
+
 HWY_EXPORT(StoreCodes);
 void StoreCodes(const RoundingJob& job, int64_t row, const int32_t* codes) {
   HWY_DYNAMIC_DISPATCH(StoreCodes)(job, row, codes);
@@ -124,8 +223,8 @@ void StoreCodes(const RoundingJob& job, int64_t row, const int32_t* codes) {
 
 HWY_EXPORT(AddLoss);
 void AddLoss(const float* source, const float* kept, const float* decoded, int64_t count,
-             LossLanes& lanes) {
-  HWY_DYNAMIC_DISPATCH(AddLoss)(source, kept, decoded, count, lanes);
+             float unit, RowLoss* lanes) {
+  HWY_DYNAMIC_DISPATCH(AddLoss)(source, kept, decoded, count, unit, lanes);
 }
 
 }  // namespace quantd::cpu

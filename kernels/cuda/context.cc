@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <utility>
 
 #include "formats/status.h"
@@ -14,6 +15,8 @@ constexpr uint64_t kPooledBytes = uint64_t{1} << 30;
 constexpr int64_t kWorkspaceBytes = int64_t{64} << 20;
 constexpr int64_t kKeptBytes = int64_t{64} << 20;
 constexpr int64_t kAlignment = 256;
+// Up to this size the driver's own staging is as fast as ours.
+constexpr size_t kMostUnpinnedBytes = 64 << 10;
 
 // After these, all CUDA work of the process fails.
 bool IsSticky(cudaError_t error) {
@@ -86,6 +89,7 @@ Context::~Context() {
   cudaSetDevice(pool_->ordinal);
   if (stream_ != nullptr) cudaStreamSynchronize(stream_);
   for (const Mark& mark : marks_) cudaEventDestroy(mark.event);
+  copier_.reset();
   if (kept_ != nullptr) cudaFree(kept_);
   if (stream_ != nullptr) cudaStreamDestroy(stream_);
 }
@@ -95,7 +99,8 @@ absl::Status Context::KeepBlocks() {
   ABSL_RETURN_IF_ERROR(
       ToStatus(cudaMalloc(&memory, kWorkspaceBytes + kKeptBytes), "taking its scratch memory"));
   kept_ = static_cast<std::byte*>(memory);
-  return absl::OkStatus();
+  copier_ = std::make_unique<Copier>(stream_);
+  return ToStatus(copier_->Open(), "pinning host memory");
 }
 
 absl::Status Context::Begin(Lifetime lifetime) {
@@ -104,6 +109,7 @@ absl::Status Context::Begin(Lifetime lifetime) {
   uint64_t threshold = used_bytes() + kPooledBytes;
   cudaMemPoolSetAttribute(pool_->handle, cudaMemPoolAttrReleaseThreshold, &threshold);
   kept_free_bytes_ = kept_ != nullptr && lifetime == Lifetime::kOperation ? kKeptBytes : 0;
+  if (copier_ != nullptr) copier_->Abandon();
   mark_count_ = 0;
   Enter(Stage::kCopyIn);
   return absl::OkStatus();
@@ -122,6 +128,10 @@ void Context::Enter(Stage stage) {
 absl::Status Context::Finish(Trace& trace) {
   Enter(Stage::kCopyOut);
   ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream_), "waiting for the GPU"));
+  const auto idle_since = std::chrono::steady_clock::now();
+  ABSL_RETURN_IF_ERROR(Wait());
+  trace.copy_out_seconds +=
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - idle_since).count();
   const std::array seconds = {&trace.copy_in_seconds, &trace.kernel_seconds,
                               &trace.copy_out_seconds};
   for (size_t i = 1; i < mark_count_; ++i) {
@@ -159,10 +169,7 @@ absl::StatusOr<DeviceMemory> Context::Workspace(int64_t size_bytes) {
 
 absl::StatusOr<DeviceMemory> Context::Upload(std::span<const std::byte> bytes) {
   ABSL_ASSIGN_OR_RETURN(DeviceMemory memory, Allocate(static_cast<int64_t>(bytes.size())));
-  // From pageable memory the copy returns once the bytes are staged.
-  ABSL_RETURN_IF_ERROR(ToStatus(
-      cudaMemcpyAsync(memory.get(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream_),
-      "copying to the GPU"));
+  ABSL_RETURN_IF_ERROR(CopyIn(memory.get(), bytes));
   return memory;
 }
 
@@ -178,12 +185,34 @@ absl::StatusOr<DeviceMatrix> Context::Upload(const Quantized& matrix) {
   return uploaded;
 }
 
+absl::Status Context::CopyIn(void* to, std::span<const std::byte> from, Order order) {
+  // From pageable memory the copy returns once the bytes are staged.
+  return ToStatus(
+      copier_ != nullptr && from.size() > kMostUnpinnedBytes
+          ? copier_->In(to, from, order)
+          : cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyHostToDevice, stream_),
+      "copying to the GPU");
+}
+
+absl::Status Context::CopyOut(std::span<std::byte> to, const void* from, Order order) {
+  return ToStatus(copier_ != nullptr ? copier_->Out(to, from, order)
+                                     : cudaMemcpyAsync(to.data(), from, to.size(),
+                                                       cudaMemcpyDeviceToHost, stream_),
+                  "copying from the GPU");
+}
+
+absl::Status Context::Wait() {
+  if (copier_ != nullptr) {
+    ABSL_RETURN_IF_ERROR(ToStatus(copier_->Flush(), "copying from the GPU"));
+  }
+  return ToStatus(cudaStreamSynchronize(stream_), "waiting for the GPU");
+}
+
 absl::StatusOr<Tensor> Context::Download(const void* source, DType dtype, Shape shape) {
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(dtype, std::move(shape)));
-  ABSL_RETURN_IF_ERROR(ToStatus(cudaMemcpyAsync(tensor.mutable_data(), source, tensor.size_bytes(),
-                                                cudaMemcpyDeviceToHost, stream_),
-                                "copying from the GPU"));
-  ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(stream_), "waiting for the GPU"));
+  absl::Status status = CopyOut({tensor.mutable_data<std::byte>(), tensor.bytes().size()}, source);
+  status.Update(Wait());
+  ABSL_RETURN_IF_ERROR(status);
   return tensor;
 }
 

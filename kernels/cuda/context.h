@@ -13,6 +13,7 @@
 
 #include "absl/status/statusor.h"
 #include "formats/quantized.h"
+#include "kernels/cuda/copier.h"
 #include "kernels/device.h"
 
 namespace quantd::cuda {
@@ -71,14 +72,15 @@ class Context {
   // Of all lanes, without kept blocks.
   int64_t used_bytes() const { return pool_->used_bytes; }
 
-  // Takes the blocks that Workspace and Lifetime::kOperation are served from while they have room.
+  // Takes the blocks that Workspace and Lifetime::kOperation are served from while they have room,
+  // and the pinned memory that large copies go through.
   absl::Status KeepBlocks();
 
   // Makes this GPU the calling thread's, and starts timing an operation at Stage::kCopyIn.
   absl::Status Begin(Lifetime lifetime = Lifetime::kAny);
   // Counts the work enqueued from here on towards `stage`. Stages may recur.
   void Enter(Stage stage);
-  // Waits for the stream, and adds the time of each stage since Begin to `trace`.
+  // Waits, and adds the time of each stage since Begin to `trace`.
   absl::Status Finish(Trace& trace);
 
   // The contents are undefined.
@@ -89,7 +91,12 @@ class Context {
   // The host bytes may change as soon as these return.
   absl::StatusOr<DeviceMemory> Upload(std::span<const std::byte> bytes);
   absl::StatusOr<DeviceMatrix> Upload(const Quantized& matrix);
-  // Waits for the stream.
+  absl::Status CopyIn(void* to, std::span<const std::byte> from, Order order = Order::kInTurn);
+  // `to` is filled by the time that Wait or Finish succeeds.
+  absl::Status CopyOut(std::span<std::byte> to, const void* from, Order order = Order::kInTurn);
+  // Waits for the stream and for all copies.
+  absl::Status Wait();
+  // CopyOut and Wait.
   absl::StatusOr<Tensor> Download(const void* source, DType dtype, Shape shape);
 
  private:
@@ -111,6 +118,7 @@ class Context {
 
   std::shared_ptr<Pool> pool_;
   cudaStream_t stream_ = nullptr;
+  std::unique_ptr<Copier> copier_;
   std::byte* kept_ = nullptr;  // The workspace, and then the block of Allocate.
   int64_t kept_free_bytes_ = 0;
   std::vector<Mark> marks_;  // Reused; the first mark_count_ belong to the current operation.

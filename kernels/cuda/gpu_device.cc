@@ -52,13 +52,11 @@ class GpuDevice final : public Device {
   }
 
   int64_t DequantizeBytes(const Quantized& matrix, DType dtype) const override {
-    return matrix.size_bytes() + matrix.n * matrix.k * SizeOf(dtype);
+    return cuda::DequantizeBytes(matrix, dtype);
   }
 
   int64_t QuantizeBytes(const QuantizePlan& plan) const override {
-    int64_t bytes = Device::QuantizeBytes(plan);
-    for (const SourcePlan& source : plan.sources) bytes += 2 * source.source.size_bytes();
-    return bytes;
+    return cuda::QuantizeBytes(plan);
   }
 
   LoadSize LoadBytes(const Quantized& matrix, const std::optional<Tensor>& bias) const override {

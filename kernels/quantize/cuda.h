@@ -1,5 +1,6 @@
 // Quantize and Dequantize of the CUDA device, with the contracts of kernels/device.h. Each is a
-// whole operation of `context`, from Begin to Finish.
+// whole operation of `context`, from Begin to Finish, and takes the rows a band at a time: the host
+// stages one while the GPU works on another, and device memory does not grow with N.
 
 #pragma once
 
@@ -10,6 +11,9 @@
 #include "kernels/device.h"
 
 namespace quantd::cuda {
+
+int64_t QuantizeBytes(const QuantizePlan& plan);
+int64_t DequantizeBytes(const Quantized& matrix, DType dtype);
 
 absl::StatusOr<std::vector<QuantizeResult>> Quantize(Context& context, const QuantizePlan& plan,
                                                      Trace& trace);

@@ -12,10 +12,31 @@
 
 namespace quantd {
 
-// So that every device reports the same bits, a row's squares are summed in one order: input k goes
-// to lane k % kLossLanes, in rising k, and then the upper half of the lanes is added to the lower
-// until one is left.
-inline constexpr int kLossLanes = 64;
+// So that every device reports the same bits, a row's squares are summed in one order. Each piece
+// of kPieceSize inputs is summed in float32, in rising k. Piece p joins lane p % kLossLanes in
+// float64, in rising p. Then neighbouring lanes are added in pairs until one is left.
+inline constexpr int kPieceSize = 16;
+inline constexpr int kLossLanes = 128;
+
+// The loss of a piece. Squares are those of the numbers times RoundingJob::loss_unit.
+struct PieceLoss {
+  float error_squares = 0;
+  float source_squares = 0;
+  float largest_error = 0;
+  int32_t dropped_nonzeros = 0;
+
+  // `kept` is `source` after pruning.
+  QUANTD_HD void Add(float source, float kept, float decoded, float unit) {
+    Add(source, decoded - source, unit);
+    dropped_nonzeros += kept != source ? 1 : 0;
+  }
+
+  QUANTD_HD void Add(float source, float error, float unit) {
+    error_squares = fmaf(error * unit, error * unit, error_squares);
+    source_squares = fmaf(source * unit, source * unit, source_squares);
+    largest_error = fmaxf(largest_error, fabsf(error));
+  }
+};
 
 // The loss of a row, or of one of its lanes.
 struct RowLoss {
@@ -24,10 +45,8 @@ struct RowLoss {
   float largest_error = 0;
   int32_t dropped_nonzeros = 0;
 
-  // `kept` is `source` after pruning.
-  QUANTD_HD void Add(float source, float kept, float decoded) {
-    const float error = fabsf(decoded - source);
-    Merge({double{error} * error, double{source} * source, error, kept != source ? 1 : 0});
+  QUANTD_HD void Add(const PieceLoss& piece) {
+    Merge({piece.error_squares, piece.source_squares, piece.largest_error, piece.dropped_nonzeros});
   }
 
   QUANTD_HD void Merge(const RowLoss& other) {
@@ -40,8 +59,10 @@ struct RowLoss {
 
 // Overwrites the kLossLanes `lanes`.
 inline RowLoss FoldLanes(RowLoss* lanes) {
-  for (int half = kLossLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) lanes[lane].Merge(lanes[lane + half]);
+  for (int distance = 1; distance < kLossLanes; distance *= 2) {
+    for (int lane = 0; lane < kLossLanes; lane += 2 * distance) {
+      lanes[lane].Merge(lanes[lane + distance]);
+    }
   }
   return lanes[0];
 }
@@ -52,6 +73,8 @@ struct RoundingJob {
   rules::Setting setting;
   int64_t n = 0;
   int64_t k = 0;
+  // A power of two that keeps squares within float32's range; 1 for all ordinary sources.
+  float loss_unit = 1;
 
   // The tensors of SourcePlan.
   const void* source = nullptr;
@@ -68,6 +91,7 @@ struct RoundingJob {
   float* channel_scales = nullptr;
   RowLoss* losses = nullptr;
 
+  bool ByOwnRule() const { return rules::Table::kInfos[rule].name == rules::kOwnName; }
   QUANTD_HD int64_t groups() const { return GroupCount(setting.scheme, k); }
 
   // A group holds Member(i) for i from GroupStart(group) up to GroupStart(group + 1).
@@ -107,14 +131,17 @@ struct RoundingJob {
     return channel_scales != nullptr ? rules::Table::ChannelScaleFor(rule, setting, range) : 0;
   }
 
+  QUANTD_HD void StoreParams(int64_t index, const GroupParams& params) const {
+    if (scales != nullptr) StoreFloat(setting.scale_type, scales, index, params.scale);
+    if (zeros != nullptr) zeros[index] = static_cast<uint8_t>(params.zero);
+    if (offsets != nullptr) offsets[index] = EncodeFloat16(params.offset);
+  }
+
   // Fits a group and stores its parameters.
   QUANTD_HD rules::Encoder FitGroup(int64_t row, int64_t group, rules::Range range,
                                     float channel_scale) const {
     const rules::GroupFit fit = rules::Table::Fit(rule, setting, range, channel_scale);
-    const int64_t index = row * groups() + group;
-    if (scales != nullptr) StoreFloat(setting.scale_type, scales, index, fit.params.scale);
-    if (zeros != nullptr) zeros[index] = static_cast<uint8_t>(fit.params.zero);
-    if (offsets != nullptr) offsets[index] = EncodeFloat16(fit.params.offset);
+    StoreParams(row * groups() + group, fit.params);
     if (channel_scales != nullptr && group == 0) channel_scales[row] = channel_scale;
     return fit.encoder;
   }

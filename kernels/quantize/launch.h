@@ -1,4 +1,5 @@
-// The GPU kernels of Quantize and Dequantize. All pointers are to device memory.
+// The GPU kernels of Quantize and Dequantize. All pointers are to device memory, aligned to 16
+// bytes.
 
 #pragma once
 
@@ -12,10 +13,14 @@
 namespace quantd::cuda {
 
 // The scratch needs no initial value, and its size does not grow with N.
-int64_t RoundingScratchBytes(const RoundingJob& job);
+int64_t RoundingScratchBytes(int64_t n, int64_t groups);
 cudaError_t LaunchRounding(const RoundingJob& job, void* scratch, cudaStream_t stream);
 
 // `out` is [n, k] of `dtype`.
 cudaError_t LaunchDequantize(const QuantizedView& w, DType dtype, void* out, cudaStream_t stream);
+
+// What those two try first. They return false, and launch nothing, for a case that they lack.
+bool TryFastRounding(const RoundingJob& job, cudaStream_t stream);
+bool TryFastDequantize(const QuantizedView& w, DType dtype, void* out, cudaStream_t stream);
 
 }  // namespace quantd::cuda

@@ -191,6 +191,7 @@ absl::StatusOr<QuantizePlan> PlanQuantize(std::vector<Tensor> sources,
       return InvalidArgument(FieldOf(i), FirstElement(source.source, not_finite),
                              "; weights must be finite");
     }
+    source.largest = largest.back();
     plan.sources.push_back(std::move(source));
   }
   ABSL_RETURN_IF_ERROR(ShareTensorScale(plan, largest, options.tensor_scale));

@@ -36,7 +36,8 @@ struct ActOrder {
 // All that is decided about one source before a device rounds it.
 struct SourcePlan {
   Tensor source;
-  int rule = 0;  // An index into rules::Table.
+  float largest = 0;  // Of its magnitudes.
+  int rule = 0;       // An index into rules::Table.
   rules::Setting setting;
   bool has_tensor_scale = false;
   std::optional<ActOrder> act_order;
@@ -52,6 +53,7 @@ struct QuantizeLoss {
   double relative_rms_error = 0;
   double max_abs_error = 0;
   int64_t dropped_nonzeros = 0;
+  double source_norm = 0;  // Frobenius. It weighs the losses of parts against each other.
 };
 
 struct QuantizeResult {

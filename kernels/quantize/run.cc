@@ -1,5 +1,6 @@
 #include "kernels/quantize/run.h"
 
+#include <algorithm>
 #include <cmath>
 #include <span>
 #include <utility>
@@ -42,29 +43,35 @@ absl::StatusOr<Quantized> AllocateDense(const SourcePlan& plan) {
   return matrix;
 }
 
-RoundingJob MakeJob(const SourcePlan& plan, Quantized& dense, Tensor& losses, Rounder& rounder) {
-  const auto output = [&](std::optional<Tensor>& tensor) {
-    return tensor ? rounder.Output(*tensor) : nullptr;
-  };
+float LossUnit(float largest) {
+  if (largest == 0 || (largest > 0x1p-30F && largest < 0x1p40F)) return 1;
+  return std::ldexp(1.0F, std::clamp(-std::ilogb(largest), -126, 126));
+}
+
+template <typename T = void>
+T* Output(std::optional<Tensor>& tensor) {
+  return tensor ? tensor->mutable_data<T>() : nullptr;
+}
+
+RoundingJob MakeJob(const SourcePlan& plan, Quantized& dense, Tensor& losses) {
   RoundingJob job{.rule = plan.rule,
                   .setting = plan.setting,
                   .n = dense.n,
                   .k = dense.k,
-                  .source = rounder.Input(plan.source),
-                  .codes = rounder.Output(dense.codes),
-                  .scales = output(dense.scales),
-                  .zeros = static_cast<uint8_t*>(output(dense.zeros)),
-                  .offsets = static_cast<uint16_t*>(output(dense.offsets)),
-                  .channel_scales = static_cast<float*>(output(dense.channel_scales)),
-                  .losses = static_cast<RowLoss*>(rounder.Output(losses))};
+                  .loss_unit = LossUnit(plan.largest),
+                  .source = plan.source.data(),
+                  .codes = dense.codes.mutable_data(),
+                  .scales = Output(dense.scales),
+                  .zeros = Output<uint8_t>(dense.zeros),
+                  .offsets = Output<uint16_t>(dense.offsets),
+                  .channel_scales = Output<float>(dense.channel_scales),
+                  .losses = losses.mutable_data<RowLoss>()};
   if (plan.act_order) {
-    job.g_idx = static_cast<const int32_t*>(rounder.Input(plan.act_order->g_idx));
-    job.members = static_cast<const int32_t*>(rounder.Input(plan.act_order->members));
-    job.group_starts = static_cast<const int32_t*>(rounder.Input(plan.act_order->group_starts));
+    job.g_idx = plan.act_order->g_idx.data<int32_t>();
+    job.members = plan.act_order->members.data<int32_t>();
+    job.group_starts = plan.act_order->group_starts.data<int32_t>();
   }
-  if (plan.pruned_blocks) {
-    job.pruned_blocks = static_cast<const uint8_t*>(rounder.Input(*plan.pruned_blocks));
-  }
+  if (plan.pruned_blocks) job.pruned_blocks = plan.pruned_blocks->data<uint8_t>();
   return job;
 }
 
@@ -87,6 +94,7 @@ absl::StatusOr<QuantizeLoss> TotalLoss(const SourcePlan& plan, size_t source_ind
     loss.max_abs_error = std::fmax(loss.max_abs_error, rows[n].largest_error);
     loss.dropped_nonzeros += rows[n].dropped_nonzeros;
   }
+  loss.source_norm = std::sqrt(source_squares) / LossUnit(plan.largest);
   if (source_squares > 0) loss.relative_rms_error = std::sqrt(error_squares / source_squares);
   return loss;
 }
@@ -101,13 +109,12 @@ int64_t RoundedRowBytes(const SourcePlan& plan) {
          int64_t{sizeof(float) + sizeof(RowLoss)};
 }
 
-absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan,
-                                                        Rounder& rounder) {
+absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder round) {
   std::vector<QuantizeResult> results;
   for (const SourcePlan& source : plan.sources) {
     ABSL_ASSIGN_OR_RETURN(Quantized matrix, AllocateDense(source));
     ABSL_ASSIGN_OR_RETURN(Tensor losses, Tensor::Zeros(DType::kUInt8, {matrix.n, sizeof(RowLoss)}));
-    ABSL_RETURN_IF_ERROR(rounder.Round(MakeJob(source, matrix, losses, rounder)));
+    ABSL_RETURN_IF_ERROR(round(MakeJob(source, matrix, losses)));
     const std::span rows(losses.data<RowLoss>(), static_cast<size_t>(matrix.n));
     ABSL_ASSIGN_OR_RETURN(const QuantizeLoss loss, TotalLoss(source, results.size(), rows));
     const Scheme& scheme = source.setting.scheme;

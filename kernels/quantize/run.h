@@ -4,28 +4,19 @@
 
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/quantize/job.h"
 #include "kernels/quantize/plan.h"
 
 namespace quantd {
 
-// Does one RoundingJob after another on some device. By default the device's memory is the host's.
-class Rounder {
- public:
-  virtual ~Rounder() = default;
-
-  // Where the next job is to read a tensor, and where it is to write one.
-  virtual const void* Input(const Tensor& tensor) { return tensor.data(); }
-  virtual void* Output(Tensor& tensor) { return tensor.mutable_data(); }
-
-  // Returns once the tensors given to Output hold their results.
-  virtual absl::Status Round(const RoundingJob& job) = 0;
-};
+// Does a job whose pointers are all into host memory.
+using Rounder = absl::FunctionRef<absl::Status(const RoundingJob&)>;
 
 // At most what a job writes for each row of that source.
 int64_t RoundedRowBytes(const SourcePlan& plan);
 
-absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder& rounder);
+absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder round);
 
 }  // namespace quantd

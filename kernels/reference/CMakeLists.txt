@@ -1,1 +1,1 @@
-target_sources(quantd_kernels PRIVATE gemm.cc reference_device.cc)
+target_sources(quantd_kernel_basics PRIVATE gemm.cc random.cc reference_device.cc)

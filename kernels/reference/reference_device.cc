@@ -42,8 +42,12 @@ void Round(const RoundingJob& job) {
     };
     for (int64_t k = 0; k < job.k; k += 2) job.StorePair(n, k, code(k), code(k + 1));
     std::array<RowLoss, kLossLanes> lanes;
-    for (int64_t k = 0; k < job.k; ++k) {
-      lanes[k % kLossLanes].Add(job.Source(n, k), job.Kept(n, k), DequantizedAt(w, n, k));
+    for (int64_t first = 0; first < job.k; first += kPieceSize) {
+      PieceLoss piece;
+      for (int64_t k = first; k < std::min(first + kPieceSize, job.k); ++k) {
+        piece.Add(job.Source(n, k), job.Kept(n, k), DequantizedAt(w, n, k), job.loss_unit);
+      }
+      lanes[first / kPieceSize % kLossLanes].Add(piece);
     }
     job.losses[n] = FoldLanes(lanes.data());
   }

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "hwy/targets.h"
 #include "kernels/reference/gemm.h"
+#include "kernels/reference/random.h"
 #include "tests/quantize/fixture.h"
 
 namespace quantd::testing {
@@ -122,6 +123,52 @@ TEST_P(AgreementTest, MoreRowsThanThreadsAndLongRowsGiveTheReferencesBits) {
   ExpectReferenceBits(device(), long_rows, {.scheme = {"w4a8", 128}});
 }
 
+// These lengths fill whole pieces, which is what the fastest kernels take.
+TEST_P(AgreementTest, OwnRuleGivesTheReferencesBitsOnWholePiecesAtEveryMagnitude) {
+  for (const SchemeSpec& scheme : DenseSchemes()) {
+    if (scheme.name == "w16a16") continue;
+    for (const DType dtype : {kFloat16, kBFloat16}) {
+      for (const int64_t k : {48, 8272}) {
+        ExpectReferenceBits(device(), AwkwardSource(scheme, dtype, 8, k), {.scheme = scheme});
+      }
+      // From 1 down to the least subnormal, in groups of a magnitude each.
+      const Tensor noise = GaussianMatrix(kFloat32, 140, 144);
+      const Tensor falling = MatrixOf(dtype, 140, 144, [&](int64_t row, int64_t column) {
+        return std::ldexp(noise.FloatAt(row * 144 + column), -static_cast<int>(row));
+      });
+      ExpectReferenceBits(device(), falling, {.scheme = scheme});
+    }
+  }
+}
+
+TEST_P(AgreementTest, LossDoesNotDependOnAPowerOfTwoThatWouldOverflowItsSquares) {
+  const auto loss = [](float sigma) {
+    return QuantizeOn(device(), GaussianMatrix(kFloat32, 4, 256, sigma), {{"w4a16"}}).loss;
+  };
+  for (const float sigma : {0x1p-100F, 0x1p100F}) {
+    EXPECT_EQ(loss(sigma).relative_rms_error, loss(1).relative_rms_error) << sigma;
+    EXPECT_EQ(loss(sigma).source_norm, sigma * loss(1).source_norm) << sigma;
+  }
+}
+
+// A GPU takes these in two bands.
+TEST(GpuTest, BandsOfRowsGiveTheCpusBits) {
+  Device* gpu = TestDevice("gpu");
+  if (gpu == nullptr) GTEST_SKIP() << "no GPU";
+  Device& cpu = *TestDevice("cpu");
+  const Tensor source = Ok(reference::RandomTensor(kFloat32, {2304, 4096}, /*seed=*/1));
+  for (const SchemeSpec& scheme : AllSchemes()) {
+    const QuantizeOptions options{.scheme = scheme,
+                                  .prune_share = scheme.sparsity == kBlock ? 0.3 : 0};
+    const Quantized expected = QuantizeOn(cpu, source, options).matrix;
+    SCOPED_TRACE(Describe(expected.scheme));
+    EXPECT_TRUE(SameMatrix(QuantizeOn(gpu->bulk(), source, options).matrix, expected));
+    EXPECT_EQ(std::memcmp(DequantizeOn(*gpu, expected).data(), DequantizeOn(cpu, expected).data(),
+                          source.size_bytes()),
+              0);
+  }
+}
+
 TEST(CpuTest, EveryInstructionSetQuantizesToTheReferencesBits) {
   OnEveryInstructionSet([] { ExpectReferenceBitsForEveryRule(*TestDevice("cpu"), 8, 167); });
 }
@@ -140,8 +187,17 @@ TEST(CpuTest, EveryInstructionSetMultipliesRightly) {
     const Tensor bias = GaussianMatrix(kFloat32, 1, w.n).Reshaped({w.n});
     const GemmCall call = Ok(PlanGemm(w, GaussianMatrix(kBFloat16, 5, w.k),
                                       {.bias = bias, .out_dtype = kFloat32, .out_scale = 0.3}));
-    OnEveryInstructionSet(
-        [&] { EXPECT_EQ(reference::CheckGemm(w, call, GemmOn(cpu, w, call)), absl::OkStatus()); });
+    // A few rows decode the weights inside their loop, and must sum as many do.
+    GemmCall few = call;
+    few.x = call.x.Rows(0, 2);
+    few.y_shape[0] = 2;
+    OnEveryInstructionSet([&] {
+      const Tensor y = GemmOn(cpu, w, call);
+      EXPECT_EQ(reference::CheckGemm(w, call, y), absl::OkStatus());
+      if (call.activations.scaling != InputScaling::kPerTensor) {
+        ExpectSameBits(GemmOn(cpu, w, few), y.Rows(0, 2));
+      }
+    });
   }
 }
 

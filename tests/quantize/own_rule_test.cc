@@ -226,7 +226,8 @@ TEST_P(QuantizeTest, LossIsMeasuredAgainstTheSourceBeforePruning) {
       largest = std::max(largest, std::fabs(decoded.FloatAt(i) - source.FloatAt(i)));
     }
     EXPECT_EQ(result.loss.max_abs_error, largest);
-    EXPECT_NEAR(result.loss.relative_rms_error / RelativeError(decoded, source), 1, 0x1p-23);
+    // Each of the two sums rounds a term at most 16 times in float32, and the root halves that.
+    EXPECT_NEAR(result.loss.relative_rms_error / RelativeError(decoded, source), 1, 17 * 0x1p-24);
     EXPECT_EQ(result.loss.dropped_nonzeros, scheme.sparsity == kDense ? 0 : source.size() / 2);
   }
 }

@@ -1,0 +1,134 @@
+"""Times the CPU device, through a private daemon, beside NumPy's float32 product.
+
+Run by ./dev bench cpu. docs/performance.md has the method.
+"""
+
+import argparse
+import importlib
+import os
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import quantd
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests/python"))
+reference = importlib.import_module("reference")
+
+Matrix = NDArray[Any]
+
+CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "w4a16": ("w4a16", {}),
+    "w4a16_zeros": ("w4a16", {"symmetric": False}),
+    "w4a16_2of4": ("w4a16", {"sparsity": "2:4"}),
+    "w4a8": ("w4a8", {}),
+    "w4afp8": ("w4afp8", {}),
+    "nvfp4": ("nvfp4", {}),
+    "nvfp4a16": ("nvfp4a16", {}),
+    "w8a8": ("w8a8", {}),
+    "w8a8_2of4": ("w8a8", {"sparsity": "2:4"}),
+    "w16a16": ("w16a16", {}),
+    "w16a16_2of4": ("w16a16", {"sparsity": "2:4"}),
+    "w16a16_block": ("w16a16", {"sparsity": "block", "prune_share": 0.5}),
+}
+LEAST_SAMPLES = 5
+# NumPy's threads spin for a while after a product, and must not take the daemon's cores.
+SETTLE_SECONDS = 0.15
+
+
+def numpy_seconds(x: Matrix, w: Matrix, seconds: float) -> float:
+    samples: list[float] = []
+    while len(samples) < LEAST_SAMPLES or sum(samples) < seconds:
+        start = time.perf_counter()
+        np.matmul(x, w.T)
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
+
+
+def gaussian(rows: int, k: int, deviation: float) -> Matrix:
+    return np.random.default_rng(rows).standard_normal((rows, k), dtype=np.float32) * deviation
+
+
+def quantize(client: quantd.Client, w: Matrix, case: str) -> tuple[quantd.Quantized, float]:
+    """Returns the matrix, checked by its loss on some rows, and the daemon's seconds of work."""
+    scheme, options = CASES[case]
+    q = client.quantize(w, scheme, **options)
+    assert client.last_run
+    assert q.loss
+    rows = reference.sample(len(w), 256)
+    source = w[rows].astype(np.float32)
+    error = np.linalg.norm(reference.dequantize(q, rows) - source) / np.linalg.norm(source)
+    most = 0.13 if q.sparsity is None else 0.75
+    if not abs(error - q.loss.relative_rms_error) <= 0.1 * error or error > most:
+        raise SystemExit(f"{case}: the weights are off by {error}, with a loss of {q.loss}")
+    return q, client.last_run.kernel_seconds
+
+
+def multiply(
+    client: quantd.Client, x: Matrix, q: quantd.Quantized, seconds: float
+) -> tuple[float, float]:
+    """Returns the median seconds of a call and of its kernel."""
+    weight = client.put(q)
+    first = client.gemm(x, weight)
+    reference.check_gemm(first, x, q)
+    calls: list[float] = []
+    kernels: list[float] = []
+    while len(calls) < LEAST_SAMPLES or sum(calls) < seconds:
+        start = time.perf_counter()
+        y = client.gemm(x, weight)
+        calls.append(time.perf_counter() - start)
+        assert client.last_run
+        kernels.append(client.last_run.kernel_seconds)
+        if y.tobytes() != first.tobytes():
+            raise SystemExit(f"{q.scheme}: the same call gave other bits")
+    client.delete(weight)
+    return statistics.median(calls), statistics.median(kernels)
+
+
+def processor() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else "an unknown processor"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", default=",".join(CASES), help="schemes to time")
+    parser.add_argument("--shape", default="14336x4096", help="the weight, as NxK")
+    parser.add_argument("--m", default="1,256", help="numbers of tokens")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each timing")
+    arguments = parser.parse_args()
+    cases = arguments.cases.split(",")
+    if unknown := set(cases) - set(CASES):
+        parser.error(f"--cases holds {sorted(unknown)}; use some of {list(CASES)}")
+    n, k = map(int, arguments.shape.split("x"))
+    inputs = [gaussian(int(m), k, 1) for m in arguments.m.split(",")]
+    wide = gaussian(n, k, 0.02)
+    w = wide.astype(np.float16)
+    baselines = [numpy_seconds(x, wide, 2 * arguments.seconds) for x in inputs]
+    time.sleep(SETTLE_SECONDS)
+    cores = len(os.sched_getaffinity(0))
+
+    with quantd.local("cpu") as client:
+        print(f"{processor()}; {client.info().devices[0].model}; {n} x {k}\n")
+        print("quantize: MB of float16 a second and core")
+        print("products: NumPy's time over the call's (ms of the call, and of its kernel)\n")
+        print(f"{'':14}{'quantize':>9}" + "".join(f"{f'M = {len(x)}':>25}" for x in inputs))
+        print(f"{'NumPy float32':23}" + "".join(f"{1e3 * s:22.2f} ms" for s in baselines))
+        quantize(client, w, cases[0])  # Memory that a virtual machine has never touched is slow.
+        for case in cases:
+            q, seconds = quantize(client, w, case)
+            line = f"{case:14}{1e-6 * w.nbytes / seconds / cores:9.0f}"
+            for x, baseline in zip(inputs, baselines, strict=True):
+                call, kernel = multiply(client, x.astype(np.float16), q, arguments.seconds)
+                line += f"{baseline / call:8.2f} ({1e3 * call:6.2f}, {1e3 * kernel:6.2f})"
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
