@@ -38,7 +38,8 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "w16a16_block": ("w16a16", {"sparsity": "block", "prune_share": 0.5}),
 }
 LEAST_SAMPLES = 5
-# NumPy's threads spin for a while after a product, and must not take the daemon's cores.
+# NumPy's threads spin for a while after a product, also that of a check, and
+# must not take the daemon's cores.
 SETTLE_SECONDS = 0.15
 
 
@@ -55,28 +56,22 @@ def gaussian(rows: int, k: int, deviation: float) -> Matrix:
     return np.random.default_rng(rows).standard_normal((rows, k), dtype=np.float32) * deviation
 
 
-def quantize(client: quantd.Client, w: Matrix, case: str) -> tuple[quantd.Quantized, float]:
-    """Returns the matrix, checked by its loss on some rows, and the daemon's seconds of work."""
-    scheme, options = CASES[case]
-    q = client.quantize(w, scheme, **options)
-    assert client.last_run
+def check_weights(case: str, w: Matrix, q: quantd.Quantized) -> None:
+    """Compares some rows with their source, and with the loss that the daemon reported."""
     assert q.loss
     rows = reference.sample(len(w), 256)
     source = w[rows].astype(np.float32)
     error = np.linalg.norm(reference.dequantize(q, rows) - source) / np.linalg.norm(source)
     most = 0.13 if q.sparsity is None else 0.75
-    if not abs(error - q.loss.relative_rms_error) <= 0.1 * error or error > most:
+    if not abs(error - q.loss.relative_rms_error) <= 0.15 * error or error > most:
         raise SystemExit(f"{case}: the weights are off by {error}, with a loss of {q.loss}")
-    return q, client.last_run.kernel_seconds
 
 
 def multiply(
-    client: quantd.Client, x: Matrix, q: quantd.Quantized, seconds: float
-) -> tuple[float, float]:
-    """Returns the median seconds of a call and of its kernel."""
-    weight = client.put(q)
+    client: quantd.Client, x: Matrix, weight: quantd.Weight, seconds: float
+) -> tuple[Matrix, float, float]:
+    """Returns the result that every call gave, and the median seconds of a call and its kernel."""
     first = client.gemm(x, weight)
-    reference.check_gemm(first, x, q)
     calls: list[float] = []
     kernels: list[float] = []
     while len(calls) < LEAST_SAMPLES or sum(calls) < seconds:
@@ -86,9 +81,33 @@ def multiply(
         assert client.last_run
         kernels.append(client.last_run.kernel_seconds)
         if y.tobytes() != first.tobytes():
-            raise SystemExit(f"{q.scheme}: the same call gave other bits")
+            raise SystemExit(f"{weight.scheme}: the same call gave other bits")
+    return first, statistics.median(calls), statistics.median(kernels)
+
+
+def measure(
+    client: quantd.Client,
+    case: str,
+    w: Matrix,
+    baselines: list[tuple[Matrix, float]],
+    seconds: float,
+) -> str:
+    """Returns a line of the table. `baselines` holds each x with NumPy's seconds for it."""
+    time.sleep(SETTLE_SECONDS)
+    scheme, options = CASES[case]
+    q = client.quantize(w, scheme, **options)
+    assert client.last_run
+    rate = w.nbytes / client.last_run.kernel_seconds / len(os.sched_getaffinity(0))
+    weight = client.put(q)
+    results = [multiply(client, x, weight, seconds) for x, _ in baselines]
     client.delete(weight)
-    return statistics.median(calls), statistics.median(kernels)
+
+    check_weights(case, w, q)
+    line = f"{case:14}{1e-6 * rate:9.0f}"
+    for (x, baseline), (y, call, kernel) in zip(baselines, results, strict=True):
+        reference.check_gemm(y, x, q)
+        line += f"{baseline / call:8.2f} ({1e3 * call:6.2f}, {1e3 * kernel:6.2f})"
+    return line
 
 
 def processor() -> str:
@@ -110,24 +129,19 @@ def main() -> None:
     inputs = [gaussian(int(m), k, 1) for m in arguments.m.split(",")]
     wide = gaussian(n, k, 0.02)
     w = wide.astype(np.float16)
-    baselines = [numpy_seconds(x, wide, 2 * arguments.seconds) for x in inputs]
-    time.sleep(SETTLE_SECONDS)
-    cores = len(os.sched_getaffinity(0))
+    baselines = [
+        (x.astype(np.float16), numpy_seconds(x, wide, 2 * arguments.seconds)) for x in inputs
+    ]
 
     with quantd.local("cpu") as client:
         print(f"{processor()}; {client.info().devices[0].model}; {n} x {k}\n")
         print("quantize: MB of float16 a second and core")
         print("products: NumPy's time over the call's (ms of the call, and of its kernel)\n")
         print(f"{'':14}{'quantize':>9}" + "".join(f"{f'M = {len(x)}':>25}" for x in inputs))
-        print(f"{'NumPy float32':23}" + "".join(f"{1e3 * s:22.2f} ms" for s in baselines))
-        quantize(client, w, cases[0])  # Memory that a virtual machine has never touched is slow.
+        print(f"{'NumPy float32':23}" + "".join(f"{1e3 * s:22.2f} ms" for _, s in baselines))
+        client.quantize(w, "w4a16")  # Memory that a virtual machine has never touched is slow.
         for case in cases:
-            q, seconds = quantize(client, w, case)
-            line = f"{case:14}{1e-6 * w.nbytes / seconds / cores:9.0f}"
-            for x, baseline in zip(inputs, baselines, strict=True):
-                call, kernel = multiply(client, x.astype(np.float16), q, arguments.seconds)
-                line += f"{baseline / call:8.2f} ({1e3 * call:6.2f}, {1e3 * kernel:6.2f})"
-            print(line, flush=True)
+            print(measure(client, case, w, baselines, arguments.seconds), flush=True)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,12 @@ target_sources(quantd_kernel_basics PRIVATE cuda/context.cc cuda/copier.cc)
 target_link_libraries(quantd_kernel_basics PUBLIC CUDA::cudart_static)
 
 target_sources(quantd_kernels PRIVATE
+  chain/enqueue.cc
+  chain/graph_cache.cc
+  chain/join.cu
+  chain/mail.cu
+  chain/runner.cc
+  chain/top_k.cu
   cuda/activations.cu
   cuda/discovery.cc
   cuda/gemm_job.cc

@@ -54,6 +54,12 @@ Context::Pool::~Pool() {
   if (handle != nullptr) cudaMemPoolDestroy(handle);
 }
 
+void Context::Pool::LimitSpareMemory() const {
+  // The threshold counts live memory too, so it has to follow the resident weights.
+  uint64_t threshold = used_bytes + kPooledBytes;
+  cudaMemPoolSetAttribute(handle, cudaMemPoolAttrReleaseThreshold, &threshold);
+}
+
 absl::StatusOr<std::unique_ptr<Context>> Context::Create(int ordinal) {
   ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal), "opening the GPU"));
   auto pool = std::make_shared<Pool>();
@@ -104,15 +110,37 @@ absl::Status Context::KeepBlocks() {
 }
 
 absl::Status Context::Begin(Lifetime lifetime) {
-  ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(pool_->ordinal), "selecting the GPU"));
-  // The threshold counts live memory too, so it has to follow the resident weights.
-  uint64_t threshold = used_bytes() + kPooledBytes;
-  cudaMemPoolSetAttribute(pool_->handle, cudaMemPoolAttrReleaseThreshold, &threshold);
-  kept_free_bytes_ = kept_ != nullptr && lifetime == Lifetime::kOperation ? kKeptBytes : 0;
-  if (copier_ != nullptr) copier_->Abandon();
+  ABSL_RETURN_IF_ERROR(BeginUntimed(lifetime));
+  pool_->LimitSpareMemory();
   mark_count_ = 0;
   Enter(Stage::kCopyIn);
   return absl::OkStatus();
+}
+
+absl::Status Context::BeginUntimed(Lifetime lifetime) {
+  kept_free_bytes_ = kept_ != nullptr && lifetime == Lifetime::kOperation ? kKeptBytes : 0;
+  used_pool_ = false;
+  if (copier_ != nullptr) copier_->Abandon();
+  return ToStatus(cudaSetDevice(pool_->ordinal), "selecting the GPU");
+}
+
+cudaGraphExec_t Context::Capture(absl::FunctionRef<absl::Status()> enqueue) {
+  int priority = 0;  // The graph's kernels take that of the stream that they are captured on.
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  if (cudaStreamGetPriority(stream_, &priority) == cudaSuccess &&
+      cudaStreamCreateWithPriority(&capturing_, cudaStreamNonBlocking, priority) == cudaSuccess &&
+      cudaStreamBeginCapture(capturing_, cudaStreamCaptureModeRelaxed) == cudaSuccess) {
+    const bool enqueued = enqueue().ok();
+    if (cudaStreamEndCapture(capturing_, &graph) != cudaSuccess || !enqueued ||
+        cudaGraphInstantiate(&executable, graph, 0) != cudaSuccess) {
+      executable = nullptr;
+    }
+  }
+  if (graph != nullptr) cudaGraphDestroy(graph);
+  if (capturing_ != nullptr) cudaStreamDestroy(std::exchange(capturing_, nullptr));
+  cudaGetLastError();
+  return executable;
 }
 
 void Context::Enter(Stage stage) {
@@ -147,6 +175,7 @@ absl::StatusOr<DeviceMemory> Context::Allocate(int64_t size_bytes) {
     kept_free_bytes_ -= RoundUp(size_bytes, kAlignment);
     return DeviceMemory(kept_ + kWorkspaceBytes + kept_free_bytes_);
   }
+  if (!std::exchange(used_pool_, true)) pool_->LimitSpareMemory();
   void* memory = nullptr;
   const cudaError_t error =
       cudaMallocFromPoolAsync(&memory, std::max<int64_t>(size_bytes, 1), pool_->handle, stream_);
@@ -158,7 +187,7 @@ absl::StatusOr<DeviceMemory> Context::Allocate(int64_t size_bytes) {
 absl::StatusOr<DeviceMemory> Context::AllocateZeros(int64_t size_bytes) {
   ABSL_ASSIGN_OR_RETURN(DeviceMemory memory, Allocate(size_bytes));
   ABSL_RETURN_IF_ERROR(
-      ToStatus(cudaMemsetAsync(memory.get(), 0, size_bytes, stream_), "clearing memory"));
+      ToStatus(cudaMemsetAsync(memory.get(), 0, size_bytes, stream()), "clearing memory"));
   return memory;
 }
 

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "formats/quantized.h"
 #include "kernels/cuda/copier.h"
@@ -68,7 +69,7 @@ class Context {
   Context& operator=(const Context&) = delete;
   ~Context();
 
-  cudaStream_t stream() const { return stream_; }
+  cudaStream_t stream() const { return capturing_ != nullptr ? capturing_ : stream_; }
   // Of all lanes, without kept blocks.
   int64_t used_bytes() const { return pool_->used_bytes; }
 
@@ -78,6 +79,12 @@ class Context {
 
   // Makes this GPU the calling thread's, and starts timing an operation at Stage::kCopyIn.
   absl::Status Begin(Lifetime lifetime = Lifetime::kAny);
+  // The same for an operation that keeps its own time, and calls neither Enter nor Finish.
+  absl::Status BeginUntimed(Lifetime lifetime);
+  // Whether the operation has taken memory that is not kept. Such work cannot be captured.
+  bool used_pool() const { return used_pool_; }
+  // The graph of what `enqueue` puts on stream(), none of which runs; null if anything fails.
+  cudaGraphExec_t Capture(absl::FunctionRef<absl::Status()> enqueue);
   // Counts the work enqueued from here on towards `stage`. Stages may recur.
   void Enter(Stage stage);
   // Waits, and adds the time of each stage since Begin to `trace`.
@@ -108,6 +115,8 @@ class Context {
 
   struct Pool {
     ~Pool();
+    void LimitSpareMemory() const;
+
     int ordinal = 0;
     cudaMemPool_t handle = nullptr;
     std::atomic<int64_t> used_bytes = 0;
@@ -118,6 +127,8 @@ class Context {
 
   std::shared_ptr<Pool> pool_;
   cudaStream_t stream_ = nullptr;
+  cudaStream_t capturing_ = nullptr;  // Not stream_, on which other threads free weights.
+  bool used_pool_ = false;
   std::unique_ptr<Copier> copier_;
   std::byte* kept_ = nullptr;  // The workspace, and then the block of Allocate.
   int64_t kept_free_bytes_ = 0;

@@ -12,16 +12,6 @@ namespace {
 
 constexpr size_t kChunkBytes = size_t{4} << 20;
 
-// One thread copies at a fifth of the pace of the bus.
-void CopyOnHost(std::byte* to, const std::byte* from, size_t size) {
-  constexpr size_t kShareBytes = size_t{256} << 10;
-  ParallelFor(static_cast<int64_t>(CeilDiv(size, kShareBytes)), kShareBytes,
-              [&](int64_t begin, int64_t end) {
-                const size_t offset = begin * kShareBytes;
-                std::memcpy(to + offset, from + offset, std::min(end * kShareBytes, size) - offset);
-              });
-}
-
 // Runs one step after another until one fails.
 template <typename... Steps>
 cudaError_t InTurn(const Steps&... steps) {
@@ -31,6 +21,20 @@ cudaError_t InTurn(const Steps&... steps) {
 }
 
 }  // namespace
+
+void CopyOnHost(std::byte* to, std::span<const std::byte> from) {
+  constexpr size_t kShareBytes = size_t{256} << 10;
+  if (from.size() <= 4 * kShareBytes) {  // Not worth the cores that would then look out for more.
+    std::ranges::copy(from, to);
+    return;
+  }
+  ParallelFor(static_cast<int64_t>(CeilDiv(from.size(), kShareBytes)), kShareBytes,
+              [&](int64_t begin, int64_t end) {
+                const size_t offset = begin * kShareBytes;
+                std::memcpy(to + offset, &from[offset],
+                            std::min(end * kShareBytes, from.size()) - offset);
+              });
+}
 
 Copier::~Copier() {
   for (const Ring* ring : {&in_, &out_}) {
@@ -63,7 +67,7 @@ cudaError_t Copier::Open() {
 cudaError_t Copier::Vacate(Chunk& chunk) {
   const std::span<std::byte> to = std::exchange(chunk.destination, {});
   const cudaError_t error = cudaEventSynchronize(chunk.moved);
-  if (error == cudaSuccess) CopyOnHost(to.data(), chunk.pinned, to.size());
+  if (error == cudaSuccess) CopyOnHost(to.data(), {chunk.pinned, to.size()});
   return error;
 }
 
@@ -76,7 +80,7 @@ cudaError_t Copier::In(void* to, std::span<const std::byte> from, Order order) {
     error =
         InTurn([&] { return Vacate(chunk); },
                [&] {
-                 CopyOnHost(chunk.pinned, &from[offset], size);
+                 CopyOnHost(chunk.pinned, from.subspan(offset, size));
                  return cudaMemcpyAsync(static_cast<std::byte*>(to) + offset, chunk.pinned, size,
                                         cudaMemcpyHostToDevice, stream);
                },

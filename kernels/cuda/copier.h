@@ -20,6 +20,9 @@ enum class Order : uint8_t {
   kAside,
 };
 
+// On several threads if it is large, since one copies at a fraction of the pace of the bus.
+void CopyOnHost(std::byte* to, std::span<const std::byte> from);
+
 // Used by one thread at a time.
 class Copier {
  public:

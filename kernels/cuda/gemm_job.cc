@@ -20,23 +20,28 @@ absl::Status NotBuilt(const Kernel& kernel) {
 }  // namespace
 
 absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
-                                        const std::optional<TilePlan>& plan) {
+                                        const std::optional<TilePlan>& plan,
+                                        const GemmPlaces& places) {
   Context& context = *gpu.context;
   GemmJob job(gpu);
   job.kernel_ = &gpu.KernelFor(weight.slabs, call.m(), call.x.dtype());
   job.y_shape_ = call.y_shape;
   Epilogue& epilogue = job.epilogue_;
-  epilogue = {.dtype = call.out_dtype,
+  epilogue = {.y = places.y,
+              .dtype = call.out_dtype,
               .m = static_cast<int>(call.m()),
               .n = static_cast<int>(weight.slabs.n),
-              .alpha = call.alpha};
-  ABSL_ASSIGN_OR_RETURN(epilogue.y, job.memory_.Keep(context.Allocate(call.m() * epilogue.n *
-                                                                      SizeOf(epilogue.dtype))));
-  if (call.bias) {
+              .alpha = call.alpha,
+              .bias = places.bias};
+  if (epilogue.y == nullptr) {
+    ABSL_ASSIGN_OR_RETURN(epilogue.y, job.memory_.Keep(context.Allocate(call.m() * epilogue.n *
+                                                                        SizeOf(epilogue.dtype))));
+  }
+  if (call.bias && epilogue.bias == nullptr) {
     ABSL_ASSIGN_OR_RETURN(epilogue.bias,
                           job.memory_.Keep<float>(context.Upload(call.bias->bytes())));
   }
-  ABSL_RETURN_IF_ERROR(job.StageActivations(weight, call));
+  ABSL_RETURN_IF_ERROR(job.StageActivations(weight, call, places.x));
   if (job.kernel_->is_tiled()) {
     ABSL_RETURN_IF_ERROR(job.StageTiles(weight, plan));
   }
@@ -46,8 +51,8 @@ absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const
   return job;
 }
 
-int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call,
-                           int64_t n) {
+int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call) {
+  const int64_t n = matrix.n;
   const int64_t m = call.m();
   // Act-order pads each group.
   const int64_t padding = matrix.g_idx ? GroupCount(matrix.scheme, matrix.k) * kSmallestGroup : 0;
@@ -61,12 +66,16 @@ int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCa
   return bytes;
 }
 
-absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& call) {
+absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& call,
+                                       const void* x) {
   Context& context = *gpu_->context;
   const int64_t m = call.m();
   const auto k = static_cast<int>(call.x.dim(1));
-  ABSL_ASSIGN_OR_RETURN(void* x, memory_.Keep(context.Upload(call.x.bytes())));
-  operands_ = {x, OperandType(*kernel_, weight.slabs.scheme.preset, call.x.dtype()), k};
+  if (x == nullptr) {
+    ABSL_ASSIGN_OR_RETURN(x, memory_.Keep(context.Upload(call.x.bytes())));
+  }
+  operands_ = {const_cast<void*>(x),
+               OperandType(*kernel_, weight.slabs.scheme.preset, call.x.dtype()), k};
   const bool aligned =
       kernel_->mainloop == Mainloop::kPlain || k * SizeOf(operands_.dtype) % 16 == 0;
   const bool rewrites =

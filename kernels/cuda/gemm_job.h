@@ -8,17 +8,25 @@
 
 namespace quantd::cuda {
 
+// The tensors of a call that are in device memory already, aligned to 256 bytes. A job takes memory
+// of its own for those that are null.
+struct GemmPlaces {
+  const void* x = nullptr;
+  const float* bias = nullptr;
+  void* y = nullptr;
+};
+
 // One GEMM with its inputs on the GPU and its memory taken. What remains only enqueues kernels, so
 // it can be repeated, or captured in a graph.
 class GemmJob {
  public:
   // `call` has at least one row. `plan` overrides the cost model, with one of CandidatePlans.
   static absl::StatusOr<GemmJob> Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
-                                        const std::optional<TilePlan>& plan = std::nullopt);
+                                        const std::optional<TilePlan>& plan = std::nullopt,
+                                        const GemmPlaces& places = {});
 
-  // At most what Create takes, if `call` had `n` columns of y.
-  static int64_t MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call,
-                           int64_t n);
+  // At most what Create takes.
+  static int64_t MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call);
 
   const Kernel& kernel() const { return *kernel_; }
   // False if the kernel takes x as it came.
@@ -34,7 +42,7 @@ class GemmJob {
  private:
   explicit GemmJob(Gpu& gpu) : gpu_(&gpu) {}
 
-  absl::Status StageActivations(const GpuWeight& weight, const GemmCall& call);
+  absl::Status StageActivations(const GpuWeight& weight, const GemmCall& call, const void* x);
   absl::Status StageTiles(const GpuWeight& weight, const std::optional<TilePlan>& plan);
   absl::Status StageFp4(const GpuWeight& weight);
   absl::Status LaunchTiles(const GpuWeight& weight, const Epilogue& epilogue,

@@ -1,9 +1,12 @@
 #include "kernels/cuda/gpu_device.h"
 
+#include <algorithm>
+#include <array>
 #include <mutex>
 #include <utility>
 
 #include "formats/status.h"
+#include "kernels/chain/runner.h"
 #include "kernels/cuda/gemm_job.h"
 #include "kernels/quantize/cuda.h"
 #include "kernels/self_test.h"
@@ -11,20 +14,49 @@
 namespace quantd::cuda {
 namespace {
 
+constexpr int64_t kPaddingBytes = 1024;  // Of x, a bias and y, where a call packs them.
+
+// A weight that takes its graphs with it.
+class Resident final : public ResidentWeight {
+ public:
+  Resident(std::unique_ptr<GpuWeight> weight, GraphCache& graphs)
+      : weight_(std::move(weight)), graphs_(graphs) {}
+  Resident(const Resident&) = delete;
+  Resident& operator=(const Resident&) = delete;
+  ~Resident() override { graphs_.Forget(weight_.get()); }
+
+  static const GpuWeight* WeightOf(const ResidentWeight* resident) {
+    return static_cast<const Resident*>(resident)->weight_.get();
+  }
+
+ private:
+  std::unique_ptr<GpuWeight> weight_;
+  GraphCache& graphs_;
+};
+
+ChainCall ChainOf(const GemmCall& call) {
+  ChainCall chain{.y_shape = call.y_shape};
+  ChainLayer& layer = chain.layers.emplace_back(ChainLayer{.columns = call.y_shape.back()});
+  layer.products.push_back({.call = call});
+  return chain;
+}
+
 // One stream of a GPU. The first owns the second, which is its bulk().
 class GpuDevice final : public Device {
  public:
-  explicit GpuDevice(Gpu gpu) : gpu_(std::move(gpu)) {}
+  GpuDevice(Gpu gpu, std::shared_ptr<GraphCache> graphs)
+      : gpu_(std::move(gpu)), graphs_(std::move(graphs)), runner_(gpu_, *graphs_) {}
 
   absl::Status Open() {
     ABSL_ASSIGN_OR_RETURN(probe_, gpu_.context->NewLane());
-    return gpu_.context->KeepBlocks();
+    ABSL_RETURN_IF_ERROR(gpu_.context->KeepBlocks());
+    return runner_.Open();
   }
 
   // Call it last, since the second stream copies what is known of the GPU.
   absl::Status OpenBulk() {
     ABSL_ASSIGN_OR_RETURN(Gpu lane, gpu_.NewLane());
-    bulk_ = std::make_unique<GpuDevice>(std::move(lane));
+    bulk_ = std::make_unique<GpuDevice>(std::move(lane), graphs_);
     ABSL_RETURN_IF_ERROR(bulk_->Open());
     size_t free_bytes = 0;
     size_t total_bytes = 0;
@@ -66,7 +98,11 @@ class GpuDevice final : public Device {
   }
 
   int64_t GemmBytes(const Quantized& matrix, const GemmCall& call) const override {
-    return GemmJob::MostBytes(gpu_, matrix, call, matrix.n);
+    return GemmJob::MostBytes(gpu_, matrix, call) + kPaddingBytes;
+  }
+
+  int64_t ChainBytes(const ChainCall& call) const override {
+    return Device::ChainBytes(call) + ChainRunner::ExtraBytes(call);
   }
 
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
@@ -88,30 +124,21 @@ class GpuDevice final : public Device {
     ABSL_RETURN_IF_ERROR(context.Begin());
     ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> weight, GpuWeight::Load(gpu_, matrix, bias));
     ABSL_RETURN_IF_ERROR(context.Finish(trace));
-    return weight;
+    return std::make_unique<Resident>(std::move(weight), *graphs_);
   }
 
-  absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> /*weights*/,
-                                    const ChainCall& /*call*/, Trace& /*trace*/) override {
-    return absl::UnimplementedError("chains and top-k need the CPU device");
-  }
-
-  absl::StatusOr<Tensor> Gemm(const ResidentWeight& resident, const GemmCall& call,
+  absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
                               Trace& trace) override {
-    if (call.m() == 0) return Tensor::Zeros(call.out_dtype, call.y_shape);
-    const auto& weight = static_cast<const GpuWeight&>(resident);
+    ABSL_ASSIGN_OR_RETURN(ChainResult result, Chain(std::array{&weight}, ChainOf(call), trace));
+    return std::move(result.y);
+  }
+
+  absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> residents,
+                                    const ChainCall& call, Trace& trace) override {
+    std::vector<const GpuWeight*> weights(residents.size());
+    std::ranges::transform(residents, weights.begin(), Resident::WeightOf);
     const std::scoped_lock lock(mutex_);
-    Context& context = *gpu_.context;
-    ABSL_RETURN_IF_ERROR(context.Begin(Lifetime::kOperation));
-    ABSL_ASSIGN_OR_RETURN(const GemmJob job, GemmJob::Create(gpu_, weight, call));
-    trace.kernel = job.kernel().name;
-    context.Enter(Stage::kKernel);
-    ABSL_RETURN_IF_ERROR(job.Prepare());
-    ABSL_RETURN_IF_ERROR(job.Multiply(weight, /*starts_early=*/job.prepares()));
-    context.Enter(Stage::kCopyOut);
-    ABSL_ASSIGN_OR_RETURN(Tensor y, job.Result());
-    ABSL_RETURN_IF_ERROR(context.Finish(trace));
-    return y;
+    return runner_.Run(weights, call, trace);
   }
 
   // The table is in order of preference, so a kernel that takes over is checked in its turn.
@@ -140,6 +167,8 @@ class GpuDevice final : public Device {
 
  private:
   Gpu gpu_;
+  std::shared_ptr<GraphCache> graphs_;  // Of both streams.
+  ChainRunner runner_;
   std::mutex mutex_;  // Held by each operation.
   std::unique_ptr<Context> probe_;
   std::mutex probe_mutex_;
@@ -149,7 +178,7 @@ class GpuDevice final : public Device {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, std::vector<std::string>& notes) {
-  auto device = std::make_unique<GpuDevice>(std::move(gpu));
+  auto device = std::make_unique<GpuDevice>(std::move(gpu), std::make_shared<GraphCache>());
   ABSL_RETURN_IF_ERROR(device->Open());
   ABSL_RETURN_IF_ERROR(device->CheckKernels(notes));
   ABSL_RETURN_IF_ERROR(device->OpenBulk());

@@ -1,9 +1,11 @@
 #include "kernels/cuda/gpu_weight.h"
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
 #include "formats/layouts/nvfp4_swizzle.h"
+#include "formats/stack.h"
 #include "formats/status.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/slab_plan.h"
@@ -18,6 +20,23 @@ absl::StatusOr<T*> KeepCopy(Context& context, const std::vector<T>& values, GpuW
   return weight.memory.Keep<T>(context.Upload(std::as_bytes(std::span(values))));
 }
 
+// The plain form goes to the GPU in bands of this many rows.
+int64_t PackedRows(const Quantized& matrix) {
+  constexpr int64_t kBandBytes = int64_t{32} << 20;
+  return BandRows(matrix.n, CeilDiv(matrix.k * CodeBits(matrix.scheme.preset), 8), kBandBytes);
+}
+
+SlabMatrix RowsOf(SlabMatrix w, int64_t first, int64_t count) {
+  const int64_t panel = first / w.layout.rows();
+  w.n = count;
+  if (w.panel_starts != nullptr) {
+    w.panel_starts += panel;
+  } else if (w.words != nullptr) {
+    w.words = w.Slab(panel, 0);
+  }
+  return w;
+}
+
 absl::Status LoadSlabs(Context& context, const Quantized& matrix, const Kernel& kernel,
                        GpuWeight& weight) {
   const SlabPlan plan = PlanSlabs(matrix, kernel);
@@ -29,10 +48,17 @@ absl::Status LoadSlabs(Context& context, const Quantized& matrix, const Kernel& 
   ABSL_ASSIGN_OR_RETURN(slabs.panel_starts, KeepCopy(context, plan.panel_starts, weight));
   ABSL_ASSIGN_OR_RETURN(slabs.runs, KeepCopy(context, plan.runs, weight));
   ABSL_ASSIGN_OR_RETURN(weight.order, KeepCopy(context, plan.order, weight));
-  ABSL_ASSIGN_OR_RETURN(const DeviceMatrix plain, context.Upload(matrix));
-  return ToStatus(
-      PackSlabs({plain.view, weight.order, plan.columns}, slabs, plan.slabs, context.stream()),
-      "arranging a weight");
+  const int64_t rows = PackedRows(matrix);
+  for (int64_t first = 0; first < matrix.n; first += rows) {
+    ABSL_ASSIGN_OR_RETURN(const Quantized band,
+                          SliceRows(matrix, first, std::min(rows, matrix.n - first)));
+    ABSL_ASSIGN_OR_RETURN(const DeviceMatrix plain, context.Upload(band));
+    ABSL_RETURN_IF_ERROR(
+        ToStatus(PackSlabs({plain.view, weight.order, plan.columns}, RowsOf(slabs, first, band.n),
+                           plan.slabs, context.stream()),
+                 "arranging a weight"));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status LoadFp4(Context& context, const Quantized& matrix, GpuWeight& weight) {
@@ -87,15 +113,35 @@ LoadSize GpuWeight::SizeOfLoad(const Gpu& gpu, const Quantized& matrix) {
   const bool has_channel_scales = ActivationTypeOf(matrix.scheme.preset) == ActivationType::kInt8;
   const int64_t words = std::ssize(plan.panel_starts) + std::ssize(plan.runs) +
                         std::ssize(plan.order) + (has_channel_scales ? matrix.n : 0);
-  return {plan.size_bytes() + 4 * words, matrix.size_bytes()};
+  return {plan.size_bytes() + 4 * words, LargestSliceBytes(matrix, PackedRows(matrix))};
+}
+
+std::unique_ptr<const GpuWeight> GpuWeight::Rows(int64_t first, int64_t count) const {
+  const auto from = []<typename T>(const T* values, int64_t offset) {
+    return values != nullptr ? values + offset : nullptr;
+  };
+  const int64_t fp4_k = Fp4PaddedK(columns);
+  auto range = std::make_unique<GpuWeight>();
+  range->slabs = RowsOf(slabs, first, count);
+  range->decoding = decoding;
+  range->fp4_codes = from(static_cast<const std::byte*>(fp4_codes), first * fp4_k / 2);
+  range->fp4_scales = from(static_cast<const std::byte*>(fp4_scales),
+                           SwizzledScaleBytes(first, fp4_k / kNvfp4GroupSize));
+  range->order = order;
+  range->columns = columns;
+  range->channel_scales = from(channel_scales, first);
+  range->bias = from(bias, first);
+  range->whole_ = whole_;
+  return range;
 }
 
 TilePlan GpuWeight::PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const {
   constexpr size_t kMostPlans = 256;
-  const std::scoped_lock lock(plans_mutex_);
-  if (const auto known = plans_.find(m); known != plans_.end()) return known->second;
-  if (plans_.size() == kMostPlans) plans_.clear();
-  return plans_[m] = PlanTiles(mainloop, slabs, m, limits);
+  const std::scoped_lock lock(whole_->plans_mutex_);
+  auto& plans = whole_->plans_;
+  if (const auto known = plans.find({slabs.n, m}); known != plans.end()) return known->second;
+  if (plans.size() == kMostPlans) plans.clear();
+  return plans[{slabs.n, m}] = PlanTiles(mainloop, slabs, m, limits);
 }
 
 }  // namespace quantd::cuda

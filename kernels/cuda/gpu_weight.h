@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/slab_layout.h"
@@ -12,12 +13,15 @@
 namespace quantd::cuda {
 
 // A matrix on a GPU, arranged for the kernel that the table chose. Null pointers are absent parts.
-struct GpuWeight : ResidentWeight {
+struct GpuWeight {
   // Only enqueues the work; the weight may be used by whatever follows on the GPU's stream.
   static absl::StatusOr<std::unique_ptr<GpuWeight>> Load(Gpu& gpu, const Quantized& matrix,
                                                          const std::optional<Tensor>& bias);
   // What Load takes, without the bias.
   static LoadSize SizeOfLoad(const Gpu& gpu, const Quantized& matrix);
+
+  // Rows [first, first + count), in this weight's memory. `first` is a multiple of 256.
+  std::unique_ptr<const GpuWeight> Rows(int64_t first, int64_t count) const;
 
   // PlanTiles, which takes longer than a small GEMM, with its latest answers remembered.
   TilePlan PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const;
@@ -35,8 +39,9 @@ struct GpuWeight : ResidentWeight {
   Arena memory;
 
  private:
-  mutable std::mutex plans_mutex_;         // Two streams may multiply at once.
-  mutable std::map<int, TilePlan> plans_;  // By M, which also settles the mainloop.
+  const GpuWeight* whole_ = this;   // Remembers the plans of its ranges too.
+  mutable std::mutex plans_mutex_;  // Two streams may multiply at once.
+  mutable std::map<std::pair<int64_t, int>, TilePlan> plans_;  // By N and M.
 };
 
 }  // namespace quantd::cuda

@@ -1,4 +1,6 @@
 quantd_test(kernels_test
+  chain_test.cc
+  device_test.cc
   dispatch_test.cc
   fixture.cc
   gemm_test.cc

@@ -130,6 +130,16 @@ TEST_F(GpuTest, KernelThatFailsItsCheckIsSwitchedOffAndThePortableOneTakesOver) 
   EXPECT_EQ(weight.kernel(), "sm80_nvfp4");
 }
 
+TEST(CudaStatusTest, OnlyErrorsThatStickAreUnavailable) {
+  for (const cudaError_t error :
+       {cudaErrorIllegalAddress, cudaErrorLaunchFailure, cudaErrorECCUncorrectable}) {
+    EXPECT_TRUE(
+        Fails(cuda::ToStatus(error, "testing"), absl::StatusCode::kUnavailable, {"testing"}));
+  }
+  EXPECT_TRUE(
+      Fails(cuda::ToStatus(cudaErrorLaunchOutOfResources, "testing"), absl::StatusCode::kInternal));
+}
+
 TEST_F(GpuTest, RunningOutOfMemoryIsAnErrorAndLeavesTheGpuUsable) {
   const Gpu gpu = Ok(Gpu::Open(0, 0));
   const int64_t before = gpu.context->used_bytes();

@@ -1,0 +1,310 @@
+#include "kernels/chain/runner.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "formats/stack.h"
+#include "formats/status.h"
+#include "kernels/chain/enqueue.h"
+
+namespace quantd::cuda {
+namespace {
+
+constexpr int64_t kAlignment = 256;
+constexpr int64_t kMailInBytes = int64_t{1} << 20;
+constexpr int64_t kMailOutBytes = int64_t{4} << 20;
+// Making a graph takes as long as several calls, so one is made only for a call that has recurred.
+constexpr int kRunsBeforeCapture = 3;
+// Only the driver can tell of a fault, so a longer wait is left to it.
+constexpr std::chrono::microseconds kLongestPoll(500);
+// A band must be worth a pass over the weights.
+constexpr int64_t kLeastBandRows = 512;
+constexpr int64_t kBandBytes = int64_t{8} << 20;
+
+// Where a call's tensors lie in a block of inputs and a block of outputs. x and y come first.
+struct Packing {
+  explicit Packing(const ChainCall& call)
+      : x_row_bytes(call.x().dim(1) * SizeOf(call.x().dtype())),
+        y_row_bytes(call.y_shape.back() * SizeOf(call.out_dtype())),
+        indices_offset(RoundUp(call.m() * y_row_bytes, kAlignment)),
+        input_bytes(RoundUp(call.m() * x_row_bytes, kAlignment)),
+        output_bytes(indices_offset +
+                     RoundUp(call.m() * call.top_k * int64_t{sizeof(int64_t)}, kAlignment)) {
+    size_t index = 0;
+    for (const ChainLayer& layer : call.layers) {
+      for (const ChainProduct& product : layer.products) {
+        if (const std::optional<Tensor>& bias = product.call.bias) {
+          biases.push_back({index, input_bytes, bias->bytes()});
+          input_bytes += RoundUp(bias->size_bytes(), kAlignment);
+        }
+        ++index;
+      }
+    }
+    products = index;
+  }
+
+  // x and y are those of the rows from `row`.
+  ChainPlaces PlacesIn(const std::byte* inputs, std::byte* outputs, int64_t row = 0) const {
+    ChainPlaces places{.x = inputs + row * x_row_bytes,
+                       .biases = std::vector<const float*>(products),
+                       .y = outputs + row * y_row_bytes,
+                       .indices = reinterpret_cast<int64_t*>(outputs + indices_offset)};
+    for (const Bias& bias : biases) {
+      places.biases[bias.product] = reinterpret_cast<const float*>(inputs + bias.offset);
+    }
+    return places;
+  }
+
+  struct Bias {
+    size_t product;
+    int64_t offset;
+    std::span<const std::byte> bytes;
+  };
+
+  int64_t x_row_bytes;
+  int64_t y_row_bytes;
+  int64_t indices_offset;
+  int64_t input_bytes;
+  int64_t output_bytes;
+  size_t products = 0;
+  std::vector<Bias> biases;
+};
+
+// All that the launches of a call depend on, but for its weights.
+std::string SignatureOf(const ChainCall& call, const void* runner) {
+  std::string signature;
+  const auto add = [&signature](const auto&... values) {
+    (signature.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+  };
+  add(runner, call.m(), call.top_k, call.layers.size());
+  for (const ChainLayer& layer : call.layers) {
+    add(layer.activation, layer.products.size());
+    for (const ChainProduct& product : layer.products) {
+      const GemmCall& gemm = product.call;
+      const auto& [type, source, scaling, static_scale] = gemm.activations;
+      add(type, source, scaling, static_scale, gemm.x.dtype(), gemm.out_dtype,
+          gemm.marks_nonfinite_rows, gemm.alpha, gemm.bias.has_value());
+    }
+  }
+  return signature;
+}
+
+int64_t BandRowsOf(const ChainCall& call, const Packing& packing) {
+  if (call.top_k > 0) return call.m();  // Its ranges bound its memory, and it has little to copy.
+  for (const ChainLayer& layer : call.layers) {
+    for (const ChainProduct& product : layer.products) {
+      if (product.call.activations.scaling == InputScaling::kPerTensor) return call.m();
+    }
+  }
+  const int64_t row_bytes = std::max(packing.x_row_bytes, packing.y_row_bytes);
+  return BandRows(call.m(), row_bytes, std::max(kBandBytes, kLeastBandRows * row_bytes));
+}
+
+// The same call for `rows` rows, without their elements.
+ChainCall WithRows(ChainCall call, int64_t rows) {
+  for (ChainLayer& layer : call.layers) {
+    for (ChainProduct& product : layer.products) {
+      Tensor& x = product.call.x;
+      x = Tensor::Placeholder(x.dtype(), {rows, x.dim(1)});
+    }
+  }
+  return call;
+}
+
+std::span<std::byte> BytesOf(Tensor& tensor) {
+  return {tensor.mutable_data<std::byte>(), tensor.bytes().size()};
+}
+
+}  // namespace
+
+struct ChainRunner::Mailbox {
+  std::byte inputs[kMailInBytes];
+  std::byte outputs[kMailOutBytes];
+  Receipt receipt;
+};
+
+struct ChainRunner::Work {
+  std::span<const GpuWeight* const> weights;
+  const ChainCall& call;
+  Packing packing;
+  ChainResult result;
+
+  absl::Status AllocateResult() {
+    ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(call.out_dtype(), call.y_shape));
+    if (call.top_k > 0) {
+      ABSL_ASSIGN_OR_RETURN(result.indices, Tensor::Zeros(DType::kInt64, call.y_shape));
+    }
+    return absl::OkStatus();
+  }
+};
+
+ChainRunner::~ChainRunner() {
+  cudaStreamSynchronize(gpu_.context->stream());
+  cudaFreeHost(mailbox_);
+  cudaFree(mail_state_);
+}
+
+absl::Status ChainRunner::Open() {
+  ABSL_RETURN_IF_ERROR(ToStatus(
+      cudaMallocHost(reinterpret_cast<void**>(&mailbox_), sizeof(Mailbox)), "pinning host memory"));
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMalloc(reinterpret_cast<void**>(&mail_state_), sizeof(MailState)),
+               "taking its scratch memory"));
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMemsetAsync(mail_state_, 0, sizeof(MailState), gpu_.context->stream()),
+               "clearing memory"));
+  ABSL_RETURN_IF_ERROR(ToStatus(LoadJoinKernels(), "loading a kernel"));
+  return ToStatus(LoadRankKernels(), "loading a kernel");
+}
+
+int64_t ChainRunner::ExtraBytes(const ChainCall& call) {
+  const Packing packing(call);
+  const int64_t ranked =
+      call.top_k > 0 ? TopKRangeRows(call.layers.back().products.front().call) : 0;
+  return packing.input_bytes + packing.output_bytes + RankScratchBytes(call.m(), ranked);
+}
+
+absl::StatusOr<ChainResult> ChainRunner::Run(std::span<const GpuWeight* const> weights,
+                                             const ChainCall& call, Trace& trace) {
+  Work work{weights, call, Packing(call)};
+  if (call.m() == 0) {
+    ABSL_RETURN_IF_ERROR(work.AllocateResult());
+  } else if (work.packing.input_bytes <= kMailInBytes &&
+             work.packing.output_bytes <= kMailOutBytes) {
+    ABSL_RETURN_IF_ERROR(RunSmall(work, trace));
+  } else {
+    ABSL_RETURN_IF_ERROR(RunLarge(work, trace));
+  }
+  return std::move(work.result);
+}
+
+absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
+  CopyOnHost(mailbox_->inputs, work.call.x().bytes());
+  for (const Packing::Bias& bias : work.packing.biases) {
+    CopyOnHost(mailbox_->inputs + bias.offset, bias.bytes);
+  }
+  std::atomic_ref(mailbox_->receipt.delivered).store(0, std::memory_order_release);
+  absl::Status status = LaunchSmall(work, trace);
+  if (status.ok()) status = work.AllocateResult();
+  if (!status.ok()) {
+    gpu_.context->Wait().IgnoreError();  // What was enqueued uses the weights and the mailbox.
+    return status;
+  }
+  ABSL_RETURN_IF_ERROR(AwaitReceipt(trace));
+  const auto take = [this](Tensor& tensor, int64_t offset) {
+    CopyOnHost(tensor.mutable_data<std::byte>(),
+               {mailbox_->outputs + offset, tensor.bytes().size()});
+  };
+  take(work.result.y, 0);
+  if (work.result.indices) take(*work.result.indices, work.packing.indices_offset);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
+  Context& context = *gpu_.context;
+  const Packing& packing = work.packing;
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory inputs, context.Allocate(packing.input_bytes));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory outputs, context.Allocate(packing.output_bytes));
+  ABSL_RETURN_IF_ERROR(ToStatus(
+      Fetch(inputs.get(), mailbox_->inputs, packing.input_bytes, mail_state_, context.stream()),
+      "copying to the GPU"));
+  // A kernel that starts early may take a bias for as old as its weights.
+  ABSL_ASSIGN_OR_RETURN(
+      const Kernel* kernel,
+      EnqueueChain(gpu_, work.weights, work.call, packing.PlacesIn(inputs.get(), outputs.get()),
+                   /*starts_early=*/packing.biases.empty()));
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(Deliver(mailbox_->outputs, outputs.get(), packing.output_bytes, mail_state_,
+                       &mailbox_->receipt, {context.stream(), gpu_.info.compute_capability >= 90}),
+               "copying from the GPU"));
+  return kernel;
+}
+
+absl::Status ChainRunner::LaunchSmall(const Work& work, Trace& trace) {
+  Context& context = *gpu_.context;
+  const std::shared_ptr<Replay> replay = graphs_.Find(work.weights, SignatureOf(work.call, this));
+  ABSL_RETURN_IF_ERROR(context.BeginUntimed(Lifetime::kOperation));
+  if (replay->capturable && replay->plain_runs == kRunsBeforeCapture) {
+    replay->capturable = false;  // Where capturing fails, as on old drivers, plain launches go on.
+    replay->graph = context.Capture([&] { return EnqueueSmall(work).status(); });
+    ABSL_RETURN_IF_ERROR(context.BeginUntimed(Lifetime::kOperation));
+  }
+  if (replay->graph != nullptr) {
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaGraphLaunch(replay->graph, context.stream()), "multiplying"));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(replay->kernel, EnqueueSmall(work));
+    replay->capturable = replay->capturable && !context.used_pool();
+    if (replay->capturable) ++replay->plain_runs;
+  }
+  trace.kernel = replay->kernel->name;
+  return absl::OkStatus();
+}
+
+absl::Status ChainRunner::AwaitReceipt(Trace& trace) {
+  const Receipt& receipt = mailbox_->receipt;
+  const std::atomic_ref delivered(mailbox_->receipt.delivered);
+  const auto limit = std::chrono::steady_clock::now() + kLongestPoll;
+  while (delivered.load(std::memory_order_acquire) == 0) {
+    if (std::chrono::steady_clock::now() < limit) continue;
+    ABSL_RETURN_IF_ERROR(gpu_.context->Wait());
+    break;
+  }
+  trace.copy_in_seconds += 1e-9 * receipt.copy_in_ns;
+  trace.kernel_seconds += 1e-9 * receipt.kernel_ns;
+  trace.copy_out_seconds += 1e-9 * receipt.copy_out_ns;
+  return absl::OkStatus();
+}
+
+absl::Status ChainRunner::RunLarge(Work& work, Trace& trace) {
+  Context& context = *gpu_.context;
+  ABSL_RETURN_IF_ERROR(work.AllocateResult());
+  ABSL_RETURN_IF_ERROR(context.Begin(Lifetime::kOperation));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory inputs, context.Allocate(work.packing.input_bytes));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory outputs, context.Allocate(work.packing.output_bytes));
+  absl::Status status = EnqueueBands(work, inputs.get(), outputs.get(), trace);
+  status.Update(context.Finish(trace));  // Also after a failure, since copies may be under way.
+  return status;
+}
+
+absl::Status ChainRunner::EnqueueBands(Work& work, std::byte* inputs, std::byte* outputs,
+                                       Trace& trace) {
+  Context& context = *gpu_.context;
+  const Packing& packing = work.packing;
+  const int64_t m = work.call.m();
+  const int64_t band_rows = BandRowsOf(work.call, packing);
+  const Order order = band_rows < m ? Order::kAside : Order::kInTurn;
+  if (order == Order::kAside) {
+    ABSL_RETURN_IF_ERROR(context.Wait());  // From here on, other streams can use the two blocks.
+  }
+  for (const Packing::Bias& bias : packing.biases) {
+    ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + bias.offset, bias.bytes));
+  }
+  for (int64_t row = 0; row < m; row += band_rows) {
+    const int64_t rows = std::min(band_rows, m - row);
+    const ChainPlaces places = packing.PlacesIn(inputs, outputs, row);
+    const auto band_of = [&](auto bytes, int64_t row_bytes) {
+      return bytes.subspan(row * row_bytes, rows * row_bytes);
+    };
+    ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + row * packing.x_row_bytes,
+                                        band_of(work.call.x().bytes(), packing.x_row_bytes),
+                                        order));
+    context.Enter(Stage::kKernel);
+    ABSL_ASSIGN_OR_RETURN(const Kernel* kernel,
+                          EnqueueChain(gpu_, work.weights, WithRows(work.call, rows), places,
+                                       /*starts_early=*/false));
+    if (row == 0) trace.kernel = kernel->name;
+    context.Enter(Stage::kCopyOut);
+    ABSL_RETURN_IF_ERROR(
+        context.CopyOut(band_of(BytesOf(work.result.y), packing.y_row_bytes), places.y, order));
+    if (row + rows < m) context.Enter(Stage::kCopyIn);
+  }
+  std::optional<Tensor>& indices = work.result.indices;
+  return indices ? context.CopyOut(BytesOf(*indices), outputs + packing.indices_offset)
+                 : absl::OkStatus();
+}
+
+}  // namespace quantd::cuda

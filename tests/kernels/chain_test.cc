@@ -1,0 +1,260 @@
+// Chains and top-k of every device, against its own Gemm and the definitions of the activations.
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <numbers>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "formats/stack.h"
+#include "tests/kernels/fixture.h"
+#include "tests/support/devices.h"
+
+namespace quantd::testing {
+namespace {
+
+using enum Activation;
+using enum DType;
+
+const MatrixKind kW4a16 = {{Preset::kW4a16, 128}};
+
+// Matrices on a device, and the layers that are made of them.
+class Network {
+ public:
+  explicit Network(Device& device) : device_(device) {}
+
+  // Starts a layer.
+  Network& Layer(Activation activation = kNone, const GemmOptions& options = {}) {
+    layers_.push_back({.options = options, .activation = activation});
+    return *this;
+  }
+
+  Network& Weight(const Quantized& matrix, const std::optional<Tensor>& bias = std::nullopt) {
+    Trace trace;
+    layers_.back().matrices.push_back(&matrices_.emplace_back(matrix));
+    weights_.push_back(owned_.emplace_back(Ok(device_.Load(matrix, bias, trace))).get());
+    return *this;
+  }
+
+  absl::StatusOr<ChainCall> Plan(const Tensor& x, int top_k = 0) const {
+    return PlanChain(layers_, x, top_k);
+  }
+
+  ChainResult Run(const Tensor& x, int top_k = 0) {
+    Trace trace;
+    return Ok(device_.Chain(weights_, Ok(Plan(x, top_k)), trace));
+  }
+
+ private:
+  Device& device_;
+  std::deque<Quantized> matrices_;
+  std::vector<std::unique_ptr<ResidentWeight>> owned_;
+  std::vector<const ResidentWeight*> weights_;
+  std::vector<LayerOptions> layers_;
+};
+
+Tensor Columns(const Tensor& y, int64_t first, int64_t count) {
+  return Filled(y.dtype(), y.dim(0), count, [&](int64_t row, int64_t column) {
+    return y.FloatAt(row * y.dim(1) + first + column);
+  });
+}
+
+// The k best of each row, by a stable sort.
+ChainResult BestOf(const Tensor& y, int k) {
+  const int64_t n = y.dim(1);
+  Tensor indices = Ok(Tensor::Zeros(kInt64, {y.dim(0), k}));
+  for (int64_t row = 0; row < y.dim(0); ++row) {
+    std::vector<std::pair<double, int64_t>> order(n);
+    for (int64_t i = 0; i < n; ++i) {
+      const float value = y.FloatAt(row * n + i);
+      order[i] = {std::isnan(value) ? -HUGE_VAL : -std::min<double>(value, 1e300), i};
+    }
+    std::ranges::partial_sort(order, order.begin() + k);
+    for (int i = 0; i < k; ++i) indices.mutable_data<int64_t>()[row * k + i] = order[i].second;
+  }
+  const auto value = [&](int64_t row, int64_t i) {
+    return y.FloatAt(row * n + indices.data<int64_t>()[row * k + i]);
+  };
+  return {Filled(y.dtype(), y.dim(0), k, value), indices};
+}
+
+void ExpectSame(const ChainResult& actual, const ChainResult& expected) {
+  EXPECT_TRUE(SameTensor(actual.y, expected.y));
+  EXPECT_TRUE(SameTensor(actual.indices.value_or(Tensor()), expected.indices.value_or(Tensor())));
+}
+
+class ChainTest : public DeviceTest {};
+QUANTD_TEST_ON_DEVICES(ChainTest, TestDeviceNames());
+
+TEST_P(ChainTest, ActivationsFollowTheirDefinitions) {
+  const auto exact = [](Activation activation, double y, double up) {
+    if (activation == kRelu) return std::max(y, 0.0);
+    if (activation == kGelu) return y * std::erfc(-y / std::numbers::sqrt2) / 2;
+    return y / (1 + std::exp(-y)) * (activation == kGatedSilu ? up : 1);
+  };
+  const Quantized w = MatrixOf(kW4a16, 74, 200);
+  const Tensor x = Gaussian(kFloat16, {5, w.k});
+  const GemmOptions options{.bias = Gaussian(kFloat32, {w.n}), .out_dtype = kFloat32};
+  const Tensor y = Resident(device(), w).Times(x, options);
+  for (const Activation activation : {kRelu, kGelu, kSilu, kGatedSilu}) {
+    const Tensor out = Network(device()).Layer(activation, options).Weight(w).Run(x).y;
+    const int64_t columns = activation == kGatedSilu ? w.n / 2 : w.n;
+    ASSERT_EQ(out.shape(), (Shape{5, columns}));
+    for (int64_t i = 0; i < out.size(); ++i) {
+      const int64_t at = i / columns * w.n + i % columns;
+      const double gate = y.FloatAt(at);
+      const double wanted = exact(activation, gate, y.FloatAt(at + w.n - columns));
+      // erfc is good to 4 units of the last place, and magnifies its argument's roundings by y^2.
+      ASSERT_NEAR(out.FloatAt(i), wanted,
+                  (12 + 2 * gate * gate) * 0x1p-24 * std::fabs(wanted) + 1e-30);
+    }
+  }
+}
+
+TEST_P(ChainTest, LayersGiveTheBitsOfOneCallEach) {
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    SCOPED_TRACE(Describe(kind));
+    const Quantized first = MatrixOf(kind, 128, 96);
+    const Quantized second = MatrixOf(kind, 40, 128);
+    const Tensor own_bias = Gaussian(kFloat32, {first.n});
+    const GemmOptions options{.bias = Gaussian(kFloat32, {second.n}), .out_scale = 0.5};
+    const Tensor x = Gaussian(kind.float_type, {3, first.k});
+    const Tensor y = Resident(device(), first, own_bias).Times(x);
+    const Tensor hidden = Filled(y.dtype(), 3, first.n, [&](int64_t row, int64_t column) {
+      return std::max(y.FloatAt(row * first.n + column), 0.0F);
+    });
+    Network network(device());
+    network.Layer(kRelu).Weight(first, own_bias).Layer(kNone, options).Weight(second);
+    EXPECT_TRUE(SameTensor(network.Run(x).y, Resident(device(), second).Times(hidden, options)));
+  }
+}
+
+TEST_P(ChainTest, SeveralWeightsLieSideBySideUnderOneBias) {
+  const std::vector<Quantized> parts = {
+      MatrixOf(kW4a16, 67, 256), MatrixOf({{Preset::kW8a8}}, 9, 256), MatrixOf(kW4a16, 300, 256)};
+  const Tensor bias = Gaussian(kFloat32, {376});
+  const Tensor x = Gaussian(kFloat16, {4, 256});
+  Network network(device());
+  network.Layer(kNone, {.bias = bias});
+  for (const Quantized& part : parts) network.Weight(part);
+  const Tensor y = network.Run(x).y;
+  int64_t first = 0;
+  for (const Quantized& part : parts) {
+    EXPECT_TRUE(SameTensor(Columns(y, first, part.n),
+                           Resident(device(), part).Times(x, {.bias = bias.Rows(first, part.n)})));
+    first += part.n;
+  }
+}
+
+TEST_P(ChainTest, GateAndUpGiveTheSameAsTwoWeightsAndAsOne) {
+  // Integer sums do not depend on how a kernel cuts the rows up.
+  const Quantized both = MatrixOf({{Preset::kW8a8}}, 140, 128);
+  const Tensor x = Gaussian(kBFloat16, {2, 3, 128});
+  Network apart(device());
+  apart.Layer(kGatedSilu).Weight(Ok(SliceRows(both, 0, 70))).Weight(Ok(SliceRows(both, 70, 70)));
+  const Tensor y = apart.Run(x).y;
+  EXPECT_EQ(y.shape(), (Shape{2, 3, 70}));
+  EXPECT_TRUE(SameTensor(y, Network(device()).Layer(kGatedSilu).Weight(both).Run(x).y));
+}
+
+// A GPU replays a graph from the fourth call on.
+TEST_P(ChainTest, RepeatedCallsFollowTheirInputsAndTheirWeights) {
+  for (int64_t seed = 0; seed < 3; ++seed) {  // New weights may get the old ones' addresses.
+    const Quantized w = Ok(reference::RandomMatrix(kW4a16, 128, 128, seed));
+    Network network(device());
+    network.Layer(kSilu).Weight(w).Layer().Weight(w);
+    Resident plain(device(), w);
+    const Tensor xs = Gaussian(kFloat16, {16, 128});
+    const ChainResult all = network.Run(xs, /*top_k=*/5);
+    for (int64_t i = 0; i < 8; ++i) {
+      const Tensor x = xs.Rows(2 * i, 2);
+      ExpectSame(network.Run(x, 5),
+                 {all.y.Rows(2 * i, 2), all.indices.value_or(xs).Rows(2 * i, 2)});
+      const Tensor bias = xs.Rows(i, 1).Reshaped({128});
+      EXPECT_TRUE(plain.IsRight(x, {.bias = bias, .out_scale = i < 6 ? 1 : 2}));
+    }
+  }
+}
+
+TEST_P(ChainTest, NoRowsGiveAnEmptyResult) {
+  Network network(device());
+  network.Layer(kGelu).Weight(MatrixOf(kW4a16, 128, 64)).Layer().Weight(MatrixOf(kW4a16, 30, 128));
+  const ChainResult result = network.Run(Gaussian(kFloat16, {0, 64}), /*top_k=*/7);
+  EXPECT_EQ(result.y.Describe(), "float16 [0, 7]");
+  EXPECT_EQ(result.indices.value_or(Tensor()).Describe(), "int64 [0, 7]");
+}
+
+TEST_P(ChainTest, TopKIsTheStartOfAStableSortOfY) {
+  for (const int64_t n : {1, 300, 5003, 9000}) {
+    const Quantized w = MatrixOf(kW4a16, n, 32);
+    Tensor x = Gaussian(kFloat16, {4, w.k});
+    std::fill_n(x.mutable_data<uint16_t>(), w.k, 0);             // All of a row tie.
+    StoreFloat(kFloat16, x.mutable_data(), w.k, QuietNan());     // All are NaN.
+    StoreFloat(kFloat16, x.mutable_data(), 2 * w.k, INFINITY);   // NaN, and both infinities.
+    for (const DType dtype : {kBFloat16, kFloat16, kFloat32}) {  // The first has many ties.
+      const Tensor y = Resident(device(), w).Times(x, {.out_dtype = dtype});
+      Network network(device());
+      network.Layer(kNone, {.out_dtype = dtype}).Weight(w);
+      for (const int k : {1, 10, 300, kMaxTopK}) {
+        SCOPED_TRACE(absl::StrCat(k, " of ", y.Describe()));
+        if (k <= n) ExpectSame(network.Run(x, k), BestOf(y, k));
+      }
+    }
+  }
+}
+
+class LargeChainTest : public DeviceTest {};
+QUANTD_TEST_ON_DEVICES(LargeChainTest, (std::vector<std::string>{"cpu", "gpu", "gpu_as_sm80"}));
+
+TEST_P(LargeChainTest, TopKOverSeveralRangesOfRowsMissesNone) {
+  constexpr int64_t kRows = (2 << 20) + 4096;
+  for (const Scheme& scheme :
+       {Scheme{Preset::kW4a8}, {Preset::kW8a8, kPerChannel, true, Sparsity::kBlock, 16}}) {
+    const Quantized w = MatrixOf({scheme}, kRows, 16);
+    // The bias favours the rows on both sides of the border, and the last ones.
+    const Tensor bias = Filled(kFloat32, 1, kRows, [](int64_t, int64_t n) {
+                          return (n + 3) % (2 << 20) < 6 || n > kRows - 3 ? 1000 : 0;
+                        }).Reshaped({kRows});
+    const Tensor x = Gaussian(kFloat16, {1, w.k});
+    Network network(device());
+    network.Layer(kNone, {.out_dtype = kFloat32}).Weight(w, bias);
+    ASSERT_LT(TopKRangeRows(Ok(network.Plan(x, 1)).layers[0].products[0].call), kRows);
+    const ChainResult best =
+        BestOf(Resident(device(), w, bias).Times(x, {.out_dtype = kFloat32}), kMaxTopK);
+    ExpectSame(network.Run(x, kMaxTopK), best);
+    EXPECT_TRUE(SameTensor(network.Run(x, 20).y, Columns(best.y, 0, 20)));
+  }
+}
+
+TEST(ChainPlanTest, TopKTakesBoundedMemoryWhateverTheSizeOfY) {
+  const Quantized w = {.scheme = kW4a16.scheme, .n = kMaxRows, .k = 256};
+  const std::vector<LayerOptions> layers = {{{&w}}};
+  const ChainCall call = Ok(PlanChain(layers, Tensor::Placeholder(kFloat32, {4096, w.k}), 10));
+  for (const std::string& name : FastDeviceNames()) {
+    if (const Device* device = TestDevice(name)) {
+      EXPECT_LT(device->ChainBytes(call), 300 << 20) << name;
+    }
+  }
+}
+
+TEST(ChainPlanTest, WhatDoesNotFitTogetherIsRefusedByName) {
+  const Quantized odd = MatrixOf(kW4a16, 65, 128);
+  const Quantized square = MatrixOf(kW4a16, 128, 128);
+  const auto plan = [](const std::vector<LayerOptions>& layers, int top_k = 0) {
+    return PlanChain(layers, Gaussian(kFloat16, {1, 128}), top_k).status();
+  };
+  EXPECT_TRUE(Refused(plan({}), {"layers has 0", "1 to 128"}));
+  EXPECT_TRUE(Refused(plan({{{&square}}, {}}), {"layers[1]", "weights has 0"}));
+  EXPECT_TRUE(Refused(plan({{std::vector(17, &square)}}), {"weights has 17", "1 to 16"}));
+  EXPECT_TRUE(Refused(plan({{{&odd}}, {{&square}}}), {"layers[1]", "[1, 65]", "128"}));
+  EXPECT_TRUE(Refused(plan({{{&odd}, {}, kGatedSilu}}), {"gated SiLU", "65 rows"}));
+  EXPECT_TRUE(
+      Refused(plan({{{&odd, &square}, {.bias = Gaussian(kFloat32, {65})}}}), {"bias", "193"}));
+  EXPECT_TRUE(Refused(plan({{{&odd}}}, 66), {"top_k is 66", "1 to 65"}));
+  EXPECT_TRUE(Refused(plan({{{&odd}}}, -1), {"top_k is -1"}));
+  EXPECT_TRUE(Refused(plan({{{&odd}, {}, kRelu}}, 1), {"top_k", "an activation"}));
+}
+
+}  // namespace
+}  // namespace quantd::testing
