@@ -201,7 +201,7 @@ def show_metrics(address: str) -> None:
     seen = {s.labels.get("rpc") for s in samples}
     gemm = next(rpc for rpc in ("LocalGemm", "StreamGemm", "Gemm") if rpc in seen)
     for rpc in ("Quantize", "Pack", "Unpack", "Dequantize", gemm):
-        show(rpc, "quantd_rpc_duration_seconds", rpc=rpc)
+        show("Gemm" if rpc == gemm else rpc, "quantd_rpc_duration_seconds", rpc=rpc)
     for stage in ("queue", "copy_in", "kernel", "copy_out"):
         show(f"  {stage}", "quantd_stage_duration_seconds", rpc=gemm, stage=stage)
 
