@@ -1,6 +1,7 @@
 find_package(CLI11 CONFIG REQUIRED)
 
 quantd_library(quantd_client
+  cpp/bands.cc
   cpp/client.cc
   cpp/connection.cc
   cpp/gemm_lines.cc

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "client/cpp/bands.h"
 #include "client/cpp/operation.h"
 #include "client/cpp/replies.h"
 #include "formats/status.h"
@@ -71,6 +72,24 @@ absl::StatusOr<v1::QuantizeRequest> SendQuantize(Operation& operation,
   return request;
 }
 
+absl::Status WrongResultCount() {
+  return absl::InternalError("the reply does not have one result for each source");
+}
+
+absl::StatusOr<QuantizeReply> QuantizeAtOnce(Operation& operation,
+                                             const std::vector<Tensor>& sources,
+                                             const QuantizeOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(const auto request, SendQuantize(operation, sources, options));
+  ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.Call(&Stub::Quantize, request));
+  if (reply->results_size() != request.sources_size()) return WrongResultCount();
+  QuantizeReply result{.losses = LossesOf(*reply)};
+  for (const v1::QuantizeResult& part : reply->results()) {
+    ABSL_ASSIGN_OR_RETURN(result.matrices.emplace_back(), operation.Receive(part.quantized()));
+  }
+  result.run = operation.Describe(reply->run());
+  return result;
+}
+
 // All of a Gemm but its matrix.
 absl::Status SendGemm(Operation& operation, const Tensor& x, const GemmOptions& options,
                       v1::GemmRequest& request) {
@@ -107,7 +126,7 @@ absl::Status AddBlock(Operation& operation, const Tensor& rows, const QuantizeOp
   ABSL_ASSIGN_OR_RETURN(auto request, SendQuantize(operation, {rows}, options));
   request.set_delivery(v1::DELIVERY_BUFFER);
   ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.Call(&Stub::Quantize, request));
-  if (reply->results_size() != 1) return absl::InternalError("the reply has no one result");
+  if (reply->results_size() != 1) return WrongResultCount();
   const v1::Quantized& block = *create.add_blocks() = reply->results(0).quantized();
   losses.push_back(LossesOf(*reply).front());
   operation.DropInputs();
@@ -120,7 +139,7 @@ absl::Status AddBlock(Operation& operation, const Tensor& rows, const QuantizeOp
 // The first call, which waits for no daemon to appear.
 absl::StatusOr<ServerInfo> Greet(const Connection& connection) {
   absl::StatusOr<ServerInfo> info;
-  Retry(connection, RandomToken(), kConnectTimeout, [&](Operation& operation) {
+  Retry(connection, RandomToken(), Clock::now() + kConnectTimeout, [&](Operation& operation) {
     const auto reply = operation.Call(&Stub::GetServerInfo, v1::GetServerInfoRequest());
     reply.ok() ? info = FromProto(**reply) : info = reply.status();
     return connection.CannotConnect() ? absl::OkStatus() : info.status();
@@ -173,16 +192,22 @@ absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
 
 absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& sources,
                                                const QuantizeOptions& options) const {
-  return Run(*connection_, RandomToken(), [&](Operation& op) -> absl::StatusOr<QuantizeReply> {
-    ABSL_ASSIGN_OR_RETURN(const auto request, SendQuantize(op, sources, options));
-    ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Quantize, request));
-    QuantizeReply result{.losses = LossesOf(*reply)};
-    for (const v1::QuantizeResult& part : reply->results()) {
-      ABSL_ASSIGN_OR_RETURN(result.matrices.emplace_back(), op.Receive(part.quantized()));
+  const Clock::time_point deadline = connection_->NewDeadline();
+  const int lanes = connection_->options().connections;
+  if (lanes > 1 && sources.size() == 1 && IsWorthBands(sources[0], options)) {
+    auto reply = QuantizeInBands(sources[0], lanes, [&](const Tensor& rows, int lane) {
+      return RunBy(*connection_, RandomToken(), deadline, [&](Operation& op) {
+        op.KeepTo(lane);
+        return QuantizeAtOnce(op, {rows}, options);
+      });
+    });
+    // Only the whole matrix gets a refusal with the right position, or may fare better.
+    if (!absl::IsInvalidArgument(reply.status()) && !absl::IsResourceExhausted(reply.status())) {
+      return reply;
     }
-    result.run = op.Describe(reply->run());
-    return result;
-  });
+  }
+  return RunBy(*connection_, RandomToken(), deadline,
+               [&](Operation& op) { return QuantizeAtOnce(op, sources, options); });
 }
 
 absl::StatusOr<TensorReply> Client::Dequantize(const Matrix& matrix,
@@ -370,7 +395,7 @@ absl::Status Client::Delete(const WeightRef& weight) const {
   }
   v1::DeleteWeightRequest request;
   *request.mutable_weight() = ToProto(weight);
-  return Retry(*connection_, RouteOf(weight), connection_->options().timeout, [&](Operation& op) {
+  return Retry(*connection_, RouteOf(weight), connection_->NewDeadline(), [&](Operation& op) {
     const absl::Status status = op.Call(&Stub::DeleteWeight, request).status();
     // The attempt whose reply was lost may have done it.
     return op.is_repeat() && absl::IsNotFound(status) ? absl::OkStatus() : status;

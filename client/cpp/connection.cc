@@ -112,6 +112,11 @@ bool Connection::CannotConnect() const {
   return state == GRPC_CHANNEL_TRANSIENT_FAILURE || state == GRPC_CHANNEL_SHUTDOWN;
 }
 
+Clock::time_point Connection::NewDeadline() const {
+  const bool limited = options_.timeout && *options_.timeout < std::chrono::years(1);
+  return limited ? Clock::now() + *options_.timeout : Clock::time_point::max();
+}
+
 absl::Status Connection::ReadToken() const {
   const bool from_file = !options_.token_file.empty();
   token_expiry_ = from_file ? Clock::now() + kTokenFileLife : Clock::time_point::max();
@@ -164,8 +169,12 @@ std::optional<bool> Connection::Await(grpc::CompletionQueue& queue,
     return queue.AsyncNext(&tag, &ok, time) == grpc::CompletionQueue::GOT_EVENT;
   };
   const auto has_ended = [&] { return ends_by(gpr_inf_past(GPR_CLOCK_MONOTONIC)); };
-  if (wire::SpinUntil(options_.busy_poll, has_ended) || ends_by(ToGrpc(deadline))) return ok;
-  return std::nullopt;
+  // Among many callers, spinning takes more from the others than it saves.
+  const bool is_alone = ++waiting_ == 1;
+  const bool ended =
+      (is_alone && wire::SpinUntil(options_.busy_poll, has_ended)) || ends_by(ToGrpc(deadline));
+  --waiting_;
+  return ended ? std::optional(ok) : std::nullopt;
 }
 
 }  // namespace quantd::client

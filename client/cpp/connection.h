@@ -6,6 +6,7 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/completion_queue.h>
 
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <mutex>
@@ -38,6 +39,8 @@ class Connection {
   GemmLines& lines() const { return lines_; }
   bool CannotConnect() const;
 
+  // For an operation that starts now.
+  Clock::time_point NewDeadline() const;
   std::string Token() const;
   std::unique_ptr<grpc::ClientContext> NewContext(const std::string& route,
                                                   Clock::time_point deadline) const;
@@ -57,6 +60,7 @@ class Connection {
   std::shared_ptr<grpc::Channel> first_channel_;
   std::vector<std::unique_ptr<Stub>> stubs_;
   mutable GemmLines lines_;
+  mutable std::atomic<int> waiting_ = 0;  // Threads in Await.
 
   mutable std::mutex mutex_;  // Guards what follows.
   mutable std::string token_;

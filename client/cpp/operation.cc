@@ -43,11 +43,7 @@ std::string RandomToken() {
 }
 
 absl::Status Retry(const Connection& connection, const std::string& route,
-                   std::optional<std::chrono::milliseconds> timeout,
-                   absl::FunctionRef<absl::Status(Operation&)> body) {
-  const Clock::time_point deadline = timeout && *timeout < std::chrono::years(1)
-                                         ? Clock::now() + *timeout
-                                         : Clock::time_point::max();
+                   Clock::time_point deadline, absl::FunctionRef<absl::Status(Operation&)> body) {
   for (int retry = 0;; ++retry) {
     absl::Status status;
     {
@@ -80,8 +76,7 @@ void Operation::Delete(std::set<std::string>& buffer_ids) {
     v1::DeleteBufferRequest request;
     request.set_id(id);
     v1::DeleteBufferResponse reply;
-    connection_.stub().DeleteBuffer(connection_.NewContext(route_, deadline).get(), request,
-                                    &reply);
+    stub().DeleteBuffer(connection_.NewContext(route_, deadline).get(), request, &reply);
   }
   buffer_ids.clear();
 }
@@ -120,7 +115,7 @@ absl::Status Operation::CallUnaryGemm(const v1::GemmRequest& request,
   grpc::CompletionQueue queue;
   const std::unique_ptr<grpc::ClientContext> context = NewContext();
   grpc::Status status;
-  const auto call = connection_.stub().AsyncGemm(context.get(), request, &queue);
+  const auto call = stub().AsyncGemm(context.get(), request, &queue);
   call->Finish(&reply, &status, &status);
   connection_.Await(queue, Clock::time_point::max());  // The context has the deadline.
   return connection_.ToStatus(status, *context);
@@ -194,7 +189,7 @@ absl::StatusOr<Quantized> Operation::Receive(const v1::Quantized& message) {
 
 absl::Status Operation::MoveInParallel(size_t size, Mover move) {
   const Timer timer(*this);
-  const size_t most = is_repeat_ ? 1 : connection_.options().connections;
+  const size_t most = is_repeat_ || lane_ ? 1 : connection_.options().connections;
   const size_t parts = std::clamp<size_t>(size / kMinBytesPerConnection, 1, most);
   const auto edge = [&](size_t part) {
     return part == parts ? size : size / parts * part / wire::kChunkBytes * wire::kChunkBytes;
@@ -205,7 +200,7 @@ absl::Status Operation::MoveInParallel(size_t size, Mover move) {
       return move(connection_.stub(static_cast<int>(part)), edge(part), edge(part + 1));
     }));
   }
-  absl::Status status = move(connection_.stub(), 0, edge(1));
+  absl::Status status = move(stub(), 0, edge(1));
   for (std::future<absl::Status>& other : others) status.Update(other.get());
   return status;
 }

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -35,6 +34,8 @@ class Operation {
   ~Operation();
 
   bool is_repeat() const { return is_repeat_; }
+  // Makes it use that connection alone. Call it before anything else.
+  void KeepTo(int lane) { lane_ = lane; }
 
   // Puts a tensor in a request, or in a buffer if the request is full.
   absl::Status Send(const Tensor& tensor, v1::Tensor& message);
@@ -48,7 +49,7 @@ class Operation {
     const Timer timer(*this);
     const auto reply = std::make_shared<Reply>();
     const std::unique_ptr<grpc::ClientContext> context = NewContext();
-    const grpc::Status status = (connection_.stub().*method)(context.get(), request, reply.get());
+    const grpc::Status status = (stub().*method)(context.get(), request, reply.get());
     ABSL_RETURN_IF_ERROR(connection_.ToStatus(status, *context));
     AdoptBuffers(*reply);
     reply_ = reply;
@@ -80,6 +81,7 @@ class Operation {
   // Moves bytes `begin` to `end` on the connection of `stub`.
   using Mover = absl::FunctionRef<absl::Status(Stub& stub, size_t begin, size_t end)>;
 
+  Stub& stub() const { return connection_.stub(lane_.value_or(0)); }
   std::unique_ptr<grpc::ClientContext> NewContext() const {
     return connection_.NewContext(route_, deadline_);
   }
@@ -94,6 +96,7 @@ class Operation {
   const std::string route_;
   const Clock::time_point deadline_;
   const bool is_repeat_;
+  std::optional<int> lane_;
   const Clock::time_point start_ = Clock::now();
   Clock::duration call_time_{};
   int64_t request_bytes_ = 0;
@@ -105,20 +108,24 @@ class Operation {
 // Runs `body` as an operation, and again, as the connection's options allow, while it is
 // Unavailable or Aborted. `body` must be safe to repeat.
 absl::Status Retry(const Connection& connection, const std::string& route,
-                   std::optional<std::chrono::milliseconds> timeout,
-                   absl::FunctionRef<absl::Status(Operation&)> body);
+                   Clock::time_point deadline, absl::FunctionRef<absl::Status(Operation&)> body);
 
 // The same for a `body` that returns a StatusOr.
 template <typename Body>
-std::invoke_result_t<Body, Operation&> Run(const Connection& connection, const std::string& route,
-                                           const Body& body) {
+std::invoke_result_t<Body, Operation&> RunBy(const Connection& connection, const std::string& route,
+                                             Clock::time_point deadline, const Body& body) {
   std::invoke_result_t<Body, Operation&> result;
-  ABSL_RETURN_IF_ERROR(
-      Retry(connection, route, connection.options().timeout, [&](Operation& operation) {
-        result = body(operation);
-        return result.status();
-      }));
+  ABSL_RETURN_IF_ERROR(Retry(connection, route, deadline, [&](Operation& operation) {
+    result = body(operation);
+    return result.status();
+  }));
   return result;
+}
+
+// The same within the connection's timeout.
+template <typename Body>
+auto Run(const Connection& connection, const std::string& route, const Body& body) {
+  return RunBy(connection, route, connection.NewDeadline(), body);
 }
 
 }  // namespace quantd::client

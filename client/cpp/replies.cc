@@ -11,7 +11,8 @@ std::vector<QuantizeLoss> LossesOf(const v1::QuantizeResponse& reply) {
   std::vector<QuantizeLoss> losses;
   for (const v1::QuantizeResult& result : reply.results()) {
     const v1::QuantizeLoss& loss = result.loss();
-    losses.push_back({loss.relative_rms_error(), loss.max_abs_error(), loss.dropped_nonzeros()});
+    losses.push_back({loss.relative_rms_error(), loss.max_abs_error(), loss.dropped_nonzeros(),
+                      loss.source_norm()});
   }
   return losses;
 }

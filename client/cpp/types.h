@@ -89,6 +89,7 @@ struct QuantizeLoss {
   double relative_rms_error = 0;
   double max_abs_error = 0;
   int64_t dropped_nonzeros = 0;
+  double source_norm = 0;
 };
 
 struct QuantizeReply {

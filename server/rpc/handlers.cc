@@ -161,6 +161,7 @@ absl::Status Handle(Exchange& call, const v1::QuantizeRequest& request,
   for (const QuantizeResult& result : results) {
     v1::QuantizeResult& message = *reply.add_results();
     Describe(result.loss, *message.mutable_loss());
+    message.mutable_loss()->set_source_norm(result.loss.source_norm);
     ABSL_RETURN_IF_ERROR(call.Write(result.matrix, *message.mutable_quantized()));
   }
   return absl::OkStatus();

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <list>
@@ -15,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "client/cpp/bands.h"
 #include "client/cpp/strided.h"
 #include "kernels/reference/random.h"
 #include "kernels/reference/reference_device.h"
@@ -187,6 +189,25 @@ TEST_F(ClientTest, ATensorSplitOverConnectionsArrivesWhole) {
   const Tensor source = Random(kFloat16, {3301, 4099});
   const auto reply = Ok(client.Quantize({source}, {.scheme = {.name = "w16a16"}}));
   EXPECT_TRUE(SameTensor(reply.matrices.at(0).codes, source));
+}
+
+TEST(ClientBandsTest, ALargeMatrixInBandsIsThatOfOneCall) {
+  const Client banded = Ok(Client::StartLocal({.flags = {"--devices", "cpu"}}));
+  const Client plain = Ok(Client::Connect(banded.address(), {.connections = 1}));
+  Tensor source = Random(kFloat32, {2100, 4096});
+  // So that the bands differ in what they lose.
+  for (int64_t i = 0; i < 600 * 4096; i += 128) source.mutable_data<float>()[i] = 50;
+  for (const char* scheme : {"w4a16", "w4a8", "w8a8"}) {
+    const QuantizeOptions options = {.scheme = {.name = scheme}};
+    ASSERT_TRUE(IsWorthBands(source, options));
+    const QuantizeReply actual = Ok(banded.Quantize({source}, options));
+    const QuantizeReply expected = Ok(plain.Quantize({source}, options));
+    EXPECT_TRUE(SameMatrix(actual.matrices.at(0), expected.matrices.at(0)));
+    EXPECT_EQ(actual.losses.at(0).max_abs_error, expected.losses.at(0).max_abs_error);
+    EXPECT_NEAR(actual.losses[0].relative_rms_error, expected.losses[0].relative_rms_error, 1e-12);
+  }
+  source.mutable_data<float>()[2000 * 4096 + 77] = NAN;
+  EXPECT_TRUE(Refused(banded.Quantize({source}, kW4a16).status(), {"[2000, 77]"}));
 }
 
 TEST_F(ClientTest, AChainIsItsLayersAndTopKItsLargestValues) {

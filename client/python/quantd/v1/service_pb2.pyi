@@ -125,14 +125,16 @@ class QuantizeRequest(_message.Message):
     def __init__(self, sources: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., scheme: _Optional[_Union[_quantized_pb2.Scheme, _Mapping]] = ..., rule: _Optional[str] = ..., method: _Optional[str] = ..., scale_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., tensor_scale: _Optional[float] = ..., g_idx: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prune_share: _Optional[float] = ..., keep: _Optional[_Union[WeightOptions, _Mapping]] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ...) -> None: ...
 
 class QuantizeLoss(_message.Message):
-    __slots__ = ("relative_rms_error", "max_abs_error", "dropped_nonzeros")
+    __slots__ = ("relative_rms_error", "max_abs_error", "dropped_nonzeros", "source_norm")
     RELATIVE_RMS_ERROR_FIELD_NUMBER: _ClassVar[int]
     MAX_ABS_ERROR_FIELD_NUMBER: _ClassVar[int]
     DROPPED_NONZEROS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_NORM_FIELD_NUMBER: _ClassVar[int]
     relative_rms_error: float
     max_abs_error: float
     dropped_nonzeros: int
-    def __init__(self, relative_rms_error: _Optional[float] = ..., max_abs_error: _Optional[float] = ..., dropped_nonzeros: _Optional[int] = ...) -> None: ...
+    source_norm: float
+    def __init__(self, relative_rms_error: _Optional[float] = ..., max_abs_error: _Optional[float] = ..., dropped_nonzeros: _Optional[int] = ..., source_norm: _Optional[float] = ...) -> None: ...
 
 class QuantizeResult(_message.Message):
     __slots__ = ("quantized", "loss")
