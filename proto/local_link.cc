@@ -170,10 +170,19 @@ absl::Status LocalLink::Send(const google::protobuf::MessageLite& message,
                              Clock::time_point deadline) {
   const auto size = static_cast<uint32_t>(message.ByteSizeLong());
   size_t left = sizeof(size) + size;
+  const auto write_frame = [&](char* to) {
+    std::memcpy(to, &size, sizeof(size));
+    std::ignore =
+        message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(to + sizeof(size)));
+  };
+  // Most frames find the ring empty, and room before its end. Serializing reads nothing back.
+  if (out_->read == written_ && left <= kRingBytes - written_ % kRingBytes) {
+    write_frame(out_bytes_ + written_ % kRingBytes);
+    Publish(left);
+    return absl::OkStatus();
+  }
   char* bytes = Scratch(left);
-  std::memcpy(bytes, &size, sizeof(size));
-  std::ignore =
-      message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(bytes + sizeof(size)));
+  write_frame(bytes);
   while (left > 0) {
     uint64_t unread = 0;
     ABSL_RETURN_IF_ERROR(Await(
@@ -188,10 +197,14 @@ absl::Status LocalLink::Send(const google::protobuf::MessageLite& message,
     std::memcpy(out_bytes_ + start, bytes, piece);
     bytes += piece;
     left -= piece;
-    out_->written = written_ += piece;
-    Wake();
+    Publish(piece);
   }
   return absl::OkStatus();
+}
+
+void LocalLink::Publish(size_t size) {
+  out_->written = written_ += size;
+  Wake();
 }
 
 absl::Status LocalLink::AwaitFrame(Clock::time_point deadline) {

@@ -80,6 +80,7 @@ class LocalLink {
   absl::Status Read(char* bytes, size_t size, Clock::time_point deadline);
   absl::Status Await(absl::FunctionRef<bool()> ready, Clock::time_point deadline);
   absl::Status AwaitSocket(Clock::time_point deadline) const;
+  void Publish(size_t size);
   void Wake() const;
   char* Scratch(size_t size);
 

@@ -61,6 +61,9 @@ std::vector<char*> ChildEnvironment() {
     const auto begins = [&](std::string_view setting) { return text.starts_with(setting); };
     if (std::ranges::none_of(kSharedSettings, begins)) kept.push_back(*entry);
   }
+  // Its log is kept in memory, and is read only if it fails to start.
+  static char log_level[] = "QUANTD_LOG_LEVEL=error";
+  kept.push_back(log_level);
   kept.push_back(nullptr);
   return kept;
 }

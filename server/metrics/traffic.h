@@ -35,6 +35,7 @@ class Share {
 // What callers hold of the daemon now. Limits are checked against these, and scrapes read them.
 struct Traffic {
   std::atomic<int64_t> open_streams = 0;
+  std::atomic<int64_t> health_watches = 0;
   std::atomic<int64_t> running_calls = 0;
   std::atomic<int64_t> request_bytes = 0;
   std::atomic<int64_t> unsent_bytes = 0;

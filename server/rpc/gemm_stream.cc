@@ -73,8 +73,9 @@ bool TookRequest(const std::shared_ptr<GemmStream>& self, bool came) {
 
 // Returns the reply if it is for this thread to write.
 const Outgoing* Answer(GemmStream& self, const absl::Cord& bytes) {
-  const Pollers::Away away(self.stream->pollers());
-  v1::StreamGemmResponse reply;
+  const Pollers::Away away(self.stream->pollers(), /*likely_brief=*/true);
+  StackArena arena;
+  auto& reply = arena.Make<v1::StreamGemmResponse>();
   const absl::Status status =
       AnswerGemm(self.stream->backend(), self.name, *self.stream, bytes, reply);
   Outgoing outgoing = self.stream->Serialize(reply);

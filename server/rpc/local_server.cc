@@ -25,7 +25,7 @@ constexpr std::string_view kRpc = "LocalGemm";
 constexpr std::chrono::milliseconds kFreshCall(1);
 // Links that have ended are cleared away this often.
 constexpr int kReapMillis = 1000;
-// When descriptors or threads have run out.
+// When descriptors or threads have run out; and for a caller who will be refused to say hello.
 constexpr std::chrono::milliseconds kAcceptPause(100);
 
 pid_t PeerProcess(int socket) {
@@ -65,17 +65,20 @@ class LocalServer::Session final : public Caller {
 
   absl::Status Serve() {
     const metrics::Share slot(backend_.traffic.open_streams, 1);
+    const bool is_one_too_many = slot.Exceeds(backend_.options.max_streams);
     const auto admit = [&](std::string_view shown) {
       token = backend_.credentials.Remember(shown);
       const absl::Status status = AdmitStream(backend_, *this, slot);
       return status.ok() ? status : Request(backend_, kRpc, *this).Finish(status);
     };
-    ABSL_RETURN_IF_ERROR(link_->Welcome(admit, StallDeadline()));
+    ABSL_RETURN_IF_ERROR(
+        link_->Welcome(admit, is_one_too_many ? Clock::now() + kAcceptPause : StallDeadline()));
     while (!stopping_) {
       ABSL_RETURN_IF_ERROR(link_->AwaitFrame(Clock::time_point::max()));
       ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, link_->Receive(StallDeadline()));
       arrival_ = Clock::now();
-      v1::StreamGemmResponse reply;
+      StackArena arena;
+      auto& reply = arena.Make<v1::StreamGemmResponse>();
       const absl::Status status =
           AnswerGemm(backend_, kRpc, *this, absl::MakeCordFromExternal(bytes, [] {}), reply);
       ABSL_RETURN_IF_ERROR(link_->Send(reply, StallDeadline()));

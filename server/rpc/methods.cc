@@ -23,6 +23,7 @@ constexpr std::string_view kHealthService = "grpc.health.v1.Health";
 constexpr std::chrono::milliseconds kWatchInterval(200);
 // Anyone may ask for the health.
 constexpr size_t kMaxHealthRequestBytes = 1024;
+constexpr int kMaxHealthWatches = 1024;
 
 bool ChangesWeights(const google::protobuf::Message& /*request*/) { return false; }
 bool ChangesWeights(const v1::QuantizeRequest& request) { return request.has_keep(); }
@@ -64,7 +65,7 @@ Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, Answer an
   }
   Outgoing outgoing;
   if (status.ok()) {
-    const Pollers::Away away(stream->pollers());
+    const Pollers::Away away(stream->pollers(), /*likely_brief=*/name == "Gemm");
     status = answer(*stream, *request, outgoing);
   } else {
     status = request->Finish(status);
@@ -85,6 +86,7 @@ Task Unary(std::shared_ptr<Stream> stream, std::string_view name) {
 
 Task ServeUpload(std::shared_ptr<Stream> stream, std::string_view name) {
   Request request(stream->backend(), name, *stream);
+  request.SetPacedByCaller();
   v1::WriteBufferRequest chunk;
   v1::WriteBufferResponse reply;
   absl::Status status = Admit(*stream, request);
@@ -129,6 +131,7 @@ Outgoing ChunkOf(const Tensor& range, size_t start, uint64_t range_offset) {
 
 Task ServeDownload(std::shared_ptr<Stream> stream, std::string_view name) {
   Request request(stream->backend(), name, *stream);
+  request.SetPacedByCaller();
   v1::ReadBufferRequest message;
   Tensor range;
   absl::Status status = Admit(*stream, request);
@@ -165,8 +168,10 @@ HealthCheckResponse HealthOf(const Health& health, const absl::Cord& bytes) {
   return reply;
 }
 
-// No limit applies, since a busy daemon must not look dead.
+// Health is outside --max-streams: a busy daemon must not look dead, and callers without
+// credentials must not take the places of others.
 Task ServeHealthCheck(std::shared_ptr<Stream> stream, std::string_view /*name*/) {
+  stream->GiveUpSlot();
   co_await stream->Read();
   const HealthCheckResponse reply = HealthOf(stream->backend().health, stream->TakeMessage());
   if (reply.status() == HealthCheckResponse::SERVICE_UNKNOWN) {
@@ -181,7 +186,12 @@ Task ServeHealthCheck(std::shared_ptr<Stream> stream, std::string_view /*name*/)
 
 Task ServeHealthWatch(std::shared_ptr<Stream> stream, std::string_view /*name*/) {
   const Health& health = stream->backend().health;
-  absl::Status status = CheckStreamCount(stream->backend(), stream->slot());
+  stream->GiveUpSlot();
+  const metrics::Share watch(stream->backend().traffic.health_watches, 1);
+  absl::Status status;
+  if (watch.Exceeds(kMaxHealthWatches)) {
+    status = absl::ResourceExhaustedError("too many callers watch the health; use Check");
+  }
   if (status.ok()) co_await stream->Read();
   const absl::Cord request(
       std::string(stream->TakeMessage().Subcord(0, kMaxHealthRequestBytes + 1)));

@@ -1,5 +1,7 @@
 #include "server/rpc/parse.h"
 
+#include <optional>
+#include <string_view>
 #include <tuple>
 
 #include "formats/byte_text.h"
@@ -94,7 +96,9 @@ absl::StatusOr<int64_t> ParseOverhead(const absl::Cord& bytes, const Descriptor&
 }
 
 absl::Status ParseMeasured(const absl::Cord& bytes, google::protobuf::Message& message) {
-  return message.ParseFromString(bytes) ? absl::OkStatus() : Malformed(*message.GetDescriptor());
+  const std::optional<std::string_view> flat = bytes.TryFlat();
+  const bool parsed = flat ? message.ParseFromString(*flat) : message.ParseFromString(bytes);
+  return parsed ? absl::OkStatus() : Malformed(*message.GetDescriptor());
 }
 
 absl::Status Parse(const absl::Cord& bytes, google::protobuf::Message& message) {

@@ -15,7 +15,10 @@ namespace {
 
 using Next = grpc::CompletionQueue::NextStatus;
 
-constexpr std::chrono::microseconds kWatchInterval(100);
+constexpr std::chrono::microseconds kWatchInterval(500);
+// A stand-in for a shorter absence would only move the work to a core with cold caches.
+constexpr std::chrono::microseconds kLongAbsence(200);
+constexpr int kCrowdOfRequests = 3;
 // How long after a request the watch goes on, and after an overlap the crowded mode.
 constexpr std::chrono::milliseconds kMemory(5);
 constexpr std::chrono::seconds kSpareThreadLife(10);
@@ -36,13 +39,16 @@ Pollers::~Pollers() {
   if (last_ended_.joinable()) last_ended_.join();
 }
 
-Pollers::Away::Away(Pollers& pollers) : pollers_(pollers) {
+Pollers::Away::Away(Pollers& pollers, bool likely_brief) : pollers_(pollers) {
   const Clock::time_point now = Clock::now();
   const Lock lock(pollers_.mutex_);
   --pollers_.polling_;
-  pollers_.watch_until_ = now + kMemory;
-  if (pollers_.away_++ > 0) pollers_.crowded_until_ = now + kMemory;
-  const bool can_wait = pollers_.watched_ && now >= pollers_.crowded_until_;
+  pollers_.last_departure_ = now;
+  pollers_.unpaused_ = std::min(pollers_.unpaused_ + 1, kCrowdOfRequests);
+  if (pollers_.away_++ > 0 || pollers_.unpaused_ == kCrowdOfRequests) {
+    pollers_.crowded_until_ = now + kMemory;
+  }
+  const bool can_wait = likely_brief && pollers_.watched_ && now >= pollers_.crowded_until_;
   if (!can_wait && pollers_.polling_ < pollers_.Wanted(now)) pollers_.Summon();
 }
 
@@ -97,7 +103,8 @@ bool Pollers::Poll(Lock& lock) {
     next = queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
     return next != Next::TIMEOUT;
   };
-  if (!spins || !wire::SpinUntil(busy_poll_, look)) {
+  if (!look()) unpaused_ = 0;
+  if (next == Next::TIMEOUT && (!spins || !wire::SpinUntil(busy_poll_, look))) {
     // Spare pollers must come back, or they would take the sockets from the one that spins.
     const gpr_timespec deadline = crowded ? gpr_time_from_millis(kMemory.count(), GPR_TIMESPAN)
                                           : gpr_inf_future(GPR_CLOCK_MONOTONIC);
@@ -117,17 +124,17 @@ bool Pollers::Park(Lock& lock) {
   const Clock::time_point retirement = Clock::now() + kSpareThreadLife;
   while (summoned_ == 0) {
     const Clock::time_point now = Clock::now();
-    if (polling_ == 0 && !stopping_) {
+    if (polling_ == 0 && now - last_departure_ >= kLongAbsence && !stopping_) {
       --parked_;
       ++polling_;
       return true;
     }
-    if (stopping_ || now >= retirement) {
+    if (stopping_ || (now >= retirement && polling_ > 0)) {
       --parked_;
       return false;
     }
-    if (watched_ || now >= watch_until_) {
-      summons_.wait_until(lock, retirement);
+    if (watched_ || now - last_departure_ >= kMemory) {
+      summons_.wait_for(lock, kSpareThreadLife);
     } else {
       watched_ = true;
       summons_.wait_for(lock, kWatchInterval);

@@ -4,16 +4,18 @@
 // its socket, and its reply is written by that thread too. Someone must poll meanwhile, and waking
 // a stand-in for each request would bring the cost back. So there are two modes:
 //
-//   alone     One thread polls, and spins for a while after each event. When it turns to a request,
-//             it tells nobody. A parked thread looks every 100 us, and polls if nobody does.
-//   crowded   Requests have overlapped lately. Several threads poll, and each that turns to a
-//             request is replaced at once.
+//   alone     One thread polls, and spins for a while after each event. When it turns to a Gemm, it
+//             tells nobody. A parked thread looks twice a millisecond, and polls in its place if it
+//             has been away for long.
+//   crowded   Requests have overlapped lately, or come with no pause between them. Several threads
+//             poll, and each that turns to a request is replaced at once.
 //
 // There are as many threads as requests that run or wait, and those not needed end after a while.
 // With no traffic, all of them sleep.
 
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <list>
@@ -40,7 +42,8 @@ class Pollers {
   // Within Complete, surrounds work that may take long or block.
   class Away {
    public:
-    explicit Away(Pollers& pollers);
+    // Unless the work is `likely_brief`, another thread polls at once.
+    explicit Away(Pollers& pollers, bool likely_brief = false);
     Away(const Away&) = delete;
     Away& operator=(const Away&) = delete;
     ~Away();
@@ -68,6 +71,7 @@ class Pollers {
   grpc::CompletionQueue& queue_;
   const Clock::duration busy_poll_;
   const int crowd_size_;
+  std::atomic<int> unpaused_ = 0;  // Requests since the queue was last found empty.
 
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable summons_;
@@ -79,7 +83,7 @@ class Pollers {
   bool watched_ = false;
   bool stopping_ = false;
   Clock::time_point crowded_until_;
-  Clock::time_point watch_until_;
+  Clock::time_point last_departure_;
   std::thread last_ended_;  // Each thread that ends joins the one before.
   std::list<std::thread> running_;
 };

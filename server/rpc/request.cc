@@ -162,7 +162,7 @@ absl::Status Request::Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
 
 absl::Status Request::Finish(const absl::Status& status, v1::RunInfo* run) {
   const double seconds = engine::SecondsSince(start_.value_or(arrival_));
-  const bool slow = seconds >= backend_.options.slow_call.count();
+  const bool slow = !paced_by_caller_ && seconds >= backend_.options.slow_call.count();
   backend_.metrics.Record(rpc_, status.code(), seconds, slow, run_);
   WriteLog(status, seconds, slow);
   if (!status.ok()) return Shortened(status);
@@ -209,7 +209,8 @@ void Request::WriteLog(const absl::Status& status, double seconds, bool slow) co
 absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, const Caller& caller,
                         const absl::Cord& bytes, v1::StreamGemmResponse& reply) {
   Request request(backend, rpc, caller);
-  v1::StreamGemmRequest message;
+  StackArena arena;
+  auto& message = arena.Make<v1::StreamGemmRequest>();
   absl::Status status = request.Admit();
   if (status.ok()) status = request.Parse(bytes, message);
   reply.set_id(status.ok() ? message.id() : PeekStreamId(bytes));

@@ -3,6 +3,8 @@
 
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -46,9 +48,22 @@ class Caller {
   ~Caller() = default;
 };
 
+// Room for the parts of one small message, which would otherwise take a dozen allocations.
+class StackArena {
+ public:
+  template <typename Message>
+  Message& Make() {
+    return *google::protobuf::Arena::Create<Message>(&arena_);
+  }
+
+ private:
+  alignas(std::max_align_t) std::array<char, 2048> block_;
+  google::protobuf::Arena arena_{block_.data(), block_.size()};
+};
+
 // Whether `caller` may open a stream, which is counted as `slot`.
 absl::Status AdmitStream(const Backend& backend, const Caller& caller, const metrics::Share& slot);
-// The part of that which holds for callers without credentials too.
+// The part of that which Request::Admit does not check.
 absl::Status CheckStreamCount(const Backend& backend, const metrics::Share& slot);
 
 // One request, from its arrival until Finish. A drain waits for these.
@@ -68,6 +83,8 @@ class Request {
   // Brings the deadline forward to so long after the arrival.
   void LimitTo(double seconds);
   void ExtendId(uint64_t number);
+  // For a transfer, whose time is its caller's doing: it is never a slow call.
+  void SetPacedByCaller() { paced_by_caller_ = true; }
 
   // Runs a handler, and keeps the buffers that it made if it succeeds.
   absl::Status Run(absl::FunctionRef<absl::Status(Exchange&)> handler);
@@ -89,6 +106,7 @@ class Request {
   const engine::Clock::time_point arrival_ = engine::Clock::now();
   std::optional<engine::Clock::time_point> start_;  // When its first message was there.
   engine::Clock::time_point deadline_;
+  bool paced_by_caller_ = false;
   std::string id_;
   metrics::Share memory_;
   engine::RunInfo run_;

@@ -132,6 +132,7 @@ class Stream final : public Caller, public std::enable_shared_from_this<Stream> 
   Pollers& pollers() const { return table_.pollers_; }
   // This stream's part of the open ones.
   const metrics::Share& slot() const { return slot_; }
+  void GiveUpSlot() { slot_ = {}; }
 
  private:
   friend class StreamTable;

@@ -121,6 +121,8 @@ def test_a_full_queue_refuses_at_once_and_calls_that_gave_up_never_run(tmp_path)
 def test_a_call_beside_one_that_fills_a_limit_is_refused_but_health_answers(tmp_path, flag):
     with Puppet(tmp_path, flag) as daemon:
         request = api.GemmRequest(x=raw.floats([[10, 1]]), quantized=raw.small_matrix())
+        watch = daemon.channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+        next(watch)
         with daemon.held():
             first = daemon.stub.Gemm.future(request)
             eventually(lambda: daemon.metric("quantd_queue_depth") == 1)

@@ -93,6 +93,7 @@ def _socket_directory() -> Path:
 
 def _spawn(flags: list[str], log: Path) -> subprocess.Popen[bytes]:
     environment = {k: v for k, v in os.environ.items() if not _SHARED_SETTING.fullmatch(k)}
+    environment.setdefault("QUANTD_LOG_LEVEL", "error")  # It is read only if the start fails.
     try:
         with log.open("wb") as stderr:
             # In its own session, Ctrl-C reaches only the caller, who may want to go on.
