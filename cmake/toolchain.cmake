@@ -35,6 +35,11 @@ if(QUANTD_SANITIZERS)
   add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
 endif()
 
+if(QUANTD_FUZZERS)
+  # Clang 18 changed how it names templates such as Abseil's, and the libraries have GCC's names.
+  add_compile_options(-fsanitize=fuzzer-no-link -fclang-abi-compat=17)
+endif()
+
 if(QUANTD_CUDA_ARCHS)
   include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
 endif()

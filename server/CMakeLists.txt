@@ -60,25 +60,30 @@ quantd_library(quantd_metrics
 find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 target_include_directories(quantd_metrics SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 
-quantd_library(quantd_rpc
+# From the bytes of a request to its reply, without a socket.
+quantd_library(quantd_handlers
   rpc/exchange.cc
   rpc/gemm_handler.cc
-  rpc/gemm_stream.cc
   rpc/handlers.cc
+  rpc/parse.cc
+  DEPS
+  quantd_engine
+  quantd_wire)
+target_compile_definitions(quantd_handlers PUBLIC QUANTD_VERSION="${PROJECT_VERSION}")
+
+quantd_library(quantd_rpc
+  rpc/gemm_stream.cc
   rpc/local_server.cc
   rpc/methods.cc
-  rpc/parse.cc
   rpc/pollers.cc
   rpc/request.cc
   rpc/server.cc
   rpc/stream.cc
   DEPS
-  quantd_engine
+  quantd_handlers
   quantd_metrics
-  quantd_wire
   absl::cleanup
   gRPC::grpc++_reflection)
-target_compile_definitions(quantd_rpc PUBLIC QUANTD_VERSION="${PROJECT_VERSION}")
 protobuf_generate(TARGET quantd_rpc PROTOS rpc/health.proto IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(quantd_rpc SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
