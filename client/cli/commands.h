@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -34,6 +35,19 @@ struct GemmArguments {
 };
 absl::Status Gemm(const client::Client& client, const GemmArguments& arguments);
 
+struct BenchArguments {
+  std::string weight;  // Empty for a random one, which the next two describe.
+  std::pair<int64_t, int64_t> shape = {4096, 4096};
+  client::QuantizeOptions options = {.scheme = {.name = "w4a16"}};
+  int64_t rows = 1;
+  int top_k = 0;
+  std::vector<int> concurrency;
+  std::vector<double> rates;
+  double seconds = 2;
+  bool json = false;
+};
+absl::Status Bench(const client::Client& client, const BenchArguments& arguments);
+
 struct QuantizeArguments {
   std::string source;
   std::string target;
@@ -44,6 +58,9 @@ struct QuantizeArguments {
 // Starts a private daemon if `server` is empty, once the arguments have proved sound.
 absl::Status Quantize(const std::string& server, const client::ClientOptions& options,
                       const QuantizeArguments& arguments);
+
+// `key` is an id or a name.
+absl::StatusOr<client::Weight> FindWeight(const client::Client& client, const std::string& key);
 
 // Refuses to write `target` over a directory, over `source`, or without `force` over anything.
 absl::Status CheckTarget(const std::string& target, const std::string& source, bool force);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
 #include "formats/status.h"
@@ -42,11 +43,12 @@ void AddChoice(CLI::App& command, const char* flag, const std::vector<T>& choice
   command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(names));
 }
 
+// The scheme is required unless `options` have one already.
 void AddSchemeOptions(CLI::App& command, client::QuantizeOptions& options) {
   SchemeSpec& scheme = options.scheme;
   command.add_option("--scheme", scheme.name, "Such as w4a16; `quantctl info` lists them")
       ->check(CheckText)
-      ->required();
+      ->required(scheme.name.empty());
   command.add_option("--group-size", scheme.group_size,
                      "How many weights share a scale; -1 is per channel");
   command.add_flag_callback(
@@ -94,6 +96,51 @@ CLI::App* AddQuantize(CLI::App& app, QuantizeArguments& arguments) {
                        "Whose tensors to write; by default compressed_tensors, where it can");
   quantize->add_flag("--force", arguments.force, "Replace DST if it exists");
   return quantize;
+}
+
+// CLI::Range lets NaN pass.
+CLI::Validator Between(double least, double most) {
+  return {[least, most](const std::string& text) {
+            double value = 0;
+            if (absl::SimpleAtod(text, &value) && value >= least && value <= most)
+              return std::string();
+            return absl::StrCat(Quoted(text), " is no number from ", least, " to ", most);
+          },
+          ""};
+}
+
+CLI::App* AddBench(CLI::App& app, BenchArguments& arguments, client::ClientOptions& connection) {
+  CLI::App* bench = app.add_subcommand("bench", "Measure Gemm under a sweep of loads");
+  CLI::Option* weight =
+      bench->add_option("WEIGHT", arguments.weight, "A name or an id; by default a random weight")
+          ->check(CheckText);
+  bench->add_option("--shape", arguments.shape, "N,K of the random weight")
+      ->delimiter(',')
+      ->check(Between(1, kMaxRows));
+  AddSchemeOptions(*bench, arguments.options);
+  for (CLI::Option* option : bench->get_options()) {
+    // The list also holds the options of `app`.
+    const bool is_own = app.get_option_no_throw(option->get_name()) == nullptr;
+    if (is_own && option != weight) option->excludes(weight);
+  }
+  bench->add_option("--concurrency", arguments.concurrency, "Callers; by default 1,4,16,64")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(Between(1, 1024));
+  bench->add_option("--rate", arguments.rates, "Calls a second, however slow the answers are")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(Between(0.01, 1e6));
+  bench->add_option("--seconds", arguments.seconds, "The length of each step")
+      ->check(Between(0.01, 86400))
+      ->capture_default_str();
+  bench->add_option("--rows", arguments.rows, "Rows of x in a call")->check(Between(1, 65536));
+  bench->add_option("--top-k", arguments.top_k, "Ask for the best so many of each row")
+      ->check(Between(1, 1024));
+  bench->add_flag_callback(
+      "--unary", [&connection] { connection.stream = false; }, "Use Gemm in place of StreamGemm");
+  bench->add_flag("--json", arguments.json, "Print an object for each step");
+  return bench;
 }
 
 // Their variables differ from the daemon's, which name the other half of each credential.
@@ -159,6 +206,7 @@ int Main(int argc, char** argv) {
   PutArguments put;
   std::vector<std::string> doomed;
   GemmArguments gemm;
+  BenchArguments bench;
   QuantizeArguments quantize;
   app.add_subcommand("info", "Describe the daemon")->callback(with_client(Info));
   AddPut(app, put)->callback(with_client([&](const auto& client) { return Put(client, put); }));
@@ -169,6 +217,9 @@ int Main(int argc, char** argv) {
       ->check(CheckText)
       ->required();
   AddGemm(app, gemm)->callback(with_client([&](const auto& client) { return Gemm(client, gemm); }));
+  AddBench(app, bench, options)->callback(with_client([&](const auto& client) {
+    return Bench(client, bench);
+  }));
   AddQuantize(app, quantize)->callback([&] { status = Quantize(server, options, quantize); });
 
   try {

@@ -22,14 +22,6 @@ namespace {
 using client::Weight;
 using client::WeightRef;
 
-absl::StatusOr<Weight> FindWeight(const client::Client& client, const std::string& key) {
-  absl::StatusOr<Weight> weight = client.Get(WeightRef::ById(key));
-  if (absl::IsNotFound(weight.status())) weight = client.Get(WeightRef::ByName(key));
-  if (!absl::IsNotFound(weight.status())) return weight;
-  return absl::NotFoundError(
-      absl::StrCat("no weight has the name or id ", Quoted(key), "; `quantctl ls` lists them"));
-}
-
 Table WeightTable(const std::string& last_title) {
   return Table({"NAME", "ID", "SHAPE", "SCHEME", "BIAS", ">SIZE", "DEVICE", last_title});
 }
@@ -71,6 +63,14 @@ void PrintCorner(const Tensor& y) {
 }
 
 }  // namespace
+
+absl::StatusOr<Weight> FindWeight(const client::Client& client, const std::string& key) {
+  absl::StatusOr<Weight> weight = client.Get(WeightRef::ById(key));
+  if (absl::IsNotFound(weight.status())) weight = client.Get(WeightRef::ByName(key));
+  if (!absl::IsNotFound(weight.status())) return weight;
+  return absl::NotFoundError(
+      absl::StrCat("no weight has the name or id ", Quoted(key), "; `quantctl ls` lists them"));
+}
 
 absl::Status List(const client::Client& client) {
   ABSL_ASSIGN_OR_RETURN(std::vector<Weight> weights, client.List());

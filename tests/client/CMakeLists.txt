@@ -1,7 +1,9 @@
 quantd_test(client_test
   client_test.cc
+  load_test.cc
   plan_test.cc
   DEPS
+  quantd_load
   quantd_checkpoint
   quantd_kernels)
 add_dependencies(client_test quantd)
