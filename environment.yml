@@ -21,6 +21,7 @@ dependencies:
   - nlohmann_json
   - cli11
   - libhwy
+  - openssl
   - gtest=1.17
   - gmock=1.17
 
@@ -31,6 +32,8 @@ dependencies:
   - ml_dtypes
   - huggingface_hub
   - safetensors
+  - tokenizers
+  - pyyaml
   - prometheus_client
   - pytest
   - pytest-xdist

@@ -75,3 +75,18 @@ def test_offline_the_demo_says_so_and_generates_a_layer(tmp_path):
     mistyped = demo(tmp_path / "missing", **offline)
     assert mistyped.returncode == 1
     assert "no file or folder" in mistyped.stderr
+
+
+@pytest.mark.slow
+def test_the_search_example_finds_by_meaning_and_loses_more_with_fewer_bits():
+    pytest.importorskip("tokenizers")
+    search = [sys.executable, ROOT / "client/examples/search.py", "--most", "600"]
+    run = subprocess.run([*search, "network connection"], capture_output=True, text=True)
+    if "cannot be fetched" in run.stderr:
+        pytest.skip(run.stderr)
+    assert run.returncode == 0, run.stderr
+    rows = re.findall(r"^(\w.*?) +\d+ +([\d.]+) +[\d.]+$", run.stdout, re.MULTILINE)
+    recall = {scheme: float(value) for scheme, value in rows}
+    assert recall["w16a16"] >= recall["w8a8"] > recall["w4a16 g128"] > recall["w4a16 2:4"] > 0.5
+    assert recall["w16a16"] > 0.99
+    assert re.search("connect|socket", run.stdout.partition("in w4a16)")[2], re.IGNORECASE)
