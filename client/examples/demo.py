@@ -1,4 +1,4 @@
-"""Runs a model's linear layers through Quantize, Pack, Dequantize and Gemm in a private daemon."""
+"""Runs a model's linear layers through Quantize, Pack, Dequantize and Gemm in a daemon."""
 
 import argparse
 import math
@@ -214,16 +214,19 @@ def main() -> None:
         default=DEFAULT_MODEL,
         help="a .safetensors file, a folder of them, or a name on Hugging Face (%(default)s)",
     )
-    model = parser.parse_args().model
+    parser.add_argument("--server", help="a daemon's address; by default a private one is started")
+    parser.add_argument("--metrics", help="the address of that daemon's metrics")
+    arguments = parser.parse_args()
+    model, server = arguments.model, arguments.server
     layers = find_layers(find_files(model))
-    with quantd.local(metrics=True) as client:
+    with quantd.connect(server) if server else quantd.local(metrics=True) as client:
         info = client.info()
         devices = ", ".join(f"{device.name} ({device.model})" for device in info.devices)
         heading(f"quantd {info.version} on {devices}")
         print(f"{model if layers else 'A generated layer'}, to w4a16 in AWQ's layout\n")
         show_layers(client, layers)
-        assert client.metrics_address
-        show_metrics(client.metrics_address)
+        if metrics := getattr(client, "metrics_address", arguments.metrics):
+            show_metrics(metrics)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,4 @@
+apiVersion: 1
+providers:
+  - name: quantd
+    options: {path: /etc/grafana/dashboards}
