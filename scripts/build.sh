@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # Chooses what to build, and builds it. Sourced by ./dev.
 #
-# A flavour is `none` (no CUDA), `sanitize`, `all`, or a list of compute capabilities such as 80,90.
+# A flavour is `none` (no CUDA), `all`, a list of compute capabilities such as 80,90, or one of the
+# instrumented presets: `sanitize`, `tsan` and `fuzz`.
 
 : "${root:?}"
 
@@ -23,7 +24,7 @@ local_archs() {
 build_dir_of() {
   case $1 in
     none) echo "$root/build/cpu" ;;
-    sanitize) echo "$root/build/sanitize" ;;
+    sanitize | tsan | fuzz) echo "$root/build/$1" ;;
     *) echo "$root/build/cuda-${1//[^a-z0-9]/-}" ;;
   esac
 }
@@ -32,7 +33,7 @@ build_dir_of() {
 # it is hidden.
 use_build() {
   PATH=$(build_dir_of "$1")/bin:$PATH
-  case $1 in none | sanitize) export CUDA_VISIBLE_DEVICES= ;; esac
+  case $1 in none | sanitize | tsan | fuzz) export CUDA_VISIBLE_DEVICES= ;; esac
 }
 
 # job_count [RESERVED_GIB] prints how many compilers of 2 GiB each this machine can run at once.
@@ -52,7 +53,8 @@ build() {
   shift
   case $flavour in
     none) enter_environment; options=(--preset cpu) ;;
-    sanitize) enter_environment; options=(--preset sanitize) ;;
+    sanitize | tsan) enter_environment; options=(--preset "$flavour") ;;
+    fuzz) enter_environment lint; options=(--preset fuzz) ;;
     *)
       [[ $flavour =~ ^(all|[0-9]+([,\;][0-9]+)*)$ ]] ||
         die "\"$flavour\" is no list of architectures; use all, none, or a list such as 80,90"

@@ -1,4 +1,5 @@
-# Added to environment.yml by ./dev lint. Versions are held, since new ones bring new findings.
+# Added to environment.yml by ./dev lint, and for the fuzzers, which need Clang. Versions are held,
+# since new ones bring new findings.
 dependencies:
   - clang-tools=22
   - clangxx=22

@@ -74,7 +74,7 @@ install_layers() {
   rm -rf "$env_home"/layers*
   if [[ $action == create ]]; then
     # Packages keep their files' old dates, so a build would not notice that they changed.
-    rm -rf "$prefix" "$root"/build/{cpu,sanitize,cuda-*}/{CMakeCache.txt,.ninja_log}
+    rm -rf "$prefix" "$root"/build/{cpu,sanitize,tsan,fuzz,cuda-*}/{CMakeCache.txt,.ninja_log}
   fi
   install_packages $action "${packages[@]}"
   mkdir "$env_home/layers.new"
@@ -108,3 +108,25 @@ enter_environment() {
   # With paths made relative, every build directory of every checkout shares one compiler cache.
   export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 }
+
+# Installs scripts/environment-tools.yml, and adds its programs to PATH.
+add_tools() {
+  local prefix=$env_home/tools packages
+  mapfile -t packages < <(packages_of tools)
+  if [[ $(cat "$prefix/.installed" 2>/dev/null) != "$prefix ${packages[*]}" ]]; then
+    say "installing the tools for deployment tests in $prefix"
+    rm -rf "$prefix"
+    install_packages create "${packages[@]}" >&2
+    echo "$prefix ${packages[*]}" >"$prefix/.installed"
+  fi
+  PATH=$CONDA_PREFIX/bin:$prefix/bin:$PATH
+  command -v promtool >/dev/null || unpack_promtool "$prefix" ||
+    say "found no promtool; put it on PATH to test the alert rules"
+}
+
+# conda-forge's Prometheus lacks promtool. Debian's and Ubuntu's has it, and unpacks without root.
+unpack_promtool() (
+  command -v apt-get >/dev/null && mkdir -p "$1/debian" && cd "$1/debian" &&
+    { apt-get download promtool || apt-get download prometheus; } &>/dev/null &&
+    dpkg --extract prom*.deb . && cp usr/bin/promtool "$1/bin"
+)

@@ -14,7 +14,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = Path(os.environ["CONDA_PREFIX"])
 DOCUMENTS = ["LICENSE", "README.md", "VERSION", "docs", "proto/quantd"]
-TEST_FILES = ["client/python", "client/examples", "tests/data", "tests/python"]
+TEST_FILES = [
+    "client/python",
+    "client/examples",
+    "tests/data",
+    "tests/python",
+    "tests/system",
+    "bench/cpu.py",
+]
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|util|mvec)|ld-linux-x86-64)\.so\.\d+")
 # The window spans several programs, so the kernels that they all link are stored once.
 XZ_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 128 << 20}]
@@ -52,7 +59,7 @@ def copy_licences(libraries: set[Path], target: Path) -> None:
 def assemble(built: Path, tree: Path, with_tests: bool) -> None:
     programs = [built / "quantd", built / "quantctl"]
     if with_tests:
-        programs += [*built.glob("quantd_bench"), *built.glob("*_test")]
+        programs += [*built.glob("quantd_*"), *built.glob("*_test")]
         shutil.copy(ROOT / "scripts/run-tests.sh", tree / "run-tests")
 
     libraries: dict[str, Path] = {}
@@ -72,7 +79,8 @@ def assemble(built: Path, tree: Path, with_tests: bool) -> None:
             litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build")
             shutil.copytree(ROOT / name, tree / name, ignore=litter)
         elif (ROOT / name).exists():
-            shutil.copy(ROOT / name, tree)
+            (tree / name).parent.mkdir(exist_ok=True)
+            shutil.copy(ROOT / name, tree / name)
 
 
 def without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -5,6 +5,10 @@
 #   ./run-tests cpp [ARGS...]       the GoogleTest programs, with ARGS
 #   ./run-tests python [ARGS...]    pytest, with ARGS
 #   ./run-tests demo [MODEL]        the demo
+#   ./run-tests soak [ARGS...]      five minutes of mixed load from 64 clients
+#   ./run-tests calls [ARGS...]     the benchmark of what a call costs
+#   ./run-tests convert [ARGS...]   that of Quantize and Dequantize on a GPU
+#   ./run-tests cpu [ARGS...]       that of the CPU device
 set -uo pipefail
 top=$(cd "$(dirname "$0")" && pwd)
 export PATH=$top/bin:$PATH QUANTD_TEST_DATA=$top/tests/data
@@ -35,10 +39,14 @@ case ${1-} in
   cpp) run_cpp "${@:2}" ;;
   python) run_python "${@:2}" ;;
   demo) python3 "$top/client/examples/demo.py" "${@:2}" ;;
+  soak) PYTHONPATH=$top/tests/python:$PYTHONPATH python3 "$top/tests/system/soak.py" "${@:2}" ;;
+  calls) quantd_call_bench "${@:2}" ;;
+  convert) quantd_convert_bench "${@:2}" ;;
+  cpu) python3 "$top/bench/cpu.py" "${@:2}" ;;
   "")
     "$0" cpp
     cpp_status=$?
     "$0" python && exit $cpp_status
     ;;
-  *) echo "usage: $0 [cpp|python|demo] [ARGS...]" >&2 && exit 2 ;;
+  *) echo "usage: $0 [cpp|python|demo|soak|calls|convert|cpu] [ARGS...]" >&2 && exit 2 ;;
 esac
