@@ -74,6 +74,8 @@ void PrepareProcess() {
   wire::KeepGrpcOnOurThreads();
   // A parent that has closed our stdout or stderr must not end us in the middle of a call.
   PCHECK(std::signal(SIGPIPE, SIG_IGN) != SIG_ERR);
+  // A limit on file sizes must fail one write to the store, like a full disk.
+  PCHECK(std::signal(SIGXFSZ, SIG_IGN) != SIG_ERR);
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;  // The usual 1024 is less than --max-streams.
     setrlimit(RLIMIT_NOFILE, &files);

@@ -62,7 +62,9 @@ absl::StatusOr<std::shared_ptr<const std::any>> Errands::RunErased(const Options
     by_key_.erase(options.key);
   }
   if (!status.ok()) return status;
-  if (!errand->result->ok()) return errand->result->status();
+  // A copy of the text: ThreadSanitizer cannot see the count that Abseil keeps of a shared status.
+  const absl::Status& outcome = errand->result->status();
+  if (!outcome.ok()) return absl::Status(outcome.code(), outcome.message());
   return std::shared_ptr<const std::any>(errand, &**errand->result);
 }
 

@@ -201,6 +201,7 @@ absl::StatusOr<std::vector<Residency::Admission>> Residency::Admit(std::span<con
     Removed removed;
     std::vector<Admission> admissions;
     std::vector<Offer> offers;
+    offers.reserve(sizes.size());
     const std::scoped_lock lock(mutex_);
     for (Shelf& shelf : shelves_) {
       offers.push_back(Appraise(shelf, weights, sizes[shelf.device->index]));
@@ -252,7 +253,7 @@ absl::StatusOr<Lease> Residency::Borrow(PoolDevice& device, const Quantized& mat
 absl::StatusOr<std::shared_ptr<const Replica>> Residency::Load(
     PoolDevice& device, const WeightTensors& tensors, std::optional<Budget::Reservation> budget,
     Call& call) {
-  const auto replica = std::make_shared<Replica>(std::move(budget));
+  auto replica = std::make_shared<Replica>(std::move(budget));
   replica->outline = Outline(tensors.matrix);
   ABSL_ASSIGN_OR_RETURN(const std::optional<Tensor> bias, WideBias(tensors));
   const LoadSize size = device.device->LoadBytes(tensors.matrix, bias);

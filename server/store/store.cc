@@ -79,7 +79,7 @@ absl::Status Explained(const absl::Status& status) {
 }  // namespace
 
 absl::StatusOr<Store> Store::Open(const std::string& directory) {
-  const Store store(directory);
+  Store store(directory);
   absl::Status made = MakeDirectory(directory);
   for (const std::string_view folder : {kNames, kRequests, kPending, kWeights}) {
     made.Update(MakeDirectory(store.Path(folder)));

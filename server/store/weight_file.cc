@@ -70,8 +70,8 @@ void PutScale(SafetensorsMetadata& metadata, const std::string& key,
 SafetensorsMetadata Metadata(const WeightInfo& info, const Quantized& matrix) {
   const std::chrono::nanoseconds time = info.create_time.time_since_epoch();
   const auto loss_text = [](std::string* text, const QuantizeLoss& loss) {
-    absl::StrAppendFormat(text, "%.17g,%.17g,%d", loss.relative_rms_error, loss.max_abs_error,
-                          loss.dropped_nonzeros);
+    absl::StrAppendFormat(text, "%.17g,%.17g,%d,%.17g", loss.relative_rms_error, loss.max_abs_error,
+                          loss.dropped_nonzeros, loss.source_norm);
   };
   SafetensorsMetadata metadata = {
       {kVersionKey, absl::StrCat(kFormatVersion)},
@@ -207,11 +207,12 @@ class WeightFile {
     std::vector<QuantizeLoss> losses;
     for (const std::string_view text : absl::StrSplit(Text("losses"), ';', absl::SkipEmpty())) {
       const std::vector<std::string_view> parts = absl::StrSplit(text, ',');
-      if (parts.size() != 3) return Corrupt(path_, "losses holds ", Quoted(text));
+      if (parts.size() != 4) return Corrupt(path_, "losses holds ", Quoted(text));
       QuantizeLoss& loss = losses.emplace_back();
       ABSL_ASSIGN_OR_RETURN(loss.relative_rms_error, Parse<double>("losses", parts[0]));
       ABSL_ASSIGN_OR_RETURN(loss.max_abs_error, Parse<double>("losses", parts[1]));
       ABSL_ASSIGN_OR_RETURN(loss.dropped_nonzeros, Parse<int64_t>("losses", parts[2]));
+      ABSL_ASSIGN_OR_RETURN(loss.source_norm, Parse<double>("losses", parts[3]));
     }
     return losses;
   }

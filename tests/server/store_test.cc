@@ -65,7 +65,7 @@ TEST_F(StoreTest, EveryKindOfMatrixComesBackAsItWasPut) {
     const WeightInfo put{.id = Id(i),
                          .create_time = std::chrono::system_clock::now(),
                          .replicas = 3,
-                         .losses = {{1.0 / 3, 1e-300, 7}, {}}};
+                         .losses = {{1.0 / 3, 1e-300, 7, 0.1}, {}}};
     Ok(store.Put(put, tensors, absl::OkStatus));
     const WeightInfo info = Ok(store.Describe(put.id)).value();
     const WeightTensors read = Ok(store.Read(info));
@@ -76,6 +76,7 @@ TEST_F(StoreTest, EveryKindOfMatrixComesBackAsItWasPut) {
     EXPECT_EQ(info.replicas, 3);
     ASSERT_EQ(info.losses.size(), 2);
     EXPECT_EQ(info.losses[0].relative_rms_error, 1.0 / 3);
+    EXPECT_EQ(info.losses[0].source_norm, 0.1);
   }
 }
 
