@@ -15,6 +15,9 @@ namespace {
 // The rows of a batch are gathered in memory that the lane keeps.
 constexpr int64_t kMostMergedBytes = 16 << 20;
 
+// The most calls that a thread runs after its own, whose reply waits for them.
+constexpr int kMostFollowers = 8;
+
 bool SameBits(float a, float b) { return std::bit_cast<uint32_t>(a) == std::bit_cast<uint32_t>(b); }
 
 bool SameBias(const std::optional<Tensor>& a, const std::optional<Tensor>& b) {
@@ -63,9 +66,11 @@ absl::Status CopyIfLarge(Tensor& slice) {
 
 }  // namespace
 
-// Whoever has the turn fills in the rest.
 struct Batcher::Job : Lane::Cargo {
   const GemmWork& work;
+  int64_t most_rows;  // Of a batch that it is in. 0 if it must run alone.
+  bool is_brief;
+  // Whoever has the turn fills in the rest.
   std::optional<absl::StatusOr<ChainResult>> result;
   Trace trace;
   int batch_calls = 1;
@@ -77,32 +82,22 @@ absl::StatusOr<ChainResult> Batcher::Run(const GemmWork& work, Call& call) {
   DeviceLane& lane = device.LaneForGemm(plan.m(), call.run().work);
   const int64_t most_rows = std::min({max_rows_, device.device->info().most_invariant_rows,
                                       kMostMergedBytes / (plan.x().size_bytes() / plan.m())});
-  const bool may_merge = plan.m() < most_rows && RowsAreIndependent(plan);
-
-  Job job{.work = work};
+  Job job{.work = work,
+          .most_rows = RowsAreIndependent(plan) ? most_rows : 0,
+          .is_brief = device.IsBrief(call.run().work)};
   // A second round is for a call whose batch failed, perhaps only for being large.
-  for (bool merges = may_merge; !job.result; merges = false) {
-    Lane::Ticket turn(lane, merges ? &job : nullptr);
+  for (; !job.result; job.most_rows = 0) {
+    Lane::Ticket turn(lane, &job);
     ABSL_RETURN_IF_ERROR(turn.Await(call));
-    if (turn.served()) continue;
-    std::vector<Job*> batch;
-    int64_t rows = plan.m();
-    if (merges) {
-      batch.reserve(most_rows);
-      turn.TakeAlong([&](Lane::Cargo& cargo) {
-        Job& other = static_cast<Job&>(cargo);
-        const ChainCall& other_plan = other.work.plan;
-        if (rows + other_plan.m() > most_rows || !DifferInRowsAlone(plan, other_plan)) return false;
-        rows += other_plan.m();
-        batch.push_back(&other);
-        return true;
-      });
+    if (turn.served() || !RunWithCompany(lane, turn, job, call)) continue;
+    // This call waits for at most half as many as one that arrives now.
+    for (int left = std::min((lane.depth() - 1) / 2, kMostFollowers); left > 0; --left) {
+      auto* next = static_cast<Job*>(
+          turn.TakeNext([](Lane::Cargo& cargo) { return static_cast<Job&>(cargo).is_brief; }));
+      // Waking a whole batch takes long too, and is better done beside the next turn.
+      if (next == nullptr || !RunWithCompany(lane, turn, *next, Call())) break;
+      turn.ReleaseCompany();
     }
-    if (!batch.empty()) {
-      batch.push_back(&job);
-      if (RunMerged(lane, batch, rows).ok()) continue;
-    }
-    job.result = Execute(lane, work.lease, plan, call, job.trace);
   }
 
   Add(job.trace, call.run().trace);
@@ -113,6 +108,32 @@ absl::StatusOr<ChainResult> Batcher::Run(const GemmWork& work, Call& call) {
     ABSL_RETURN_IF_ERROR(result.indices ? CopyIfLarge(*result.indices) : absl::OkStatus());
   }
   return result;
+}
+
+bool Batcher::RunWithCompany(DeviceLane& lane, Lane::Ticket& turn, Job& job, const Call& call) {
+  const ChainCall& plan = job.work.plan;
+  std::vector<Job*> batch;
+  int64_t rows = plan.m();
+  if (rows < job.most_rows && lane.depth() > 1) {
+    batch.reserve(lane.depth());
+    turn.TakeAlong([&](Lane::Cargo& cargo) {
+      Job& other = static_cast<Job&>(cargo);
+      const ChainCall& other_plan = other.work.plan;
+      if (rows + other_plan.m() > other.most_rows || !DifferInRowsAlone(plan, other_plan)) {
+        return false;
+      }
+      batch.push_back(&other);
+      rows += other_plan.m();
+      return true;
+    });
+  }
+  const bool is_alone = batch.empty();
+  if (!is_alone) {
+    batch.push_back(&job);
+    if (RunMerged(lane, batch, rows).ok()) return false;
+  }
+  job.result = Execute(lane, job.work.lease, plan, call, job.trace);
+  return is_alone;
 }
 
 absl::Status Batcher::RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows) {

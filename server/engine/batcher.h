@@ -19,7 +19,10 @@ struct GemmWork {
 // Runs Gemm calls on their callers' threads. A call that gets its turn takes along those that wait
 // for the same weights with the same options, and runs all their rows as one GEMM. So no call ever
 // waits for company, and batches grow only while the device is busy. Calls are merged only where
-// the device promises each row the bits that it would get alone. Thread-safe.
+// the device promises each row the bits that it would get alone.
+//
+// Handing the turn to a sleeping thread idles the device for longer than a small GEMM takes. So
+// where many brief calls wait that cannot be merged, one thread runs several in a row. Thread-safe.
 class Batcher {
  public:
   // With `max_rows` of 0 or 1, nothing is merged.
@@ -31,6 +34,8 @@ class Batcher {
  private:
   struct Job;
 
+  // Runs `job` with whatever can be merged with it. False if it had company.
+  bool RunWithCompany(DeviceLane& lane, Lane::Ticket& turn, Job& job, const Call& call);
   absl::StatusOr<ChainResult> Execute(DeviceLane& lane, const Lease& lease, const ChainCall& plan,
                                       const Call& call, Trace& trace);
   absl::Status RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows);

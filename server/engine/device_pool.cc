@@ -60,6 +60,10 @@ DeviceLane& PoolDevice::LaneForGemm(int64_t rows, double multiply_adds) {
   return rows <= kFewRows || multiply_adds <= quick_work ? quick : bulk;
 }
 
+bool PoolDevice::IsBrief(double multiply_adds) const {
+  return multiply_adds <= (IsHost(device->info()) ? 1e6 : 5e8);
+}
+
 DevicePool::DevicePool(std::vector<std::unique_ptr<Device>> devices, const Limits& limits,
                        FaultHandler on_fault)
     : devices_(Enlist(std::move(devices), limits)),

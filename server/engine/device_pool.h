@@ -39,6 +39,8 @@ struct PoolDevice {
   // Work of about a millisecond or more goes to `bulk`, so that it holds up no small Gemm.
   DeviceLane& LaneForLoad(int64_t bytes);
   DeviceLane& LaneForGemm(int64_t rows, double multiply_adds);
+  // True for a Gemm that takes about as long as waking a thread, or a few times that.
+  bool IsBrief(double multiply_adds) const;
 
   const std::unique_ptr<Device> device;
   const size_t index;  // In the pool.

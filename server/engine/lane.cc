@@ -45,9 +45,14 @@ absl::Status Lane::Ticket::Wait(const Call& call, std::list<Ticket*>::iterator p
     if (!in_line_) continue;  // A running call is using its cargo, or its turn is on the way.
     lane_.line_.erase(place);
     --lane_.depth_;
-    left_at_ = Clock::now();
+    LeaveLine(Clock::now());
     return wanted;
   }
+}
+
+void Lane::Ticket::LeaveLine(Clock::time_point now) {
+  in_line_ = false;
+  left_at_ = now;
 }
 
 // Notifies under the lock, since the ticket may be gone as soon as that is released.
@@ -64,11 +69,27 @@ void Lane::Ticket::TakeAlong(absl::FunctionRef<bool(Cargo&)> takes) {
   company_.reserve(lane_.line_.size());
   lane_.line_.remove_if([&](Ticket* other) {
     if (other->cargo_ == nullptr || !takes(*other->cargo_)) return false;
-    other->in_line_ = false;
-    other->left_at_ = now;
+    other->LeaveLine(now);
     company_.push_back(other);
     return true;
   });
+}
+
+Lane::Cargo* Lane::Ticket::TakeNext(absl::FunctionRef<bool(Cargo&)> takes) {
+  const std::scoped_lock lock(lane_.mutex_);
+  if (lane_.line_.empty()) return nullptr;
+  Ticket* next = lane_.line_.front();
+  if (next->cargo_ == nullptr || !takes(*next->cargo_)) return nullptr;
+  company_.push_back(next);
+  lane_.line_.pop_front();
+  next->LeaveLine(Clock::now());
+  return next->cargo_;
+}
+
+void Lane::Ticket::ReleaseCompany() {
+  lane_.depth_ -= static_cast<int>(company_.size());
+  for (Ticket* other : company_) other->Wake(State::kServed);
+  company_.clear();
 }
 
 Lane::Ticket::~Ticket() {
@@ -76,19 +97,18 @@ Lane::Ticket::~Ticket() {
   Ticket* next = nullptr;
   {
     const std::scoped_lock lock(lane_.mutex_);
-    lane_.depth_ -= 1 + static_cast<int>(company_.size());
+    --lane_.depth_;
     if (lane_.line_.empty()) {
       ++lane_.free_turns_;
     } else {
       next = lane_.line_.front();
       lane_.line_.pop_front();
-      next->in_line_ = false;
-      next->left_at_ = Clock::now();
+      next->LeaveLine(Clock::now());
     }
   }
   // The next turn first: it runs while the company wakes.
   if (next != nullptr) next->Wake(State::kHasTurn);
-  for (Ticket* other : company_) other->Wake(State::kServed);
+  ReleaseCompany();
 }
 
 }  // namespace quantd::engine

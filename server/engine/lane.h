@@ -42,14 +42,18 @@ class Lane {
     bool served() const { return state_ == State::kServed; }
 
     // During the turn: offers each waiting cargo to `takes`, oldest first. Those that it takes stay
-    // valid until the turn ends.
+    // valid until ReleaseCompany, or the end of the turn.
     void TakeAlong(absl::FunctionRef<bool(Cargo&)> takes);
+    // The same for the oldest alone. Null if none was taken.
+    Cargo* TakeNext(absl::FunctionRef<bool(Cargo&)> takes);
+    void ReleaseCompany();
 
    private:
     enum class State : uint8_t { kWaiting, kHasTurn, kServed };
 
     absl::Status Wait(const Call& call, std::list<Ticket*>::iterator place);
     void Wake(State state);
+    void LeaveLine(Clock::time_point now);
 
     Lane& lane_;
     Cargo* const cargo_;

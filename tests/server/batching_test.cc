@@ -84,6 +84,27 @@ TEST_F(BatchingTest, BatchingCanBeSwitchedOff) {
   EXPECT_THAT(RunTogether({Row(1), Row(2)}), ElementsAre(1, 1));
 }
 
+TEST_F(BatchingTest, OfManyBriefCallsThatCannotMergeOneThreadRunsSeveralInOrder) {
+  Start(1, {.max_batch_rows = 0});
+  Ok(Create({.name = "w"}));
+  std::latch release(1);
+  std::vector<std::thread::id> runners;
+  device->on_operation = [&] {
+    release.wait();
+    runners.push_back(std::this_thread::get_id());
+  };
+  std::list<std::jthread> callers;
+  std::vector<std::thread::id> ids;
+  for (int i = 0; i < 7; ++i) {
+    const auto caller = [&] { EXPECT_TRUE(Gemm(ByName("w"), x).ok()); };
+    ids.push_back(callers.emplace_back(caller).get_id());
+    AwaitDepth(i + 1);
+  }
+  release.count_down();
+  callers.clear();
+  EXPECT_THAT(runners, ElementsAre(ids[0], ids[0], ids[0], ids[0], ids[4], ids[4], ids[6]));
+}
+
 TEST_F(BatchingTest, OnlyCallsWithTheSameWeightScalesBiasAndTypesAreMerged) {
   const reference::MatrixKind w8a8{.scheme = {.preset = Preset::kW8a8}};
   Ok(Create({.name = "w"}, Ok(reference::RandomMatrix(w8a8, kN, kK, 1))));
