@@ -246,7 +246,7 @@ absl::StatusOr<Tensor> Operation::Download(const v1::BufferSlice& slice, DType d
       std::ranges::copy(chunk.data(), tensor.mutable_data<char>() + next);
       next += chunk.data().size();
     }
-    const absl::Status status = connection_.ToStatus(stream->Finish(), *context);
+    absl::Status status = connection_.ToStatus(stream->Finish(), *context);
     if (!status.ok() || (in_order && next == end)) return status;
     return absl::DataLossError("id names other bytes than ReadBuffer sent");
   };

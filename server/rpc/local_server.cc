@@ -79,7 +79,7 @@ class LocalServer::Session final : public Caller {
       arrival_ = Clock::now();
       StackArena arena;
       auto& reply = arena.Make<v1::StreamGemmResponse>();
-      const absl::Status status =
+      absl::Status status =
           AnswerGemm(backend_, kRpc, *this, absl::MakeCordFromExternal(bytes, [] {}), reply);
       ABSL_RETURN_IF_ERROR(link_->Send(reply, StallDeadline()));
       if (absl::IsUnauthenticated(status)) return status;
