@@ -5,7 +5,7 @@ endif()
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
-add_executable(quantd_bench cublas.cc main.cc measure.cc probes.cu report.cc timer.cc)
+add_executable(quantd_bench checks.cc cublas.cc layers.cc main.cc measure.cc probes.cu report.cc timer.cc)
 target_link_libraries(quantd_bench PRIVATE
   absl::cleanup CLI11::CLI11 nlohmann_json::nlohmann_json quantd_kernels ${CMAKE_DL_LIBS})
 

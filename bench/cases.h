@@ -56,8 +56,19 @@ struct Cell {
   int64_t n = 0;
   int64_t k = 0;
   int64_t weight_bytes = 0;
+  // As in cuda::TunedPlan.
+  struct {
+    int slab_bytes;
+    int64_t panels;
+    int places;
+    int64_t tokens;
+  } key{};
+  cuda::TilePlan plan;
   double gemm = 0;
-  double call = 0;  // The same with the quantizing or checking of the activations before it.
+  double chained = 0;  // The same if each launch may start before the one ahead has ended.
+  double call = 0;     // `gemm` with the quantizing or checking of the activations before it.
+  double prepare = 0;  // That alone, and a device copy of as many bytes.
+  double copy = 0;
   double cublas = 0;
   double read = 0;  // Streaming weight_bytes.
   std::vector<PlanTime> sweep;

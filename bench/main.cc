@@ -9,6 +9,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "bench/layers.h"
 #include "bench/measure.h"
 #include "bench/report.h"
 #include "formats/status.h"
@@ -21,12 +22,14 @@ struct Flags {
   std::vector<std::string> cases;
   std::vector<std::string> shapes = {"4096x4096", "14336x4096", "4096x14336", "21504x8192",
                                      "28672x8192"};
-  std::vector<int64_t> token_counts = {1, 16, 64, 256, 1024};
+  std::vector<int64_t> token_counts = {1, 16, 64, 256, 1024, 4096};
   std::string json = "bench.json";
   std::string cublas;
   int gpu = 0;
   int force_capability = 0;
+  bool layers = false;
   bool sweep = false;
+  int swept_plans = 16;
 };
 
 absl::StatusOr<std::pair<int, int>> ParseShape(std::string_view text) {
@@ -41,7 +44,9 @@ absl::StatusOr<std::pair<int, int>> ParseShape(std::string_view text) {
 }
 
 absl::Status Run(const Flags& flags) {
-  Workload workload{.cases = AllCases(), .token_counts = flags.token_counts, .sweep = flags.sweep};
+  Workload workload{.cases = AllCases(),
+                    .token_counts = flags.token_counts,
+                    .swept_plans = flags.sweep ? flags.swept_plans : 0};
   std::erase_if(workload.cases,
                 [&](const Case& one) { return std::ranges::count(flags.cases, one.name) == 0; });
   std::vector<std::pair<int, int>> shapes;
@@ -53,11 +58,16 @@ absl::Status Run(const Flags& flags) {
     return InvalidArgument("--gpu is ", flags.gpu, ", but ", gpus,
                            " GPUs were found; the benchmark needs one");
   }
-  std::ofstream json(flags.json);
-  if (!json) return InvalidArgument("--json is ", Quoted(flags.json), ", which cannot be written");
-
   ABSL_ASSIGN_OR_RETURN(cuda::Gpu gpu, cuda::Gpu::Open(flags.gpu, flags.force_capability));
   ABSL_ASSIGN_OR_RETURN(const auto cublas, Cublas::Load(*gpu.context, flags.cublas));
+  if (flags.layers) {
+    ABSL_ASSIGN_OR_RETURN(const std::string report, MeasureLayers(gpu, *cublas));
+    std::cout << report;
+    return absl::OkStatus();
+  }
+
+  std::ofstream json(flags.json);
+  if (!json) return InvalidArgument("--json is ", Quoted(flags.json), ", which cannot be written");
   std::vector<Cell> cells;
   for (const auto& [n, k] : shapes) {
     ABSL_ASSIGN_OR_RETURN(const std::vector<Cell> more, Measure(gpu, *cublas, workload, n, k));
@@ -66,7 +76,8 @@ absl::Status Run(const Flags& flags) {
   }
   std::cout << gpu.info.model << ": time of cuBLAS " << cublas->version()
             << " float16 over ours, geometric mean of " << shapes.size() << " shapes\n\n"
-            << SummaryTable(cells);
+            << SummaryTable(cells, &Cell::gemm) << "\nThe same for chained launches\n\n"
+            << SummaryTable(cells, &Cell::chained);
   json << Json(gpu.info, cublas->version(), cells) << std::flush;
   return json ? absl::OkStatus() : absl::DataLossError("writing the JSON report failed");
 }
@@ -79,7 +90,10 @@ int Main(int argc, char** argv) {
   app.add_option("--cases", flags.cases, "Schemes to time")->check(CLI::IsMember(flags.cases));
   app.add_option("--shapes", flags.shapes, "Weights, as NxK (outputs by inputs)");
   app.add_option("--m", flags.token_counts, "Numbers of tokens")->check(CLI::Range(1, 1 << 20));
-  app.add_flag("--sweep", flags.sweep, "Also time every candidate plan");
+  app.add_flag("--layers", flags.layers, "Time a model of four w4a8 layers instead");
+  app.add_flag("--sweep", flags.sweep, "Also time other plans than the chosen one");
+  app.add_option("--plans", flags.swept_plans, "How many a sweep times above 32 tokens")
+      ->check(CLI::PositiveNumber);
   app.add_option("--gpu", flags.gpu, "The GPU's number")->check(CLI::NonNegativeNumber);
   app.add_option("--force-arch", flags.force_capability,
                  "Use the kernels and limits of an older GPU")

@@ -1,11 +1,13 @@
 #include "bench/measure.h"
 
-#include <cmath>
+#include <algorithm>
 #include <memory>
 
+#include "bench/checks.h"
 #include "bench/probes.h"
 #include "bench/timer.h"
 #include "formats/status.h"
+#include "kernels/cuda/cost_model.h"
 #include "kernels/cuda/gemm_job.h"
 #include "kernels/quantize/cuda.h"
 #include "kernels/reference/gemm.h"
@@ -18,26 +20,7 @@ using cuda::GemmJob;
 using cuda::GpuWeight;
 using Copies = std::vector<std::unique_ptr<GpuWeight>>;
 
-constexpr int kReplays = 7;
 constexpr float kWeightDeviation = 0.02F;
-constexpr int64_t kCheckedElements = 256;
-
-// cuBLAS may add partial sums in float16, so it is held to a looser bound than our kernels.
-absl::Status CheckCublas(const Tensor& x, const Tensor& w, const Tensor& y) {
-  constexpr double kLargestRelativeError = 5e-3;
-  const int64_t m = x.dim(0) - 1;
-  const int64_t k = x.dim(1);
-  double error = 0;
-  double norm = 0;
-  for (int64_t n = 0; n < w.dim(0); n += (w.dim(0) / kCheckedElements) | 1) {
-    double sum = 0;
-    for (int64_t i = 0; i < k; ++i) sum += x.FloatAt(m * k + i) * w.FloatAt(n * k + i);
-    error = std::hypot(error, sum - y.FloatAt(m * w.dim(0) + n));
-    norm = std::hypot(norm, sum);
-  }
-  if (error <= kLargestRelativeError * norm) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat("cuBLAS is off by a relative ", error / norm));
-}
 
 absl::StatusOr<std::vector<double>> TimeCublas(cuda::Context& context, const Cublas& cublas,
                                                const Tensor& w, std::span<const Tensor> inputs) {
@@ -86,47 +69,80 @@ class CaseTimer {
     });
   }
 
-  absl::Status TimeGemm(const Tensor& x, bool sweep, Cell& cell) const {
+  absl::Status TimeGemm(const Tensor& x, int swept_plans, Cell& cell) const {
     ABSL_ASSIGN_OR_RETURN(const GemmCall call, PlanGemm(matrix_, x, {}));
-    ABSL_ASSIGN_OR_RETURN(const GemmJob job, GemmJob::Create(gpu_, *copies_[0], call));
+    ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, *copies_[0], call));
+    const cuda::SlabMatrix& w = copies_[0]->slabs;
     cell.kernel = job.kernel().name;
-    ABSL_ASSIGN_OR_RETURN(cell.gemm, TimeAndCheck(job, call, kReplays));
+    cell.key = {w.layout.slab_bytes(), w.panels(), w.places, cuda::TokenClass(call.m())};
+    cell.plan = job.plan();
+    const reference::GemmSample sample(matrix_, call, {kCheckedElements, cell.kernel});
+    ABSL_RETURN_IF_ERROR(job.Prepare());
+    ABSL_ASSIGN_OR_RETURN(cell.gemm, TimeAndCheck(job, sample, {}));
+    ABSL_ASSIGN_OR_RETURN(cell.chained, TimeAndCheck(job, sample, {.chained = true}));
     cell.call = cell.gemm;
     if (job.prepares()) {
-      const auto both = [&](int copy) -> absl::Status {
-        ABSL_RETURN_IF_ERROR(job.Prepare());
-        return job.Multiply(*copies_[copy], /*starts_early=*/true);
-      };
-      ABSL_ASSIGN_OR_RETURN(cell.call, Time(both));
-      ABSL_RETURN_IF_ERROR(Check(job, call, kCheckedElements));
+      ABSL_ASSIGN_OR_RETURN(cell.call, TimeAndCheck(job, sample, {.prepares = true}));
+      ABSL_ASSIGN_OR_RETURN(cell.prepare, Time([&](int) { return job.Prepare(); }));
+      ABSL_ASSIGN_OR_RETURN(cell.copy, TimeCopy(job.prepared_bytes()));
     }
-    if (!sweep || !job.kernel().is_tiled()) return absl::OkStatus();
-    for (const cuda::TilePlan& plan :
-         cuda::CandidatePlans(job.kernel().mainloop, copies_[0]->slabs, call.m(), gpu_.limits)) {
-      ABSL_ASSIGN_OR_RETURN(const GemmJob other, GemmJob::Create(gpu_, *copies_[0], call, plan));
-      ABSL_ASSIGN_OR_RETURN(const double time, TimeAndCheck(other, call, /*replays=*/1));
+    if (swept_plans == 0 || !job.kernel().is_tiled()) return absl::OkStatus();
+
+    for (const cuda::TilePlan& plan : PlansToSweep(job.kernel(), call.m(), swept_plans)) {
+      ABSL_RETURN_IF_ERROR(job.Replan(*copies_[0], plan));
+      ABSL_ASSIGN_OR_RETURN(const double time, TimeAndCheck(job, sample, {.replays = 1}),
+                            _ << " under the plan " << Describe(plan));
       cell.sweep.push_back({plan, time});
     }
     return absl::OkStatus();
   }
 
  private:
+  struct Manner {
+    bool prepares = false;
+    bool chained = false;
+    int replays = kReplays;
+  };
+
+  // Those that the cost model expects most of. Small M must share a division, so it sweeps all.
+  std::vector<cuda::TilePlan> PlansToSweep(const Kernel& kernel, int64_t m, int most) const {
+    const cuda::SlabMatrix& w = copies_[0]->slabs;
+    std::vector<cuda::TilePlan> plans = cuda::CandidatePlans(kernel, w, m, gpu_.limits);
+    if (m <= kMostInvariantTokens || std::ssize(plans) <= most) return plans;
+    std::ranges::stable_sort(plans, {}, [&](const cuda::TilePlan& plan) {
+      return cuda::EstimateMicroseconds(w, m, plan, gpu_.limits);
+    });
+    plans.resize(most);
+    return plans;
+  }
+
   absl::StatusOr<double> Time(absl::FunctionRef<absl::Status(int)> launch,
                               int replays = kReplays) const {
     return TimeLaunches(gpu_.context->stream(), static_cast<int>(copies_.size()), replays, launch);
   }
 
-  absl::StatusOr<double> TimeAndCheck(const GemmJob& job, const GemmCall& call, int replays) const {
-    ABSL_RETURN_IF_ERROR(job.Prepare());
-    ABSL_ASSIGN_OR_RETURN(const double time,
-                          Time([&](int copy) { return job.Multiply(*copies_[copy]); }, replays));
-    ABSL_RETURN_IF_ERROR(Check(job, call, kCheckedElements * replays / kReplays));
-    return time;
+  // Of a device copy that reads and writes so many bytes in all.
+  absl::StatusOr<double> TimeCopy(int64_t bytes) const {
+    const int64_t half = RoundUp(bytes / 2, 256);
+    ABSL_ASSIGN_OR_RETURN(const cuda::DeviceMemory memory, gpu_.context->AllocateZeros(2 * half));
+    return Time([&](int) {
+      return cuda::ToStatus(cudaMemcpyAsync(memory.get(), memory.get() + half, half,
+                                            cudaMemcpyDeviceToDevice, gpu_.context->stream()),
+                            "copying");
+    });
   }
 
-  absl::Status Check(const GemmJob& job, const GemmCall& call, int64_t elements) const {
-    ABSL_ASSIGN_OR_RETURN(const Tensor y, job.Result());
-    return reference::CheckGemm(matrix_, call, y, {elements, job.kernel().name});
+  absl::StatusOr<double> TimeAndCheck(const GemmJob& job, const reference::GemmSample& sample,
+                                      const Manner& manner) const {
+    const auto launch = [&](int copy) -> absl::Status {
+      if (manner.prepares) {
+        ABSL_RETURN_IF_ERROR(job.Prepare(manner.chained));
+      }
+      return job.Multiply(*copies_[copy], manner.prepares || manner.chained);
+    };
+    ABSL_ASSIGN_OR_RETURN(const double time, Time(launch, manner.replays));
+    ABSL_RETURN_IF_ERROR(CheckAndSpoil(*gpu_.context, job.y(), sample));
+    return time;
   }
 
   cuda::Gpu& gpu_;
@@ -167,7 +183,7 @@ absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
                 .read = read};
       ABSL_RETURN_IF_ERROR(
           Prefixed(absl::StrCat(one.name, " with M=", cell.m, ", N=", n, ", K=", k, ": "),
-                   timer.TimeGemm(inputs[i], workload.sweep, cell)));
+                   timer.TimeGemm(inputs[i], workload.swept_plans, cell)));
       cells.push_back(std::move(cell));
     }
   }

@@ -13,7 +13,7 @@ namespace quantd::bench {
 struct Workload {
   std::vector<Case> cases;
   std::vector<int64_t> token_counts;
-  bool sweep = false;  // Whether to time every candidate plan too.
+  int swept_plans = 0;  // How many of the candidate plans to time too.
 };
 
 // Times the workload and cuBLAS on one Gaussian [n, k] matrix. A wrong result is an error.

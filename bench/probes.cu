@@ -38,7 +38,18 @@ __global__ void PauseKernel(uint64_t nanoseconds) {
   }
 }
 
+__global__ void TakeKernel(uint16_t* data, const int64_t* indices, uint16_t* values) {
+  values[blockIdx.x] = data[indices[blockIdx.x]];
+  data[indices[blockIdx.x]] = 0xFFFF;
+}
+
 }  // namespace
+
+cudaError_t TakeElements(uint16_t* data, const int64_t* indices, int count, uint16_t* values,
+                         cudaStream_t stream) {
+  TakeKernel<<<count, 1, 0, stream>>>(data, indices, values);
+  return cudaGetLastError();
+}
 
 cudaError_t StreamingRead(const void* data, int64_t size_bytes, int multiprocessors,
                           cudaStream_t stream) {

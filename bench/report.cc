@@ -7,29 +7,45 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "kernels/cuda/plan.h"
 
 namespace quantd::bench {
 
+namespace {
+
+nlohmann::ordered_json JsonOf(const cuda::TilePlan& plan) {
+  return {{"tokens", plan.tile_tokens},
+          {"panels", plan.tile_panels},
+          {"workers", plan.workers},
+          {"stages", plan.stages},
+          {"blocks", plan.blocks},
+          {"shares_tiles", plan.shares_tiles},
+          {"finishes_apart", plan.finishes_apart},
+          {"token_stages", plan.token_stages},
+          {"pairing", static_cast<int>(plan.pairing)},
+          {"stages_y", plan.stages_y}};
+}
+
+}  // namespace
+
 std::string CellTable(std::span<const Cell> cells) {
-  std::string text =
-      absl::StrFormat("%-13s %-18s %6s %6s %5s %9s %9s %6s %8s %8s\n", "case", "kernel", "N", "K",
-                      "M", "gemm us", "cuBLAS us", "ratio", "read us", "call us");
+  std::string text = absl::StrFormat("%-13s %-21s %8s %6s %5s %9s %9s %6s %8s %10s %8s\n", "case",
+                                     "kernel", "N", "K", "M", "gemm us", "cuBLAS us", "ratio",
+                                     "read us", "chained us", "call us");
   for (const Cell& cell : cells) {
-    absl::StrAppendFormat(&text, "%-13s %-18s %6d %6d %5d %9.2f %9.2f %6.2f %8.2f %8.2f", cell.name,
-                          cell.kernel, cell.n, cell.k, cell.m, cell.gemm, cell.cublas,
-                          cell.cublas / cell.gemm, cell.read, cell.call);
+    absl::StrAppendFormat(&text, "%-13s %-21s %8d %6d %5d %9.2f %9.2f %6.2f %8.2f %10.2f %8.2f",
+                          cell.name, cell.kernel, cell.n, cell.k, cell.m, cell.gemm, cell.cublas,
+                          cell.cublas / cell.gemm, cell.read, cell.chained, cell.call);
     if (!cell.sweep.empty()) {
       const auto [plan, time] = std::ranges::min(cell.sweep, {}, &PlanTime::microseconds);
-      absl::StrAppendFormat(
-          &text, "  best %.2f: %d tokens, %d panels, %d workers, %d stages, %d blocks", time,
-          plan.tile_tokens, plan.tile_panels, plan.workers, plan.stages, plan.blocks);
+      absl::StrAppendFormat(&text, "  best %.2f: %s", time, Describe(plan));
     }
     text += "\n";
   }
   return text;
 }
 
-std::string SummaryTable(std::span<const Cell> cells) {
+std::string SummaryTable(std::span<const Cell> cells, double Cell::* time) {
   struct Mean {
     double log_sum = 0;
     int count = 0;
@@ -39,7 +55,7 @@ std::string SummaryTable(std::span<const Cell> cells) {
   for (const Cell& cell : cells) {
     if (!means.contains(cell.name)) names.push_back(cell.name);
     Mean& mean = means[cell.name][cell.m];
-    mean.log_sum += std::log(cell.cublas / cell.gemm);
+    mean.log_sum += std::log(cell.cublas / cell.*time);
     ++mean.count;
   }
   std::string text = absl::StrFormat("| %-13s |", "case");
@@ -67,23 +83,27 @@ std::string Json(const DeviceInfo& gpu, const std::string& cublas_version,
                                    {"cublas", cublas_version}};
   for (const Cell& cell : cells) {
     nlohmann::ordered_json entry = {
-        {"case", cell.name},    {"kernel", cell.kernel}, {"m", cell.m},
-        {"n", cell.n},          {"k", cell.k},           {"weight_bytes", cell.weight_bytes},
-        {"gemm_us", cell.gemm}, {"call_us", cell.call},  {"cublas_us", cell.cublas},
-        {"read_us", cell.read}};
+        {"case", cell.name},
+        {"kernel", cell.kernel},
+        {"m", cell.m},
+        {"n", cell.n},
+        {"k", cell.k},
+        {"weight_bytes", cell.weight_bytes},
+        {"gemm_us", cell.gemm},
+        {"call_us", cell.call},
+        {"cublas_us", cell.cublas},
+        {"read_us", cell.read},
+        {"chained_us", cell.chained},
+        {"prepare_us", cell.prepare},
+        {"copy_us", cell.copy},
+        {"key", {cell.key.slab_bytes, cell.key.panels, cell.key.places, cell.key.tokens}},
+        {"plan", JsonOf(cell.plan)}};
     for (const auto& [plan, time] : cell.sweep) {
-      entry["sweep"].push_back({{"tokens", plan.tile_tokens},
-                                {"panels", plan.tile_panels},
-                                {"workers", plan.workers},
-                                {"stages", plan.stages},
-                                {"blocks", plan.blocks},
-                                {"shares_tiles", plan.shares_tiles},
-                                {"finishes_apart", plan.finishes_apart},
-                                {"gemm_us", time}});
+      entry["sweep"].push_back({{"plan", JsonOf(plan)}, {"gemm_us", time}});
     }
     report["cells"].push_back(std::move(entry));
   }
-  return report.dump(1) + "\n";
+  return report.dump() + "\n";
 }
 
 }  // namespace quantd::bench

@@ -12,7 +12,7 @@ namespace quantd::bench {
 std::string CellTable(std::span<const Cell> cells);
 
 // The ratio to cuBLAS for each case and M, as the geometric mean over the shapes, in Markdown.
-std::string SummaryTable(std::span<const Cell> cells);
+std::string SummaryTable(std::span<const Cell> cells, double Cell::* time);
 
 std::string Json(const DeviceInfo& gpu, const std::string& cublas_version,
                  std::span<const Cell> cells);

@@ -51,7 +51,8 @@ absl::StatusOr<double> TimeLaunches(cudaStream_t stream, int copies, int replays
   ABSL_RETURN_IF_ERROR(launch(0));
   ABSL_ASSIGN_OR_RETURN(const double once,
                         SecondsAfterPause(stream, 0, [&] { return launch(copies - 1); }));
-  const int launches = RoundUp(once > kLongLaunchSeconds ? 6 : 24, copies);
+  const int wanted = once > kLongLaunchSeconds ? 6 : 24;
+  const int launches = RoundUp(replays == 1 ? wanted / 3 : wanted, copies);
 
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
@@ -68,10 +69,9 @@ absl::StatusOr<double> TimeLaunches(cudaStream_t stream, int copies, int replays
 
   const auto replay = [&] { return ToStatus(cudaGraphLaunch(executable, stream), "replaying"); };
   ABSL_RETURN_IF_ERROR(replay());
-  ABSL_ASSIGN_OR_RETURN(const double warm, SecondsAfterPause(stream, 0, replay));
   std::vector<double> seconds(replays);
   for (double& sample : seconds) {
-    ABSL_ASSIGN_OR_RETURN(sample, SecondsAfterPause(stream, 2 * warm, replay));
+    ABSL_ASSIGN_OR_RETURN(sample, SecondsAfterPause(stream, 2 * once * launches, replay));
   }
   std::ranges::sort(seconds);
   return 1e6 * seconds[replays / 2] / launches;

@@ -9,6 +9,8 @@
 
 namespace quantd::bench {
 
+inline constexpr int kReplays = 7;
+
 // How many copies of a weight of this size a timing must walk over to find none of them in L2.
 int ColdCopies(int64_t size_bytes);
 

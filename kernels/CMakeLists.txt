@@ -8,7 +8,11 @@ quantd_library(quantd_kernels
   open_devices.cc
   self_test.cc
   sm100/fp4_operands.cc
+  cuda/candidates.cc
   cuda/cost_model.cc
+  sm80/warp_costs.cc
+  sm90/group_costs.cc
+  cuda/geometry.cc
   cuda/plan.cc
   DEPS
   quantd_formats)
@@ -41,6 +45,7 @@ target_sources(quantd_kernels PRIVATE
   cuda/gpu_weight.cc
   cuda/pack.cu
   cuda/plain_gemm.cu
+  cuda/tile_launch.cc
   sm80/block_sparse.cu
   cuda/finish.cu
   sm80/unpacked.cu
@@ -78,7 +83,8 @@ endif()
 
 if(90 IN_LIST quantd_archs)
   quantd_add_special_kernels(sm90 90a-real
-    sm90/unpacked.cu sm90/w4a16.cu sm90/w4a8.cu sm90/widened.cu)
+    sm90/block_sparse.cu sm90/minifloat.cu sm90/two_of_four.cu sm90/unpacked.cu sm90/w4a16.cu
+    sm90/w4a8.cu)
 endif()
 
 foreach(arch 100 120)

@@ -22,22 +22,26 @@ constexpr int kSm120[] = {120};
 constexpr int kListedCapabilities[] = {80, 86, 89, 90, 100, 120};
 constexpr int kTestedCapability = 90;
 
-constexpr int kManyTokens = kMostInvariantTokens + 1;
+constexpr int kManyTokens = 1024;
+constexpr int kWarpgroupRows = 64;
 
 constexpr Kernel kKernels[] = {
     {"sm100_nvfp4", kNvfp4, kDense, kFp4, kSm100, true},
     {"sm120_nvfp4", kNvfp4, kDense, kFp4, kSm120, true},
-    {"sm90_w4a16", kW4a16, kDense, kWarpgroup, kSm90, true, kManyTokens},
-    {"sm90_w4a16_2of4", kW4a16, kTwoOfFour, kWarpgroup, kSm90, true, kManyTokens},
-    {"sm90_w4a8", kW4a8, kDense, kWarpgroup, kSm90, true, kManyTokens},
-    {"sm90_w4afp8", kW4afp8, kDense, kWarpgroup, kSm90, false, kManyTokens},
-    {"sm90_nvfp4", kNvfp4, kDense, kWarpgroup, kSm90, false, kManyTokens},
-    {"sm90_nvfp4a16", kNvfp4a16, kDense, kWarpgroup, kSm90, true, kManyTokens},
-    {"sm90_w8a8", kW8a8, kDense, kWarpgroup, kSm90, true, kManyTokens},
-    {"sm90_w8a8_2of4", kW8a8, kTwoOfFour, kWarpgroup, kSm90, true, kManyTokens},
-    {"sm90_w16a16", kW16a16, kDense, kWarpgroup, kSm90, true, kManyTokens},
-    {"sm90_w16a16_2of4", kW16a16, kTwoOfFour, kWarpgroup, kSm90, true, kManyTokens},
-    {"sm89_w4afp8", kW4afp8, kDense, kWarp, kWithFp8Mma, true},
+    {"sm90_w4a16", kW4a16, kDense, kWarpgroup, kSm90, true},
+    {"sm90_w4a16_2of4", kW4a16, kTwoOfFour, kWarpgroup, kSm90, true},
+    {"sm90_w4a8", kW4a8, kDense, kWarpgroup, kSm90, true},
+    {"sm90_w4afp8_long_sums", kW4afp8, kDense, kWarpgroup, kSm90, true, kManyTokens, kAllInputs},
+    {"sm90_w4afp8", kW4afp8, kDense, kWarpgroup, kSm90, true, 0, 128},
+    {"sm90_nvfp4", kNvfp4, kDense, kWarpgroup, kSm90, false},
+    {"sm90_nvfp4a16", kNvfp4a16, kDense, kWarpgroup, kSm90, true},
+    {"sm90_w8a8", kW8a8, kDense, kWarpgroup, kSm90, true},
+    {"sm90_w8a8_2of4", kW8a8, kTwoOfFour, kWarpgroup, kSm90, true},
+    {"sm90_w8a8_block", kW8a8, kBlock, kWarpgroup, kSm90, true},
+    {"sm90_w16a16", kW16a16, kDense, kWarpgroup, kSm90, true},
+    {"sm90_w16a16_2of4", kW16a16, kTwoOfFour, kWarpgroup, kSm90, true},
+    {"sm90_w16a16_block", kW16a16, kBlock, kWarpgroup, kSm90, true},
+    {"sm89_w4afp8", kW4afp8, kDense, kWarp, kWithFp8Mma, true, 0, 32},
     {"sm80_w4a16", kW4a16, kDense, kWarp, kFromAmpere, true},
     {"sm80_w4a16_2of4", kW4a16, kTwoOfFour, kWarp, kFromAmpere, true},
     {"sm80_w4a8", kW4a8, kDense, kWarp, kFromAmpere, true},
@@ -65,14 +69,20 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
                            std::span<const std::string> disabled, int64_t tokens) {
   // These weights are float32 numbers, which tensor cores would have to round.
   if (scheme.preset == kW4a16 && float_type == DType::kFloat32) return kPlainKernel;
-  for (const Kernel& kernel : kKernels) {
-    if (kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity &&
-        tokens >= kernel.least_tokens && std::ranges::count(kernel.capabilities, capability) > 0 &&
-        std::ranges::count(disabled, kernel.name) == 0) {
-      return kernel;
-    }
-  }
-  return kPlainKernel;
+  const auto serves = [&](const Kernel& kernel) {
+    const bool too_fine = scheme.sparsity == kBlock && kernel.mainloop == kWarpgroup &&
+                          scheme.block_size < kWarpgroupRows;
+    return kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity && !too_fine &&
+           std::ranges::count(kernel.capabilities, capability) > 0 &&
+           std::ranges::count(disabled, kernel.name) == 0;
+  };
+  const Kernel* for_few = std::ranges::find_if(
+      kKernels, [&](const Kernel& kernel) { return serves(kernel) && kernel.least_tokens == 0; });
+  if (for_few == std::end(kKernels)) return kPlainKernel;
+  // That one settles the layout.
+  return *std::find_if(std::begin(kKernels), for_few, [&](const Kernel& kernel) {
+    return serves(kernel) && tokens >= kernel.least_tokens && kernel.mainloop == for_few->mainloop;
+  });
 }
 
 bool TakesInput(const Kernel& kernel, DType float_type, DType x_type) {
@@ -95,11 +105,9 @@ DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {
   }
 }
 
-bool SumsOnFp8TensorCores(std::string_view name) {
-  return std::ranges::any_of(kKernels, [name](const Kernel& kernel) {
-    return kernel.name == name && kernel.native &&
-           ActivationTypeOf(kernel.preset) == ActivationType::kE4m3;
-  });
+int Fp8SumInputs(std::string_view name) {
+  const Kernel* kernel = std::ranges::find(kKernels, name, &Kernel::name);
+  return kernel != std::end(kKernels) ? kernel->fp8_sum_inputs : 0;
 }
 
 int SharedMemoryLimit(int capability) {
@@ -129,9 +137,10 @@ std::vector<KernelSupport> SupportMatrix() {
     sparsities.insert(sparsities.end(), info.sparsities.begin(), info.sparsities.end());
     for (const Sparsity sparsity : sparsities) {
       for (const int capability : kListedCapabilities) {
-        const Scheme scheme{.preset = info.preset, .sparsity = sparsity};
         const Kernel* listed = nullptr;
-        for (const int tokens : {1, kManyTokens}) {
+        for (const auto& [tokens, block_size] : {std::pair(1, 0), {kManyTokens, kWarpgroupRows}}) {
+          const Scheme scheme{
+              .preset = info.preset, .sparsity = sparsity, .block_size = block_size};
           const Kernel& kernel = ChooseKernel(scheme, DType::kFloat16, capability, {}, tokens);
           if (std::exchange(listed, &kernel) == &kernel) continue;
           cells.push_back({info.preset, sparsity, capability, kernel.name, kernel.native,

@@ -24,6 +24,8 @@ enum class Mainloop : uint8_t {
 // row's bits depend neither on the number of rows nor on the other rows.
 inline constexpr int kMostInvariantTokens = 32;
 
+inline constexpr int kAllInputs = INT32_MAX;
+
 // A row of the table. Its name is what replies, metrics and --disable-kernels call it.
 struct Kernel {
   std::string_view name;
@@ -34,6 +36,8 @@ struct Kernel {
   std::span<const int> capabilities;
   bool native;           // False if quantized activations are widened to float16.
   int least_tokens = 0;  // Fewer rows of x are left to a later row of the table.
+  // Over how many inputs it leaves a sum to FP8 tensor cores, which keep fewer bits than float32.
+  int fp8_sum_inputs = 0;
 
   bool is_tiled() const { return mainloop == Mainloop::kWarp || mainloop == Mainloop::kWarpgroup; }
 };
@@ -56,8 +60,8 @@ bool TakesInput(const Kernel& kernel, DType float_type, DType x_type);
 // The type in which `kernel` takes activations of type `x_type`. For NVFP4 codes it is kUInt8.
 DType OperandType(const Kernel& kernel, Preset preset, DType x_type);
 
-// Whether the kernel of that name multiplies in FP8, which sums less exactly than the other types.
-bool SumsOnFp8TensorCores(std::string_view name);
+// Kernel::fp8_sum_inputs of the kernel of that name; 0 for one that is not in the table.
+int Fp8SumInputs(std::string_view name);
 
 // The most shared memory that a block can have on such a GPU; 0 for an unknown one.
 int SharedMemoryLimit(int capability);

@@ -97,10 +97,11 @@ absl::Status CheckKernel(Device& device, const Kernel& kernel) {
   const DeviceInfo& info = device.info();
   std::set<std::string> kernels;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
-    std::vector<int64_t> row_counts;
-    std::ranges::copy_if(kShortRows, std::back_inserter(row_counts), [&](int64_t m) {
+    std::vector<int64_t> row_counts(std::begin(kShortRows), std::end(kShortRows));
+    if (kernel.least_tokens > 0) row_counts.push_back(kernel.least_tokens);
+    std::erase_if(row_counts, [&](int64_t m) {
       return &ChooseKernel(kind.scheme, kind.float_type, info.kernel_capability,
-                           info.disabled_kernels, m) == &kernel;
+                           info.disabled_kernels, m) != &kernel;
     });
     if (row_counts.empty()) continue;
     ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, row_counts, kShortProducts, kernels));

@@ -45,17 +45,26 @@ class RowQuantizer {
       const DType kept = narrow ? DType::kBFloat16 : DType::kFloat32;
       return Clamp(rintf(RoundTo(kept, x * RoundTo(kept, 1 / scale_))), -127, 127);
     }
-    if (rule_.scaling == InputScaling::kStatic || largest_ == 0) {
-      return RoundTo(DType::kE4m3, x / scale_);
-    }
-    // x * 448 / largest, with the 512 held back so that the product cannot overflow.
-    return RoundTo(DType::kE4m3, x * (kE4m3Max / 512) / largest_ * 512);
+    return RoundTo(DType::kE4m3, BeforeE4m3(x, [this](float a) { return a / e4m3_divisor(); }));
   }
+
+  // An e4m3 operand before it is rounded. divide(a) is a / e4m3_divisor().
+  template <typename Divide>
+  QUANTD_HD float BeforeE4m3(float x, const Divide& divide) const {
+    if (rule_.source == DType::kE4m3) return x;
+    // x * 448 / largest, with the 512 held back so that the product cannot overflow.
+    return divides_by_scale() ? divide(x) : divide(x * (kE4m3Max / 512)) * 512;
+  }
+  QUANTD_HD float e4m3_divisor() const { return divides_by_scale() ? scale_ : largest_; }
 
   // The quantizer of one block of 16, whose largest magnitude is `block_largest`.
   QUANTD_HD ModelOptBlock Nvfp4Block(float block_largest) const { return {block_largest, scale_}; }
 
  private:
+  QUANTD_HD bool divides_by_scale() const {
+    return rule_.scaling == InputScaling::kStatic || largest_ == 0;
+  }
+
   QUANTD_HD static float Fit(const ActivationRule& rule, float largest) {
     if (rule.scaling == InputScaling::kStatic) return rule.static_scale;
     if (rule.type == ActivationType::kFloat || rule.source == DType::kE4m3) return 1;

@@ -46,11 +46,10 @@ class Steps {
   }
 
   absl::Status Multiply(const GpuWeight& weight, const GemmCall& call, const GemmPlaces& places) {
-    ABSL_ASSIGN_OR_RETURN(const GemmJob job,
-                          GemmJob::Create(gpu_, weight, call, std::nullopt, places));
+    ABSL_ASSIGN_OR_RETURN(const GemmJob job, GemmJob::Create(gpu_, weight, call, places));
     kernel_ = &job.kernel();
     const bool early = std::exchange(starts_early_, true);
-    ABSL_RETURN_IF_ERROR(job.Prepare());
+    ABSL_RETURN_IF_ERROR(job.Prepare(early));
     return job.Multiply(weight, early || job.prepares());
   }
 

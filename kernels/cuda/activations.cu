@@ -1,115 +1,152 @@
 // Turns activations into the operands of a GEMM: in the weight's order of inputs, padded with
 // zeros, and quantized by the rules of formats/rules/activations.h.
 //
-// A block takes one row. It reads it once for its largest magnitude, and once more, from cache, to
-// write it out. If rows are few, several blocks read each, and share the writing. A scale over the
-// whole tensor needs a kernel of its own before that.
+// A block takes one row. It keeps what it can in registers while it looks for the largest
+// magnitude, and reads the rest again. If rows are few, several blocks read each, and share the
+// writing. A scale over the whole tensor needs a kernel of its own before that.
 
 #include <algorithm>
 
 #include "formats/layouts/nvfp4_swizzle.h"
+#include "kernels/cuda/arithmetic.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/ptx.cuh"
 
 namespace quantd::cuda {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kMostThreads = 1024;
 constexpr int kPiece = 8;  // The columns that a thread handles at once.
-constexpr int kPassColumns = kThreads * kPiece;
+constexpr int kHeldPieces = 4;
 constexpr int64_t kMaxBlocks = 1 << 16;
 constexpr int kBlocksToFillGpu = 128;
 // Magnitudes are compared as integers, in which infinity and NaN come last.
 constexpr uint32_t kInfinityBits = 0x7F800000;
 
-struct Piece {
-  float values[kPiece];
+template <DType kType>
+struct alignas(std::min(kPiece* SizeOf(kType), 16)) Piece {
+  uint32_t words[kPiece * SizeOf(kType) / 4];
+
+  __device__ float operator[](int i) const { return LoadFloat(kType, words, i); }
+
+  template <bool kFiniteOnly>
+  __device__ uint32_t LargestBits() const {
+    uint32_t largest = 0;
+    if constexpr (SizeOf(kType) == 2) {
+#pragma unroll
+      for (const uint32_t word : words) largest = __vmaxu2(largest, word & 0x7FFF7FFF);
+      const auto bits = static_cast<uint16_t>(max(largest >> 16, largest & 0xFFFF));
+      largest = FloatToBits(LoadFloat(kType, &bits, 0));
+      if (!kFiniteOnly || largest < kInfinityBits) return largest;
+      largest = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      const uint32_t bits = FloatToBits((*this)[i]) & 0x7FFFFFFF;
+      if (!kFiniteOnly || bits < kInfinityBits) largest = max(largest, bits);
+    }
+    return largest;
+  }
 };
 
-template <DType kSource>
-__device__ Piece LoadPiece(const ActivationArgs& args, int64_t token, int column) {
-  Piece piece;
-  constexpr int kBytes = kPiece * SizeOf(kSource);
-  if (args.order == nullptr && args.k % kPiece == 0 && column < args.k) {
-    struct alignas(kBytes < 16 ? kBytes : 16) Raw {
-      uint8_t bytes[kBytes];
-    };
-    const Raw raw = static_cast<const Raw*>(args.x)[(token * args.k + column) / kPiece];
+// With kGathers, x is reordered or its rows are not aligned.
+template <DType kSource, bool kGathers>
+__device__ Piece<kSource> LoadPiece(const ActivationArgs& args, int64_t token, int column) {
+  Piece<kSource> piece{};
+  if constexpr (kGathers) {
+    const SlabSource source{.order = args.order, .columns = args.ordered_columns};
+    constexpr int kBytes = SizeOf(kSource);
+    using Bits = std::conditional_t<kBytes == 1, uint8_t,
+                                    std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) piece.values[i] = LoadFloat(kSource, &raw, i);
-    return piece;
-  }
-  const SlabSource source{.order = args.order, .columns = args.ordered_columns};
-#pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
-    const int input = source.InputOf(column + i);
-    piece.values[i] = input < 0 ? 0 : LoadFloat(kSource, args.x, token * args.k + input);
+    for (int i = 0; i < kPiece; ++i) {
+      const int input = source.InputOf(column + i);
+      const uint32_t bits =
+          input < 0 ? 0 : static_cast<const Bits*>(args.x)[token * args.k + input];
+      piece.words[i * kBytes / 4] |= bits << (i * kBytes % 4 * 8);
+    }
+  } else if (column < args.k) {
+    piece = static_cast<const Piece<kSource>*>(args.x)[(token * args.k + column) / kPiece];
   }
   return piece;
 }
 
-template <DType kType>
-__device__ void StorePiece(const Operands& out, int64_t token, int column, const Piece& piece) {
-  constexpr int kBytes = kPiece * SizeOf(kType);
-  struct alignas(kBytes < 16 ? kBytes : 16) Raw {
-    uint8_t bytes[kBytes];
-  } raw;
+template <DType kType, typename Value>
+__device__ void StorePiece(const Operands& out, int64_t token, int column, const Value& value) {
+  Piece<kType> piece;
+  if constexpr (kType == DType::kE4m3 && ptx::kHasFp8) {
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) StoreFloat(kType, &raw, i, piece.values[i]);
-  static_cast<Raw*>(out.data)[(token * out.columns + column) / kPiece] = raw;
-}
-
-template <bool kFiniteOnly>
-__device__ uint32_t LargestBits(const Piece& piece) {
-  uint32_t largest = 0;
+    for (int i = 0; i < kPiece; i += 4) {
+      piece.words[i / 4] = ptx::ToE4m3Quad(value(i), value(i + 1), value(i + 2), value(i + 3));
+    }
+  } else {
 #pragma unroll
-  for (const float value : piece.values) {
-    const uint32_t bits = FloatToBits(value) & 0x7FFFFFFF;
-    if (!kFiniteOnly || bits < kInfinityBits) largest = max(largest, bits);
+    for (int i = 0; i < kPiece; ++i) StoreFloat(kType, piece.words, i, value(i));
   }
-  return largest;
+  static_cast<Piece<kType>*>(out.data)[(token * out.columns + column) / kPiece] = piece;
 }
 
 // Every thread of the block gets the result.
-template <DType kSource, bool kFiniteOnly>
-__device__ uint32_t LargestInRow(const ActivationArgs& args, int64_t token) {
-  __shared__ uint32_t of_warp[kThreads / 32];
-  uint32_t largest = 0;
-#pragma unroll 2
-  for (int column = threadIdx.x * kPiece; column < args.ordered_columns; column += kPassColumns) {
-    largest = max(largest, LargestBits<kFiniteOnly>(LoadPiece<kSource>(args, token, column)));
-  }
+__device__ uint32_t LargestInBlock(uint32_t largest) {
+  __shared__ uint32_t of_warp[kMostThreads / 32];
   largest = __reduce_max_sync(~0U, largest);
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = largest;
   __syncthreads();
-  largest = __reduce_max_sync(~0U, of_warp[threadIdx.x % (kThreads / 32)]);
+  const unsigned lane = threadIdx.x % 32;
+  largest = __reduce_max_sync(~0U, lane < blockDim.x / 32 ? of_warp[lane] : 0);
   __syncthreads();
   return largest;
 }
 
-template <DType kSource>
-__global__ void __launch_bounds__(kThreads) LargestKernel(ActivationArgs args) {
+template <DType kSource, bool kGathers>
+__global__ void __launch_bounds__(kMostThreads) LargestKernel(const ActivationArgs args) {
+  ptx::LetNextKernelStart();
+  ptx::WaitForPreviousKernel();
+  uint32_t largest = 0;
   for (int64_t token = blockIdx.x; token < args.m; token += gridDim.x) {
-    const uint32_t largest = LargestInRow<kSource, true>(args, token);
-    if (threadIdx.x == 0) atomicMax(args.tensor_largest, largest);
+#pragma unroll(kGathers ? 1 : kHeldPieces)
+    for (int column = threadIdx.x * kPiece; column < args.ordered_columns;
+         column += blockDim.x * kPiece) {
+      largest = max(largest,
+                    LoadPiece<kSource, kGathers>(args, token, column).template LargestBits<true>());
+    }
   }
+  largest = LargestInBlock(largest);
+  if (threadIdx.x == 0) args.tensor_largest[blockIdx.x] = largest;
+}
+
+// Whether Divider is exact for every numerator that does not round to zero, or saturate.
+__device__ bool SuitsDivider(float divisor) {
+  return divisor >= Divider::kLeastStep && divisor <= 1 / Divider::kLeastStep;
 }
 
 // Two neighbouring threads hold a block of 16.
+template <DType kSource>
 __device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, int64_t token,
-                           int column, Piece piece) {
+                           int column, const Piece<kSource>& piece) {
   const uint32_t pair = 3U << (threadIdx.x % 32 / 2 * 2);
-  const uint32_t own = LargestBits<false>(piece);
+  const uint32_t own = piece.template LargestBits<false>();
   const ModelOptBlock block =
       quantizer.Nvfp4Block(BitsToFloat(max(own, __shfl_xor_sync(pair, own, 1))));
+  const float scale = DecodeE4m3(block.scale_bits());
+  if (const float step = scale * quantizer.scale();
+      out.dtype == DType::kFloat16 && SuitsDivider(step)) {
+    const Divider divider = Divider::By(step);
+    return StorePiece<DType::kFloat16>(out, token, column, [&](int i) {
+      // Unlike a comparison, fminf also drops the NaN that a quotient's overflow leaves.
+      const float magnitude = fminf(divider.Divide(fabsf(piece[i])), kE2m1Max);
+      // The grid of e2m1 has two points in each binade, and below 1 is that of the binade of 1.
+      const float aligner = Binade(magnitude, 1) * 0x1p22F;
+      return copysignf((magnitude + aligner - aligner) * scale, piece[i]);
+    });
+  }
   if (out.dtype == DType::kFloat16) {
-#pragma unroll
-    for (float& value : piece.values) value = block.Operand(value);
-    return StorePiece<DType::kFloat16>(out, token, column, piece);
+    return StorePiece<DType::kFloat16>(out, token, column,
+                                       [&](int i) { return block.Operand(piece[i]); });
   }
   uint32_t codes = 0;
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) codes |= uint32_t{block.Code(piece.values[i])} << (4 * i);
+  for (int i = 0; i < kPiece; ++i) codes |= uint32_t{block.Code(piece[i])} << (4 * i);
   static_cast<uint32_t*>(out.data)[(token * out.columns + column) / kPiece] = codes;
   if (column % kNvfp4GroupSize == 0) {
     out.block_scales[SwizzledScaleIndex(token, column / kNvfp4GroupSize,
@@ -117,72 +154,154 @@ __device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, i
   }
 }
 
-template <DType kSource>
-__global__ void __launch_bounds__(kThreads, 2) PrepareKernel(ActivationArgs args) {
-  ptx::LetNextKernelStart();   // The GEMM can fetch its first weights meanwhile.
-  args.rule.source = kSource;  // Known to the compiler from here on.
+template <DType kSource, ActivationType kType>
+__device__ void Write(const RowQuantizer& quantizer, const Operands& out, int64_t token, int column,
+                      const Piece<kSource>& piece) {
+  const auto operand = [&](int i) { return quantizer.Operand(piece[i]); };
+  if constexpr (kType == ActivationType::kFloat) {
+    static_cast<Piece<kSource>*>(out.data)[(token * out.columns + column) / kPiece] = piece;
+  } else if constexpr (kType == ActivationType::kInt8) {
+    StorePiece<DType::kInt8>(out, token, column, operand);
+  } else if constexpr (kType == ActivationType::kNvfp4) {
+    WriteNvfp4(quantizer, out, token, column, piece);
+  } else if (out.dtype == DType::kE4m3 && SuitsDivider(quantizer.e4m3_divisor())) {
+    const Divider divider = Divider::By(quantizer.e4m3_divisor());
+    const float most = 512 * divider.step;
+    const auto divide = [&](float x) { return divider.Divide(fminf(fmaxf(x, -most), most)); };
+    StorePiece<DType::kE4m3>(out, token, column,
+                             [&](int i) { return quantizer.BeforeE4m3(piece[i], divide); });
+  } else if (out.dtype == DType::kE4m3) {
+    StorePiece<DType::kE4m3>(out, token, column, operand);
+  } else {
+    StorePiece<DType::kFloat16>(out, token, column, operand);
+  }
+}
+
+template <DType kSource, ActivationType kType, bool kGathers>
+__global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
+    PrepareKernel(const ActivationArgs args) {
+  ptx::LetNextKernelStart();  // The GEMM can fetch its first weights meanwhile.
+  const ActivationRule rule{kType, kSource, args.rule.scaling, args.rule.static_scale};
   const Operands& out = args.operands;
+  const int first = threadIdx.x * kPiece;
+  const int stride = blockDim.x * kPiece;
+  constexpr int kHeld = kGathers ? 1 : kHeldPieces / CeilDiv(SizeOf(kSource), 2);
+  ptx::WaitForPreviousKernel();
+#pragma unroll 1
   for (int64_t token = blockIdx.x; token < args.m; token += gridDim.x) {
-    uint32_t largest = args.token_scales != nullptr ? LargestInRow<kSource, false>(args, token) : 0;
+    Piece<kSource> held[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      held[i] = LoadPiece<kSource, kGathers>(args, token, first + i * stride);
+    }
+    uint32_t of_tensor = 0;
+    if (rule.scaling == InputScaling::kPerTensor) {
+      for (int i = threadIdx.x; i < min(args.m, int64_t{kLargestParts}); i += blockDim.x) {
+        of_tensor = max(of_tensor, args.tensor_largest[i]);
+      }
+      of_tensor = LargestInBlock(of_tensor);
+    }
+    uint32_t largest = 0;
+    if (args.token_scales != nullptr) {
+#pragma unroll
+      for (const auto& piece : held) largest = max(largest, piece.template LargestBits<false>());
+#pragma unroll 1
+      for (int column = first + kHeld * stride; column < args.ordered_columns; column += stride) {
+        largest =
+            max(largest,
+                LoadPiece<kSource, kGathers>(args, token, column).template LargestBits<false>());
+      }
+      largest = LargestInBlock(largest);
+    }
     const bool finite = largest < kInfinityBits;
     if (!finite) largest = 0;
-    if (args.rule.scaling == InputScaling::kPerTensor) largest = *args.tensor_largest;
-    const RowQuantizer quantizer(args.rule, BitsToFloat(largest));
+    const RowQuantizer quantizer(
+        rule, BitsToFloat(rule.scaling == InputScaling::kPerTensor ? of_tensor : largest));
     if (args.token_scales != nullptr && threadIdx.x == 0 && blockIdx.y == 0) {
       args.token_scales[token] = finite ? quantizer.scale() : QuietNan();
     }
     if (out.data == nullptr) continue;
 
-    for (int column = blockIdx.y * kPassColumns + threadIdx.x * kPiece; column < out.columns;
-         column += gridDim.y * kPassColumns) {
-      Piece piece = finite ? LoadPiece<kSource>(args, token, column) : Piece{};
-      if (args.rule.type == ActivationType::kNvfp4) {
-        WriteNvfp4(quantizer, out, token, column, piece);
-        continue;
-      }
+    // Not unrolled: with few rows, fetching code is what takes the time.
+#pragma unroll 1
+    for (int i = blockIdx.y; first + i * stride < out.columns; i += gridDim.y) {
+      Piece<kSource> piece{};
 #pragma unroll
-      for (float& value : piece.values) value = quantizer.Operand(value);
-      if (out.dtype == kSource) {
-        StorePiece<kSource>(out, token, column, piece);
-      } else if (out.dtype == DType::kInt8) {
-        StorePiece<DType::kInt8>(out, token, column, piece);
-      } else if (out.dtype == DType::kE4m3) {
-        StorePiece<DType::kE4m3>(out, token, column, piece);
-      } else {
-        StorePiece<DType::kFloat16>(out, token, column, piece);
+      for (int j = 0; j < kHeld; ++j) {
+        if (i == j && finite) piece = held[j];
       }
+      const int column = first + i * stride;
+      if (i >= kHeld && finite) piece = LoadPiece<kSource, kGathers>(args, token, column);
+      Write<kSource, kType>(quantizer, out, token, column, piece);
     }
   }
 }
 
-template <DType kSource>
-cudaError_t Prepare(ActivationArgs args, cudaStream_t stream) {
-  if (args.m == 1 && args.rule.scaling == InputScaling::kPerTensor)
+cudaError_t Launch(void (*kernel)(ActivationArgs), dim3 grid, int threads,
+                   const ActivationArgs& args, bool starts_early, cudaStream_t stream) {
+  // A GEMM can start beside it only where shared memory has all of L1's room.
+  cudaFuncSetAttribute(
+      kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+      args.m < kBlocksToFillGpu ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault);
+  cudaLaunchAttribute early = StartEarly();
+  const cudaLaunchConfig_t config{grid, dim3(threads), 0, stream, &early, starts_early ? 1U : 0U};
+  return cudaLaunchKernelEx(&config, kernel, args);
+}
+
+template <DType kSource, ActivationType kType, bool kGathers>
+cudaError_t Prepare(ActivationArgs args, EarlyStart early, cudaStream_t stream) {
+  if (args.m == 1 && args.rule.scaling == InputScaling::kPerTensor) {
     args.rule.scaling = InputScaling::kPerToken;
-  const auto blocks = static_cast<unsigned>(std::min(args.m, kMaxBlocks));
-  if (args.rule.scaling == InputScaling::kPerTensor) {
-    const cudaError_t error = cudaMemsetAsync(args.tensor_largest, 0, sizeof(uint32_t), stream);
-    if (error != cudaSuccess) return error;
-    LargestKernel<kSource><<<blocks, kThreads, 0, stream>>>(args);
   }
-  const unsigned passes = CeilDiv(args.operands.columns, kPassColumns);
-  const dim3 grid(blocks, std::max(std::min(passes, kBlocksToFillGpu / blocks), 1U));
-  PrepareKernel<kSource><<<grid, kThreads, 0, stream>>>(args);
-  return cudaGetLastError();
+  const int pieces = CeilDiv(args.ordered_columns, kPiece);
+  const int threads = std::min(RoundUp(CeilDiv(pieces, kHeldPieces), 32), kMostThreads);
+  bool starts_early = early == EarlyStart::kAll;
+  if (args.rule.scaling == InputScaling::kPerTensor) {
+    const cudaError_t error =
+        Launch(LargestKernel<kSource, kGathers>, std::min<int64_t>(args.m, kLargestParts), threads,
+               args, starts_early, stream);
+    if (error != cudaSuccess) return error;
+    starts_early = early != EarlyStart::kNone;
+  }
+  const auto blocks = static_cast<int>(std::min(args.m, kMaxBlocks));
+  const int passes = CeilDiv(args.operands.columns, threads * kPiece);
+  const dim3 grid(blocks, std::max(std::min(passes, kBlocksToFillGpu / blocks), 1));
+  return Launch(PrepareKernel<kSource, kType, kGathers>, grid, threads, args, starts_early, stream);
+}
+
+template <DType kSource, ActivationType kType>
+cudaError_t Prepare(const ActivationArgs& args, EarlyStart early, cudaStream_t stream) {
+  return args.order != nullptr || args.k % kPiece != 0
+             ? Prepare<kSource, kType, true>(args, early, stream)
+             : Prepare<kSource, kType, false>(args, early, stream);
+}
+
+template <DType kSource>
+cudaError_t Prepare(const ActivationArgs& args, EarlyStart early, cudaStream_t stream) {
+  switch (args.rule.type) {
+    case ActivationType::kInt8:
+      return Prepare<kSource, ActivationType::kInt8>(args, early, stream);
+    case ActivationType::kE4m3:
+      return Prepare<kSource, ActivationType::kE4m3>(args, early, stream);
+    case ActivationType::kNvfp4:
+      return Prepare<kSource, ActivationType::kNvfp4>(args, early, stream);
+    default:
+      return Prepare<kSource, ActivationType::kFloat>(args, early, stream);
+  }
 }
 
 }  // namespace
 
-cudaError_t PrepareActivations(const ActivationArgs& args, cudaStream_t stream) {
+cudaError_t PrepareActivations(const ActivationArgs& args, EarlyStart early, cudaStream_t stream) {
   switch (args.rule.source) {
     case DType::kFloat16:
-      return Prepare<DType::kFloat16>(args, stream);
+      return Prepare<DType::kFloat16>(args, early, stream);
     case DType::kBFloat16:
-      return Prepare<DType::kBFloat16>(args, stream);
+      return Prepare<DType::kBFloat16>(args, early, stream);
     case DType::kE4m3:
-      return Prepare<DType::kE4m3>(args, stream);
+      return Prepare<DType::kE4m3, ActivationType::kE4m3>(args, early, stream);
     default:
-      return Prepare<DType::kFloat32>(args, stream);
+      return Prepare<DType::kFloat32>(args, early, stream);
   }
 }
 

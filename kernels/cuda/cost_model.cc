@@ -4,69 +4,26 @@
 #include <cmath>
 
 namespace quantd::cuda {
-namespace {
 
-// In microseconds, fitted to `quantd_bench --sweep` on an H200.
-struct Costs {
-  // What a quarter of the multiprocessor spends on a slab. An MMA is 16 rows by 8 tokens.
-  double per_mma;
-  double per_sparse_mma;
-  double per_fragment;
-  double per_decode_instruction;
-  double per_copied_byte;
-  // The share that is added for stalls which no other warp, or no other block, fills.
-  double lone_warp;
-  double lone_block;
+double EstimateMicroseconds(const SlabMatrix& w, int64_t m, const TilePlan& plan,
+                            const GpuLimits& limits) {
+  return (plan.mainloop == Mainloop::kWarp ? EstimateWarps : EstimateGroups)(w, m, plan, limits);
+}
 
-  double per_memory_byte;
-  double memory_latency;
-  // Until a multiprocessor's first stages have landed. Later stages are in their way.
-  double per_first_byte;
-  double per_later_stage;
+BlockWork BusiestBlock(const TilePlan& plan, const TileGeometry& geometry) {
+  const double tiles = static_cast<double>(geometry.tiles) / static_cast<double>(plan.blocks);
+  const bool splits = plan.shares_tiles || plan.pairing == Pairing::kSplitsInputs;
+  const double steps =
+      splits ? std::ceil(tiles * geometry.tile_steps) : std::ceil(tiles) * geometry.tile_steps;
+  const bool aligned =
+      !plan.shares_tiles || (plan.blocks % geometry.tiles == 0 &&
+                             geometry.tile_steps % (plan.blocks / geometry.tiles) == 0);
+  return {steps, aligned ? std::ceil(tiles) : 1 + (steps - 1) / geometry.tile_steps,
+          std::max(1 / tiles + (aligned ? 0 : 1), 2.0)};
+}
 
-  double per_segment;
-  double per_exchange;
-  double per_finished_byte;
-  double finish_in_place;
-  double per_byte_in_place;
-  double finish_apart;
-  double per_byte_apart;
-};
-
-constexpr Costs kWarpCosts = {.per_mma = 0.0021,
-                              .per_sparse_mma = 0.0034,
-                              .per_decode_instruction = 0.00045,
-                              .per_copied_byte = 3.4e-5,
-                              .lone_warp = 0.46,
-                              .lone_block = 0.092,
-                              .per_memory_byte = 2.2e-7,
-                              .memory_latency = 0.73,
-                              .per_first_byte = 2.6e-5,
-                              .per_later_stage = 0.14,
-                              .per_segment = 0.94,
-                              .per_exchange = 0.29,
-                              .finish_in_place = 1.9,
-                              .per_byte_in_place = 4e-5,
-                              .finish_apart = 1.4,
-                              .per_byte_apart = 3.8e-7};
-
-constexpr Costs kWarpgroupCosts = {.per_mma = 0.00099,
-                                   .per_sparse_mma = 0.0015,
-                                   .per_fragment = 0.0045,
-                                   .per_decode_instruction = 0.00056,
-                                   .per_copied_byte = 2.3e-5,
-                                   .lone_warp = 0.077,
-                                   .per_memory_byte = 2.5e-7,
-                                   .memory_latency = 0.73,
-                                   .per_first_byte = 1.6e-6,
-                                   .per_later_stage = 1,
-                                   .per_segment = 0.46,
-                                   .per_finished_byte = 3e-5,
-                                   .finish_apart = 1.2,
-                                   .per_byte_apart = 2.5e-7};
-
-// For a word of eight weights, as decoders.cuh counts them.
 int DecodeInstructions(const SlabMatrix& w) {
+  if (w.layout.picks_from_tables) return 14;
   switch (w.scheme.preset) {
     case Preset::kW4a16:
       return 13;
@@ -82,74 +39,10 @@ int DecodeInstructions(const SlabMatrix& w) {
   }
 }
 
-double SlabCost(const SlabMatrix& w, int tile_tokens, const Costs& costs) {
-  const SlabLayout& layout = w.layout;
-  const int fragments = layout.strips * layout.slab_codes() / layout.fragment_codes();
-  const int groups = tile_tokens / kMmaTokens;
-  const int words = layout.meta_offset() / 128;
-  return fragments * (costs.per_fragment +
-                      groups * (layout.two_of_four ? costs.per_sparse_mma : costs.per_mma)) +
-         words * DecodeInstructions(w) * costs.per_decode_instruction;
-}
-
-// Work that overlaps takes a little longer than the longest part.
-double Overlapped(double a, double b, double c) {
-  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b + c * c * c * c));
-}
-
-}  // namespace
-
-double EstimateMicroseconds(const SlabMatrix& w, int64_t m, const TilePlan& plan,
-                            const GpuLimits& limits) {
-  const Costs& costs = plan.mainloop == Mainloop::kWarp ? kWarpCosts : kWarpgroupCosts;
-  const SlabLayout& layout = w.layout;
-  const TileGeometry geometry = GeometryOf(w, m, plan);
-  const int step_slabs = plan.workers / plan.tile_panels;
-  const int tokens = static_cast<int>(std::min<int64_t>(m, plan.tile_tokens));
-  const double step_bytes =
-      plan.workers * layout.slab_bytes() + step_slabs * tokens * TokenBytes(layout);
-  const double tile_bytes = 4.0 * plan.tile_panels * layout.rows() * RoundUp(tokens, 2);
-
-  // Of the busiest block.
-  const auto blocks = static_cast<double>(plan.blocks);
-  const double own_tiles = static_cast<double>(geometry.tiles) / blocks;
-  const double steps = plan.shares_tiles ? std::ceil(own_tiles * geometry.tile_steps)
-                                         : std::ceil(own_tiles) * geometry.tile_steps;
-  const bool aligned =
-      !plan.shares_tiles || (plan.blocks % geometry.tiles == 0 &&
-                             geometry.tile_steps % (plan.blocks / geometry.tiles) == 0);
-  const double segments = aligned ? std::ceil(own_tiles) : 1 + (steps - 1) / geometry.tile_steps;
-  // Of the busiest multiprocessor.
-  const double own_blocks = std::ceil(blocks / limits.multiprocessors);
-  const double resident = std::min<double>(own_blocks, ResidentBlocks(plan, geometry, limits));
-  const double waves = std::ceil(own_blocks / resident);
-
-  const double step =
-      (plan.workers * SlabCost(w, plan.tile_tokens, costs) + step_bytes * costs.per_copied_byte) /
-      4;
-  const double stalls =
-      1 + costs.lone_warp * 4 / (resident * plan.workers) + (resident == 1 ? costs.lone_block : 0);
-  const double weight_bytes =
-      static_cast<double>(w.panels()) * w.slabs_per_panel * layout.slab_bytes();
-  const double loop =
-      Overlapped(own_blocks * steps * step * stalls, weight_bytes * costs.per_memory_byte,
-                 waves * steps * costs.memory_latency / (plan.stages - 1));
-  const double later_stages = std::min<double>(plan.stages - 1, steps) - 1;
-  const double start =
-      resident * step_bytes * costs.per_first_byte * (1 + costs.per_later_stage * later_stages);
-  const int exchanges =
-      step_slabs > 1 ? CeilDiv(tokens, ExchangedGroups(plan.worker_warps()) * kMmaTokens) : 0;
-  const double segment =
-      costs.per_segment + costs.per_exchange * exchanges + costs.per_finished_byte * tile_bytes;
-  const double total = start + loop + waves * segments * segment;
-
-  if (!plan.shares_tiles) return total;
-  if (plan.finishes_apart) {
-    return total + costs.finish_apart +
-           costs.per_byte_apart * blocks * std::min(segments, 2.0) * tile_bytes;
-  }
-  const double sharers = std::max(1 / own_tiles + (aligned ? 0 : 1), 2.0);
-  return total + costs.finish_in_place + costs.per_byte_in_place * sharers * tile_bytes;
+double Overlapped(int power, std::initializer_list<double> parts) {
+  double sum = 0;
+  for (const double part : parts) sum += std::pow(part, power);
+  return std::pow(sum, 1.0 / power);
 }
 
 }  // namespace quantd::cuda

@@ -32,9 +32,8 @@ concept Decoder = requires(D decoder, const uint32_t* words) {
   { D::kParamPlanes } -> std::convertible_to<int>;
   // What the sums must be multiplied by.
   { D::kSumScale } -> std::convertible_to<float>;
-  // Takes this lane's scales for all strips from shared memory, and says if a second plane follows.
-  decoder.LoadParams(uint32_t{}, bool{});
-  // The same for one strip, which is then decoded as strip 0.
+  // Takes this lane's scales for one strip from shared memory, which is then decoded as strip 0,
+  // and says if a second plane follows. The warp mainloop calls LoadParams, for all strips.
   decoder.LoadStripParams(uint32_t{}, bool{});
   { decoder.Decode(words, /*strip=*/int{}) } -> std::same_as<Fragment>;
 };
@@ -228,9 +227,9 @@ struct Int4ToE4m3 : Int4Params<DType::kFloat16> {
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
       if constexpr (kType == DType::kE4m3) {
-        const uint32_t even = ptx::ToE4m3Pair(Scaled(words[reg / 2], strip, reg % 2).bits);
-        const uint32_t odd = ptx::ToE4m3Pair(Scaled(words[reg / 2], strip, reg % 2 + 2).bits);
-        a[reg] = __byte_perm(even, odd, 0x5140);
+        const uint32_t quad = ptx::ToE4m3Quad(Scaled(words[reg / 2], strip, reg % 2).bits,
+                                              Scaled(words[reg / 2], strip, reg % 2 + 2).bits);
+        a[reg] = __byte_perm(quad, 0, 0x3120);
       } else {
         a[reg] = RoundToE4m3(Scaled(words[0], strip, reg)).bits;
       }

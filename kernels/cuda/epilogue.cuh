@@ -6,6 +6,17 @@
 
 namespace quantd::cuda {
 
+// To a pair of float16 or bfloat16.
+__device__ inline uint32_t Narrow(DType dtype, float low, float high) {
+  uint32_t pair;
+  if (dtype == DType::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
 // Finishes and stores the sums of kRows consecutive rows, for one token after another.
 template <int kRows>
 class RowWriter {
@@ -31,7 +42,7 @@ class RowWriter {
     Run<uint16_t> narrow;
 #pragma unroll
     for (int i = 0; i < kRows; i += 2) {
-      const uint32_t pair = Narrow(y.value[i], y.value[i + 1 < kRows ? i + 1 : i]);
+      const uint32_t pair = Narrow(epilogue_.dtype, y.value[i], y.value[i + 1 < kRows ? i + 1 : i]);
       memcpy(&narrow.value[i], &pair, kRows == 1 ? 2 : 4);
     }
     Store(narrow, static_cast<uint16_t*>(epilogue_.y) + first);
@@ -66,16 +77,6 @@ class RowWriter {
     for (int i = 0; i < kRows; ++i) {
       if (row_ + i < epilogue_.n) to[i] = run.value[i];
     }
-  }
-
-  __device__ uint32_t Narrow(float low, float high) const {
-    uint32_t pair;
-    if (epilogue_.dtype == DType::kFloat16) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    }
-    return pair;
   }
 
   const Epilogue& epilogue_;

@@ -4,6 +4,9 @@
 
 namespace quantd::cuda {
 
+// Kernels read token scales in whole tiles, so their memory reaches to a multiple of this.
+inline constexpr int kTokenScalePadding = 256;
+
 // The last step of every GEMM kernel: scale the sums, add the bias, and narrow once. Null pointers
 // stand for factors of 1 and a bias of 0. All are aligned to 32 bytes.
 struct Epilogue {

@@ -1,7 +1,8 @@
-// Adds up the tiles that the blocks of a warp GEMM shared, with a warp for each cell. One block can
+// Adds up the tiles that the blocks of a GEMM shared, with a warp for each cell. One block can
 // draw only a small part of L2's bandwidth, so for large tiles a second launch is the lesser cost.
 // It must not start early: its blocks would crowd onto the first multiprocessors that fall free.
 
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/sums.cuh"
 
 namespace quantd::cuda {
@@ -10,6 +11,7 @@ namespace {
 template <typename Sum>
 __global__ void __launch_bounds__(32 * kFinishWarps, 4)
     FinishShared(const __grid_constant__ TileArgs args) {
+  ptx::LetNextKernelStart();
   // The grid has a column for each tile or, if they are fewer, for each block of the GEMM. Such a
   // column takes the tile that its block was the first to share.
   const Schedule& schedule = args.schedule;
@@ -22,10 +24,9 @@ __global__ void __launch_bounds__(32 * kFinishWarps, 4)
     return;
 
   const int tile_tokens = (args.tile_cells >> args.panel_shift) * kMmaTokens;
-  const int token =
-      args.token_tiles.Remainder(tile) * tile_tokens + LaneToken(cell >> args.panel_shift);
-  const int panel = (args.token_tiles.Quotient(tile) << args.panel_shift) +
-                    (cell & ((1 << args.panel_shift) - 1));
+  const TileOrder::Place place = args.order.PlaceOf(tile);
+  const int token = place.token_tile * tile_tokens + LaneToken(cell >> args.panel_shift);
+  const int panel = (place.row_tile << args.panel_shift) + (cell & ((1 << args.panel_shift) - 1));
   if (token >= args.epilogue.m) return;
   Cell<Sum, kMaxStrips>::template AddSharers<4>(args, sharers, cell).Write(args, panel, token);
 }

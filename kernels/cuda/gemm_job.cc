@@ -1,12 +1,11 @@
 #include "kernels/cuda/gemm_job.h"
 
 #include <algorithm>
-#include <array>
 
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/status.h"
+#include "kernels/cuda/tile_launch.h"
 #include "kernels/sm100/fp4_operands.h"
-#include "kernels/sm90/tensor_map.h"
 
 namespace quantd::cuda {
 namespace {
@@ -20,7 +19,6 @@ absl::Status NotBuilt(const Kernel& kernel) {
 }  // namespace
 
 absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
-                                        const std::optional<TilePlan>& plan,
                                         const GemmPlaces& places) {
   Context& context = *gpu.context;
   GemmJob job(gpu);
@@ -43,7 +41,7 @@ absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const
   }
   ABSL_RETURN_IF_ERROR(job.StageActivations(weight, call, places.x));
   if (job.kernel_->is_tiled()) {
-    ABSL_RETURN_IF_ERROR(job.StageTiles(weight, plan));
+    ABSL_RETURN_IF_ERROR(job.Replan(weight, weight.PlanFor(*job.kernel_, epilogue.m, gpu.limits)));
   }
   if (job.kernel_->mainloop == Mainloop::kFp4) {
     ABSL_RETURN_IF_ERROR(job.StageFp4(weight));
@@ -57,9 +55,10 @@ int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCa
   // Act-order pads each group.
   const int64_t padding = matrix.g_idx ? GroupCount(matrix.scheme, matrix.k) * kSmallestGroup : 0;
   const int64_t columns = RoundUp(matrix.k + padding, 128);
-  int64_t bytes = call.x.size_bytes() + m * columns * std::max(SizeOf(call.x.dtype()), 2) +
-                  m * n * SizeOf(call.out_dtype) +
-                  (m + 1 + (call.bias ? matrix.n : 0)) * kFloatBytes;
+  int64_t bytes =
+      call.x.size_bytes() + m * columns * std::max(SizeOf(call.x.dtype()), 2) +
+      m * n * SizeOf(call.out_dtype) +
+      (m + kTokenScalePadding + kLargestParts + (call.bias ? matrix.n : 0)) * kFloatBytes;
   if (gpu.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
     bytes += SwizzledScaleBytes(m, columns / kNvfp4GroupSize) + m * Fp4PaddedN(n) * kFloatBytes;
   }
@@ -89,13 +88,14 @@ absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& 
                   .order = weight.order,
                   .ordered_columns = weight.columns};
   if (call.marks_nonfinite_rows) {
-    ABSL_ASSIGN_OR_RETURN(activations_.token_scales,
-                          memory_.Keep<float>(context.Allocate(m * kFloatBytes)));
+    ABSL_ASSIGN_OR_RETURN(
+        activations_.token_scales,
+        memory_.Keep<float>(context.Allocate(RoundUp(m, kTokenScalePadding) * kFloatBytes)));
     epilogue_.token_scales = activations_.token_scales;
   }
   if (call.activations.scaling == InputScaling::kPerTensor) {
     ABSL_ASSIGN_OR_RETURN(activations_.tensor_largest,
-                          memory_.Keep<uint32_t>(context.Allocate(kFloatBytes)));
+                          memory_.Keep<uint32_t>(context.Allocate(kLargestParts * kFloatBytes)));
   }
   if (!rewrites) return absl::OkStatus();
 
@@ -115,13 +115,14 @@ absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& 
   return absl::OkStatus();
 }
 
-absl::Status GemmJob::StageTiles(const GpuWeight& weight, const std::optional<TilePlan>& plan) {
+absl::Status GemmJob::Replan(const GpuWeight& weight, const TilePlan& plan) {
   const SlabMatrix& w = weight.slabs;
-  plan_ = plan ? *plan : weight.PlanFor(kernel_->mainloop, epilogue_.m, gpu_->limits);
+  plan_ = plan;
   const auto variant = std::ranges::find_if(gpu_->tile_kernels, [&](const TileKernel& candidate) {
     return candidate.mainloop == plan_.mainloop && candidate.decoding == weight.decoding &&
            candidate.operand == operands_.dtype && candidate.sparsity == w.scheme.sparsity &&
-           candidate.strips == w.layout.strips && candidate.tile_tokens == plan_.tile_tokens;
+           candidate.strips == w.layout.strips && candidate.tile_tokens == plan_.tile_tokens &&
+           candidate.most_workers >= plan_.workers;
   });
   if (variant == gpu_->tile_kernels.end()) return NotBuilt(*kernel_);
   variant_ = &*variant;
@@ -138,9 +139,11 @@ absl::Status GemmJob::StageFp4(const GpuWeight& weight) {
   return absl::OkStatus();
 }
 
-absl::Status GemmJob::Prepare() const {
+absl::Status GemmJob::Prepare(bool starts_early) const {
   if (!prepares()) return absl::OkStatus();
-  return ToStatus(PrepareActivations(activations_, gpu_->context->stream()), "preparing x");
+  EarlyStart early = starts_early ? EarlyStart::kAll : EarlyStart::kAllButFirst;
+  if (gpu_->info.compute_capability < 90) early = EarlyStart::kNone;
+  return ToStatus(PrepareActivations(activations_, early, gpu_->context->stream()), "preparing x");
 }
 
 absl::Status GemmJob::Multiply(const GpuWeight& weight, bool starts_early) const {
@@ -150,48 +153,15 @@ absl::Status GemmJob::Multiply(const GpuWeight& weight, bool starts_early) const
   switch (kernel_->mainloop) {
     case Mainloop::kWarp:
     case Mainloop::kWarpgroup:
-      return LaunchTiles(weight, epilogue, starts_early);
+      return LaunchTiles({*variant_, plan_, weight.slabs, operands_, epilogue, sums_,
+                          reinterpret_cast<uint32_t*>(gpu_->arrivals.get()), starts_early},
+                         gpu_->context->stream());
     case Mainloop::kFp4:
       return ToStatus(LaunchFp4(weight, epilogue), "multiplying");
     default:
       return ToStatus(PlainGemm(weight.slabs, operands_, epilogue, gpu_->context->stream()),
                       "multiplying");
   }
-}
-
-absl::Status GemmJob::LaunchTiles(const GpuWeight& weight, const Epilogue& epilogue,
-                                  bool starts_early) const {
-  TileArgs args = ArgsOf(weight.slabs, epilogue.m, plan_);
-  args.x = static_cast<const std::byte*>(operands_.data);
-  args.x_row_bytes = operands_.columns * SizeOf(operands_.dtype);
-  args.epilogue = epilogue;
-  args.partial_sums = sums_;
-  args.sum_scale = variant_->sum_scale;
-  if (!plan_.finishes_apart) args.arrivals = reinterpret_cast<uint32_t*>(gpu_->arrivals.get());
-
-  const TileGeometry geometry = GeometryOf(weight.slabs, epilogue.m, plan_);
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t launch{.gridDim = dim3(plan_.blocks),
-                            .blockDim = dim3(geometry.threads),
-                            .dynamicSmemBytes = static_cast<size_t>(geometry.shared_bytes),
-                            .stream = gpu_->context->stream(),
-                            .attrs = &early};
-  CUtensorMap x_map;
-  if (plan_.mainloop == Mainloop::kWarpgroup) {
-    ABSL_ASSIGN_OR_RETURN(x_map, MapRows(operands_.data, epilogue.m, args.x_row_bytes,
-                                         plan_.tile_tokens, BoxBytes(weight.slabs.layout)));
-    launch.numAttrs = starts_early ? 1 : 0;
-    args.early_steps = starts_early ? plan_.stages : 0;
-  }
-  std::array<void*, 2> arguments = {&args, &x_map};
-  ABSL_RETURN_IF_ERROR(
-      ToStatus(cudaLaunchKernelExC(&launch, variant_->function, arguments.data()), "multiplying"));
-  if (!plan_.finishes_apart) return absl::OkStatus();
-  const dim3 grid(std::min(geometry.tiles, plan_.blocks), CeilDiv(args.tile_cells, kFinishWarps));
-  return ToStatus(cudaLaunchKernel(FinishFunction(operands_.dtype), grid, dim3(32 * kFinishWarps),
-                                   arguments.data(), 0, launch.stream),
-                  "adding partial sums");
 }
 
 cudaError_t GemmJob::LaunchFp4(const GpuWeight& weight, const Epilogue& epilogue) const {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "kernels/cuda/gpu_weight.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/gemm_call.h"
@@ -20,19 +18,25 @@ struct GemmPlaces {
 // it can be repeated, or captured in a graph.
 class GemmJob {
  public:
-  // `call` has at least one row. `plan` overrides the cost model, with one of CandidatePlans.
+  // `call` has at least one row.
   static absl::StatusOr<GemmJob> Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
-                                        const std::optional<TilePlan>& plan = std::nullopt,
                                         const GemmPlaces& places = {});
 
   // At most what Create takes.
   static int64_t MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call);
 
   const Kernel& kernel() const { return *kernel_; }
+  const TilePlan& plan() const { return plan_; }
+  void* y() const { return epilogue_.y; }
   // False if the kernel takes x as it came.
   bool prepares() const { return activations_.x != nullptr; }
+  // What that must read and write.
+  int64_t prepared_bytes() const { return activations_.MovedBytes(); }
 
-  absl::Status Prepare() const;
+  // For a tiled kernel: changes to one of its CandidatePlans.
+  absl::Status Replan(const GpuWeight& weight, const TilePlan& plan);
+
+  absl::Status Prepare(bool starts_early = false) const;
   // `weight` is the one that the job was created for, or another copy of its matrix.
   // With `starts_early`, a kernel that can reads its first weights under the kernel ahead of it.
   absl::Status Multiply(const GpuWeight& weight, bool starts_early = false) const;
@@ -43,10 +47,7 @@ class GemmJob {
   explicit GemmJob(Gpu& gpu) : gpu_(&gpu) {}
 
   absl::Status StageActivations(const GpuWeight& weight, const GemmCall& call, const void* x);
-  absl::Status StageTiles(const GpuWeight& weight, const std::optional<TilePlan>& plan);
   absl::Status StageFp4(const GpuWeight& weight);
-  absl::Status LaunchTiles(const GpuWeight& weight, const Epilogue& epilogue,
-                           bool starts_early) const;
   cudaError_t LaunchFp4(const GpuWeight& weight, const Epilogue& epilogue) const;
 
   Gpu* gpu_;

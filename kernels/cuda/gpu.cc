@@ -20,7 +20,9 @@ std::vector<TileKernel> LoadTileKernels(int shared_bytes) {
 #ifdef QUANTD_WITH_SM90
   AddW4a16GroupKernels(kernels);
   AddW4a8GroupKernels(kernels);
-  AddWidenedGroupKernels(kernels);
+  AddMinifloatGroupKernels(kernels);
+  AddTwoOfFourGroupKernels(kernels);
+  AddBlockSparseGroupKernels(kernels);
   AddUnpackedGroupKernels(kernels);
 #endif
 #ifdef QUANTD_WITH_SM89
@@ -77,7 +79,7 @@ absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability) {
               .memory_total_bytes = static_cast<int64_t>(properties.totalGlobalMem)};
   gpu.info.kernel_capability = gpu.info.compute_capability;
   const auto shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
-  gpu.limits = {properties.multiProcessorCount, shared_bytes};
+  gpu.limits = {properties.multiProcessorCount, shared_bytes, TunedPlansOf(gpu.info.model)};
   if (force_capability > gpu.info.compute_capability) {
     return InvalidArgument("--force-arch is sm", force_capability, ", but ", gpu.info.model,
                            " is sm", gpu.info.compute_capability,

@@ -31,6 +31,7 @@ SlabMatrix RowsOf(SlabMatrix w, int64_t first, int64_t count) {
   w.n = count;
   if (w.panel_starts != nullptr) {
     w.panel_starts += panel;
+    if (w.live != nullptr) w.live += panel * CeilDiv(w.places, 32);
   } else if (w.words != nullptr) {
     w.words = w.Slab(panel, 0);
   }
@@ -47,6 +48,7 @@ absl::Status LoadSlabs(Context& context, const Quantized& matrix, const Kernel& 
                         weight.memory.Keep<uint32_t>(context.AllocateZeros(plan.size_bytes())));
   ABSL_ASSIGN_OR_RETURN(slabs.panel_starts, KeepCopy(context, plan.panel_starts, weight));
   ABSL_ASSIGN_OR_RETURN(slabs.runs, KeepCopy(context, plan.runs, weight));
+  ABSL_ASSIGN_OR_RETURN(slabs.live, KeepCopy(context, plan.live, weight));
   ABSL_ASSIGN_OR_RETURN(weight.order, KeepCopy(context, plan.order, weight));
   const int64_t rows = PackedRows(matrix);
   for (int64_t first = 0; first < matrix.n; first += rows) {
@@ -112,7 +114,8 @@ LoadSize GpuWeight::SizeOfLoad(const Gpu& gpu, const Quantized& matrix) {
   const SlabPlan plan = PlanSlabs(matrix, kernel);
   const bool has_channel_scales = ActivationTypeOf(matrix.scheme.preset) == ActivationType::kInt8;
   const int64_t words = std::ssize(plan.panel_starts) + std::ssize(plan.runs) +
-                        std::ssize(plan.order) + (has_channel_scales ? matrix.n : 0);
+                        2 * std::ssize(plan.live) + std::ssize(plan.order) +
+                        (has_channel_scales ? matrix.n : 0);
   return {plan.size_bytes() + 4 * words, LargestSliceBytes(matrix, PackedRows(matrix))};
 }
 
@@ -135,13 +138,13 @@ std::unique_ptr<const GpuWeight> GpuWeight::Rows(int64_t first, int64_t count) c
   return range;
 }
 
-TilePlan GpuWeight::PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const {
+TilePlan GpuWeight::PlanFor(const Kernel& kernel, int m, const GpuLimits& limits) const {
   constexpr size_t kMostPlans = 256;
   const std::scoped_lock lock(whole_->plans_mutex_);
   auto& plans = whole_->plans_;
   if (const auto known = plans.find({slabs.n, m}); known != plans.end()) return known->second;
   if (plans.size() == kMostPlans) plans.clear();
-  return plans[{slabs.n, m}] = PlanTiles(mainloop, slabs, m, limits);
+  return plans[{slabs.n, m}] = PlanTiles(kernel, slabs, m, limits);
 }
 
 }  // namespace quantd::cuda

@@ -24,7 +24,7 @@ struct GpuWeight {
   std::unique_ptr<const GpuWeight> Rows(int64_t first, int64_t count) const;
 
   // PlanTiles, which takes longer than a small GEMM, with its latest answers remembered.
-  TilePlan PlanFor(Mainloop mainloop, int m, const GpuLimits& limits) const;
+  TilePlan PlanFor(const Kernel& kernel, int m, const GpuLimits& limits) const;
 
   // For the FP4 kernels, only its scheme, its type and its number of rows are set.
   SlabMatrix slabs;

@@ -22,6 +22,8 @@ struct Operands {
   uint8_t* block_scales = nullptr;
 };
 
+inline constexpr int kLargestParts = 1024;
+
 struct ActivationArgs {
   const void* x = nullptr;  // [m, k] of rule.source
   int64_t m = 0;
@@ -34,11 +36,27 @@ struct ActivationArgs {
   Operands operands;  // Its columns are a multiple of 16. Without data, only the scales are made.
   // [m]: each row's factor, or NaN for a row that is not finite. Null if neither is needed.
   float* token_scales = nullptr;
-  uint32_t* tensor_largest = nullptr;  // Scratch for scaling per tensor.
+  uint32_t* tensor_largest = nullptr;  // [kLargestParts]: scratch for scaling per tensor.
+
+  int64_t MovedBytes() const {
+    const int reads = rule.scaling == InputScaling::kPerTensor ? 2 : 1;
+    return m * (int64_t{reads} * k * SizeOf(rule.source) +
+                int64_t{operands.columns} * SizeOf(operands.dtype));
+  }
 };
 
+// Lets a kernel start before the one ahead of it has ended, from sm90. It must then call
+// ptx::WaitForPreviousKernel before it reads that one's results, and before it writes anything.
+inline cudaLaunchAttribute StartEarly() {
+  return {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+          .val = {.programmaticStreamSerializationAllowed = 1}};
+}
+
+// Which of an operation's kernels do so.
+enum class EarlyStart : uint8_t { kNone, kAllButFirst, kAll };
+
 // Orders, pads and quantizes the activations.
-cudaError_t PrepareActivations(const ActivationArgs& args, cudaStream_t stream);
+cudaError_t PrepareActivations(const ActivationArgs& args, EarlyStart early, cudaStream_t stream);
 
 // Fills `matrix`, which has `slabs` slabs of zeros.
 cudaError_t PackSlabs(const SlabSource& source, const SlabMatrix& matrix, int64_t slabs,

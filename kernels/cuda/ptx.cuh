@@ -109,6 +109,10 @@ __device__ inline void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ inline void PrefetchToL1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // A barrier for `threads` of the block's threads. __syncthreads has the number 0.
 __device__ inline void SyncThreads(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
@@ -152,11 +156,45 @@ __device__ inline uint32_t AndXor(uint32_t word, uint32_t mask, uint32_t bits) {
   return result;
 }
 
-// Two float16 to two e4m3 in the low half, saturating. From sm89.
-__device__ inline uint32_t ToE4m3Pair(uint32_t halves) {
-  uint16_t pair;
-  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(pair) : "r"(halves));
-  return pair;
+// Byte i of the result is that of the eight in `low` and `high` which nibble i of `picks` names;
+// or, if the nibble's top bit is set, that byte's top bit eight times.
+__device__ inline uint32_t Permute(uint32_t low, uint32_t high, uint32_t picks) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(picks));
+  return result;
+}
+
+// The bits of `set` where `mask` has ones, and of `clear` elsewhere.
+__device__ inline uint32_t Select(uint32_t mask, uint32_t set, uint32_t clear) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(result) : "r"(mask), "r"(set), "r"(clear));
+  return result;
+}
+
+// Whether the GPU has the conversions below, which saturate.
+#if __CUDA_ARCH__ >= 890
+inline constexpr bool kHasFp8 = true;
+#else
+inline constexpr bool kHasFp8 = false;
+#endif
+
+// Two pairs of float16 to four e4m3.
+__device__ inline uint32_t ToE4m3Quad(uint32_t low, uint32_t high) {
+  uint32_t quad;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1;"
+      " cvt.rn.satfinite.e4m3x2.f16x2 high, %2; mov.b32 %0, {low, high}; }"
+      : "=r"(quad)
+      : "r"(low), "r"(high));
+  return quad;
+}
+
+__device__ inline uint32_t ToE4m3Quad(float a, float b, float c, float d) {
+  uint32_t quad;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(quad)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return quad;
 }
 
 }  // namespace quantd::cuda::ptx

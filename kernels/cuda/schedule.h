@@ -35,6 +35,40 @@ class Divisor {
   uint32_t factor_ = 1;
 };
 
+// Numbers the tiles so that blocks which run together find most of what they read in L2. A *band*
+// of token tiles, whose activations fit there, meets all the weights before the next one starts.
+class TileOrder {
+ public:
+  struct Place {
+    uint32_t row_tile;
+    uint32_t token_tile;
+  };
+
+  TileOrder() = default;
+  // With `pairs`, row_tiles is even, and tiles 2i and 2i + 1 have the same tokens.
+  TileOrder(int64_t row_tiles, int64_t token_tiles, int64_t most_band_width, bool pairs)
+      : pair_shift_(pairs ? 1 : 0),
+        last_band_(CeilDiv(token_tiles, most_band_width) - 1),
+        width_(CeilDiv(token_tiles, last_band_ + 1)),
+        last_width_(token_tiles - int64_t{last_band_} * width_.value()),
+        band_size_((row_tiles >> pair_shift_) * width_.value()) {}
+
+  QUANTD_HD Place PlaceOf(uint32_t tile) const {
+    const uint32_t band = band_size_.Quotient(tile >> pair_shift_);
+    const uint32_t in_band = band_size_.Remainder(tile >> pair_shift_);
+    const Divisor& width = band == last_band_ ? last_width_ : width_;
+    return {width.Quotient(in_band) << pair_shift_ | (tile & pair_shift_),
+            band * width_.value() + width.Remainder(in_band)};
+  }
+
+ private:
+  uint32_t pair_shift_ = 0;
+  uint32_t last_band_ = 0;
+  Divisor width_;
+  Divisor last_width_;
+  Divisor band_size_;
+};
+
 // The blocks that have steps of a tile.
 struct Sharers {
   uint32_t first;

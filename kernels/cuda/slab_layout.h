@@ -33,6 +33,8 @@ struct SlabLayout {
   int code_bits = 4;
   int operand_bytes = 2;  // Of the type that codes are decoded to.
   bool two_of_four = false;
+  bool block_sparse = false;
+  bool picks_from_tables = false;  // Whether 4-bit codes lie in order, to serve as byte indices.
   int strips = kMaxStrips;
   int param_bytes = 0;   // Of one scale; 0 if the codes need none.
   int param_planes = 0;  // 1 for scales, 2 with zero points or offsets.
@@ -40,8 +42,12 @@ struct SlabLayout {
 
   QUANTD_HD constexpr int rows() const { return strips * kStripRows; }
   QUANTD_HD constexpr int lane_rows() const { return 2 * strips; }
-  // The units of a strip in a slab, which then spans 128 inputs at the most.
-  QUANTD_HD constexpr int depth() const { return two_of_four && code_bits == 4 ? 1 : 2; }
+  // The units of a strip in a slab. That spans 128 inputs at the most, and lies within a block of
+  // 64. Where it can, it meets 128 bytes or more of each token, which copy best.
+  QUANTD_HD constexpr int depth() const {
+    if (code_bits == 4) return two_of_four ? 1 : 2;
+    return two_of_four || (block_sparse && code_bits == 8) ? 2 : 4;
+  }
 
   // Of one row. Codes are counted as they are stored; with 2:4 each stands for two inputs.
   QUANTD_HD constexpr int fragment_codes() const { return kFragmentRowBytes / operand_bytes; }
@@ -73,6 +79,8 @@ struct SlabLayout {
     int bit = 32 * reg + element * code_bits;
     if (code_bits == 4 && operand_bytes == 2) {
       bit = 32 * fragment + 4 * reg + 16 * element;  // One mask yields a register's two halves.
+    } else if (picks_from_tables) {
+      bit = 64 * fragment + 16 * reg + 4 * element;
     } else if (code_bits == 4) {
       bit = 64 * fragment + 32 * (reg / 2) + 8 * element + 4 * (reg % 2);
     }
@@ -112,6 +120,12 @@ QUANTD_HD constexpr int CodeBias(DType float_type, int row) {
 // exactly: that is never subnormal, so decoders can widen it with a shift.
 inline constexpr int kE2m1ScaleShift = 7;
 
+// Which of 32 places along a block-sparse panel have a slab.
+struct alignas(8) LiveSlabs {
+  uint32_t mask;
+  uint32_t first;  // The index of the first of them in the matrix.
+};
+
 // A matrix in slabs, in device memory (or in host memory, for tests).
 struct SlabMatrix {
   SlabLayout layout;
@@ -119,11 +133,14 @@ struct SlabMatrix {
   DType float_type = DType::kFloat16;
   int64_t n = 0;
   int slabs_per_panel = 0;  // For block sparsity, the mean.
+  int places = 0;           // How many slabs a panel has or, but for its zero blocks, would have.
   uint32_t* words = nullptr;
   // For block sparsity: the first slab of each panel, and one more for the end.
   const int32_t* panel_starts = nullptr;
   // For block sparsity: which run of kRunInputs inputs each run of a slab holds; -1 for padding.
   const int32_t* runs = nullptr;
+  // For blocks that hold whole slabs: the same again by place, [panel][place / 32].
+  const LiveSlabs* live = nullptr;
 
   QUANTD_HD int64_t panels() const { return CeilDiv(n, layout.rows()); }
   QUANTD_HD int64_t FirstSlab(int64_t panel) const {

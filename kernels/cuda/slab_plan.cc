@@ -38,15 +38,17 @@ bool Saturates(const Quantized& matrix) {
   return FindFirst(w.n, w.k, [&w](int64_t n) { return RowSaturates(w, n); }).has_value();
 }
 
-Decoding ChooseDecoding(const Quantized& matrix) {
+Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
+  const bool has_tables = kernel.mainloop == Mainloop::kWarpgroup;
   switch (matrix.scheme.preset) {
     case Preset::kW4a16:
       return Decoding::kInt4Scaled;
     case Preset::kW4a8:
       if (matrix.scheme.group_size == kPerChannel) return Decoding::kInt4Shifted;
+      if (has_tables) return Decoding::kInt4Table;
       return Saturates(matrix) ? Decoding::kInt4RescaledClamped : Decoding::kInt4Rescaled;
     case Preset::kW4afp8:
-      return Decoding::kInt4ToE4m3;
+      return has_tables ? Decoding::kInt4Table : Decoding::kInt4ToE4m3;
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
       return Decoding::kE2m1;
@@ -102,15 +104,32 @@ void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
   plan.matrix.slabs_per_panel = static_cast<int>(CeilDiv(plan.slabs, plan.matrix.panels()));
 }
 
+void MarkLiveSlabs(SlabPlan& plan) {
+  const SlabMatrix& w = plan.matrix;
+  const int slab_runs = w.layout.slab_inputs() / kRunInputs;
+  const int words = CeilDiv(w.places, 32);
+  plan.live.resize(w.panels() * words);
+  for (int64_t panel = 0; panel < w.panels(); ++panel) {
+    for (int32_t slab = plan.panel_starts[panel]; slab < plan.panel_starts[panel + 1]; ++slab) {
+      const int place = plan.runs[int64_t{slab} * slab_runs] / slab_runs;
+      LiveSlabs& live = plan.live[panel * words + place / 32];
+      if (live.mask == 0) live.first = slab;
+      live.mask |= 1U << (place % 32);
+    }
+  }
+}
+
 }  // namespace
 
 SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
   const Scheme& scheme = matrix.scheme;
   SlabPlan plan{.matrix = {.scheme = scheme, .float_type = matrix.float_type(), .n = matrix.n},
-                .decoding = ChooseDecoding(matrix)};
+                .decoding = ChooseDecoding(matrix, kernel)};
   SlabLayout& layout = plan.matrix.layout;
   layout.code_bits = CodeBits(scheme.preset);
   layout.operand_bytes = SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
+  layout.picks_from_tables = plan.decoding == Decoding::kInt4Table;
+  layout.block_sparse = scheme.sparsity == Sparsity::kBlock;
   layout.two_of_four = scheme.sparsity == Sparsity::kTwoOfFour;
 
   const int run = OrderInputs(matrix, plan);
@@ -120,12 +139,14 @@ SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
     layout.param_shift = std::countr_zero(static_cast<unsigned>(run));
   }
 
-  if (scheme.sparsity == Sparsity::kBlock) {
+  plan.matrix.places = CeilDiv(plan.columns, layout.slab_inputs());
+  if (layout.block_sparse) {
     // A panel no taller than a block holds no zero block at all.
     layout.strips = std::min(scheme.block_size / kStripRows, kMaxStrips);
     ListLiveRuns(matrix, plan);
+    if (layout.strips == kMaxStrips) MarkLiveSlabs(plan);
   } else {
-    plan.matrix.slabs_per_panel = CeilDiv(plan.columns, layout.slab_inputs());
+    plan.matrix.slabs_per_panel = plan.matrix.places;
     plan.slabs = plan.matrix.panels() * plan.matrix.slabs_per_panel;
   }
   return plan;

@@ -21,6 +21,7 @@ struct SlabPlan {
   std::vector<int32_t> order;
   std::vector<int32_t> panel_starts;
   std::vector<int32_t> runs;
+  std::vector<LiveSlabs> live;
 
   int64_t size_bytes() const { return slabs * matrix.layout.slab_bytes(); }
 };

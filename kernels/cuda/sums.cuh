@@ -64,10 +64,16 @@ struct Cell {
     return sum;
   }
 
+  static constexpr int kRows = 2 * kStrips;
+  __device__ static RowWriter<kRows> WriterOf(const TileArgs& args, int panel) {
+    return {args.epilogue, static_cast<int>(panel * 8 + threadIdx.x % 32 / 4) * kRows};
+  }
+
   // `token` is this lane's first. Tokens and rows beyond Y are dropped.
   __device__ void Write(const TileArgs& args, int panel, int token) const {
-    constexpr int kRows = 2 * kStrips;
-    const RowWriter<kRows> writer(args.epilogue, (panel * 8 + threadIdx.x % 32 / 4) * kRows);
+    Write(args, WriterOf(args, panel), token);
+  }
+  __device__ void Write(const TileArgs& args, const RowWriter<kRows>& writer, int token) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (token + i >= args.epilogue.m) break;
@@ -79,6 +85,12 @@ struct Cell {
       writer.Write(token + i, sums);
     }
   }
+};
+
+// A warp's share of its worker's sums.
+template <typename Sum, int kStrips, int kTokens>
+struct WarpSums {
+  Cell<Sum, kStrips> cells[kTokens / kMmaTokens];
 };
 
 }  // namespace quantd::cuda

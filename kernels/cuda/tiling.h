@@ -17,7 +17,7 @@
 
 namespace quantd::cuda {
 
-// The decoders of kernels/cuda/decoders.cuh.
+// The decoders of kernels/cuda/decoders.cuh and kernels/sm90/table_decoder.cuh.
 enum class Decoding : uint8_t {
   kAsStored,
   kInt4Scaled,
@@ -25,16 +25,17 @@ enum class Decoding : uint8_t {
   kInt4Rescaled,
   kInt4RescaledClamped,
   kInt4ToE4m3,
+  kInt4Table,
   kE2m1,
 };
 
 inline constexpr int kMmaTokens = 8;
 inline constexpr int kGroupWarps = 4;
-// Workers of so many warps exchange the sums of this many groups of kMmaTokens at a time.
-QUANTD_HD constexpr int ExchangedGroups(int worker_warps) { return worker_warps == 1 ? 2 : 4; }
+// Single warps exchange the sums of this many groups of kMmaTokens at a time.
+inline constexpr int kExchangedGroups = 2;
 // Larger tiles that blocks share are always left to a second kernel, whose blocks have this many
 // warps.
-inline constexpr int kMostTokensFinishedInPlace = 16;
+inline constexpr int kMostTokensFinishedInPlace = 32;
 inline constexpr int kFinishWarps = 4;
 // Integer groups are multiples of this many inputs, and a slab has at most kMaxSlabGroups.
 inline constexpr int kSmallestGroup = 32;
@@ -47,31 +48,80 @@ QUANTD_HD constexpr int TokenBytes(const SlabLayout& layout) {
 
 // The warp mainloop. Fewer sums leave room for 12 warps on a multiprocessor instead of 8.
 QUANTD_HD constexpr int RegistersFor(int tile_tokens) { return tile_tokens <= 16 ? 168 : 255; }
+inline constexpr int kMostWarps = 8;
 // FP8 products need registers of their own before they join the sums.
 QUANTD_HD constexpr int MostWarpTokens(bool fp8) { return fp8 ? 32 : 64; }
 // The distance between its tokens in shared memory. The 16 spare bytes spread them over the banks.
 QUANTD_HD constexpr int TokenPitch(const SlabLayout& layout) { return TokenBytes(layout) + 16; }
 
-// The warpgroup mainloop. The sums of its largest tile take half of the registers.
-QUANTD_HD constexpr int ConsumersFor(int tile_tokens) { return tile_tokens == 256 ? 2 : 4; }
+// The warpgroup mainloop. FP8 tensor cores keep too few bits to carry a long sum, so all tiles but
+// the largest, which has no registers for that, add them to float32 totals after each slab.
+inline constexpr int kMostGroupTokens = 256;
+QUANTD_HD constexpr bool KeepsTotals(int tile_tokens, bool fp8) {
+  return fp8 && tile_tokens < kMostGroupTokens;
+}
+// As many as have registers for their sums and their decoder.
+QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool fp8) {
+  return tile_tokens * (KeepsTotals(tile_tokens, fp8) ? 2 : 1) < kMostGroupTokens ? 4 : 2;
+}
+// Sparse weights need the most of x for each product. If they need no decoding, a cramped variant
+// shares the widest tile's among three workers.
+QUANTD_HD constexpr bool HasCrampedVariant(const SlabLayout& layout) {
+  return layout.code_bits > 4 && (layout.two_of_four || layout.block_sparse);
+}
 // Its activations come in boxes of all the tile's tokens by this many bytes.
 QUANTD_HD constexpr int BoxBytes(const SlabLayout& layout) {
   return TokenBytes(layout) < 128 ? TokenBytes(layout) : 128;
 }
+// In how many stages the activations of a step come. Large ones would leave room for too few.
+QUANTD_HD constexpr int StepParts(const SlabLayout& layout, int tile_tokens) {
+  return tile_tokens >= 128 ? TokenBytes(layout) / BoxBytes(layout) : 1;
+}
+
+// Tiles of at least so many tokens can stage their results: 16 bits for each row of a panel.
+inline constexpr int kLeastStagedTokens = 64;
+inline constexpr int kStagedBytes = 2 * kMaxStrips * kStripRows;
+
+// What the two blocks of a cluster do together.
+enum class Pairing : uint8_t {
+  kNone,
+  kSharesTokens,  // Their tiles have the same tokens, of which each fetches half for both.
+  kSplitsInputs,  // They have one tile, and half of its steps each.
+};
 
 // How one GEMM is cut up.
 struct TilePlan {
   Mainloop mainloop = Mainloop::kWarp;
   int tile_tokens = 0;
-  int tile_panels = 0;  // A power of two, and at most `workers`.
+  int tile_panels = 0;  // A power of two that divides `workers`, or all of them.
   int workers = 0;
   int stages = 0;
   int64_t blocks = 0;
   bool shares_tiles = false;    // Whether blocks take equal runs of steps, or whole tiles in turn.
   bool finishes_apart = false;  // Whether a second kernel adds up the tiles that blocks shared.
+  // For warpgroups only. Their `stages` hold weights, and activations have a ring of their own.
+  int token_stages = 0;
+  Pairing pairing = Pairing::kNone;
+  bool stages_y = false;  // Whether results wait in shared memory for the copy engine.
 
   int worker_warps() const { return mainloop == Mainloop::kWarp ? 1 : kGroupWarps; }
+  int step_slabs() const { return workers / tile_panels; }
+  // Whether several workers have sums for the same place.
+  bool exchanges() const { return step_slabs() > 1 || pairing == Pairing::kSplitsInputs; }
   bool operator==(const TilePlan&) const = default;
+};
+
+// The arguments that only the warpgroup mainloop has. Its shared memory holds the ring of
+// activations, then scratch, then a ring of slabs for each worker, then the rings' barriers.
+struct GroupArgs {
+  int token_stages = 0;
+  int token_stage_bytes = 0;
+  int box_tokens = 0;  // How many one copy fetches.
+  int scratch_offset = 0;
+  int barriers_offset = 0;
+  Pairing pairing = Pairing::kNone;
+  bool stages_y = false;
+  const LiveSlabs* live = nullptr;
 };
 
 // Everything that the host can work out is in here, since the kernel would do it in every thread.
@@ -82,22 +132,21 @@ struct TileArgs {
   int slab_bytes = 0;
   int panel_slabs = 0;
   int panels = 0;
-  int panel_shift = 0;  // The logarithm of tile_panels.
+  int tile_panels = 0;
+  int panel_shift = 0;  // Its logarithm, rounded up.
   int step_slabs = 0;   // Of one panel.
+  int workers = 0;
   int stages = 0;
   int stage_bytes = 0;
-  // Where in a stage the slabs and the activations start.
-  int slabs_offset = 0;
-  int tokens_offset = 0;
-  int barriers_offset = 0;
-  // How many steps' weights to load before the previous kernel has ended.
-  int early_steps = 0;
-  int tile_cells = 0;  // Its panels times its groups of kMmaTokens.
+  int slabs_offset = 0;   // Where the warpgroups' rings of slabs start.
+  int tokens_offset = 0;  // Where the activations start in a stage of the warp mainloop.
+  int tile_cells = 0;     // Its panels times its groups of kMmaTokens.
   float sum_scale = 1;
   bool has_second_plane = false;
   int param_offsets[kMaxSlabGroups] = {};
-  Divisor token_tiles;
+  TileOrder order;
   Schedule schedule;
+  GroupArgs group;
   Epilogue epilogue;
   void* partial_sums = nullptr;  // Two tiles for each block.
   // One for each block, zero between launches. Null leaves shared tiles to FinishFunction.
@@ -115,8 +164,9 @@ struct TileKernel {
   Sparsity sparsity;
   int strips;
   int tile_tokens;
+  int most_workers;
   float sum_scale;       // What its decoder's sums must be multiplied by.
-  const void* function;  // A __global__ void(TileArgs), which for warpgroups also takes x's map.
+  const void* function;  // A __global__ void(TileArgs); warpgroups also take maps of x and y.
 };
 
 // The __global__ void(TileArgs) of finish.cu.
@@ -131,7 +181,9 @@ void AddBlockSparseKernels(std::vector<TileKernel>& kernels);
 void AddFp8Kernels(std::vector<TileKernel>& kernels);
 void AddW4a16GroupKernels(std::vector<TileKernel>& kernels);
 void AddW4a8GroupKernels(std::vector<TileKernel>& kernels);
-void AddWidenedGroupKernels(std::vector<TileKernel>& kernels);
+void AddMinifloatGroupKernels(std::vector<TileKernel>& kernels);
 void AddUnpackedGroupKernels(std::vector<TileKernel>& kernels);
+void AddTwoOfFourGroupKernels(std::vector<TileKernel>& kernels);
+void AddBlockSparseGroupKernels(std::vector<TileKernel>& kernels);
 
 }  // namespace quantd::cuda

@@ -19,6 +19,7 @@ struct Format {
   static constexpr int kStrips = kStripsArg;
   static constexpr bool kTwoOfFour = kSparsity == Sparsity::kTwoOfFour;
   static constexpr bool kBlockSparse = kSparsity == Sparsity::kBlock;
+  static constexpr bool kFp8 = D::kOperand == DType::kE4m3;
   static_assert(kStrips == kMaxStrips || (D::kParamBytes == 0 && !kTwoOfFour));
 
   // The layout with the smallest groups and the most planes that the decoder takes.
@@ -26,6 +27,8 @@ struct Format {
     return {.code_bits = D::kCodeBits,
             .operand_bytes = SizeOf(D::kOperand),
             .two_of_four = kTwoOfFour,
+            .block_sparse = kBlockSparse,
+            .picks_from_tables = D::kDecoding == Decoding::kInt4Table,
             .strips = kStrips,
             .param_bytes = D::kParamBytes,
             .param_planes = D::kParamPlanes,
@@ -51,9 +54,10 @@ struct Format {
   }
 
   template <typename Function>
-  static TileKernel Describe(Mainloop mainloop, int tokens, Function* function) {
-    return {mainloop, D::kDecoding, D::kOperand,  kSparsity,
-            kStrips,  tokens,       D::kSumScale, reinterpret_cast<const void*>(function)};
+  static TileKernel Describe(Mainloop mainloop, int tokens, int workers, Function* function) {
+    return {mainloop,  D::kDecoding, D::kOperand,
+            kSparsity, kStrips,      tokens,
+            workers,   D::kSumScale, reinterpret_cast<const void*>(function)};
   }
 };
 
@@ -62,33 +66,44 @@ template <int kWorkerWarps>
 struct Role {
   int lane;
   int worker;
-  int strip;   // The first of those that its warp multiplies.
+  int warp;    // Of its worker.
   int panel;   // Of the tile.
   int k_slab;  // Of the step.
 
   __device__ explicit Role(const TileArgs& args) : lane(threadIdx.x % 32) {
     // wgmma takes its addresses from uniform registers, and the shuffle tells the compiler that all
     // lanes agree.
-    const uint32_t warp =
+    const uint32_t of_block =
         kWorkerWarps == 1 ? threadIdx.x / 32 : __shfl_sync(~0U, threadIdx.x / 32, 0);
-    worker = warp / kWorkerWarps;
-    strip = warp % kWorkerWarps;
+    worker = of_block / kWorkerWarps;
+    warp = of_block % kWorkerWarps;
     panel = worker & ((1 << args.panel_shift) - 1);
     k_slab = worker >> args.panel_shift;
   }
+
+  // The warps of a panel take turns at finishing its cells.
+  __device__ int turn() const { return k_slab * kWorkerWarps + warp; }
+  __device__ static int turns(const TileArgs& args) { return args.step_slabs * kWorkerWarps; }
+  // Where in a tile the panel's cell for a group of tokens is.
+  __device__ int CellOf(const TileArgs& args, int group) const {
+    return group * args.tile_panels + panel;
+  }
 };
 
-// Tokens vary fastest, so that blocks which run together share their weights through L2.
 template <typename F, int kTokens>
 struct Tile {
   int first_panel;
   int first_token;
   int tokens;
 
-  __device__ Tile(const TileArgs& args, uint32_t index)
-      : first_panel(args.token_tiles.Quotient(index) << args.panel_shift),
-        first_token(args.token_tiles.Remainder(index) * kTokens),
-        tokens(min(args.epilogue.m - first_token, kTokens)) {}
+  __device__ Tile(const TileArgs& args, uint32_t index) {
+    // Smaller tiles are only for calls that fit one.
+    const TileOrder::Place place =
+        kTokens < 32 ? TileOrder::Place{index, 0} : args.order.PlaceOf(index);
+    first_panel = place.row_tile * args.tile_panels;
+    first_token = place.token_tile * kTokens;
+    tokens = min(args.epilogue.m - first_token, kTokens);
+  }
 
   // Of each of its panels.
   __device__ int Slabs(const TileArgs& args) const {
@@ -129,6 +144,10 @@ struct Segment {
       first_step = schedule.tile_steps.Remainder(first);
       steps = min(steps - first_step, all);
       later_steps = all - steps;
+    } else if (args.group.pairing == Pairing::kSplitsInputs) {
+      tile /= 2;
+      first_step = blockIdx.x % 2 * (steps / 2);
+      steps = (steps + blockIdx.x % 2) / 2;
     }
   }
 
@@ -147,8 +166,10 @@ struct Segment {
     return true;
   }
 
-  __device__ bool IsWholeTile(const TileArgs& args) const {
-    return F::kBlockSparse || steps == args.schedule.tile_steps.value();
+  // Whether its sums must go through global memory, to meet those of other blocks.
+  __device__ bool IsShared(const TileArgs& args) const {
+    return !F::kBlockSparse && args.schedule.shares_tiles &&
+           steps != args.schedule.tile_steps.value();
   }
 
   template <int kWarps>

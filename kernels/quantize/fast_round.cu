@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/cuda/arithmetic.cuh"
 #include "kernels/quantize/launch.h"
 #include "kernels/quantize/pairs.cuh"
 #include "kernels/quantize/row_block.cuh"
@@ -57,24 +58,6 @@ __device__ float Largest(const Piece& piece) {
   for (int i = 1; i < kPieceSize / 2; ++i) largest = P::Max(largest, P::Abs(piece.pairs[i]));
   return fmaxf(P::At(largest, 0), P::At(largest, 1));
 }
-
-// Divides by a step in three instructions. With a correctly rounded reciprocal, one correction by
-// the exact remainder gives the correctly rounded quotient, as long as nothing underflows.
-struct Divider {
-  static constexpr float kLeastStep = 0x1p-60F;
-
-  float step;
-  float reciprocal;
-
-  // A step of 0 makes every quotient 0.
-  __device__ static Divider By(float step) { return {step, step == 0 ? 0 : __frcp_rn(step)}; }
-
-  // A quotient of zero is +0.
-  __device__ float Divide(float value) const {
-    const float guess = value * reciprocal;
-    return fmaf(fmaf(-step, guess, value), reciprocal, guess);
-  }
-};
 
 template <DType kType>
 __device__ void Widen(const Piece& piece, float (&values)[kPieceSize]) {
@@ -303,11 +286,6 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
     codes[index] = encoded;
   }
   StoreRowLoss(loss, job.losses + blockIdx.x);
-}
-
-// The power of two that starts the binade of `magnitude`, or `least`.
-__device__ float Binade(float magnitude, float least) {
-  return fmaxf(BitsToFloat(FloatToBits(magnitude) & 0x7F800000), least);
 }
 
 // The scale that OwnNvfp4 fits. Adding 2^20 times its binade rounds a number to e4m3.

@@ -1,8 +1,8 @@
 #include "kernels/reference/gemm.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <mutex>
 #include <numbers>
 #include <numeric>
 #include <span>
@@ -43,6 +43,45 @@ bool Agrees(float actual, double exact, double tolerance, DType dtype) {
   if (std::isinf(exact)) return actual == exact;
   return actual >= RoundTo(dtype, static_cast<float>(exact - tolerance)) &&
          actual <= RoundTo(dtype, static_cast<float>(exact + tolerance));
+}
+
+// An FP8 instruction adds 32 products to its running sum. It cuts them all, and the result, off
+// towards zero 13 bits below the largest. This adds up what that can take from positive terms and
+// from negative ones, for a kernel with that Kernel::fp8_sum_inputs.
+double Fp8Truncation(const Exact& exact, int sum_inputs) {
+  constexpr int kProducts = 32;
+  constexpr int kRunInputs = 128;
+  constexpr int kKeptBits = 13;
+  if (sum_inputs == 0 || !std::isfinite(exact.magnitude)) return 0;
+  // Such GPUs are untested, so they get the bound that holds in whatever order they add.
+  if (sum_inputs == kProducts) return std::ldexp(kProducts * exact.magnitude, -kKeptBits);
+
+  const auto aligned_as = [](float operand) { return std::max(std::fabs(operand), 0x1p-6F); };
+  std::array<double, 2> lost = {};  // By sign.
+  double sum = 0;
+  std::array<double, 2> earlier = {};  // The sums of earlier runs, by sign.
+  for (size_t first = 0; first < exact.w.size(); first += kProducts) {
+    const size_t end = std::min(first + kProducts, exact.w.size());
+    if (first % kRunInputs == 0) {
+      if (sum_inputs == kAllInputs) earlier.at(sum < 0 ? 1 : 0) += sum;
+      sum = 0;
+    }
+    // A kernel with long sums may deal the runs out in any way.
+    const auto running = [&] { return std::max(sum + earlier[0], -sum - earlier[1]); };
+    double largest = running();
+    for (size_t k = first; k < end; ++k) {
+      sum += double{exact.x[k]} * exact.w[k];
+      largest = std::max<double>(largest, aligned_as(exact.x[k]) * aligned_as(exact.w[k]));
+    }
+    const double slack = 1 + 1.0 / 16;  // The hardware's running sum is not the exact one.
+    const double step = std::ldexp(1, std::ilogb(slack * std::max(largest, running())) - kKeptBits);
+    for (size_t k = first; k < end; ++k) {
+      const double product = double{exact.x[k]} * exact.w[k];
+      lost.at(product < 0 ? 1 : 0) += std::fmod(std::fabs(product), step);
+    }
+    for (double& of_sign : lost) of_sign += 2 * step;
+  }
+  return std::ranges::max(lost) * std::fabs(exact.factor);
 }
 
 // Steps of the golden ratio spread evenly however many are taken, and never repeat if they have no
@@ -107,7 +146,8 @@ Exact GemmElement(const GemmCall& call, const Activations& x, int64_t m, const W
     magnitude += std::fabs(product);
   }
   const double factor = double{w.scale} * x.scales[m] * call.alpha;
-  return {sum * factor + (call.bias ? call.bias->FloatAt(w.n) : 0), magnitude * std::fabs(factor)};
+  return {sum * factor + (call.bias ? call.bias->FloatAt(w.n) : 0), magnitude * std::fabs(factor),
+          std::span(row, w.operands.size()), w.operands, factor};
 }
 
 double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kernel) {
@@ -119,10 +159,37 @@ double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kern
     const auto k = static_cast<double>(call.x.dim(1));
     roundoffs += 16 + 2 * std::sqrt(k) + k / 8;
   }
-  // FP8 tensor cores cut each of an instruction's 32 products off 13 bits below the largest.
-  const double truncation = SumsOnFp8TensorCores(kernel) ? 32 * 0x1p-13 : 0;
   return (roundoffs * exact.magnitude + std::fabs(exact.value)) * kFloat32Roundoff +
-         truncation * exact.magnitude;
+         Fp8Truncation(exact, Fp8SumInputs(kernel));
+}
+
+GemmSample::GemmSample(const Quantized& matrix, const GemmCall& call, const CheckOptions& options)
+    : n_(matrix.n),
+      dtype_(call.out_dtype),
+      indices_(SpreadIndices(call.m() * n_, options.most_elements)),
+      bounds_(indices_.size()) {
+  const QuantizedView w = matrix.View();
+  const Activations x = QuantizeActivations(call);
+  std::ranges::sort(indices_, {}, [this](int64_t index) { return index % n_; });
+  ParallelFor(std::ssize(indices_), w.k, [&](int64_t begin, int64_t end) {
+    WeightRow row(w, indices_[begin] % n_);
+    for (int64_t i = begin; i < end; ++i) {
+      if (row.n != indices_[i] % n_) row = WeightRow(w, indices_[i] % n_);
+      const Exact exact = GemmElement(call, x, indices_[i] / n_, row);
+      bounds_[i] = {exact.value, Tolerance(exact, call, options.kernel)};
+    }
+  });
+}
+
+absl::Status GemmSample::Check(absl::FunctionRef<float(size_t)> value) const {
+  for (size_t i = 0; i < indices_.size(); ++i) {
+    const auto [expected, tolerance] = bounds_[i];
+    if (Agrees(value(i), expected, tolerance, dtype_)) continue;
+    return absl::InternalError(absl::StrFormat("y[%d, %d] is %.9g, expected %.9g within %.3g",
+                                               indices_[i] / n_, indices_[i] % n_, value(i),
+                                               expected, tolerance));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tensor& y,
@@ -132,27 +199,8 @@ absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tens
                                                Name(call.out_dtype), ShapeText(call.y_shape)));
   }
   if (call.m() == 0) return absl::OkStatus();
-  const QuantizedView w = matrix.View();
-  const Activations x = QuantizeActivations(call);
-  std::vector<int64_t> indices = SpreadIndices(y.size(), options.most_elements);
-  std::ranges::sort(indices, {}, [&w](int64_t index) { return index % w.n; });
-  std::mutex mutex;
-  absl::Status status;
-  ParallelFor(std::ssize(indices), w.k, [&](int64_t begin, int64_t end) {
-    WeightRow row(w, indices[begin] % w.n);
-    for (const int64_t index : std::span(indices).subspan(begin, end - begin)) {
-      if (row.n != index % w.n) row = WeightRow(w, index % w.n);
-      const Exact exact = GemmElement(call, x, index / w.n, row);
-      const double tolerance = Tolerance(exact, call, options.kernel);
-      if (Agrees(y.FloatAt(index), exact.value, tolerance, y.dtype())) continue;
-      const std::scoped_lock lock(mutex);
-      status.Update(absl::InternalError(
-          absl::StrFormat("y[%d, %d] is %.9g, expected %.9g within %.3g", index / w.n, index % w.n,
-                          y.FloatAt(index), exact.value, tolerance)));
-      return;
-    }
-  });
-  return status;
+  const GemmSample sample(matrix, call, options);
+  return sample.Check([&](size_t i) { return y.FloatAt(sample.indices()[i]); });
 }
 
 }  // namespace quantd::reference

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "kernels/gemm_call.h"
 
@@ -31,6 +33,10 @@ struct WeightRow {
 struct Exact {
   double value;
   double magnitude;  // The same sum over the magnitudes of its products, without the bias.
+  // What it was made of: two rows of operands, which it does not own, and the factor of their sum.
+  std::span<const float> x;
+  std::span<const float> w;
+  double factor;
 };
 Exact GemmElement(const GemmCall& call, const Activations& x, int64_t m, const WeightRow& w);
 
@@ -42,8 +48,30 @@ struct CheckOptions {
   std::string_view kernel;
 };
 
-// Checks y against GemmElement, allowing for one rounding to its type. The error names an element
-// that is out of bounds.
+// Some elements of y as GemmElement gives them, to check any number of results against.
+class GemmSample {
+ public:
+  GemmSample(const Quantized& matrix, const GemmCall& call, const CheckOptions& options);
+
+  // Of the elements, in y read row by row.
+  const std::vector<int64_t>& indices() const { return indices_; }
+  // value(i) is the result at indices()[i], and may have been rounded once to its type. The error
+  // names an element that is out of bounds.
+  absl::Status Check(absl::FunctionRef<float(size_t)> value) const;
+
+ private:
+  struct Bound {
+    double value;
+    double tolerance;
+  };
+
+  int64_t n_;
+  DType dtype_;
+  std::vector<int64_t> indices_;
+  std::vector<Bound> bounds_;
+};
+
+// Checks the type and shape of y, and a sample of it.
 absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tensor& y,
                        const CheckOptions& options = {});
 

@@ -19,8 +19,8 @@
 
 #include <vector>
 
-#include "kernels/cuda/reduce.cuh"
 #include "kernels/sm80/loader.cuh"
+#include "kernels/sm80/reduce.cuh"
 
 namespace quantd::cuda {
 
@@ -41,7 +41,7 @@ class Multiplier {
 
   // Multiplies the `part`-th of kParts parts of the slab.
   template <int kParts>
-  __device__ void MultiplyPart(int part, uint32_t stage, WorkerSums<F, kTokens, 1>& sums) {
+  __device__ void MultiplyPart(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
     constexpr int kPartFragments = F::kFragments / kParts;
 #pragma unroll
     for (int fragment = part * kPartFragments; fragment < (part + 1) * kPartFragments; ++fragment) {
@@ -82,7 +82,7 @@ class Multiplier {
   using Meta = ptx::Words<kMetaWords>;
 
   __device__ static void MultiplyFragments(const Fragment (&a)[F::kStrips], const Meta& meta,
-                                           uint32_t tokens, WorkerSums<F, kTokens, 1>& sums) {
+                                           uint32_t tokens, WorkerSums<F, kTokens>& sums) {
 #pragma unroll
     for (int first = 0; first < kGroups; first += kGroupsPerLoad) {
       const auto b =
@@ -131,7 +131,6 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
   }
 
   Multiplier<F, kTokens> multiplier(args, role, ptx::SharedAddress(ring));
-  Reducer<F, kTokens, 1> reducer(args, role);
   // A large stage takes long to issue. The two warps of a scheduler do it at different points of
   // the step, so that one of them can always multiply.
   constexpr int kParts = kTokens >= 2 * kMmaTokens ? 2 : 1;
@@ -140,7 +139,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
   do {
     const Tile<F, kTokens> tile(args, segment.tile);
     tile.PrefetchFactors(args);
-    WorkerSums<F, kTokens, 1> sums{};
+    WorkerSums<F, kTokens> sums{};
     // The last step of a tile may have no slab for this warp, and the last tile no panel.
     const int idle_steps = segment.steps - segment.StepsWithSlab(args, role, tile);
 #pragma unroll 1
@@ -156,21 +155,21 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
       free_stage = stage;
       stage = stage == last_stage ? 0 : stage + args.stage_bytes;
     }
-    reducer.FinishTile(segment, tile, sums, ring + free_stage / sizeof(uint4));
+    FinishTile(args, role, segment, tile, sums, ring + free_stage / sizeof(uint4));
   } while (segment.Next(args));
-  reducer.FinishSharedTiles(ring);
+  FinishSharedTiles<F, kTokens>(args, role, ring);
 }
 
 // Compiles a format for the sizes of tile that plan.cc may choose.
 template <typename F>
 void Compile(std::vector<TileKernel>& kernels) {
-  kernels.push_back(F::Describe(Mainloop::kWarp, 16, WarpGemm<F, 16>));
-  if constexpr (MostWarpTokens(F::Decoder::kOperand == DType::kE4m3) == 64) {
-    kernels.push_back(F::Describe(Mainloop::kWarp, 64, WarpGemm<F, 64>));
+  kernels.push_back(F::Describe(Mainloop::kWarp, 16, kMostWarps, WarpGemm<F, 16>));
+  if constexpr (MostWarpTokens(F::kFp8) == 64) {
+    kernels.push_back(F::Describe(Mainloop::kWarp, 64, kMostWarps, WarpGemm<F, 64>));
   }
   if constexpr (!F::kBlockSparse) {
-    kernels.push_back(F::Describe(Mainloop::kWarp, 8, WarpGemm<F, 8>));
-    kernels.push_back(F::Describe(Mainloop::kWarp, 32, WarpGemm<F, 32>));
+    kernels.push_back(F::Describe(Mainloop::kWarp, 8, kMostWarps, WarpGemm<F, 8>));
+    kernels.push_back(F::Describe(Mainloop::kWarp, 32, kMostWarps, WarpGemm<F, 32>));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <cuda.h>
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
@@ -22,6 +23,10 @@ struct Barrier {
   __device__ void Arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
+  // For an address that InBlock made.
+  __device__ void ArriveInCluster() const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+  }
   // The phase then also waits for copies of exactly this many bytes.
   __device__ void ArriveExpecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -37,9 +42,32 @@ struct Barrier {
   }
 };
 
-// Shows barriers that this thread initialized to the copy engine.
 __device__ inline void PublishBarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// A barrier for the threads of a cluster, in two halves. It orders only shared memory, which saves
+// most of a microsecond.
+__device__ inline void ArriveWithCluster() {
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
+          : "memory");
+}
+__device__ inline void WaitForCluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Shows what this thread wrote to shared memory to the copy engine.
+__device__ inline void ShowToCopyEngine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// True in one lane of a warp, always the same. All must call it.
+__device__ inline bool Elected() { return cute::elect_one_sync() != 0; }
+
+// The same place in the shared memory of the cluster's `rank`-th block.
+__device__ inline uint32_t InBlock(uint32_t address, uint32_t rank) {
+  return cute::set_block_rank(address, rank);
 }
 
 __device__ inline void CopyBulk(uint32_t destination, const void* source, int bytes,
@@ -59,6 +87,34 @@ __device__ inline void CopyBox(uint32_t destination, const CUtensorMap& map, int
       "%3}], [%4];" ::"r"(destination),
       "l"(&map), "r"(column), "r"(row), "r"(landed.address)
       : "memory");
+}
+
+// The same into the blocks of a pair whose bits are set, counted on each one's own barrier.
+__device__ inline void CopyBoxToPair(uint32_t destination, const CUtensorMap& map, int row,
+                                     int column, Barrier landed, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(column), "r"(row), "r"(landed.address), "h"(blocks)
+      : "memory");
+}
+
+// Starts copying a box out. What lies outside the matrix is dropped.
+__device__ inline void StoreBox(uint32_t source, const CUtensorMap& map, int row, int column) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];"
+      " cp.async.bulk.commit_group;" ::"r"(source),
+      "l"(&map), "r"(column), "r"(row)
+      : "memory");
+}
+
+// Until this thread's stores have left shared memory.
+__device__ inline void WaitForStores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void StoreShared(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
 __device__ inline void PrefetchMap(const CUtensorMap& map) {
@@ -91,30 +147,35 @@ template <DType kType, int kTokens, bool kTwoOfFour>
 class GroupMma {
  public:
   using Sum = SumOf<kType>;
+  using Register = std::conditional_t<kType == DType::kInt8, uint32_t, float>;
 
-  // sum(i) is a reference to the i-th of this lane's kTokens / 2 sums.
+  // sum(i) is a reference to the i-th of this lane's kTokens / 2 sums. Unless `adds`, the product
+  // takes their place.
   template <typename SumAt>
-  __device__ static void Start(const Fragment& a, uint64_t b, uint32_t meta, const SumAt& sum) {
-    Start(a, b, meta, sum, std::make_integer_sequence<int, kTokens / 2>());
+  __device__ static void Start(const Fragment& a, uint64_t b, uint32_t meta, bool adds,
+                               const SumAt& sum) {
+    using cute::SM90::GMMA::ScaleOut;
+    Start(a, b, meta, adds ? ScaleOut::One : ScaleOut::Zero, sum,
+          std::make_integer_sequence<int, kTokens / 2>());
   }
 
  private:
   using Element = std::conditional_t<
-      kType == DType::kInt8, int8_t,
+      SizeOf(kType) == 1, std::conditional_t<kType == DType::kInt8, int8_t, cute::float_e4m3_t>,
       std::conditional_t<kType == DType::kFloat16, cute::half_t, cute::bfloat16_t>>;
-  using Register = std::conditional_t<kType == DType::kInt8, uint32_t, float>;
   using Shape =
       cute::Shape<cute::_64, cute::Int<kTokens>, cute::Int<(kTwoOfFour ? 64 : 32) / SizeOf(kType)>>;
 
   template <typename SumAt, int... kIndices>
-  __device__ static void Start(const Fragment& a, uint64_t b, uint32_t meta, const SumAt& sum,
+  __device__ static void Start(const Fragment& a, uint64_t b, uint32_t meta,
+                               cute::SM90::GMMA::ScaleOut scale, const SumAt& sum,
                                std::integer_sequence<int, kIndices...>) {
     if constexpr (kTwoOfFour) {
       using Op = decltype(cute::SM90::GMMA::rs_op_selector_sparse<Element, Element, Sum, Shape>());
-      Op::fma(a[0], a[1], a[2], a[3], b, reinterpret_cast<Register&>(sum(kIndices))..., meta);
+      Op::fma(a[0], a[1], a[2], a[3], b, sum(kIndices)..., meta, scale);
     } else {
       using Op = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, Sum, Shape>());
-      Op::fma(a[0], a[1], a[2], a[3], b, reinterpret_cast<Register&>(sum(kIndices))...);
+      Op::fma(a[0], a[1], a[2], a[3], b, sum(kIndices)..., scale);
     }
   }
 };

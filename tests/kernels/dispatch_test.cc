@@ -34,12 +34,19 @@ TEST(KernelTableTest, EachArchitectureGetsItsOwnKernelWhereThereIsOne) {
                                               "sm90_w4afp8", "sm80_w4afp8", "sm89_w4afp8"));
   EXPECT_THAT(Choices({kNvfp4}), ElementsAre("sm80_nvfp4", "sm80_nvfp4", "sm80_nvfp4", "sm90_nvfp4",
                                              "sm100_nvfp4", "sm120_nvfp4"));
-  EXPECT_THAT(Choices({kW8a8, kPerChannel, true, kBlock, 64}), ::testing::Each("sm80_w8a8_block"));
+  EXPECT_THAT(Choices({kW8a8, kPerChannel, true, kBlock, 32}), ::testing::Each("sm80_w8a8_block"));
+  EXPECT_THAT(Choices({kW8a8, kPerChannel, true, kBlock, 64}),
+              ::testing::Contains("sm90_w8a8_block"));
 }
 
-TEST(KernelTableTest, HopperTakesTheWarpMainloopForFewRows) {
-  EXPECT_EQ(ChooseKernel({kW4a16}, kFloat16, 90, {}, 32).name, "sm80_w4a16");
-  EXPECT_EQ(ChooseKernel({kW4a16}, kFloat16, 90, {}, 33).name, "sm90_w4a16");
+TEST(KernelTableTest, Fp8SumsRunLongOnlyFrom1024RowsAndOnlyOnTheirOwnLayout) {
+  const auto choose = [](int64_t m, const std::vector<std::string>& disabled) {
+    return ChooseKernel({kW4afp8}, kFloat16, 90, disabled, m).name;
+  };
+  EXPECT_EQ(choose(1023, {}), "sm90_w4afp8");
+  EXPECT_EQ(choose(1024, {}), "sm90_w4afp8_long_sums");
+  EXPECT_EQ(choose(1024, {"sm90_w4afp8_long_sums"}), "sm90_w4afp8");
+  EXPECT_EQ(choose(1024, {"sm90_w4afp8"}), "sm80_w4afp8");
 }
 
 TEST(KernelTableTest, EverySchemeHasATensorCoreKernelOnEveryArchitecture) {

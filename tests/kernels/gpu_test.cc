@@ -1,6 +1,7 @@
 // What only a GPU has: plans, the Blackwell path around its GEMM, and running out of memory.
 
 #include <set>
+#include <tuple>
 
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "kernels/cuda/discovery.h"
@@ -35,29 +36,32 @@ class GpuTest : public ::testing::Test {
 void ExpectEveryCandidatePlanIsRight(int force_capability) {
   Gpu gpu = Ok(Gpu::Open(0, 0));
   if (force_capability != 0) gpu.info.kernel_capability = force_capability;
-  gpu.limits.multiprocessors = 5;  // So that blocks run on from tile to tile.
+  gpu.limits.multiprocessors = 7;  // So that blocks run on from tile to tile.
   for (const MatrixKind& kind : EveryMatrixKind()) {
     const Quantized matrix = MatrixOf(kind, 328, 1400);
     const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
-    for (const int64_t m : {5, 16, 27, 70, 270}) {
+    for (const int64_t m : {5, 16, 27, 70, 270, 1030}) {
       const Kernel& kernel = gpu.KernelFor(weight->slabs, m, kind.float_type);
-      if (!kernel.is_tiled()) continue;
-      const Tensor x = Gaussian(kind.float_type, {m, matrix.k});
-      const GemmCall call = Ok(PlanGemm(matrix, x, {.out_dtype = DType::kFloat32}));
-      std::set<int> tile_sizes;
-      int turn = 0;
-      for (const TilePlan& plan : CandidatePlans(kernel.mainloop, weight->slabs, m, gpu.limits)) {
-        // Plans do not depend on the decoder, so only the first kind tries them all.
-        const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
-        if (!tile_sizes.insert(plan.tile_tokens).second && !tries_all && ++turn % 17 != 0) continue;
-        const GemmJob job = Ok(GemmJob::Create(gpu, *weight, call, plan));
+      if (!kernel.is_tiled() || (m > 270 && kernel.least_tokens == 0)) continue;
+      const GemmCall call = Ok(PlanGemm(matrix, Gaussian(kind.float_type, {m, matrix.k}),
+                                        {.bias = Gaussian(DType::kFloat32, {matrix.n})}));
+      const reference::GemmSample sample(matrix, call, {512, kernel.name});
+      GemmJob job = Ok(GemmJob::Create(gpu, *weight, call));
+      // Plans do not depend on the decoder, so only the first kind tries them all.
+      const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
+      std::set<std::tuple<int, Pairing, bool, bool, bool>> tried;
+      for (const TilePlan& plan : CandidatePlans(kernel, weight->slabs, m, gpu.limits)) {
+        const std::tuple sort(plan.tile_tokens, plan.pairing, plan.shares_tiles, plan.stages_y,
+                              plan.exchanges());
+        if (!tried.insert(sort).second && !tries_all) continue;
+        FailUnlessOk(job.Replan(*weight, plan));
+        cudaMemsetAsync(job.y(), 0xFF, 2 * m * matrix.n, gpu.context->stream());
         FailUnlessOk(job.Prepare());
         FailUnlessOk(job.Multiply(*weight, /*starts_early=*/job.prepares()));
-        ASSERT_EQ(reference::CheckGemm(matrix, call, Ok(job.Result()), {512, job.kernel().name}),
+        const Tensor y = Ok(job.Result());
+        ASSERT_EQ(sample.Check([&](size_t i) { return y.FloatAt(sample.indices()[i]); }),
                   absl::OkStatus())
-            << Describe(kind) << ", M = " << m << ": " << plan.tile_tokens << " tokens, "
-            << plan.tile_panels << " panels, " << plan.workers << " workers, " << plan.stages
-            << " stages, " << plan.blocks << " blocks";
+            << Describe(kind) << ", M = " << m << ": " << Describe(plan);
       }
     }
   }

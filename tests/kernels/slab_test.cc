@@ -60,7 +60,7 @@ TEST(SlabTest, EveryWeightIsStoredOnceAndReadsBack) {
     const QuantizedView w = matrix.View();
     const Tensor expected = Filled(DType::kFloat32, w.n, w.k,
                                    [&](int64_t n, int64_t k) { return GemmOperandAt(w, n, k); });
-    for (const int capability : {80, 89}) {
+    for (const int capability : {80, 89, 90}) {
       EXPECT_TRUE(SameTensor(RoundTrip(matrix, capability), expected)) << Describe(kind);
     }
   }
@@ -84,9 +84,9 @@ TEST(SlabTest, OnlyWeightsThatLeaveInt8GetTheClampingDecoder) {
   EXPECT_EQ(PlanFor(matrix, 80).decoding, Decoding::kInt4RescaledClamped);
 }
 
-void ExpectPlansFit(Mainloop mainloop, const SlabMatrix& w, const GpuLimits& gpu) {
+void ExpectPlansFit(int capability, const SlabMatrix& w, const GpuLimits& gpu) {
   for (const int64_t m : {1, 17, 64, 256}) {
-    const TilePlan plan = PlanTiles(mainloop, w, m, gpu);
+    const TilePlan plan = PlanTiles(ChooseKernel(w.scheme, w.float_type, capability), w, m, gpu);
     const TileGeometry geometry = GeometryOf(w, m, plan);
     ASSERT_LE(geometry.shared_bytes, gpu.block_shared_bytes);
     ASSERT_GE(plan.stages, 2);
@@ -104,10 +104,9 @@ TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
          {std::pair(1, 1), {4096, 32}, {28672, 64}, {10'000'000, 3}, {1 << 30, 1024}}) {
       SCOPED_TRACE(Describe(kind) + ", N = " + std::to_string(n));
       w.n = n;
-      w.slabs_per_panel = slabs;
-      for (const GpuLimits& gpu : kGpus) ExpectPlansFit(Mainloop::kWarp, w, gpu);
-      if (kind.scheme.sparsity != Sparsity::kBlock)
-        ExpectPlansFit(Mainloop::kWarpgroup, w, {132, 232448});
+      w.slabs_per_panel = w.places = slabs;
+      for (const GpuLimits& gpu : kGpus) ExpectPlansFit(89, w, gpu);
+      ExpectPlansFit(90, w, {132, 232448});
     }
   }
 }
@@ -117,6 +116,23 @@ TEST(ScheduleTest, DivisorDivides) {
     for (const uint32_t number : {0U, 1U, value - 1, value, 123456789U, (1U << 31) - 1}) {
       EXPECT_EQ(Divisor(value).Quotient(number), number / value);
       EXPECT_EQ(Divisor(value).Remainder(number), number % value);
+    }
+  }
+}
+
+TEST(ScheduleTest, TileOrderVisitsEveryTileOnceAndPairsHaveTheSameTokens) {
+  for (const bool pairs : {false, true}) {
+    for (int token_tiles = 1; token_tiles < 40; ++token_tiles) {
+      constexpr int kRowTiles = 6;
+      const TileOrder order(kRowTiles, token_tiles, /*most_band_width=*/4, pairs);
+      std::set<std::pair<uint32_t, uint32_t>> places;
+      for (int tile = 0; tile < kRowTiles * token_tiles; ++tile) {
+        const auto [row_tile, token_tile] = order.PlaceOf(tile);
+        ASSERT_LT(row_tile, kRowTiles);
+        ASSERT_LT(token_tile, token_tiles);
+        ASSERT_TRUE(places.emplace(row_tile, token_tile).second);
+        ASSERT_TRUE(!pairs || order.PlaceOf(tile ^ 1).token_tile == token_tile);
+      }
     }
   }
 }

@@ -67,10 +67,10 @@ def test_portable_kernels_multiply_on_tensor_cores_and_copy_asynchronously(kerne
 def test_hopper_kernels_use_wgmma_and_the_copy_engine(kernels):
     assert kernels["sm_90a"]
     for name, opcodes in kernels["sm_90a"].items():
-        unit = "IGMMA" if instruction_of(name).startswith("IMMA") else "HGMMA"
+        unit = "QGMMA" if E4M3 in name else instruction_of(name)[0] + "GMMA"
         assert uses(opcodes, unit + (r"\.SP\.64x.*" if TWO_OF_FOUR in name else r"\.64x.*")), name
         assert uses(opcodes, r"UBLKCP.*"), name
-        assert uses(opcodes, r"UTMALDG.*"), name
+        assert uses(opcodes, r"UTMALDG.*MULTICAST.*"), name
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_120"])

@@ -64,7 +64,8 @@ TEST_P(VectorGemmTest, ProductIsThatOfTheFile) {
     const GemmCall call = Ok(PlanGemm(weight.matrix(), x, options));
     const reference::Activations operands = reference::QuantizeActivations(call);
     for (int64_t i = 0; i < y.size(); ++i) {
-      const reference::Exact exact = reference::GemmElement(call, operands, i / w.n, {w, i % w.n});
+      const reference::WeightRow row(w, i % w.n);
+      const reference::Exact exact = reference::GemmElement(call, operands, i / w.n, row);
       // The file's own rounding to float32, and for nvfp4a16 that of its weights to bfloat16.
       const double of_file = w.scheme.preset == Preset::kNvfp4a16
                                  ? 0x1p-9 * exact.magnitude

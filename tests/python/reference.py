@@ -152,10 +152,12 @@ def _sum_tolerance(scheme, k, kernel):
 
     Integer sums are exact. Float32 roundings of either sign grow with the root of k; tensor cores
     truncate, by up to two roundoffs for each 16 products, and keep 13 bits of 32 FP8 products.
+    The C++ tests hold Hopper's FP8 kernels to a tighter bound, worked out from the operands.
     """
     if scheme in ("w4a8", "w8a8"):
         return 0
-    return (16 + 2 * np.sqrt(k) + k / 8) * ROUNDOFF + (2.0**-8 if kernel == "sm89_w4afp8" else 0)
+    is_fp8 = kernel.startswith(("sm89_w4afp8", "sm90_w4afp8"))
+    return (16 + 2 * np.sqrt(k) + k / 8) * ROUNDOFF + (2.0**-8 if is_fp8 else 0)
 
 
 def check_gemm(y, x, q, bias=None, input_scale=None, input_scaling=None, out_scale=1, kernel=""):

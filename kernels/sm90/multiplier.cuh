@@ -1,0 +1,210 @@
+// A warp's part in multiplying the slabs of its warpgroup.
+//
+// A slab goes in batches of fragments. While the tensor cores work on one batch the warp decodes
+// the next, also across the ends of steps.
+
+#pragma once
+
+#include "kernels/cuda/sums.cuh"
+#include "kernels/sm90/rings.cuh"
+
+namespace quantd::cuda {
+
+template <typename F, int kTokens>
+using GroupSums = WarpSums<typename F::Sum, 1, kTokens>;
+
+// The two rows of a panel that a lane has. Taking them from all four strips gives each warp 16
+// consecutive rows, so that its results are whole sectors of Y.
+struct LaneRows {
+  int strip;
+  int lane;  // That which has them in the slabs and in a Cell.
+
+  __device__ explicit LaneRows(const GroupRole& role)
+      : strip(role.lane / 8), lane(8 * role.warp + role.lane % 8) {}
+  __device__ int first() const { return lane / 4 * 2 * kMaxStrips + 2 * strip; }
+};
+
+template <typename F, int kTokens>
+class GroupMultiplier {
+ public:
+  using Sums = GroupSums<F, kTokens>;
+
+  __device__ GroupMultiplier(const TileArgs& args, const GroupRole& role, uint32_t shared)
+      : args_(args),
+        slabs_(Ring::OfSlabs(args, shared, role.worker)),
+        tokens_(Ring::OfTokens(args, shared)),
+        tokens_offset_(role.k_slab * kTokens * kPartBytes) {
+    constexpr SlabLayout kLayout = F::Layout();
+    const LaneRows rows(role);
+    const int row = rows.first();
+    codes_offset_ = ptx::Pinned(rows.strip * kUnitBytes + 16 * rows.lane);
+    params_offset_ = ptx::Pinned(row * D::kParamBytes);
+    // The word that mma.sp would take from this lane, or from the other lane pair for odd strips.
+    const int quads = kLayout.fragment_codes() / 4;
+    const int bit = kLayout.operand_bytes == 2
+                        ? kLayout.MetaBit(row, role.lane % 2 * quads)
+                        : kLayout.MetaBit(row + role.lane % 2, role.lane % 4 / 2 * quads);
+    meta_offset_ = ptx::Pinned(bit / 8);
+    // Lane 0 frees stages in its own block, and lane 1 in the other of a pair.
+    to_block_ = role.lane == 0 ? 0 : kNowhere;
+    if (role.lane == 1 && args.group.pairing == Pairing::kSharesTokens) {
+      to_block_ = ptx::InBlock(shared, ~blockIdx.x % 2) - shared;
+    }
+    to_block_ = ptx::Pinned(to_block_);
+  }
+
+  __device__ void Begin(Sums& sums) {
+    sums = {};
+    if constexpr (kKeepsTotals) slab_sums_ = {};
+  }
+
+  __device__ void Multiply(Sums& totals) {
+    Sums& sums = Running(totals);
+    const uint32_t slab = slabs_.address();
+    slabs_.WaitUntilFull();
+#pragma unroll
+    for (int first = 0; first < F::kFragments; first += kBatch) {
+      Fragment a[kBatch];
+      uint32_t meta[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        a[i] = Decode(slab, first + i);
+        if constexpr (F::kTwoOfFour) {
+          meta[i] =
+              ptx::LoadShared<1>(slab + meta_offset_ + (first + i) * F::kFragmentMetaBytes)[0];
+        }
+        // Or the compiler may sink the decoding between the products, which then run one by one.
+#pragma unroll
+        for (uint32_t& word : a[i].word) cute::warpgroup_fence_operand(word);
+      }
+      const bool starts_part = first % kPartFragments == 0;
+      if (starts_part) tokens_.WaitUntilFull();
+      if (kKeepsTotals && first == 0) Drain(totals);
+      StartBatch(first, a, meta, sums);
+      if (first + kBatch == F::kFragments) {
+        if (to_block_ == 0) slabs_.empty().Arrive();
+        slabs_.Advance();
+      }
+      cute::warpgroup_wait<kHasOneBatch ? 0 : 1>();
+      if (starts_part && !kHasOneBatch && !(kKeepsTotals && first == 0)) FreeTokens();
+      if ((first + kBatch) % kPartFragments == 0) {
+        LeaveTokens();
+        if (kHasOneBatch) FreeTokens();
+      }
+    }
+  }
+
+  // For a step in which the worker has no slab.
+  __device__ void Pass() {
+    cute::warpgroup_wait<0>();
+    FreeTokens();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      tokens_.WaitUntilFull();
+      LeaveTokens();
+      FreeTokens();
+    }
+  }
+
+  // Completes `totals`.
+  __device__ void Drain(Sums& totals) {
+    cute::warpgroup_wait<0>();
+    FreeTokens();
+    Sums& sums = Running(totals);
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
+    if constexpr (kKeepsTotals) {
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) At(totals, i) += At(sums, i);
+    }
+  }
+
+ private:
+  using D = typename F::Decoder;
+  // One instruction may not name more registers than a thread has when the kernel starts.
+  static constexpr int kMmaWidth = kMostWorkers<F, kTokens> == 3 ? kTokens / 2 : kTokens;
+  using Mma = ptx::GroupMma<D::kOperand, kMmaWidth, F::kTwoOfFour>;
+  static constexpr bool kKeepsTotals = KeepsTotals(kTokens, F::kFp8);
+  static constexpr int kParts = StepParts(F::Layout(), kTokens);
+  static constexpr int kPartBytes = TokenBytes(F::Layout()) / kParts;
+  static constexpr int kPartFragments = F::kFragments / kParts;
+  // Two batches are in registers at once, except where three workers have no room for that and
+  // cover each other's waits instead.
+  static constexpr bool kHasOneBatch = kMostWorkers<F, kTokens> == 3;
+  static constexpr bool kIsCramped = kHasOneBatch || (kTokens == 128 && F::kTwoOfFour);
+  static constexpr int kBatch =
+      kIsCramped ? 1 : std::min(F::kFragments / 2, kTokens >= 128 ? 2 : 4);
+  // How many units of codes are loaded together.
+  static constexpr int kUnits = D::kCodeBits == 4 && kTokens < 128 ? F::Layout().depth() : 1;
+  static constexpr uint32_t kNowhere = 1;
+
+  __device__ static auto& At(Sums& sums, int i) {
+    return reinterpret_cast<typename Mma::Register&>(sums.cells[i / 4].strips[0].value[i % 4]);
+  }
+
+  // Those that the tensor cores add to.
+  __device__ Sums& Running(Sums& totals) {
+    if constexpr (kKeepsTotals) return slab_sums_;
+    return totals;
+  }
+
+  __device__ Fragment Decode(uint32_t slab, int fragment) {
+    const int unit = fragment / F::kUnitFragments;
+    if (fragment % (kUnits * F::kUnitFragments) == 0) {
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) {
+        codes_[i] = ptx::LoadShared<4>(slab + codes_offset_ + (unit + i) * kMaxStrips * kUnitBytes);
+      }
+    }
+    if (F::StartsGroup(fragment)) {
+      decoder_.LoadStripParams(slab + params_offset_ + F::ParamOffset(args_, fragment),
+                               args_.has_second_plane);
+    }
+    const int word = fragment % F::kUnitFragments * 4 / F::kUnitFragments;
+    return decoder_.Decode(&codes_[unit % kUnits][word], 0);
+  }
+
+  __device__ void StartBatch(int first, const Fragment (&a)[kBatch], const uint32_t (&meta)[kBatch],
+                             Sums& sums) const {
+    constexpr int kBox = BoxBytes(F::Layout());
+    const uint64_t tokens = ptx::DescribeOperand<kBox>(tokens_.address() + tokens_offset_);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int byte = (first + i) % kPartFragments * F::kFragmentTokenBytes;
+#pragma unroll
+      for (int token = 0; token < kTokens; token += kMmaWidth) {
+        Mma::Start(a[i], tokens + ((byte / kBox * kTokens + token) * kBox + byte % kBox) / 16,
+                   meta[i], /*adds=*/!kKeepsTotals || first + i > 0,
+                   [&sums, token](int index) -> auto& { return At(sums, token / 2 + index); });
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // A stage of tokens is freed later than it is left, once the last products that read it are done.
+  __device__ void LeaveTokens() {
+    left_ = tokens_.empty().address;
+    tokens_.Advance();
+  }
+  __device__ void FreeTokens() {
+    if (left_ != 0 && to_block_ != kNowhere) ptx::Barrier{left_ + to_block_}.ArriveInCluster();
+    left_ = 0;
+  }
+
+  const TileArgs& args_;
+  Ring slabs_;
+  Ring tokens_;
+  uint32_t tokens_offset_;
+  uint32_t left_ = 0;
+  uint32_t to_block_;
+  // Where in a slab this lane reads.
+  uint32_t codes_offset_;
+  uint32_t params_offset_;
+  uint32_t meta_offset_;
+  D decoder_;
+  ptx::Words<4> codes_[kUnits];
+  Sums slab_sums_;
+};
+
+}  // namespace quantd::cuda
