@@ -1,5 +1,6 @@
 #include "tests/kernels/fixture.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace quantd::testing {
@@ -37,12 +38,13 @@ Tensor Resident::Times(const Tensor& x, const GemmOptions& options) {
   return Ok(device_.Gemm(*weight_, Ok(PlanGemm(matrix_, x, options)), trace_));
 }
 
-::testing::AssertionResult Resident::IsRight(const Tensor& x, const GemmOptions& options) {
+::testing::AssertionResult Resident::IsRight(const Tensor& x, const GemmOptions& options,
+                                             int64_t least_elements) {
   constexpr int64_t kMostProducts = 1 << 19;
   const GemmCall call = Ok(PlanGemm(matrix_, x, options));
   const Tensor y = Times(x, options);
-  const absl::Status status =
-      reference::CheckGemm(matrix_, call, y, {kMostProducts / matrix_.k, kernel()});
+  const absl::Status status = reference::CheckGemm(
+      matrix_, call, y, {std::max(kMostProducts / matrix_.k, least_elements), kernel()});
   if (status.ok()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure()
          << kernel() << ", x " << x.Describe() << ", N = " << matrix_.n << ": " << status.message();

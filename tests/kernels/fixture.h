@@ -36,7 +36,8 @@ class Resident {
   Tensor Times(const Tensor& x, const GemmOptions& options = {});
   // Multiplies, and compares with the reference: every element, or a sample of them if they are
   // many.
-  ::testing::AssertionResult IsRight(const Tensor& x, const GemmOptions& options = {});
+  ::testing::AssertionResult IsRight(const Tensor& x, const GemmOptions& options = {},
+                                     int64_t least_elements = 1);
 
  private:
   Device& device_;

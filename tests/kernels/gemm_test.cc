@@ -56,6 +56,29 @@ TEST_P(GemmTest, WeightThatWasAcceptedWorksForEveryM) {
     EXPECT_TRUE(weight.IsRight(Gaussian(kFloat16, {m, 2880})));
 }
 
+// The bound for FP8 sums is a worst case. This is what they lose on ordinary data.
+TEST_P(GemmTest, Fp8SumsKeepTheirStatedAccuracy) {
+  constexpr int64_t kInputs = 8192;
+  Resident weight(device(), MatrixOf({{Preset::kW4afp8, 128, false}}, 128, kInputs));
+  for (const auto& [m, most] : {std::pair(16, 4e-4), {256, 4e-4}, {1024, 1e-2}}) {
+    const Tensor x = Gaussian(kFloat16, {m, kInputs});
+    const Tensor y = weight.Times(x, {.out_dtype = kFloat32});
+    const GemmCall call = Ok(PlanGemm(weight.matrix(), Rows(x, 0, 8), {}));
+    const reference::Activations operands = reference::QuantizeActivations(call);
+    double error = 0;
+    double norm = 0;
+    for (int64_t n = 0; n < y.dim(1); ++n) {
+      const reference::WeightRow row(weight.matrix().View(), n);
+      for (int64_t token = 0; token < call.m(); ++token) {
+        const double exact = reference::GemmElement(call, operands, token, row).value;
+        error = std::hypot(error, y.FloatAt(token * y.dim(1) + n) - exact);
+        norm = std::hypot(norm, exact);
+      }
+    }
+    EXPECT_LT(error / norm, most) << weight.kernel() << ", M = " << m;
+  }
+}
+
 // One product in each sum leaves no room for a tolerance: any wrong code, scale or place shows.
 TEST_P(GemmTest, IdentityReturnsEveryWeightExactly) {
   ForEveryKind(72, 272, [](Resident& weight, DType type, int64_t n, int64_t k) {
@@ -104,6 +127,27 @@ TEST_P(GemmTest, EveryWayToScaleActivationsIsRight) {
     EXPECT_TRUE(weight.IsRight(Gaussian(kE4m3, {5, k}, 50)));
     EXPECT_TRUE(weight.IsRight(Gaussian(kE4m3, {5, k}, 50), {.input_scale = 0.02F}));
   });
+}
+
+// Through an identity matrix, y shows each quantized activation exactly.
+TEST_P(GemmTest, EveryFloat16ActivationIsQuantizedAsDefined) {
+  constexpr int kSide = 128;
+  const Tensor x = Filled(kFloat16, 0x7C00 / kSide, kSide, [](int64_t m, int64_t k) {
+    return DecodeFloat16(m * kSide + k * 37 % kSide) * (k % 3 == 0 ? -1.0F : 1.0F);
+  });
+  const Tensor identity =
+      Filled(kFloat16, kSide, kSide, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
+  for (const char* scheme : {"w8a8", "w4afp8", "nvfp4"}) {
+    Trace trace;
+    const QuantizePlan plan = Ok(PlanQuantize({identity}, {.scheme = {.name = scheme}}));
+    Resident weight(device(), Ok(device().Quantize(plan, trace)).front().matrix);
+    EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32, .input_scaling = InputScaling::kPerToken},
+                               x.size()));
+    for (const float scale : {1e-30F, 3e-4F, 0.7F, 11.0F}) {
+      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32, .input_scale = scale}, x.size()))
+          << scale;
+    }
+  }
 }
 
 TEST_P(GemmTest, LeadingDimensionsAreKeptAlsoWithoutRows) {

@@ -21,12 +21,13 @@ TEST(RandomMatrixTest, EveryKindIsValid) {
 }
 
 // Whether a product with `wrong` passes as one with `right`.
-bool Passes(const Quantized& right, const Quantized& wrong, DType type) {
+bool Passes(const Quantized& right, const Quantized& wrong, DType type,
+            std::string_view kernel = {}) {
   const std::unique_ptr<Device> cpu = MakeCpuDevice();
   const Tensor x = Gaussian(type, {16, right.k});
   const GemmOptions options{.out_dtype = DType::kFloat32};
   return reference::CheckGemm(right, Ok(PlanGemm(right, x, options)),
-                              Resident(*cpu, wrong).Times(x, options))
+                              Resident(*cpu, wrong).Times(x, options), {.kernel = kernel})
       .ok();
 }
 
@@ -41,6 +42,23 @@ TEST(CheckGemmTest, OneSwappedPairOfNibblesFails) {
     wrong.codes.mutable_data<uint8_t>()[1] = 0xD2;
     EXPECT_TRUE(Passes(right, right, kind.float_type)) << Describe(kind);
     EXPECT_FALSE(Passes(right, wrong, kind.float_type)) << Describe(kind);
+  }
+}
+
+TEST(CheckGemmTest, Fp8BoundsFailOneSwappedPairOfNibblesAndOneDoubledScale) {
+  Quantized right = MatrixOf({{Preset::kW4afp8, 128, false}}, 1, 2048);
+  right.codes.mutable_data<uint8_t>()[1] = 0x2D;
+  StoreFloat(right.float_type(), right.scales->mutable_data(), 0, 48);
+  Quantized swapped = right;
+  swapped.codes = Ok(right.codes.Clone());
+  swapped.codes.mutable_data<uint8_t>()[1] = 0xD2;
+  Quantized doubled = right;
+  doubled.scales = Ok(right.scales->Clone());
+  StoreFloat(right.float_type(), doubled.scales->mutable_data(), 0, 96);
+  for (const std::string_view kernel : {"sm90_w4afp8", "sm90_w4afp8_long_sums"}) {
+    EXPECT_TRUE(Passes(right, right, DType::kFloat16, kernel)) << kernel;
+    EXPECT_FALSE(Passes(right, swapped, DType::kFloat16, kernel)) << kernel;
+    EXPECT_FALSE(Passes(right, doubled, DType::kFloat16, kernel)) << kernel;
   }
 }
 

@@ -1,5 +1,6 @@
 // The GPU's layout and its plans, on the host.
 
+#include <array>
 #include <set>
 
 #include "kernels/cuda/plan.h"
@@ -109,6 +110,46 @@ TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
       ExpectPlansFit(90, w, {132, 232448});
     }
   }
+}
+
+TEST(TilePlanTest, TunedPlanOverridesTheModelUnlessItIsNoCandidate) {
+  SlabMatrix w = PlanFor(MatrixOf({{Preset::kW4a16, 128}}, 1, 256), 90).matrix;
+  w.n = 4096;
+  w.slabs_per_panel = w.places = 32;
+  const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
+  GpuLimits gpu{132, 232448};
+  const TilePlan modelled = PlanTiles(kernel, w, 100, gpu);
+  std::array rows = {TunedPlan{"", kernel.name, w.layout.slab_bytes(), w.panels(), w.places, 128,
+                               CandidatePlans(kernel, w, 100, gpu).back()}};
+  ASSERT_NE(rows[0].plan, modelled);
+  gpu.tuned = rows;
+  EXPECT_EQ(PlanTiles(kernel, w, 100, gpu), rows[0].plan);
+  rows[0].plan.stages = 99;
+  EXPECT_EQ(PlanTiles(kernel, w, 100, gpu), modelled);
+
+  // Whatever the table says of fewer tokens, they follow the division of the most.
+  const auto division = [](const TilePlan& plan) {
+    return std::tuple(plan.tile_panels, plan.workers, plan.blocks, plan.shares_tiles, plan.pairing);
+  };
+  for (const int tokens : {8, 16, 32}) {
+    rows[0].tokens = tokens;
+    for (const TilePlan& plan : CandidatePlans(kernel, w, tokens, gpu)) {
+      rows[0].plan = plan;
+      for (const int m : {1, 9, 17}) {
+        ASSERT_EQ(division(PlanTiles(kernel, w, m, gpu)), division(PlanTiles(kernel, w, 32, gpu)));
+      }
+    }
+  }
+}
+
+TEST(TilePlanTest, TableHasTheRowsOfEachGpuApart) {
+  const std::span<const TunedPlan> rows = TunedPlansOf("NVIDIA H100 80GB HBM3");
+  EXPECT_FALSE(rows.empty());
+  for (const TunedPlan& row : rows) {
+    EXPECT_EQ(std::ranges::count(Kernels(), row.kernel, &Kernel::name), 1) << row.kernel;
+    EXPECT_EQ(row.tokens, TokenClass(row.tokens));
+  }
+  EXPECT_TRUE(TunedPlansOf("NVIDIA H100").empty());
 }
 
 TEST(ScheduleTest, DivisorDivides) {

@@ -1,0 +1,109 @@
+"""Rewrites one GPU's rows of the table of tuned plans, from `quantd_bench --sweep` reports."""
+
+import argparse
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+TABLE = Path(__file__).resolve().parents[1] / "kernels/cuda/tuned_plans.inc"
+HEADER = "// Written by `./dev tune`. Each line is a TunedPlan, and they are sorted by GPU.\n"
+PAIRINGS = ("kNone", "kSharesTokens", "kSplitsInputs")
+INVARIANT_TOKENS = 32
+# A smaller gain may be noise.
+LEAST_GAIN = 1.015
+
+
+class Plan(NamedTuple):
+    """A TilePlan without its mainloop, in the order of its fields."""
+
+    tokens: int
+    panels: int
+    workers: int
+    stages: int
+    blocks: int
+    shares_tiles: bool
+    finishes_apart: bool
+    token_stages: int
+    pairing: int
+    stages_y: bool
+
+    def division(self) -> tuple[int, ...]:
+        """What settles the order of a sum."""
+        return self.panels, self.workers, self.blocks, self.shares_tiles, self.pairing
+
+    def source(self) -> str:
+        fields = {name: str(value).lower() for name, value in self._asdict().items()}
+        fields["pairing"] = PAIRINGS[self.pairing]
+        return ", ".join(["kWarpgroup" if self.token_stages else "kWarp", *fields.values()])
+
+
+class Sweep(NamedTuple):
+    tokens: int
+    chosen: Plan
+    times: dict[Plan, float]
+
+    def best(self, like: Plan | None = None) -> Plan:
+        plans = [p for p in self.times if like is None or p.division() == like.division()]
+        return min(plans, key=self.times.__getitem__)
+
+    def is_gain(self, plan: Plan) -> bool:
+        return self.times.get(self.chosen, float("inf")) > LEAST_GAIN * self.times[plan]
+
+
+def tune(sweeps: list[Sweep]) -> dict[int, Plan]:
+    """The plans for one weight that beat the cost model's, by class of tokens."""
+    many = [s for s in sweeps if s.tokens > INVARIANT_TOKENS]
+    plans = {s.tokens: s.best() for s in many if s.is_gain(s.best())}
+
+    # Few tokens must share a division, which the row for the most of them names.
+    few = [s for s in sweeps if s.tokens <= INVARIANT_TOKENS]
+    widest = next((s for s in few if s.tokens == INVARIANT_TOKENS), None)
+    if widest is None:
+        return plans
+    swept = [{plan.division() for plan in s.times} for s in few]
+    shared = [plan for plan in widest.times if all(plan.division() in of for of in swept)]
+    like = min(shared, key=lambda plan: sum(s.times[s.best(plan)] for s in few))
+    if any(s.is_gain(s.best(like)) for s in few):
+        plans.update({s.tokens: s.best(like) for s in few})
+    return plans
+
+
+def rows_of(gpu: str, cells: Iterable[dict[str, Any]]) -> list[str]:
+    weights: dict[tuple[Any, ...], list[Sweep]] = defaultdict(list)
+    for cell in cells:
+        if "sweep" in cell:
+            *weight, tokens = cell["key"]
+            times = {Plan(**entry["plan"]): entry["gemm_us"] for entry in cell["sweep"]}
+            weights[(cell["kernel"], *weight)].append(Sweep(tokens, Plan(**cell["plan"]), times))
+    return [
+        f"{{{json.dumps([gpu, *weight, tokens])[1:-1]}, {{{plan.source()}}}}},\n"
+        for weight, sweeps in sorted(weights.items())
+        for tokens, plan in sorted(tune(sweeps).items())
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reports", nargs="+", type=Path, help="JSON files of one model of GPU")
+    parser.add_argument("--table", type=Path, default=TABLE)
+    args = parser.parse_args()
+    reports = [json.loads(path.read_text()) for path in args.reports]
+    gpus = {report["gpu"] for report in reports}
+    if len(gpus) != 1:
+        parser.error(f"the reports are of {sorted(gpus)}; give those of one GPU at a time")
+    (gpu,) = gpus
+
+    def gpu_of(row: str) -> str:
+        return str(json.JSONDecoder().raw_decode(row[1:])[0])
+
+    old = [row for row in args.table.read_text().splitlines(keepends=True) if row.startswith("{")]
+    new = rows_of(gpu, (cell for report in reports for cell in report["cells"]))
+    kept = [row for row in old if gpu_of(row) != gpu]
+    args.table.write_text(HEADER + "".join(sorted(kept + new, key=gpu_of)))
+    print(f"{args.table}: {len(new)} plans for {gpu}")
+
+
+if __name__ == "__main__":
+    main()
