@@ -263,6 +263,7 @@ absl::Status ChainRunner::RunLarge(Work& work, Trace& trace) {
   Context& context = *gpu_.context;
   ABSL_RETURN_IF_ERROR(work.AllocateResult());
   ABSL_RETURN_IF_ERROR(context.Begin(Lifetime::kOperation));
+  TouchPages(BytesOf(work.result.y));
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory inputs, context.Allocate(work.packing.input_bytes));
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory outputs, context.Allocate(work.packing.output_bytes));
   absl::Status status = EnqueueBands(work, inputs.get(), outputs.get(), trace);

@@ -36,6 +36,17 @@ void CopyOnHost(std::byte* to, std::span<const std::byte> from) {
               });
 }
 
+void TouchPages(std::span<std::byte> zeros) {
+  constexpr int64_t kPageBytes = 4096;
+  constexpr int64_t kHugePageBytes = int64_t{2} << 20;
+  if (zeros.size() <= kChunkBytes) return;
+  ParallelFor(CeilDiv(std::ssize(zeros), kHugePageBytes), kHugePageBytes,
+              [&](int64_t begin, int64_t end) {
+                const int64_t last = std::min(end * kHugePageBytes, std::ssize(zeros));
+                for (int64_t i = begin * kHugePageBytes; i < last; i += kPageBytes) zeros[i] = {};
+              });
+}
+
 Copier::~Copier() {
   for (const Ring* ring : {&in_, &out_}) {
     if (ring->aside == nullptr) continue;

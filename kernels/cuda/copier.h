@@ -23,6 +23,9 @@ enum class Order : uint8_t {
 // On several threads if it is large, since one copies at a fraction of the pace of the bus.
 void CopyOnHost(std::byte* to, std::span<const std::byte> from);
 
+// Makes the pages of fresh zeros exist. A chunk spans too few huge pages to share out that work.
+void TouchPages(std::span<std::byte> zeros);
+
 // Used by one thread at a time.
 class Copier {
  public:

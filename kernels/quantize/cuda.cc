@@ -19,6 +19,10 @@ int64_t BandRowsOf(int64_t n, int64_t k, DType dtype) {
   return BandRows(n, k * SizeOf(dtype) + int64_t{sizeof(RowLoss)}, kBandBytes);
 }
 
+int64_t CodeRowBytes(const RoundingJob& job) {
+  return CeilDiv(job.k * CodeBits(job.setting.scheme.preset), 8);
+}
+
 // Some rows of a job, with copies of its arrays in device memory.
 class Band {
  public:
@@ -35,7 +39,7 @@ class Band {
     if (const int side = setting.scheme.block_size; side != 0) {
       Input(job_.pruned_blocks, first_row / side * (job.k / side), rows / side * (job.k / side));
     }
-    Output(job_.codes, CeilDiv(job.k * CodeBits(setting.scheme.preset), 8));
+    Output(job_.codes, CodeRowBytes(job));
     Output(job_.scales, groups * SizeOf(setting.scale_type));
     Output(job_.zeros, groups);
     Output(job_.offsets, groups * int64_t{sizeof(uint16_t)});
@@ -90,6 +94,7 @@ class Band {
 
 absl::Status Round(Context& context, const RoundingJob& job, Trace& trace) {
   ABSL_RETURN_IF_ERROR(context.Begin());
+  TouchPages({static_cast<std::byte*>(job.codes), static_cast<size_t>(job.n * CodeRowBytes(job))});
   const int64_t rows = BandRowsOf(job.n, job.k, job.setting.source_type);
   for (int64_t first = 0; first < job.n; first += rows) {
     ABSL_RETURN_IF_ERROR(Band(context, job, first, std::min(rows, job.n - first)).Round());
@@ -130,6 +135,7 @@ absl::StatusOr<Tensor> Dequantize(Context& context, const Quantized& matrix, DTy
   trace.kernel = "cuda_dequantize";
   ABSL_ASSIGN_OR_RETURN(Tensor result, Tensor::Zeros(dtype, {matrix.n, matrix.k}));
   ABSL_RETURN_IF_ERROR(context.Begin());
+  TouchPages({result.mutable_data<std::byte>(), result.bytes().size()});
   const int64_t rows = BandRowsOf(matrix.n, matrix.k, dtype);
   const int64_t row_bytes = matrix.k * SizeOf(dtype);
   for (int64_t first = 0; first < matrix.n; first += rows) {
