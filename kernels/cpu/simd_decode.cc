@@ -59,6 +59,14 @@ void BuildTablesAs(QuantizedView w, int64_t n, int64_t first_group, int64_t coun
   w.float_type = kType;
   for (int64_t group = first_group; group < first_group + count; ++group, tables += kTableSize) {
     const GroupParams params = ParamsOf(w, n, group);
+    if constexpr (kPreset == Preset::kW4a16) {
+      const Floats d;
+      for (int64_t code = 0; code < kTableSize; code += kLanes) {
+        const Vec levels = hn::Sub(hn::Iota(d, code), hn::Set(d, params.zero));
+        hn::StoreU(RoundLanes<kType>(hn::Mul(levels, hn::Set(d, params.scale))), d, tables + code);
+      }
+      continue;
+    }
 #pragma GCC unroll 1  // Unrolled, it would not be vectorized.
     for (int code = 0; code < kTableSize; ++code) tables[code] = Dequantized(w, n, code, params);
   }
