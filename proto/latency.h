@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <thread>
 
 #include "absl/functional/function_ref.h"
 #include "formats/parallel.h"
@@ -30,8 +31,13 @@ inline bool SpinUntil(std::chrono::nanoseconds time, absl::FunctionRef<bool()> d
   static std::atomic<int> spinners = 0;
   bool result = false;
   if (++spinners <= MaxSpinners()) {
-    const auto end = std::chrono::steady_clock::now() + time;
-    while (!result && std::chrono::steady_clock::now() < end) result = done();
+    // Where no core is idle, the other end is woken onto this one, and must not wait out the spin.
+    constexpr std::chrono::microseconds kYieldAfter(50);
+    const auto start = std::chrono::steady_clock::now();
+    for (auto now = start; !result && now - start < time; now = std::chrono::steady_clock::now()) {
+      if (now - start > kYieldAfter) std::this_thread::yield();
+      result = done();
+    }
   }
   --spinners;
   return result;
