@@ -60,6 +60,7 @@ absl::Status Run(const Flags& flags) {
   }
   ABSL_ASSIGN_OR_RETURN(cuda::Gpu gpu, cuda::Gpu::Open(flags.gpu, flags.force_capability));
   ABSL_ASSIGN_OR_RETURN(const auto cublas, Cublas::Load(*gpu.context, flags.cublas));
+  if (flags.sweep) gpu.limits.tuned = {};  // A sweep is held against the cost model.
   if (flags.layers) {
     ABSL_ASSIGN_OR_RETURN(const std::string report, MeasureLayers(gpu, *cublas));
     std::cout << report;
@@ -91,7 +92,7 @@ int Main(int argc, char** argv) {
   app.add_option("--shapes", flags.shapes, "Weights, as NxK (outputs by inputs)");
   app.add_option("--m", flags.token_counts, "Numbers of tokens")->check(CLI::Range(1, 1 << 20));
   app.add_flag("--layers", flags.layers, "Time a model of four w4a8 layers instead");
-  app.add_flag("--sweep", flags.sweep, "Also time other plans than the chosen one");
+  app.add_flag("--sweep", flags.sweep, "Also time other plans than the cost model's");
   app.add_option("--plans", flags.swept_plans, "How many a sweep times above 32 tokens")
       ->check(CLI::PositiveNumber);
   app.add_option("--gpu", flags.gpu, "The GPU's number")->check(CLI::NonNegativeNumber);

@@ -49,7 +49,9 @@ class Sweep(NamedTuple):
         return min(plans, key=self.times.__getitem__)
 
     def is_gain(self, plan: Plan) -> bool:
-        return self.times.get(self.chosen, float("inf")) > LEAST_GAIN * self.times[plan]
+        # With few tokens the model may keep a division that they alone would not list.
+        chosen = self.times.get(self.chosen)
+        return chosen is not None and chosen > LEAST_GAIN * self.times[plan]
 
 
 def tune(sweeps: list[Sweep]) -> dict[int, Plan]:

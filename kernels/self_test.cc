@@ -29,6 +29,8 @@ constexpr int64_t kShortProducts = 1 << 17;
 
 constexpr Size kLongSizes[] = {{1, 1}, {24, 100}, kShortSize, {128, 8192}, {1100, 520}};
 constexpr int64_t kLongRows[] = {1, 8, 9, 17, 33, 65, 300};
+constexpr Size kManyRowsSize = {136, 256};
+constexpr int64_t kManyRows[] = {1030};
 constexpr int64_t kLongProducts = 1 << 18;
 
 // The types of x that keep `kind` on its tensor-core kernel.
@@ -45,10 +47,12 @@ absl::Status CheckGemms(Device& device, const MatrixKind& kind, Size size,
   ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomMatrix(kind, size.n, size.k, 1));
   Trace trace;
   ABSL_ASSIGN_OR_RETURN(const auto weight, device.Load(matrix, std::nullopt, trace));
-  GemmOptions options{.out_dtype = DType::kFloat32};
+  GemmOptions options;
   ABSL_ASSIGN_OR_RETURN(options.bias, reference::RandomTensor(DType::kFloat32, {matrix.n}, 2));
   for (const DType type : InputTypes(kind)) {
     for (const int64_t m : row_counts) {
+      // Float32 shows the smallest errors, and 16 bits leave large tiles by another way.
+      options.out_dtype = m < 100 ? DType::kFloat32 : DType::kBFloat16;
       ABSL_ASSIGN_OR_RETURN(const Tensor x, reference::RandomTensor(type, {m, matrix.k}, m));
       ABSL_ASSIGN_OR_RETURN(const GemmCall call, PlanGemm(matrix, x, options));
       ABSL_ASSIGN_OR_RETURN(const Tensor y, device.Gemm(*weight, call, trace));
@@ -128,6 +132,8 @@ bool RunSelfTest(Device& device, std::ostream& report) {
     for (const Size size : kLongSizes) {
       if (status.ok()) status = CheckGemms(device, kind, size, kLongRows, kLongProducts, kernels);
     }
+    if (status.ok())
+      status = CheckGemms(device, kind, kManyRowsSize, kManyRows, kLongProducts, kernels);
     report << absl::StrFormat("  %-42s %-33s %s\n", Describe(kind), absl::StrJoin(kernels, ","),
                               status.ok() ? "ok" : absl::StrCat("FAILED: ", status.message()))
            << std::flush;

@@ -49,9 +49,14 @@ struct alignas(std::min(kPiece* SizeOf(kType), 16)) Piece {
   }
 };
 
+// Unsigned, which saves most of the instructions.
+__device__ uint64_t PieceAt(uint32_t token, uint32_t columns, uint32_t column) {
+  return uint64_t{token} * (columns / kPiece) + column / kPiece;
+}
+
 // With kGathers, x is reordered or its rows are not aligned.
 template <DType kSource, bool kGathers>
-__device__ Piece<kSource> LoadPiece(const ActivationArgs& args, int64_t token, int column) {
+__device__ Piece<kSource> LoadPiece(const ActivationArgs& args, int token, int column) {
   Piece<kSource> piece{};
   if constexpr (kGathers) {
     const SlabSource source{.order = args.order, .columns = args.ordered_columns};
@@ -62,17 +67,17 @@ __device__ Piece<kSource> LoadPiece(const ActivationArgs& args, int64_t token, i
     for (int i = 0; i < kPiece; ++i) {
       const int input = source.InputOf(column + i);
       const uint32_t bits =
-          input < 0 ? 0 : static_cast<const Bits*>(args.x)[token * args.k + input];
+          input < 0 ? 0 : static_cast<const Bits*>(args.x)[int64_t{token} * args.k + input];
       piece.words[i * kBytes / 4] |= bits << (i * kBytes % 4 * 8);
     }
   } else if (column < args.k) {
-    piece = static_cast<const Piece<kSource>*>(args.x)[(token * args.k + column) / kPiece];
+    piece = static_cast<const Piece<kSource>*>(args.x)[PieceAt(token, args.k, column)];
   }
   return piece;
 }
 
 template <DType kType, typename Value>
-__device__ void StorePiece(const Operands& out, int64_t token, int column, const Value& value) {
+__device__ void StorePiece(const Operands& out, int token, int column, const Value& value) {
   Piece<kType> piece;
   if constexpr (kType == DType::kE4m3 && ptx::kHasFp8) {
 #pragma unroll
@@ -83,7 +88,7 @@ __device__ void StorePiece(const Operands& out, int64_t token, int column, const
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) StoreFloat(kType, piece.words, i, value(i));
   }
-  static_cast<Piece<kType>*>(out.data)[(token * out.columns + column) / kPiece] = piece;
+  static_cast<Piece<kType>*>(out.data)[PieceAt(token, out.columns, column)] = piece;
 }
 
 // Every thread of the block gets the result.
@@ -103,7 +108,7 @@ __global__ void __launch_bounds__(kMostThreads) LargestKernel(const ActivationAr
   ptx::LetNextKernelStart();
   ptx::WaitForPreviousKernel();
   uint32_t largest = 0;
-  for (int64_t token = blockIdx.x; token < args.m; token += gridDim.x) {
+  for (int token = blockIdx.x; token < args.m; token += gridDim.x) {
 #pragma unroll(kGathers ? 1 : kHeldPieces)
     for (int column = threadIdx.x * kPiece; column < args.ordered_columns;
          column += blockDim.x * kPiece) {
@@ -122,7 +127,7 @@ __device__ bool SuitsDivider(float divisor) {
 
 // Two neighbouring threads hold a block of 16.
 template <DType kSource>
-__device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, int64_t token,
+__device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, int token,
                            int column, const Piece<kSource>& piece) {
   const uint32_t pair = 3U << (threadIdx.x % 32 / 2 * 2);
   const uint32_t own = piece.template LargestBits<false>();
@@ -147,7 +152,7 @@ __device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, i
   uint32_t codes = 0;
 #pragma unroll
   for (int i = 0; i < kPiece; ++i) codes |= uint32_t{block.Code(piece[i])} << (4 * i);
-  static_cast<uint32_t*>(out.data)[(token * out.columns + column) / kPiece] = codes;
+  static_cast<uint32_t*>(out.data)[PieceAt(token, out.columns, column)] = codes;
   if (column % kNvfp4GroupSize == 0) {
     out.block_scales[SwizzledScaleIndex(token, column / kNvfp4GroupSize,
                                         out.columns / kNvfp4GroupSize)] = block.scale_bits();
@@ -155,17 +160,16 @@ __device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, i
 }
 
 template <DType kSource, ActivationType kType>
-__device__ void Write(const RowQuantizer& quantizer, const Operands& out, int64_t token, int column,
-                      const Piece<kSource>& piece) {
+__device__ void Write(const RowQuantizer& quantizer, const Divider& divider, const Operands& out,
+                      int token, int column, const Piece<kSource>& piece) {
   const auto operand = [&](int i) { return quantizer.Operand(piece[i]); };
   if constexpr (kType == ActivationType::kFloat) {
-    static_cast<Piece<kSource>*>(out.data)[(token * out.columns + column) / kPiece] = piece;
+    static_cast<Piece<kSource>*>(out.data)[PieceAt(token, out.columns, column)] = piece;
   } else if constexpr (kType == ActivationType::kInt8) {
     StorePiece<DType::kInt8>(out, token, column, operand);
   } else if constexpr (kType == ActivationType::kNvfp4) {
     WriteNvfp4(quantizer, out, token, column, piece);
-  } else if (out.dtype == DType::kE4m3 && SuitsDivider(quantizer.e4m3_divisor())) {
-    const Divider divider = Divider::By(quantizer.e4m3_divisor());
+  } else if (out.dtype == DType::kE4m3 && SuitsDivider(divider.step)) {
     const float most = 512 * divider.step;
     const auto divide = [&](float x) { return divider.Divide(fminf(fmaxf(x, -most), most)); };
     StorePiece<DType::kE4m3>(out, token, column,
@@ -188,7 +192,7 @@ __global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
   constexpr int kHeld = kGathers ? 1 : kHeldPieces / CeilDiv(SizeOf(kSource), 2);
   ptx::WaitForPreviousKernel();
 #pragma unroll 1
-  for (int64_t token = blockIdx.x; token < args.m; token += gridDim.x) {
+  for (int token = blockIdx.x; token < args.m; token += gridDim.x) {
     Piece<kSource> held[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -222,17 +226,19 @@ __global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
     }
     if (out.data == nullptr) continue;
 
+    const Divider for_e4m3 = Divider::By(quantizer.e4m3_divisor());
     // Not unrolled: with few rows, fetching code is what takes the time.
 #pragma unroll 1
     for (int i = blockIdx.y; first + i * stride < out.columns; i += gridDim.y) {
-      Piece<kSource> piece{};
+      Piece<kSource> piece = held[0];
 #pragma unroll
-      for (int j = 0; j < kHeld; ++j) {
-        if (i == j && finite) piece = held[j];
+      for (int j = 1; j < kHeld; ++j) {
+        if (i == j) piece = held[j];
       }
       const int column = first + i * stride;
-      if (i >= kHeld && finite) piece = LoadPiece<kSource, kGathers>(args, token, column);
-      Write<kSource, kType>(quantizer, out, token, column, piece);
+      if (i >= kHeld) piece = LoadPiece<kSource, kGathers>(args, token, column);
+      if (!finite) piece = {};
+      Write<kSource, kType>(quantizer, for_e4m3, out, token, column, piece);
     }
   }
 }

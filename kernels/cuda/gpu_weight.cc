@@ -48,7 +48,12 @@ absl::Status LoadSlabs(Context& context, const Quantized& matrix, const Kernel& 
                         weight.memory.Keep<uint32_t>(context.AllocateZeros(plan.size_bytes())));
   ABSL_ASSIGN_OR_RETURN(slabs.panel_starts, KeepCopy(context, plan.panel_starts, weight));
   ABSL_ASSIGN_OR_RETURN(slabs.runs, KeepCopy(context, plan.runs, weight));
-  ABSL_ASSIGN_OR_RETURN(slabs.live, KeepCopy(context, plan.live, weight));
+  if (plan.live_bytes() > 0) {
+    ABSL_ASSIGN_OR_RETURN(auto* live,
+                          weight.memory.Keep<LiveSlabs>(context.AllocateZeros(plan.live_bytes())));
+    ABSL_RETURN_IF_ERROR(ToStatus(MarkLiveSlabs(slabs, live, context.stream()), "listing blocks"));
+    slabs.live = live;
+  }
   ABSL_ASSIGN_OR_RETURN(weight.order, KeepCopy(context, plan.order, weight));
   const int64_t rows = PackedRows(matrix);
   for (int64_t first = 0; first < matrix.n; first += rows) {
@@ -114,9 +119,9 @@ LoadSize GpuWeight::SizeOfLoad(const Gpu& gpu, const Quantized& matrix) {
   const SlabPlan plan = PlanSlabs(matrix, kernel);
   const bool has_channel_scales = ActivationTypeOf(matrix.scheme.preset) == ActivationType::kInt8;
   const int64_t words = std::ssize(plan.panel_starts) + std::ssize(plan.runs) +
-                        2 * std::ssize(plan.live) + std::ssize(plan.order) +
-                        (has_channel_scales ? matrix.n : 0);
-  return {plan.size_bytes() + 4 * words, LargestSliceBytes(matrix, PackedRows(matrix))};
+                        std::ssize(plan.order) + (has_channel_scales ? matrix.n : 0);
+  return {plan.size_bytes() + plan.live_bytes() + 4 * words,
+          LargestSliceBytes(matrix, PackedRows(matrix))};
 }
 
 std::unique_ptr<const GpuWeight> GpuWeight::Rows(int64_t first, int64_t count) const {

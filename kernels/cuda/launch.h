@@ -62,6 +62,9 @@ cudaError_t PrepareActivations(const ActivationArgs& args, EarlyStart early, cud
 cudaError_t PackSlabs(const SlabSource& source, const SlabMatrix& matrix, int64_t slabs,
                       cudaStream_t stream);
 
+// Fills `live`, which is zeros, from the runs of `matrix`.
+cudaError_t MarkLiveSlabs(const SlabMatrix& matrix, LiveSlabs* live, cudaStream_t stream);
+
 // Any scheme and any types, without tensor cores.
 cudaError_t PlainGemm(const SlabMatrix& matrix, const Operands& x, const Epilogue& epilogue,
                       cudaStream_t stream);

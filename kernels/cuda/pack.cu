@@ -22,7 +22,24 @@ __global__ void __launch_bounds__(kThreads) PackKernel(SlabSource source, SlabMa
   }
 }
 
+// A thread takes a panel.
+__global__ void MarkKernel(SlabMatrix matrix, LiveSlabs* live) {
+  const int64_t panel = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (panel >= matrix.panels()) return;
+  for (int slab = 0; slab < matrix.SlabCount(panel); ++slab) {
+    const int place = matrix.ColumnOf(panel, slab, 0) / matrix.layout.slab_inputs();
+    LiveSlabs& word = live[panel * CeilDiv(matrix.places, 32) + place / 32];
+    if (word.mask == 0) word.first = matrix.FirstSlab(panel) + slab;
+    word.mask |= 1U << (place % 32);
+  }
+}
+
 }  // namespace
+
+cudaError_t MarkLiveSlabs(const SlabMatrix& matrix, LiveSlabs* live, cudaStream_t stream) {
+  MarkKernel<<<CeilDiv(matrix.panels(), 32), 32, 0, stream>>>(matrix, live);
+  return cudaGetLastError();
+}
 
 cudaError_t PackSlabs(const SlabSource& source, const SlabMatrix& matrix, int64_t slabs,
                       cudaStream_t stream) {

@@ -20,11 +20,15 @@ struct Chooser {
   // A row of the table that is no longer among the candidates is passed over.
   std::optional<TilePlan> Tuned(int64_t m, const std::vector<TilePlan>& plans) const {
     for (const TunedPlan& row : limits.tuned) {
-      if (row.panels == w.panels() && row.places == w.places && row.tokens == TokenClass(m) &&
-          row.slab_bytes == w.layout.slab_bytes() && row.kernel == kernel.name &&
-          std::ranges::count(plans, row.plan) > 0) {
-        return row.plan;
+      if (row.panels != w.panels() || row.places != w.places || row.tokens != TokenClass(m) ||
+          row.slab_bytes != w.layout.slab_bytes() || row.kernel != kernel.name) {
+        continue;
       }
+      const auto match = std::ranges::find_if(plans, [&row](TilePlan plan) {
+        if (!plan.shares_tiles) plan.blocks = row.plan.blocks;  // They follow from M.
+        return plan == row.plan;
+      });
+      if (match != plans.end()) return *match;
     }
     return std::nullopt;
   }

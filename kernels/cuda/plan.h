@@ -24,7 +24,7 @@ struct TunedPlan {
 };
 // The rows of tuned_plans.inc for a model of GPU.
 std::span<const TunedPlan> TunedPlansOf(std::string_view gpu);
-// Numbers of tokens in one class have the same candidates.
+// Numbers of tokens in one class share a row.
 int64_t TokenClass(int64_t m);
 
 struct GpuLimits {

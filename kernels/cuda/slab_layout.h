@@ -34,6 +34,7 @@ struct SlabLayout {
   int operand_bytes = 2;  // Of the type that codes are decoded to.
   bool two_of_four = false;
   bool block_sparse = false;
+  bool for_warpgroups = false;
   bool picks_from_tables = false;  // Whether 4-bit codes lie in order, to serve as byte indices.
   int strips = kMaxStrips;
   int param_bytes = 0;   // Of one scale; 0 if the codes need none.
@@ -42,11 +43,11 @@ struct SlabLayout {
 
   QUANTD_HD constexpr int rows() const { return strips * kStripRows; }
   QUANTD_HD constexpr int lane_rows() const { return 2 * strips; }
-  // The units of a strip in a slab. That spans 128 inputs at the most, and lies within a block of
-  // 64. Where it can, it meets 128 bytes or more of each token, which copy best.
+  // The units of a strip in a slab, which then spans 128 inputs at the most. The copy engine does
+  // best with 128 bytes or more of each token, but a slab must lie within a block of 64.
   QUANTD_HD constexpr int depth() const {
     if (code_bits == 4) return two_of_four ? 1 : 2;
-    return two_of_four || (block_sparse && code_bits == 8) ? 2 : 4;
+    return !for_warpgroups || two_of_four || (block_sparse && code_bits == 8) ? 2 : 4;
   }
 
   // Of one row. Codes are counted as they are stored; with 2:4 each stands for two inputs.
@@ -139,7 +140,7 @@ struct SlabMatrix {
   const int32_t* panel_starts = nullptr;
   // For block sparsity: which run of kRunInputs inputs each run of a slab holds; -1 for padding.
   const int32_t* runs = nullptr;
-  // For blocks that hold whole slabs: the same again by place, [panel][place / 32].
+  // For warpgroups, whose blocks hold whole slabs: the same again by place, [panel][place / 32].
   const LiveSlabs* live = nullptr;
 
   QUANTD_HD int64_t panels() const { return CeilDiv(n, layout.rows()); }

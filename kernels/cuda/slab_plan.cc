@@ -104,21 +104,6 @@ void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
   plan.matrix.slabs_per_panel = static_cast<int>(CeilDiv(plan.slabs, plan.matrix.panels()));
 }
 
-void MarkLiveSlabs(SlabPlan& plan) {
-  const SlabMatrix& w = plan.matrix;
-  const int slab_runs = w.layout.slab_inputs() / kRunInputs;
-  const int words = CeilDiv(w.places, 32);
-  plan.live.resize(w.panels() * words);
-  for (int64_t panel = 0; panel < w.panels(); ++panel) {
-    for (int32_t slab = plan.panel_starts[panel]; slab < plan.panel_starts[panel + 1]; ++slab) {
-      const int place = plan.runs[int64_t{slab} * slab_runs] / slab_runs;
-      LiveSlabs& live = plan.live[panel * words + place / 32];
-      if (live.mask == 0) live.first = slab;
-      live.mask |= 1U << (place % 32);
-    }
-  }
-}
-
 }  // namespace
 
 SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
@@ -129,6 +114,7 @@ SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
   layout.code_bits = CodeBits(scheme.preset);
   layout.operand_bytes = SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
   layout.picks_from_tables = plan.decoding == Decoding::kInt4Table;
+  layout.for_warpgroups = kernel.mainloop == Mainloop::kWarpgroup;
   layout.block_sparse = scheme.sparsity == Sparsity::kBlock;
   layout.two_of_four = scheme.sparsity == Sparsity::kTwoOfFour;
 
@@ -144,7 +130,6 @@ SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
     // A panel no taller than a block holds no zero block at all.
     layout.strips = std::min(scheme.block_size / kStripRows, kMaxStrips);
     ListLiveRuns(matrix, plan);
-    if (layout.strips == kMaxStrips) MarkLiveSlabs(plan);
   } else {
     plan.matrix.slabs_per_panel = plan.matrix.places;
     plan.slabs = plan.matrix.panels() * plan.matrix.slabs_per_panel;

@@ -21,9 +21,13 @@ struct SlabPlan {
   std::vector<int32_t> order;
   std::vector<int32_t> panel_starts;
   std::vector<int32_t> runs;
-  std::vector<LiveSlabs> live;
 
   int64_t size_bytes() const { return slabs * matrix.layout.slab_bytes(); }
+  // Of SlabMatrix::live, which grows with the dense shape and so is never made on the host.
+  int64_t live_bytes() const {
+    if (!matrix.layout.block_sparse || !matrix.layout.for_warpgroups) return 0;
+    return matrix.panels() * CeilDiv(matrix.places, 32) * int64_t{sizeof(LiveSlabs)};
+  }
 };
 
 // `kernel` is a tiled one, or is the plain one.

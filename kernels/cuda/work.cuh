@@ -11,7 +11,8 @@
 namespace quantd::cuda {
 
 // All that a variant knows of its weights at compile time.
-template <Decoder D, Sparsity kSparsityArg = Sparsity::kDense, int kStripsArg = kMaxStrips>
+template <Decoder D, Sparsity kSparsityArg = Sparsity::kDense, int kStripsArg = kMaxStrips,
+          bool kForWarpgroups = false>
 struct Format {
   using Decoder = D;
   using Sum = SumOf<D::kOperand>;
@@ -28,6 +29,7 @@ struct Format {
             .operand_bytes = SizeOf(D::kOperand),
             .two_of_four = kTwoOfFour,
             .block_sparse = kBlockSparse,
+            .for_warpgroups = kForWarpgroups,
             .picks_from_tables = D::kDecoding == Decoding::kInt4Table,
             .strips = kStrips,
             .param_bytes = D::kParamBytes,

@@ -5,9 +5,9 @@
 namespace quantd::cuda {
 
 void AddBlockSparseGroupKernels(std::vector<TileKernel>& kernels) {
-  CompileGroups<Format<AsStored<DType::kFloat16>, Sparsity::kBlock>>(kernels);
-  CompileGroups<Format<AsStored<DType::kBFloat16>, Sparsity::kBlock>>(kernels);
-  CompileGroups<Format<AsStored<DType::kInt8>, Sparsity::kBlock>>(kernels);
+  CompileGroups<AsStored<DType::kFloat16>, Sparsity::kBlock>(kernels);
+  CompileGroups<AsStored<DType::kBFloat16>, Sparsity::kBlock>(kernels);
+  CompileGroups<AsStored<DType::kInt8>, Sparsity::kBlock>(kernels);
 }
 
 }  // namespace quantd::cuda

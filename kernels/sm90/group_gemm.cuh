@@ -109,8 +109,9 @@ __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kGroupThreads
 }
 
 // Compiles a format for the sizes of tile that plan.cc may choose.
-template <typename F>
+template <Decoder D, Sparsity kSparsity = Sparsity::kDense>
 void CompileGroups(std::vector<TileKernel>& kernels) {
+  using F = Format<D, kSparsity, kMaxStrips, /*kForWarpgroups=*/true>;
   [&]<int... kTokens>(std::integer_sequence<int, kTokens...>) {
     (kernels.push_back(F::Describe(Mainloop::kWarpgroup, kTokens, kMostWorkers<F, kTokens>,
                                    GroupGemm<F, kTokens>)),

@@ -6,9 +6,9 @@
 namespace quantd::cuda {
 
 void AddMinifloatGroupKernels(std::vector<TileKernel>& kernels) {
-  CompileGroups<Format<Int4Table<DType::kE4m3>>>(kernels);
-  CompileGroups<Format<E2m1Scaled<DType::kFloat16>>>(kernels);
-  CompileGroups<Format<E2m1Scaled<DType::kBFloat16>>>(kernels);
+  CompileGroups<Int4Table<DType::kE4m3>>(kernels);
+  CompileGroups<E2m1Scaled<DType::kFloat16>>(kernels);
+  CompileGroups<E2m1Scaled<DType::kBFloat16>>(kernels);
 }
 
 }  // namespace quantd::cuda

@@ -5,9 +5,9 @@
 namespace quantd::cuda {
 
 void AddTwoOfFourGroupKernels(std::vector<TileKernel>& kernels) {
-  CompileGroups<Format<AsStored<DType::kFloat16>, Sparsity::kTwoOfFour>>(kernels);
-  CompileGroups<Format<AsStored<DType::kBFloat16>, Sparsity::kTwoOfFour>>(kernels);
-  CompileGroups<Format<AsStored<DType::kInt8>, Sparsity::kTwoOfFour>>(kernels);
+  CompileGroups<AsStored<DType::kFloat16>, Sparsity::kTwoOfFour>(kernels);
+  CompileGroups<AsStored<DType::kBFloat16>, Sparsity::kTwoOfFour>(kernels);
+  CompileGroups<AsStored<DType::kInt8>, Sparsity::kTwoOfFour>(kernels);
 }
 
 }  // namespace quantd::cuda

@@ -5,9 +5,9 @@
 namespace quantd::cuda {
 
 void AddUnpackedGroupKernels(std::vector<TileKernel>& kernels) {
-  CompileGroups<Format<AsStored<DType::kFloat16>>>(kernels);
-  CompileGroups<Format<AsStored<DType::kBFloat16>>>(kernels);
-  CompileGroups<Format<AsStored<DType::kInt8>>>(kernels);
+  CompileGroups<AsStored<DType::kFloat16>>(kernels);
+  CompileGroups<AsStored<DType::kBFloat16>>(kernels);
+  CompileGroups<AsStored<DType::kInt8>>(kernels);
 }
 
 }  // namespace quantd::cuda

@@ -5,10 +5,10 @@
 namespace quantd::cuda {
 
 void AddW4a16GroupKernels(std::vector<TileKernel>& kernels) {
-  CompileGroups<Format<Int4Scaled<DType::kFloat16>>>(kernels);
-  CompileGroups<Format<Int4Scaled<DType::kBFloat16>>>(kernels);
-  CompileGroups<Format<Int4Scaled<DType::kFloat16>, Sparsity::kTwoOfFour>>(kernels);
-  CompileGroups<Format<Int4Scaled<DType::kBFloat16>, Sparsity::kTwoOfFour>>(kernels);
+  CompileGroups<Int4Scaled<DType::kFloat16>>(kernels);
+  CompileGroups<Int4Scaled<DType::kBFloat16>>(kernels);
+  CompileGroups<Int4Scaled<DType::kFloat16>, Sparsity::kTwoOfFour>(kernels);
+  CompileGroups<Int4Scaled<DType::kBFloat16>, Sparsity::kTwoOfFour>(kernels);
 }
 
 }  // namespace quantd::cuda

@@ -6,8 +6,8 @@
 namespace quantd::cuda {
 
 void AddW4a8GroupKernels(std::vector<TileKernel>& kernels) {
-  CompileGroups<Format<Int4Shifted>>(kernels);
-  CompileGroups<Format<Int4Table<DType::kInt8>>>(kernels);
+  CompileGroups<Int4Shifted>(kernels);
+  CompileGroups<Int4Table<DType::kInt8>>(kernels);
 }
 
 }  // namespace quantd::cuda

@@ -12,7 +12,9 @@ namespace {
 
 using namespace cuda;  // NOLINT(google-build-using-namespace)
 
-constexpr GpuLimits kGpus[] = {{108, 166912}, {58, 101376}, {132, 232448}, {1, 101376}};
+constexpr std::pair<int, GpuLimits> kGpus[] = {{80, {108, 166912}}, {89, {58, 101376}},
+                                               {86, {1, 101376}},   {90, {132, 232448}},
+                                               {90, {7, 232448}},   {100, {148, 232448}}};
 
 SlabPlan PlanFor(const Quantized& matrix, int capability) {
   return PlanSlabs(matrix, ChooseKernel(matrix.scheme, matrix.float_type(), capability));
@@ -87,7 +89,9 @@ TEST(SlabTest, OnlyWeightsThatLeaveInt8GetTheClampingDecoder) {
 
 void ExpectPlansFit(int capability, const SlabMatrix& w, const GpuLimits& gpu) {
   for (const int64_t m : {1, 17, 64, 256}) {
-    const TilePlan plan = PlanTiles(ChooseKernel(w.scheme, w.float_type, capability), w, m, gpu);
+    const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, capability);
+    ASSERT_FALSE(CandidatePlans(kernel, w, m, gpu).empty());
+    const TilePlan plan = PlanTiles(kernel, w, m, gpu);
     const TileGeometry geometry = GeometryOf(w, m, plan);
     ASSERT_LE(geometry.shared_bytes, gpu.block_shared_bytes);
     ASSERT_GE(plan.stages, 2);
@@ -99,15 +103,17 @@ void ExpectPlansFit(int capability, const SlabMatrix& w, const GpuLimits& gpu) {
 
 TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
-    SlabMatrix w = PlanFor(MatrixOf(kind, 1, 256), 89).matrix;
     if (kind.float_type == DType::kFloat32) continue;
+    const Quantized small = MatrixOf(kind, 1, 256);
     for (const auto& [n, slabs] :
          {std::pair(1, 1), {4096, 32}, {28672, 64}, {10'000'000, 3}, {1 << 30, 1024}}) {
       SCOPED_TRACE(Describe(kind) + ", N = " + std::to_string(n));
-      w.n = n;
-      w.slabs_per_panel = w.places = slabs;
-      for (const GpuLimits& gpu : kGpus) ExpectPlansFit(89, w, gpu);
-      ExpectPlansFit(90, w, {132, 232448});
+      for (const auto& [capability, gpu] : kGpus) {
+        SlabMatrix w = PlanFor(small, capability).matrix;
+        w.n = n;
+        w.slabs_per_panel = w.places = slabs;
+        ExpectPlansFit(capability, w, gpu);
+      }
     }
   }
 }
