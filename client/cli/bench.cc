@@ -38,12 +38,13 @@ void CatchInterrupts() {
   }
 }
 
+// The largest magnitude is always 1, so chunks agree on a tensor scale.
 absl::StatusOr<Tensor> RandomRows(int64_t rows, int64_t columns, uint32_t seed) {
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(DType::kFloat16, {rows, columns}));
   std::minstd_rand random(seed + 1);
   std::uniform_real_distribution<float> values(-1, 1);
   for (int64_t i = 0; i < tensor.size(); ++i) {
-    StoreFloat(DType::kFloat16, tensor.mutable_data(), i, values(random));
+    StoreFloat(DType::kFloat16, tensor.mutable_data(), i, i == 0 ? 1 : values(random));
   }
   return tensor;
 }
@@ -51,10 +52,6 @@ absl::StatusOr<Tensor> RandomRows(int64_t rows, int64_t columns, uint32_t seed) 
 absl::StatusOr<client::Weight> PutRandom(const client::Client& client,
                                          const BenchArguments& arguments) {
   const auto [n, k] = arguments.shape;
-  client::QuantizeOptions options = arguments.options;
-  ABSL_ASSIGN_OR_RETURN(const Scheme scheme, ResolveScheme(options.scheme, n, k));
-  // The chunks must agree on it. It suits values up to 1.
-  if (CodeTypeOf(scheme.preset) == CodeType::kE2m1) options.tensor_scale = 1.0F / (6 * 448);
   // About 128 MiB of source at a time, in whole blocks.
   const int64_t rows = RoundUp(CeilDiv(int64_t{64} << 20, k), 128);
   const auto chunk = [&, n = n, k = k](int64_t index) -> absl::StatusOr<Tensor> {
@@ -62,7 +59,7 @@ absl::StatusOr<client::Weight> PutRandom(const client::Client& client,
     return RandomRows(std::min(rows, n - index * rows), k, index + 1);
   };
   ABSL_ASSIGN_OR_RETURN(const client::PutReply put,
-                        client.PutRows(CeilDiv(n, rows), chunk, options));
+                        client.PutRows(CeilDiv(n, rows), chunk, arguments.options));
   return put.weight;
 }
 

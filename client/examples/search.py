@@ -132,6 +132,8 @@ def build_index(client: quantd.Client, vectors: Floats, label: str) -> quantd.We
     scheme, options = SCHEMES[label]
     starts = range(0, len(vectors), CHUNK_ROWS)
     chunks = (vectors[start : start + CHUNK_ROWS].astype(np.float16) for start in starts)
+    if scheme == "w4afp8":  # It takes its tensor scale from all the rows together.
+        return client.put(client.quantize(list(chunks), scheme))
     return client.put_rows(chunks, scheme, **options)
 
 

@@ -49,7 +49,7 @@ std::string AnyText(std::span<const std::string> words, Choices& choices) {
   if (!choices.OneIn(8)) return choices.From(words);
   std::string text;
   const std::string_view piece =
-      choices.Of<std::string_view>({"a", "é", "../", "%s", "\n", {"", 1}});
+      choices.Of<std::string_view>({"a", "é", "../", "%s", "\n", std::string_view("\0", 1)});
   for (int i = choices.Of({1, 63, 200, 5000}); i > 0; --i) text += piece;
   return text;
 }
