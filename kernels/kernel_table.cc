@@ -32,7 +32,7 @@ constexpr Kernel kKernels[] = {
     {"sm90_w4a16_2of4", kW4a16, kTwoOfFour, kWarpgroup, kSm90, true},
     {"sm90_w4a8", kW4a8, kDense, kWarpgroup, kSm90, true},
     {"sm90_w4afp8_long_sums", kW4afp8, kDense, kWarpgroup, kSm90, true, kManyTokens, kAllInputs},
-    {"sm90_w4afp8", kW4afp8, kDense, kWarpgroup, kSm90, true, 0, 128},
+    {"sm90_w4afp8", kW4afp8, kDense, kWarpgroup, kSm90, true, 0, 512},
     {"sm90_nvfp4", kNvfp4, kDense, kWarpgroup, kSm90, false},
     {"sm90_nvfp4a16", kNvfp4a16, kDense, kWarpgroup, kSm90, true},
     {"sm90_w8a8", kW8a8, kDense, kWarpgroup, kSm90, true},

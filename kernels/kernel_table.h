@@ -36,7 +36,8 @@ struct Kernel {
   std::span<const int> capabilities;
   bool native;           // False if quantized activations are widened to float16.
   int least_tokens = 0;  // Fewer rows of x are left to a later row of the table.
-  // Over how many inputs it leaves a sum to FP8 tensor cores, which keep fewer bits than float32.
+  // Over at most how many inputs it leaves a sum to FP8 tensor cores, which keep fewer bits than
+  // float32.
   int fp8_sum_inputs = 0;
 
   bool is_tiled() const { return mainloop == Mainloop::kWarp || mainloop == Mainloop::kWarpgroup; }

@@ -50,9 +50,8 @@ class Candidates {
   // add up.
   std::vector<int> TokenCounts() const {
     if (lists_runs_) return {m_ <= 16 ? 16 : 64};
-    const bool needs_totals = fp8_ && kernel_.fp8_sum_inputs < kAllInputs;
-    const auto [least, most] = warps_ ? std::pair(kMmaTokens, MostWarpTokens(fp8_))
-                                      : std::pair(16, kMostGroupTokens / (needs_totals ? 2 : 1));
+    const auto [least, most] =
+        warps_ ? std::pair(kMmaTokens, MostWarpTokens(fp8_)) : std::pair(16, kMostGroupTokens);
     std::vector counts = {static_cast<int>(std::bit_ceil(std::clamp<uint64_t>(m_, least, most)))};
     while (counts.back() > 32 && counts.size() < 3) counts.push_back(counts.back() / 2);
     return counts;
@@ -117,7 +116,10 @@ class Candidates {
       for (plan.stages = 2; plan.stages <= 4; ++plan.stages) AddFinishes(plan);
       return;
     }
-    const bool can_stage = !plan.exchanges() && plan.tile_tokens >= kLeastStagedTokens;
+    plan.folds_sums =
+        fp8_ && !KeepsTotals(plan.tile_tokens, fp8_) && kernel_.fp8_sum_inputs < kAllInputs;
+    const bool can_stage =
+        !plan.exchanges() && !plan.folds_sums && plan.tile_tokens >= kLeastStagedTokens;
     for (const bool stages_y : {false, true}) {
       if (stages_y && !can_stage) break;
       plan.stages_y = stages_y;

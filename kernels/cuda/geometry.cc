@@ -33,7 +33,7 @@ void LayOutGroups(const SlabLayout& layout, const TilePlan& plan, TileGeometry& 
                          StepParts(layout, plan.tile_tokens);
   const int exchange_bytes =
       plan.exchanges() ? plan.workers * layout.rows() * plan.tile_tokens * kSumBytes : 0;
-  if (plan.stages_y) {
+  if (plan.stages_y || plan.folds_sums) {
     geometry.scratch_bytes = plan.workers * plan.tile_tokens * kStagedBytes;
   } else if (plan.shares_tiles || plan.blocks < geometry.tiles) {
     geometry.scratch_bytes = exchange_bytes;  // A block with one tile exchanges in its rings.
@@ -110,7 +110,8 @@ TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
                 .box_tokens = shares_tokens
                                   ? plan.tile_tokens / 2
                                   : static_cast<int>(std::min<int64_t>(m, plan.tile_tokens)),
-                .scratch_offset = geometry.scratch_bytes > 0 ? ring_bytes : 0,
+                .scratch_offset = geometry.scratch_bytes > 0 && !plan.folds_sums ? ring_bytes : 0,
+                .folds_offset = plan.folds_sums ? ring_bytes : 0,
                 .barriers_offset = geometry.shared_bytes - BarrierBytes(plan),
                 .pairing = plan.pairing,
                 .stages_y = plan.stages_y,

@@ -70,11 +70,12 @@ std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
 
 std::string Describe(const TilePlan& plan) {
   constexpr std::array kPairings = {"", ", pairs share x", ", pairs split K"};
-  return absl::StrCat(
-      plan.tile_tokens, " tokens, ", plan.tile_panels, " panels, ", plan.workers, " workers, ",
-      plan.stages, "+", plan.token_stages, " stages, ", plan.blocks, " blocks",
-      kPairings.at(static_cast<size_t>(plan.pairing)), plan.shares_tiles ? ", shared tiles" : "",
-      plan.finishes_apart ? " finished apart" : "", plan.stages_y ? ", staged" : "");
+  return absl::StrCat(plan.tile_tokens, " tokens, ", plan.tile_panels, " panels, ", plan.workers,
+                      " workers, ", plan.stages, "+", plan.token_stages, " stages, ", plan.blocks,
+                      " blocks", kPairings.at(static_cast<size_t>(plan.pairing)),
+                      plan.shares_tiles ? ", shared tiles" : "",
+                      plan.finishes_apart ? " finished apart" : "", plan.stages_y ? ", staged" : "",
+                      plan.folds_sums ? ", folded" : "");
 }
 
 int64_t TokenClass(int64_t m) {

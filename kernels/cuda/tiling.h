@@ -60,6 +60,8 @@ inline constexpr int kMostGroupTokens = 256;
 QUANTD_HD constexpr bool KeepsTotals(int tile_tokens, bool fp8) {
   return fp8 && tile_tokens < kMostGroupTokens;
 }
+// The largest can fold its sums into shared memory instead, after every so many slabs.
+inline constexpr int kFoldedSlabs = 4;
 // As many as have registers for their sums and their decoder.
 QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool fp8) {
   return tile_tokens * (KeepsTotals(tile_tokens, fp8) ? 2 : 1) < kMostGroupTokens ? 4 : 2;
@@ -103,6 +105,7 @@ struct TilePlan {
   int token_stages = 0;
   Pairing pairing = Pairing::kNone;
   bool stages_y = false;  // Whether results wait in shared memory for the copy engine.
+  bool folds_sums = false;
 
   int worker_warps() const { return mainloop == Mainloop::kWarp ? 1 : kGroupWarps; }
   int step_slabs() const { return workers / tile_panels; }
@@ -118,6 +121,7 @@ struct GroupArgs {
   int token_stage_bytes = 0;
   int box_tokens = 0;  // How many one copy fetches.
   int scratch_offset = 0;
+  int folds_offset = 0;  // 0 if sums are not folded.
   int barriers_offset = 0;
   Pairing pairing = Pairing::kNone;
   bool stages_y = false;

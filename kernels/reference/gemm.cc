@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <numbers>
 #include <numeric>
 #include <span>
@@ -16,6 +17,8 @@ namespace quantd::reference {
 namespace {
 
 constexpr double kFloat32Roundoff = 0x1p-24;
+// FP8 kernels take inputs in runs of so many. Up to as many tokens, none sums more than one run.
+constexpr int kRunInputs = 128;
 
 float LargestFinite(std::span<const float> values) {
   float largest = 0;
@@ -50,7 +53,6 @@ bool Agrees(float actual, double exact, double tolerance, DType dtype) {
 // from negative ones, for a kernel with that Kernel::fp8_sum_inputs.
 double Fp8Truncation(const Exact& exact, int sum_inputs) {
   constexpr int kProducts = 32;
-  constexpr int kRunInputs = 128;
   constexpr int kKeptBits = 13;
   if (sum_inputs == 0 || !std::isfinite(exact.magnitude)) return 0;
   // Such GPUs are untested, so they get the bound that holds in whatever order they add.
@@ -59,15 +61,22 @@ double Fp8Truncation(const Exact& exact, int sum_inputs) {
   const auto aligned_as = [](float operand) { return std::max(std::fabs(operand), 0x1p-6F); };
   std::array<double, 2> lost = {};  // By sign.
   double sum = 0;
-  std::array<double, 2> earlier = {};  // The sums of earlier runs, by sign.
+  std::array<std::vector<double>, 2> runs;  // The magnitudes of earlier runs' sums, by sign.
+  std::array<double, 2> earlier = {};       // The most that they can add to the running sum.
   for (size_t first = 0; first < exact.w.size(); first += kProducts) {
     const size_t end = std::min(first + kProducts, exact.w.size());
-    if (first % kRunInputs == 0) {
-      if (sum_inputs == kAllInputs) earlier.at(sum < 0 ? 1 : 0) += sum;
-      sum = 0;
+    if (first % kRunInputs == 0 && sum_inputs > kRunInputs) {
+      // A kernel may deal the runs out in any way. Of those that it has folded, 2^-7 stays behind.
+      std::vector<double>& of_sign = runs.at(sum < 0 ? 1 : 0);
+      of_sign.insert(std::ranges::upper_bound(of_sign, std::fabs(sum), std::greater()),
+                     std::fabs(sum));
+      const auto folded =
+          of_sign.begin() + std::min<int64_t>(std::ssize(of_sign), sum_inputs / kRunInputs - 1);
+      earlier.at(sum < 0 ? 1 : 0) = std::accumulate(of_sign.begin(), folded, 0.0) +
+                                    0x1p-7 * std::accumulate(of_sign.begin(), of_sign.end(), 0.0);
     }
-    // A kernel with long sums may deal the runs out in any way.
-    const auto running = [&] { return std::max(sum + earlier[0], -sum - earlier[1]); };
+    if (first % kRunInputs == 0) sum = 0;
+    const auto running = [&] { return std::max(earlier[0] + sum, earlier[1] - sum); };
     double largest = running();
     for (size_t k = first; k < end; ++k) {
       sum += double{exact.x[k]} * exact.w[k];
@@ -160,7 +169,8 @@ double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kern
     roundoffs += 16 + 2 * std::sqrt(k) + k / 8;
   }
   return (roundoffs * exact.magnitude + std::fabs(exact.value)) * kFloat32Roundoff +
-         Fp8Truncation(exact, Fp8SumInputs(kernel));
+         Fp8Truncation(exact, std::min(Fp8SumInputs(kernel),
+                                       call.m() <= kRunInputs ? kRunInputs : kAllInputs));
 }
 
 GemmSample::GemmSample(const Quantized& matrix, const GemmCall& call, const CheckOptions& options)

@@ -35,6 +35,7 @@ constexpr double kPerSumInPlace = 4.6e-05;
 constexpr double kFinishApart = 2;
 constexpr double kPerSumApart = 1.7e-06;
 
+constexpr int kFoldInstructions = 600;
 constexpr double kUsableL2Bytes = 24e6;
 
 struct Step {
@@ -50,8 +51,10 @@ Step StepOf(const SlabMatrix& w, int tokens, double live, const TilePlan& plan) 
   const int words = layout.slab_codes() * layout.code_bits / 64;
   const bool keeps_totals = KeepsTotals(plan.tile_tokens, w.scheme.preset == Preset::kW4afp8);
   const double products = live * fragments * plan.tile_tokens;
-  const double issue = kPerWorkerStep + words * DecodeInstructions(w) * kPerDecodeInstruction +
-                       (keeps_totals ? plan.tile_tokens * kPerTotalledToken : 0);
+  const double issue =
+      kPerWorkerStep + words * DecodeInstructions(w) * kPerDecodeInstruction +
+      (keeps_totals ? plan.tile_tokens * kPerTotalledToken : 0) +
+      (plan.folds_sums ? kFoldInstructions * kPerDecodeInstruction / kFoldedSlabs : 0);
 
   const int x_row_bytes = plan.step_slabs() * TokenBytes(layout);
   const double w_bytes = plan.workers * live * layout.slab_bytes();

@@ -14,10 +14,66 @@
 #include <vector>
 
 #include "kernels/sm90/exchange.cuh"
+#include "kernels/sm90/folded_sums.cuh"
 #include "kernels/sm90/panel_writer.cuh"
 #include "kernels/sm90/producers.cuh"
 
 namespace quantd::cuda {
+
+template <typename F, int kTokens>
+__device__ void MultiplySlabs(const TileArgs& args, const GroupRole& role,
+                              const GroupSegment<F, kTokens>& segment,
+                              const GroupTile<F, kTokens>& tile,
+                              GroupMultiplier<F, kTokens>& multiplier, GroupSums<F, kTokens>& sums,
+                              uint4* memory) {
+  constexpr bool kCanFold = F::kFp8 && !KeepsTotals(kTokens, F::kFp8);
+  const FoldedSums<F, kTokens> folded(args, role, memory);
+  const bool folds = kCanFold && args.group.folds_offset != 0;
+  // The last step of a tile may have no slab for this worker, and the last tile no panel.
+  const int busy_steps = segment.StepsWithSlab(args, role, tile);
+  multiplier.Begin(sums);
+  if (folds) folded.Clear();
+#pragma unroll 1
+  for (int steps = busy_steps; steps > 0; --steps) {
+    multiplier.Multiply(sums);
+    if constexpr (kCanFold) {
+      if (folds && steps % kFoldedSlabs == 1 && steps > 1) {
+        multiplier.Drain(sums);
+        folded.template Fold<false>(sums);
+      }
+    }
+  }
+#pragma unroll 1
+  for (int steps = segment.steps - busy_steps; steps > 0; --steps) multiplier.Pass();
+  multiplier.Drain(sums);
+  if constexpr (kCanFold) {
+    if (folds) folded.template Fold<true>(sums);
+  }
+}
+
+template <typename F, int kTokens>
+__device__ void MultiplyBlocks(const TileArgs& args, const GroupRole& role,
+                               const GroupSegment<F, kTokens>& segment,
+                               const GroupTile<F, kTokens>& tile,
+                               GroupMultiplier<F, kTokens>& multiplier,
+                               GroupSums<F, kTokens>& sums) {
+  multiplier.Begin(sums);
+#pragma unroll 1
+  for (int first = segment.first_step; first < segment.first_step + segment.steps; first += 32) {
+    const uint32_t busy =
+        BusySteps<F, kTokens>(args, segment, first, tile.first_panel, role.worker, 1);
+    const NeededSteps needed = StepsWithTokens<F, kTokens>(args, segment, first, tile.first_panel);
+#pragma unroll 1
+    for (uint32_t steps = needed.own | needed.other; steps != 0; steps &= steps - 1) {
+      if ((busy & steps & -steps) != 0) {
+        multiplier.Multiply(sums);
+      } else {
+        multiplier.Pass();
+      }
+    }
+  }
+  multiplier.Drain(sums);
+}
 
 template <typename F, int kTokens>
 __device__ void Consume(const TileArgs& args, const GroupRole& role, const CUtensorMap& y,
@@ -30,34 +86,11 @@ __device__ void Consume(const TileArgs& args, const GroupRole& role, const CUten
     const GroupTile<F, kTokens> tile(args, segment.tile);
     PanelWriter<F, kTokens>(args, role, tile).PrefetchFactors();
     GroupSums<F, kTokens> sums;
-    multiplier.Begin(sums);
     if constexpr (F::kBlockSparse) {
-#pragma unroll 1
-      for (int first = segment.first_step; first < segment.first_step + segment.steps;
-           first += 32) {
-        const uint32_t busy =
-            BusySteps<F, kTokens>(args, segment, first, tile.first_panel, role.worker, 1);
-        const NeededSteps needed =
-            StepsWithTokens<F, kTokens>(args, segment, first, tile.first_panel);
-#pragma unroll 1
-        for (uint32_t steps = needed.own | needed.other; steps != 0; steps &= steps - 1) {
-          if ((busy & steps & -steps) != 0) {
-            multiplier.Multiply(sums);
-          } else {
-            multiplier.Pass();
-          }
-        }
-      }
+      MultiplyBlocks<F, kTokens>(args, role, segment, tile, multiplier, sums);
     } else {
-      // The last step of a tile may have no slab for this worker, and the last tile no panel.
-      const int busy_steps = segment.StepsWithSlab(args, role, tile);
-#pragma unroll 1
-      for (int steps = busy_steps; steps > 0; --steps) multiplier.Multiply(sums);
-#pragma unroll 1
-      for (int steps = segment.steps - busy_steps; steps > 0; --steps) multiplier.Pass();
+      MultiplySlabs<F, kTokens>(args, role, segment, tile, multiplier, sums, memory);
     }
-    multiplier.Drain(sums);
-
     if (args.step_slabs > 1 || args.group.pairing == Pairing::kSplitsInputs) {
       Exchange<F, kTokens>(args, role, segment, tile, sums,
                            memory + args.group.scratch_offset / sizeof(uint4));

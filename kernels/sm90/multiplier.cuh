@@ -135,7 +135,8 @@ class GroupMultiplier {
   static constexpr int kBatch =
       kIsCramped ? 1 : std::min(F::kFragments / 2, kTokens >= 128 ? 2 : 4);
   // How many units of codes are loaded together.
-  static constexpr int kUnits = D::kCodeBits == 4 && kTokens < 128 ? F::Layout().depth() : 1;
+  static constexpr int kUnits =
+      D::kCodeBits == 4 && (kTokens < 128 || kKeepsTotals) ? F::Layout().depth() : 1;
   static constexpr uint32_t kNowhere = 1;
 
   __device__ static auto& At(Sums& sums, int i) {

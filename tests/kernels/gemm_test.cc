@@ -60,7 +60,7 @@ TEST_P(GemmTest, WeightThatWasAcceptedWorksForEveryM) {
 TEST_P(GemmTest, Fp8SumsKeepTheirStatedAccuracy) {
   constexpr int64_t kInputs = 8192;
   Resident weight(device(), MatrixOf({{Preset::kW4afp8, 128, false}}, 128, kInputs));
-  for (const auto& [m, most] : {std::pair(16, 4e-4), {256, 4e-4}, {1024, 1e-2}}) {
+  for (const auto& [m, most] : {std::pair(16, 4e-4), {256, 1e-3}, {1024, 1e-2}}) {
     const Tensor x = Gaussian(kFloat16, {m, kInputs});
     const Tensor y = weight.Times(x, {.out_dtype = kFloat32});
     const GemmCall call = Ok(PlanGemm(weight.matrix(), Rows(x, 0, 8), {}));

@@ -24,7 +24,7 @@ TEST(RandomMatrixTest, EveryKindIsValid) {
 bool Passes(const Quantized& right, const Quantized& wrong, DType type,
             std::string_view kernel = {}) {
   const std::unique_ptr<Device> cpu = MakeCpuDevice();
-  const Tensor x = Gaussian(type, {16, right.k});
+  const Tensor x = Gaussian(type, {kernel.empty() ? 16 : 130, right.k});
   const GemmOptions options{.out_dtype = DType::kFloat32};
   return reference::CheckGemm(right, Ok(PlanGemm(right, x, options)),
                               Resident(*cpu, wrong).Times(x, options), {.kernel = kernel})

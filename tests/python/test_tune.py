@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not TUNE.exists(), reason="needs a checkout")
 
 def plan(tokens, panels):
     fixed = {"workers": 4, "stages": 6, "blocks": 128, "token_stages": 6, "pairing": 2}
-    flags = dict.fromkeys(["shares_tiles", "finishes_apart", "stages_y"], False)
+    flags = dict.fromkeys(["shares_tiles", "finishes_apart", "stages_y", "folds_sums"], False)
     return {"tokens": tokens, "panels": panels, **fixed, **flags}
 
 
@@ -32,7 +32,7 @@ def tune(folder, gpu, cells):
 
 
 def row(gpu, tokens, panels):
-    rest = "4, 6, 128, false, false, 6, kSplitsInputs, false"
+    rest = "4, 6, 128, false, false, 6, kSplitsInputs, false, false"
     start = f'"{gpu}", "sm90_w4a16", 4224, 64, 32, {tokens}'
     return f"{{{start}, {{kWarpgroup, {tokens}, {panels}, {rest}}}}},"
 
