@@ -38,7 +38,7 @@ SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
     "w4a16 g128": ("w4a16", {}),
     "w4a16 per channel": ("w4a16", {"group_size": -1}),
     "w4a8": ("w4a8", {}),
-    "w4afp8": ("w4afp8", {}),
+    "w4afp8": ("w4afp8", {"tensor_scale": 1 / 448}),
     "nvfp4a16": ("nvfp4a16", NVFP4),
     "nvfp4": ("nvfp4", NVFP4),
     "w4a16 2:4": ("w4a16", {"sparsity": "2:4"}),
@@ -132,8 +132,6 @@ def build_index(client: quantd.Client, vectors: Floats, label: str) -> quantd.We
     scheme, options = SCHEMES[label]
     starts = range(0, len(vectors), CHUNK_ROWS)
     chunks = (vectors[start : start + CHUNK_ROWS].astype(np.float16) for start in starts)
-    if scheme == "w4afp8":  # It takes its tensor scale from all the rows together.
-        return client.put(client.quantize(list(chunks), scheme))
     return client.put_rows(chunks, scheme, **options)
 
 

@@ -38,9 +38,11 @@ absl::Status CheckOptions(Preset preset, const QuantizeOptions& options) {
                            " without block sparsity; leave it out, or ask for block sparsity");
   }
   if (!options.tensor_scale) return absl::OkStatus();
-  if (CodeTypeOf(preset) != CodeType::kE2m1) {
-    return InvalidArgument("tensor_scale is ", *options.tensor_scale, ", but ", Name(preset),
-                           " takes none; leave it out, or use nvfp4 or nvfp4a16");
+  const bool own_rule = options.rule.empty() || options.rule == rules::kOwnName;
+  if (CodeTypeOf(preset) != CodeType::kE2m1 && !(preset == Preset::kW4afp8 && own_rule)) {
+    return InvalidArgument(
+        "tensor_scale is ", *options.tensor_scale, ", but ", Name(preset),
+        " takes none; leave it out, or use nvfp4, nvfp4a16, or w4afp8 with the rule quantd");
   }
   // Its reciprocal must be finite too.
   if (!IsFinite(*options.tensor_scale) || *options.tensor_scale < FLT_MIN) {
@@ -156,6 +158,12 @@ absl::Status ShareTensorScale(QuantizePlan& plan, const std::vector<float>& larg
   std::optional<TensorScale> scale =
       Table::FitTensor(widest.rule, largest[index], widest.source.dtype());
   if (!scale) return absl::OkStatus();
+  // Only a GEMM would saturate such weights, and Dequantize would not show it.
+  if (given && widest.setting.scheme.preset == Preset::kW4afp8 && *given < 0.999F * scale->value) {
+    return InvalidArgument("tensor_scale is ", *given,
+                           ", but w4afp8 reaches only 448 times that, and sources hold ",
+                           largest[index], "; use at least ", scale->value);
+  }
   scale->value = given.value_or(scale->value);
   if (!IsFinite(scale->value)) {
     return InvalidArgument("sources have no magnitude above ", largest[index],

@@ -91,6 +91,13 @@ def test_a_weight_from_chunks_is_that_of_the_whole(client, daemon, rng, scheme):
     assert daemon.metric("quantd_buffers") == buffers
 
 
+def test_w4afp8_is_built_from_chunks_under_one_tensor_scale(client, rng):
+    w = normal(rng, 48, 256)
+    whole = client.quantize(w, "w4afp8")
+    weight = client.put_rows(np.split(w, 3), "w4afp8", tensor_scale=whole.tensor_scale)
+    assert_same_matrix(client.fetch(weight), whole)
+
+
 def test_chunks_that_make_no_weight_are_refused_and_leave_nothing(client, daemon, rng):
     buffers = daemon.metric("quantd_buffers")
     with refused("tensor_scale"):

@@ -72,6 +72,8 @@ TEST(PlanQuantizeTest, OptionsOutOfRangeOrOutOfPlaceAreRefused) {
     EXPECT_TRUE(Refused(PlanOf({.scheme = {"nvfp4"}, .tensor_scale = scale}), {"tensor_scale"}));
   }
   EXPECT_TRUE(Refused(PlanOf({.scheme = {"w4a16"}, .tensor_scale = 1}), {"tensor_scale", "w4a16"}));
+  EXPECT_TRUE(Refused(PlanOf({.scheme = {"w4afp8"}, .tensor_scale = 0.002F}),
+                      {"tensor_scale", "at least 0.00223"}));
   for (const double share : {-0.1, 1.1, double{NAN}}) {
     EXPECT_TRUE(Refused(PlanOf({.scheme = {"w8a8", 0, {}, kBlock}, .prune_share = share}),
                         {"prune_share", "0 to 1"}));

@@ -106,7 +106,7 @@ class Client:
             prune_share: The share of all blocks to drop, smallest first, from 0 to 1.
             rule: Another tool whose rounding to reproduce bit for bit, such as "autoawq".
             method: How hard to search; by default "rtn", rounding to nearest.
-            tensor_scale: NVFP4's tensor scale: another matrix's, or a number in the rule's terms.
+            tensor_scale: For NVFP4 and w4afp8: another matrix's, or a number in the rule's terms.
             scale_dtype: The type of the scales; by default that of `w`.
             g_idx: The group of each input [K], for act-order.
         """
@@ -255,7 +255,8 @@ class Client:
         """Quantizes and keeps a matrix that is too large to have at once, from chunks of its rows.
 
         The other keywords are those of `quantize`, and apply to each chunk by itself, so NVFP4
-        needs its `tensor_scale`. A retry must go over `chunks` again, so a generator gets none.
+        and w4afp8 need a `tensor_scale`. A retry must go over `chunks` again, so a generator gets
+        none.
         """
         if unknown := options.keys() - _Options.__annotations__.keys():
             raise bad_value("a keyword", min(unknown), "those of quantize")
