@@ -86,7 +86,7 @@ absl::StatusOr<Store> Store::Open(const std::string& directory) {
   }
   if (made.ok()) made = SyncDirectory(directory);
   if (made.ok()) made = SyncDirectory(store.Path(".."));
-  if (Exists(store.Path(kWeights, ".")).value_or(false)) return store;
+  if (store.CheckPresent().ok()) return store;
   return absl::FailedPreconditionError(absl::StrCat(
       "--store is ", Quoted(directory), ", which cannot be used", made.ok() ? "" : ": ",
       made.message(), "; name a directory that the daemon's user can write"));
@@ -98,6 +98,18 @@ std::string Store::Path(std::string_view folder, std::string_view name) const {
 
 std::string Store::WeightPath(std::string_view id) const {
   return absl::StrCat(Path(kWeights, id), kWeightSuffix);
+}
+
+absl::Status Store::CheckPresent() const {
+  ABSL_ASSIGN_OR_RETURN(const bool is_present, Exists(Path(kWeights, ".")));
+  if (is_present) return absl::OkStatus();
+  return absl::UnavailableError(absl::StrCat(Quoted(Path(kWeights)), " has gone"));
+}
+
+absl::StatusOr<bool> Store::HasFile(std::string_view id) const {
+  ABSL_ASSIGN_OR_RETURN(const bool exists, Exists(WeightPath(id)));
+  ABSL_RETURN_IF_ERROR(exists ? absl::OkStatus() : CheckPresent());
+  return exists;
 }
 
 absl::StatusOr<WeightInfo> Store::Put(const WeightInfo& info, const WeightTensors& tensors,
@@ -185,11 +197,14 @@ absl::StatusOr<Store::Bids> Store::ReadBids(std::string directory) const {
   while (true) {
     ABSL_ASSIGN_OR_RETURN(bids.markers, ListDirectory(bids.directory));
     std::erase_if(bids.markers, [](const std::string& marker) { return !RankOf(marker); });
+    if (bids.markers.empty()) {
+      ABSL_RETURN_IF_ERROR(CheckPresent());
+    }
     if (bids.markers == seen) return bids;
     seen = bids.markers;
     bids.holder.reset();
     for (size_t i = seen.size(); !bids.holder && i-- > 0;) {
-      ABSL_ASSIGN_OR_RETURN(const bool exists, Exists(WeightPath(IdIn(seen[i]))));
+      ABSL_ASSIGN_OR_RETURN(const bool exists, HasFile(IdIn(seen[i])));
       if (exists) bids.holder = i;
     }
     if (bids.holder == seen.size() - 1) return bids;
@@ -212,7 +227,10 @@ absl::Status Store::RetireOutbid(const Bids& bids) const {
 absl::StatusOr<bool> Store::Erase(std::string_view id) const {
   const absl::StatusOr<WeightInfo> info = ReadWeightInfo(WeightPath(id));
   const absl::Status removed = RemoveFile(WeightPath(id));
-  if (absl::IsNotFound(removed)) return false;
+  if (absl::IsNotFound(removed)) {
+    ABSL_RETURN_IF_ERROR(CheckPresent());
+    return false;
+  }
   ABSL_RETURN_IF_ERROR(removed);
   if (info.ok() && !info->request_id.empty()) {
     RemoveMarker(Path(kRequests, Digest(info->request_id)), std::string(id));
@@ -232,7 +250,7 @@ absl::StatusOr<bool> Store::IsLive(const WeightInfo& info) const {
     ABSL_ASSIGN_OR_RETURN(const std::optional<std::string> holder, HolderOfName(info.name));
     return holder == info.id;
   }
-  absl::StatusOr<bool> is_live = Exists(WeightPath(info.id));
+  absl::StatusOr<bool> is_live = HasFile(info.id);
   if (is_live.value_or(false) && !info.request_id.empty()) {
     is_live = Exists(absl::StrCat(Path(kRequests, Digest(info.request_id)), "/", info.id));
   }
@@ -243,7 +261,7 @@ absl::StatusOr<bool> Store::IsLive(const WeightInfo& info) const {
 absl::StatusOr<std::optional<WeightInfo>> Store::Describe(std::string_view id) const {
   if (!IsId(id)) return std::nullopt;
   absl::StatusOr<WeightInfo> info = ReadWeightInfo(WeightPath(id));
-  if (!info.ok() && !Exists(WeightPath(id)).value_or(true)) return std::nullopt;
+  if (!info.ok() && !HasFile(id).value_or(true)) return std::nullopt;
   if (info.ok() && info->id != id) {
     info = absl::DataLossError(
         absl::StrCat(Quoted(WeightPath(id)), " holds the weight ", Quoted(info->id)));
@@ -273,13 +291,13 @@ absl::StatusOr<std::optional<WeightInfo>> Store::FindRequest(std::string_view re
 absl::StatusOr<WeightTensors> Store::Read(const WeightInfo& info) const {
   absl::StatusOr<WeightTensors> tensors = ReadWeightTensors(WeightPath(info.id));
   if (tensors.ok()) return tensors;
-  if (Exists(WeightPath(info.id)).value_or(true)) return Explained(tensors.status());
+  if (HasFile(info.id).value_or(true)) return Explained(tensors.status());
   return absl::NotFoundError(absl::StrCat("the weight ", info.id, " has just been deleted"));
 }
 
 absl::StatusOr<std::vector<std::string>> Store::Ids() const {
   const auto names = ListDirectory(Path(kWeights));
-  ABSL_RETURN_IF_ERROR(Explained(names.status()));
+  ABSL_RETURN_IF_ERROR(Explained(names.ok() ? CheckPresent() : names.status()));
   std::vector<std::string> ids;
   for (std::string_view name : *names) {
     if (absl::ConsumeSuffix(&name, kWeightSuffix) && IsId(name)) ids.emplace_back(name);
@@ -352,7 +370,7 @@ absl::Status Store::SweepUnpublished(std::chrono::seconds grace) const {
       RemoveMarker(path, id);
       continue;
     }
-    if (Exists(WeightPath(id)).value_or(true)) {
+    if (HasFile(id).value_or(true)) {
       const absl::StatusOr<std::optional<WeightInfo>> info = Describe(id);
       if (!info.ok() || !IsOlderThan(WeightPath(id), grace)) continue;
       if (!*info && !Erase(id).ok()) continue;
@@ -374,7 +392,7 @@ absl::Status Store::SweepMarkers(std::string_view folder, std::chrono::seconds g
       ABSL_RETURN_IF_ERROR(RetireOutbid(bids));
     }
     for (const std::string& marker : *markers) {
-      if (IsId(IdIn(marker)) && !Exists(WeightPath(IdIn(marker))).value_or(true)) {
+      if (IsId(IdIn(marker)) && !HasFile(IdIn(marker)).value_or(true)) {
         RemoveMarker(directory, marker);
       }
     }

@@ -64,6 +64,10 @@ class Store {
 
   std::string Path(std::string_view folder, std::string_view name = "") const;
   std::string WeightPath(std::string_view id) const;
+  // A volume that was unmounted, or whose handles are stale, says of every path that it is absent.
+  // So an absence counts only if this passes afterwards.
+  absl::Status CheckPresent() const;
+  absl::StatusOr<bool> HasFile(std::string_view id) const;
 
   absl::StatusOr<WeightInfo> Publish(const WeightInfo& info, const WeightTensors& tensors,
                                      absl::FunctionRef<absl::Status()> check_wanted) const;

@@ -156,6 +156,26 @@ TEST_F(StoreTest, ADirectoryThatCannotBeAStoreIsRefusedByName) {
   }
 }
 
+TEST_F(StoreTest, AStoreThatHasGoneIsUnavailableRatherThanEmptyAndComesBackWhole) {
+  const WeightInfo named = Ok(Put(1, "up", "r"));
+  const WeightInfo unnamed = Ok(Put(2));
+  const int64_t entries = scratch.CountEntries();
+  for (const std::string& path : {scratch.path(), scratch.path() + "/weights"}) {
+    fs::rename(path, path + ".away");
+    for (const absl::Status& status :
+         {store.IsLive(named).status(), store.IsLive(unnamed).status(),
+          store.HolderOfName("up").status(), store.Describe(Id(2)).status(), Read(1),
+          store.Ids().status(), store.Remove(Id(2)).status(), store.RemoveName("up").status(),
+          Put(3, "up").status()}) {
+      EXPECT_TRUE(Fails(status, kUnavailable, {"--store"})) << path;
+    }
+    store.Sweep(kNoGrace).IgnoreError();
+    fs::rename(path + ".away", path);
+    EXPECT_TRUE(IsLive(1) && IsLive(2)) << path;
+    EXPECT_EQ(scratch.CountEntries(), entries) << path;
+  }
+}
+
 TEST_F(StoreTest, TheSweepTakesWhatDeadWritersLeftAfterTheGraceAndNothingElse) {
   Ok(Put(1, "up"));
   ASSERT_TRUE(AddMarker(scratch.path() + "/pending", Id(1)).ok());
