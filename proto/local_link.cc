@@ -159,7 +159,7 @@ absl::Status LocalLink::Map(int memory, bool is_daemon) {
 }
 
 char* LocalLink::Scratch(size_t size) {
-  // An idle link keeps no more than its rings' worth.
+  // A link that has sent its frame keeps no more than a ring's worth.
   if (size > scratch_.size() || (scratch_.size() > kRingBytes && size <= kRingBytes)) {
     std::string(size, '\0').swap(scratch_);
   }
@@ -179,6 +179,7 @@ absl::Status LocalLink::Send(const google::protobuf::MessageLite& message,
   if (out_->read == written_ && left <= kRingBytes - written_ % kRingBytes) {
     write_frame(out_bytes_ + written_ % kRingBytes);
     Publish(left);
+    Scratch(0);
     return absl::OkStatus();
   }
   char* bytes = Scratch(left);
@@ -199,6 +200,7 @@ absl::Status LocalLink::Send(const google::protobuf::MessageLite& message,
     left -= piece;
     Publish(piece);
   }
+  Scratch(0);
   return absl::OkStatus();
 }
 

@@ -30,6 +30,11 @@ std::string RouteOf(const Matrix& matrix) {
   return weight != nullptr ? RouteOf(*weight) : RandomToken();
 }
 
+// The daemon that serves a name learns of its new holder at once.
+std::string RouteOf(const WeightOptions& options) {
+  return options.name.empty() ? RandomToken() : RouteOf(WeightRef::ByName(options.name));
+}
+
 v1::WeightRef ToProto(const WeightRef& weight) {
   v1::WeightRef message;
   weight.is_id() ? message.set_id(weight.key()) : message.set_name(weight.key());
@@ -296,7 +301,7 @@ absl::StatusOr<TopKReply> Client::TopK(const Tensor& x, const Matrix& matrix, in
 absl::StatusOr<PutReply> Client::Put(const std::vector<Quantized>& blocks,
                                      const WeightOptions& options) const {
   const std::string request_id = RandomToken();
-  return Run(*connection_, request_id, [&](Operation& op) -> absl::StatusOr<PutReply> {
+  return Run(*connection_, RouteOf(options), [&](Operation& op) -> absl::StatusOr<PutReply> {
     v1::CreateWeightRequest request;
     ABSL_RETURN_IF_ERROR(SendOptions(op, options, request_id, *request.mutable_options()));
     for (const Quantized& block : blocks) {
@@ -312,7 +317,7 @@ absl::StatusOr<PutReply> Client::QuantizeAndPut(const std::vector<Tensor>& sourc
                                                 const QuantizeOptions& quantize,
                                                 const WeightOptions& options) const {
   const std::string request_id = RandomToken();
-  return Run(*connection_, request_id, [&](Operation& op) -> absl::StatusOr<PutReply> {
+  return Run(*connection_, RouteOf(options), [&](Operation& op) -> absl::StatusOr<PutReply> {
     ABSL_ASSIGN_OR_RETURN(auto request, SendQuantize(op, sources, quantize));
     ABSL_RETURN_IF_ERROR(SendOptions(op, options, request_id, *request.mutable_keep()));
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Quantize, request));
@@ -328,7 +333,7 @@ absl::StatusOr<PutReply> Client::PutRows(int64_t count,
   ABSL_ASSIGN_OR_RETURN(const ServerInfo info, GetServerInfo());
   const std::chrono::duration<double> renewal(info.buffer_lease_seconds / 3);
   const std::string request_id = RandomToken();
-  return Run(*connection_, request_id, [&](Operation& op) -> absl::StatusOr<PutReply> {
+  return Run(*connection_, RouteOf(options), [&](Operation& op) -> absl::StatusOr<PutReply> {
     v1::CreateWeightRequest request;
     std::vector<QuantizeLoss> losses;
     Clock::time_point renewed = Clock::now();
@@ -389,12 +394,12 @@ absl::StatusOr<std::vector<Weight>> Client::List() const {
 
 // By id, since a name may have a new holder by the time of a retry.
 absl::Status Client::Delete(const WeightRef& weight) const {
+  v1::DeleteWeightRequest request;
+  request.mutable_weight()->set_id(weight.key());
   if (!weight.is_id()) {
     ABSL_ASSIGN_OR_RETURN(const Weight holder, Get(weight));
-    return Delete(holder);
+    request.mutable_weight()->set_id(holder.id);
   }
-  v1::DeleteWeightRequest request;
-  *request.mutable_weight() = ToProto(weight);
   return Retry(*connection_, RouteOf(weight), connection_->NewDeadline(), [&](Operation& op) {
     const absl::Status status = op.Call(&Stub::DeleteWeight, request).status();
     // The attempt whose reply was lost may have done it.

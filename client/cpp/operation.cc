@@ -44,6 +44,10 @@ std::string RandomToken() {
 
 absl::Status Retry(const Connection& connection, const std::string& route,
                    Clock::time_point deadline, absl::FunctionRef<absl::Status(Operation&)> body) {
+  // Two processes on one stream or ring would take each other's replies.
+  if (connection.IsInherited()) {
+    return absl::FailedPreconditionError("the client was made before a fork; connect in the child");
+  }
   for (int retry = 0;; ++retry) {
     absl::Status status;
     {

@@ -95,7 +95,8 @@ Task ServeUpload(std::shared_ptr<Stream> stream, std::string_view name) {
     if (!came) break;
     const Pollers::Away away(stream->pollers());
     const std::string previous_id = chunk.id();
-    status = request.Parse(stream->TakeMessage(), chunk);
+    status = Authenticate(stream->backend(), *stream);  // Its token may have been withdrawn.
+    if (status.ok()) status = request.Parse(stream->TakeMessage(), chunk);
     if (!status.ok()) break;
     if (chunk.id().empty()) chunk.set_id(previous_id);
     status = request.Run([&](Exchange& call) { return Handle(call, chunk, reply); });

@@ -41,13 +41,6 @@ absl::Status Busy(std::string_view state, std::string_view flag) {
       absl::StrCat(state, "; try again later, or raise the daemon's ", flag));
 }
 
-absl::Status Authenticate(const Backend& backend, const Caller& caller) {
-  if (backend.credentials.RoleOf(caller.token) != access::Role::kNone) return absl::OkStatus();
-  return absl::UnauthenticatedError(
-      caller.token ? "the token is not one of the daemon's; use one from its --token-file"
-                   : "the daemon wants a token; send the metadata `authorization: Bearer TOKEN`");
-}
-
 absl::Status CheckServing(const Health& health) {
   if (!health.stopping()) return absl::OkStatus();
   return absl::UnavailableError(health.state() == Health::State::kFaulted
@@ -76,6 +69,13 @@ LogLevel LevelOf(absl::StatusCode code) {
 
 }  // namespace
 
+absl::Status Authenticate(const Backend& backend, const Caller& caller) {
+  if (backend.credentials.RoleOf(caller.token) != access::Role::kNone) return absl::OkStatus();
+  return absl::UnauthenticatedError(
+      caller.token ? "the token is not one of the daemon's; use one from its --token-file"
+                   : "the daemon wants a token; send the metadata `authorization: Bearer TOKEN`");
+}
+
 absl::Status CheckStreamCount(const Backend& backend, const metrics::Share& slot) {
   if (!slot.Exceeds(backend.options.max_streams)) return absl::OkStatus();
   return Busy(absl::StrCat(backend.options.max_streams, " streams are open"), "--max-streams");
@@ -84,7 +84,11 @@ absl::Status CheckStreamCount(const Backend& backend, const metrics::Share& slot
 absl::Status AdmitStream(const Backend& backend, const Caller& caller, const metrics::Share& slot) {
   ABSL_RETURN_IF_ERROR(Authenticate(backend, caller));
   ABSL_RETURN_IF_ERROR(CheckServing(backend.health));
-  return CheckStreamCount(backend, slot);
+  // These may idle for good, so they leave room for unary calls, to which clients fall back.
+  const int64_t most = backend.options.max_streams - backend.options.max_streams / 4;
+  if (!slot.Exceeds(most)) return absl::OkStatus();
+  return Busy(absl::StrCat(most, " streams are open, and the rest are for unary calls"),
+              "--max-streams");
 }
 
 Request::Request(const Backend& backend, std::string_view rpc, const Caller& caller)

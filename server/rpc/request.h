@@ -61,9 +61,11 @@ class StackArena {
   google::protobuf::Arena arena_{block_.data(), block_.size()};
 };
 
-// Whether `caller` may open a stream, which is counted as `slot`.
+// Whether `caller` has a token that is valid now, if the daemon wants one.
+absl::Status Authenticate(const Backend& backend, const Caller& caller);
+// Whether `caller` may open a StreamGemm or a local link, which is counted as `slot`.
 absl::Status AdmitStream(const Backend& backend, const Caller& caller, const metrics::Share& slot);
-// The part of that which Request::Admit does not check.
+// For other calls, what Request::Admit does not check.
 absl::Status CheckStreamCount(const Backend& backend, const metrics::Share& slot);
 
 // One request, from its arrival until Finish. A drain waits for these.

@@ -65,7 +65,10 @@ class GrpcServer final : public Server {
   }
 
   absl::Status Listen(const std::string& address) {
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    // gRPC would parse its requests, at any cost, for callers without a token.
+    if (!backend_.credentials.wants_tokens()) {
+      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    }
     grpc::ServerBuilder builder;
     Configure(builder);
     builder.AddListeningPort(address, backend_.credentials.ForGrpc(), &port_);

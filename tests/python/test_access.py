@@ -62,6 +62,10 @@ def test_every_method_wants_a_token_before_it_parses_but_health_does_not(guarded
                 list(call(iter([b"\xff"]), metadata=[("authorization", shown)] if shown else []))
     with fails("UNAUTHENTICATED"):
         quantd.connect(guarded.address)
+    with rpc_fails("UNIMPLEMENTED"):
+        guarded.channel.unary_unary("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")(
+            b""
+        )
     assert guarded.is_serving()
     assert guarded.get("/readyz") == (200, "serving\n")
 
@@ -91,8 +95,17 @@ def test_a_withdrawn_token_stops_working_on_open_streams_and_links_too(guarded):
     ):
         weight = remote.put(remote.quantize([[3]], "w16a16"))
         assert remote.gemm([2], weight) == local.gemm([2], weight) == 6
-        rewrite(guarded.tokens, f"read-write {NEWCOMER}\n")
-        eventually(lambda: connects(guarded, token=NEWCOMER))
+        old = [("authorization", f"Bearer {WRITER}")]
+        buffer = guarded.stub.CreateBuffer(api.CreateBufferRequest(size_bytes=1), metadata=old)
+
+        def chunks():
+            eventually(lambda: guarded.metric("quantd_running_calls") == 1)
+            rewrite(guarded.tokens, f"read-write {NEWCOMER}\n")
+            eventually(lambda: connects(guarded, token=NEWCOMER))
+            yield api.WriteBufferRequest(id=buffer.id, data=b"a")
+
+        with rpc_fails("UNAUTHENTICATED"):
+            guarded.stub.WriteBuffer(chunks(), metadata=old)
         for client in (remote, local):
             with fails("UNAUTHENTICATED"):
                 client.gemm([2], weight)

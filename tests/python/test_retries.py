@@ -152,3 +152,12 @@ def test_a_client_outlives_a_restart_of_its_daemon(tmp_path_factory):
         for client in clients:
             with client:
                 assert client.gemm([2], weight).item() == 6
+
+
+def test_every_call_on_a_name_takes_one_route(client, proxy):
+    q = client.quantize([[3]], "w16a16")
+    proxy.client.put(q, name="é w")
+    proxy.client.delete("é w")
+    client.put(q, name="é w")
+    proxy.client.gemm([2], "é w")
+    assert {route for _, route in proxy.routes} == {"___w"}

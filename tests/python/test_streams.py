@@ -178,3 +178,31 @@ def test_a_killed_client_leaves_no_link_behind(host):
         caller.kill()
     eventually(lambda: host.metric("quantd_open_streams") == 1)
     assert host.client.gemm([2], host.weight) == 6
+
+
+def test_idle_streams_leave_room_for_other_calls(tmp_path):
+    flags = ["--devices", "cpu", "--store", tmp_path, "--max-streams", "16"]
+    with Daemon(*flags) as daemon, quantd.connect(daemon.address) as client:
+        for i in range(20):
+            assert client.gemm([2], client.put(client.quantize([[i]], "w16a16"))) == 2 * i
+        assert client.info().has_store
+
+
+def test_a_forked_child_is_refused_and_the_parent_keeps_its_own_results(host):
+    program = """if True:
+        import os, sys, quantd
+        client = quantd.connect(sys.argv[1], local_socket=sys.argv[2])
+        if os.fork() == 0:
+            try:
+                client.gemm([7], "w")
+            except quantd.Error as error:
+                print(error.code.name, flush=True)
+            client.close()
+            os._exit(0)
+        os.wait()
+        print(client.gemm([2], "w").item())
+    """
+    command = [sys.executable, "-c", program, host.address, host.link]
+    quiet = os.environ | {"GRPC_ENABLE_FORK_SUPPORT": "0"}
+    said = subprocess.check_output(command, text=True, timeout=60, env=quiet)
+    assert said.split() == ["FAILED_PRECONDITION", "6.0"]

@@ -2,8 +2,8 @@
 blocking or not, can carry it. `Client` documents the arguments.
 """
 
-import hashlib
 import math
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -56,11 +56,13 @@ class Call(Generic[T]):
         weight: service_pb2.WeightRef | None = getattr(self.request, "weight", None)
         if isinstance(self.request, service_pb2.GemmRequest) and self.request.HasField("chain"):
             weight = next((w for layer in self.request.chain.layers for w in layer.weights), None)
-        if weight and weight.id and weight.id.isascii() and weight.id.isprintable():
-            return weight.id
-        if weight and weight.name:
-            return hashlib.blake2s(weight.name.encode(), digest_size=16).hexdigest()
-        return secrets.token_hex(16)
+        key = weight and (weight.id or weight.name)
+        if isinstance(self.request, service_pb2.CreateWeightRequest):
+            key = self.request.options.name  # Its daemon learns of the new holder at once.
+        if not key:
+            return secrets.token_hex(16)
+        # Metadata must be short and printable. The C++ client has the same rule.
+        return re.sub(rb"[^!-~]", b"_", key.encode()[:128]).decode()
 
     def decode(self, reply: Message, results: Results) -> T:
         convert = like(self.example)

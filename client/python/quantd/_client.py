@@ -52,7 +52,15 @@ class Client:
     first array. Every failure raises `Error`.
     """
 
-    def __init__(self, address: str, options: Options) -> None:
+    def __init__(
+        self,
+        address: str,
+        timeout: float | None = None,
+        connect_timeout: float = 5,
+        *,
+        _options: Options | None = None,
+    ) -> None:
+        options = _options or Options(timeout=timeout, connect_timeout=connect_timeout)
         self.address = address
         self._thread = threading.local()
         self._transport = Transport(address, options)
@@ -292,7 +300,7 @@ class Client:
                 if not operation.is_repeat or failure.code() != grpc.StatusCode.NOT_FOUND:
                     raise
 
-        self._transport.run(call.route(), attempt)
+        self._transport.run(calls.get(weight).route(), attempt)
 
     def list_weights(self) -> list[Weight]:
         """Describes every weight, in the order of their ids."""
@@ -365,4 +373,4 @@ def connect(
         tls_server_name=tls_server_name,
         local_socket=local_socket,
     )
-    return Client(address, options)
+    return Client(address, _options=options)

@@ -52,7 +52,7 @@ class LocalClient(Client):
         self._stop = weakref.finalize(self, _stop, daemon, directory, os.getpid())
         try:
             self.metrics_address = _wait_until_ready(daemon, log)
-            super().__init__(address, options)
+            super().__init__(address, _options=options)
         except BaseException:
             self._stop()
             raise

@@ -1,5 +1,6 @@
 """Carries operations to a daemon, and repeats those that a failure left undone."""
 
+import os
 import random
 import secrets
 import time
@@ -30,6 +31,7 @@ class Transport:
         self._connection = Connection(address, options)
         self._lines = GemmLines(self._connection)
         self._closed = False
+        self._owner = os.getpid()
         try:
             info = self._greet()
             self._lines.keep_routes_apart = info.has_store
@@ -41,11 +43,16 @@ class Transport:
 
     def close(self) -> None:
         self._closed = True
+        if os.getpid() != self._owner:
+            return  # The sockets are the parent's too.
         self._lines.close()
         self._connection.close()
 
     def run(self, route: str, body: Callable[[Operation], T], *, repeatable: bool = True) -> T:
         """Returns body(operation), and tries again while that is UNAVAILABLE or ABORTED."""
+        if os.getpid() != self._owner:  # Two processes on one line would swap replies.
+            message = "the client was made before a fork; connect in the child"
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
         options = self._connection.options
         deadline = None if options.timeout is None else time.monotonic() + options.timeout
         retry = 0
