@@ -22,7 +22,7 @@ QUANTD_HD float Activate(Activation activation, float y, float up) {
   constexpr float kSqrtHalf = 0.70710678F;
   switch (activation) {
     case Activation::kRelu:
-      return y < 0 ? 0 : y;
+      return y <= 0 ? 0 : y;  // Never -0, so that it can be applied before or after rounding.
     case Activation::kGelu:
       return 0.5F * y * erfcf(-kSqrtHalf * y);  // 1 + erf would cancel for negative y.
     case Activation::kSilu:

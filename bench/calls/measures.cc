@@ -193,7 +193,7 @@ absl::Status MeasureChain(const Rig& rig) {
                           client.Gemm(i == 0 ? problems[0].call.x : expected, put.weight));
     ABSL_ASSIGN_OR_RETURN(expected, y.tensor.Clone());
     for (uint16_t& bits : std::span(expected.mutable_data<uint16_t>(), side)) {
-      if (bits > 0x8000) bits = 0;  // ReLU
+      if (bits >= 0x8000) bits = 0;  // ReLU
     }
   }
 

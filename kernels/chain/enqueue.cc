@@ -45,8 +45,10 @@ class Steps {
     return context_.Allocate(call_.m() * columns * SizeOf(dtype));
   }
 
-  absl::Status Multiply(const GpuWeight& weight, const GemmCall& call, const GemmPlaces& places) {
-    ABSL_ASSIGN_OR_RETURN(const GemmJob job, GemmJob::Create(gpu_, weight, call, places));
+  absl::Status Multiply(const GpuWeight& weight, const GemmCall& call, const GemmPlaces& places,
+                        bool rectifies = false) {
+    ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, weight, call, places));
+    if (rectifies) job.Rectify();
     kernel_ = &job.kernel();
     const bool early = std::exchange(starts_early_, true);
     ABSL_RETURN_IF_ERROR(job.Prepare(early));
@@ -54,6 +56,9 @@ class Steps {
   }
 
   absl::Status Layer(const ChainLayer& layer, const void* x, void* out) {
+    // The other activations are too much code to unroll into every kernel's epilogue.
+    const bool rectifies = layer.products.size() == 1 && layer.activation == Activation::kRelu;
+    const bool joins = layer.joins() && !rectifies;
     JoinArgs join{.dtype = layer.dtype(),
                   .activation = layer.activation,
                   .m = static_cast<int>(call_.m()),
@@ -63,15 +68,15 @@ class Steps {
     for (size_t i = 0; i < layer.products.size(); ++i, ++next_) {
       const GpuWeight& weight = *weights_[next_];
       void* y = out;
-      if (layer.joins()) {
+      if (joins) {
         ABSL_ASSIGN_OR_RETURN(y, memory.Keep(AllocateRows(weight.slabs.n, layer.dtype())));
       }
-      ABSL_RETURN_IF_ERROR(Multiply(weight, layer.products[i].call, {x, places_.biases[next_], y}));
+      ABSL_RETURN_IF_ERROR(
+          Multiply(weight, layer.products[i].call, {x, places_.biases[next_], y}, rectifies));
       join.products[i] = y;
       join.widths[i] = static_cast<int>(weight.slabs.n);
     }
-    return layer.joins() ? ToStatus(Join(join, queue_), "applying an activation")
-                         : absl::OkStatus();
+    return joins ? ToStatus(Join(join, queue_), "applying an activation") : absl::OkStatus();
   }
 
   absl::Status TopK(const GemmCall& call, const void* x) {

@@ -17,6 +17,12 @@ __device__ inline uint32_t Narrow(DType dtype, float low, float high) {
   return pair;
 }
 
+// ReLU. A NaN stays one.
+__device__ inline float Rectify(float y) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(y));
+  return y;
+}
+
 // Finishes and stores the sums of kRows consecutive rows, for one token after another.
 template <int kRows>
 class RowWriter {
@@ -35,6 +41,7 @@ class RowWriter {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       y.value[i] = sums[i] * scales_.value[i] * token_scale * epilogue_.alpha + bias_.value[i];
+      if (epilogue_.rectifies) y.value[i] = Rectify(y.value[i]);
     }
     const int64_t first = int64_t{token} * epilogue_.n + row_;
     if (epilogue_.dtype == DType::kFloat32)

@@ -18,6 +18,7 @@ struct Epilogue {
   const float* token_scales = nullptr;    // [m]
   float alpha = 1;
   const float* bias = nullptr;  // [n]
+  bool rectifies = false;       // Whether ReLU follows the bias.
 };
 
 }  // namespace quantd::cuda

@@ -36,6 +36,9 @@ class GemmJob {
   // For a tiled kernel: changes to one of its CandidatePlans.
   absl::Status Replan(const GpuWeight& weight, const TilePlan& plan);
 
+  // Makes the kernel apply ReLU to y.
+  void Rectify() { epilogue_.rectifies = true; }
+
   absl::Status Prepare(bool starts_early = false) const;
   // `weight` is the one that the job was created for, or another copy of its matrix.
   // With `starts_early`, a kernel that can reads its first weights under the kernel ahead of it.

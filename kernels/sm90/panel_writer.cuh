@@ -124,6 +124,9 @@ class PanelWriter {
     }
     if (out_.alpha != 1) ForEach([&](int i) { scale(i, {out_.alpha, out_.alpha}); });
     ForEach([&](int i) { values[i] = {values[i].x + bias.x, values[i].y + bias.y}; });
+    if (out_.rectifies) {
+      ForEach([&](int i) { values[i] = {Rectify(values[i].x), Rectify(values[i].y)}; });
+    }
   }
 
   template <typename Element, typename Two>

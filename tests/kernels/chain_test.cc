@@ -122,11 +122,28 @@ TEST_P(ChainTest, LayersGiveTheBitsOfOneCallEach) {
     const Tensor x = Gaussian(kind.float_type, {3, first.k});
     const Tensor y = Resident(device(), first, own_bias).Times(x);
     const Tensor hidden = Filled(y.dtype(), 3, first.n, [&](int64_t row, int64_t column) {
-      return std::max(y.FloatAt(row * first.n + column), 0.0F);
+      return std::max(0.0F, y.FloatAt(row * first.n + column));
     });
     Network network(device());
     network.Layer(kRelu).Weight(first, own_bias).Layer(kNone, options).Weight(second);
     EXPECT_TRUE(SameTensor(network.Run(x).y, Resident(device(), second).Times(hidden, options)));
+  }
+}
+
+TEST_P(ChainTest, ReluIsTheSameForAnyNumberOfRowsAndKeepsNaN) {
+  const Quantized w = MatrixOf(kW4a16, 200, 256);
+  for (const int64_t m : {2, 40, 300}) {
+    const Tensor noise = Gaussian(kFloat16, {m, w.k});
+    const Tensor x = Filled(kFloat16, m, w.k, [&](int64_t row, int64_t column) {
+      return row == 1 && column == 7 ? NAN : noise.FloatAt(row * w.k + column);
+    });
+    const Tensor y = Resident(device(), w).Times(x);
+    const Tensor out = Network(device()).Layer(kRelu).Weight(w).Run(x).y;
+    for (int64_t i = 0; i < out.size(); ++i) {
+      ASSERT_TRUE(i / w.n == 1 ? std::isnan(out.FloatAt(i))
+                               : out.FloatAt(i) == std::max(0.0F, y.FloatAt(i)))
+          << "M = " << m << ", element " << i;
+    }
   }
 }
 
