@@ -3,6 +3,7 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/support/channel_arguments.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <utility>
@@ -18,6 +19,14 @@ namespace {
 
 constexpr int kMaxConnections = 64;
 constexpr std::chrono::seconds kTokenFileLife(1);
+
+// Rises in the child of each fork. Asking for the process id would cost every call a system call.
+int Generation() {
+  static int generation = 0;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { ++generation; });
+  return generation;
+}
 
 absl::Status CheckOptions(const ClientOptions& options) {
   if (options.connections < 1 || options.connections > kMaxConnections) {
@@ -88,6 +97,7 @@ Connection::Connection(std::string address, ClientOptions options,
                        std::unique_ptr<PrivateDaemon> daemon)
     : address_(std::move(address)),
       options_(std::move(options)),
+      generation_(Generation()),
       daemon_(std::move(daemon)),
       lines_(*this) {}
 
@@ -111,6 +121,8 @@ bool Connection::CannotConnect() const {
   const grpc_connectivity_state state = first_channel_->GetState(/*try_to_connect=*/false);
   return state == GRPC_CHANNEL_TRANSIENT_FAILURE || state == GRPC_CHANNEL_SHUTDOWN;
 }
+
+bool Connection::IsInherited() const { return Generation() != generation_; }
 
 Clock::time_point Connection::NewDeadline() const {
   const bool limited = options_.timeout && *options_.timeout < std::chrono::years(1);

@@ -5,7 +5,6 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/completion_queue.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
@@ -40,7 +39,7 @@ class Connection {
   GemmLines& lines() const { return lines_; }
   bool CannotConnect() const;
   // Whether this process is a fork of the one that opened it.
-  bool IsInherited() const { return getpid() != owner_; }
+  bool IsInherited() const;
 
   // For an operation that starts now.
   Clock::time_point NewDeadline() const;
@@ -59,7 +58,7 @@ class Connection {
 
   const std::string address_;
   const ClientOptions options_;
-  const pid_t owner_ = getpid();
+  const int generation_;
   const std::unique_ptr<PrivateDaemon> daemon_;  // Before the stubs, so that it stops after them.
   std::shared_ptr<grpc::Channel> first_channel_;
   std::vector<std::unique_ptr<Stub>> stubs_;
