@@ -24,6 +24,8 @@ if(QUANTD_CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${QUANTD_CCACHE})
 endif()
 
+# As gRPC's package asks later. Otherwise a second configure changes every command, and all rebuilds.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
 
