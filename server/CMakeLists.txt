@@ -76,6 +76,7 @@ quantd_library(quantd_rpc
   rpc/local_server.cc
   rpc/methods.cc
   rpc/pollers.cc
+  rpc/reflection.cc
   rpc/request.cc
   rpc/server.cc
   rpc/stream.cc
@@ -83,8 +84,9 @@ quantd_library(quantd_rpc
   quantd_handlers
   quantd_metrics
   absl::cleanup
-  gRPC::grpc++_reflection)
-protobuf_generate(TARGET quantd_rpc PROTOS rpc/health.proto IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
+  gRPC::grpc++)
+protobuf_generate(TARGET quantd_rpc PROTOS rpc/health.proto rpc/reflection.proto
+  IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(quantd_rpc SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 quantd_library(quantd_daemon

@@ -45,7 +45,6 @@ class Credentials {
   // For the gRPC port. New connections follow reloads.
   std::shared_ptr<grpc::ServerCredentials> ForGrpc() const;
 
-  bool wants_tokens() const { return !files_.token_file.empty(); }
   // What to keep of the token that a caller shows; nothing if there is none, or no use for one.
   std::optional<TokenDigest> Remember(std::string_view token) const;
   // What that caller may do now. Without a token file, everything.

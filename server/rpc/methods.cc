@@ -227,6 +227,8 @@ constexpr Method kMethods[] = {
     {kService, "GetServerInfo", Unary<v1::GetServerInfoRequest, v1::GetServerInfoResponse>},
     {kHealthService, "Check", ServeHealthCheck},
     {kHealthService, "Watch", ServeHealthWatch},
+    {"grpc.reflection.v1.ServerReflection", "ServerReflectionInfo", ServeReflection},
+    {"grpc.reflection.v1alpha.ServerReflection", "ServerReflectionInfo", ServeReflection},
 };
 
 }  // namespace

@@ -16,9 +16,10 @@ struct Method {
   Task (*serve)(std::shared_ptr<Stream> stream, std::string_view name);
 };
 
-// Those of QuantService and of the standard health service.
+// Those of QuantService and of the standard health and reflection services.
 std::span<const Method> Methods();
 
 Task ServeGemmStream(std::shared_ptr<Stream> stream, std::string_view name);
+Task ServeReflection(std::shared_ptr<Stream> stream, std::string_view name);
 
 }  // namespace quantd::rpc

@@ -1,6 +1,5 @@
 #include "server/rpc/server.h"
 
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/resource_quota.h>
@@ -23,8 +22,6 @@ namespace {
 constexpr int kMinPingMillis = 500;
 // We ping a silent client this often, so that the streams of one that has vanished end.
 constexpr int kKeepAliveMillis = 60'000;
-// Reflection alone runs on gRPC's own threads.
-constexpr int kMaxReflectionThreads = 8;
 // For gRPC's own needs, beside the bytes of requests that have arrived in part.
 constexpr int64_t kTransportBytes = 256 << 20;
 // After the last handler has returned, replies get this long to leave.
@@ -65,10 +62,6 @@ class GrpcServer final : public Server {
   }
 
   absl::Status Listen(const std::string& address) {
-    // gRPC would parse its requests, at any cost, for callers without a token.
-    if (!backend_.credentials.wants_tokens()) {
-      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    }
     grpc::ServerBuilder builder;
     Configure(builder);
     builder.AddListeningPort(address, backend_.credentials.ForGrpc(), &port_);
@@ -102,7 +95,7 @@ class GrpcServer final : public Server {
     builder.SetMaxReceiveMessageSize(static_cast<int>(max_message_bytes));
     grpc::ResourceQuota quota;
     quota.Resize(backend_.options.max_request_bytes + 2 * max_message_bytes + kTransportBytes);
-    builder.SetResourceQuota(quota.SetMaxThreads(kMaxReflectionThreads));
+    builder.SetResourceQuota(quota);
     // Two daemons on one port would split the callers between different weights.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepAliveMillis);

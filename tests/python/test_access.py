@@ -54,6 +54,24 @@ def guarded(tmp_path_factory):
     assert "0123456789abcdef" not in log.read_text()
 
 
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_reflection_wants_a_token_and_short_requests(guarded, version):
+    ask = guarded.channel.stream_stream(
+        f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+    )
+    token, list_services = [("authorization", f"Bearer {READER}")], b"\x3a\x00"
+    services, file, unknown = ask(
+        iter([list_services, b"\x22\x10quantd.v1.Tensor", b"\x22\x01x"]), metadata=token
+    )
+    assert b"quantd.v1.QuantService" in services
+    assert b"quantd/v1/tensor.proto" in file
+    assert b"no such file or symbol" in unknown
+    with rpc_fails("UNAUTHENTICATED", "token"):
+        list(ask(iter([list_services])))
+    with rpc_fails("INVALID_ARGUMENT", "4096 bytes"):
+        list(ask(iter([list_services * 4096]), metadata=token))
+
+
 def test_every_method_wants_a_token_before_it_parses_but_health_does_not(guarded):
     for method in api.DESCRIPTOR.services_by_name["QuantService"].methods:
         call = guarded.channel.stream_stream(f"/quantd.v1.QuantService/{method.name}")
@@ -62,10 +80,6 @@ def test_every_method_wants_a_token_before_it_parses_but_health_does_not(guarded
                 list(call(iter([b"\xff"]), metadata=[("authorization", shown)] if shown else []))
     with fails("UNAUTHENTICATED"):
         quantd.connect(guarded.address)
-    with rpc_fails("UNIMPLEMENTED"):
-        guarded.channel.unary_unary("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")(
-            b""
-        )
     assert guarded.is_serving()
     assert guarded.get("/readyz") == (200, "serving\n")
 
