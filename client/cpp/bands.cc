@@ -1,14 +1,15 @@
 #include "client/cpp/bands.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cmath>
 #include <future>
+#include <mutex>
 #include <utility>
 #include <vector>
 
-#include "formats/stack.h"
 #include "formats/status.h"
 
 namespace quantd::client {
@@ -17,6 +18,66 @@ namespace {
 // Small enough for the first to reach the device soon, and for 4-bit results to come back inline.
 constexpr int64_t kBandBytes = 8 << 20;
 constexpr int64_t kMinBands = 4;
+
+// Beside the codes, these have a row for each row of the matrix.
+constexpr std::array kRowTensors = {&Quantized::scales, &Quantized::zeros, &Quantized::offsets,
+                                    &Quantized::channel_scales, &Quantized::kept_positions};
+
+// The whole matrix. Each band is copied in as it arrives, while others travel. Thread-safe.
+class Assembly {
+ public:
+  explicit Assembly(int64_t n) : n_(n) {}
+
+  absl::Status Place(const Quantized& band, int64_t first) {
+    std::call_once(allocated_, [&] { whole_ = Allocate(band); });
+    ABSL_RETURN_IF_ERROR(whole_.status());
+    ABSL_RETURN_IF_ERROR(Copy(band.codes, whole_->codes, first));
+    for (const auto member : kRowTensors) {
+      const std::optional<Tensor>& from = band.*member;
+      std::optional<Tensor>& to = (*whole_).*member;
+      if (from.has_value() != to.has_value()) return Unlike();
+      if (from && to) {
+        ABSL_RETURN_IF_ERROR(Copy(*from, *to, first));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  const Quantized& Whole() const { return *whole_; }
+
+ private:
+  static absl::Status Unlike() {
+    return absl::InternalError("two bands of one matrix came back in different forms");
+  }
+
+  static absl::Status Copy(const Tensor& from, Tensor& to, int64_t first) {
+    const int64_t offset = first * (to.size_bytes() / to.dim(0));
+    if (from.dtype() != to.dtype() || offset + from.size_bytes() > to.size_bytes()) return Unlike();
+    std::ranges::copy(from.bytes(), to.mutable_data<std::byte>() + offset);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Tensor> Lengthened(const Tensor& tensor) const {
+    Shape shape = tensor.shape();
+    shape.front() = n_;
+    return Tensor::Zeros(tensor.dtype(), std::move(shape));
+  }
+
+  absl::StatusOr<Quantized> Allocate(Quantized like) const {
+    like.n = n_;
+    ABSL_ASSIGN_OR_RETURN(like.codes, Lengthened(like.codes));
+    for (const auto member : kRowTensors) {
+      if (std::optional<Tensor>& tensor = like.*member) {
+        ABSL_ASSIGN_OR_RETURN(tensor, Lengthened(*tensor));
+      }
+    }
+    return like;
+  }
+
+  const int64_t n_;
+  std::once_flag allocated_;
+  absl::StatusOr<Quantized> whole_;
+};
 
 QuantizeLoss MergeLosses(const std::vector<QuantizeReply>& bands) {
   QuantizeLoss total;
@@ -57,43 +118,44 @@ bool IsWorthBands(const Tensor& source, const QuantizeOptions& options) {
          options.scheme.sparsity != Sparsity::kBlock;
 }
 
-absl::StatusOr<QuantizeReply> QuantizeInBands(const Tensor& source, int lanes,
+absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
+                                              Clock::time_point deadline, const Tensor& source,
                                               BandQuantizer quantize) {
-  using Seconds = std::chrono::duration<double>;
-  const auto start = std::chrono::steady_clock::now();
+  const Clock::time_point start = Clock::now();
   const int64_t n = source.dim(0);
   const int64_t rows = std::max<int64_t>(kBandBytes / (source.size_bytes() / n), 1);
   std::vector<QuantizeReply> bands((n + rows - 1) / rows);
+  Assembly assembly(n);
   std::atomic<size_t> next = 0;
-  const auto work = [&](int lane) -> absl::Status {
-    for (size_t i = 0; (i = next++) < bands.size();) {
-      const auto first = static_cast<int64_t>(i) * rows;
-      absl::StatusOr<QuantizeReply> band =
-          quantize(source.Rows(first, std::min(rows, n - first)), lane);
-      if (!band.ok()) {
-        next = bands.size();
-        return band.status();
-      }
-      bands[i] = *std::move(band);
-    }
-    return absl::OkStatus();
+  const auto work = [&](int lane) {
+    size_t i = next++;  // A retry goes on from here.
+    absl::Status status =
+        Retry(connection, RandomToken(), deadline, [&](Operation& operation) -> absl::Status {
+          operation.KeepTo(lane);
+          for (; i < bands.size(); i = next++) {
+            const auto first = static_cast<int64_t>(i) * rows;
+            ABSL_ASSIGN_OR_RETURN(
+                QuantizeReply band,
+                quantize(operation, source.Rows(first, std::min(rows, n - first))));
+            ABSL_RETURN_IF_ERROR(assembly.Place(band.matrices.front(), first));
+            bands[i] = {.losses = std::move(band.losses), .run = std::move(band.run)};
+            operation.Recycle();
+          }
+          return absl::OkStatus();
+        });
+    if (!status.ok()) next = bands.size();
+    return status;
   };
   std::vector<std::future<absl::Status>> workers;
+  const int lanes = connection.options().connections;
   for (int lane = 0; lane < std::min<int64_t>(lanes, std::ssize(bands)); ++lane) {
     workers.push_back(std::async(work, lane));
   }
   absl::Status status;
   for (std::future<absl::Status>& worker : workers) status.Update(worker.get());
   ABSL_RETURN_IF_ERROR(status);
-
-  const auto arrived = std::chrono::steady_clock::now();
-  std::vector<Quantized> blocks;
-  blocks.reserve(bands.size());
-  for (const QuantizeReply& band : bands) blocks.push_back(band.matrices.front());
-  ABSL_ASSIGN_OR_RETURN(Quantized matrix, StackRows(blocks));
-  RunInfo run = MergeRuns(bands, Seconds(arrived - start).count());
-  run.client_seconds = Seconds(std::chrono::steady_clock::now() - arrived).count();
-  return QuantizeReply{{std::move(matrix)}, {MergeLosses(bands)}, std::move(run)};
+  const std::chrono::duration<double> time = Clock::now() - start;
+  return QuantizeReply{{assembly.Whole()}, {MergeLosses(bands)}, MergeRuns(bands, time.count())};
 }
 
 }  // namespace quantd::client

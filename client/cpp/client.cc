@@ -8,6 +8,7 @@
 #include "client/cpp/operation.h"
 #include "client/cpp/replies.h"
 #include "formats/status.h"
+#include "proto/stack_arena.h"
 #include "proto/wire.h"
 
 namespace quantd::client {
@@ -198,14 +199,11 @@ absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
 absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& sources,
                                                const QuantizeOptions& options) const {
   const Clock::time_point deadline = connection_->NewDeadline();
-  const int lanes = connection_->options().connections;
-  if (lanes > 1 && sources.size() == 1 && IsWorthBands(sources[0], options)) {
-    auto reply = QuantizeInBands(sources[0], lanes, [&](const Tensor& rows, int lane) {
-      return RunBy(*connection_, RandomToken(), deadline, [&](Operation& op) {
-        op.KeepTo(lane);
-        return QuantizeAtOnce(op, {rows}, options);
-      });
-    });
+  if (connection_->options().connections > 1 && sources.size() == 1 &&
+      IsWorthBands(sources[0], options)) {
+    auto reply = QuantizeInBands(
+        *connection_, deadline, sources[0],
+        [&](Operation& op, const Tensor& rows) { return QuantizeAtOnce(op, {rows}, options); });
     // Only the whole matrix gets a refusal with the right position, or may fare better.
     if (!absl::IsInvalidArgument(reply.status()) && !absl::IsResourceExhausted(reply.status())) {
       return reply;
@@ -261,7 +259,8 @@ absl::StatusOr<UnpackReply> Client::Unpack(const TensorMap& tensors, std::string
 absl::StatusOr<TensorReply> Client::Gemm(const Tensor& x, const Matrix& matrix,
                                          const GemmOptions& options) const {
   return Run(*connection_, RouteOf(matrix), [&](Operation& op) -> absl::StatusOr<TensorReply> {
-    v1::StreamGemmRequest request;
+    wire::StackArena arena;
+    auto& request = arena.Make<v1::StreamGemmRequest>();
     ABSL_RETURN_IF_ERROR(SendGemm(op, x, options, *request.mutable_gemm()));
     ABSL_RETURN_IF_ERROR(SendMatrix(op, matrix, *request.mutable_gemm()));
     return Multiply(op, request);
@@ -273,7 +272,8 @@ absl::StatusOr<TensorReply> Client::Chain(const Tensor& x, const std::vector<Lay
   const bool has_weight = !layers.empty() && !layers[0].weights.empty();
   const std::string route = has_weight ? RouteOf(layers[0].weights[0]) : RandomToken();
   return Run(*connection_, route, [&](Operation& op) -> absl::StatusOr<TensorReply> {
-    v1::StreamGemmRequest request;
+    wire::StackArena arena;
+    auto& request = arena.Make<v1::StreamGemmRequest>();
     ABSL_RETURN_IF_ERROR(SendGemm(op, x, options, *request.mutable_gemm()));
     v1::Chain& chain = *request.mutable_gemm()->mutable_chain();
     for (const Layer& layer : layers) {

@@ -87,6 +87,14 @@ void Operation::Delete(std::set<std::string>& buffer_ids) {
 
 void Operation::DropInputs() {
   Delete(input_ids_);
+  filled_.clear();
+  spare_.clear();
+  request_bytes_ = 0;
+}
+
+void Operation::Recycle() {
+  Delete(result_ids_);
+  spare_.merge(filled_);
   request_bytes_ = 0;
 }
 
@@ -209,12 +217,19 @@ absl::Status Operation::MoveInParallel(size_t size, Mover move) {
   return status;
 }
 
-absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
+absl::StatusOr<std::string> Operation::TakeBuffer(size_t size) {
+  if (const auto spare = spare_.lower_bound(size); spare != spare_.end()) {
+    return filled_.insert(spare_.extract(spare))->second;
+  }
   v1::CreateBufferRequest create;
-  create.set_size_bytes(bytes.size());
+  create.set_size_bytes(size);
   ABSL_ASSIGN_OR_RETURN(const auto* created, Call(&Stub::CreateBuffer, create));
-  const std::string& id = *input_ids_.insert(created->id()).first;
+  input_ids_.insert(created->id());
+  return filled_.emplace(size, created->id())->second;
+}
 
+absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
+  ABSL_ASSIGN_OR_RETURN(const std::string id, TakeBuffer(bytes.size()));
   ABSL_RETURN_IF_ERROR(MoveInParallel(bytes.size(), [&](Stub& stub, size_t begin, size_t end) {
     const std::unique_ptr<grpc::ClientContext> context = NewContext();
     v1::WriteBufferResponse reply;

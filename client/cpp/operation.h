@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -64,6 +65,9 @@ class Operation {
 
   // Deletes the buffers that Send has made, and makes room in the next request.
   void DropInputs();
+  // Deletes the buffers of its replies, and lets Send overwrite those that it has made: the daemon
+  // takes longer to touch fresh memory than to fill it.
+  void Recycle();
   // Keeps the buffers of its replies from expiring.
   absl::Status RenewResults();
 
@@ -89,6 +93,7 @@ class Operation {
   void Delete(std::set<std::string>& buffer_ids);
   absl::Status CallUnaryGemm(const v1::GemmRequest& request, v1::GemmResponse& reply) const;
   absl::Status MoveInParallel(size_t size, Mover move);
+  absl::StatusOr<std::string> TakeBuffer(size_t size);
   absl::StatusOr<std::string> Upload(std::string_view bytes);
   absl::StatusOr<Tensor> Download(const v1::BufferSlice& slice, DType dtype, const Shape& shape);
 
@@ -101,6 +106,8 @@ class Operation {
   Clock::duration call_time_{};
   int64_t request_bytes_ = 0;
   std::set<std::string> input_ids_;
+  std::multimap<size_t, std::string> filled_;  // Of those, by size: the ones that a request names,
+  std::multimap<size_t, std::string> spare_;   // and the others.
   std::set<std::string> result_ids_;
   std::shared_ptr<const void> reply_;
 };
