@@ -23,14 +23,18 @@ constexpr int kRangesPerThread = 8;
 // Waking a thread can take longer than a whole job, above all in a virtual machine. So threads look
 // out for this long before they sleep.
 constexpr std::chrono::milliseconds kLookOut(1);
+// A yield that takes longer has let another thread run, which needs the core more.
+constexpr std::chrono::microseconds kLongYield(50);
 
 // Returns once `done`, which must be followed by a change of `signal` and its notification.
 template <typename Done>
 void Await(const std::atomic<uint32_t>& signal, const Done& done) {
-  const auto limit = std::chrono::steady_clock::now() + kLookOut;
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point limit = Clock::now() + kLookOut;
   for (uint32_t seen = signal; !done(); seen = signal) {
-    if (std::chrono::steady_clock::now() < limit) {
+    if (const Clock::time_point now = Clock::now(); now < limit) {
       std::this_thread::yield();
+      if (Clock::now() - now > kLongYield) limit = now;
     } else {
       signal.wait(seen);
     }

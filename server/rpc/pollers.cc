@@ -29,8 +29,7 @@ Pollers::Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> bus
     : queue_(queue),
       busy_poll_(std::chrono::ceil<Clock::duration>(busy_poll)),
       crowd_size_(std::clamp(HostThreadCount() / 4, 1, 8)) {
-  const Lock lock(mutex_);
-  Summon();
+  Summon(Lock(mutex_));
 }
 
 Pollers::~Pollers() {
@@ -41,7 +40,7 @@ Pollers::~Pollers() {
 
 Pollers::Away::Away(Pollers& pollers, bool likely_brief) : pollers_(pollers) {
   const Clock::time_point now = Clock::now();
-  const Lock lock(pollers_.mutex_);
+  Lock lock(pollers_.mutex_);
   --pollers_.polling_;
   pollers_.last_departure_ = now;
   pollers_.unpaused_ = std::min(pollers_.unpaused_ + 1, kCrowdOfRequests);
@@ -49,7 +48,7 @@ Pollers::Away::Away(Pollers& pollers, bool likely_brief) : pollers_(pollers) {
     pollers_.crowded_until_ = now + kMemory;
   }
   const bool can_wait = likely_brief && pollers_.watched_ && now >= pollers_.crowded_until_;
-  if (!can_wait && pollers_.polling_ < pollers_.Wanted(now)) pollers_.Summon();
+  if (!can_wait && pollers_.polling_ < pollers_.Wanted(now)) pollers_.Summon(std::move(lock));
 }
 
 Pollers::Away::~Away() {
@@ -58,26 +57,30 @@ Pollers::Away::~Away() {
   ++pollers_.polling_;
 }
 
-void Pollers::Summon() {
+void Pollers::Summon(Lock lock) {
   if (parked_ > 0) {
     --parked_;
     ++summoned_;
+    ++polling_;
+    lock.unlock();  // Waking a core takes long, above all in a virtual machine.
     summons_.notify_one();
-  } else {
-    try {
-      running_.emplace_back(&Pollers::Work, this);
-    } catch (const std::system_error& error) {
-      // The next thread to finish its request polls.
-      LogThrottled(LogLevel::kWarning, "no_thread", {{"message", error.what()}});
-      return;
-    }
+    return;
   }
-  ++polling_;
+  try {
+    running_.emplace_back(&Pollers::Work, this);
+    ++polling_;
+  } catch (const std::system_error& error) {
+    // The next thread to finish its request polls.
+    LogThrottled(LogLevel::kWarning, "no_thread", {{"message", error.what()}});
+  }
 }
 
 void Pollers::Work() {
   Lock lock(mutex_);
   while (Poll(lock)) {
+    // Parking while requests wait would cost a wake-up for each.
+    while (polling_ > Wanted(Clock::now()) && TakeWaiting(lock)) {
+    }
     if (polling_ <= Wanted(Clock::now())) continue;
     --polling_;
     if (!Park(lock)) break;
@@ -117,6 +120,16 @@ bool Pollers::Poll(Lock& lock) {
   stopping_ = true;
   summons_.notify_all();
   return false;
+}
+
+bool Pollers::TakeWaiting(Lock& lock) {
+  lock.unlock();
+  void* tag = nullptr;
+  bool ok = false;
+  const Next next = queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+  if (next == Next::GOT_EVENT) static_cast<Event*>(tag)->Complete(ok);
+  lock.lock();
+  return next == Next::GOT_EVENT;
 }
 
 bool Pollers::Park(Lock& lock) {

@@ -63,9 +63,11 @@ class Pollers {
   void Work();
   // False once the queue has ended.
   bool Poll(Lock& lock);
+  // False if no event was waiting.
+  bool TakeWaiting(Lock& lock);
   // Returns when the thread is to poll again, or false if it is to end.
   bool Park(Lock& lock);
-  void Summon();
+  void Summon(Lock lock);
   int Wanted(Clock::time_point now) const { return now < crowded_until_ ? crowd_size_ : 1; }
 
   grpc::CompletionQueue& queue_;
