@@ -1,5 +1,6 @@
 #include "server/daemon.h"
 
+#include <malloc.h>
 #include <poll.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -41,6 +42,7 @@ constexpr std::chrono::seconds kFaultLinger(2);
 constexpr std::chrono::milliseconds kStallCheck(250);
 constexpr std::chrono::milliseconds kDrainCheck(10);
 constexpr std::chrono::seconds kReloadInterval(1);
+constexpr std::chrono::seconds kTrimInterval(5);
 
 // What tells the daemon to stop. Threads that start later inherit the signal mask.
 class StopSources {
@@ -228,6 +230,10 @@ class Daemon {
       Exit(kFaultStatus);
     }
     server_->CancelStalled();
+    if (Clock::now() >= next_trim_) {
+      malloc_trim(0);  // Or each of glibc's many arenas keeps the most that it ever held.
+      next_trim_ = Clock::now() + kTrimInterval;
+    }
     if (Clock::now() < next_reload_) return;
     credentials_->Reload();
     next_reload_ = Clock::now() + kReloadInterval;
@@ -272,6 +278,7 @@ class Daemon {
   Address address_;
   std::optional<Address> metrics_address_;
   Clock::time_point next_reload_;
+  Clock::time_point next_trim_;
 
   // Each needs those before it.
   Health health_;
