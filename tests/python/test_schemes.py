@@ -75,7 +75,8 @@ def test_row_blocks_stack_into_one_weight(client, rng, scheme):
     expected = np.concatenate([reference.dequantize(block) for block in blocks])
     assert_same_values(client.dequantize(weight, "float32"), expected)
     x = normal(rng, 3, 256)
-    check_gemm(client.gemm(x, weight)[:, 32:], x, blocks[1])
+    y = client.gemm(x, weight)
+    check_gemm(y[:, 32:], x, blocks[1], kernel=client.last_run.kernel)
 
 
 def test_a_list_of_matrices_shares_one_tensor_scale(client):

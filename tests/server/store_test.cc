@@ -171,6 +171,7 @@ TEST_F(StoreTest, AStoreThatHasGoneIsUnavailableRatherThanEmptyAndComesBackWhole
     }
     store.Sweep(kNoGrace).IgnoreError();
     fs::rename(path + ".away", path);
+    EXPECT_TRUE(store.Sweep(kNoGrace).ok()) << path;  // The failed Put could not clear up.
     EXPECT_TRUE(IsLive(1) && IsLive(2)) << path;
     EXPECT_EQ(scratch.CountEntries(), entries) << path;
   }
