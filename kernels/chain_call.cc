@@ -72,15 +72,16 @@ absl::StatusOr<ChainCall> PlanChain(std::span<const LayerOptions> layers, const 
     return InvalidArgument("layers has ", layers.size(), " entries; give 1 to ", kMaxLayers);
   }
   ChainCall call{.y_shape = x.shape()};
-  Tensor input = x;
+  call.layers.reserve(layers.size());
+  Tensor input;
   for (size_t i = 0; i < layers.size(); ++i) {
-    absl::StatusOr<ChainLayer> layer = PlanLayer(layers[i], input);
+    absl::StatusOr<ChainLayer> layer = PlanLayer(layers[i], i == 0 ? x : input);
     if (!layer.ok()) {
       return Prefixed(layers.size() > 1 ? absl::StrCat("layers[", i, "]: ") : "", layer.status());
     }
     call.y_shape.back() = layer->columns;
     ABSL_RETURN_IF_ERROR(Prefixed("y.", ByteSize(layer->dtype(), call.y_shape).status()));
-    input = Tensor::Placeholder(layer->dtype(), call.y_shape);
+    if (i + 1 < layers.size()) input = Tensor::Placeholder(layer->dtype(), call.y_shape);
     call.layers.push_back(*std::move(layer));
   }
   if (top_k != 0) {

@@ -51,10 +51,14 @@ int64_t Device::ChainBytes(const ChainCall& call) const {
   int64_t bytes = 0;
   for (const ChainLayer& layer : call.layers) {
     for (const ChainProduct& product : layer.products) {
-      Quantized ranked = *product.matrix;
-      if (call.Ranks(layer)) ranked.n = TopKRangeRows(product.call);
-      // Joining writes at most as much again.
-      bytes += (layer.joins() ? 2 : 1) * GemmBytes(ranked, product.call);
+      if (call.Ranks(layer)) {
+        Quantized range = *product.matrix;
+        range.n = TopKRangeRows(product.call);
+        bytes += GemmBytes(range, product.call);
+      } else {
+        // Joining writes at most as much again.
+        bytes += (layer.joins() ? 2 : 1) * GemmBytes(*product.matrix, product.call);
+      }
     }
   }
   // The keys of the best, and the values and indices that they become.

@@ -83,6 +83,17 @@ int SealedMemory() {
   return -1;
 }
 
+// The next frame is likely to be as long as the last. Its cache lines were last read by the other
+// end's core, and taking them back can be done now, while nobody waits for this end.
+void ClaimLines(const char* ring, uint64_t start, size_t size) {
+  constexpr size_t kLineBytes = 64;
+  constexpr size_t kMostBytes = 32 << 10;
+  // The first line holds the end of the frame that is being read.
+  for (size_t offset = kLineBytes; offset < std::min(size, kMostBytes); offset += kLineBytes) {
+    asm("prefetchw %0" : : "m"(ring[(start + offset) % LocalLink::kRingBytes]));
+  }
+}
+
 }  // namespace
 
 LocalLink::~LocalLink() {
@@ -179,6 +190,7 @@ absl::Status LocalLink::Send(const google::protobuf::MessageLite& message,
   if (out_->read == written_ && left <= kRingBytes - written_ % kRingBytes) {
     write_frame(out_bytes_ + written_ % kRingBytes);
     Publish(left);
+    ClaimLines(out_bytes_, written_, left);
     Scratch(0);
     return absl::OkStatus();
   }

@@ -1,6 +1,7 @@
 #include "kernels/chain/runner.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <string>
@@ -77,8 +78,12 @@ struct Packing {
 // All that the launches of a call depend on, but for its weights.
 std::string SignatureOf(const ChainCall& call, const void* runner) {
   std::string signature;
+  signature.reserve(64 * (call.layers.size() + 1));
   const auto add = [&signature](const auto&... values) {
-    (signature.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+    std::array<char, (sizeof values + ...)> bytes;
+    char* to = bytes.data();
+    ((to = std::copy_n(reinterpret_cast<const char*>(&values), sizeof values, to)), ...);
+    signature.append(bytes.data(), bytes.size());
   };
   add(runner, call.m(), call.top_k, call.layers.size());
   for (const ChainLayer& layer : call.layers) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "proto/stack_arena.h"
 #include "server/rpc/methods.h"
 
 namespace quantd::rpc {
@@ -74,7 +75,7 @@ bool TookRequest(const std::shared_ptr<GemmStream>& self, bool came) {
 // Returns the reply if it is for this thread to write.
 const Outgoing* Answer(GemmStream& self, const absl::Cord& bytes) {
   const Pollers::Away away(self.stream->pollers(), /*likely_brief=*/true);
-  StackArena arena;
+  wire::StackArena arena;
   auto& reply = arena.Make<v1::StreamGemmResponse>();
   const absl::Status status =
       AnswerGemm(self.stream->backend(), self.name, *self.stream, bytes, reply);

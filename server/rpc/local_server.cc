@@ -13,6 +13,7 @@
 
 #include "formats/status.h"
 #include "proto/local_link.h"
+#include "proto/stack_arena.h"
 #include "server/log.h"
 
 namespace quantd::rpc {
@@ -77,7 +78,7 @@ class LocalServer::Session final : public Caller {
       ABSL_RETURN_IF_ERROR(link_->AwaitFrame(Clock::time_point::max()));
       ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, link_->Receive(StallDeadline()));
       arrival_ = Clock::now();
-      StackArena arena;
+      wire::StackArena arena;
       auto& reply = arena.Make<v1::StreamGemmResponse>();
       absl::Status status =
           AnswerGemm(backend_, kRpc, *this, absl::MakeCordFromExternal(bytes, [] {}), reply);

@@ -10,6 +10,7 @@
 
 #include "formats/byte_text.h"
 #include "formats/status.h"
+#include "proto/stack_arena.h"
 #include "server/engine/random_id.h"
 #include "server/log.h"
 #include "server/rpc/handlers.h"
@@ -213,7 +214,7 @@ void Request::WriteLog(const absl::Status& status, double seconds, bool slow) co
 absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, const Caller& caller,
                         const absl::Cord& bytes, v1::StreamGemmResponse& reply) {
   Request request(backend, rpc, caller);
-  StackArena arena;
+  wire::StackArena arena;
   auto& message = arena.Make<v1::StreamGemmRequest>();
   absl::Status status = request.Admit();
   if (status.ok()) status = request.Parse(bytes, message);

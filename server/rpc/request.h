@@ -3,7 +3,6 @@
 
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -46,19 +45,6 @@ class Caller {
 
  protected:
   ~Caller() = default;
-};
-
-// Room for the parts of one small message, which would otherwise take a dozen allocations.
-class StackArena {
- public:
-  template <typename Message>
-  Message& Make() {
-    return *google::protobuf::Arena::Create<Message>(&arena_);
-  }
-
- private:
-  alignas(std::max_align_t) std::array<char, 2048> block_;
-  google::protobuf::Arena arena_{block_.data(), block_.size()};
 };
 
 // Whether `caller` has a token that is valid now, if the daemon wants one.
