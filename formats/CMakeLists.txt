@@ -7,8 +7,10 @@ quantd_library(quantd_formats
   layouts/codec.cc
   layouts/compressed_tensors.cc
   layouts/fastdeploy.cc
+  layouts/fp8.cc
   layouts/layout.cc
   layouts/marlin.cc
+  layouts/mxfp4.cc
   layouts/nvfp4.cc
   layouts/source.cc
   layouts/sparse.cc

@@ -11,8 +11,9 @@
 
 namespace quantd {
 
-// The 4-bit integer code that means zero in a symmetric scheme.
+// The unsigned codes that mean zero in a symmetric scheme.
 inline constexpr int kInt4Zero = 8;
+inline constexpr int kUInt8Zero = 128;
 
 // Pointers into a valid Quantized, in host or device memory. Absent tensors are null.
 struct QuantizedView {
@@ -31,6 +32,7 @@ struct QuantizedView {
   const uint8_t* kept_positions = nullptr;
   const int64_t* block_row_starts = nullptr;
   const int64_t* block_columns = nullptr;
+  int scale_row_shift = 0;  // As ScaleRowShift; 0 if every row has a copy of its scales.
 };
 
 // What the weights of one group share.
@@ -40,9 +42,26 @@ struct GroupParams {
   float offset = 0;
 };
 
-// The bits of the code that means zero; in w4a16, only if it is symmetric.
+// The bits of the code that means zero, unless there are zero points.
 QUANTD_HD constexpr uint32_t ZeroCode(Preset preset) {
+  if (preset == Preset::kW8a16) return kUInt8Zero;
   return CodeTypeOf(preset) == CodeType::kInt4 ? kInt4Zero : 0;
+}
+
+// Those of a symmetric group.
+QUANTD_HD GroupParams SymmetricParams(Preset preset, float scale) {
+  return {.scale = scale, .zero = preset == Preset::kW8a16 ? float{kUInt8Zero} : kInt4Zero};
+}
+
+// Element `index` of scales, which are e8m0 if their type is uint8.
+QUANTD_HD float LoadScale(DType dtype, const void* scales, int64_t index) {
+  if (dtype == DType::kUInt8) return DecodeE8m0(static_cast<const uint8_t*>(scales)[index]);
+  return LoadFloat(dtype, scales, index);
+}
+
+QUANTD_HD void StoreScale(DType dtype, void* scales, int64_t index, float scale) {
+  if (dtype != DType::kUInt8) return StoreFloat(dtype, scales, index, scale);
+  static_cast<uint8_t*>(scales)[index] = EncodeE8m0(scale);
 }
 
 // The bits of element [row, column] of `codes`, whose rows hold `columns` codes.
@@ -92,20 +111,20 @@ QUANTD_HD uint32_t CodeAt(const QuantizedView& w, int64_t n, int64_t k) {
 
 QUANTD_HD int64_t GroupOf(const QuantizedView& w, int64_t k) {
   if (w.g_idx != nullptr) return w.g_idx[k];
-  return w.scheme.group_size == kPerChannel ? 0 : static_cast<int32_t>(k) / w.scheme.group_size;
+  return w.scheme.grouped() ? static_cast<int32_t>(k) / w.scheme.group_size : 0;
 }
 
 QUANTD_HD GroupParams ParamsOf(const QuantizedView& w, int64_t n, int64_t group) {
-  const int64_t index = n * GroupCount(w.scheme, w.k) + group;
-  GroupParams params;
-  if (w.scales != nullptr) params.scale = LoadFloat(w.float_type, w.scales, index);
+  const int64_t index = (n >> w.scale_row_shift) * GroupCount(w.scheme, w.k) + group;
+  GroupParams params = SymmetricParams(w.scheme.preset, 1);
+  if (w.scales != nullptr) params.scale = LoadScale(w.float_type, w.scales, index);
   if (w.zeros != nullptr) params.zero = w.zeros[index];
   if (w.offsets != nullptr) params.offset = DecodeFloat16(w.offsets[index]);
   return params;
 }
 
 // The scaled and shifted code of the schemes that round it to the type of their scales.
-QUANTD_HD float ScaleInt4(DType float_type, uint32_t code, const GroupParams& params) {
+QUANTD_HD float ScaleInteger(DType float_type, uint32_t code, const GroupParams& params) {
   const float scaled = RoundTo(float_type, (static_cast<float>(code) - params.zero) * params.scale);
   return params.offset == 0 ? scaled : RoundTo(float_type, scaled + params.offset);
 }
@@ -116,17 +135,21 @@ QUANTD_HD float GemmOperand(const Scheme& scheme, DType float_type, uint32_t cod
                             const GroupParams& params) {
   switch (scheme.preset) {
     case Preset::kW4a16:
-      return ScaleInt4(float_type, code, params);
+    case Preset::kW8a16:
+      return ScaleInteger(float_type, code, params);
     case Preset::kW4a8: {
       const float centred = static_cast<float>(code) - kInt4Zero;
       if (scheme.group_size == kPerChannel) return 16 * centred;
       return Clamp(rintf(centred * params.scale), -128, 127);
     }
     case Preset::kW4afp8:
-      return RoundTo(DType::kE4m3, ScaleInt4(float_type, code, params));
+      return RoundTo(DType::kE4m3, ScaleInteger(float_type, code, params));
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
+    case Preset::kMxfp4:
       return DecodeE2m1(static_cast<uint8_t>(code)) * params.scale;
+    case Preset::kFp8:
+      return DecodeE4m3(static_cast<uint8_t>(code)) * (scheme.grouped() ? params.scale : 1);
     case Preset::kW8a8:
       return static_cast<int8_t>(code);
     default: {
@@ -140,9 +163,15 @@ QUANTD_HD float GemmOperandAt(const QuantizedView& w, int64_t n, int64_t k) {
   return GemmOperand(w.scheme, w.float_type, CodeAt(w, n, k), ParamsOf(w, n, GroupOf(w, k)));
 }
 
+// Whether ChannelScale may be other than 1.
+QUANTD_HD constexpr bool HasChannelScales(const Scheme& scheme) {
+  return ActivationTypeOf(scheme.preset) == ActivationType::kInt8 ||
+         (scheme.preset == Preset::kFp8 && !scheme.grouped());
+}
+
 QUANTD_HD float ChannelScale(const QuantizedView& w, int64_t n) {
-  if (w.scheme.preset == Preset::kW8a8) return LoadFloat(w.float_type, w.scales, n);
-  return w.channel_scales != nullptr ? w.channel_scales[n] : 1;
+  if (!HasChannelScales(w.scheme)) return 1;
+  return w.channel_scales != nullptr ? w.channel_scales[n] : ParamsOf(w, n, 0).scale;
 }
 
 // What Dequantize returns for a code of row `n`, before it is rounded to the type asked for.
@@ -156,14 +185,39 @@ QUANTD_HD float Dequantized(const QuantizedView& w, int64_t n, uint32_t code,
       return RoundTo(DType::kFloat16, (static_cast<float>(code) - kInt4Zero) * step);
     }
     case Preset::kW4afp8:
-      return w.tensor_scale.Apply(ScaleInt4(w.float_type, code, params));
+      return w.tensor_scale.Apply(ScaleInteger(w.float_type, code, params));
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
       return DecodeE2m1(static_cast<uint8_t>(code)) * w.tensor_scale.Apply(params.scale);
     case Preset::kW8a8:
       return RoundTo(w.float_type, static_cast<float>(static_cast<int8_t>(code)) * params.scale);
+    case Preset::kFp8:
+      return DecodeE4m3(static_cast<uint8_t>(code)) * params.scale;
     default:
       return GemmOperand(w.scheme, w.float_type, code, params);
+  }
+}
+
+// The codes of the least and the greatest weight that a group with a positive scale can hold.
+struct ExtremeCodes {
+  uint32_t least;
+  uint32_t greatest;
+};
+QUANTD_HD constexpr ExtremeCodes ExtremeCodesOf(Preset preset, DType float_type) {
+  switch (CodeTypeOf(preset)) {
+    case CodeType::kInt4:
+      return {0, 15};
+    case CodeType::kE2m1:
+      return {15, 7};
+    case CodeType::kInt8:
+      return {0x80, 0x7F};
+    case CodeType::kUInt8:
+      return {0, 255};
+    case CodeType::kE4m3:
+      return {0xFE, 0x7E};
+    default:
+      if (float_type == DType::kBFloat16) return {0xFF7F, 0x7F7F};
+      return {0xFBFF, 0x7BFF};
   }
 }
 

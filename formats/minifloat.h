@@ -129,4 +129,10 @@ QUANTD_HD float DecodeE2m1(uint8_t code) {
   return (code & 8) != 0 ? -magnitude : magnitude;
 }
 
+// e8m0 is 2^(bits - 127). Its NaN, 255, stands for infinity here. `power` is such a power of two.
+QUANTD_HD uint8_t EncodeE8m0(float power) { return static_cast<uint8_t>(FloatToBits(power) >> 23); }
+QUANTD_HD float DecodeE8m0(uint8_t bits) {
+  return bits == 0 ? 0x1p-127F : BitsToFloat(uint32_t{bits} << 23);
+}
+
 }  // namespace quantd

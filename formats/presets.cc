@@ -31,9 +31,10 @@ absl::Status CheckShape(Preset preset, int64_t n, int64_t k) {
     return InvalidArgument("shape has K = ", k, ", but ", Name(preset), " sums at most ", limit,
                            " inputs; split the matrix along K");
   }
-  if (CodeTypeOf(preset) == CodeType::kE2m1 && k % kNvfp4GroupSize != 0) {
-    return InvalidArgument("shape has K = ", k, ", but ", Name(preset),
-                           " needs a multiple of 16; pad the matrix with zero columns");
+  const int block = InfoOf(preset).group_sizes.front();
+  if (CodeTypeOf(preset) == CodeType::kE2m1 && k % block != 0) {
+    return InvalidArgument("shape has K = ", k, ", but ", Name(preset), " needs a multiple of ",
+                           block, "; pad the matrix with zero columns");
   }
   return absl::OkStatus();
 }
@@ -41,11 +42,15 @@ absl::Status CheckShape(Preset preset, int64_t n, int64_t k) {
 absl::StatusOr<int> ResolveGroupSize(const PresetInfo& info, int64_t asked, int64_t k) {
   const int64_t size = asked == 0 ? info.group_sizes.front() : asked;
   const auto offered = [&](int64_t g) { return std::ranges::count(info.group_sizes, g) > 0; };
-  if (size >= k && offered(kPerChannel)) return kPerChannel;
+  // However few its inputs, a block spans several rows.
+  const bool blocks = info.preset == Preset::kFp8 && size == kFp8BlockSize;
+  if (size >= k && offered(kPerChannel) && !blocks) return kPerChannel;
   if (offered(size)) return static_cast<int>(size);
   return InvalidArgument("scheme.group_size is ", asked, ", which ", info.name,
                          " does not have; use one of ", absl::StrJoin(info.group_sizes, ", "),
-                         offered(kPerChannel) ? " (-1 is per channel)" : "");
+                         offered(kPerTensor)    ? " (-1 is per channel, and -2 per tensor)"
+                         : offered(kPerChannel) ? " (-1 is per channel)"
+                                                : "");
 }
 
 // Returns the block size, which is 0 for the other kinds of sparsity.
@@ -91,6 +96,9 @@ std::span<const PresetInfo> Presets() {
       {Preset::kNvfp4a16, "nvfp4a16", {kNvfp4GroupSize}, {}, false},
       {Preset::kW8a8, "w8a8", {kPerChannel}, {kTwoOfFour, kBlock}, false},
       {Preset::kW16a16, "w16a16", {kPerChannel}, {kTwoOfFour, kBlock}, false},
+      {Preset::kW8a16, "w8a16", {128, 64, 32, kPerChannel}, {kTwoOfFour}, true},
+      {Preset::kFp8, "fp8", {kPerChannel, kPerTensor, kFp8BlockSize}, {}, false},
+      {Preset::kMxfp4, "mxfp4", {kMxfp4GroupSize}, {}, false},
   });
   return *presets;
 }
@@ -110,7 +118,7 @@ absl::StatusOr<Preset> ParsePreset(std::string_view name) {
 std::string_view Name(Preset preset) { return InfoOf(preset).name; }
 
 std::string_view Name(CodeType type) {
-  constexpr std::string_view kNames[] = {"int4", "e2m1", "int8", "16-bit float"};
+  constexpr std::string_view kNames[] = {"int4", "e2m1", "int8", "16-bit float", "int8", "e4m3"};
   return kNames[static_cast<int>(type)];
 }
 
@@ -126,9 +134,10 @@ std::string_view Name(Sparsity sparsity) {
 
 std::string Describe(const Scheme& scheme) {
   std::string text(Name(scheme.preset));
-  if (InfoOf(scheme.preset).group_sizes.size() > 1) {
-    text +=
-        scheme.group_size == kPerChannel ? " per channel" : absl::StrCat(" g", scheme.group_size);
+  if (ScaleRowShift(scheme) != 0) {
+    text += scheme.grouped() ? " 128x128" : " per tensor";
+  } else if (InfoOf(scheme.preset).group_sizes.size() > 1) {
+    text += scheme.grouped() ? absl::StrCat(" g", scheme.group_size) : " per channel";
   }
   if (!scheme.symmetric) text += " asymmetric";
   if (scheme.sparsity != Sparsity::kDense) absl::StrAppend(&text, " ", Name(scheme.sparsity));

@@ -7,6 +7,11 @@ DType Quantized::float_type() const {
   return scales ? scales->dtype() : DType::kFloat16;
 }
 
+DType Quantized::weight_type() const {
+  if (scheme.preset == Preset::kMxfp4) return DType::kBFloat16;
+  return IsNvfp4(scheme.preset) ? DType::kFloat32 : float_type();
+}
+
 int64_t Quantized::size_bytes() const {
   int64_t total = codes.size_bytes();
   for (const QuantizedField& field : kOptionalTensors) {
@@ -16,13 +21,18 @@ int64_t Quantized::size_bytes() const {
 }
 
 DType CodesType(Preset preset, DType float_type) {
-  if (CodeBits(preset) == 4) return DType::kUInt8;
+  if (CodeBits(preset) == 4 || preset == Preset::kW8a16) return DType::kUInt8;
+  if (preset == Preset::kFp8) return DType::kE4m3;
   return CodeBits(preset) == 8 ? DType::kInt8 : float_type;
 }
 
 Shape CodesShape(const Scheme& scheme, int64_t n, int64_t k) {
   const int64_t stored = scheme.sparsity == Sparsity::kTwoOfFour ? k / 2 : k;
   return {n, CodeBits(scheme.preset) == 4 ? CeilDiv(stored, 2) : stored};
+}
+
+Shape ScalesShape(const Scheme& scheme, int64_t n, int64_t k) {
+  return {CeilDiv(n, int64_t{1} << ScaleRowShift(scheme)), GroupCount(scheme, k)};
 }
 
 }  // namespace quantd

@@ -30,6 +30,8 @@ struct Quantized {
 
   // The type of `scales`; for w16a16 that of the codes.
   DType float_type() const;
+  // The type that holds its weights: float_type(), or a wide one for NVFP4 and MXFP4.
+  DType weight_type() const;
   int64_t size_bytes() const;
 
   // Valid as long as the tensors are.
@@ -56,13 +58,16 @@ struct Quantized {
             .channel_scales = static_cast<const float*>(at(channel_scales)),
             .kept_positions = static_cast<const uint8_t*>(at(kept_positions)),
             .block_row_starts = static_cast<const int64_t*>(at(block_row_starts)),
-            .block_columns = static_cast<const int64_t*>(at(block_columns))};
+            .block_columns = static_cast<const int64_t*>(at(block_columns)),
+            .scale_row_shift = ScaleRowShift(scheme)};
   }
 };
 
 // The type and shape of a dense or 2:4 matrix's `codes`. `float_type` matters only for w16a16.
 DType CodesType(Preset preset, DType float_type);
 Shape CodesShape(const Scheme& scheme, int64_t n, int64_t k);
+// That of `scales`, `zeros` and `offsets`.
+Shape ScalesShape(const Scheme& scheme, int64_t n, int64_t k);
 
 // The optional tensors with their names on the wire, for code that treats them all alike.
 struct QuantizedField {

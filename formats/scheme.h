@@ -8,24 +8,43 @@
 
 namespace quantd {
 
-enum class Preset : uint8_t { kW4a16, kW4a8, kW4afp8, kNvfp4, kNvfp4a16, kW8a8, kW16a16 };
-enum class CodeType : uint8_t { kInt4, kE2m1, kInt8, kHalf };  // kHalf is fp16 or bf16.
+enum class Preset : uint8_t {
+  kW4a16,
+  kW4a8,
+  kW4afp8,
+  kNvfp4,
+  kNvfp4a16,
+  kW8a8,
+  kW16a16,
+  kW8a16,
+  kFp8,
+  kMxfp4,
+};
+// kHalf is fp16 or bf16.
+enum class CodeType : uint8_t { kInt4, kE2m1, kInt8, kHalf, kUInt8, kE4m3 };
 enum class ActivationType : uint8_t { kFloat, kInt8, kE4m3, kNvfp4 };
 enum class Sparsity : uint8_t { kDense, kTwoOfFour, kBlock };
 
 // Of a matrix and of activations, so that kernels can count rows, padding included, in 32 bits.
 inline constexpr int64_t kMaxRows = int64_t{1} << 30;
 inline constexpr int kPerChannel = -1;
+inline constexpr int kPerTensor = -2;
 inline constexpr int kNvfp4GroupSize = 16;
+inline constexpr int kMxfp4GroupSize = 32;
+// A group of fp8 is a square block of this side.
+inline constexpr int kFp8BlockShift = 7;
+inline constexpr int kFp8BlockSize = 1 << kFp8BlockShift;
 
 // A scheme in its one canonical spelling; ResolveScheme in presets.h makes it from a request.
 struct Scheme {
   Preset preset = Preset::kW4a16;
-  int group_size = kPerChannel;  // kPerChannel, or a power of two below K (NVFP4: always 16).
-  bool symmetric = true;         // False exactly if the matrix has zeros or offsets.
+  // kPerChannel, kPerTensor, or a power of two, which for integer codes is below K.
+  int group_size = kPerChannel;
+  bool symmetric = true;  // False exactly if the matrix has zeros or offsets.
   Sparsity sparsity = Sparsity::kDense;
   int block_size = 0;  // 0 unless sparsity is kBlock.
 
+  QUANTD_HD constexpr bool grouped() const { return group_size > 0; }
   bool operator==(const Scheme&) const = default;
 };
 
@@ -33,7 +52,12 @@ QUANTD_HD constexpr CodeType CodeTypeOf(Preset preset) {
   switch (preset) {
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
+    case Preset::kMxfp4:
       return CodeType::kE2m1;
+    case Preset::kW8a16:
+      return CodeType::kUInt8;
+    case Preset::kFp8:
+      return CodeType::kE4m3;
     case Preset::kW8a8:
       return CodeType::kInt8;
     case Preset::kW16a16:
@@ -49,6 +73,7 @@ QUANTD_HD constexpr ActivationType ActivationTypeOf(Preset preset) {
     case Preset::kW8a8:
       return ActivationType::kInt8;
     case Preset::kW4afp8:
+    case Preset::kFp8:
       return ActivationType::kE4m3;
     case Preset::kNvfp4:
       return ActivationType::kNvfp4;
@@ -58,13 +83,29 @@ QUANTD_HD constexpr ActivationType ActivationTypeOf(Preset preset) {
 }
 
 QUANTD_HD constexpr int CodeBits(Preset preset) {
-  if (CodeTypeOf(preset) == CodeType::kHalf) return 16;
-  return CodeTypeOf(preset) == CodeType::kInt8 ? 8 : 4;
+  const CodeType type = CodeTypeOf(preset);
+  if (type == CodeType::kHalf) return 16;
+  return type == CodeType::kInt4 || type == CodeType::kE2m1 ? 4 : 8;
+}
+
+QUANTD_HD constexpr bool IsNvfp4(Preset preset) {
+  return preset == Preset::kNvfp4 || preset == Preset::kNvfp4a16;
+}
+
+// Whether it may have zero points and act-order.
+QUANTD_HD constexpr bool IsWeightOnlyInteger(Preset preset) {
+  return preset == Preset::kW4a16 || preset == Preset::kW8a16;
 }
 
 // The number of groups in a row of `k` weights.
 QUANTD_HD constexpr int64_t GroupCount(const Scheme& scheme, int64_t k) {
-  return scheme.group_size == kPerChannel ? 1 : CeilDiv(k, scheme.group_size);
+  return scheme.grouped() ? CeilDiv(k, scheme.group_size) : 1;
+}
+
+// Row n of a matrix takes row n >> ScaleRowShift of its scales.
+QUANTD_HD constexpr int ScaleRowShift(const Scheme& scheme) {
+  if (scheme.group_size == kPerTensor) return 31;  // Past kMaxRows.
+  return scheme.preset == Preset::kFp8 && scheme.grouped() ? kFp8BlockShift : 0;
 }
 
 // One factor for a whole tensor, with its convention.

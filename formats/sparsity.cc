@@ -12,12 +12,12 @@ namespace quantd {
 namespace {
 
 // Access to codes of one width. A quad of them is a whole number of bytes, and so is a pair.
-template <int kBits>
+template <int kBits, uint64_t kZero = 0>
 struct Codes {
   static constexpr int kQuadBytes = kBits / 2;
   static constexpr int kPairBytes = kBits / 4;
   static constexpr uint64_t kMask = (uint64_t{1} << kBits) - 1;
-  static constexpr uint64_t kZeroQuad = kBits == 4 ? 0x1111 * kInt4Zero : 0;
+  static constexpr uint64_t kZeroQuad = kZero * (kBits == 4 ? 0x1111 : 0x01010101);
 
   static uint64_t Load(const std::byte* from, int bytes) {
     uint64_t run = 0;
@@ -38,7 +38,8 @@ struct Codes {
 
 template <typename Function>
 auto WithCodes(Preset preset, const Function& function) {
-  if (CodeBits(preset) == 4) return function(Codes<4>{});
+  if (CodeBits(preset) == 4) return function(Codes<4, kInt4Zero>{});
+  if (preset == Preset::kW8a16) return function(Codes<8, kUInt8Zero>{});
   return CodeBits(preset) == 8 ? function(Codes<8>{}) : function(Codes<16>{});
 }
 

@@ -36,6 +36,11 @@ absl::Status CheckAgree(const Quantized& block, size_t index, const Quantized& f
     return differs("tensor_scale", ScaleText(block.tensor_scale), ScaleText(first.tensor_scale),
                    "quantize the blocks in one call, or give them one tensor_scale");
   }
+  if (block.scheme.group_size == kPerTensor &&
+      block.scales->FloatAt(0) != first.scales->FloatAt(0)) {
+    return differs("scales", block.scales->FloatAt(0), first.scales->FloatAt(0),
+                   "quantize the blocks in one call, or per channel");
+  }
   if (block.input_scale != first.input_scale) {
     return differs("input_scale", ScaleText(block.input_scale), ScaleText(first.input_scale),
                    "give them one input_scale");
@@ -85,6 +90,11 @@ absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
   Quantized result = blocks.front();
   for (size_t i = 1; i < blocks.size(); ++i) {
     ABSL_RETURN_IF_ERROR(CheckAgree(blocks[i], i, blocks.front()));
+    if (ScaleRowShift(result.scheme) == kFp8BlockShift && result.n % kFp8BlockSize != 0) {
+      return InvalidArgument("N is ", blocks[i - 1].n, " in block ", i - 1, ", but ",
+                             Describe(result.scheme), " shares its scales among ", kFp8BlockSize,
+                             " rows; give every block but the last a multiple of that");
+    }
     result.n += blocks[i].n;
   }
   ABSL_RETURN_IF_ERROR(ResolveScheme(SpecOf(result.scheme), result.n, result.k).status());
@@ -93,7 +103,7 @@ absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
   for (const QuantizedField& field : kOptionalTensors) {
     std::optional<Tensor>& tensor = result.*field.member;
     if (!tensor) continue;
-    if (field.member == &Quantized::g_idx) {
+    if (field.member == &Quantized::g_idx || result.scheme.group_size == kPerTensor) {
       ABSL_ASSIGN_OR_RETURN(tensor, tensor->Clone());
     } else if (field.member == &Quantized::block_row_starts) {
       ABSL_ASSIGN_OR_RETURN(tensor, JoinRowStarts(blocks, result.n / result.scheme.block_size));
@@ -108,9 +118,11 @@ absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
 absl::StatusOr<Quantized> SliceRows(const Quantized& matrix, int64_t first, int64_t count) {
   Quantized result = matrix;
   result.n = count;
+  const int64_t scale_rows = ScalesShape(matrix.scheme, count, matrix.k).front();
   for (const auto member : {&Quantized::scales, &Quantized::zeros, &Quantized::offsets,
                             &Quantized::channel_scales, &Quantized::kept_positions}) {
-    if (std::optional<Tensor>& tensor = result.*member) tensor = tensor->Rows(first, count);
+    std::optional<Tensor>& tensor = result.*member;
+    if (tensor) tensor = tensor->Rows(first >> ScaleRowShift(matrix.scheme), scale_rows);
   }
   if (matrix.scheme.sparsity != Sparsity::kBlock) {
     result.codes = matrix.codes.Rows(first, count);

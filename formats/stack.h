@@ -13,7 +13,7 @@ namespace quantd {
 absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks);
 
 // Rows [first, first + count) of a valid matrix, sharing its memory. Under block sparsity both are
-// multiples of the block size.
+// multiples of the block size, and in fp8 with blocks `first` is.
 absl::StatusOr<Quantized> SliceRows(const Quantized& matrix, int64_t first, int64_t count);
 
 // How many rows of `row_bytes` each make a band of about `band_bytes`: a multiple of every block

@@ -25,6 +25,8 @@ std::vector<DType> ScaleTypes(const Scheme& scheme) {
   switch (scheme.preset) {
     case Preset::kW4a16:
     case Preset::kW8a8:
+    case Preset::kW8a16:
+    case Preset::kFp8:
       return {kFloat16, kBFloat16, kFloat32};
     case Preset::kW4a8:
       if (scheme.group_size == kPerChannel) return {};
@@ -34,6 +36,8 @@ std::vector<DType> ScaleTypes(const Scheme& scheme) {
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
       return {kE4m3};
+    case Preset::kMxfp4:
+      return {kUInt8};
     default:
       return {};
   }
@@ -61,11 +65,11 @@ absl::Status CheckTensor(const Quantized& m, std::string_view name,
 absl::Status CheckTypesAndShapes(const Quantized& m) {
   using enum DType;
   const Scheme& s = m.scheme;
-  const bool w4a16 = s.preset == Preset::kW4a16;
+  const bool points = IsWeightOnlyInteger(s.preset);
   const bool blocks = s.sparsity == Sparsity::kBlock;
   const int64_t side = blocks ? s.block_size : 1;
   const int64_t block_count = m.codes.rank() > 0 ? m.codes.dim(0) : 0;
-  const Shape groups = {m.n, GroupCount(s, m.k)};
+  const Shape groups = ScalesShape(s, m.n, m.k);
 
   Expected codes = {{CodesType(s.preset, kFloat16)},
                     blocks ? Shape{block_count, side, side} : CodesShape(s, m.n, m.k)};
@@ -73,10 +77,11 @@ absl::Status CheckTypesAndShapes(const Quantized& m) {
   ABSL_RETURN_IF_ERROR(CheckTensor(m, "codes", m.codes, true, codes));
   const Expected scales = {ScaleTypes(s), groups};
   ABSL_RETURN_IF_ERROR(CheckTensor(m, "scales", m.scales, !scales.dtypes.empty(), scales));
-  ABSL_RETURN_IF_ERROR(CheckTensor(m, "zeros", m.zeros, w4a16 && !s.symmetric, {{kUInt8}, groups}));
   ABSL_RETURN_IF_ERROR(
-      CheckTensor(m, "offsets", m.offsets, !w4a16 && !s.symmetric, {{kFloat16}, groups}));
-  ABSL_RETURN_IF_ERROR(CheckTensor(m, "g_idx", m.g_idx, w4a16 && s.sparsity == Sparsity::kDense,
+      CheckTensor(m, "zeros", m.zeros, points && !s.symmetric, {{kUInt8}, groups}));
+  ABSL_RETURN_IF_ERROR(
+      CheckTensor(m, "offsets", m.offsets, !points && !s.symmetric, {{kFloat16}, groups}));
+  ABSL_RETURN_IF_ERROR(CheckTensor(m, "g_idx", m.g_idx, points && s.sparsity == Sparsity::kDense,
                                    {{kInt32}, {m.k}, /*optional=*/true}));
   ABSL_RETURN_IF_ERROR(CheckTensor(m, "channel_scales", m.channel_scales, s.preset == Preset::kW4a8,
                                    {{kFloat32}, {m.n}}));
@@ -100,7 +105,7 @@ absl::Status CheckTensorScale(const Quantized& m, std::string_view name,
 
 absl::Status CheckTensorScales(const Quantized& m) {
   const Preset preset = m.scheme.preset;
-  const bool nvfp4 = CodeTypeOf(preset) == CodeType::kE2m1;
+  const bool nvfp4 = IsNvfp4(preset);
   if (nvfp4 && !m.tensor_scale) {
     return InvalidArgument("tensor_scale is missing, but ", Name(preset),
                            " needs one; give 1 if the block scales are the whole scale");
@@ -118,8 +123,8 @@ std::optional<int64_t> FindElement(const Tensor& tensor, Predicate matches) {
                    [data, matches](int64_t i) { return matches(data[i]); });
 }
 
-// Also finds negative e4m3 values, since that type only holds block scales.
-std::optional<int64_t> FindNonFinite(const Tensor& tensor) {
+// With `is_unsigned`, also finds negative values of e4m3.
+std::optional<int64_t> FindNonFinite(const Tensor& tensor, bool is_unsigned) {
   const auto has_all = [](auto mask) {
     return [mask](auto bits) { return (bits & mask) == mask; };
   };
@@ -131,6 +136,7 @@ std::optional<int64_t> FindNonFinite(const Tensor& tensor) {
     case DType::kBFloat16:
       return FindElement<uint16_t>(tensor, has_all(uint16_t{0x7F80}));
     case DType::kE4m3:
+      if (!is_unsigned) return FindElement<uint8_t>(tensor, has_all(uint8_t{0x7F}));
       return FindElement<uint8_t>(tensor, [](uint8_t bits) { return bits >= 0x7F; });
     default:
       return std::nullopt;
@@ -138,11 +144,11 @@ std::optional<int64_t> FindNonFinite(const Tensor& tensor) {
 }
 
 absl::Status CheckFinite(std::string_view name, const Tensor& tensor) {
-  const std::optional<int64_t> bad = FindNonFinite(tensor);
+  const bool is_unsigned = tensor.dtype() == DType::kE4m3 && name == "scales";
+  const std::optional<int64_t> bad = FindNonFinite(tensor, is_unsigned);
   if (!bad) return absl::OkStatus();
   return InvalidArgument(name, PositionText(tensor.shape(), *bad), " is ", tensor.FloatAt(*bad),
-                         "; it must be finite",
-                         tensor.dtype() == DType::kE4m3 ? ", with its sign bit clear" : "");
+                         "; it must be finite", is_unsigned ? ", with its sign bit clear" : "");
 }
 
 template <typename T>
@@ -220,6 +226,9 @@ Bits LargestMagnitudeBits(const Tensor& tensor, int64_t row) {
 
 float LargestMagnitude(const Tensor& tensor, int64_t row) {
   switch (tensor.dtype()) {
+    case DType::kUInt8:
+      return DecodeE8m0(
+          std::ranges::max(std::span(tensor.data<uint8_t>() + row * tensor.dim(1), tensor.dim(1))));
     case DType::kE4m3:
       return DecodeE4m3(LargestMagnitudeBits<uint8_t>(tensor, row));
     case DType::kFloat16:
@@ -233,13 +242,12 @@ float LargestMagnitude(const Tensor& tensor, int64_t row) {
 
 // Whether the most extreme code would overflow under the most extreme parameters of row `n`.
 bool RowMayOverflow(const Quantized& m, const QuantizedView& w, int64_t n) {
-  GroupParams worst;
-  if (m.scales) worst.scale = LargestMagnitude(*m.scales, n);
-  if (m.zeros) worst.zero = 15;
+  const ExtremeCodes codes = ExtremeCodesOf(m.scheme.preset, w.float_type);
+  GroupParams worst = SymmetricParams(m.scheme.preset, 1);
+  if (m.scales) worst.scale = LargestMagnitude(*m.scales, n >> w.scale_row_shift);
+  if (m.zeros) worst.zero = static_cast<float>(codes.greatest);
   if (m.offsets) worst.offset = -LargestMagnitude(*m.offsets, n);
-  constexpr uint32_t kLowestCode[] = {0, 0xF, 0x80};  // By CodeType.
-  const uint32_t code = kLowestCode[static_cast<int>(CodeTypeOf(m.scheme.preset))];
-  return !IsFinite(Dequantized(w, n, code, worst));
+  return !IsFinite(Dequantized(w, n, codes.least, worst));
 }
 
 absl::Status CheckNoWeightOverflows(const Quantized& m) {
@@ -249,10 +257,10 @@ absl::Status CheckNoWeightOverflows(const Quantized& m) {
     return RowMayOverflow(m, w, row) && FindOverflow(w, row, DType::kFloat32).has_value();
   });
   if (!n) return absl::OkStatus();
-  const bool nvfp4 = CodeTypeOf(m.scheme.preset) == CodeType::kE2m1;
   return InvalidArgument(m.scales ? "scales" : "channel_scales", " are so large that weight ",
                          ShapeText({{*n, FindOverflow(w, *n, DType::kFloat32).value_or(0)}}),
-                         " overflows ", Name(nvfp4 ? DType::kFloat32 : m.float_type()),
+                         " overflows ",
+                         Name(m.scheme.preset == Preset::kFp8 ? DType::kFloat32 : m.weight_type()),
                          "; scale the matrix down, or use a scheme with wider scales");
 }
 
@@ -284,7 +292,11 @@ absl::Status Validate(const Quantized& matrix) {
   ABSL_RETURN_IF_ERROR(CheckTypesAndShapes(matrix));
   ABSL_RETURN_IF_ERROR(CheckTensorScales(matrix));
 
-  ABSL_RETURN_IF_ERROR(CheckBelow<uint8_t>("zeros", matrix.zeros, 16));
+  ABSL_RETURN_IF_ERROR(
+      CheckBelow<uint8_t>("zeros", matrix.zeros, 1 << CodeBits(matrix.scheme.preset)));
+  if (matrix.scheme.preset == Preset::kMxfp4) {
+    ABSL_RETURN_IF_ERROR(CheckBelow<uint8_t>("scales", matrix.scales, 255));
+  }
   ABSL_RETURN_IF_ERROR(
       CheckBelow<int32_t>("g_idx", matrix.g_idx, GroupCount(matrix.scheme, matrix.k)));
   if (matrix.kept_positions) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/parallel.h"
+#include "kernels/quantize/gptq.h"
 #include "kernels/quantize/run.h"
 
 namespace quantd {
@@ -26,12 +27,15 @@ int64_t ProductBytes(const Quantized& matrix, const GemmCall& call) {
 
 int64_t Device::QuantizeBytes(const QuantizePlan& plan) const {
   int64_t bytes = 0;
+  int64_t most_rows = 0;
   for (const SourcePlan& source : plan.sources) {
     const int64_t n = source.source.dim(0);
+    most_rows = std::max(most_rows, n);
     // A sparse matrix is made from the dense one, and with its indices is no larger.
     const int copies = source.setting.scheme.sparsity == Sparsity::kDense ? 1 : 2;
     bytes += copies * n * RoundedRowBytes(source) + RowScratchBytes(n, source.source.dim(1));
   }
+  if (plan.calibration) bytes += GptqScratchBytes(most_rows, plan.calibration->hessian.dim(0));
   return bytes;
 }
 

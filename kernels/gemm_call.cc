@@ -26,6 +26,19 @@ absl::Status CheckInput(const Quantized& matrix, const Tensor& x) {
   return absl::OkStatus();
 }
 
+absl::Status CheckCompressedTensorsScaling(const Quantized& matrix) {
+  const ActivationType type = ActivationTypeOf(matrix.scheme.preset);
+  if (type == ActivationType::kNvfp4) {
+    return InvalidArgument(
+        "input_scaling is compressed_tensors, which is for int8 and e4m3 "
+        "activations; leave it out for nvfp4");
+  }
+  constexpr int64_t kMostInputs = INT32_MAX / (128 * 128);  // Both operands may be -128.
+  if (type != ActivationType::kInt8 || matrix.k <= kMostInputs) return absl::OkStatus();
+  return InvalidArgument("input_scaling is compressed_tensors, which sums at most ", kMostInputs,
+                         " inputs, but K is ", matrix.k, "; use per_token");
+}
+
 absl::StatusOr<ActivationRule> PlanActivations(const Quantized& matrix, DType source,
                                                const GemmOptions& options) {
   ActivationRule rule{.type = ActivationTypeOf(matrix.scheme.preset), .source = source};
@@ -51,7 +64,13 @@ absl::StatusOr<ActivationRule> PlanActivations(const Quantized& matrix, DType so
     }
   } else if (rule.type == ActivationType::kNvfp4) {
     rule.scaling = InputScaling::kPerTensor;
+  } else if (matrix.scheme.preset == Preset::kFp8 && matrix.scheme.grouped()) {
+    rule.scaling = InputScaling::kPerBlock;
   }
+  if (rule.scaling == InputScaling::kCompressedTensors) {
+    ABSL_RETURN_IF_ERROR(CheckCompressedTensorsScaling(matrix));
+  }
+  if (rule.by_spans() && source == DType::kE4m3) rule.scaling = InputScaling::kPerToken;
   return rule;
 }
 

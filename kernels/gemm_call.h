@@ -16,7 +16,7 @@ struct GemmOptions {
   std::optional<Tensor> bias;
   std::optional<DType> out_dtype;
   std::optional<float> input_scale;
-  std::optional<InputScaling> input_scaling;  // kPerToken or kPerTensor.
+  std::optional<InputScaling> input_scaling;  // Neither kStatic nor kPerBlock.
   std::optional<float> out_scale;
 };
 

@@ -76,7 +76,7 @@ absl::Status CheckSameValues(std::string_view what, const Tensor& actual, const 
 }
 
 // Dequantizes a random matrix, then quantizes the result, on `device` and on the reference.
-absl::Status CheckRounding(Device& device, const MatrixKind& kind) {
+absl::Status CheckRounding(Device& device, const MatrixKind& kind, const std::string& method) {
   const std::unique_ptr<Device> oracle = MakeReferenceDevice();
   Trace trace;
   ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomMatrix(kind, kShortSize.n, kShortSize.k, 3));
@@ -84,7 +84,8 @@ absl::Status CheckRounding(Device& device, const MatrixKind& kind) {
   ABSL_ASSIGN_OR_RETURN(const Tensor actual, device.Dequantize(matrix, kind.float_type, trace));
   ABSL_RETURN_IF_ERROR(CheckSameValues("Dequantize", actual, expected));
 
-  const QuantizeOptions options{.scheme = SpecOf(matrix.scheme), .g_idx = matrix.g_idx};
+  const QuantizeOptions options{
+      .scheme = SpecOf(matrix.scheme), .method = method, .g_idx = matrix.g_idx};
   ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize({expected}, options));
   const auto round_trip = [&](Device& rounder) -> absl::StatusOr<Tensor> {
     ABSL_ASSIGN_OR_RETURN(const auto results, rounder.Quantize(plan, trace));
@@ -92,7 +93,7 @@ absl::Status CheckRounding(Device& device, const MatrixKind& kind) {
   };
   ABSL_ASSIGN_OR_RETURN(const Tensor by_device, round_trip(device));
   ABSL_ASSIGN_OR_RETURN(const Tensor by_oracle, round_trip(*oracle));
-  return CheckSameValues("Quantize", by_device, by_oracle);
+  return CheckSameValues("Quantize by " + method, by_device, by_oracle);
 }
 
 }  // namespace
@@ -128,7 +129,8 @@ bool RunSelfTest(Device& device, std::ostream& report) {
   int failures = 0;
   for (const MatrixKind& kind : kinds) {
     std::set<std::string> kernels;
-    absl::Status status = CheckRounding(device, kind);
+    absl::Status status = CheckRounding(device, kind, "rtn");
+    if (status.ok()) status = CheckRounding(device, kind, "mse");
     for (const Size size : kLongSizes) {
       if (status.ok()) status = CheckGemms(device, kind, size, kLongRows, kLongProducts, kernels);
     }

@@ -69,6 +69,12 @@ absl::StatusOr<v1::QuantizeRequest> SendQuantize(Operation& operation,
   request.set_prune_share(options.prune_share);
   if (options.scale_dtype) request.set_scale_dtype(wire::ToProto(*options.scale_dtype));
   if (options.tensor_scale) request.set_tensor_scale(*options.tensor_scale);
+  request.set_act_order(options.act_order);
+  request.set_damping(options.damping);
+  if (options.input_absmax) request.set_input_absmax(*options.input_absmax);
+  if (options.hessian) {
+    ABSL_RETURN_IF_ERROR(operation.Send(*options.hessian, *request.mutable_hessian()));
+  }
   if (options.g_idx) {
     ABSL_RETURN_IF_ERROR(operation.Send(*options.g_idx, *request.mutable_g_idx()));
   }
@@ -88,7 +94,7 @@ absl::StatusOr<QuantizeReply> QuantizeAtOnce(Operation& operation,
   ABSL_ASSIGN_OR_RETURN(const auto request, SendQuantize(operation, sources, options));
   ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.Call(&Stub::Quantize, request));
   if (reply->results_size() != request.sources_size()) return WrongResultCount();
-  QuantizeReply result{.losses = LossesOf(*reply)};
+  QuantizeReply result{.losses = LossesOf(*reply), .notes = ToVector(reply->notes())};
   for (const v1::QuantizeResult& part : reply->results()) {
     ABSL_ASSIGN_OR_RETURN(result.matrices.emplace_back(), operation.Receive(part.quantized()));
   }
@@ -100,7 +106,8 @@ absl::StatusOr<QuantizeReply> QuantizeAtOnce(Operation& operation,
 absl::Status SendGemm(Operation& operation, const Tensor& x, const GemmOptions& options,
                       v1::GemmRequest& request) {
   constexpr v1::InputScaling kScalings[] = {
-      v1::INPUT_SCALING_UNSPECIFIED, v1::INPUT_SCALING_PER_TOKEN, v1::INPUT_SCALING_PER_TENSOR};
+      v1::INPUT_SCALING_UNSPECIFIED, v1::INPUT_SCALING_PER_TOKEN, v1::INPUT_SCALING_PER_TENSOR,
+      v1::INPUT_SCALING_COMPRESSED_TENSORS};
   if (options.out_dtype) request.set_out_dtype(wire::ToProto(*options.out_dtype));
   if (options.input_scale) request.set_input_scale(*options.input_scale);
   if (options.out_scale) request.set_out_scale(*options.out_scale);
@@ -128,13 +135,14 @@ absl::StatusOr<TensorReply> Multiply(Operation& operation, v1::StreamGemmRequest
 
 // Quantizes `rows` into buffers, as the next block of `create`.
 absl::Status AddBlock(Operation& operation, const Tensor& rows, const QuantizeOptions& options,
-                      v1::CreateWeightRequest& create, std::vector<QuantizeLoss>& losses) {
+                      v1::CreateWeightRequest& create, PutReply& result) {
   ABSL_ASSIGN_OR_RETURN(auto request, SendQuantize(operation, {rows}, options));
   request.set_delivery(v1::DELIVERY_BUFFER);
   ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.Call(&Stub::Quantize, request));
   if (reply->results_size() != 1) return WrongResultCount();
   const v1::Quantized& block = *create.add_blocks() = reply->results(0).quantized();
-  losses.push_back(LossesOf(*reply).front());
+  result.losses.push_back(LossesOf(*reply).front());
+  result.notes = ToVector(reply->notes());
   operation.DropInputs();
   if (block.tensor_scale().value() == create.blocks(0).tensor_scale().value()) {
     return absl::OkStatus();
@@ -322,7 +330,8 @@ absl::StatusOr<PutReply> Client::QuantizeAndPut(const std::vector<Tensor>& sourc
     ABSL_RETURN_IF_ERROR(SendOptions(op, options, request_id, *request.mutable_keep()));
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::Quantize, request));
     ABSL_ASSIGN_OR_RETURN(Weight weight, FromProto(reply->weight()));
-    return PutReply{std::move(weight), LossesOf(*reply), op.Describe(reply->run())};
+    return PutReply{std::move(weight), LossesOf(*reply), op.Describe(reply->run()),
+                    ToVector(reply->notes())};
   });
 }
 
@@ -335,20 +344,21 @@ absl::StatusOr<PutReply> Client::PutRows(int64_t count,
   const std::string request_id = RandomToken();
   return Run(*connection_, RouteOf(options), [&](Operation& op) -> absl::StatusOr<PutReply> {
     v1::CreateWeightRequest request;
-    std::vector<QuantizeLoss> losses;
+    PutReply result;
     Clock::time_point renewed = Clock::now();
     for (int64_t i = 0; i < count; ++i) {
       ABSL_ASSIGN_OR_RETURN(const Tensor rows, chunk(i));
       ABSL_RETURN_IF_ERROR(
-          Prefixed(absl::StrCat("chunk ", i, ": "), AddBlock(op, rows, quantize, request, losses)));
+          Prefixed(absl::StrCat("chunk ", i, ": "), AddBlock(op, rows, quantize, request, result)));
       if (Clock::now() - renewed < renewal) continue;
       renewed = Clock::now();
       ABSL_RETURN_IF_ERROR(op.RenewResults());
     }
     ABSL_RETURN_IF_ERROR(SendOptions(op, options, request_id, *request.mutable_options()));
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::CreateWeight, request));
-    ABSL_ASSIGN_OR_RETURN(Weight weight, FromProto(reply->weight()));
-    return PutReply{std::move(weight), std::move(losses), op.Describe(reply->run())};
+    ABSL_ASSIGN_OR_RETURN(result.weight, FromProto(reply->weight()));
+    result.run = op.Describe(reply->run());
+    return result;
   });
 }
 

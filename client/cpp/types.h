@@ -77,11 +77,15 @@ struct WeightOptions {
 struct QuantizeOptions {
   SchemeSpec scheme;
   std::string rule;                   // Whose rounding to reproduce; empty is quantd's own.
-  std::string method;                 // Empty is "rtn".
+  std::string method;                 // "rtn", which empty means too, "mse" or "gptq".
   std::optional<DType> scale_dtype;   // By default the source's.
   std::optional<float> tensor_scale;  // NVFP4's, if it is not to be computed.
   std::optional<Tensor> g_idx;        // For act-order.
   double prune_share = 0;             // For block sparsity: the share of blocks to drop.
+  std::optional<Tensor> hessian;      // For gptq: X^T X of sample inputs, [K, K].
+  bool act_order = false;             // For gptq: also group the inputs by it, in a g_idx.
+  double damping = 0;                 // For gptq; 0 is 0.01.
+  std::optional<float> input_absmax;  // Of sample inputs. It gives the result an input_scale.
 };
 
 // What quantizing one matrix lost.
@@ -96,12 +100,14 @@ struct QuantizeReply {
   std::vector<Quantized> matrices;   // One for each source,
   std::vector<QuantizeLoss> losses;  // and so are these.
   RunInfo run;
+  std::vector<std::string> notes;
 };
 
 struct PutReply {
   Weight weight;
   std::vector<QuantizeLoss> losses;  // One for each source, from QuantizeAndPut alone.
   RunInfo run;
+  std::vector<std::string> notes;  // Of the quantizing.
 };
 
 struct FetchReply {
@@ -128,7 +134,7 @@ struct UnpackReply {
   RunInfo run;
 };
 
-enum class InputScaling : uint8_t { kDefault, kPerToken, kPerTensor };
+enum class InputScaling : uint8_t { kDefault, kPerToken, kPerTensor, kCompressedTensors };
 
 struct GemmOptions {
   std::optional<Tensor> bias;        // Takes the place of the weight's own.

@@ -96,9 +96,15 @@ Arrangement Nibbles(std::string_view name, DType dtype, Shape shape, const Quant
   return {name, dtype, std::move(shape), 4, DType::kUInt8, m.n, columns, 4, std::move(index)};
 }
 
+Arrangement CodeWords(std::string_view name, Shape shape, const Quantized& m, int64_t columns,
+                      IndexFunction index) {
+  Arrangement codes = Nibbles(name, DType::kInt32, std::move(shape), m, columns, std::move(index));
+  codes.bits = codes.plain_bits = CodeBits(m.scheme.preset);
+  return codes;
+}
+
 Arrangement ZeroWords(std::string_view name, Shape shape, const Quantized& m, IndexFunction index) {
-  Arrangement zeros =
-      Nibbles(name, DType::kInt32, std::move(shape), m, Groups(m), std::move(index));
+  Arrangement zeros = CodeWords(name, std::move(shape), m, Groups(m), std::move(index));
   zeros.plain_bits = 8;
   return zeros;
 }

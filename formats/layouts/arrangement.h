@@ -37,7 +37,11 @@ struct Arrangement {
 Arrangement Nibbles(std::string_view name, DType dtype, Shape shape, const Quantized& m,
                     int64_t columns, IndexFunction index);
 
-// For zero points, as nibbles of int32 words.
+// For `columns` codes to a row, of 4 or 8 bits, as fields of int32 words.
+Arrangement CodeWords(std::string_view name, Shape shape, const Quantized& m, int64_t columns,
+                      IndexFunction index);
+
+// For zero points, as fields as wide as the codes.
 Arrangement ZeroWords(std::string_view name, Shape shape, const Quantized& m, IndexFunction index);
 
 // For scales or offsets as [groups, N], where output n has the place order(n) in each row.
@@ -58,6 +62,9 @@ absl::StatusOr<Tensor> MapWords(const Tensor& words, uint32_t (*change)(uint32_t
 // The order within each 8 that puts even elements in a word's low half and odd ones in its high
 // half, so that one mask extracts two neighbours as a pair of 16-bit floats.
 constexpr int64_t Interleaved(int64_t i) { return i / 8 * 8 + i % 8 / 2 + 4 * (i % 2); }
+
+// How many codes an int32 holds.
+inline int64_t WordCodes(const Quantized& m) { return 32 / CodeBits(m.scheme.preset); }
 
 inline int64_t Groups(const Quantized& m) { return GroupCount(m.scheme, m.k); }
 

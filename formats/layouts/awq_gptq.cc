@@ -29,9 +29,9 @@ absl::Status PackAwq(const Quantized& m, TensorMap& out) {
 absl::StatusOr<Quantized> UnpackAwq(Source& in) {
   ABSL_ASSIGN_OR_RETURN(const Tensor words, in.Peek("qweight", 2));
   ABSL_ASSIGN_OR_RETURN(const Tensor scales, in.Peek("scales", 2));
-  ABSL_RETURN_IF_ERROR(in.CheckFourBits("qweight", words.dim(1), scales.dim(1)));
-  ABSL_ASSIGN_OR_RETURN(Quantized m,
-                        in.Start(Preset::kW4a16, scales.dim(1), words.dim(0), scales.dim(0)));
+  ABSL_ASSIGN_OR_RETURN(const Preset preset,
+                        in.PresetOfWords("qweight", words.dim(1), scales.dim(1)));
+  ABSL_ASSIGN_OR_RETURN(Quantized m, in.Start(preset, scales.dim(1), words.dim(0), scales.dim(0)));
   ABSL_ASSIGN_OR_RETURN(m.scales, in.TakeByGroup("scales", m));
   ABSL_ASSIGN_OR_RETURN(m.zeros, in.Take(AwqZeros(m)));
   ABSL_ASSIGN_OR_RETURN(m.codes, in.Take(AwqCodes(m)));
@@ -39,18 +39,27 @@ absl::StatusOr<Quantized> UnpackAwq(Source& in) {
 }
 
 Arrangement GptqCodes(const Quantized& m) {
-  return Nibbles("qweight", kInt32, {m.k / 8, m.n}, m, m.k,
-                 [rows = m.n](int64_t n, int64_t k) { return 8 * (k / 8 * rows + n) + k % 8; });
+  const int64_t fields = WordCodes(m);
+  return CodeWords("qweight", {m.k / fields, m.n}, m, m.k,
+                   [rows = m.n, fields](int64_t n, int64_t k) {
+                     return fields * (k / fields * rows + n) + k % fields;
+                   });
 }
 
 Arrangement GptqZeros(const Quantized& m) {
-  return ZeroWords("qzeros", {Groups(m), m.n / 8}, m,
+  return ZeroWords("qzeros", {Groups(m), m.n / WordCodes(m)}, m,
                    [rows = m.n](int64_t n, int64_t group) { return group * rows + n; });
 }
 
 // Version 1 stores each zero point less one. Its writers subtract from the whole word, borrowing
 // between fields, so only an addition to the whole word undoes it.
-constexpr uint32_t kV1Bias = 0x11111111;
+template <int kSign>
+absl::StatusOr<Tensor> AddToEachField(const Quantized& m, const Tensor& words) {
+  constexpr auto kSteps = static_cast<uint32_t>(kSign);
+  if (WordCodes(m) == 4)
+    return MapWords(words, [](uint32_t word) { return word + kSteps * 0x01010101; });
+  return MapWords(words, [](uint32_t word) { return word + kSteps * 0x11111111; });
+}
 
 absl::Status CheckNoZeroIsZero(const Quantized& m) {
   if (!m.zeros) return absl::OkStatus();
@@ -68,8 +77,7 @@ absl::Status PackGptq(const Quantized& m, TensorMap& out) {
   ABSL_RETURN_IF_ERROR(Put(GptqCodes(m), m.codes, out));
   ABSL_RETURN_IF_ERROR(Put(GptqZeros(m), zeros, out));
   if constexpr (kVersion == 1) {
-    ABSL_ASSIGN_OR_RETURN(out["qzeros"],
-                          MapWords(out["qzeros"], [](uint32_t word) { return word - kV1Bias; }));
+    ABSL_ASSIGN_OR_RETURN(out["qzeros"], AddToEachField<-1>(m, out["qzeros"]));
   }
   ABSL_ASSIGN_OR_RETURN(out["g_idx"], GroupIndexOf(m));
   return Put(ByGroup("scales", m.float_type(), m), *m.scales, out);
@@ -79,13 +87,14 @@ template <int kVersion>
 absl::StatusOr<Quantized> UnpackGptq(Source& in) {
   ABSL_ASSIGN_OR_RETURN(const Tensor words, in.Peek("qweight", 2));
   ABSL_ASSIGN_OR_RETURN(Tensor zeros, in.Peek("qzeros", 2));
-  ABSL_RETURN_IF_ERROR(in.CheckFourBits("qzeros", zeros.dim(1), words.dim(1)));
-  ABSL_ASSIGN_OR_RETURN(Quantized m,
-                        in.Start(Preset::kW4a16, words.dim(1), 8 * words.dim(0), zeros.dim(0)));
+  ABSL_ASSIGN_OR_RETURN(const Preset preset,
+                        in.PresetOfWords("qzeros", zeros.dim(1), words.dim(1)));
+  ABSL_ASSIGN_OR_RETURN(Quantized m, in.Start(preset, words.dim(1),
+                                              32 / CodeBits(preset) * words.dim(0), zeros.dim(0)));
   ABSL_ASSIGN_OR_RETURN(m.scales, in.TakeByGroup("scales", m));
   ABSL_ASSIGN_OR_RETURN(zeros, in.Take("qzeros", {kInt32}, GptqZeros(m).shape));
   if constexpr (kVersion == 1) {
-    ABSL_ASSIGN_OR_RETURN(zeros, MapWords(zeros, [](uint32_t word) { return word + kV1Bias; }));
+    ABSL_ASSIGN_OR_RETURN(zeros, AddToEachField<1>(m, zeros));
   }
   ABSL_ASSIGN_OR_RETURN(m.zeros, Gather(GptqZeros(m), zeros));
   if (in.Has("g_idx")) {
@@ -107,8 +116,8 @@ std::vector<Codec> AwqAndGptqCodecs() {
   Capacity v1 = v2;
   v1.check = CheckNoZeroIsZero;
   return {{"awq", {awq}, PackAwq, UnpackAwq},
-          {"gptq", {v1}, PackGptq<1>, UnpackGptq<1>},
-          {"gptq_v2", {v2}, PackGptq<2>, UnpackGptq<2>}};
+          {"gptq", {v1, WithEightBits(v1)}, PackGptq<1>, UnpackGptq<1>},
+          {"gptq_v2", {v2, WithEightBits(v2)}, PackGptq<2>, UnpackGptq<2>}};
 }
 
 }  // namespace quantd::layouts

@@ -13,12 +13,12 @@ namespace quantd::layouts {
 namespace {
 
 int32_t NaturalGroup(const Scheme& scheme, int64_t k) {
-  return scheme.group_size == kPerChannel ? 0 : static_cast<int32_t>(k / scheme.group_size);
+  return scheme.grouped() ? static_cast<int32_t>(k / scheme.group_size) : 0;
 }
 
 absl::Status CheckGroups(const Capacity& capacity, const Quantized& m) {
   const int size = m.scheme.group_size;
-  if (!capacity.short_group && size != kPerChannel && m.k % size != 0) {
+  if (!capacity.short_group && m.scheme.grouped() && m.k % size != 0) {
     return InvalidArgument("K = ", m.k, " is not a multiple of the group size G = ", size,
                            ", and it has no short last group");
   }
@@ -29,15 +29,17 @@ absl::Status CheckGroups(const Capacity& capacity, const Quantized& m) {
   return absl::OkStatus();
 }
 
-// A weight is rounded to the type of its scale. So it is not enough that the scales convert
-// exactly: each of their multiples must also round alike in both types.
-absl::Status ConvertScales(DType dtype, Quantized& m) {
+// An integer code's weight is rounded to the type of its scale. So it is not enough that the scales
+// convert exactly: each of their multiples must also round alike in both types.
+absl::Status CheckScalesConvert(DType dtype, const Quantized& m) {
+  if (m.scheme.preset == Preset::kFp8 && dtype == DType::kFloat32) return absl::OkStatus();
   const QuantizedView w = m.View();
   const int64_t groups = GroupCount(m.scheme, m.k);
   const std::optional<int64_t> changed = FindFirst(m.n * groups, 16, [&](int64_t i) {
     const GroupParams params = ParamsOf(w, i / groups, i % groups);
-    for (uint32_t code = 0; code < 16; ++code) {
-      if (ScaleInt4(dtype, code, params) != ScaleInt4(w.float_type, code, params)) return true;
+    for (uint32_t code = 0; code < 1U << CodeBits(m.scheme.preset); ++code) {
+      if (ScaleInteger(dtype, code, params) != ScaleInteger(w.float_type, code, params))
+        return true;
     }
     return false;
   });
@@ -48,7 +50,6 @@ absl::Status ConvertScales(DType dtype, Quantized& m) {
                            m.scales->FloatAt(*changed), " (quantizing with scale_dtype ",
                            Name(dtype), " avoids that)");
   }
-  ABSL_ASSIGN_OR_RETURN(m.scales, m.scales->Cast(dtype));
   return absl::OkStatus();
 }
 
@@ -92,7 +93,10 @@ absl::StatusOr<Quantized> Fit(const Capacity& capacity, Quantized matrix,
   ABSL_RETURN_IF_ERROR(CheckMultiples(capacity, matrix.n, matrix.k));
   if (!capacity.asymmetric) {
     DropNeutralZeros(matrix);
-    if (matrix.zeros) return InvalidArgument("it is symmetric, and has no zero points but 8");
+    if (matrix.zeros) {
+      return InvalidArgument("it is symmetric, and has no zero points but ",
+                             ZeroCode(matrix.scheme.preset));
+    }
   }
   if (!capacity.act_order || matrix.scheme.group_size == kPerChannel) {
     DropNeutralGroupIndex(matrix);
@@ -103,7 +107,8 @@ absl::StatusOr<Quantized> Fit(const Capacity& capacity, Quantized matrix,
   }
   if (!capacity.scale_types.empty() &&
       std::ranges::count(capacity.scale_types, matrix.float_type()) == 0) {
-    ABSL_RETURN_IF_ERROR(ConvertScales(capacity.scale_types.front(), matrix));
+    ABSL_RETURN_IF_ERROR(CheckScalesConvert(capacity.scale_types.front(), matrix));
+    ABSL_ASSIGN_OR_RETURN(matrix.scales, matrix.scales->Cast(capacity.scale_types.front()));
     notes.push_back(absl::StrCat("the scales were converted to ", Name(matrix.float_type()),
                                  ", which changes no weight"));
   }
@@ -111,7 +116,7 @@ absl::StatusOr<Quantized> Fit(const Capacity& capacity, Quantized matrix,
     matrix.input_scale.reset();
     notes.emplace_back("input_scale was left out, because this layout has no place for it");
   }
-  const bool nvfp4 = CodeTypeOf(matrix.scheme.preset) == CodeType::kE2m1;
+  const bool nvfp4 = IsNvfp4(matrix.scheme.preset);
   ABSL_RETURN_IF_ERROR(MatchConvention("tensor_scale", matrix.tensor_scale, capacity.scales_divide,
                                        /*may_round=*/nvfp4, notes));
   ABSL_RETURN_IF_ERROR(MatchConvention("input_scale", matrix.input_scale, capacity.scales_divide,
@@ -122,7 +127,8 @@ absl::StatusOr<Quantized> Fit(const Capacity& capacity, Quantized matrix,
 void DropNeutralZeros(Quantized& matrix) {
   const QuantizedView w = matrix.View();
   const int64_t count = matrix.n * GroupCount(matrix.scheme, matrix.k);
-  if (matrix.zeros && !FindFirst(count, 1, [&](int64_t i) { return w.zeros[i] != kInt4Zero; })) {
+  const uint32_t neutral = ZeroCode(matrix.scheme.preset);
+  if (matrix.zeros && !FindFirst(count, 1, [&](int64_t i) { return w.zeros[i] != neutral; })) {
     matrix.zeros.reset();
   }
   if (matrix.offsets &&
@@ -143,7 +149,7 @@ absl::StatusOr<Tensor> ZerosOf(const Quantized& matrix) {
   if (matrix.zeros) return *matrix.zeros;
   ABSL_ASSIGN_OR_RETURN(
       Tensor zeros, Tensor::Zeros(DType::kUInt8, {matrix.n, GroupCount(matrix.scheme, matrix.k)}));
-  std::fill_n(zeros.mutable_data<uint8_t>(), zeros.size(), kInt4Zero);
+  std::fill_n(zeros.mutable_data<uint8_t>(), zeros.size(), ZeroCode(matrix.scheme.preset));
   return zeros;
 }
 

@@ -31,13 +31,19 @@ struct Capacity {
   absl::Status (*check)(const Quantized&) = nullptr;  // Any further limit.
 };
 
+// The same for w8a16, of a capacity for w4a16.
+inline Capacity WithEightBits(Capacity capacity) {
+  capacity.preset = Preset::kW8a16;
+  return capacity;
+}
+
 // The errors of these two are a bare cause, such as "it has no act-order".
 absl::Status CheckMultiples(const Capacity& capacity, int64_t n, int64_t k);
 // The same weights in terms that the layout has. Appends to `notes` what the caller should know.
 absl::StatusOr<Quantized> Fit(const Capacity& capacity, Quantized matrix,
                               std::vector<std::string>& notes);
 
-// Drops zero points that are all 8, and offsets that are all 0.
+// Drops zero points that are all the middle code, and offsets that are all 0.
 void DropNeutralZeros(Quantized& matrix);
 // Drops a g_idx that says no more than the group size.
 void DropNeutralGroupIndex(Quantized& matrix);

@@ -30,6 +30,8 @@ std::vector<Codec> AwqAndGptqCodecs();
 std::vector<Codec> CompressedTensorsCodecs();
 std::vector<Codec> MarlinCodecs();
 std::vector<Codec> FastDeployCodecs();
+std::vector<Codec> Fp8Codecs();
+std::vector<Codec> Mxfp4Codecs();
 std::vector<Codec> Nvfp4Codecs();
 std::vector<Codec> SparseCodecs();
 

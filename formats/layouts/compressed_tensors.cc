@@ -1,10 +1,11 @@
-// Three of compressed-tensors' formats, told apart by their tensors: pack-quantized (w4a16),
-// int-quantized (w8a8) and nvfp4-pack-quantized. Its signed 4-bit values are stored offset by 8,
-// which makes them our unsigned ones.
+// compressed-tensors' formats, told apart by their tensors: pack-quantized (w4a16, w8a16),
+// int-quantized (w8a8), float-quantized (fp8), nvfp4-pack-quantized and mxfp4-pack-quantized.
+// Packed signed values are stored offset by half their range, which makes them our unsigned ones.
 
 #include <algorithm>
 
 #include "formats/layouts/codec.h"
+#include "formats/layouts/fp8.h"
 #include "formats/layouts/nvfp4.h"
 #include "formats/layouts/source.h"
 #include "formats/status.h"
@@ -20,22 +21,25 @@ constexpr Nvfp4Dialect kNvfp4Dialect = {.codes = "weight_packed",
                                         .input_scale = "input_global_scale",
                                         .divides = true};
 
+constexpr Fp8Dialect kFp8Dialect = {.block_scales = "weight_scale", .scalar_rank = 1};
+
 // Ours, with each row padded to whole words. Where it needs none, the bytes are shared.
 Arrangement Codes(const Quantized& m) {
-  return Nibbles("weight_packed", kInt32, {m.n, CeilDiv(m.k, 8)}, m, m.k,
-                 [stride = RoundUp(m.k, 8)](int64_t n, int64_t k) { return n * stride + k; });
+  const int64_t stride = RoundUp(m.k, WordCodes(m));
+  return CodeWords("weight_packed", {m.n, stride / WordCodes(m)}, m, m.k,
+                   [stride](int64_t n, int64_t k) { return n * stride + k; });
 }
 
 Arrangement Zeros(const Quantized& m) {
-  return ZeroWords("weight_zero_point", {CeilDiv(m.n, 8), Groups(m)}, m,
-                   [groups = Groups(m)](int64_t n, int64_t group) {
-                     return 8 * (n / 8 * groups + group) + n % 8;
+  return ZeroWords("weight_zero_point", {CeilDiv(m.n, WordCodes(m)), Groups(m)}, m,
+                   [groups = Groups(m), fields = WordCodes(m)](int64_t n, int64_t group) {
+                     return fields * (n / fields * groups + group) + n % fields;
                    });
 }
 
-absl::Status PackInt4(const Quantized& m, TensorMap& out) {
+absl::Status PackWords(const Quantized& m, TensorMap& out) {
   const Arrangement codes = Codes(m);
-  ABSL_ASSIGN_OR_RETURN(out["weight_packed"], m.k % 8 == 0
+  ABSL_ASSIGN_OR_RETURN(out["weight_packed"], m.k % WordCodes(m) == 0
                                                   ? Reinterpret(m.codes, kInt32, codes.shape)
                                                   : Scatter(codes, m.codes));
   ABSL_ASSIGN_OR_RETURN(Tensor shape, Tensor::Zeros(kInt64, {2}));
@@ -64,16 +68,19 @@ absl::StatusOr<Shape> TakeShape(Source& in) {
   return Shape(shape.data<int64_t>(), shape.data<int64_t>() + 2);
 }
 
-absl::StatusOr<Quantized> UnpackInt4(Source& in) {
+absl::StatusOr<Quantized> UnpackWords(Source& in) {
   ABSL_ASSIGN_OR_RETURN(const Shape shape, TakeShape(in));
+  ABSL_RETURN_IF_ERROR(ByteSize(kFloat32, shape).status());
   ABSL_ASSIGN_OR_RETURN(const Tensor scales, in.Peek("weight_scale"));
-  ABSL_ASSIGN_OR_RETURN(Quantized m, in.Start(Preset::kW4a16, shape[0], shape[1],
-                                              scales.rank() == 2 ? scales.dim(1) : 1));
   ABSL_ASSIGN_OR_RETURN(Tensor words, in.Peek("weight_packed", 2));
-  ABSL_RETURN_IF_ERROR(in.CheckFourBits("weight_packed", words.dim(1), m.k));
-  ABSL_ASSIGN_OR_RETURN(words, in.Take("weight_packed", {kInt32}, Codes(m).shape));
+  ABSL_ASSIGN_OR_RETURN(const Preset preset,
+                        in.PresetOfWords("weight_packed", words.dim(1), shape[1]));
   ABSL_ASSIGN_OR_RETURN(
-      m.codes, m.k % 8 == 0 ? Reinterpret(words, kUInt8, {m.n, m.k / 2}) : Gather(Codes(m), words));
+      Quantized m, in.Start(preset, shape[0], shape[1], scales.rank() == 2 ? scales.dim(1) : 1));
+  ABSL_ASSIGN_OR_RETURN(words, in.Take("weight_packed", {kInt32}, Codes(m).shape));
+  ABSL_ASSIGN_OR_RETURN(m.codes, m.k % WordCodes(m) == 0
+                                     ? Reinterpret(words, kUInt8, CodesShape(m.scheme, m.n, m.k))
+                                     : Gather(Codes(m), words));
   ABSL_ASSIGN_OR_RETURN(m.scales, TakeScales(m, in));
   if (in.Has("weight_zero_point")) {
     ABSL_ASSIGN_OR_RETURN(m.zeros, in.Take(Zeros(m)));
@@ -117,15 +124,50 @@ absl::StatusOr<Quantized> UnpackInt8(Source& in) {
   return m;
 }
 
+absl::Status PackMxfp4(const Quantized& m, TensorMap& out) {
+  out["weight_packed"] = m.codes;
+  out["weight_scale"] = *m.scales;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Quantized> UnpackMxfp4(Source& in) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor codes, in.Peek("weight_packed", 2));
+  const int64_t k = 2 * codes.dim(1);
+  ABSL_ASSIGN_OR_RETURN(Quantized m,
+                        in.Start(Preset::kMxfp4, codes.dim(0), k, k / kMxfp4GroupSize));
+  ABSL_ASSIGN_OR_RETURN(m.codes, in.Take("weight_packed", {kUInt8}));
+  ABSL_ASSIGN_OR_RETURN(m.scales, in.Take("weight_scale", {kUInt8}, {m.n, Groups(m)}));
+  return m;
+}
+
 absl::Status PackAny(const Quantized& m, TensorMap& out) {
-  if (m.scheme.preset == Preset::kW4a16) return PackInt4(m, out);
-  return m.scheme.preset == Preset::kW8a8 ? PackInt8(m, out) : PackNvfp4(kNvfp4Dialect, m, out);
+  switch (m.scheme.preset) {
+    case Preset::kW4a16:
+    case Preset::kW8a16:
+      return PackWords(m, out);
+    case Preset::kW8a8:
+      return PackInt8(m, out);
+    case Preset::kFp8:
+      return PackFp8(kFp8Dialect, m, out);
+    case Preset::kMxfp4:
+      return PackMxfp4(m, out);
+    default:
+      return PackNvfp4(kNvfp4Dialect, m, out);
+  }
 }
 
 absl::StatusOr<Quantized> UnpackAny(Source& in) {
-  if (!in.Has("weight_packed") && in.Has("weight")) return UnpackInt8(in);
+  if (!in.Has("weight_packed") && in.Has("weight")) {
+    ABSL_ASSIGN_OR_RETURN(const Tensor codes, in.Peek("weight"));
+    return codes.dtype() == kE4m3 ? UnpackFp8(kFp8Dialect, in) : UnpackInt8(in);
+  }
   ABSL_ASSIGN_OR_RETURN(const Tensor packed, in.Peek("weight_packed"));
-  return packed.dtype() == kUInt8 ? UnpackNvfp4(kNvfp4Dialect, in) : UnpackInt4(in);
+  if (packed.dtype() != kUInt8) return UnpackWords(in);
+  // NVFP4's scales may come as bytes too, but then twice as many.
+  ABSL_ASSIGN_OR_RETURN(const Tensor scales, in.Peek("weight_scale"));
+  const bool mxfp4 =
+      scales.dtype() == kUInt8 && scales.size() * kMxfp4GroupSize == 2 * packed.size();
+  return mxfp4 ? UnpackMxfp4(in) : UnpackNvfp4(kNvfp4Dialect, in);
 }
 
 }  // namespace
@@ -133,7 +175,10 @@ absl::StatusOr<Quantized> UnpackAny(Source& in) {
 std::vector<Codec> CompressedTensorsCodecs() {
   std::vector<Capacity> holds = Nvfp4Capacities(kNvfp4Dialect);
   holds.push_back({.preset = Preset::kW4a16, .asymmetric = true, .act_order = true});
+  holds.push_back(WithEightBits(holds.back()));
   holds.push_back({.preset = Preset::kW8a8, .input_scale = true});
+  holds.push_back({.preset = Preset::kFp8, .short_group = true, .input_scale = true});
+  holds.push_back({.preset = Preset::kMxfp4});
   return {{"compressed_tensors", holds, PackAny, UnpackAny}};
 }
 

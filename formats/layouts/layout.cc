@@ -20,7 +20,8 @@ const std::vector<Codec>& Codecs() {
     std::vector<Codec> all;
     for (const auto family :
          {layouts::AwqAndGptqCodecs, layouts::CompressedTensorsCodecs, layouts::MarlinCodecs,
-          layouts::FastDeployCodecs, layouts::Nvfp4Codecs, layouts::SparseCodecs}) {
+          layouts::FastDeployCodecs, layouts::Nvfp4Codecs, layouts::SparseCodecs,
+          layouts::Fp8Codecs, layouts::Mxfp4Codecs}) {
       std::ranges::move(family(), std::back_inserter(all));
     }
     return all;

@@ -186,17 +186,19 @@ absl::StatusOr<Quantized> UnpackQqq(Source& in) {
 
 Arrangement MarlinCodes(std::string_view name, MarlinTile tile, const Quantized& m,
                         int64_t columns) {
-  return Nibbles(
-      name, kInt32, {columns / 16, 2 * m.n}, m, columns,
-      [tile, rows = m.n](int64_t n, int64_t k) { return MarlinCodeIndex(tile, rows, n, k); });
+  const auto index = [tile, bits = CodeBits(m.scheme.preset), rows = m.n](int64_t n, int64_t k) {
+    return MarlinCodeIndex(tile, bits, rows, n, k);
+  };
+  return CodeWords(name, {columns / 16, 16 * m.n / WordCodes(m)}, m, columns, index);
 }
 
 absl::StatusOr<Quantized> StartFromTiles(Source& in, std::string_view codes_name,
                                          std::string_view scales_name, int inputs_per_tile) {
   ABSL_ASSIGN_OR_RETURN(const Tensor words, in.Peek(codes_name, 2));
   ABSL_ASSIGN_OR_RETURN(const Tensor scales, in.Peek(scales_name, 2));
-  ABSL_RETURN_IF_ERROR(in.CheckFourBits(codes_name, words.dim(1), 16 * scales.dim(1)));
-  return in.Start(Preset::kW4a16, scales.dim(1), inputs_per_tile * words.dim(0), scales.dim(0));
+  ABSL_ASSIGN_OR_RETURN(const Preset preset,
+                        in.PresetOfWords(codes_name, words.dim(1), 16 * scales.dim(1)));
+  return in.Start(preset, scales.dim(1), inputs_per_tile * words.dim(0), scales.dim(0));
 }
 
 std::vector<Codec> MarlinCodecs() {
@@ -211,7 +213,7 @@ std::vector<Codec> MarlinCodecs() {
   awq.asymmetric = true;
   const Capacity qqq = {.preset = Preset::kW4a8, .multiples = {{64, 128}, {128, 64}}};
   return {{"marlin", {classic}, PackMarlin, UnpackMarlin},
-          {"gptq_marlin", {gptq}, PackGptqMarlin, UnpackGptqMarlin},
+          {"gptq_marlin", {gptq, WithEightBits(gptq)}, PackGptqMarlin, UnpackGptqMarlin},
           {"awq_marlin", {awq}, PackAwqMarlin, UnpackAwqMarlin},
           {"qqq", {qqq}, PackQqq, UnpackQqq}};
 }

@@ -1,5 +1,6 @@
 #include "formats/layouts/nvfp4.h"
 
+#include "formats/layouts/fp8.h"
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/layouts/source.h"
 #include "formats/status.h"
@@ -39,11 +40,15 @@ absl::StatusOr<Tensor> TakeBlockScales(const Nvfp4Dialect& dialect, const Quanti
   return Reinterpret(bytes, kE4m3, std::move(shape));
 }
 
-template <const Nvfp4Dialect& kDialect>
-Codec CodecOf(std::string_view name) {
-  return {name, Nvfp4Capacities(kDialect),
-          [](const Quantized& m, TensorMap& out) { return PackNvfp4(kDialect, m, out); },
-          [](Source& in) { return UnpackNvfp4(kDialect, in); }};
+// ModelOpt also writes FP8 with one scale, under the names that vLLM gives it.
+absl::Status PackModelOpt(const Quantized& m, TensorMap& out) {
+  if (m.scheme.preset == Preset::kFp8) return PackFp8(kVllmFp8, m, out);
+  return PackNvfp4(kModelOpt, m, out);
+}
+
+absl::StatusOr<Quantized> UnpackModelOpt(Source& in) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor codes, in.Peek(kModelOpt.codes));
+  return codes.dtype() == kE4m3 ? UnpackFp8(kVllmFp8, in) : UnpackNvfp4(kModelOpt, in);
 }
 
 }  // namespace
@@ -89,7 +94,15 @@ absl::StatusOr<Quantized> UnpackNvfp4(const Nvfp4Dialect& dialect, Source& in) {
 }
 
 std::vector<Codec> Nvfp4Codecs() {
-  return {CodecOf<kModelOpt>("modelopt"), CodecOf<kTensorRtLlm>("trtllm")};
+  std::vector<Capacity> modelopt = Nvfp4Capacities(kModelOpt);
+  modelopt.push_back({.preset = Preset::kFp8,
+                      .group_sizes = {kPerTensor},
+                      .scale_types = {kFloat32},
+                      .input_scale = true});
+  return {{"modelopt", modelopt, PackModelOpt, UnpackModelOpt},
+          {"trtllm", Nvfp4Capacities(kTensorRtLlm),
+           [](const Quantized& m, TensorMap& out) { return PackNvfp4(kTensorRtLlm, m, out); },
+           [](Source& in) { return UnpackNvfp4(kTensorRtLlm, in); }}};
 }
 
 }  // namespace quantd::layouts

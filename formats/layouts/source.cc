@@ -106,12 +106,18 @@ absl::StatusOr<TensorScale> Source::TakeScale(std::string_view name, bool divide
   return TensorScale{tensor.FloatAt(0), divides};
 }
 
-absl::Status Source::CheckFourBits(std::string_view name, int64_t words, int64_t codes) const {
-  if (words == CeilDiv(codes, 8)) return absl::OkStatus();
+absl::StatusOr<Preset> Source::PresetOfWords(std::string_view name, int64_t words,
+                                             int64_t codes) const {
+  const bool has_eight = codec_.CapacityFor(Preset::kW8a16) != nullptr;
+  const bool eight = has_eight && words == CeilDiv(codes, 4);
+  // Up to four codes fill one word at either width.
+  if (eight && hint_.name == Name(Preset::kW8a16)) return Preset::kW8a16;
+  if (words == CeilDiv(codes, 8)) return Preset::kW4a16;
+  if (eight) return Preset::kW8a16;
   for (const int bits : {8, 2, 3}) {
     if (words != CeilDiv(codes * bits, 32)) continue;
     return InvalidArgument(Field(name), " is that of ", bits, "-bit weights; quantd reads layout ",
-                           codec_.name, " with 4 bits only");
+                           codec_.name, " with ", has_eight ? "4 or 8" : "4", " bits only");
   }
   return Mismatch(name, absl::StrCat(CeilDiv(codes, 8), " columns to go with the other tensors; ",
                                      "check that they are in this layout"));
@@ -161,23 +167,37 @@ absl::Status Source::CheckHint(const Quantized& matrix) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Quantized> Source::Start(Preset preset, int64_t n, int64_t k, int64_t groups,
-                                        int block_size) {
+absl::Status Source::CheckShape(const Capacity& capacity, int64_t n, int64_t k) const {
   if (!shape_.empty() && shape_ != Shape{n, k}) {
     return InvalidArgument("shape is ", ShapeText(shape_), ", but the tensors hold ",
                            ShapeText({{n, k}}), " as [N, K]; correct it or leave it out");
   }
   ABSL_RETURN_IF_ERROR(ByteSize(DType::kFloat32, {{n, k}}).status());
-  const Capacity& capacity = *codec_.CapacityFor(preset);
-  ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat("tensors cannot be in layout ", codec_.name, ": "),
-                                CheckMultiples(capacity, n, k)));
-  SchemeSpec spec{
-      .name = std::string(Name(preset)), .sparsity = capacity.sparsity, .block_size = block_size};
-  ABSL_ASSIGN_OR_RETURN(spec.group_size, InferGroupSize(capacity, k, groups));
+  return Prefixed(absl::StrCat("tensors cannot be in layout ", codec_.name, ": "),
+                  CheckMultiples(capacity, n, k));
+}
+
+absl::StatusOr<Quantized> Source::Resolve(const SchemeSpec& spec, int64_t n, int64_t k) const {
   Quantized matrix{.n = n, .k = k};
   ABSL_ASSIGN_OR_RETURN(matrix.scheme, ResolveScheme(spec, n, k));
   ABSL_RETURN_IF_ERROR(CheckHint(matrix));
   return matrix;
+}
+
+absl::StatusOr<Quantized> Source::Start(Preset preset, int64_t n, int64_t k, int64_t groups,
+                                        int block_size) {
+  const Capacity& capacity = *codec_.CapacityFor(preset);
+  ABSL_RETURN_IF_ERROR(CheckShape(capacity, n, k));
+  SchemeSpec spec{
+      .name = std::string(Name(preset)), .sparsity = capacity.sparsity, .block_size = block_size};
+  ABSL_ASSIGN_OR_RETURN(spec.group_size, InferGroupSize(capacity, k, groups));
+  return Resolve(spec, n, k);
+}
+
+absl::StatusOr<Quantized> Source::StartWithGroupSize(Preset preset, int64_t n, int64_t k,
+                                                     int64_t group_size) {
+  ABSL_RETURN_IF_ERROR(CheckShape(*codec_.CapacityFor(preset), n, k));
+  return Resolve({std::string(Name(preset)), group_size}, n, k);
 }
 
 std::vector<std::string> Source::Notes() const {

@@ -46,13 +46,16 @@ class Source {
   // matrix, is not empty.
   absl::StatusOr<Tensor> Peek(std::string_view name, int rank = -1) const;
 
-  // Checks that rows of `words` int32 in tensor `name` hold `codes` codes of 4 bits.
-  absl::Status CheckFourBits(std::string_view name, int64_t words, int64_t codes) const;
+  // w4a16 or w8a16: whichever has `codes` codes in a row of `words` int32 of tensor `name`.
+  absl::StatusOr<Preset> PresetOfWords(std::string_view name, int64_t words, int64_t codes) const;
 
   // A matrix without tensors, checked against the layout's limits and what the caller said.
   // `groups` is the number of scales to a row.
   absl::StatusOr<Quantized> Start(Preset preset, int64_t n, int64_t k, int64_t groups,
                                   int block_size = 0);
+  // The same for a codec that has worked out the group size itself.
+  absl::StatusOr<Quantized> StartWithGroupSize(Preset preset, int64_t n, int64_t k,
+                                               int64_t group_size);
 
   void Note(std::string note) { notes_.push_back(std::move(note)); }
   // With one on the tensors that were never taken.
@@ -61,6 +64,8 @@ class Source {
  private:
   absl::Status Mismatch(std::string_view name, std::string_view needed) const;
   absl::StatusOr<int64_t> InferGroupSize(const Capacity& capacity, int64_t k, int64_t groups);
+  absl::Status CheckShape(const Capacity& capacity, int64_t n, int64_t k) const;
+  absl::StatusOr<Quantized> Resolve(const SchemeSpec& spec, int64_t n, int64_t k) const;
   absl::Status CheckHint(const Quantized& matrix) const;
 
   const Codec& codec_;

@@ -135,7 +135,7 @@ std::vector<Codec> SparseCodecs() {
            {{kW16a16, kTwoOfFour, {{32, 32}}}, {kW8a8, kTwoOfFour, {{16, 64}}}},
            PackCutlass,
            UnpackCutlass},
-          {"marlin_24", {marlin}, PackMarlin24, UnpackMarlin24},
+          {"marlin_24", {marlin, WithEightBits(marlin)}, PackMarlin24, UnpackMarlin24},
           {"bsr", {{kW16a16, kBlock}, {kW8a8, kBlock}}, PackBlocks, UnpackBlocks}};
 }
 

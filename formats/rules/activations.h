@@ -1,7 +1,8 @@
 // How a GEMM quantizes its activations, for host and GPU alike.
 //
 // A row x becomes operands x' and a factor s with x ~ x' * s. The operands are int8 values, e4m3
-// values, or NVFP4 codes times their block's scale; all are exact in float16.
+// values, or NVFP4 codes times their block's scale; all are exact in float16. Only where every
+// block has a scale of its own are they float32 numbers, with a factor of 1.
 
 #pragma once
 
@@ -15,16 +16,73 @@
 namespace quantd {
 
 // Where the factor comes from.
-enum class InputScaling : uint8_t { kPerToken, kPerTensor, kStatic };
+enum class InputScaling : uint8_t {
+  kPerToken,
+  kPerTensor,
+  kStatic,
+  kCompressedTensors,  // Per token, as compressed-tensors rounds.
+  kPerBlock,           // Per kFp8BlockSize inputs of a token, as vLLM rounds. Only for e4m3.
+};
 
 struct ActivationRule {
   ActivationType type = ActivationType::kFloat;
   DType source = DType::kFloat16;
   InputScaling scaling = InputScaling::kPerToken;
   float static_scale = 1;
+
+  // Whether SpanQuantizer applies it, and not RowQuantizer.
+  QUANTD_HD bool by_spans() const {
+    return scaling == InputScaling::kCompressedTensors || scaling == InputScaling::kPerBlock;
+  }
 };
 
-// The quantizer of one row.
+// compressed-tensors rounds a scale to the source's type, and replaces 0 by that type's epsilon.
+QUANTD_HD float CompressedTensorsScale(DType type, float wanted) {
+  const float scale = RoundTo(type, wanted);
+  if (scale != 0) return scale;
+  if (type == DType::kFloat16) return 0x1p-10F;
+  return type == DType::kBFloat16 ? 0x1p-7F : 0x1p-23F;
+}
+
+// What vLLM multiplies a block by before it rounds it to e4m3.
+QUANTD_HD float VllmMultiplier(float largest) { return 1 / fmaxf(largest, 1e-12F) * kE4m3Max; }
+
+// The quantizer of the inputs of a row that share a scale, under the two rules that only plain
+// kernels apply.
+class SpanQuantizer {
+ public:
+  QUANTD_HD static int64_t SpanInputs(const ActivationRule& rule, int64_t k) {
+    return rule.scaling == InputScaling::kPerBlock ? kFp8BlockSize : k;
+  }
+
+  // `largest` is the largest magnitude of the span, which is finite.
+  QUANTD_HD SpanQuantizer(const ActivationRule& rule, float largest)
+      : rule_(rule),
+        factor_(rule.scaling == InputScaling::kPerBlock
+                    ? VllmMultiplier(largest)
+                    : CompressedTensorsScale(
+                          rule.source,
+                          largest / (rule.type == ActivationType::kInt8 ? 127.5F : kE4m3Max))) {}
+
+  QUANTD_HD float row_scale() const {
+    return rule_.scaling == InputScaling::kPerBlock ? 1 : factor_;
+  }
+
+  QUANTD_HD float Operand(float x) const {
+    if (rule_.scaling == InputScaling::kPerBlock) {
+      return RoundTo(DType::kE4m3, x * factor_) * (1 / factor_);
+    }
+    const float quotient = RoundTo(rule_.source, x / factor_);
+    if (rule_.type == ActivationType::kInt8) return rintf(Clamp(quotient, -128, 127));
+    return RoundTo(DType::kE4m3, quotient);
+  }
+
+ private:
+  ActivationRule rule_;
+  float factor_;
+};
+
+// The quantizer of one row, under the other rules.
 class RowQuantizer {
  public:
   // `largest` is the largest finite magnitude of the row, or of the tensor if scaling is per

@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "formats/rules/activations.h"
 #include "formats/rules/rule.h"
 
 namespace quantd::rules {
@@ -23,17 +24,19 @@ struct AutoAwq : RuleDefaults {
 };
 
 struct AutoGptq : RuleDefaults {
-  static constexpr RuleInfo kInfo = {"autogptq", PresetSet(Preset::kW4a16), Symmetry::kEither,
-                                     ScaleChoice::kFloat16};
+  static constexpr RuleInfo kInfo = {"autogptq", PresetSet(Preset::kW4a16, Preset::kW8a16),
+                                     Symmetry::kEither, ScaleChoice::kFloat16};
 
   QUANTD_HD static GroupFit Fit(const Setting& setting, Range range, float /*channel_scale*/) {
     Range span = range.WithZero();
     if (setting.scheme.symmetric && span.low < 0) span = {-span.Largest(), span.Largest()};
     if (span.Largest() == 0) span = {-1, 1};
-    const float step = (span.high - span.low) / 15;
-    const bool centred = setting.scheme.symmetric || step == 0;
-    const float zero = centred ? kInt4Zero : fminf(rintf(-span.low / step), 15);
-    return {{.scale = RoundTo(DType::kFloat16, step), .zero = zero}, {.step = step, .zero = zero}};
+    Encoder encoder = IntegerEncoder(setting, /*step=*/0, DType::kFloat32);
+    encoder.step = (span.high - span.low) / encoder.high;
+    if (!setting.scheme.symmetric && encoder.step != 0) {
+      encoder.zero = fminf(rintf(-span.low / encoder.step), encoder.high);
+    }
+    return {{.scale = RoundTo(DType::kFloat16, encoder.step), .zero = encoder.zero}, encoder};
   }
 };
 
@@ -48,7 +51,8 @@ struct Marlin : RuleDefaults {
 };
 
 struct CompressedTensorsInteger : RuleDefaults {
-  static constexpr RuleInfo kInfo = {"compressed_tensors", PresetSet(Preset::kW4a16, Preset::kW8a8),
+  static constexpr RuleInfo kInfo = {"compressed_tensors",
+                                     PresetSet(Preset::kW4a16, Preset::kW8a16, Preset::kW8a8),
                                      Symmetry::kEither, ScaleChoice::kSourceType};
 
   QUANTD_HD static GroupFit Fit(const Setting& setting, Range range, float /*channel_scale*/) {
@@ -61,29 +65,25 @@ struct CompressedTensorsInteger : RuleDefaults {
     } else {
       // Its codes are signed, and it adds their zero point before it rounds.
       encoder.step = RoundTo(type, RoundTo(type, span.high - span.low) / steps);
-      const float zero = RoundTo(type, -kInt4Zero - RoundTo(type, span.low / encoder.step));
-      encoder.shift = IsNan(zero) ? 0 : rintf(Clamp(zero, -kInt4Zero, kInt4Zero - 1));
+      const float zero = RoundTo(type, -encoder.zero - RoundTo(type, span.low / encoder.step));
+      encoder.shift = IsNan(zero) ? 0 : rintf(Clamp(zero, -encoder.zero, encoder.zero - 1));
     }
-    if (encoder.step == 0) encoder.step = Epsilon(type);
+    encoder.step = CompressedTensorsScale(type, encoder.step);
     return {{.scale = encoder.step, .zero = encoder.zero + encoder.shift}, encoder};
-  }
-
-  QUANTD_HD static float Epsilon(DType type) {
-    if (type == DType::kFloat16) return 0x1p-10F;
-    return type == DType::kBFloat16 ? 0x1p-7F : 0x1p-23F;
   }
 };
 
 struct TorchAo : RuleDefaults {
-  static constexpr RuleInfo kInfo = {"torchao",
-                                     PresetSet(Preset::kW4a16, Preset::kW8a8, Preset::kW16a16),
-                                     Symmetry::kSymmetric, ScaleChoice::kSourceType};
+  static constexpr RuleInfo kInfo = {
+      "torchao", PresetSet(Preset::kW4a16, Preset::kW8a16, Preset::kW8a8, Preset::kW16a16),
+      Symmetry::kSymmetric, ScaleChoice::kSourceType};
 
   QUANTD_HD static GroupFit Fit(const Setting& setting, Range range, float /*channel_scale*/) {
     const DType type = setting.source_type;
-    const bool int8 = setting.scheme.preset == Preset::kW8a8;
-    const float scale = fmaxf(RoundTo(type, range.Largest() / (int8 ? 127.5F : 7.5F)),
-                              RoundTo(type, int8 ? 0x1p-23F : 1e-6F));
+    const Preset preset = setting.scheme.preset;
+    const float reach = CodeBits(preset) == 8 ? 127.5F : 7.5F;
+    const float scale = fmaxf(RoundTo(type, range.Largest() / reach),
+                              RoundTo(type, preset == Preset::kW8a8 ? 0x1p-23F : 1e-6F));
     const float reciprocal = RoundTo(type, 1 / scale);
     // Where the reciprocal overflows, torchao's codes are undefined.
     if (!IsFinite(reciprocal)) {

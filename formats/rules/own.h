@@ -7,6 +7,7 @@
 #include <optional>
 #include <string_view>
 
+#include "formats/rules/mxfp4_block.h"
 #include "formats/rules/nvfp4_block.h"
 #include "formats/rules/rule.h"
 
@@ -68,10 +69,14 @@ inline TensorScale ScaleInto(float target, float largest) {
 // w16a16 has no groups to fit: under every rule it is a plain cast.
 struct OwnInteger : RuleDefaults {
   static constexpr RuleInfo kInfo = {
-      kOwnName, PresetSet(Preset::kW4a16, Preset::kW8a8, Preset::kW16a16), Symmetry::kEither};
+      kOwnName, PresetSet(Preset::kW4a16, Preset::kW8a16, Preset::kW8a8, Preset::kW16a16),
+      Symmetry::kEither};
 
   QUANTD_HD static GroupFit Fit(const Setting& setting, Range range, float /*channel_scale*/) {
-    if (range.Largest() == 0) return {{}, IntegerEncoder(setting, /*step=*/0, DType::kFloat32)};
+    if (range.Largest() == 0) {
+      return {SymmetricParams(setting.scheme.preset, 1),
+              IntegerEncoder(setting, /*step=*/0, DType::kFloat32)};
+    }
     const float limit = LargestOf(setting.scale_type);
     const Encoder levels = FitLevels(setting, range, setting.scale_type, limit);
     return {{.scale = levels.step, .zero = levels.zero}, WithinLimit(levels, limit)};
@@ -142,6 +147,34 @@ struct OwnNvfp4 : RuleDefaults {
       scale = DecodeE4m3(nearest + 1);
     }
     return {{.scale = scale}, {.step = scale * unit, .rounding = Rounding::kE2m1}};
+  }
+};
+
+struct OwnFp8 : RuleDefaults {
+  static constexpr RuleInfo kInfo = {kOwnName, PresetSet(Preset::kFp8)};
+  // Half of the step from 416 to 448 past the last code.
+  static constexpr float kReach = kE4m3Max + 16;
+
+  QUANTD_HD static GroupFit Fit(const Setting& setting, Range range, float /*channel_scale*/) {
+    const DType type = setting.scale_type;
+    // However the scale rounds, the last code times it is then finite in the scale's type.
+    const float largest = fminf(range.Largest(), LargestOf(type) * (1 - 0x1p-7F));
+    float scale = largest == 0 ? 1 : RoundTo(type, largest / kE4m3Max);
+    if (largest > kReach * scale) scale = RoundUpTo(type, largest / kE4m3Max);
+    return {{.scale = scale}, {.step = scale, .rounding = Rounding::kE4m3}};
+  }
+};
+
+// The least power of two that clips nothing by more than half a step.
+struct OwnMxfp4 : RuleDefaults {
+  static constexpr RuleInfo kInfo = {kOwnName, PresetSet(Preset::kMxfp4)};
+  static constexpr float kMostScale = 0x1p125F;  // Every code times this is finite.
+
+  QUANTD_HD static GroupFit Fit(const Setting& /*setting*/, Range range, float /*channel_scale*/) {
+    const float largest = range.Largest();
+    const float floor = Mxfp4Scale(largest, /*up=*/false);
+    const bool clips = largest > OwnNvfp4::kReach * floor;
+    return Mxfp4Fit(largest == 0 ? 1 : fminf(Mxfp4Scale(largest, clips), kMostScale));
   }
 };
 

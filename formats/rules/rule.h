@@ -34,7 +34,7 @@ struct Setting {
   TensorScale tensor_scale;
 };
 
-enum class Rounding : uint8_t { kTiesToEven, kTiesAway, kE2m1 };
+enum class Rounding : uint8_t { kTiesToEven, kTiesAway, kE2m1, kE4m3 };
 
 // Turns the weights of one group into codes. The defaults are those of symmetric int4.
 struct Encoder {
@@ -51,6 +51,7 @@ struct Encoder {
     const float quotient = multiplies || step == 0 ? weight * step : weight / step;
     if (rounding == Rounding::kE2m1) return EncodeE2m1(quotient);
     const float value = RoundTo(precision, RoundTo(precision, quotient) + shift);
+    if (rounding == Rounding::kE4m3) return EncodeE4m3(value);
     float whole = rintf(value);
     if (rounding == Rounding::kTiesAway && fabsf(value - whole) == 0.5F) {
       whole = value + copysignf(0.5F, value);
@@ -64,6 +65,9 @@ QUANTD_HD Encoder IntegerEncoder(const Setting& setting, float step, DType preci
   if (CodeTypeOf(setting.scheme.preset) == CodeType::kInt8) {
     return {.step = step, .precision = precision, .zero = 0, .low = -128, .high = 127};
   }
+  if (setting.scheme.preset == Preset::kW8a16) {
+    return {.step = step, .precision = precision, .zero = kUInt8Zero, .high = 255};
+  }
   return {.step = step, .precision = precision};
 }
 
@@ -75,7 +79,7 @@ struct GroupFit {
 enum class Symmetry : uint8_t { kSymmetric, kAsymmetric, kEither };  // kEither defaults to true.
 
 // The type of the scales, in the schemes that leave a choice.
-enum class ScaleChoice : uint8_t { kAny, kSourceType, kFloat16 };
+enum class ScaleChoice : uint8_t { kAny, kSourceType, kFloat16, kFloat32 };
 
 template <typename... Presets>
 constexpr uint32_t PresetSet(Presets... presets) {

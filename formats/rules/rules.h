@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 
+#include "formats/rules/foreign_float.h"
 #include "formats/rules/foreign_integer.h"
 #include "formats/rules/foreign_nvfp4.h"
 #include "formats/rules/own.h"
@@ -39,8 +40,9 @@ struct RuleTable {
 };
 
 // The first rule that serves a preset is its default.
-using Table =
-    RuleTable<OwnInteger, OwnW4a8, OwnW4afp8, OwnNvfp4, AutoAwq, AutoGptq, Marlin, ModelOpt, TrtLlm,
-              CompressedTensorsInteger, CompressedTensorsNvfp4, TorchAo, Qqq, FastDeploy>;
+using Table = RuleTable<OwnInteger, OwnW4a8, OwnW4afp8, OwnNvfp4, OwnFp8, OwnMxfp4, AutoAwq,
+                        AutoGptq, Marlin, ModelOpt, TrtLlm, CompressedTensorsInteger,
+                        CompressedTensorsNvfp4, CompressedTensorsFp8, CompressedTensorsMxfp4,
+                        TorchAo, TorchAoMxfp4, Qqq, FastDeploy, Vllm>;
 
 }  // namespace quantd::rules

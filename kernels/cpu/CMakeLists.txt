@@ -1,8 +1,9 @@
 find_package(hwy CONFIG REQUIRED)
 
-set(simd_sources simd_decode.cc simd_gemm.cc simd_round.cc)
+set(simd_sources simd_decode.cc simd_gemm.cc simd_round.cc simd_search.cc)
 target_sources(quantd_kernel_basics PRIVATE
-  cpu_device.cc gemm.cc host_chain.cc host_kernels.cc quantize.cc row_decoder.cc ${simd_sources})
+  cpu_device.cc gemm.cc host_chain.cc host_kernels.cc quantize.cc row_decoder.cc row_rounder.cc
+  ${simd_sources})
 target_link_libraries(quantd_kernel_basics PUBLIC hwy::hwy)
 
 # Besides the baseline, build for AVX2, AVX-512 and NEON: other sets would add only compile time.

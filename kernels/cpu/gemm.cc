@@ -41,7 +41,7 @@ std::vector<int32_t> TableOffsets(const QuantizedView& w) {
   if (w.g_idx == nullptr) return {};
   std::vector<int32_t> offsets(RoundUp(w.k, kMaxLanes));
   for (int64_t k = 0; k < w.k; ++k) offsets[k] = w.g_idx[k] * kTableSize;
-  ToNibbleOrder(std::span(offsets));
+  if (CodeBits(w.scheme.preset) == 4) ToNibbleOrder(std::span(offsets));
   return offsets;
 }
 
@@ -106,9 +106,8 @@ class Batch {
       return;
     }
     const float largest = std::max(tensor_largest_, magnitude.largest_finite);
-    ToOperands(call_.activations, largest, values);
+    scales_[row] = ToOperands(call_.activations, largest, values);
     if (meets_nibbles_) ToNibbleOrder(padded);
-    scales_[row] = RowQuantizer(call_.activations, largest).scale();
   }
 
   const GemmCall& call_;

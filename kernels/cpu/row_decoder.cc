@@ -23,6 +23,9 @@ void Expand(const QuantizedView& w, int64_t n, int64_t first, int64_t count, con
 
 void RowDecoder::Decode(int64_t n, int64_t first, int64_t count, float* out) {
   if (CodeBits(w_.scheme.preset) == 4) return DecodeNibbles(n, first, count, out);
+  if (w_.scheme.preset == Preset::kW8a16 || w_.scheme.preset == Preset::kFp8) {
+    return DecodeScaledBytes(n, first, count, out);
+  }
   if (w_.scheme.sparsity == Sparsity::kBlock) return DecodeBlocks(n, first, count, out);
   if (w_.scheme.sparsity == Sparsity::kDense) {
     return DecodeWideCodes(w_, n, n * w_.k + first, count, out);
@@ -59,6 +62,19 @@ void RowDecoder::DecodeNibbles(int64_t n, int64_t first, int64_t count, float* o
   NeedTables(n, GroupOf(w_, first), CeilDiv(count, group_size));
   std::fill(codes.begin() + count, codes.begin() + RoundUp(count, kMaxLanes), 0);
   LookUp(tables_.data(), group_size, codes.data(), count, out);
+}
+
+void RowDecoder::DecodeScaledBytes(int64_t n, int64_t first, int64_t count, float* out) const {
+  const auto* stored = static_cast<const uint8_t*>(w_.codes);
+  if (w_.g_idx != nullptr) {
+    for (int64_t i = 0; i < count; ++i) out[i] = DequantizedAt(w_, n, first + i);
+  } else if (w_.scheme.sparsity == Sparsity::kDense) {
+    DecodeBytes(w_, n, first, stored + n * w_.k + first, count, out);
+  } else {
+    std::array<uint8_t, kChunkSize> codes;
+    Expand<uint8_t>(w_, n, first, count, stored + (n * w_.k + first) / 2, kUInt8Zero, codes.data());
+    DecodeBytes(w_, n, first, codes.data(), count, out);
+  }
 }
 
 void RowDecoder::DecodeBlocks(int64_t n, int64_t first, int64_t count, float* out) const {

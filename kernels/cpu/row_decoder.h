@@ -24,6 +24,7 @@ class RowDecoder {
   // The block_size weights that row `n` has in a stored block.
   void DecodeBlock(int64_t n, int64_t block, float* out) const;
   void DecodeNibbles(int64_t n, int64_t first, int64_t count, float* out);
+  void DecodeScaledBytes(int64_t n, int64_t first, int64_t count, float* out) const;
   void DecodeBlocks(int64_t n, int64_t first, int64_t count, float* out) const;
   // The number of an 8- or 16-bit code that is not stored: -0 under a negative scale, else 0.
   float LeftOut(int64_t n) const;

@@ -44,8 +44,14 @@ void UnpackNibbles(const uint8_t* packed, int64_t count, uint8_t* codes);
 void LookUp(const float* tables, int64_t group_size, const uint8_t* codes, int64_t count,
             float* out);
 
-// The weights of elements [first, first + count) of 8- or 16-bit codes, which belong to row `n`.
+// The weights of elements [first, first + count) of the codes of w8a8 or w16a16, which belong to
+// row `n`.
 void DecodeWideCodes(const QuantizedView& w, int64_t n, int64_t first, int64_t count, float* out);
+
+// The weights of the codes of w8a16 or fp8 that columns [first, first + count) of row `n` hold.
+// `first` starts a group, and there is no act-order. `out` is written in whole vectors.
+void DecodeBytes(const QuantizedView& w, int64_t n, int64_t first, const uint8_t* codes,
+                 int64_t count, float* out);
 
 // Rounding: simd_round.cc
 
@@ -68,6 +74,21 @@ void StoreCodes(const RoundingJob& job, int64_t row, const int32_t* codes);
 void AddLoss(const float* source, const float* kept, const float* decoded, int64_t count,
              float unit, RowLoss* lanes);
 
+// The methods mse and gptq: simd_search.cc
+
+// Replaces each group's range by that of its best trial. `importance` is null, or weighs the square
+// of each value's miss.
+void SearchGroups(const RoundingJob& job, const float* values, const float* importance,
+                  const int32_t* starts, std::span<rules::Range> ranges);
+
+// Three squares fit the first-level cache, and a row is three of the widest vectors.
+inline constexpr int kSquareSide = 3 * kMaxLanes;
+struct alignas(kMaxLanes * sizeof(float)) Square
+    : std::array<std::array<float, kSquareSide>, kSquareSide> {};
+
+// Adds a[i][r] * b[i][j] to sums[j][r], with one rounding for each i, in rising i.
+void AddProduct(const Square& a, const Square& b, Square& sums);
+
 // Multiplying: simd_gemm.cc
 
 struct Magnitude {
@@ -76,8 +97,8 @@ struct Magnitude {
 };
 Magnitude MeasureRow(std::span<const float> row);
 
-// Replaces the finite activations of a row with their operands.
-void ToOperands(const ActivationRule& rule, float largest, std::span<float> row);
+// Replaces the finite activations of a row with their operands, and returns their factor.
+float ToOperands(const ActivationRule& rule, float largest, std::span<float> row);
 
 // With 4-bit codes, the input that each of kMaxLanes columns of the operands must hold.
 std::array<uint8_t, kMaxLanes> NibbleOrder();

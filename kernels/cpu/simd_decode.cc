@@ -80,6 +80,8 @@ HWY_FLATTEN void BuildTables(const QuantizedView& w, int64_t n, int64_t first_gr
     BuildTablesAs<kW4a8, kFloat16>(w, n, first_group, count, tables);
   } else if (w.scheme.preset == kW4afp8) {
     BuildTablesAs<kW4afp8, kFloat16>(w, n, first_group, count, tables);
+  } else if (w.scheme.preset == kMxfp4) {
+    BuildTablesAs<kMxfp4, kUInt8>(w, n, first_group, count, tables);
   } else if (w.float_type == kE4m3) {
     BuildTablesAs<kNvfp4, kE4m3>(w, n, first_group, count, tables);
   } else if (w.float_type == kFloat16) {
@@ -138,6 +140,30 @@ HWY_FLATTEN void DecodeWideCodes(const QuantizedView& w, int64_t n, int64_t firs
   DequantizeInt8As<kFloat32>(w, n, first, count, out);
 }
 
+template <DType kType>
+void DecodeBytesAs(const QuantizedView& w, int64_t n, int64_t first, const uint8_t* codes,
+                   int64_t count, float* out) {
+  const Floats d;
+  const int64_t size = w.scheme.grouped() ? w.scheme.group_size : count;
+  for (int64_t start = 0, group = GroupOf(w, first); start < count; start += size, ++group) {
+    const GroupParams params = ParamsOf(w, n, group);
+    for (int64_t i = start; i < std::min(start + size, count); i += kLanes) {
+      const Vec weights = ScaleBytes<kType>(codes + i, hn::Set(d, params.scale),
+                                            hn::Set(d, params.zero), count - i);
+      hn::StoreU(weights, d, out + i);
+    }
+  }
+}
+
+void DecodeBytes(const QuantizedView& w, int64_t n, int64_t first, const uint8_t* codes,
+                 int64_t count, float* out) {
+  using enum DType;
+  if (w.scheme.preset == Preset::kFp8) return DecodeBytesAs<kE4m3>(w, n, first, codes, count, out);
+  if (w.float_type == kFloat16) return DecodeBytesAs<kFloat16>(w, n, first, codes, count, out);
+  if (w.float_type == kBFloat16) return DecodeBytesAs<kBFloat16>(w, n, first, codes, count, out);
+  DecodeBytesAs<kFloat32>(w, n, first, codes, count, out);
+}
+
 const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace quantd::cpu::HWY_NAMESPACE
@@ -179,6 +205,12 @@ void LookUp(const float* tables, int64_t group_size, const uint8_t* codes, int64
 HWY_EXPORT(DecodeWideCodes);
 void DecodeWideCodes(const QuantizedView& w, int64_t n, int64_t first, int64_t count, float* out) {
   HWY_DYNAMIC_DISPATCH(DecodeWideCodes)(w, n, first, count, out);
+}
+
+HWY_EXPORT(DecodeBytes);
+void DecodeBytes(const QuantizedView& w, int64_t n, int64_t first, const uint8_t* codes,
+                 int64_t count, float* out) {
+  HWY_DYNAMIC_DISPATCH(DecodeBytes)(w, n, first, codes, count, out);
 }
 
 }  // namespace quantd::cpu

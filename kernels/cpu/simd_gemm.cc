@@ -31,18 +31,36 @@ void ToOperandsAs(ActivationRule rule, float largest, std::span<float> row) {
   for (float& value : row) value = quantizer.Operand(value);
 }
 
-HWY_FLATTEN void ToOperands(const ActivationRule& rule, float largest, std::span<float> row) {
+template <InputScaling kScaling>
+float SpansToOperands(ActivationRule rule, std::span<float> row) {
+  rule.scaling = kScaling;
+  const size_t inputs = SpanQuantizer::SpanInputs(rule, std::ssize(row));
+  float scale = 1;
+  for (size_t start = 0; start < row.size(); start += inputs) {
+    const std::span<float> values = row.subspan(start, std::min(inputs, row.size() - start));
+    const SpanQuantizer quantizer(rule, MeasureRow(values).largest_finite);
+    for (float& value : values) value = quantizer.Operand(value);
+    scale = quantizer.row_scale();
+  }
+  return scale;
+}
+
+HWY_FLATTEN float ToOperands(const ActivationRule& rule, float largest, std::span<float> row) {
   using enum ActivationType;
-  if (rule.type == kInt8) return ToOperandsAs<kInt8>(rule, largest, row);
-  if (rule.type == kE4m3) return ToOperandsAs<kE4m3>(rule, largest, row);
-  if (rule.type != kNvfp4) return;
+  using enum InputScaling;
+  if (rule.scaling == kPerBlock) return SpansToOperands<kPerBlock>(rule, row);
+  if (rule.scaling == kCompressedTensors) return SpansToOperands<kCompressedTensors>(rule, row);
+  if (rule.type == kInt8) ToOperandsAs<kInt8>(rule, largest, row);
+  if (rule.type == kE4m3) ToOperandsAs<kE4m3>(rule, largest, row);
   const RowQuantizer quantizer(rule, largest);
+  if (rule.type != kNvfp4) return quantizer.scale();
   for (size_t start = 0; start < row.size(); start += kNvfp4GroupSize) {
     const std::span<float> values = row.subspan(start, kNvfp4GroupSize);
     const ModelOptBlock block = quantizer.Nvfp4Block(MeasureRow(values).largest_finite);
 #pragma GCC unroll 1
     for (float& value : values) value = block.Operand(value);
   }
+  return quantizer.scale();
 }
 
 std::array<uint8_t, kMaxLanes> NibbleOrder() {
@@ -179,8 +197,8 @@ HWY_EXPORT(MeasureRow);
 Magnitude MeasureRow(std::span<const float> row) { return HWY_DYNAMIC_DISPATCH(MeasureRow)(row); }
 
 HWY_EXPORT(ToOperands);
-void ToOperands(const ActivationRule& rule, float largest, std::span<float> row) {
-  HWY_DYNAMIC_DISPATCH(ToOperands)(rule, largest, row);
+float ToOperands(const ActivationRule& rule, float largest, std::span<float> row) {
+  return HWY_DYNAMIC_DISPATCH(ToOperands)(rule, largest, row);
 }
 
 HWY_EXPORT(NibbleOrder);

@@ -53,7 +53,7 @@ bool EncodeIf(rules::Encoder encoder, const float* HWY_RESTRICT values, int64_t 
 
 HWY_FLATTEN void EncodeGroups(const float* values, const int32_t* starts,
                               std::span<const rules::Encoder> encoders, int32_t* codes) {
-  using enum DType;
+  using DType::kBFloat16, DType::kFloat16, DType::kFloat32;
   using enum rules::Rounding;
   for (size_t group = 0; group < encoders.size(); ++group) {
     const rules::Encoder& encoder = encoders[group];
@@ -64,6 +64,7 @@ HWY_FLATTEN void EncodeGroups(const float* values, const int32_t* starts,
         EncodeIf<kE2m1, kFloat32>(encoder, in, count, out) ||
         EncodeIf<kTiesToEven, kFloat16>(encoder, in, count, out) ||
         EncodeIf<kTiesToEven, kBFloat16>(encoder, in, count, out) ||
+        EncodeIf<kE4m3, kFloat32>(encoder, in, count, out) ||
         EncodeIf<kTiesAway, kFloat32>(encoder, in, count, out)) {
       continue;
     }

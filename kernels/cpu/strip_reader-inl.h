@@ -81,6 +81,20 @@ struct WideCodes : Codes<8 * SizeOf(kType)> {
   }
 };
 
+// The codes of w8a16 with scales of kType, or with kE4m3 those of fp8.
+template <DType kType>
+struct ScaledBytes : Codes<8> {
+  int group_shift;
+  float scales[kStripRows][kMostExtentGroups];
+  float zeros[kStripRows][kMostExtentGroups];
+
+  HWY_INLINE Vec At(int r, int64_t position) const {
+    const int64_t group = position >> group_shift;
+    return ScaleBytes<kType>(rows[r] + position, hn::Set(Floats(), scales[r][group]),
+                             hn::Set(Floats(), zeros[r][group]));
+  }
+};
+
 // A vector of 4-bit codes is one broadcast and one shift. With 16 lanes that interleaves two words.
 constexpr int NibbleInput(int column) {
   return kLanes == 16 ? column % 2 * 8 + column / 2 : column;
@@ -119,10 +133,10 @@ template <Preset kPreset, DType kType>
 void BuildOperandTables(const QuantizedView& w, int64_t first, int64_t count, int64_t pitch,
                         float* HWY_RESTRICT tables) {
   const Floats d;
+  constexpr bool kE2m1 = CodeTypeOf(kPreset) == CodeType::kE2m1;
   HWY_ALIGN float levels[kTableSize];
   for (int code = 0; code < kTableSize; ++code) {
-    levels[code] =
-        kPreset == Preset::kNvfp4 ? DecodeE2m1(code) : static_cast<float>(code - kInt4Zero);
+    levels[code] = kE2m1 ? DecodeE2m1(code) : static_cast<float>(code - kInt4Zero);
   }
   const bool has_second = !w.scheme.symmetric;
   for (int64_t start = first; start < first + count; start += kLanes) {
@@ -133,6 +147,10 @@ void BuildOperandTables(const QuantizedView& w, int64_t first, int64_t count, in
     hn::Store(stored == nullptr ? hn::Set(d, 16)
                                 : LoadWidened<kType>(stored + start * SizeOf(kType), groups),
               d, scales);
+    if constexpr (kPreset == Preset::kMxfp4) {  // As DecodeE8m0.
+      const auto bits = hn::ShiftLeft<23>(hn::ConvertTo(Ints(), hn::Load(d, scales)));
+      hn::Store(hn::BitCast(d, hn::Max(bits, hn::Set(Ints(), 1 << 22))), d, scales);
+    }
     Vec second = hn::Zero(d);
     if (has_second) {
       second =
@@ -149,7 +167,7 @@ void BuildOperandTables(const QuantizedView& w, int64_t first, int64_t count, in
         operands = hn::Mul(operands, hn::Set(d, scales[group]));
         if constexpr (kPreset == Preset::kW4a8) {
           operands = hn::Clamp(hn::Round(operands), hn::Set(d, -128), hn::Set(d, 127));
-        } else if constexpr (kPreset != Preset::kNvfp4) {
+        } else if constexpr (!kE2m1) {
           operands = RoundLanes<kType>(operands);
         }
         if constexpr (kPreset == Preset::kW4afp8) {
@@ -168,6 +186,7 @@ inline auto OperandTableBuilder(const QuantizedView& w) {
   using enum Preset;
   if (w.scheme.preset == kW4a8) return BuildOperandTables<kW4a8, kFloat16>;
   if (w.scheme.preset == kW4afp8) return BuildOperandTables<kW4afp8, kFloat16>;
+  if (w.scheme.preset == kMxfp4) return BuildOperandTables<kMxfp4, kUInt8>;
   if (w.float_type == kE4m3) return BuildOperandTables<kNvfp4, kE4m3>;
   if (w.float_type == kFloat16) return BuildOperandTables<kW4a16, kFloat16>;
   if (w.float_type == kBFloat16) return BuildOperandTables<kW4a16, kBFloat16>;
@@ -175,15 +194,15 @@ inline auto OperandTableBuilder(const QuantizedView& w) {
 }
 
 // Spreads the kept codes of `quads` groups of four, an even number, to their places among codes
-// that mean zero.
+// that are `zero`.
 template <int kBits>
 void ExpandTwoOfFour(const uint8_t* HWY_RESTRICT kept, const uint8_t* HWY_RESTRICT positions,
-                     int64_t quads, uint8_t* HWY_RESTRICT codes) {
+                     int64_t quads, uint32_t zero, uint8_t* HWY_RESTRICT codes) {
   using Quad = hwy::UnsignedFromSize<kBits / 2>;
   using Pair = hwy::UnsignedFromSize<kBits / 4>;
   const hn::Repartition<Quad, Floats> d;
   constexpr int64_t kQuads = hn::MaxLanes(d);
-  constexpr Quad kZeros = kBits == 4 ? 0x1111 * kInt4Zero : 0;
+  const auto zeros = static_cast<Quad>(zero * (kBits == 4 ? 0x1111 : 0x01010101));
   alignas(64) uint8_t places[kMostExpandedColumns / 4];
   for (int64_t i = 0; i < quads / 2; ++i) {
     places[2 * i] = positions[i] & 15;
@@ -196,14 +215,14 @@ void ExpandTwoOfFour(const uint8_t* HWY_RESTRICT kept, const uint8_t* HWY_RESTRI
                                                   : hn::LoadN(narrow, values + i, quads - i));
     };
     const auto pairs =
-        hn::Xor(load(reinterpret_cast<const Pair*>(kept)), hn::Set(d, kZeros & 0xFF));
+        hn::Xor(load(reinterpret_cast<const Pair*>(kept)), hn::Set(d, static_cast<Pair>(zeros)));
     const auto both = load(&places[0]);
     constexpr int kShift = std::countr_zero(unsigned{kBits});
     const auto first = hn::Shl(hn::And(pairs, hn::Set(d, (1 << kBits) - 1)),
                                hn::ShiftLeft<kShift>(hn::And(both, hn::Set(d, 3))));
     const auto second =
         hn::Shl(hn::ShiftRight<kBits>(pairs), hn::ShiftLeft<kShift>(hn::ShiftRight<2>(both)));
-    hn::Store(hn::Xor3(first, second, hn::Set(d, kZeros)), d, reinterpret_cast<Quad*>(codes) + i);
+    hn::Store(hn::Xor3(first, second, hn::Set(d, zeros)), d, reinterpret_cast<Quad*>(codes) + i);
   }
 }
 
@@ -228,6 +247,12 @@ class StripReader {
       w_.g_idx != nullptr ? ReadNibbles<true>(sums) : ReadNibbles<false>(sums);
     } else if (w_.scheme.preset == Preset::kW8a8) {
       ReadWideCodes<DType::kInt8>(sums);
+    } else if (w_.scheme.preset == Preset::kFp8) {
+      ReadScaledBytes<DType::kE4m3>(sums);
+    } else if (w_.scheme.preset == Preset::kW8a16) {
+      w_.float_type == DType::kFloat16    ? ReadScaledBytes<DType::kFloat16>(sums)
+      : w_.float_type == DType::kBFloat16 ? ReadScaledBytes<DType::kBFloat16>(sums)
+                                          : ReadScaledBytes<DType::kFloat32>(sums);
     } else if (w_.float_type == DType::kFloat16) {
       ReadWideCodes<DType::kFloat16>(sums);
     } else {
@@ -251,7 +276,7 @@ class StripReader {
       uint8_t* expanded = expanded_ + r * (kMostExpandedColumns * kBits / 8 + 64);
       ExpandTwoOfFour<kBits>(codes.rows[r],
                              w_.kept_positions + rows_[r] * CeilDiv(w_.k, 8) + first / 8, count / 4,
-                             expanded);
+                             ZeroCode(w_.scheme.preset), expanded);
       codes.rows[r] = expanded;
     }
     codes.ahead_pace = kStripRows * stored_bits / 8;
@@ -290,6 +315,60 @@ class StripReader {
         }
       }
       sums.Add(nibbles, extent);
+    }
+  }
+
+  template <DType kType, typename Sums>
+  void ReadScaledBytes(Sums& sums) {
+    if (w_.g_idx != nullptr) return ReadBytesInActOrder<kType>(sums);
+    const bool grouped = w_.scheme.grouped();
+    const int64_t groups = GroupCount(w_.scheme, w_.k);
+    ScaledBytes<kType> bytes;
+    const int shift = bytes.group_shift =
+        grouped ? std::countr_zero(static_cast<unsigned>(w_.scheme.group_size)) : 62;
+    if (grouped) extent_columns_ = std::min(extent_columns_, int64_t{kMostExtentGroups} << shift);
+    for (int64_t first = 0; first < whole_columns_; first += extent_columns_) {
+      const Extent extent = Place<8>(first, bytes);
+      const int64_t count = ((extent.columns - 1) >> shift) + 1;
+      for (int r = 0; r < kStripRows; ++r) {
+        const int64_t index = (rows_[r] >> w_.scale_row_shift) * groups + (first >> shift);
+        cpu::Widen(w_.float_type, w_.scales, index, count, bytes.scales[r]);
+        if (HasChannelScales(w_.scheme)) bytes.scales[r][0] = 1;
+        if (w_.zeros != nullptr) {
+          std::copy_n(w_.zeros + index, count, bytes.zeros[r]);
+        } else {
+          std::fill_n(bytes.zeros[r], count, kUInt8Zero);
+        }
+      }
+      sums.Add(bytes, extent);
+    }
+  }
+
+  // Each group's table holds its scale and its zero point.
+  template <DType kType, typename Sums>
+  HWY_NOINLINE void ReadBytesInActOrder(Sums& sums) {
+    const Floats d;
+    const int64_t groups = GroupCount(w_.scheme, w_.k);
+    for (int64_t i = 0; i < kStripRows * groups; ++i) {
+      const GroupParams params = ParamsOf(w_, rows_[i / groups], i % groups);
+      act_order_tables_[i * kTableSize] = params.scale;
+      act_order_tables_[i * kTableSize + 1] = params.zero;
+    }
+    Panel panel;
+    for (int64_t first = 0; first < whole_columns_; first += kPanelColumns) {
+      Extent extent;
+      extent.Append({first, 0, std::min(kPanelColumns, whole_columns_ - first)});
+      for (int r = 0; r < kStripRows; ++r) {
+        const uint8_t* codes = static_cast<const uint8_t*>(w_.codes) + rows_[r] * w_.k + first;
+        const float* tables = act_order_tables_ + r * groups * kTableSize;
+        for (int64_t i = 0; i < extent.columns; i += kLanes) {
+          const auto offsets = hn::LoadU(Ints(), band_.table_offsets + first + i);
+          hn::Store(ScaleBytes<kType>(codes + i, hn::GatherIndex(d, tables, offsets),
+                                      hn::GatherIndex(d, tables + 1, offsets)),
+                    d, &panel.rows[r][i]);
+        }
+      }
+      sums.Add(panel, extent);
     }
   }
 

@@ -55,8 +55,9 @@ int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCa
   // Act-order pads each group.
   const int64_t padding = matrix.g_idx ? GroupCount(matrix.scheme, matrix.k) * kSmallestGroup : 0;
   const int64_t columns = RoundUp(matrix.k + padding, 128);
+  const bool per_block = call.activations.scaling == InputScaling::kPerBlock;
   int64_t bytes =
-      call.x.size_bytes() + m * columns * std::max(SizeOf(call.x.dtype()), 2) +
+      call.x.size_bytes() + m * columns * std::max(SizeOf(call.x.dtype()), per_block ? 4 : 2) +
       m * n * SizeOf(call.out_dtype) +
       (m + kTokenScalePadding + kLargestParts + (call.bias ? matrix.n : 0)) * kFloatBytes;
   if (gpu.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
@@ -75,6 +76,7 @@ absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& 
   }
   operands_ = {const_cast<void*>(x),
                OperandType(*kernel_, weight.slabs.scheme.preset, call.x.dtype()), k};
+  if (call.activations.scaling == InputScaling::kPerBlock) operands_.dtype = DType::kFloat32;
   const bool aligned =
       kernel_->mainloop == Mainloop::kPlain || k * SizeOf(operands_.dtype) % 16 == 0;
   const bool rewrites =
@@ -141,6 +143,9 @@ absl::Status GemmJob::StageFp4(const GpuWeight& weight) {
 
 absl::Status GemmJob::Prepare(bool starts_early) const {
   if (!prepares()) return absl::OkStatus();
+  if (activations_.rule.by_spans()) {
+    return ToStatus(PrepareSpans(activations_, gpu_->context->stream()), "preparing x");
+  }
   EarlyStart early = starts_early ? EarlyStart::kAll : EarlyStart::kAllButFirst;
   if (gpu_->info.compute_capability < 90) early = EarlyStart::kNone;
   return ToStatus(PrepareActivations(activations_, early, gpu_->context->stream()), "preparing x");

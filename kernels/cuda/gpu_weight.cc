@@ -81,7 +81,7 @@ absl::Status LoadFp4(Context& context, const Quantized& matrix, GpuWeight& weigh
 
 // Empty for the schemes that have none.
 std::vector<float> ChannelScales(const Quantized& matrix) {
-  if (ActivationTypeOf(matrix.scheme.preset) != ActivationType::kInt8) return {};
+  if (!HasChannelScales(matrix.scheme)) return {};
   const QuantizedView view = matrix.View();
   std::vector<float> scales(matrix.n);
   for (int64_t n = 0; n < matrix.n; ++n) scales[n] = ChannelScale(view, n);
@@ -117,9 +117,8 @@ LoadSize GpuWeight::SizeOfLoad(const Gpu& gpu, const Quantized& matrix) {
     return {Fp4PaddedN(matrix.n) * k / 2 + SwizzledScaleBytes(matrix.n, k / kNvfp4GroupSize)};
   }
   const SlabPlan plan = PlanSlabs(matrix, kernel);
-  const bool has_channel_scales = ActivationTypeOf(matrix.scheme.preset) == ActivationType::kInt8;
   const int64_t words = std::ssize(plan.panel_starts) + std::ssize(plan.runs) +
-                        std::ssize(plan.order) + (has_channel_scales ? matrix.n : 0);
+                        std::ssize(plan.order) + (HasChannelScales(matrix.scheme) ? matrix.n : 0);
   return {plan.size_bytes() + plan.live_bytes() + 4 * words,
           LargestSliceBytes(matrix, PackedRows(matrix))};
 }

@@ -32,6 +32,7 @@ struct SlabPlace {
 namespace internal {
 
 QUANTD_HD uint32_t EncodeParam(const SlabMatrix& matrix, float value) {
+  if (matrix.float_type == DType::kUInt8) return EncodeE8m0(value);
   if (matrix.layout.param_bytes == 1) return EncodeFloat16(value * (1 << kE2m1ScaleShift)) >> 7;
   if (matrix.layout.param_bytes == 4) return FloatToBits(value);
   return matrix.float_type == DType::kBFloat16 ? EncodeBFloat16(value) : EncodeFloat16(value);
@@ -39,11 +40,17 @@ QUANTD_HD uint32_t EncodeParam(const SlabMatrix& matrix, float value) {
 
 QUANTD_HD float DecodeParam(const SlabMatrix& matrix, uint32_t bits) {
   const auto narrow = static_cast<uint16_t>(bits);
+  if (matrix.float_type == DType::kUInt8) return DecodeE8m0(static_cast<uint8_t>(bits));
   if (matrix.layout.param_bytes == 1) {
     return DecodeFloat16(static_cast<uint16_t>(narrow << 7)) / (1 << kE2m1ScaleShift);
   }
   if (matrix.layout.param_bytes == 4) return BitsToFloat(bits);
   return matrix.float_type == DType::kBFloat16 ? DecodeBFloat16(narrow) : DecodeFloat16(narrow);
+}
+
+// What a row's zero points are stored with. That of an 8-bit one would not fit bfloat16.
+QUANTD_HD float ZeroBias(const SlabMatrix& matrix, int row) {
+  return matrix.layout.code_bits == 4 ? static_cast<float>(CodeBias(matrix.float_type, row)) : 0;
 }
 
 QUANTD_HD uint32_t ReadBits(const uint32_t* slab, int first, int count) {
@@ -71,14 +78,15 @@ QUANTD_HD void PackCode(const SlabSource& source, const SlabMatrix& matrix, cons
     return n < plain.n ? source.InputOf(matrix.ColumnOf(place.panel, place.slab, slab_input)) : -1;
   };
   const int run_start = input >> layout.param_shift << layout.param_shift;
-  GroupParams params{.scale = 0};
+  GroupParams params = SymmetricParams(plain.scheme.preset, 0);
   if (const int first = source_input(run_start); layout.param_planes > 0 && first >= 0) {
     params = ParamsOf(plain, n, GroupOf(plain, first));
   }
 
   const int k = source_input(input);
   const CodeType type = CodeTypeOf(plain.scheme.preset);
-  uint32_t code = type == CodeType::kInt4 ? static_cast<uint32_t>(params.zero) : 0;
+  const bool is_offset = type == CodeType::kInt4 || type == CodeType::kUInt8;
+  uint32_t code = is_offset ? static_cast<uint32_t>(params.zero) : 0;
   // The bfloat16 decoder cannot express a scale of zero.
   if (k >= 0 && (type != CodeType::kE2m1 || params.scale != 0)) {
     code = layout.two_of_four ? StoredCode(plain, n, k / 2, plain.k / 2) : CodeAt(plain, n, k);
@@ -92,10 +100,9 @@ QUANTD_HD void PackCode(const SlabSource& source, const SlabMatrix& matrix, cons
   if (layout.param_planes == 0 || input != run_start) return;
   put(layout.ParamBit(place.row, input, 0), internal::EncodeParam(matrix, params.scale));
   if (layout.param_planes == 1) return;
-  const float second =
-      plain.scheme.preset == Preset::kW4afp8
-          ? params.offset
-          : params.zero + static_cast<float>(CodeBias(matrix.float_type, place.row));
+  const float second = plain.scheme.preset == Preset::kW4afp8
+                           ? params.offset
+                           : params.zero + internal::ZeroBias(matrix, place.row);
   put(layout.ParamBit(place.row, input, 1), internal::EncodeParam(matrix, second));
 }
 
@@ -118,12 +125,12 @@ QUANTD_HD SlabOperand ReadOperand(const SlabMatrix& matrix, const SlabPlace& pla
     const int first = layout.ParamBit(place.row, input, plane);
     return internal::DecodeParam(matrix, ReadBits(slab, first, 8 * layout.param_bytes));
   };
-  GroupParams params;
+  GroupParams params = SymmetricParams(matrix.scheme.preset, 1);
   if (layout.param_planes > 0) params.scale = param(0);
   if (layout.param_planes > 1 && matrix.scheme.preset == Preset::kW4afp8) {
     params.offset = param(1);
   } else if (layout.param_planes > 1) {
-    params.zero = param(1) - static_cast<float>(CodeBias(matrix.float_type, place.row));
+    params.zero = param(1) - internal::ZeroBias(matrix, place.row);
   }
   const uint32_t code = ReadBits(slab, layout.CodeBit(place.row, place.column), layout.code_bits);
   return {GemmOperand(matrix.scheme, matrix.float_type, code, params),

@@ -72,8 +72,9 @@ std::vector<int32_t> SortByGroup(const Quantized& matrix, int run) {
 // Returns how many consecutive columns are sure to share a group.
 int OrderInputs(const Quantized& matrix, SlabPlan& plan) {
   plan.columns = static_cast<int>(matrix.k);
-  if (matrix.scheme.group_size == kPerChannel) return plan.matrix.layout.slab_inputs();
-  int run = matrix.scheme.group_size;
+  const int slab_inputs = plan.matrix.layout.slab_inputs();
+  if (!matrix.scheme.grouped()) return slab_inputs;
+  int run = std::min(matrix.scheme.group_size, slab_inputs);
   if (!matrix.g_idx) return run;
   plan.order = SortByGroup(matrix, run);
   if (std::ssize(plan.order) > RoundUp(matrix.k, run)) {  // Uneven groups: pad them less.
@@ -112,14 +113,17 @@ SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
                 .decoding = ChooseDecoding(matrix, kernel)};
   SlabLayout& layout = plan.matrix.layout;
   layout.code_bits = CodeBits(scheme.preset);
-  layout.operand_bytes = SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
+  // Bytes lie as bytes even where the plain kernel, which takes any order, widens them.
+  layout.operand_bytes =
+      layout.code_bits == 8 ? 1 : SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
   layout.picks_from_tables = plan.decoding == Decoding::kInt4Table;
   layout.for_warpgroups = kernel.mainloop == Mainloop::kWarpgroup;
   layout.block_sparse = scheme.sparsity == Sparsity::kBlock;
   layout.two_of_four = scheme.sparsity == Sparsity::kTwoOfFour;
 
   const int run = OrderInputs(matrix, plan);
-  if (plan.decoding != Decoding::kAsStored && plan.decoding != Decoding::kInt4Shifted) {
+  // Unless the only scales are those of the epilogue.
+  if (matrix.scales && (scheme.grouped() || !HasChannelScales(scheme))) {
     layout.param_bytes = SizeOf(matrix.float_type());
     layout.param_planes = scheme.symmetric ? 1 : 2;
     layout.param_shift = std::countr_zero(static_cast<unsigned>(run));

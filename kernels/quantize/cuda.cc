@@ -39,6 +39,9 @@ class Band {
     if (const int side = setting.scheme.block_size; side != 0) {
       Input(job_.pruned_blocks, first_row / side * (job.k / side), rows / side * (job.k / side));
     }
+    const int64_t shared_row_bytes = groups * int64_t{sizeof(float)};
+    Input(job_.shared_largest, first_row / kFp8BlockSize * shared_row_bytes,
+          CeilDiv(rows, kFp8BlockSize) * shared_row_bytes);
     Output(job_.codes, CodeRowBytes(job));
     Output(job_.scales, groups * SizeOf(setting.scale_type));
     Output(job_.zeros, groups);
@@ -114,6 +117,7 @@ int64_t QuantizeBytes(const QuantizePlan& plan) {
                     RoundingScratchBytes(rows, GroupCount(source.setting.scheme, k));
     if (source.act_order) bytes += 3 * source.act_order->g_idx.size_bytes() + 8;
     if (source.pruned_blocks) bytes += source.pruned_blocks->size_bytes();
+    if (source.shared_largest) bytes += source.shared_largest->size_bytes();
     most = std::max(most, bytes);
   }
   return most;

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "formats/decode.h"
+#include "formats/rules/clipping.h"
 #include "formats/rules/pruning.h"
 #include "formats/rules/rules.h"
 
@@ -75,6 +76,7 @@ struct RoundingJob {
   int64_t k = 0;
   // A power of two that keeps squares within float32's range; 1 for all ordinary sources.
   float loss_unit = 1;
+  bool searches = false;  // Whether each group's range is that of its best trial.
 
   // The tensors of SourcePlan.
   const void* source = nullptr;
@@ -82,8 +84,10 @@ struct RoundingJob {
   const int32_t* members = nullptr;
   const int32_t* group_starts = nullptr;
   const uint8_t* pruned_blocks = nullptr;
+  const float* shared_largest = nullptr;
 
   // The device writes every byte of these: a dense matrix in the plain form, and `n` losses.
+  // Where rows share their scales, each gets a copy.
   void* codes = nullptr;
   void* scales = nullptr;
   uint8_t* zeros = nullptr;
@@ -98,7 +102,7 @@ struct RoundingJob {
   QUANTD_HD int64_t GroupStart(int64_t group) const {
     if (group_starts != nullptr) return group_starts[group];
     const int size = setting.scheme.group_size;
-    if (size == kPerChannel) return group * k;
+    if (!setting.scheme.grouped()) return group * k;
     return group * size < k ? group * size : k;
   }
   QUANTD_HD int64_t Member(int64_t i) const { return members != nullptr ? members[i] : i; }
@@ -131,8 +135,28 @@ struct RoundingJob {
     return channel_scales != nullptr ? rules::Table::ChannelScaleFor(rule, setting, range) : 0;
   }
 
+  QUANTD_HD rules::TrialLevels Trial(rules::Range range, int trial) const {
+    const rules::Range tried = rules::TrialRange(range, rules::TrialFactor(setting.scheme, trial));
+    return rules::TrialLevels::Of(
+        rules::Table::Fit(rule, setting, tried, ChannelScaleFor(tried)).encoder);
+  }
+
+  // The sum of the group's SquaredMiss.
+  QUANTD_HD float TrialSquares(int64_t row, int64_t group, const rules::TrialLevels& levels) const {
+    const bool e2m1 = CodeTypeOf(setting.scheme.preset) == CodeType::kE2m1;
+    const auto [reciprocal, low, high] = levels;
+    const int64_t end = GroupStart(group + 1);
+    float squares = 0;
+    for (int64_t i = GroupStart(group); i < end; ++i) {
+      const float weight = Kept(row, Member(i));
+      squares += e2m1 ? rules::SquaredMiss<true>(weight, reciprocal, low, high)
+                      : rules::SquaredMiss<false>(weight, reciprocal, low, high);
+    }
+    return squares;
+  }
+
   QUANTD_HD void StoreParams(int64_t index, const GroupParams& params) const {
-    if (scales != nullptr) StoreFloat(setting.scale_type, scales, index, params.scale);
+    if (scales != nullptr) StoreScale(setting.scale_type, scales, index, params.scale);
     if (zeros != nullptr) zeros[index] = static_cast<uint8_t>(params.zero);
     if (offsets != nullptr) offsets[index] = EncodeFloat16(params.offset);
   }
@@ -140,6 +164,9 @@ struct RoundingJob {
   // Fits a group and stores its parameters.
   QUANTD_HD rules::Encoder FitGroup(int64_t row, int64_t group, rules::Range range,
                                     float channel_scale) const {
+    if (shared_largest != nullptr) {
+      range = {0, shared_largest[row / kFp8BlockSize * groups() + group]};
+    }
     const rules::GroupFit fit = rules::Table::Fit(rule, setting, range, channel_scale);
     StoreParams(row * groups() + group, fit.params);
     if (channel_scales != nullptr && group == 0) channel_scales[row] = channel_scale;

@@ -2,9 +2,10 @@
 // faster kernels of their own. These only share out the work. The arithmetic is that of job.h and
 // decode.h, which is why the bits are the host's.
 //
-// A block quantizes a row in three passes, of which the later ones find it in the cache:
+// A block quantizes a row in up to four passes, of which the later ones find it in the cache:
 //
 //   measure   teams of threads find each group's range
+//   search    for the method mse, a team for each group and a thread for each trial
 //   fit       a thread for each group stores its parameters, and leaves an encoder in scratch
 //   encode    a thread for each piece stores its codes, and sums what they lost
 
@@ -55,6 +56,28 @@ __device__ void MeasureGroups(const RoundingJob& job, int64_t row, int groups,
   }
 }
 
+__device__ void SearchGroups(const RoundingJob& job, int64_t row, int groups,
+                             GroupScratch* scratch) {
+  const int trial = Thread() % rules::kTrials;
+  const auto of_trial = [](float value, int from) {
+    return __shfl_sync(kWholeWarp, value, from, rules::kTrials);
+  };
+  // Teams without a group still take part in the shuffles.
+  for (int first = 0; first < groups; first += kRowThreads / rules::kTrials) {
+    const int group = first + Thread() / rules::kTrials;
+    const rules::Range range = group < groups ? scratch[group].range : rules::Range{};
+    const rules::TrialLevels levels = job.Trial(range, trial);
+    const float squares = group < groups ? job.TrialSquares(row, group, levels) : 0;
+    const float cost =
+        rules::TrialCost(squares, levels.reciprocal_step, of_trial(levels.reciprocal_step, 0));
+    const int best = rules::BestTrial([&](int other) { return of_trial(cost, other); });
+    __syncwarp();  // The whole team has read the range.
+    if (group < groups && trial == best) {
+      scratch[group].range = rules::TrialRange(range, rules::TrialFactor(job.setting.scheme, best));
+    }
+  }
+}
+
 __device__ void FitGroups(const RoundingJob& job, int64_t row, int groups, GroupScratch* scratch) {
   float channel_scale = 0;
   for (int group = Thread(); group < groups; group += kRowThreads) {
@@ -97,6 +120,10 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
   for (int64_t row = blockIdx.x; row < job.n; row += gridDim.x) {
     MeasureGroups(job, row, groups, scratch);
     __syncthreads();
+    if (job.searches) {
+      SearchGroups(job, row, groups, scratch);
+      __syncthreads();
+    }
     FitGroups(job, row, groups, scratch);
     __syncthreads();
     EncodeRow(job, row, scratch);
@@ -124,7 +151,7 @@ int64_t RoundingScratchBytes(int64_t n, int64_t groups) {
 }
 
 cudaError_t LaunchRounding(const RoundingJob& job, void* scratch, cudaStream_t stream) {
-  if (!TryFastRounding(job, stream)) {
+  if (job.searches || !TryFastRounding(job, stream)) {
     RoundingKernel<<<std::min(job.n, kMaxBlocks), kRowThreads, 0, stream>>>(
         job, static_cast<GroupScratch*>(scratch));
   }

@@ -7,6 +7,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_join.h"
+#include "formats/rules/activations.h"
+#include "formats/rules/clipping.h"
 #include "formats/rules/rules.h"
 #include "formats/status.h"
 #include "kernels/quantize/survey.h"
@@ -17,6 +19,8 @@ namespace {
 using rules::RuleInfo;
 using rules::Table;
 
+constexpr double kDefaultDamping = 0.01;
+
 absl::StatusOr<int> FindRule(Preset preset, std::string_view name) {
   for (size_t rule = 0; rule < Table::kInfos.size(); ++rule) {
     const RuleInfo& info = Table::kInfos[rule];
@@ -26,10 +30,62 @@ absl::StatusOr<int> FindRule(Preset preset, std::string_view name) {
                          " does not have; use one of ", absl::StrJoin(RulesOf(preset), ", "));
 }
 
-absl::Status CheckOptions(Preset preset, const QuantizeOptions& options) {
-  if (!options.method.empty() && options.method != "rtn") {
-    return InvalidArgument("method is ", Quoted(options.method), "; use rtn");
+bool ByOwnRule(const QuantizeOptions& options) {
+  return options.rule.empty() || options.rule == rules::kOwnName;
+}
+
+bool RoundsToNearest(const QuantizeOptions& options) {
+  return options.method.empty() || options.method == "rtn";
+}
+
+absl::Status CheckMethod(Preset preset, const QuantizeOptions& options) {
+  const bool gptq = options.method == "gptq";
+  if (!RoundsToNearest(options) && !gptq && options.method != "mse") {
+    return InvalidArgument("method is ", Quoted(options.method), "; use rtn, mse or gptq");
   }
+  if (!RoundsToNearest(options) && !ByOwnRule(options)) {
+    return InvalidArgument("method is ", options.method, ", but the rule ", options.rule,
+                           " reproduces a tool's rounding to nearest; leave out one of the two");
+  }
+  if (!gptq) {
+    if (!options.hessian && !options.act_order && options.damping == 0) return absl::OkStatus();
+    const char* other = options.act_order ? "act_order" : "damping";
+    return InvalidArgument(options.hessian ? "hessian" : other,
+                           " is set, but only the method gptq has it; leave it out, or use gptq");
+  }
+  if (!options.hessian) {
+    return InvalidArgument(
+        "hessian is missing, but the method gptq needs it; give X^T X of the layer's inputs, or "
+        "use mse, which needs no data");
+  }
+  if (std::isnan(options.damping) || options.damping < 0 || options.damping > 1) {
+    return InvalidArgument("damping is ", options.damping, "; use up to 1, or 0 for ",
+                           kDefaultDamping);
+  }
+  if (!options.act_order) return absl::OkStatus();
+  if (!IsWeightOnlyInteger(preset) || options.scheme.sparsity != Sparsity::kDense) {
+    return InvalidArgument("act_order is set, but this ", Name(preset),
+                           " has no g_idx; leave it out, or use dense w4a16 or w8a16");
+  }
+  if (!options.g_idx) return absl::OkStatus();
+  return InvalidArgument("act_order is set, which makes a g_idx; leave out either it or g_idx");
+}
+
+// The static scale under which a Gemm's inputs reach `largest`.
+absl::StatusOr<TensorScale> PlanInputScale(Preset preset, float largest) {
+  const ActivationType type = ActivationTypeOf(preset);
+  if (type == ActivationType::kFloat) {
+    return InvalidArgument("input_absmax is set, but ", Name(preset),
+                           " does not quantize activations; leave it out");
+  }
+  if (!IsFinite(largest) || largest < 0) {
+    return InvalidArgument("input_absmax is ", largest, "; use a finite number from 0");
+  }
+  return TensorScale{fmaxf(RowQuantizer({type, DType::kFloat32}, largest).scale(), FLT_MIN)};
+}
+
+absl::Status CheckOptions(Preset preset, const QuantizeOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckMethod(preset, options));
   if (std::isnan(options.prune_share) || options.prune_share < 0 || options.prune_share > 1) {
     return InvalidArgument("prune_share is ", options.prune_share, "; use 0 to 1");
   }
@@ -38,8 +94,7 @@ absl::Status CheckOptions(Preset preset, const QuantizeOptions& options) {
                            " without block sparsity; leave it out, or ask for block sparsity");
   }
   if (!options.tensor_scale) return absl::OkStatus();
-  const bool own_rule = options.rule.empty() || options.rule == rules::kOwnName;
-  if (CodeTypeOf(preset) != CodeType::kE2m1 && !(preset == Preset::kW4afp8 && own_rule)) {
+  if (!IsNvfp4(preset) && !(preset == Preset::kW4afp8 && ByOwnRule(options))) {
     return InvalidArgument(
         "tensor_scale is ", *options.tensor_scale, ", but ", Name(preset),
         " takes none; leave it out, or use nvfp4, nvfp4a16, or w4afp8 with the rule quantd");
@@ -71,7 +126,8 @@ absl::StatusOr<SchemeSpec> SchemeUnder(const RuleInfo& rule, SchemeSpec spec) {
 // The types that scales may have, the default first.
 std::vector<DType> ScaleTypes(Preset preset, const RuleInfo& rule, DType source) {
   using enum DType;
-  if (CodeTypeOf(preset) == CodeType::kE2m1) return {kE4m3};
+  if (IsNvfp4(preset)) return {kE4m3};
+  if (preset == Preset::kMxfp4) return {kUInt8};
   if (preset == Preset::kW16a16) {
     return source == kBFloat16 ? std::vector{kBFloat16, kFloat16}
                                : std::vector{kFloat16, kBFloat16};
@@ -81,6 +137,7 @@ std::vector<DType> ScaleTypes(Preset preset, const RuleInfo& rule, DType source)
     return {kFloat16};
   }
   if (rule.scale_choice == rules::ScaleChoice::kSourceType) return {source};
+  if (rule.scale_choice == rules::ScaleChoice::kFloat32) return {kFloat32};
   std::vector types = {kFloat16, kBFloat16, kFloat32};
   std::swap(types.front(), *std::ranges::find(types, source));
   return types;
@@ -112,8 +169,12 @@ absl::StatusOr<SourcePlan> PlanShape(Tensor source, const std::string& field, in
   ABSL_ASSIGN_OR_RETURN(
       plan.setting.scale_type,
       ChooseScaleType(scheme->preset, Table::kInfos[rule], source.dtype(), options.scale_dtype));
+  plan.searches = !RoundsToNearest(options) && rules::HasSearch(scheme->preset);
   if (options.g_idx) {
     ABSL_ASSIGN_OR_RETURN(plan.act_order, PlanActOrder(*options.g_idx, *scheme, source.dim(1)));
+  }
+  if (options.input_absmax) {
+    ABSL_ASSIGN_OR_RETURN(plan.input_scale, PlanInputScale(scheme->preset, *options.input_absmax));
   }
   plan.source = std::move(source);
   return plan;
@@ -126,13 +187,16 @@ std::string FirstElement(const Tensor& source, absl::FunctionRef<bool(float)> ma
   return absl::StrCat("[", i / source.dim(1), ", ", i % source.dim(1), "] is ", source.FloatAt(i));
 }
 
-// Refuses a source that would be lost in the type that its weights decode to. Schemes with a tensor
-// scale have float32's range, and other tools' rules do what those tools do.
+// Refuses a source that would be lost in the type that its weights decode to. MXFP4 and schemes
+// with a tensor scale have float32's range, and other tools' rules do what those tools do.
 absl::Status CheckRange(const SourcePlan& plan, const std::string& field, float largest) {
   const Preset preset = plan.setting.scheme.preset;
   const DType type = plan.setting.scale_type;
   const bool own_rule = Table::kInfos[plan.rule].name == rules::kOwnName;
-  if (plan.has_tensor_scale || (!own_rule && preset != Preset::kW16a16)) return absl::OkStatus();
+  if (plan.has_tensor_scale || preset == Preset::kMxfp4 ||
+      (!own_rule && preset != Preset::kW16a16)) {
+    return absl::OkStatus();
+  }
   const char* remedy = "; use a scale_dtype with a wider range, or rescale the matrix";
   if (preset == Preset::kW4a8) remedy = "; rescale the matrix, or use w4a16 or w8a8";
   if (!IsFinite(RoundTo(type, largest))) {
@@ -141,7 +205,8 @@ absl::Status CheckRange(const SourcePlan& plan, const std::string& field, float 
                            Name(type), " that ", Name(preset), " decodes to", remedy);
   }
   // Below this, even the finest step of float16 leaves most codes unused.
-  const int codes = preset == Preset::kW16a16 ? 1 : 1 << (CodeBits(preset) - 1);
+  const bool integer = preset != Preset::kW16a16 && preset != Preset::kFp8;
+  const int codes = integer ? 1 << (CodeBits(preset) - 1) : 1;
   if (type == DType::kFloat16 && plan.source.dtype() != type && largest > 0 &&
       largest < static_cast<float>(codes) * DecodeFloat16(1)) {
     return InvalidArgument(field, " has no magnitude above ", largest, ", which underflows the ",
@@ -179,6 +244,45 @@ absl::Status ShareTensorScale(QuantizePlan& plan, const std::vector<float>& larg
 
 std::string FieldOf(size_t source) { return absl::StrCat("sources[", source, "]"); }
 
+// For fp8 whose scales span rows. `largest` is that of all sources.
+absl::Status ShareScales(SourcePlan& plan, float largest) {
+  const Scheme& scheme = plan.setting.scheme;
+  if (ScaleRowShift(scheme) == 0) return absl::OkStatus();
+  if (scheme.grouped()) {
+    ABSL_ASSIGN_OR_RETURN(plan.shared_largest, LargestOfBlocks(plan.source));
+    return absl::OkStatus();
+  }
+  const int64_t bands = CeilDiv(plan.source.dim(0), kFp8BlockSize);
+  ABSL_ASSIGN_OR_RETURN(Tensor repeated, Tensor::Zeros(DType::kFloat32, {bands, 1}));
+  std::fill_n(repeated.mutable_data<float>(), bands, largest);
+  plan.shared_largest = std::move(repeated);
+  return absl::OkStatus();
+}
+
+absl::Status Calibrate(QuantizePlan& plan, const Tensor& hessian, const QuantizeOptions& options) {
+  const int64_t k = plan.sources.front().source.dim(1);
+  for (size_t i = 0; i < plan.sources.size(); ++i) {
+    const Shape& shape = plan.sources[i].source.shape();
+    if (shape[1] == k) continue;
+    return InvalidArgument(FieldOf(i), ".shape is ", ShapeText(shape),
+                           ", but the sources share one hessian; give them all K = ", k);
+  }
+  const double damping = options.damping == 0 ? kDefaultDamping : options.damping;
+  ABSL_ASSIGN_OR_RETURN(Calibration calibration, PlanCalibration(hessian, k, damping));
+  if (options.act_order) {
+    const Scheme& scheme = plan.sources.front().setting.scheme;
+    ABSL_ASSIGN_OR_RETURN(Tensor g_idx, Tensor::Zeros(DType::kInt32, {k}));
+    for (int64_t i = 0; i < k; ++i) {
+      g_idx.mutable_data<int32_t>()[calibration.order[i]] =
+          static_cast<int32_t>(GroupOf({.scheme = scheme}, i));
+    }
+    ABSL_ASSIGN_OR_RETURN(const std::optional<ActOrder> order, PlanActOrder(g_idx, scheme, k));
+    for (SourcePlan& source : plan.sources) source.act_order = order;
+  }
+  plan.calibration = std::move(calibration);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<QuantizePlan> PlanQuantize(std::vector<Tensor> sources,
@@ -206,10 +310,14 @@ absl::StatusOr<QuantizePlan> PlanQuantize(std::vector<Tensor> sources,
   for (size_t i = 0; i < plan.sources.size(); ++i) {
     SourcePlan& source = plan.sources[i];
     ABSL_RETURN_IF_ERROR(CheckRange(source, FieldOf(i), largest[i]));
+    ABSL_RETURN_IF_ERROR(ShareScales(source, std::ranges::max(largest)));
     if (options.prune_share == 0) continue;
     ABSL_ASSIGN_OR_RETURN(
         source.pruned_blocks,
         ChooseBlocksToPrune(source.source, source.setting.scheme.block_size, options.prune_share));
+  }
+  if (options.hessian) {
+    ABSL_RETURN_IF_ERROR(Calibrate(plan, *options.hessian, options));
   }
   return plan;
 }

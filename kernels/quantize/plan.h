@@ -24,6 +24,10 @@ struct QuantizeOptions {
   std::optional<float> tensor_scale;
   std::optional<Tensor> g_idx;
   double prune_share = 0;
+  std::optional<Tensor> hessian;
+  bool act_order = false;
+  double damping = 0;
+  std::optional<float> input_absmax;
 };
 
 // The groups of an act-order matrix. All are int32.
@@ -42,11 +46,23 @@ struct SourcePlan {
   bool has_tensor_scale = false;
   std::optional<ActOrder> act_order;
   std::optional<Tensor> pruned_blocks;  // uint8 [n / block_size, k / block_size]; 1 drops a block.
+  // Where rows share their scales: the largest magnitude under each, for every kFp8BlockSize rows.
+  std::optional<Tensor> shared_largest;  // float32 [ceil(n / kFp8BlockSize), groups]
+  bool searches = false;
+  std::optional<TensorScale> input_scale;
+};
+
+// What the method gptq knows of the inputs.
+struct Calibration {
+  Tensor hessian;              // [k, k]: finite and symmetric, with no negative diagonal.
+  std::vector<int32_t> order;  // The inputs, by falling diagonal.
+  double damping = 0;
 };
 
 // A checked request. Its members are the devices' business.
 struct QuantizePlan {
   std::vector<SourcePlan> sources;
+  std::optional<Calibration> calibration;
 };
 
 struct QuantizeLoss {
@@ -59,6 +75,8 @@ struct QuantizeLoss {
 struct QuantizeResult {
   Quantized matrix;
   QuantizeLoss loss;
+  // Empty, or how the method had to depart from the request. The same for all sources.
+  std::string note;
 };
 
 // Makes every check that needs no device, among them that the sources are finite.

@@ -1,5 +1,3 @@
-#include <array>
-
 #include "formats/parallel.h"
 #include "formats/status.h"
 #include "formats/validate.h"
@@ -8,26 +6,12 @@
 namespace quantd {
 namespace {
 
-// The codes of the least and the greatest weight that a group can hold.
-std::array<uint32_t, 2> ExtremeCodes(const QuantizedView& w) {
-  switch (CodeTypeOf(w.scheme.preset)) {
-    case CodeType::kInt4:
-      return {0, 15};
-    case CodeType::kE2m1:
-      return {15, 7};
-    case CodeType::kInt8:
-      return {0x80, 0x7F};
-    default:
-      if (w.float_type == DType::kBFloat16) return {0xFF7F, 0x7F7F};
-      return {0xFBFF, 0x7BFF};
-  }
-}
-
 // False for most rows, by their scales alone.
 bool MayOverflow(const QuantizedView& w, int64_t n, DType dtype) {
+  const ExtremeCodes codes = ExtremeCodesOf(w.scheme.preset, w.float_type);
   for (int64_t group = 0; group < GroupCount(w.scheme, w.k); ++group) {
     const GroupParams params = ParamsOf(w, n, group);
-    for (const uint32_t code : ExtremeCodes(w)) {
+    for (const uint32_t code : {codes.least, codes.greatest}) {
       if (!IsFinite(RoundTo(dtype, Dequantized(w, n, code, params)))) return true;
     }
   }
@@ -37,7 +21,7 @@ bool MayOverflow(const QuantizedView& w, int64_t n, DType dtype) {
 }  // namespace
 
 absl::StatusOr<DType> PlanDequantize(const Quantized& matrix, std::optional<DType> asked) {
-  const DType dtype = asked.value_or(matrix.tensor_scale ? DType::kFloat32 : matrix.float_type());
+  const DType dtype = asked.value_or(matrix.tensor_scale ? DType::kFloat32 : matrix.weight_type());
   if (!IsWideFloat(dtype)) {
     return InvalidArgument("dtype is ", Name(dtype), "; use float16, bfloat16 or float32");
   }

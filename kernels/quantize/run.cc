@@ -7,6 +7,8 @@
 
 #include "formats/sparsity.h"
 #include "formats/status.h"
+#include "kernels/quantize/feedback.h"
+#include "kernels/quantize/gptq.h"
 
 namespace quantd {
 namespace {
@@ -19,13 +21,9 @@ absl::StatusOr<Quantized> AllocateDense(const SourcePlan& plan) {
   const int64_t k = plan.source.dim(1);
   Quantized matrix{
       .scheme = {preset, setting.scheme.group_size, setting.scheme.symmetric}, .n = n, .k = k};
-  if (preset == Preset::kW16a16) {
-    ABSL_ASSIGN_OR_RETURN(matrix.codes, Tensor::Zeros(setting.scale_type, {n, k}));
-    return matrix;
-  }
-  ABSL_ASSIGN_OR_RETURN(matrix.codes, CodeBits(preset) == 4
-                                          ? Tensor::Zeros(DType::kUInt8, {n, CeilDiv(k, 2)})
-                                          : Tensor::Zeros(DType::kInt8, {n, k}));
+  ABSL_ASSIGN_OR_RETURN(matrix.codes, Tensor::Zeros(CodesType(preset, setting.scale_type),
+                                                    CodesShape(matrix.scheme, n, k)));
+  if (preset == Preset::kW16a16) return matrix;
   const Shape per_group = {n, GroupCount(setting.scheme, k)};
   if (preset == Preset::kW4a8) {
     ABSL_ASSIGN_OR_RETURN(matrix.channel_scales, Tensor::Zeros(DType::kFloat32, {n}));
@@ -40,7 +38,19 @@ absl::StatusOr<Quantized> AllocateDense(const SourcePlan& plan) {
   }
   if (plan.act_order) matrix.g_idx = plan.act_order->g_idx;
   if (plan.has_tensor_scale) matrix.tensor_scale = setting.tensor_scale;
+  matrix.input_scale = plan.input_scale;
   return matrix;
+}
+
+// Keeps one of the copies that a job makes of the scales that rows share.
+absl::StatusOr<Tensor> WithoutCopies(const Tensor& scales, const Quantized& matrix) {
+  ABSL_ASSIGN_OR_RETURN(
+      Tensor kept, Tensor::Zeros(scales.dtype(), ScalesShape(matrix.scheme, matrix.n, matrix.k)));
+  for (int64_t row = 0; row < kept.dim(0); ++row) {
+    const Tensor from = scales.Rows(row << ScaleRowShift(matrix.scheme), 1);
+    std::ranges::copy(from.bytes(), kept.mutable_data<std::byte>() + row * from.size_bytes());
+  }
+  return kept;
 }
 
 float LossUnit(float largest) {
@@ -59,6 +69,7 @@ RoundingJob MakeJob(const SourcePlan& plan, Quantized& dense, Tensor& losses) {
                   .n = dense.n,
                   .k = dense.k,
                   .loss_unit = LossUnit(plan.largest),
+                  .searches = plan.searches,
                   .source = plan.source.data(),
                   .codes = dense.codes.mutable_data(),
                   .scales = Output(dense.scales),
@@ -72,6 +83,7 @@ RoundingJob MakeJob(const SourcePlan& plan, Quantized& dense, Tensor& losses) {
     job.group_starts = plan.act_order->group_starts.data<int32_t>();
   }
   if (plan.pruned_blocks) job.pruned_blocks = plan.pruned_blocks->data<uint8_t>();
+  if (plan.shared_largest) job.shared_largest = plan.shared_largest->data<float>();
   return job;
 }
 
@@ -82,12 +94,13 @@ absl::StatusOr<QuantizeLoss> TotalLoss(const SourcePlan& plan, size_t source_ind
   double source_squares = 0;
   for (size_t n = 0; n < rows.size(); ++n) {
     if (!std::isfinite(rows[n].error_squares)) {
-      const bool tensor_scale = plan.has_tensor_scale;
+      const Preset preset = plan.setting.scheme.preset;
+      const bool wide = plan.has_tensor_scale || preset == Preset::kMxfp4;
       return InvalidArgument(
           "sources[", source_index, "] has weights in row ", n, " so large that under the rule ",
           rules::Table::kInfos[plan.rule].name, " a scale or a decoded weight overflows ",
-          Name(tensor_scale ? DType::kFloat32 : plan.setting.scale_type), "; scale the matrix down",
-          tensor_scale ? "" : ", or use the rule quantd with a wider scale_dtype");
+          Name(wide ? DType::kFloat32 : plan.setting.scale_type), "; scale the matrix down",
+          wide ? "" : ", or use the rule quantd with a wider scale_dtype");
     }
     error_squares += rows[n].error_squares;
     source_squares += rows[n].source_squares;
@@ -110,18 +123,30 @@ int64_t RoundedRowBytes(const SourcePlan& plan) {
 }
 
 absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder round) {
+  Feedback feedback;
+  if (plan.calibration) {
+    ABSL_ASSIGN_OR_RETURN(feedback, Feedback::From(*plan.calibration));
+  }
   std::vector<QuantizeResult> results;
   for (const SourcePlan& source : plan.sources) {
     ABSL_ASSIGN_OR_RETURN(Quantized matrix, AllocateDense(source));
     ABSL_ASSIGN_OR_RETURN(Tensor losses, Tensor::Zeros(DType::kUInt8, {matrix.n, sizeof(RowLoss)}));
-    ABSL_RETURN_IF_ERROR(round(MakeJob(source, matrix, losses)));
+    const RoundingJob job = MakeJob(source, matrix, losses);
+    if (feedback.empty()) {
+      ABSL_RETURN_IF_ERROR(round(job));
+    } else {
+      RoundWithFeedback(job, feedback);
+    }
+    if (source.shared_largest && matrix.scales) {
+      ABSL_ASSIGN_OR_RETURN(matrix.scales, WithoutCopies(*matrix.scales, matrix));
+    }
     const std::span rows(losses.data<RowLoss>(), static_cast<size_t>(matrix.n));
     ABSL_ASSIGN_OR_RETURN(const QuantizeLoss loss, TotalLoss(source, results.size(), rows));
     const Scheme& scheme = source.setting.scheme;
     if (scheme.sparsity != Sparsity::kDense) {
       ABSL_ASSIGN_OR_RETURN(matrix, ToSparse(matrix, scheme.sparsity, scheme.block_size));
     }
-    results.push_back({std::move(matrix), loss});
+    results.push_back({std::move(matrix), loss, feedback.note()});
   }
   return results;
 }

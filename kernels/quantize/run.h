@@ -17,6 +17,7 @@ using Rounder = absl::FunctionRef<absl::Status(const RoundingJob&)>;
 // At most what a job writes for each row of that source.
 int64_t RoundedRowBytes(const SourcePlan& plan);
 
+// With a calibration, the rows are rounded by gptq.h, and by `round` only if that has to give up.
 absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder round);
 
 }  // namespace quantd

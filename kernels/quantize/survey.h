@@ -18,6 +18,12 @@ float LargestMagnitude(const Tensor& tensor);
 absl::StatusOr<std::optional<ActOrder>> PlanActOrder(const Tensor& g_idx, const Scheme& scheme,
                                                      int64_t k);
 
+// SourcePlan::shared_largest of fp8 with blocks.
+absl::StatusOr<Tensor> LargestOfBlocks(const Tensor& source);
+
+// Checks a caller's Hessian for rows of `k` inputs, and orders the inputs by it.
+absl::StatusOr<Calibration> PlanCalibration(const Tensor& hessian, int64_t k, double damping);
+
 // SourcePlan::pruned_blocks: the nearest whole number to `share` of all blocks, taking those with
 // the least sum of squares, and among equals the earlier ones.
 absl::StatusOr<Tensor> ChooseBlocksToPrune(const Tensor& source, int block_size, double share);

@@ -40,6 +40,19 @@ void QuantizeRow(const RowQuantizer& quantizer, ActivationType type, std::span<f
   }
 }
 
+// Returns the row's factor.
+float QuantizeSpans(const ActivationRule& rule, std::span<float> row) {
+  const size_t inputs = SpanQuantizer::SpanInputs(rule, std::ssize(row));
+  float scale = 1;
+  for (size_t start = 0; start < row.size(); start += inputs) {
+    const std::span<float> values = row.subspan(start, std::min(inputs, row.size() - start));
+    const SpanQuantizer quantizer(rule, LargestFinite(values));
+    for (float& value : values) value = quantizer.Operand(value);
+    scale = quantizer.row_scale();
+  }
+  return scale;
+}
+
 // Narrowing never reverses an order, so the rounded ends of the interval bound the result.
 bool Agrees(float actual, double exact, double tolerance, DType dtype) {
   if (std::isnan(exact)) return std::isnan(actual);
@@ -123,6 +136,10 @@ Activations QuantizeActivations(const GemmCall& call) {
       if (call.marks_nonfinite_rows && !std::ranges::all_of(row_of(m), IsFinite)) {
         std::ranges::fill(row_of(m), 0);
         result.scales[m] = QuietNan();
+        continue;
+      }
+      if (call.activations.by_spans()) {
+        result.scales[m] = QuantizeSpans(call.activations, row_of(m));
         continue;
       }
       const RowQuantizer quantizer(call.activations, largest[m]);

@@ -109,8 +109,14 @@ absl::Status AddCodes(Generator& random, DType float_type, Quantized& matrix) {
   }
   if (CodeBits(matrix.scheme.preset) == 16) {
     ABSL_ASSIGN_OR_RETURN(matrix.codes, RandomTensor(float_type, shape, random.NextSeed(), 0.05F));
+  } else if (matrix.scheme.preset == Preset::kFp8) {
+    const auto not_nan = [](uint64_t bits) {
+      return static_cast<uint8_t>(bits % 0x7F | (bits >> 32 & 0x80));
+    };
+    ABSL_ASSIGN_OR_RETURN(matrix.codes, random.Make(DType::kE4m3, shape, not_nan));
   } else if (CodeBits(matrix.scheme.preset) == 8) {
-    ABSL_ASSIGN_OR_RETURN(matrix.codes, random.Bytes(DType::kInt8, shape));
+    ABSL_ASSIGN_OR_RETURN(matrix.codes,
+                          random.Bytes(CodesType(matrix.scheme.preset, float_type), shape));
   } else {
     ABSL_ASSIGN_OR_RETURN(matrix.codes,
                           random.Bytes(DType::kUInt8, {shape[0], CeilDiv(shape[1], 2)}));
@@ -120,7 +126,7 @@ absl::Status AddCodes(Generator& random, DType float_type, Quantized& matrix) {
 }
 
 absl::Status AddScales(Generator& random, const MatrixKind& kind, Quantized& matrix) {
-  const Shape groups = {matrix.n, GroupCount(matrix.scheme, matrix.k)};
+  const Shape groups = ScalesShape(matrix.scheme, matrix.n, matrix.k);
   switch (matrix.scheme.preset) {
     case Preset::kW4a16: {
       ABSL_ASSIGN_OR_RETURN(matrix.scales, random.Uniform(kind.float_type, groups, 0.004F, 0.03F));
@@ -153,8 +159,17 @@ absl::Status AddScales(Generator& random, const MatrixKind& kind, Quantized& mat
       matrix.tensor_scale = {3000, true};
       break;
     }
-    case Preset::kW8a8: {
+    case Preset::kMxfp4: {
+      const auto exponent = [](uint64_t bits) { return static_cast<uint8_t>(117 + bits % 8); };
+      ABSL_ASSIGN_OR_RETURN(matrix.scales, random.Make(DType::kUInt8, groups, exponent));
+      break;
+    }
+    case Preset::kW8a8:
+    case Preset::kW8a16:
+    case Preset::kFp8: {
       ABSL_ASSIGN_OR_RETURN(matrix.scales, random.Uniform(kind.float_type, groups, 5e-4F, 2e-3F));
+      if (matrix.scheme.symmetric) break;
+      ABSL_ASSIGN_OR_RETURN(matrix.zeros, random.Bytes(DType::kUInt8, groups));
       break;
     }
     case Preset::kW16a16:
@@ -176,7 +191,7 @@ absl::StatusOr<Tensor> ShuffledGroups(uint64_t seed, int64_t k, int group_size) 
 
 std::string Describe(const MatrixKind& kind) {
   const Preset preset = kind.scheme.preset;
-  const bool has_choice = preset == Preset::kW4a16 || preset == Preset::kW16a16;
+  const bool has_choice = IsWeightOnlyInteger(preset) || preset == Preset::kW16a16;
   return absl::StrCat(Describe(kind.scheme), has_choice ? " " : "",
                       has_choice ? Name(kind.float_type) : "", kind.act_order ? " act-order" : "",
                       kind.saturates ? " saturating" : "");
@@ -204,6 +219,15 @@ std::vector<MatrixKind> EveryMatrixKind() {
       {{kW4afp8, 128, false}},
       {{kNvfp4, kNvfp4GroupSize}},
       {{kNvfp4a16, kNvfp4GroupSize}},
+      {{kW8a16, 128}},
+      {{kW8a16, 32, false}, kBFloat16},
+      {{kW8a16, kPerChannel, false}, kFloat32},
+      {.scheme = {kW8a16, 64, false}, .act_order = true},
+      {{kW8a16, 128, true, kTwoOfFour}},
+      {{kFp8, kPerChannel}, kBFloat16},
+      {{kFp8, kPerTensor}},
+      {{kFp8, kFp8BlockSize}, kFloat32},
+      {{kMxfp4, kMxfp4GroupSize}, kBFloat16},
   };
   for (const auto& [preset, type] :
        {std::pair(kW8a8, kFloat16), std::pair(kW16a16, kFloat16), std::pair(kW16a16, kBFloat16)}) {
@@ -232,7 +256,7 @@ absl::StatusOr<Quantized> RandomMatrix(const MatrixKind& kind, int64_t n, int64_
   matrix.n = RoundUp(n, std::max(scheme.block_size, 1));
   matrix.k =
       RoundUp(k, std::max({scheme.block_size, scheme.sparsity == Sparsity::kTwoOfFour ? 4 : 1,
-                           CodeTypeOf(scheme.preset) == CodeType::kE2m1 ? kNvfp4GroupSize : 1}));
+                           CodeTypeOf(scheme.preset) == CodeType::kE2m1 ? scheme.group_size : 1}));
   ABSL_ASSIGN_OR_RETURN(matrix.scheme, ResolveScheme(SpecOf(scheme), matrix.n, matrix.k));
   Generator random(seed);
   ABSL_RETURN_IF_ERROR(AddCodes(random, kind.float_type, matrix));

@@ -11,6 +11,16 @@
 namespace quantd {
 namespace {
 
+rules::Range Search(const RoundingJob& job, int64_t n, int64_t group, rules::Range range) {
+  const float first_reciprocal_step = job.Trial(range, 0).reciprocal_step;
+  const int best = rules::BestTrial([&](int trial) {
+    const rules::TrialLevels levels = job.Trial(range, trial);
+    return rules::TrialCost(job.TrialSquares(n, group, levels), levels.reciprocal_step,
+                            first_reciprocal_step);
+  });
+  return rules::TrialRange(range, rules::TrialFactor(job.setting.scheme, best));
+}
+
 std::vector<rules::Encoder> FitRow(const RoundingJob& job, int64_t n) {
   std::vector<rules::Range> ranges(job.groups());
   std::vector<bool> seen(job.groups());
@@ -21,6 +31,9 @@ std::vector<rules::Encoder> FitRow(const RoundingJob& job, int64_t n) {
     range.low = seen[group] ? std::min(range.low, weight) : weight;
     range.high = seen[group] ? std::max(range.high, weight) : weight;
     seen[group] = true;
+  }
+  for (int64_t group = 0; job.searches && group < job.groups(); ++group) {
+    ranges[group] = Search(job, n, group, ranges[group]);
   }
   float channel_scale = 0;
   for (const rules::Range range : ranges) {

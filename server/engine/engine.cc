@@ -309,6 +309,7 @@ absl::StatusOr<Weight> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
 
   std::vector<Quantized> blocks;
   std::vector<QuantizeLoss> losses;
+  std::string note;
   {
     // Holds the place of the result until its exact size is known.
     ABSL_ASSIGN_OR_RETURN(const Budget::Reservation share,
@@ -317,6 +318,7 @@ absl::StatusOr<Weight> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
     for (QuantizeResult& result : results) {
       blocks.push_back(std::move(result.matrix));
       losses.push_back(result.loss);
+      note = result.note;
     }
   }
   const auto stack = [&]() -> absl::StatusOr<Quantized> {
@@ -327,6 +329,7 @@ absl::StatusOr<Weight> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
   absl::StatusOr<Weight> weight =
       parts_->weights->Create(keep, SizeBytes(blocks), stack, std::move(losses), call);
   call.run().trace.kernel = kernel;
+  if (weight.ok()) weight->note = note;
   return weight;
 }
 

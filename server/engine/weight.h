@@ -33,6 +33,7 @@ struct WeightOptions {
 // A description, as of the moment when it was asked for.
 struct Weight : WeightInfo {
   std::vector<std::string> devices;  // Empty if it is only in the store.
+  std::string note;                  // From the QuantizeAndKeep that made it, as in QuantizeResult.
 };
 
 }  // namespace quantd::engine

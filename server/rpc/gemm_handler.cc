@@ -29,6 +29,9 @@ absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& r
     case v1::INPUT_SCALING_PER_TENSOR:
       options.input_scaling = InputScaling::kPerTensor;
       break;
+    case v1::INPUT_SCALING_COMPRESSED_TENSORS:
+      options.input_scaling = InputScaling::kCompressedTensors;
+      break;
     default:
       return wire::UnknownEnum("input_scaling", request.input_scaling(),
                                *v1::InputScaling_descriptor());

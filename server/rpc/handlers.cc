@@ -89,14 +89,21 @@ absl::StatusOr<std::vector<Tensor>> ReadSources(Exchange& call,
 }
 
 absl::StatusOr<QuantizeOptions> ReadOptions(Exchange& call, const v1::QuantizeRequest& request) {
-  QuantizeOptions options{
-      .rule = request.rule(), .method = request.method(), .prune_share = request.prune_share()};
+  QuantizeOptions options{.rule = request.rule(),
+                          .method = request.method(),
+                          .prune_share = request.prune_share(),
+                          .act_order = request.act_order(),
+                          .damping = request.damping()};
   ABSL_ASSIGN_OR_RETURN(options.scheme, wire::FromProto(request.scheme()));
   ABSL_ASSIGN_OR_RETURN(options.scale_dtype, wire::FromProto(request.scale_dtype(), "scale_dtype"));
   if (request.has_tensor_scale()) options.tensor_scale = request.tensor_scale();
   if (request.has_g_idx()) {
     ABSL_ASSIGN_OR_RETURN(options.g_idx, call.Read(request.g_idx(), "g_idx"));
   }
+  if (request.has_hessian()) {
+    ABSL_ASSIGN_OR_RETURN(options.hessian, call.Read(request.hessian(), "hessian"));
+  }
+  if (request.has_input_absmax()) options.input_absmax = request.input_absmax();
   return options;
 }
 
@@ -113,6 +120,7 @@ absl::Status QuantizeAndKeep(Exchange& call, const v1::QuantizeRequest& request,
   for (const QuantizeLoss& loss : weight->losses) {
     Describe(loss, *reply.add_results()->mutable_loss());
   }
+  if (!weight->note.empty()) reply.add_notes(weight->note);
   Describe(*weight, *reply.mutable_weight());
   return absl::OkStatus();
 }
@@ -158,6 +166,7 @@ absl::Status Handle(Exchange& call, const v1::QuantizeRequest& request,
   ABSL_ASSIGN_OR_RETURN(std::vector<Tensor> sources, ReadSources(call, request));
   ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> results,
                         call.engine().Quantize(std::move(sources), options, call));
+  if (!results.front().note.empty()) reply.add_notes(results.front().note);
   for (const QuantizeResult& result : results) {
     v1::QuantizeResult& message = *reply.add_results();
     Describe(result.loss, *message.mutable_loss());

@@ -67,6 +67,17 @@ std::vector<Golden> Goldens() {
       {"marlin24_channel", "marlin_24", "w4a16 per channel 2:4", {"B_24", "B_meta", "s"}},
       {"bsr_f16", "bsr", "w16a16 block 64", {"values", "crow_indices", "col_indices"}},
       {"bsr_int8", "bsr", "w8a8 block 64", {"values", "crow_indices", "col_indices", "scale"}},
+      {"gptq8_sym_channel", "gptq", "w8a16 per channel", gptq},
+      {"gptq8_sym_channel", "gptq_marlin", "w8a16 per channel", {"qweight", "scales"}, "marlin_"},
+      {"gptq8_asym_v2", "gptq_v2", "w8a16 g64 asymmetric", gptq},
+      {"ct_int8_packed_channel", "compressed_tensors", "w8a16 per channel", ct},
+      {"marlin24_8bit_g128", "marlin_24", "w8a16 g128 2:4", {"B_24", "B_meta", "s"}},
+      {"ct_fp8_channel", "compressed_tensors", "fp8 per channel", {"weight", "weight_scale"}},
+      {"ct_fp8_tensor", "compressed_tensors", "fp8 per tensor", {"weight", "weight_scale"}},
+      {"ct_fp8_block", "compressed_tensors", "fp8 128x128", {"weight", "weight_scale"}},
+      {"fp8_block", "fp8", "fp8 128x128", {"weight", "weight_scale_inv"}},
+      {"mxfp4_floor", "mxfp4", "mxfp4", {"blocks", "scales"}},
+      {"mxfp4_ct", "compressed_tensors", "mxfp4", {"weight_packed", "weight_scale"}},
   };
 }
 

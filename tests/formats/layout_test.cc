@@ -52,6 +52,16 @@ std::vector<Quantized> Assortment() {
   all.push_back(Sample({"nvfp4"}, 136, 96));
   all.push_back(Sample({"nvfp4a16"}, 1, 16));
   all.push_back(Sample({"w8a8"}, 5, 7, kBFloat16));
+  all.push_back(Sample({"w8a16"}, 64, 256));
+  all.push_back(Sample({"w8a16", kPerChannel, false}, 13, 77, kBFloat16));
+  all.push_back(Sample({"w8a16"}, 3, 2));
+  all.push_back(WithActOrder(Sample({"w8a16", 32, false}, 8, 96)));
+  all.push_back(Sample({"w8a16", 128, true, kTwoOfFour}, 128, 256));
+  for (const int group_size : {kPerChannel, kPerTensor, 128}) {
+    all.push_back(Sample({"fp8", group_size}, 130, 200, kFloat32));
+    all.push_back(Sample({"fp8", group_size}, 5, 7, kFloat32));
+  }
+  all.push_back(Sample({"mxfp4"}, 3, 96));
   for (const char* name : {"w8a8", "w16a16"}) {
     all.push_back(Sample({.name = name, .sparsity = kTwoOfFour}, 160, 192, kBFloat16));
     all.push_back(Sample({.name = name, .sparsity = kBlock, .block_size = 16}, 48, 80));
@@ -80,6 +90,10 @@ TEST(LayoutTest, EachSchemeListsItsLayouts) {
               ElementsAre("compressed_tensors", "modelopt", "trtllm"));
   EXPECT_THAT(LayoutsOf(Preset::kW8a8), ElementsAre("compressed_tensors", "cutlass_24", "bsr"));
   EXPECT_THAT(LayoutsOf(Preset::kW16a16), ElementsAre("cutlass_24", "bsr"));
+  EXPECT_THAT(LayoutsOf(Preset::kW8a16),
+              ElementsAre("gptq", "gptq_v2", "compressed_tensors", "gptq_marlin", "marlin_24"));
+  EXPECT_THAT(LayoutsOf(Preset::kFp8), ElementsAre("compressed_tensors", "modelopt", "fp8"));
+  EXPECT_THAT(LayoutsOf(Preset::kMxfp4), ElementsAre("compressed_tensors", "mxfp4"));
 }
 
 TEST(LayoutTest, EveryPackRoundTripsOrNamesExactlyTheLayoutsThatDo) {
@@ -266,6 +280,37 @@ TEST(UnpackTest, CompressedInt8TakesOneScaleAndRefusesZeroPoints) {
   EXPECT_TRUE(Refused(ReadStatus(tensors, "compressed_tensors"), {"weight_zero_point"}));
 }
 
+TEST(PackTest, Fp8ScalesWidenToFloat32AndTheInputScaleGoesAlong) {
+  Quantized matrix = Sample({"fp8", kPerTensor}, 4, 8, kBFloat16);
+  matrix.input_scale = TensorScale{0.5F};
+  for (const char* layout : {"fp8", "modelopt"}) {
+    TensorMap tensors = Tensors(matrix, layout);
+    EXPECT_EQ(tensors["weight_scale"].Describe(), "float32 []");
+    EXPECT_TRUE(SameTensor(Weights(Read(tensors, layout)), Weights(matrix)));
+    EXPECT_EQ(Read(tensors, layout).input_scale, matrix.input_scale);
+  }
+}
+
+TEST(UnpackTest, Mxfp4ExpertsBecomeRowsAndAScaleOf255IsRefused) {
+  const Quantized matrix = Sample({"mxfp4"}, 6, 64);
+  TensorMap tensors = {{"blocks", matrix.codes.Reshaped({2, 3, 2, 16})},
+                       {"scales", matrix.scales->Reshaped({2, 3, 2})}};
+  EXPECT_TRUE(SameMatrix(Read(tensors, "mxfp4"), matrix));
+  tensors["scales"] = With<uint8_t>(tensors["scales"], 3, 255);
+  EXPECT_TRUE(Refused(ReadStatus(tensors, "mxfp4"), {"scales[1, 1] is 255"}));
+  tensors["scales"] = With<uint8_t>(tensors["scales"], 3, 254);
+  EXPECT_TRUE(Refused(ReadStatus(tensors, "mxfp4"), {"scales", "overflows"}));
+}
+
+TEST(UnpackTest, Fp8RefusesANanCodeAndScalesOfNoGroupSize) {
+  TensorMap tensors = Tensors(Sample({"fp8"}, 4, 8), "compressed_tensors");
+  TensorMap with_nan = tensors;
+  with_nan["weight"] = With<uint8_t>(tensors["weight"], 9, 0xFF);
+  EXPECT_TRUE(Refused(ReadStatus(with_nan, "compressed_tensors"), {"codes[1, 1]", "finite"}));
+  tensors["weight_scale"] = Floats(kFloat16, {4, 2}, {1});
+  EXPECT_TRUE(Refused(ReadStatus(tensors, "compressed_tensors"), {"weight_scale", "[4, 2]"}));
+}
+
 TEST(UnpackTest, OtherCodeWidthsAreRefusedByName) {
   const auto words = [](int64_t rows, int64_t columns) {
     return Ok(Tensor::Zeros(kInt32, {rows, columns}));
@@ -278,8 +323,9 @@ TEST(UnpackTest, OtherCodeWidthsAreRefusedByName) {
       tensors.insert({{"scales", scales}, {"s", scales}, {"qzeros", zeros}});
       EXPECT_TRUE(Refused(ReadStatus(tensors, layout), {width}));
     };
-    expect_refused("gptq", {{"qweight", words(4 * bits, 128)}});
     expect_refused("awq", {{"qweight", words(128, 4 * bits)}});
+    if (bits == 8) continue;
+    expect_refused("gptq", {{"qweight", words(4 * bits, 128)}});
     expect_refused("gptq_marlin", {{"qweight", words(8, 64 * bits)}});
     expect_refused("marlin_24", {{"B_24", words(4, 64 * bits)}});
     expect_refused("compressed_tensors", {{"weight_packed", words(128, 4 * bits)},

@@ -62,8 +62,9 @@ void AddCodes(Quantized& m, DType float_type, std::mt19937& random) {
   if (CodeBits(m.scheme.preset) == 4) {
     m.codes = RandomNibbles(m.n, two_of_four ? m.k / 2 : m.k, [&] { return random() % 16; });
   } else {
-    m.codes = m.scheme.preset == Preset::kW8a8 ? RandomBytes(kInt8, shape, 0, 255, random)
-                                               : RandomFloats(float_type, shape, -2, random);
+    const DType type = CodesType(m.scheme.preset, float_type);
+    m.codes = type == kInt8 || type == kUInt8 ? RandomBytes(type, shape, 0, 255, random)
+                                              : RandomFloats(type, shape, -2, random);
   }
 }
 
@@ -74,8 +75,10 @@ Quantized Sample(const SchemeSpec& spec, int64_t n, int64_t k, DType float_type,
   Quantized m{.scheme = Ok(ResolveScheme(spec, n, k)), .n = n, .k = k};
   AddCodes(m, float_type, random);
   const Preset preset = m.scheme.preset;
-  const Shape groups = {n, GroupCount(m.scheme, k)};
-  if (CodeTypeOf(preset) == CodeType::kE2m1) {
+  const Shape groups = ScalesShape(m.scheme, n, k);
+  if (preset == Preset::kMxfp4) {
+    m.scales = RandomBytes(kUInt8, groups, 0, 252, random);
+  } else if (IsNvfp4(preset)) {
     m.scales = RandomBytes(kE4m3, groups, 0, 0x7E, random);
     m.tensor_scale = TensorScale{0.3F};
   } else if (preset == Preset::kW4a8) {
@@ -84,8 +87,8 @@ Quantized Sample(const SchemeSpec& spec, int64_t n, int64_t k, DType float_type,
   } else if (preset != Preset::kW16a16) {
     m.scales = RandomFloats(float_type, groups, 0.01F, random);
   }
-  if (!m.scheme.symmetric && preset == Preset::kW4a16) {
-    m.zeros = RandomBytes(kUInt8, groups, 1, 15, random);
+  if (!m.scheme.symmetric && IsWeightOnlyInteger(preset)) {
+    m.zeros = RandomBytes(kUInt8, groups, 1, (1 << CodeBits(preset)) - 1, random);
   } else if (!m.scheme.symmetric) {
     m.offsets = RandomFloats(kFloat16, groups, -2, random);
   }

@@ -52,6 +52,7 @@ class Service {
  public:
   Service() : engine_(OpenDevices({.devices = "cpu"}).value().devices, kLimits) {
     absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);  // Protobuf logs each bad string.
+    words_.insert(words_.end(), {"rtn", "mse"});
     for (const PresetInfo& info : Presets()) {
       words_.emplace_back(info.name);
       for (const std::string_view rule : RulesOf(info.preset)) words_.emplace_back(rule);
@@ -147,6 +148,22 @@ class Service {
     words_.push_back(name);
   }
 
+  void AddCalibratedSeed(v1::QuantizeRequest quantize) {
+    constexpr int kInputs = 64;
+    Tensor hessian = *Tensor::Zeros(DType::kFloat32, {kInputs, kInputs});
+    for (int i = 0; i < kInputs * kInputs; ++i) {
+      hessian.mutable_data<float>()[i] = i % (kInputs + 1) == 0 ? 2 : 1;
+    }
+    wire::WriteData(hessian, *quantize.mutable_hessian());
+    WriteRandom(DType::kFloat16, {std::max(quantize.scheme().block_size(), 2), kInputs},
+                *quantize.mutable_sources(0));
+    quantize.set_method("gptq");
+    quantize.set_act_order(quantize.has_g_idx());
+    quantize.clear_g_idx();
+    if (quantize.scheme().block_size() > kInputs) return;
+    Add<v1::QuantizeResponse>(quantize).changes_weights = true;
+  }
+
   void AddSeeds(const Quantized& matrix) {
     v1::Quantized message;
     CHECK_OK(wire::ToProto(matrix, WriteInline, message));
@@ -162,7 +179,9 @@ class Service {
     Add<v1::DequantizeResponse>(dequantize);
 
     v1::CreateWeightRequest create;
-    *create.add_blocks() = *create.add_blocks() = message;
+    *create.add_blocks() = message;
+    // Blocks of fp8 stack only in whole multiples of their rows.
+    if (ScaleRowShift(matrix.scheme) != kFp8BlockShift) *create.add_blocks() = message;
     Add<v1::CreateWeightResponse>(create).changes_weights = true;
 
     v1::QuantizeRequest quantize;
@@ -171,6 +190,7 @@ class Service {
     *quantize.mutable_scheme() = message.scheme();
     if (matrix.g_idx) *quantize.mutable_g_idx() = message.g_idx();
     Add<v1::QuantizeResponse>(quantize).changes_weights = true;
+    AddCalibratedSeed(quantize);
 
     for (const std::string_view layout : LayoutsOf(matrix.scheme.preset)) {
       const absl::StatusOr<Packed> packed = Pack(matrix, layout);

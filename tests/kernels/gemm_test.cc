@@ -81,7 +81,7 @@ TEST_P(GemmTest, Fp8SumsKeepTheirStatedAccuracy) {
 
 // One product in each sum leaves no room for a tolerance: any wrong code, scale or place shows.
 TEST_P(GemmTest, IdentityReturnsEveryWeightExactly) {
-  ForEveryKind(72, 272, [](Resident& weight, DType type, int64_t n, int64_t k) {
+  ForEveryKind(136, 272, [](Resident& weight, DType type, int64_t n, int64_t k) {
     const Tensor identity = Filled(type, k, k, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
     GemmOptions options{.out_dtype = kFloat32};
     // Under this scale the ones are codes as they stand; in NVFP4, 6 times a block scale of 1/8.
@@ -123,7 +123,10 @@ TEST_P(GemmTest, EveryWayToScaleActivationsIsRight) {
     EXPECT_TRUE(weight.IsRight(x, {.input_scaling = InputScaling::kPerTensor}));
     EXPECT_TRUE(weight.IsRight(x, {.input_scale = 0.02F}));
     EXPECT_TRUE(weight.IsRight(x, {.input_scale = 0.0004F}));  // The first row saturates.
-    if (weight.matrix().scheme.preset != Preset::kW4afp8) return;
+    const ActivationType operands = ActivationTypeOf(weight.matrix().scheme.preset);
+    if (operands == ActivationType::kNvfp4) return;
+    EXPECT_TRUE(weight.IsRight(x, {.input_scaling = InputScaling::kCompressedTensors}));
+    if (operands != ActivationType::kE4m3) return;
     EXPECT_TRUE(weight.IsRight(Gaussian(kE4m3, {5, k}, 50)));
     EXPECT_TRUE(weight.IsRight(Gaussian(kE4m3, {5, k}, 50), {.input_scale = 0.02F}));
   });
@@ -137,12 +140,16 @@ TEST_P(GemmTest, EveryFloat16ActivationIsQuantizedAsDefined) {
   });
   const Tensor identity =
       Filled(kFloat16, kSide, kSide, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
-  for (const char* scheme : {"w8a8", "w4afp8", "nvfp4"}) {
+  for (const char* scheme : {"w8a8", "w4afp8", "nvfp4", "fp8"}) {
     Trace trace;
     const QuantizePlan plan = Ok(PlanQuantize({identity}, {.scheme = {.name = scheme}}));
     Resident weight(device(), Ok(device().Quantize(plan, trace)).front().matrix);
     EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32, .input_scaling = InputScaling::kPerToken},
                                x.size()));
+    if (weight.matrix().scheme.preset != Preset::kNvfp4) {
+      EXPECT_TRUE(weight.IsRight(
+          x, {.out_dtype = kFloat32, .input_scaling = InputScaling::kCompressedTensors}, x.size()));
+    }
     for (const float scale : {1e-30F, 3e-4F, 0.7F, 11.0F}) {
       EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32, .input_scale = scale}, x.size()))
           << scale;
@@ -247,6 +254,19 @@ TEST_P(GemmTest, EveryCodeTimesEveryNvfp4ScaleIsExact) {
   }
 }
 
+TEST_P(GemmTest, EveryCodeTimesEveryMxfp4ScaleIsExact) {
+  constexpr int kScales = 253;  // Under the last two, large codes overflow.
+  Tensor scales = Ok(Tensor::Zeros(kUInt8, {kScales, 1}));
+  for (int e = 0; e < kScales; ++e) scales.mutable_data<uint8_t>()[e] = e;
+  Resident weight(device(), EveryCodeUnder({{Preset::kMxfp4, 32}}, scales, 32));
+  const Tensor picks =
+      Filled(kBFloat16, 16, 32, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
+  const Tensor expected = Filled(kFloat32, 16, kScales, [](int64_t code, int64_t e) {
+    return std::ldexp(DecodeE2m1(code), e - 127);
+  });
+  EXPECT_TRUE(SameTensor(weight.Times(picks, {.out_dtype = kFloat32}), expected));
+}
+
 TEST_P(GemmTest, EveryCodeTimesEveryFloat16ScaleRoundsAsDefined) {
   constexpr int kScales = 0x7000;  // All below 8192, beyond which 8 times the scale overflows.
   for (const Scheme& scheme :
@@ -276,6 +296,10 @@ TEST_P(GemmTest, LargestInt8SumDoesNotOverflow) {
   matrix.codes = Filled(kInt8, 2, kLongest, [](int64_t n, int64_t) { return n == 0 ? -128 : 127; });
   const Tensor ones = Filled(kFloat16, 1, kLongest, [](int64_t, int64_t) { return 1; });
   EXPECT_TRUE(Resident(device(), matrix).IsRight(ones, {.out_dtype = kFloat32}));
+  // Its activations reach -128 too.
+  EXPECT_TRUE(
+      Refused(PlanGemm(matrix, ones, {.input_scaling = InputScaling::kCompressedTensors}).status(),
+              {"input_scaling", "131071"}));
 }
 
 TEST_P(GemmTest, RepeatedCallGivesIdenticalBytes) {

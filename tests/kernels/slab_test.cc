@@ -59,7 +59,7 @@ Tensor RoundTrip(const Quantized& matrix, int capability) {
 
 TEST(SlabTest, EveryWeightIsStoredOnceAndReadsBack) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
-    const Quantized matrix = MatrixOf(kind, 70, 300);
+    const Quantized matrix = MatrixOf(kind, 140, 300);
     const QuantizedView w = matrix.View();
     const Tensor expected = Filled(DType::kFloat32, w.n, w.k,
                                    [&](int64_t n, int64_t k) { return GemmOperandAt(w, n, k); });
@@ -103,7 +103,7 @@ void ExpectPlansFit(int capability, const SlabMatrix& w, const GpuLimits& gpu) {
 
 TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
-    if (kind.float_type == DType::kFloat32) continue;
+    if (!ChooseKernel(kind.scheme, kind.float_type, 80).is_tiled()) continue;
     const Quantized small = MatrixOf(kind, 1, 256);
     for (const auto& [n, slabs] :
          {std::pair(1, 1), {4096, 32}, {28672, 64}, {10'000'000, 3}, {1 << 30, 1024}}) {

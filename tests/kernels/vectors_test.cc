@@ -16,6 +16,7 @@ struct Golden {
   const char* vector;
   const char* layout;
   const char* scheme = "";
+  std::optional<InputScaling> input_scaling;
 };
 
 constexpr Golden kGoldens[] = {
@@ -45,6 +46,15 @@ constexpr Golden kGoldens[] = {
     {"marlin24_g128", "marlin_24"},
     {"bsr_f16", "bsr"},
     {"bsr_int8", "bsr"},
+    {"ct_int8_w8a8", "compressed_tensors", "", InputScaling::kCompressedTensors},
+    {"gptq8_sym_channel", "gptq"},
+    {"gptq8_asym_v2", "gptq_v2"},
+    {"ct_int8_packed_channel", "compressed_tensors"},
+    {"marlin24_8bit_g128", "marlin_24"},
+    {"ct_fp8_channel", "compressed_tensors", "", InputScaling::kCompressedTensors},
+    {"fp8_block", "fp8"},
+    {"mxfp4_floor", "mxfp4"},
+    {"mxfp4_ct", "compressed_tensors"},
 };
 
 TEST_P(VectorGemmTest, ProductIsThatOfTheFile) {
@@ -56,7 +66,7 @@ TEST_P(VectorGemmTest, ProductIsThatOfTheFile) {
     const Shape shape = {expected.dim(1), x.dim(1)};
     Resident weight(device(),
                     Ok(Unpack(vector.tensors, golden.layout, shape, {golden.scheme})).matrix);
-    GemmOptions options{.out_dtype = DType::kFloat32};
+    GemmOptions options{.out_dtype = DType::kFloat32, .input_scaling = golden.input_scaling};
     if (vector.Has("bias")) options.bias = vector["bias"];
     const Tensor y = weight.Times(x, options);
 

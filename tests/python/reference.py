@@ -30,11 +30,11 @@ def sample(count, most):
 
 
 def _code_values(q, stored):
-    if q.scheme.startswith("nvfp4"):
+    if q.scheme.startswith(("nvfp4", "mxfp4")):
         return nibbles(stored).view(E2M1).astype(F32)
     if q.scheme.startswith("w4"):
         return nibbles(stored).astype(F32) - 8
-    return stored.astype(F32)
+    return stored.astype(F32) - (128 if q.scheme == "w8a16" else 0)
 
 
 def _codes(q, rows):
@@ -58,14 +58,18 @@ def _codes(q, rows):
 
 def _per_weight(q, per_group, rows):
     k = q.shape[1]
-    groups = np.arange(k) // (k if q.group_size == -1 else q.group_size)
+    groups = np.arange(k) // (k if q.group_size < 0 else q.group_size)
+    if q.scheme == "fp8":
+        rows = rows // {-1: 1, -2: q.shape[0], 128: 128}[q.group_size]
+    if q.scheme == "mxfp4":
+        per_group = np.ldexp(F32(1), per_group.astype(int) - 127)
     return per_group[rows].astype(F32)[:, groups if q.g_idx is None else q.g_idx]
 
 
-def _scaled_int4(q, rows):
+def _scaled_integers(q, rows):
     codes, dtype = _codes(q, rows), q.scales.dtype.type
     if q.zeros is not None:
-        codes += 8 - _per_weight(q, q.zeros, rows)
+        codes += (128 if q.scheme == "w8a16" else 8) - _per_weight(q, q.zeros, rows)
     values = rounded(codes * _per_weight(q, q.scales, rows), dtype)
     return values if q.offsets is None else rounded(values + _per_weight(q, q.offsets, rows), dtype)
 
@@ -79,8 +83,8 @@ def _apply(scale, values):
 def dequantize(q, rows=None):
     """Returns some rows of W in float32."""
     rows = np.arange(q.shape[0]) if rows is None else rows
-    if q.scheme in ("w4a16", "w4afp8"):
-        return _apply(q.tensor_scale, _scaled_int4(q, rows))
+    if q.scheme in ("w4a16", "w8a16", "w4afp8"):
+        return _apply(q.tensor_scale, _scaled_integers(q, rows))
     codes = _codes(q, rows)
     if q.scheme == "w16a16":
         return codes
@@ -98,10 +102,10 @@ def dequantize(q, rows=None):
 
 def _weight_operands(q, rows):
     """Returns what activations are multiplied by, and the factor of each row's sum."""
-    if q.scheme == "w4a16":
-        return _scaled_int4(q, rows), 1.0
+    if q.scheme in ("w4a16", "w8a16"):
+        return _scaled_integers(q, rows), 1.0
     if q.scheme == "w4afp8":
-        return rounded(_scaled_int4(q, rows), E4M3), float(q.tensor_scale or 1)
+        return rounded(_scaled_integers(q, rows), E4M3), float(q.tensor_scale or 1)
     codes = _codes(q, rows)
     if q.scheme == "w16a16":
         return codes, 1.0
@@ -110,7 +114,7 @@ def _weight_operands(q, rows):
     if q.scheme == "w4a8":
         step = 16 if q.scales is None else _per_weight(q, q.scales, rows).astype(float)
         return np.clip(np.rint(codes * step), -128, 127), q.channel_scales[rows].astype(float)
-    return codes * _per_weight(q, q.scales, rows), float(q.tensor_scale)
+    return codes * _per_weight(q, q.scales, rows), float(q.tensor_scale or 1)
 
 
 def modelopt(values, tensor_scale):
@@ -121,11 +125,31 @@ def modelopt(values, tensor_scale):
     return rounded(blocks / (scales * F32(tensor_scale)), E2M1), scales
 
 
-def _input_operands(scheme, x, rows, input_scale, input_scaling):
+def _vllm_blocks(values):
+    """Returns e4m3 codes times the scales of their 128 inputs."""
+    parts = []
+    for block in np.split(values, range(128, values.shape[1], 128), axis=1):
+        multiplier = 1 / np.maximum(abs(block).max(axis=1, keepdims=True), F32(1e-12)) * F32(448)
+        parts.append(rounded(block * multiplier, E4M3) * (1 / multiplier))
+    return np.hstack(parts)
+
+
+def _compressed_tensors(values, dtype, is_e4m3):
+    scale = rounded(abs(values).max(axis=1, keepdims=True) / F32(448 if is_e4m3 else 127.5), dtype)
+    scale[scale == 0] = ml_dtypes.finfo(dtype).eps
+    codes = rounded(values / scale, dtype)
+    return rounded(codes, E4M3) if is_e4m3 else np.rint(np.clip(codes, -128, 127)), scale
+
+
+def _input_operands(q, x, rows, input_scale, input_scaling):
     """Returns the quantized rows of x, and the factor of each."""
-    values, dtype = x[rows].astype(F32), x.dtype.type
-    if scheme.endswith("a16") or dtype is E4M3:
+    scheme, values, dtype = q.scheme, x[rows].astype(F32), x.dtype.type
+    if scheme.endswith("a16") or scheme == "mxfp4" or dtype is E4M3:
         return values, input_scale or 1.0
+    if input_scaling == "compressed_tensors":
+        return _compressed_tensors(values, dtype, scheme.endswith("fp8"))
+    if (scheme, q.group_size, input_scale, input_scaling) == ("fp8", 128, None, None):
+        return _vllm_blocks(values), 1.0
     per_tensor = input_scaling == "per_tensor" or (scheme == "nvfp4" and not input_scaling)
     largest = np.abs(values).max(axis=1, keepdims=True)
     if per_tensor:
@@ -136,7 +160,7 @@ def _input_operands(scheme, x, rows, input_scale, input_scaling):
         scale = np.where(largest == 0, 1, largest / F32(2688)) if static is None else static
         codes, scales = modelopt(values, scale[..., None])
         return (codes * scales).reshape(values.shape), scale
-    if scheme == "w4afp8":
+    if scheme.endswith("fp8"):
         if static is not None:
             return rounded(values / static, E4M3), static
         largest[largest == 0] = 448
@@ -171,7 +195,7 @@ def check_gemm(y, x, q, bias=None, input_scale=None, input_scaling=None, out_sca
     rows, columns = sample(len(x), 32), sample(n, 128)
     if input_scale is None and input_scaling is None and q.input_scale is not None:
         input_scale = float(q.input_scale)
-    inputs, input_factor = _input_operands(q.scheme, x, rows, input_scale, input_scaling)
+    inputs, input_factor = _input_operands(q, x, rows, input_scale, input_scaling)
     weights, weight_factor = _weight_operands(q, columns)
     inputs, weights = inputs.astype(float), weights.astype(float).T
     factor = np.asarray(input_factor, float) * weight_factor * out_scale

@@ -14,7 +14,7 @@ def test_one_swapped_pair_of_codes_is_noticed(client, rng, scheme):
     q, x = client.quantize(normal(rng, 64, 4096), **scheme), normal(rng, 16, 4096)
     codes = q.codes.copy()
     flat = codes.reshape(-1)
-    if codes.dtype == np.uint8:
+    if codes.dtype == np.uint8 and q.scheme != "w8a16":
         at = np.flatnonzero(flat >> 4 != flat & 15)[0]
         flat[at] = flat[at] >> 4 | flat[at] << 4
     else:

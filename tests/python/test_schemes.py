@@ -7,7 +7,7 @@ import pytest
 
 import quantd
 import reference
-from checks import assert_identical, assert_same_matrix, assert_same_values
+from checks import assert_identical, assert_same_matrix, assert_same_values, refused
 from reference import BF16, E4M3, F16, F32, check_gemm, checked_gemm
 from samples import every_scheme, normal
 
@@ -34,7 +34,7 @@ def test_gemm_is_the_formula(client, rng, scheme, dtype):
     assert checked_gemm(client, x, q, out_dtype="float32", out_scale=-0.375).dtype == F32
 
 
-@pytest.mark.parametrize("name", ["w4a8", "w8a8", "w4afp8", "nvfp4"])
+@pytest.mark.parametrize("name", ["w4a8", "w8a8", "w4afp8", "nvfp4", "fp8"])
 @pytest.mark.parametrize(
     "option",
     [{"input_scaling": "per_token"}, {"input_scaling": "per_tensor"}, {"input_scale": 0.0123}],
@@ -45,8 +45,22 @@ def test_activations_are_scaled_as_asked(client, rng, name, option):
     checked_gemm(client, x, client.quantize(normal(rng, 64, 256), name), **option)
 
 
-def test_an_e4m3_input_is_used_as_it_is(client, rng):
-    q, x = client.quantize(normal(rng, 64, 256), "w4afp8"), normal(rng, 5, 256, dtype=E4M3)
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+def test_activations_can_be_rounded_as_compressed_tensors_rounds_them(client, rng, dtype):
+    w, x = normal(rng, 64, 256), normal(rng, 7, 256, dtype=dtype)
+    x[3] = 0
+    for name in ("w8a8", "fp8"):
+        checked_gemm(client, x, client.quantize(w, name), input_scaling="compressed_tensors")
+    with refused("input_scaling", "nvfp4"):
+        client.gemm(x, client.quantize(w, "nvfp4"), input_scaling="compressed_tensors")
+
+
+@pytest.mark.parametrize("name", ["w4afp8", "fp8"])
+def test_an_e4m3_input_is_used_as_it_is(client, rng, name):
+    q, x = (
+        client.quantize(normal(rng, 64, 256), name, group_size=128),
+        normal(rng, 5, 256, dtype=E4M3),
+    )
     assert checked_gemm(client, x, q).dtype == F16
 
 
@@ -70,13 +84,21 @@ def test_a_weight_serves_wherever_its_matrix_does(client, rng, scheme):
 
 @every_scheme
 def test_row_blocks_stack_into_one_weight(client, rng, scheme):
-    blocks = client.quantize([normal(rng, 32, 256), normal(rng, 64, 256, sigma=3)], **scheme)
+    blocks = client.quantize([normal(rng, 128, 256), normal(rng, 64, 256, sigma=3)], **scheme)
     weight = client.put(blocks)
     expected = np.concatenate([reference.dequantize(block) for block in blocks])
     assert_same_values(client.dequantize(weight, "float32"), expected)
     x = normal(rng, 3, 256)
     y = client.gemm(x, weight)
-    check_gemm(y[:, 32:], x, blocks[1], kernel=client.last_run.kernel)
+    check_gemm(y[:, 128:], x, blocks[1], kernel=client.last_run.kernel)
+
+
+def test_fp8_blocks_that_would_split_or_mix_a_scale_do_not_stack(client, rng):
+    w = normal(rng, 64, 256)
+    with refused("N is 64 in block 0", "128 rows"):
+        client.put(client.quantize([w, w], "fp8", group_size=128))
+    with refused("scales is", "in one call"):
+        client.put([client.quantize(each, "fp8", group_size=-2) for each in (w, 2 * w)])
 
 
 def test_a_list_of_matrices_shares_one_tensor_scale(client):

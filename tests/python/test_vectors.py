@@ -24,6 +24,10 @@ def int4(name, layout, tensors, rule, group_size, **options):
     return case(name, layout, tensors, "w4a16", rule, group_size=group_size, **options)
 
 
+def ct(name, tensors, scheme, **options):
+    return case(name, "compressed_tensors", tensors, scheme, "compressed_tensors", **options)
+
+
 CASES = [
     int4("awq_g32", "awq", AWQ, "autoawq", 32),
     int4("awq_g128", "awq", AWQ, "autoawq", 128),
@@ -47,7 +51,7 @@ CASES = [
         32,
         symmetric=False,
     ),
-    case("ct_int8_w8a8", "compressed_tensors", "weight weight_scale", "w8a8", "compressed_tensors"),
+    ct("ct_int8_w8a8", "weight weight_scale", "w8a8"),
     case("qqq_channel", "qqq", "B s_channel", "w4a8", "qqq", group_size=-1),
     case("qqq_g128", "qqq", "B s_channel s_group", "w4a8", "qqq", group_size=128),
     case("f8i4_channel", "fastdeploy", "qweight scale", "w4afp8", "fastdeploy", group_size=-1),
@@ -66,6 +70,16 @@ CASES = [
     case("sparse24_int8", "cutlass_24", "values meta scale", "w8a8", "torchao", sparsity="2:4"),
     case("bsr_f16", "bsr", BSR, "w16a16", "torchao", sparsity="block"),
     case("bsr_int8", "bsr", f"{BSR} scale", "w8a8", "torchao", sparsity="block"),
+    case("gptq8_sym_channel", "gptq", GPTQ, "w8a16", "autogptq", group_size=-1),
+    case("gptq8_asym_v2", "gptq_v2", GPTQ, "w8a16", "autogptq", group_size=64, symmetric=False),
+    case("marlin24_8bit_g128", "marlin_24", "B_24 B_meta s", "w8a16", "torchao", sparsity="2:4"),
+    ct("ct_int8_packed_channel", CT, "w8a16", group_size=-1),
+    ct("ct_fp8_channel", "weight weight_scale", "fp8"),
+    ct("ct_fp8_tensor", "weight weight_scale", "fp8", group_size=-2),
+    ct("ct_fp8_block", "weight weight_scale", "fp8", group_size=128),
+    ct("mxfp4_ct", "weight_packed weight_scale", "mxfp4"),
+    case("fp8_block", "fp8", "weight weight_scale_inv", "fp8", "vllm", group_size=128),
+    case("mxfp4_floor", "mxfp4", "blocks scales", "mxfp4", "torchao"),
 ]
 PARAMETERS = ("name", "layout", "tensors", "scheme", "rule", "options")
 
@@ -94,9 +108,11 @@ def test_the_other_tools_bytes_give_its_weights_and_products(
     if "y" not in golden:
         return
     extras = {key: golden[key].item() for key in ("input_scale", "out_scale") if key in golden}
+    if name.startswith("ct_") and "x_q" in golden:
+        extras["input_scaling"] = "compressed_tensors"
     y = checked_gemm(client, golden["x"], q, out_dtype=F32, bias=golden.get("bias"), **extras)
-    # These two files' y comes from activations or weights that their tool rounds its own way.
-    if name not in ("ct_int8_w8a8", "nvfp4_ct"):
+    # These files' y comes from activations as they are, and from weights rounded to bfloat16.
+    if name not in ("ct_fp8_tensor", "ct_fp8_block", "nvfp4_ct"):
         roundoff = 2.0**-8 if golden["x"].dtype == BF16 else 2.0**-11
         np.testing.assert_allclose(y, golden["y"], rtol=0, atol=roundoff * abs(golden["y"]).max())
 
@@ -107,6 +123,7 @@ def test_the_other_tools_bytes_give_its_weights_and_products(
         ("awq_g128", "awq", "awq_marlin"),
         ("awq_channel", "awq", "awq_marlin"),
         ("gptq4_sym_g128", "gptq", "gptq_marlin"),
+        ("gptq8_sym_channel", "gptq", "gptq_marlin"),
     ],
 )
 def test_a_checkpoint_converts_to_vllms_run_time_layout(client, name, source, layout):

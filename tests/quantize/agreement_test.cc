@@ -20,6 +20,7 @@ std::vector<SchemeSpec> AllSchemes() {
   std::vector<SchemeSpec> schemes = DenseSchemes();
   schemes.insert(schemes.end(), {{"w4a16", 64, {}, kTwoOfFour},
                                  {"w8a8", 0, {}, kTwoOfFour},
+                                 {"w8a16", 0, {}, kTwoOfFour},
                                  {"w16a16", 0, {}, kTwoOfFour},
                                  {"w8a8", 0, {}, kBlock, 16},
                                  {"w16a16", 0, {}, kBlock, 16}});
@@ -30,6 +31,7 @@ std::vector<SchemeSpec> AllSchemes() {
 Tensor AwkwardSource(const SchemeSpec& scheme, DType dtype, int64_t n, int64_t k) {
   if (scheme.sparsity == kBlock) n = RoundUp(n, 16);
   if (scheme.sparsity == kBlock || scheme.name.starts_with("nvfp4")) k = RoundUp(k, 16);
+  if (scheme.name == "mxfp4") k = RoundUp(k, 32);
   if (scheme.sparsity == kTwoOfFour) k = RoundUp(k, 4);
   const Tensor noise = GaussianMatrix(kFloat32, n, k);
   return MatrixOf(dtype, n, k, [&](int64_t row, int64_t column) {
@@ -56,8 +58,8 @@ void ExpectSameBits(const Tensor& actual, const Tensor& expected) {
 void ExpectReferenceBits(Device& device, const Tensor& source, const QuantizeOptions& options) {
   Device& reference = *TestDevice("reference");
   const QuantizeResult expected = QuantizeOn(reference, source, options);
-  SCOPED_TRACE(absl::StrCat(Describe(expected.matrix.scheme), " by ", options.rule, " from ",
-                            source.Describe()));
+  SCOPED_TRACE(absl::StrCat(Describe(expected.matrix.scheme), " by ", options.rule, options.method,
+                            " from ", source.Describe()));
   const QuantizeResult actual = QuantizeOn(device, source, options);
   EXPECT_TRUE(SameMatrix(actual.matrix, expected.matrix));
   EXPECT_EQ(actual.loss.relative_rms_error, expected.loss.relative_rms_error);
@@ -71,6 +73,9 @@ void ExpectReferenceBitsForEveryRule(Device& device, int64_t n, int64_t k) {
   for (const SchemeSpec& scheme : AllSchemes()) {
     for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
       const Tensor source = AwkwardSource(scheme, dtype, n, k);
+      ExpectReferenceBits(
+          device, source,
+          {.scheme = scheme, .method = "mse", .prune_share = scheme.sparsity == kBlock ? 0.3 : 0});
       for (const std::string_view rule : RulesOf(Ok(ParsePreset(scheme.name)))) {
         const bool symmetric_only = rule == "marlin" || rule == "torchao" || rule == "fastdeploy";
         if (symmetric_only && scheme.symmetric == false) continue;
@@ -114,6 +119,11 @@ TEST_P(AgreementTest, ActOrderWithUnevenAndEmptyGroupsGivesTheReferencesBits) {
         device(), source,
         {.scheme = {"w4a16", 32}, .rule = std::string(rule), .g_idx = UnevenGroups(1031, 33)});
   }
+  for (const char* scheme : {"w4a16", "w8a16"}) {
+    ExpectReferenceBits(
+        device(), source,
+        {.scheme = {scheme, 32, false}, .method = "mse", .g_idx = UnevenGroups(1031, 33)});
+  }
 }
 
 TEST_P(AgreementTest, MoreRowsThanThreadsAndLongRowsGiveTheReferencesBits) {
@@ -121,6 +131,7 @@ TEST_P(AgreementTest, MoreRowsThanThreadsAndLongRowsGiveTheReferencesBits) {
   const Tensor long_rows = GaussianMatrix(kBFloat16, 16, 7392);
   ExpectReferenceBits(device(), long_rows, {.scheme = {"w4a16", 128, false}});
   ExpectReferenceBits(device(), long_rows, {.scheme = {"w4a8", 128}});
+  ExpectReferenceBits(device(), AwkwardSource({}, kBFloat16, 300, 260), {.scheme = {"fp8", 128}});
 }
 
 // These lengths fill whole pieces, which is what the fastest kernels take.
@@ -132,11 +143,12 @@ TEST_P(AgreementTest, OwnRuleGivesTheReferencesBitsOnWholePiecesAtEveryMagnitude
         ExpectReferenceBits(device(), AwkwardSource(scheme, dtype, 8, k), {.scheme = scheme});
       }
       // From 1 down to the least subnormal, in groups of a magnitude each.
-      const Tensor noise = GaussianMatrix(kFloat32, 140, 144);
-      const Tensor falling = MatrixOf(dtype, 140, 144, [&](int64_t row, int64_t column) {
-        return std::ldexp(noise.FloatAt(row * 144 + column), -static_cast<int>(row));
+      const Tensor noise = GaussianMatrix(kFloat32, 140, 160);
+      const Tensor falling = MatrixOf(dtype, 140, 160, [&](int64_t row, int64_t column) {
+        return std::ldexp(noise.FloatAt(row * 160 + column), -static_cast<int>(row));
       });
       ExpectReferenceBits(device(), falling, {.scheme = scheme});
+      ExpectReferenceBits(device(), falling, {.scheme = scheme, .method = "mse"});
     }
   }
 }
@@ -173,9 +185,20 @@ TEST(CpuTest, EveryInstructionSetQuantizesToTheReferencesBits) {
   OnEveryInstructionSet([] { ExpectReferenceBitsForEveryRule(*TestDevice("cpu"), 8, 167); });
 }
 
+TEST(CpuTest, EveryInstructionSetGivesGptqTheSameBits) {
+  const QuantizeOptions options{
+      .scheme = {"w4a16", 32}, .method = "gptq", .hessian = HessianOf(CorrelatedInputs(300, 160))};
+  const Tensor source = GaussianMatrix(kFloat16, 50, 160);
+  const Quantized expected = QuantizeOn(*TestDevice("cpu"), source, options).matrix;
+  OnEveryInstructionSet([&] {
+    EXPECT_TRUE(SameMatrix(QuantizeOn(*TestDevice("cpu"), source, options).matrix, expected));
+  });
+}
+
 TEST(CpuTest, EveryInstructionSetMultipliesRightly) {
   std::vector<QuantizeOptions> requests = {
-      {.scheme = {"w4a16", 32}, .g_idx = UnevenGroups(2051, 65)}};
+      {.scheme = {"w4a16", 32}, .g_idx = UnevenGroups(2051, 65)},
+      {.scheme = {"w8a16", 32, false}, .g_idx = UnevenGroups(2051, 65)}};
   for (const SchemeSpec& scheme : AllSchemes()) {
     requests.push_back({.scheme = scheme, .prune_share = scheme.sparsity == kBlock ? 0.3 : 0});
   }

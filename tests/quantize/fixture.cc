@@ -37,6 +37,27 @@ Tensor Int32s(const std::vector<int32_t>& values) {
   return tensor;
 }
 
+Tensor CorrelatedInputs(int64_t rows, int64_t k) {
+  std::mt19937 random(2);
+  std::normal_distribution<float> normal;
+  float level = 0;
+  return MatrixOf(DType::kFloat32, rows, k, [&](int64_t, int64_t column) {
+    level = 0.9F * level + 0.44F * normal(random);
+    return level * static_cast<float>(1 + column * 7 % 5);
+  });
+}
+
+Tensor HessianOf(const Tensor& inputs) {
+  const int64_t k = inputs.dim(1);
+  const auto* x = inputs.data<float>();
+  return MatrixOf(DType::kFloat32, k, k, [&](int64_t i, int64_t j) {
+    double sum = 0;
+    for (int64_t row = 0; row < inputs.dim(0); ++row)
+      sum += double{x[row * k + i]} * x[row * k + j];
+    return sum;
+  });
+}
+
 std::vector<SchemeSpec> DenseSchemes() {
   return {{"w4a16", 32},
           {"w4a16", 128, false},
@@ -49,7 +70,13 @@ std::vector<SchemeSpec> DenseSchemes() {
           {"nvfp4"},
           {"nvfp4a16"},
           {"w8a8"},
-          {"w16a16"}};
+          {"w16a16"},
+          {"w8a16", 64},
+          {"w8a16", -1, false},
+          {"fp8"},
+          {"fp8", kPerTensor},
+          {"fp8", 128},
+          {"mxfp4"}};
 }
 
 absl::StatusOr<std::vector<QuantizeResult>> TryQuantize(Device& device, std::vector<Tensor> sources,

@@ -24,6 +24,10 @@ Tensor GaussianMatrix(DType dtype, int64_t n, int64_t k, float sigma = 1);
 Tensor RowOf(const std::vector<float>& values, int64_t k);
 Tensor Int32s(const std::vector<int32_t>& values);
 
+// Float32 inputs [rows, k] whose columns differ in size and resemble their neighbours.
+Tensor CorrelatedInputs(int64_t rows, int64_t k);
+Tensor HessianOf(const Tensor& inputs);
+
 // Every dense scheme, per channel and in groups, with and without zero points.
 std::vector<SchemeSpec> DenseSchemes();
 

@@ -37,7 +37,11 @@ TEST_P(QuantizeTest, NoWeightIsMoreThanHalfAStepFromItsLevel) {
     const float x = noise.FloatAt(n * 96 + k);
     return std::array{x, 10 + x, -10 + x, 1.5F + x, 3e-7F * x}[n % 5];
   });
-  for (const SchemeSpec& scheme : {SchemeSpec{"w4a16", 32}, {"w4a16", 32, false}, {"w8a8"}}) {
+  for (const SchemeSpec& scheme : {SchemeSpec{"w4a16", 32},
+                                   {"w4a16", 32, false},
+                                   {"w8a8"},
+                                   {"w8a16", 32},
+                                   {"w8a16", 32, false}}) {
     for (const DType scale_type : kWideFloats) {
       SCOPED_TRACE(Label(scheme) + Name(scale_type));
       const Quantized matrix =
@@ -47,7 +51,7 @@ TEST_P(QuantizeTest, NoWeightIsMoreThanHalfAStepFromItsLevel) {
         const GroupParams params = ParamsOf(w, i / w.k, GroupOf(w, i % w.k));
         const uint32_t code = CodeAt(w, i / w.k, i % w.k);
         const double level = scheme.name == "w8a8" ? static_cast<int8_t>(code) : code - params.zero;
-        // The rule's own divisions are in float32, on quotients of at most 128.5.
+        // The rule's own divisions are in float32, on quotients of at most 255.5.
         ASSERT_NEAR(source.FloatAt(i) / double{params.scale}, level, 0.5 + 0x1p-15) << i;
         ASSERT_GT(params.scale, 0);
       }
@@ -57,7 +61,7 @@ TEST_P(QuantizeTest, NoWeightIsMoreThanHalfAStepFromItsLevel) {
 
 TEST_P(QuantizeTest, ConstantIntegerGroupsAreExact) {
   for (const SchemeSpec& scheme :
-       {SchemeSpec{"w4a16", 32}, {"w4a16", -1, false}, {"w8a8"}, {"w4a8", -1}}) {
+       {SchemeSpec{"w4a16", 32}, {"w4a16", -1, false}, {"w8a8"}, {"w8a16"}, {"w4a8", -1}}) {
     for (const DType dtype : kWideFloats) {
       if (scheme.name == "w4a8" && dtype != kFloat16) continue;  // It decodes to float16.
       const Tensor source = MatrixOf(dtype, 5, 64, [](int64_t n, int64_t) {
@@ -74,7 +78,8 @@ TEST_P(QuantizeTest, OnesTimesOnesGivesK) {
   for (const SchemeSpec& scheme : DenseSchemes()) {
     const Quantized w = QuantizeOn(device(), ConstantMatrix(kFloat16, 64, 128, 1), {scheme}).matrix;
     const Tensor x = ConstantMatrix(kFloat32, 4, 128, 1);
-    EXPECT_NEAR(GemmOn(device(), w, Ok(PlanGemm(w, x, {}))).FloatAt(255), 128, 1e-4)
+    const double tolerance = scheme.name == "fp8" ? 128 * 0x1p-11 : 1e-4;  // Its float16 scale.
+    EXPECT_NEAR(GemmOn(device(), w, Ok(PlanGemm(w, x, {}))).FloatAt(255), 128, tolerance)
         << Label(scheme);
   }
 }
@@ -102,10 +107,13 @@ TEST_P(QuantizeTest, OwnRuleIsNoWorseThanAnyOtherOnGaussianWeights) {
     const Tensor source = GaussianMatrix(dtype, 128, 512, 0.02);
     for (SchemeSpec scheme : DenseSchemes()) {
       scheme.symmetric = scheme.symmetric.value_or(true);
-      const double own = QuantizeOn(device(), source, {scheme}).loss.relative_rms_error;
       for (const std::string_view rule : RulesOf(Ok(ParsePreset(scheme.name)))) {
         const auto other = TryQuantize(device(), {source}, {scheme, std::string(rule)});
         if (Refused(other.status(), {"scheme.symmetric"})) continue;
+        QuantizeOptions options{scheme};
+        // 8-bit codes are so fine that the type which they decode to matters.
+        if (scheme.name == "w8a16") options.scale_dtype = Ok(other)[0].matrix.float_type();
+        const double own = QuantizeOn(device(), source, options).loss.relative_rms_error;
         // Rules that are equally good differ by about 1 / sqrt(128 * 512) in one sample.
         EXPECT_LE(own, 1.004 * Ok(other)[0].loss.relative_rms_error)
             << Label(scheme) << " " << rule;
@@ -135,8 +143,9 @@ TEST_P(QuantizeTest, RelativeErrorOfAProductDoesNotDependOnTheWeightsMagnitude) 
     if (scheme.name == "w16a16") continue;  // Float16 is subnormal at the small end.
     const double usual = error_at(1);
     EXPECT_LT(usual, 0.13) << Label(scheme);
-    EXPECT_NEAR(error_at(2e-4), usual, 1e-3 * usual) << Label(scheme);
-    EXPECT_NEAR(error_at(1e3), usual, 1e-3 * usual) << Label(scheme);
+    const bool powers_of_two = scheme.name == "mxfp4";  // Its scales are nothing else.
+    EXPECT_NEAR(error_at(powers_of_two ? 0x1p-12F : 2e-4F), usual, 1e-3 * usual) << Label(scheme);
+    EXPECT_NEAR(error_at(powers_of_two ? 0x1p10F : 1e3F), usual, 1e-3 * usual) << Label(scheme);
   }
 }
 
@@ -203,6 +212,32 @@ TEST_P(QuantizeTest, SourcesShareTheTensorScaleOfTheLargest) {
   }
 }
 
+TEST_P(QuantizeTest, Fp8ScalesCoverTheirBlockOrAllSources) {
+  const Tensor blocks = MatrixOf(kFloat32, 130, 200, [](int64_t n, int64_t k) {
+    return n % 128 == 1 && k % 128 == 5 ? std::ldexp(-448.0F, n / 128 * 2 + k / 128) : 1;
+  });
+  EXPECT_TRUE(SameTensor(*QuantizeOn(device(), blocks, {{"fp8", 128}}).matrix.scales,
+                         RowOf({1, 2, 4, 8}, 4).Reshaped({2, 2})));
+  for (const QuantizeResult& result :
+       Ok(TryQuantize(device(), {RowOf({1}, 8), blocks}, {{"fp8", kPerTensor}}))) {
+    EXPECT_TRUE(SameTensor(*result.matrix.scales, RowOf({8}, 1)));
+  }
+}
+
+TEST_P(QuantizeTest, Fp8RowWithASubnormalScaleIsNotClipped) {
+  // The nearest float16 scale, 2^-24, reaches only 448 times that.
+  const Tensor source = ConstantMatrix(kFloat16, 1, 8, 640 * 0x1p-24F);
+  EXPECT_EQ(QuantizeOn(device(), source, {{"fp8"}}).loss.max_abs_error, 0);
+}
+
+TEST_P(QuantizeTest, Mxfp4TakesTheLeastScaleThatDoesNotClipOrOverflow) {
+  const Tensor source = MatrixOf(kFloat32, 5, 32, [](int64_t n, int64_t) {
+    return std::array{7.0F, 7.01F, 0.0F, 1e-44F, 3.4e38F}[n];
+  });
+  const Tensor scales = *QuantizeOn(device(), source, {{"mxfp4"}}).matrix.scales;
+  EXPECT_THAT(std::span(scales.data<uint8_t>(), 5), ::testing::ElementsAre(127, 128, 127, 0, 252));
+}
+
 TEST_P(QuantizeTest, ActOrderFitsEachGroupToItsOwnInputs) {
   std::vector<int32_t> g_idx(256);
   for (int k = 0; k < 256; ++k) g_idx[k] = k * 5 % 8;
@@ -214,7 +249,7 @@ TEST_P(QuantizeTest, ActOrderFitsEachGroupToItsOwnInputs) {
 }
 
 TEST_P(QuantizeTest, LossIsMeasuredAgainstTheSourceBeforePruning) {
-  const Tensor source = GaussianMatrix(kFloat32, 5, 272);
+  const Tensor source = GaussianMatrix(kFloat32, 5, 288);
   std::vector<SchemeSpec> schemes = DenseSchemes();
   schemes.push_back({"w4a16", 32, {}, kTwoOfFour});
   for (const SchemeSpec& scheme : schemes) {

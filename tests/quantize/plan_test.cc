@@ -57,7 +57,8 @@ TEST(PlanQuantizeTest, SourcesMustBeFloatMatricesThatFitTheScheme) {
 
 TEST(PlanQuantizeTest, CombinationsThatARuleDoesNotDefineAreRefused) {
   EXPECT_TRUE(Refused(PlanOf({{"w4a8"}, "autoawq"}), {"rule", "\"autoawq\"", "quantd, qqq"}));
-  EXPECT_TRUE(Refused(PlanOf({{"w4a16"}, "", "gptq"}), {"method", "\"gptq\"", "rtn"}));
+  EXPECT_TRUE(Refused(PlanOf({{"w4a16"}, "", "awq"}), {"method", "\"awq\"", "rtn, mse or gptq"}));
+  EXPECT_TRUE(Refused(PlanOf({{"w4a16"}, "marlin", "mse"}), {"method is mse", "marlin"}));
   EXPECT_TRUE(Refused(PlanOf({{"w4a16", 0, true}, "autoawq"}), {"scheme.symmetric", "autoawq"}));
   EXPECT_TRUE(Refused(PlanOf({{"w4afp8", 0, false}, "fastdeploy"}), {"symmetric", "fastdeploy"}));
   EXPECT_TRUE(Refused(PlanOf({{"w4a16", 0, {}, kTwoOfFour}, "autoawq"}), {"sparsity", "autoawq"}));
@@ -79,6 +80,53 @@ TEST(PlanQuantizeTest, OptionsOutOfRangeOrOutOfPlaceAreRefused) {
                         {"prune_share", "0 to 1"}));
   }
   EXPECT_TRUE(Refused(PlanOf({.scheme = {"w8a8"}, .prune_share = 0.5}), {"prune_share", "block"}));
+}
+
+TEST(PlanQuantizeTest, OptionsOfGptqAreRefusedWithoutItOrOutOfPlace) {
+  const Tensor identity = MatrixOf(kFloat32, 64, 64, std::equal_to<>());
+  EXPECT_TRUE(Refused(PlanOf({{"w4a16"}, "", "gptq"}), {"hessian is missing", "mse"}));
+  EXPECT_TRUE(Refused(PlanOf({.scheme = {"w4a16"}, .hessian = identity}), {"hessian", "gptq"}));
+  EXPECT_TRUE(Refused(PlanOf({.scheme = {"w4a16"}, .act_order = true}), {"act_order", "gptq"}));
+  EXPECT_TRUE(Refused(PlanOf({.scheme = {"w4a16"}, .damping = 0.1}), {"damping", "gptq"}));
+  QuantizeOptions options{.scheme = {"nvfp4"}, .method = "gptq", .hessian = identity};
+  EXPECT_TRUE(Refused(PlanQuantize({RowOf({}, 64), RowOf({}, 32)}, options).status(),
+                      {"sources[1]", "K = 64"}));
+  options.act_order = true;
+  EXPECT_TRUE(Refused(PlanOf(options), {"act_order", "nvfp4"}));
+  options.scheme = {"w4a16", 32};
+  options.g_idx = Int32s(std::vector<int32_t>(64));
+  EXPECT_TRUE(Refused(PlanOf(options), {"act_order", "g_idx"}));
+  for (const double damping : {-0.1, 1.1, double{NAN}}) {
+    options.damping = damping;
+    EXPECT_TRUE(Refused(PlanOf(options), {"damping is"}));
+  }
+}
+
+TEST(PlanQuantizeTest, WhatCannotBeAHessianIsRefusedWithThePosition) {
+  const auto plan = [](const Tensor& hessian) {
+    return PlanOf({.scheme = {"w4a16"}, .method = "gptq", .hessian = hessian});
+  };
+  const auto with = [](int64_t row, int64_t column, float value) {
+    return MatrixOf(kFloat32, 64, 64,
+                    [=](int64_t i, int64_t j) { return i == row && j == column ? value : i == j; });
+  };
+  EXPECT_TRUE(Refused(plan(RowOf({}, 64)), {"hessian is float32 [1, 64]", "[64, 64]"}));
+  EXPECT_TRUE(Refused(plan(with(5, 7, INFINITY)), {"hessian[5, 7] is inf", "finite"}));
+  EXPECT_TRUE(Refused(plan(with(9, 9, -1)), {"hessian[9, 9] is -1"}));
+  EXPECT_TRUE(Refused(plan(with(3, 50, 0.5)), {"hessian[3, 50] is 0.5", "symmetric"}));
+  EXPECT_EQ(plan(with(3, 50, 1e-4)), absl::OkStatus());
+}
+
+TEST(PlanQuantizeTest, LargestInputBecomesTheInputScaleThatReachesIt) {
+  const auto scale_of = [](const char* scheme, float largest) {
+    return OnReference(RowOf({1}, 16), {.scheme = {scheme}, .input_absmax = largest}).input_scale;
+  };
+  EXPECT_EQ(scale_of("w8a8", 254), TensorScale{2});
+  EXPECT_EQ(scale_of("fp8", 896), TensorScale{2});
+  EXPECT_EQ(scale_of("nvfp4", 5376), TensorScale{2});
+  EXPECT_EQ(scale_of("nvfp4", 0), TensorScale{1});
+  EXPECT_TRUE(Refused(PlanOf({.scheme = {"fp8"}, .input_absmax = NAN}), {"input_absmax is nan"}));
+  EXPECT_TRUE(Refused(PlanOf({.scheme = {"w4a16"}, .input_absmax = 1}), {"input_absmax", "w4a16"}));
 }
 
 TEST(PlanQuantizeTest, GIdxMustNameAGroupForEachInput) {
@@ -123,12 +171,13 @@ TEST_P(QuantizeTest, OverflowUnderAForeignRuleIsRefusedAndTheNextCallSucceeds) {
 
 TEST(PlanDequantizeTest, DefaultIsTheTypeThatTheSchemeComputesIn) {
   const auto default_of = [](const char* scheme) {
-    return Ok(PlanDequantize(OnReference(GaussianMatrix(kBFloat16, 1, 16), {{scheme}}), {}));
+    return Ok(PlanDequantize(OnReference(GaussianMatrix(kBFloat16, 1, 32), {{scheme}}), {}));
   };
   EXPECT_EQ(default_of("w4a16"), kBFloat16);
   EXPECT_EQ(default_of("w16a16"), kBFloat16);
   EXPECT_EQ(default_of("w4a8"), kFloat16);
   EXPECT_EQ(default_of("nvfp4"), kFloat32);
+  EXPECT_EQ(default_of("mxfp4"), kBFloat16);
 }
 
 TEST(PlanDequantizeTest, TypeIsRefusedExactlyIfAWeightOverflowsIt) {
@@ -136,7 +185,7 @@ TEST(PlanDequantizeTest, TypeIsRefusedExactlyIfAWeightOverflowsIt) {
     const auto value = [&](int64_t n, int64_t) { return n == 1 ? weight : 1; };
     return OnReference(MatrixOf(kBFloat16, 2, 16, value), {{scheme}});
   };
-  for (const char* scheme : {"w4a16", "w4afp8", "nvfp4", "w8a8", "w16a16"}) {
+  for (const char* scheme : {"w4a16", "w4afp8", "nvfp4", "w8a8", "w16a16", "w8a16", "fp8"}) {
     EXPECT_TRUE(Refused(PlanDequantize(with_weight(scheme, -7e4), kFloat16).status(),
                         {"dtype is float16", "[1, 0]", "float32"}));
     // Here some codes that are not in use would overflow.

@@ -49,6 +49,16 @@ std::vector<Golden> Goldens() {
       {"marlin24_g128", {"w4a16", 128, {}, kTwoOfFour}, "torchao", "marlin_24"},
       {"bsr_f16", {"w16a16", 0, {}, kBlock, 64}, "torchao", "bsr"},
       {"bsr_int8", {"w8a8", 0, {}, kBlock, 64}, "torchao", "bsr"},
+      {"gptq8_sym_channel", {"w8a16", -1}, "autogptq", "gptq"},
+      {"gptq8_asym_v2", {"w8a16", 64, false}, "autogptq", "gptq_v2"},
+      {"ct_int8_packed_channel", {"w8a16", -1}, "compressed_tensors", "compressed_tensors"},
+      {"marlin24_8bit_g128", {"w8a16", 128, {}, kTwoOfFour}, "torchao", "marlin_24"},
+      {"ct_fp8_channel", {"fp8"}, "compressed_tensors", "compressed_tensors"},
+      {"ct_fp8_tensor", {"fp8", kPerTensor}, "compressed_tensors", "compressed_tensors"},
+      {"ct_fp8_block", {"fp8", 128}, "compressed_tensors", "compressed_tensors"},
+      {"fp8_block", {"fp8", 128}, "vllm", "fp8"},
+      {"mxfp4_floor", {"mxfp4"}, "torchao", "mxfp4"},
+      {"mxfp4_ct", {"mxfp4"}, "compressed_tensors", "compressed_tensors"},
   };
 }
 
@@ -132,6 +142,32 @@ TEST(ActivationsTest, Int8OperandsAndScalesAreTorchAos) {
       ASSERT_EQ(actual.operands[i], vector["x_q"].FloatAt(i)) << i;
       ASSERT_EQ(actual.scales[i / x.dim(1)], vector["x_scale"].FloatAt(i / x.dim(1))) << i;
     }
+  }
+}
+
+TEST(ActivationsTest, OperandsAndScalesOfCompressedTensorsAreItsOwn) {
+  for (const auto& [name, type] : {std::pair("ct_int8_w8a8", ActivationType::kInt8),
+                                   {"ct_fp8_channel", ActivationType::kE4m3}}) {
+    SCOPED_TRACE(name);
+    const Vector vector = LoadVector(name);
+    const Tensor& x = vector["x"];
+    const reference::Activations actual = reference::QuantizeActivations(
+        {.x = x, .activations = {type, x.dtype(), InputScaling::kCompressedTensors}});
+    for (int64_t i = 0; i < x.size(); ++i) {
+      ASSERT_EQ(actual.operands[i], vector["x_q"].FloatAt(i)) << i;
+      ASSERT_EQ(actual.scales[i / x.dim(1)], vector["x_scale"].FloatAt(i / x.dim(1))) << i;
+    }
+  }
+}
+
+TEST(ActivationsTest, BlocksOfE4m3AreVllms) {
+  const Vector vector = LoadVector("fp8_block");
+  const Tensor& x = vector["x"];
+  const reference::Activations actual = reference::QuantizeActivations(
+      {.x = x, .activations = {ActivationType::kE4m3, x.dtype(), InputScaling::kPerBlock}});
+  for (int64_t i = 0; i < x.size(); ++i) {
+    ASSERT_EQ(actual.operands[i], vector["x_q"].FloatAt(i) * vector["x_scale"].FloatAt(i / 128))
+        << i;
   }
 }
 

@@ -28,6 +28,7 @@ _INPUT_SCALINGS = {
     None: service_pb2.INPUT_SCALING_UNSPECIFIED,
     "per_token": service_pb2.INPUT_SCALING_PER_TOKEN,
     "per_tensor": service_pb2.INPUT_SCALING_PER_TENSOR,
+    "compressed_tensors": service_pb2.INPUT_SCALING_COMPRESSED_TENSORS,
 }
 _ACTIVATIONS = {
     None: service_pb2.ACTIVATION_UNSPECIFIED,
@@ -100,6 +101,7 @@ def quantize(
     block_size: int | None = None,
     scale_dtype: DType = None,
     g_idx: Array = None,
+    hessian: Array = None,
     tensor_scale: float | TensorScale | None = None,
     **scalars: object,
 ) -> Call[Quantized | list[Quantized]]:
@@ -123,6 +125,8 @@ def quantize(
         upload.add(request.sources.add(), to_floats(f"w[{i}]" if many else "w", source))
     if g_idx is not None:
         upload.add(request.g_idx, to_indices("g_idx", g_idx))
+    if hessian is not None:
+        upload.add(request.hessian, to_floats("hessian", hessian))
 
     def decode(reply: service_pb2.QuantizeResponse, read: Reader) -> Quantized | list[Quantized]:
         matrices = []

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 C = TypeVar("C", bound="Client")
 
+_InputScaling = Literal["per_token", "per_tensor", "compressed_tensors"]
+
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
@@ -43,6 +45,10 @@ class _Options(TypedDict, total=False):
     tensor_scale: float | TensorScale | None
     scale_dtype: DType
     g_idx: Array
+    hessian: Array
+    act_order: bool | None
+    damping: float | None
+    input_absmax: float | None
 
 
 class Client:
@@ -103,20 +109,29 @@ class Client:
         tensor_scale: float | TensorScale | None = None,
         scale_dtype: DType = None,
         g_idx: Array = None,
+        hessian: Array = None,
+        act_order: bool | None = None,
+        damping: float | None = None,
+        input_absmax: float | None = None,
     ) -> Quantized | list[Quantized]:
         """Rounds `w` [N, K] to `scheme`; or a list of matrices, which share one tensor scale.
 
         Args:
-            group_size: How many weights of a row share a scale; -1 is the whole row.
+            group_size: How many weights of a row share a scale; -1 is the whole row. For fp8,
+                128 is blocks of 128 x 128, and -2 is the whole matrix.
             symmetric: False gives each group a zero point or an offset.
             sparsity: "2:4" prunes two of every four weights; "block" leaves out zero blocks.
             block_size: The side of a block, by default 64.
             prune_share: The share of all blocks to drop, smallest first, from 0 to 1.
             rule: Another tool whose rounding to reproduce bit for bit, such as "autoawq".
-            method: How hard to search; by default "rtn", rounding to nearest.
+            method: How hard to search; "rtn" (rounding to nearest, the default), "mse" or "gptq".
             tensor_scale: For NVFP4 and w4afp8: another matrix's, or a number in the rule's terms.
             scale_dtype: The type of the scales; by default that of `w`.
             g_idx: The group of each input [K], for act-order.
+            hessian: For gptq: `x.T @ x` [K, K] of sample inputs. A fall-back warns with a `Note`.
+            act_order: For gptq: also group the inputs by the Hessian's diagonal, in a `g_idx`.
+            damping: For gptq: the share of that diagonal's mean to add to it; by default 0.01.
+            input_absmax: The largest magnitude of sample inputs, to derive an `input_scale` from.
         """
         return self._send(
             calls.quantize(
@@ -132,6 +147,10 @@ class Client:
                 tensor_scale=tensor_scale,
                 scale_dtype=scale_dtype,
                 g_idx=g_idx,
+                hessian=hessian,
+                act_order=act_order,
+                damping=damping,
+                input_absmax=input_absmax,
             )
         )
 
@@ -163,7 +182,7 @@ class Client:
         bias: Array = None,
         out_dtype: DType = None,
         input_scale: SupportsFloat | None = None,
-        input_scaling: Literal["per_token", "per_tensor"] | None = None,
+        input_scaling: _InputScaling | None = None,
         out_scale: SupportsFloat | None = None,
         top_k: int | None = None,
     ) -> Array:
@@ -175,7 +194,8 @@ class Client:
             bias: [N]. It takes the place of the weight's own bias.
             out_dtype: By default the type of `x`, and float16 for e4m3.
             input_scale: A static scale, as a multiplier, for schemes that quantize `x`.
-            input_scaling: Over what to compute that scale instead.
+            input_scaling: Over what to compute that scale instead; "compressed_tensors" is per
+                token, with that tool's rounding.
             out_scale: A further factor. One that `unpack` was given is part of the weight already.
             top_k: Return only so many of each row's largest values, up to 1024 and best first, and
                 their indices: two arrays [..., top_k]. Ties go to the lower index.
@@ -203,7 +223,7 @@ class Client:
         *,
         out_dtype: DType = None,
         input_scale: SupportsFloat | None = None,
-        input_scaling: Literal["per_token", "per_tensor"] | None = None,
+        input_scaling: _InputScaling | None = None,
         out_scale: SupportsFloat | None = None,
         top_k: int | None = None,
     ) -> Array:
@@ -271,13 +291,17 @@ class Client:
         if not isinstance(chunks, Iterable):
             raise bad_value("chunks", chunks, "an iterable of matrices")
         create = calls.put([], name, bias, replicas)
+        notes: list[str] = []
 
         def build(operation: Operation) -> tuple[Message, Weight]:
             steps = (calls.quantize(chunk, scheme, **options) for chunk in chunks)
-            return put_rows(operation, steps, create, self._transport.buffer_lease_seconds)
+            return put_rows(operation, steps, create, self._transport.buffer_lease_seconds, notes)
 
         repeatable = not isinstance(chunks, Iterator)
-        return self._finish(*self._transport.run(create.route(), build, repeatable=repeatable))
+        weight = self._finish(*self._transport.run(create.route(), build, repeatable=repeatable))
+        for note in notes:
+            warnings.warn(note, Note, stacklevel=2)
+        return weight
 
     def get(self, name: Weight | str) -> Weight:
         """Describes the weight that has this name now."""

@@ -15,15 +15,24 @@ from quantd.v1 import tensor_pb2
 
 
 def put_rows(
-    operation: Operation, chunks: Iterable[Call[Any]], create: Call[Weight], lease_seconds: float
+    operation: Operation,
+    chunks: Iterable[Call[Any]],
+    create: Call[Weight],
+    lease_seconds: float,
+    notes: list[str],
 ) -> tuple[Message, Weight]:
-    """`chunks` are Quantize calls, and `create` gets their results as its blocks."""
+    """`chunks` are Quantize calls, and `create` gets their results as its blocks.
+
+    `notes` gets their notes, which are alike.
+    """
     request: Any = create.request
     request.ClearField("blocks")
     renewed = time.monotonic()
     for chunk in chunks:
         chunk.request.MergeFrom(type(chunk.request)(delivery=tensor_pb2.DELIVERY_BUFFER))
-        request.blocks.extend(result.quantized for result in operation.send(chunk).results)
+        quantized: Any = operation.send(chunk)
+        request.blocks.extend(result.quantized for result in quantized.results)
+        notes[:] = quantized.notes
         if request.blocks[-1].tensor_scale != request.blocks[0].tensor_scale:
             raise invalid("tensor_scale is not given, so each chunk got its own; give one for all")
         if time.monotonic() - renewed > lease_seconds / 3:

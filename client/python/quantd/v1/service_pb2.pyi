@@ -17,6 +17,7 @@ class InputScaling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     INPUT_SCALING_UNSPECIFIED: _ClassVar[InputScaling]
     INPUT_SCALING_PER_TOKEN: _ClassVar[InputScaling]
     INPUT_SCALING_PER_TENSOR: _ClassVar[InputScaling]
+    INPUT_SCALING_COMPRESSED_TENSORS: _ClassVar[InputScaling]
 
 class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -28,6 +29,7 @@ class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
 INPUT_SCALING_UNSPECIFIED: InputScaling
 INPUT_SCALING_PER_TOKEN: InputScaling
 INPUT_SCALING_PER_TENSOR: InputScaling
+INPUT_SCALING_COMPRESSED_TENSORS: InputScaling
 ACTIVATION_UNSPECIFIED: Activation
 ACTIVATION_RELU: Activation
 ACTIVATION_GELU: Activation
@@ -101,7 +103,7 @@ class WeightOptions(_message.Message):
     def __init__(self, name: _Optional[str] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., request_id: _Optional[str] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class QuantizeRequest(_message.Message):
-    __slots__ = ("sources", "scheme", "rule", "method", "scale_dtype", "tensor_scale", "g_idx", "prune_share", "keep", "delivery")
+    __slots__ = ("sources", "scheme", "rule", "method", "scale_dtype", "tensor_scale", "g_idx", "prune_share", "keep", "delivery", "hessian", "act_order", "damping", "input_absmax")
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     SCHEME_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +114,10 @@ class QuantizeRequest(_message.Message):
     PRUNE_SHARE_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    HESSIAN_FIELD_NUMBER: _ClassVar[int]
+    ACT_ORDER_FIELD_NUMBER: _ClassVar[int]
+    DAMPING_FIELD_NUMBER: _ClassVar[int]
+    INPUT_ABSMAX_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     scheme: _quantized_pb2.Scheme
     rule: str
@@ -122,7 +128,11 @@ class QuantizeRequest(_message.Message):
     prune_share: float
     keep: WeightOptions
     delivery: _tensor_pb2.Delivery
-    def __init__(self, sources: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., scheme: _Optional[_Union[_quantized_pb2.Scheme, _Mapping]] = ..., rule: _Optional[str] = ..., method: _Optional[str] = ..., scale_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., tensor_scale: _Optional[float] = ..., g_idx: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prune_share: _Optional[float] = ..., keep: _Optional[_Union[WeightOptions, _Mapping]] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ...) -> None: ...
+    hessian: _tensor_pb2.Tensor
+    act_order: bool
+    damping: float
+    input_absmax: float
+    def __init__(self, sources: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., scheme: _Optional[_Union[_quantized_pb2.Scheme, _Mapping]] = ..., rule: _Optional[str] = ..., method: _Optional[str] = ..., scale_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., tensor_scale: _Optional[float] = ..., g_idx: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prune_share: _Optional[float] = ..., keep: _Optional[_Union[WeightOptions, _Mapping]] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ..., hessian: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., act_order: _Optional[bool] = ..., damping: _Optional[float] = ..., input_absmax: _Optional[float] = ...) -> None: ...
 
 class QuantizeLoss(_message.Message):
     __slots__ = ("relative_rms_error", "max_abs_error", "dropped_nonzeros", "source_norm")
@@ -145,14 +155,16 @@ class QuantizeResult(_message.Message):
     def __init__(self, quantized: _Optional[_Union[_quantized_pb2.Quantized, _Mapping]] = ..., loss: _Optional[_Union[QuantizeLoss, _Mapping]] = ...) -> None: ...
 
 class QuantizeResponse(_message.Message):
-    __slots__ = ("results", "weight", "run")
+    __slots__ = ("results", "weight", "run", "notes")
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[QuantizeResult]
     weight: Weight
     run: RunInfo
-    def __init__(self, results: _Optional[_Iterable[_Union[QuantizeResult, _Mapping]]] = ..., weight: _Optional[_Union[Weight, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ...) -> None: ...
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, results: _Optional[_Iterable[_Union[QuantizeResult, _Mapping]]] = ..., weight: _Optional[_Union[Weight, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PackRequest(_message.Message):
     __slots__ = ("quantized", "weight", "layout", "delivery")
