@@ -15,10 +15,27 @@ quantd_library(quantd_client
   absl::cleanup)
 
 quantd_library(quantd_checkpoint
+  checkpoint/checkpoint.cc
+  checkpoint/config_reader.cc
+  checkpoint/config_writer.cc
+  checkpoint/convert.cc
+  checkpoint/destination.cc
+  checkpoint/family.cc
+  checkpoint/json.cc
+  checkpoint/pipeline.cc
   checkpoint/plan.cc
   checkpoint/quantize.cc
+  checkpoint/rewrite.cc
+  checkpoint/statistics.cc
+  checkpoint/stored.cc
+  checkpoint/transpose.cc
+  checkpoint/work.cc
   DEPS
-  quantd_client)
+  quantd_client
+  nlohmann_json::nlohmann_json)
+# These files direct the work and touch no weight, but for one. They compile much sooner this way.
+target_compile_options(quantd_checkpoint PRIVATE -O0)
+set_source_files_properties(checkpoint/transpose.cc PROPERTIES COMPILE_OPTIONS -O2)
 
 quantd_library(quantd_load
   load/load.cc
@@ -26,7 +43,15 @@ quantd_library(quantd_load
   quantd_formats)
 
 add_executable(quantctl
-  cli/bench.cc cli/info.cc cli/main.cc cli/quantize.cc cli/table.cc cli/weights.cc)
+  cli/bench.cc
+  cli/info.cc
+  cli/inspect.cc
+  cli/main.cc
+  cli/put.cc
+  cli/report.cc
+  cli/rewrite.cc
+  cli/table.cc
+  cli/weights.cc)
 target_link_libraries(quantctl PRIVATE
   quantd_checkpoint
   quantd_load

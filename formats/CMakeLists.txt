@@ -20,6 +20,7 @@ quantd_library(quantd_formats
   safetensors/file.cc
   safetensors/header.cc
   safetensors/reader.cc
+  safetensors/stream.cc
   safetensors/writer.cc
   sparsity.cc
   stack.cc

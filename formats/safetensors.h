@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -42,6 +43,10 @@ class SafetensorsReader {
 
   // NotFound if there is no such tensor; InvalidArgument if DType lacks its type.
   absl::StatusOr<Tensor> Read(std::string_view name) const;
+  // The same for as many of its elements as fill `shape`, from element `first`.
+  absl::StatusOr<Tensor> ReadPart(std::string_view name, int64_t first, Shape shape) const;
+  // Fills `bytes` from a tensor of any type, from its byte `offset`. OutOfRange past its end.
+  absl::Status ReadBytes(std::string_view name, int64_t offset, std::span<std::byte> bytes) const;
 
  private:
   friend class SafetensorsWriter;

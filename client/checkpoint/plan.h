@@ -2,38 +2,56 @@
 
 #pragma once
 
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/checkpoint/family.h"
 #include "client/cpp/types.h"
 #include "formats/safetensors.h"
 
 namespace quantd::checkpoint {
 
-// Why the tensor should stay as it is, whatever the scheme; empty for the weight of a linear layer.
-std::string ReasonToKeep(std::string_view name, const SafetensorsEntry& entry);
+// Why a tensor stays as it is by default, whatever the scheme; empty for linear layers.
+std::string ReasonToKeep(std::string_view name, const Matrices& found);
 
-// "a.b." for "a.b.weight": what the names of a layer's tensors start with.
-std::string_view LayerPrefix(std::string_view weight_name);
+// Whether a shell pattern matches a run of the dotted parts of `name`: "q_proj", "layers.0" and
+// "layers.*.mlp" all match something of "model.layers.0.mlp.q_proj.weight".
+bool Matches(std::string_view pattern, std::string_view name);
 
+// What the user asked for.
+struct Request {
+  client::QuantizeOptions options;
+  std::string layout;
+  // If there are any, only what they match is quantized. One that ends in the very name of a layer
+  // that is kept by default, such as "lm_head", takes that too.
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+  bool static_inputs = false;
+  bool has_statistics = false;
+};
+
+// A tensor to keep, or matrices to quantize in one call so that they share a tensor scale.
 struct Step {
-  std::string name;
-  std::string reason_to_keep;       // Empty if it is to be quantized,
-  client::QuantizeOptions options;  // and then how.
+  std::string tensor;
+  std::string reason_to_keep;
+  std::vector<Matrix> matrices;
+  client::QuantizeOptions options;
 };
 
 struct Plan {
   std::string layout;
-  std::vector<Step> steps;         // One for each tensor, with layer 2 before layer 10.
+  int64_t group_size = 0;
+  bool static_inputs = false;
+  std::vector<Step> steps;         // With layer 2 before layer 10.
   std::vector<std::string> notes;  // Choices that the user may not expect.
 };
 
-// Settles what `asked` and `layout` leave open: the layout, the group size, the type of the scales
-// and the zero points. Fails if the layout cannot hold the scheme, or nothing would be quantized.
-absl::StatusOr<Plan> MakePlan(const SafetensorsEntries& entries,
-                              const client::QuantizeOptions& asked, std::string_view layout);
+// Settles what the request leaves open: the layout, the method, the group size, the type of the
+// scales and the zero points. Fails if the layout cannot hold the scheme, statistics are needed and
+// absent, a pattern matches nothing, or nothing would be quantized.
+absl::StatusOr<Plan> MakePlan(const SafetensorsEntries& entries, const Architecture& architecture,
+                              const Request& request);
 
 }  // namespace quantd::checkpoint

@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "client/checkpoint/rewrite.h"
+#include "client/cli/table.h"
 #include "client/cpp/client.h"
 
 namespace quantd::cli {
@@ -21,7 +23,8 @@ struct PutArguments {
   std::string source;
   std::vector<std::string> tensors;  // Empty for the weights of all linear layers.
   std::optional<std::string> name;
-  client::QuantizeOptions options;
+  client::QuantizeOptions options;  // Without a scheme, the layers are quantized already,
+  std::string from;                 // in this layout if it is not to be recognised.
 };
 absl::Status Put(const client::Client& client, const PutArguments& arguments);
 
@@ -48,21 +51,33 @@ struct BenchArguments {
 };
 absl::Status Bench(const client::Client& client, const BenchArguments& arguments);
 
-struct QuantizeArguments {
+// Of the three commands below; each reads those that it has flags for.
+struct RewriteArguments {
   std::string source;
-  std::string target;
-  std::string layout;
-  bool force = false;
-  client::QuantizeOptions options;
+  checkpoint::RewriteOptions options;
+  bool json = false;
+  checkpoint::Request request;
+  std::string statistics;
+  std::string from;
+  std::optional<DType> dtype;
 };
-// Starts a private daemon if `server` is empty, once the arguments have proved sound.
-absl::Status Quantize(const std::string& server, const client::ClientOptions& options,
-                      const QuantizeArguments& arguments);
+// Without a server they start a private daemon, once the arguments have proved sound.
+absl::Status Quantize(const RewriteArguments& arguments);
+absl::Status Convert(const RewriteArguments& arguments);
+absl::Status Dequantize(const RewriteArguments& arguments);
+
+struct InspectArguments {
+  std::string source;
+  std::string from;
+  bool json = false;
+};
+absl::Status Inspect(const InspectArguments& arguments);
 
 // `key` is an id or a name.
 absl::StatusOr<client::Weight> FindWeight(const client::Client& client, const std::string& key);
 
-// Refuses to write `target` over a directory, over `source`, or without `force` over anything.
-absl::Status CheckTarget(const std::string& target, const std::string& source, bool force);
+// A table of weights, whose last column is the caller's.
+Table WeightTable(const std::string& last_title);
+void AddWeight(Table& table, const client::Weight& weight, const std::string& last_cell);
 
 }  // namespace quantd::cli

@@ -43,19 +43,18 @@ void AddChoice(CLI::App& command, const char* flag, const std::vector<T>& choice
   command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(names));
 }
 
-// The scheme is required unless `options` have one already.
-void AddSchemeOptions(CLI::App& command, client::QuantizeOptions& options) {
+// Returns the option of the scheme itself.
+CLI::Option* AddSchemeOptions(CLI::App& command, client::QuantizeOptions& options) {
   SchemeSpec& scheme = options.scheme;
-  command.add_option("--scheme", scheme.name, "Such as w4a16; `quantctl info` lists them")
-      ->check(CheckText)
-      ->required(scheme.name.empty());
+  CLI::Option* name = command.add_option("--scheme", scheme.name, "Such as w4a16; `quantctl info` lists them")
+      ->check(CheckText);
   command.add_option("--group-size", scheme.group_size,
-                     "How many weights share a scale; -1 is per channel");
+                     "How many weights share a scale; -1 is per channel, and -2 per tensor");
   command.add_flag_callback(
       "--asymmetric", [&scheme] { scheme.symmetric = false; }, "Give each group a zero point");
   command.add_option("--rule", options.rule, "Reproduce another tool's rounding, such as autoawq")
       ->check(CheckText);
-  command.add_option("--method", options.method, "How hard to search: rtn")->check(CheckText);
+  command.add_option("--method", options.method, "How hard to search: rtn, mse or gptq")->check(CheckText);
   AddChoice<DType>(command, "--scale-dtype", {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
                    options.scale_dtype, "The type of the scales, where the scheme leaves a choice");
   AddChoice<Sparsity>(command, "--sparsity", {Sparsity::kTwoOfFour, Sparsity::kBlock},
@@ -63,15 +62,29 @@ void AddSchemeOptions(CLI::App& command, client::QuantizeOptions& options) {
   command.add_option("--block-size", scheme.block_size, "The side of a block: 16, 32, 64 or 128");
   command.add_option("--prune-share", options.prune_share,
                      "The share of the blocks to drop, smallest first: 0 to 1");
+  return name;
+}
+
+constexpr const char* kSourceHelp = "A .safetensors file, or a Hugging Face model folder";
+
+CLI::Option* AddFrom(CLI::App& command, std::string& layout) {
+  return command.add_option("--from", layout, "The layout of SRC, if no config or metadata says it")
+      ->type_name("LAYOUT")
+      ->check(CheckText);
 }
 
 CLI::App* AddPut(CLI::App& app, PutArguments& arguments) {
-  CLI::App* put = app.add_subcommand("put", "Quantize tensors into weights that the daemon keeps");
-  put->add_option("SRC", arguments.source, "A .safetensors file")->required();
+  CLI::App* put = app.add_subcommand("put", "Load a checkpoint's layers as weights that the daemon keeps");
+  put->add_option("SRC", arguments.source, kSourceHelp)->required();
   put->add_option("TENSOR", arguments.tensors, "By default the weights of all linear layers");
   put->add_option("--name", arguments.name, "By default the tensor's, without .weight")
       ->check(CheckText);
-  AddSchemeOptions(*put, arguments.options);
+  CLI::Option* scheme = AddSchemeOptions(*put, arguments.options);
+  for (const char* flag : {"--group-size", "--asymmetric", "--rule", "--method", "--scale-dtype",
+                           "--sparsity", "--block-size", "--prune-share"}) {
+    put->get_option(flag)->needs(scheme);
+  }
+  AddFrom(*put, arguments.from)->excludes(scheme);
   return put;
 }
 
@@ -87,15 +100,72 @@ CLI::App* AddGemm(CLI::App& app, GemmArguments& arguments) {
   return gemm;
 }
 
-CLI::App* AddQuantize(CLI::App& app, QuantizeArguments& arguments) {
-  CLI::App* quantize = app.add_subcommand("quantize", "Quantize the linear layers of a file");
-  quantize->add_option("SRC", arguments.source, "A .safetensors file")->required();
-  quantize->add_option("DST", arguments.target, "The .safetensors file to write")->required();
-  AddSchemeOptions(*quantize, arguments.options);
-  quantize->add_option("--layout", arguments.layout,
+CLI::App* AddRewrite(CLI::App& app, const char* name, const char* help, RewriteArguments& arguments) {
+  CLI::App* command = app.add_subcommand(name, help);
+  checkpoint::RewriteOptions& options = arguments.options;
+  command->add_option("SRC", arguments.source, kSourceHelp)->required();
+  command->add_option("DST", options.target, "The file or folder to write")->required();
+  command->add_flag("--force", options.force, "Replace DST if it exists");
+  command->add_flag("--dry-run", options.dry_run, "Print the plan, and write nothing");
+  command->add_flag("--json", arguments.json, "Print the report as one object");
+  command->add_option("--jobs", options.workers, "How many tensors to work on at once")
+      ->check(CLI::Range(1, 256));
+  command->add_option("--max-memory", options.memory_bytes, "For the tensors in flight: 768MiB")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true))
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 50).description(""));
+  command->add_flag_callback(
+      "--no-fsync", [&options] { options.durable = false; }, "Do not wait for DST to reach the disk");
+  return command;
+}
+
+CLI::App* AddQuantize(CLI::App& app, RewriteArguments& arguments) {
+  CLI::App* quantize = AddRewrite(app, "quantize", "Quantize a model's linear layers", arguments);
+  checkpoint::Request& request = arguments.request;
+  AddSchemeOptions(*quantize, request.options)->required();
+  quantize->add_option("--layout", request.layout,
                        "Whose tensors to write; by default compressed_tensors, where it can");
-  quantize->add_flag("--force", arguments.force, "Replace DST if it exists");
+  quantize->add_option("--include", request.include, "Only the tensors that match; may be repeated")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
+  quantize->add_option("--exclude", request.exclude, "None of those that match; may be repeated")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
+  quantize->add_option("--stats", arguments.statistics, "From `python -m quantd.calibrate`")
+      ->type_name("FILE");
+  quantize->add_flag("--static-inputs", request.static_inputs,
+                     "Store a scale for each layer's inputs, from --stats");
+  quantize->add_flag("--act-order", request.options.act_order,
+                     "For gptq: round the inputs that matter most first");
+  quantize->add_option("--damping", request.options.damping,
+                       "For gptq: the share of the mean diagonal to add to it; by default 0.01");
   return quantize;
+}
+
+CLI::App* AddConvert(CLI::App& app, RewriteArguments& arguments) {
+  CLI::App* convert =
+      AddRewrite(app, "convert", "Rewrite a quantized model in another layout, exactly", arguments);
+  convert->add_option("--layout", arguments.request.layout, "Whose tensors to write")
+      ->check(CheckText)
+      ->required();
+  AddFrom(*convert, arguments.from);
+  return convert;
+}
+
+CLI::App* AddDequantize(CLI::App& app, RewriteArguments& arguments) {
+  CLI::App* dequantize =
+      AddRewrite(app, "dequantize", "Expand a quantized model to floats", arguments);
+  AddChoice<DType>(*dequantize, "--dtype", {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
+                   arguments.dtype, "The type of the expanded layers; by default the model's");
+  AddFrom(*dequantize, arguments.from);
+  return dequantize;
+}
+
+CLI::App* AddInspect(CLI::App& app, InspectArguments& arguments) {
+  CLI::App* inspect = app.add_subcommand("inspect", "Say what a checkpoint is");
+  inspect->add_option("SRC", arguments.source, kSourceHelp)->required();
+  inspect->add_flag("--json", arguments.json, "Print one object");
+  AddFrom(*inspect, arguments.from);
+  return inspect;
 }
 
 // CLI::Range lets NaN pass.
@@ -187,7 +257,7 @@ int Main(int argc, char** argv) {
   app.fallthrough();
   std::string server;
   app.add_option("--server", server,
-                 absl::StrCat("HOST:PORT or unix:PATH. Without it, quantize starts a private "
+                 absl::StrCat("HOST:PORT or unix:PATH. Without it, quantize, convert and dequantize start a private "
                               "daemon, and the other commands use ",
                               kDefaultServer))
       ->type_name("ADDRESS")
@@ -207,7 +277,19 @@ int Main(int argc, char** argv) {
   std::vector<std::string> doomed;
   GemmArguments gemm;
   BenchArguments bench;
-  QuantizeArguments quantize;
+  InspectArguments inspect;
+  RewriteArguments rewrite;
+  const auto rewriting = [&](absl::Status (*run)(const RewriteArguments&)) {
+    return [&, run] {
+      rewrite.options.server = server;
+      rewrite.options.client = options;
+      status = run(rewrite);
+    };
+  };
+  AddQuantize(app, rewrite)->callback(rewriting(Quantize));
+  AddConvert(app, rewrite)->callback(rewriting(Convert));
+  AddDequantize(app, rewrite)->callback(rewriting(Dequantize));
+  AddInspect(app, inspect)->callback([&] { status = Inspect(inspect); });
   app.add_subcommand("info", "Describe the daemon")->callback(with_client(Info));
   AddPut(app, put)->callback(with_client([&](const auto& client) { return Put(client, put); }));
   app.add_subcommand("ls", "List the daemon's weights")->callback(with_client(List));
@@ -220,7 +302,6 @@ int Main(int argc, char** argv) {
   AddBench(app, bench, options)->callback(with_client([&](const auto& client) {
     return Bench(client, bench);
   }));
-  AddQuantize(app, quantize)->callback([&] { status = Quantize(server, options, quantize); });
 
   try {
     app.parse(argc, argv);

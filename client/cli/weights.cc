@@ -1,4 +1,4 @@
-// put, ls, rm and gemm.
+// ls, rm and gemm.
 
 #include <algorithm>
 #include <chrono>
@@ -7,9 +7,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
 #include "absl/time/time.h"
-#include "client/checkpoint/plan.h"
+#include "client/checkpoint/destination.h"
 #include "client/cli/commands.h"
 #include "client/cli/table.h"
 #include "formats/byte_text.h"
@@ -21,32 +20,6 @@ namespace {
 
 using client::Weight;
 using client::WeightRef;
-
-Table WeightTable(const std::string& last_title) {
-  return Table({"NAME", "ID", "SHAPE", "SCHEME", "BIAS", ">SIZE", "DEVICE", last_title});
-}
-
-void AddWeight(Table& table, const Weight& weight, const std::string& last_cell) {
-  table.Add({weight.name.empty() ? "-" : weight.name, weight.id, ShapeText({{weight.n, weight.k}}),
-             Describe(weight.scheme), weight.has_bias ? "yes" : "no", ByteText(weight.size_bytes),
-             absl::StrJoin(weight.devices, ","), last_cell});
-}
-
-absl::StatusOr<client::PutReply> PutTensor(const client::Client& client,
-                                           const SafetensorsReader& source, const std::string& name,
-                                           const PutArguments& arguments) {
-  ABSL_ASSIGN_OR_RETURN(const Tensor matrix, source.Read(name));
-  client::WeightOptions options{
-      .name = arguments.name.value_or(std::string(absl::StripSuffix(name, ".weight")))};
-  const std::string bias = absl::StrCat(checkpoint::LayerPrefix(name), "bias");
-  if (name.ends_with("weight") && source.entries().contains(bias)) {
-    ABSL_ASSIGN_OR_RETURN(options.bias, source.Read(bias));
-  }
-  absl::StatusOr<client::PutReply> reply =
-      client.QuantizeAndPut({matrix}, arguments.options, options);
-  ABSL_RETURN_IF_ERROR(Prefixed(Quoted(name) + ": ", reply.status()));
-  return reply;
-}
 
 // The first rows and columns.
 void PrintCorner(const Tensor& y) {
@@ -63,6 +36,16 @@ void PrintCorner(const Tensor& y) {
 }
 
 }  // namespace
+
+Table WeightTable(const std::string& last_title) {
+  return Table({"NAME", "ID", "SHAPE", "SCHEME", "BIAS", ">SIZE", "DEVICE", last_title});
+}
+
+void AddWeight(Table& table, const Weight& weight, const std::string& last_cell) {
+  table.Add({weight.name.empty() ? "-" : weight.name, weight.id, ShapeText({{weight.n, weight.k}}),
+             Describe(weight.scheme), weight.has_bias ? "yes" : "no", ByteText(weight.size_bytes),
+             absl::StrJoin(weight.devices, ","), last_cell});
+}
 
 absl::StatusOr<Weight> FindWeight(const client::Client& client, const std::string& key) {
   absl::StatusOr<Weight> weight = client.Get(WeightRef::ById(key));
@@ -99,39 +82,10 @@ absl::Status Remove(const client::Client& client, const std::vector<std::string>
   return absl::OkStatus();
 }
 
-absl::Status Put(const client::Client& client, const PutArguments& arguments) {
-  ABSL_ASSIGN_OR_RETURN(const auto source, SafetensorsReader::Open(arguments.source));
-  std::vector<std::string> names = arguments.tensors;
-  if (names.empty()) {
-    for (const auto& [name, entry] : source.entries()) {
-      if (checkpoint::ReasonToKeep(name, entry).empty()) names.push_back(name);
-    }
-  }
-  if (names.empty()) {
-    return InvalidArgument(Quoted(arguments.source),
-                           " has no 2-D float *.weight of a linear layer; name the tensors to put");
-  }
-  if (arguments.name && names.size() > 1) {
-    return InvalidArgument("--name is one name for ", names.size(),
-                           " tensors; leave it out, or name one tensor");
-  }
-  Table table = WeightTable(">ERROR");
-  absl::Status status;
-  for (const std::string& name : names) {
-    const absl::StatusOr<client::PutReply> reply = PutTensor(client, source, name, arguments);
-    status = reply.status();
-    if (!status.ok()) break;
-    AddWeight(table, reply->weight,
-              absl::StrFormat("%.2f%%", 100 * reply->losses.at(0).relative_rms_error));
-  }
-  if (!table.empty()) std::cout << table;  // Those before a failure are in the daemon.
-  return status;
-}
-
 absl::Status Gemm(const client::Client& client, const GemmArguments& arguments) {
   const bool saves = !arguments.output.empty();
   if (saves) {
-    ABSL_RETURN_IF_ERROR(CheckTarget(arguments.output, arguments.input, arguments.force));
+    ABSL_RETURN_IF_ERROR(checkpoint::CheckTarget(arguments.output, arguments.input, /*is_folder=*/false, arguments.force));
   }
   ABSL_ASSIGN_OR_RETURN(const auto input, SafetensorsReader::Open(arguments.input));
   if (arguments.tensor.empty() && input.entries().size() != 1) {

@@ -78,14 +78,24 @@ absl::Status File::ReadAt(int64_t offset, std::span<std::byte> bytes) const {
 }
 
 absl::Status File::Append(std::span<const std::byte> bytes) {
+  ABSL_RETURN_IF_ERROR(WriteAt(size_, bytes));
+  size_ += std::ssize(bytes);
+  return absl::OkStatus();
+}
+
+absl::Status File::WriteAt(int64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
-    const ssize_t count = pwrite(descriptor_, bytes.data(), bytes.size(), size_);
+    const ssize_t count = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) return SystemError("write", path_);
-    size_ += count;
+    offset += count;
     bytes = bytes.subspan(count);
   }
   return absl::OkStatus();
+}
+
+void File::StartWriteback(int64_t offset, int64_t size) const {
+  sync_file_range(descriptor_, offset, size, SYNC_FILE_RANGE_WRITE);  // fsync reports any failure.
 }
 
 void File::Unlink() {
@@ -93,10 +103,11 @@ void File::Unlink() {
   temporary_path_.clear();
 }
 
-absl::Status File::Publish() {
-  if (fsync(descriptor_) != 0) return SystemError("write", path_);
+absl::Status File::Publish(bool durable) {
+  if (durable && fsync(descriptor_) != 0) return SystemError("write", path_);
   if (std::rename(temporary_path_.c_str(), path_.c_str()) != 0) return SystemError("create", path_);
   temporary_path_.clear();
+  if (!durable) return absl::OkStatus();
   // Some directories cannot be opened or synced at all. The file is whole even there.
   const int descriptor = open(DirectoryOf(path_).c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) return absl::OkStatus();

@@ -29,11 +29,15 @@ class File {
   // Fills all of `bytes`. Thread-safe.
   absl::Status ReadAt(int64_t offset, std::span<std::byte> bytes) const;
   absl::Status Append(std::span<const std::byte> bytes);
+  // Leaves size() as it is. Thread-safe.
+  absl::Status WriteAt(int64_t offset, std::span<const std::byte> bytes) const;
+  // Sends a written range on its way to the disk, so that Publish has less to wait for.
+  void StartWriteback(int64_t offset, int64_t size) const;
 
   // Removes the temporary name now, so that not even a killed process leaves the file behind.
   void Unlink();
-  // Moves the file to path(), durably and atomically.
-  absl::Status Publish();
+  // Moves the file to path(), atomically.
+  absl::Status Publish(bool durable = true);
 
  private:
   File(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}

@@ -77,16 +77,32 @@ absl::StatusOr<const SafetensorsEntry*> SafetensorsReader::Find(std::string_view
 
 absl::StatusOr<Tensor> SafetensorsReader::Read(std::string_view name) const {
   ABSL_ASSIGN_OR_RETURN(const SafetensorsEntry* entry, Find(name));
+  return ReadPart(name, 0, entry->shape);
+}
+
+absl::StatusOr<Tensor> SafetensorsReader::ReadPart(std::string_view name, int64_t first,
+                                                   Shape shape) const {
+  ABSL_ASSIGN_OR_RETURN(const SafetensorsEntry* entry, Find(name));
   const std::string where = absl::StrCat(Quoted(name), " in ", Quoted(file_->path()));
   const std::optional<DType> dtype = entry->dtype();
   if (!dtype) {
     return InvalidArgument(where, " is ", entry->type, ", which quantd does not compute with");
   }
-  absl::StatusOr<Tensor> tensor = Tensor::Zeros(*dtype, entry->shape);
+  absl::StatusOr<Tensor> tensor = Tensor::Zeros(*dtype, std::move(shape));
   if (!tensor.ok()) return Prefixed(where + ": ", tensor.status());
-  ABSL_RETURN_IF_ERROR(
-      file_->ReadAt(entry->offset, {tensor->mutable_data<std::byte>(), tensor->bytes().size()}));
+  ABSL_RETURN_IF_ERROR(ReadBytes(name, first * SizeOf(*dtype),
+                                 {tensor->mutable_data<std::byte>(), tensor->bytes().size()}));
   return tensor;
+}
+
+absl::Status SafetensorsReader::ReadBytes(std::string_view name, int64_t offset,
+                                          std::span<std::byte> bytes) const {
+  ABSL_ASSIGN_OR_RETURN(const SafetensorsEntry* entry, Find(name));
+  if (offset < 0 || std::ssize(bytes) > entry->size_bytes - offset) {
+    return absl::OutOfRangeError(absl::StrCat(Quoted(name), " in ", Quoted(file_->path()),
+                                              " has no ", bytes.size(), " bytes from ", offset));
+  }
+  return file_->ReadAt(entry->offset + offset, bytes);
 }
 
 }  // namespace quantd

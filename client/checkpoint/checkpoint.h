@@ -1,0 +1,75 @@
+// A checkpoint on disk: one .safetensors file, or a Hugging Face model folder.
+
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/family.h"
+#include "client/checkpoint/json.h"
+#include "formats/safetensors.h"
+
+namespace quantd::checkpoint {
+
+// What a file says in its metadata, where its tensors leave that open.
+inline constexpr std::string_view kOwnKeyPrefix = "quantd.";
+inline constexpr const char* kInputsKeyPrefix = "quantd.inputs.";  // K of a layer in bsr.
+inline constexpr const char* kLayoutKey = "quantd.layout";
+inline constexpr const char* kModelTypeKey = "quantd.model_type";
+
+// The files of a folder that hold neither its tensors nor its config, relative to it.
+struct SideFiles {
+  std::vector<std::string> copied;    // The tokenizer, the licence and the like.
+  std::vector<std::string> left_out;  // The weights in other formats.
+};
+
+// Opening it checks every shard. Thread-safe.
+class Checkpoint {
+ public:
+  // A failure names the file at fault.
+  static absl::StatusOr<Checkpoint> Open(const std::string& path);
+
+  const std::string& path() const { return path_; }
+  bool is_folder() const { return is_folder_; }
+
+  // Of all shards.
+  const SafetensorsEntries& entries() const { return entries_; }
+  const std::vector<SafetensorsReader>& shards() const { return shards_; }
+  // These two take a name from entries().
+  size_t ShardOf(std::string_view name) const { return shard_of_.find(name)->second; }
+  const SafetensorsReader& ReaderOf(std::string_view name) const { return shards_[ShardOf(name)]; }
+
+  // The object in config.json; empty if there is none.
+  const Json& config() const { return *config_; }
+  // Its quantization_config, or that of an older file beside it, with a quant_method; or null.
+  const Json& quantization() const { return *quantization_; }
+  Architecture architecture() const;
+  // The type in which the config has the model compute.
+  std::optional<DType> dtype() const;
+
+  // Rows of one of ListMatrices(entries(), ...), as [count, K] however the matrix is stored.
+  absl::StatusOr<Tensor> ReadRows(const Matrix& matrix, int64_t first, int64_t count) const;
+
+  absl::StatusOr<SideFiles> ListSideFiles() const;
+
+ private:
+  absl::Status OpenFolder();
+  absl::Status OpenIndex(const std::string& index_path);
+  absl::Status OpenOnlyShard(const std::string& path);
+
+  std::string path_;
+  bool is_folder_ = false;
+  std::vector<SafetensorsReader> shards_;
+  SafetensorsEntries entries_;
+  std::map<std::string, size_t, std::less<>> shard_of_;
+  std::shared_ptr<const Json> config_;
+  std::shared_ptr<const Json> quantization_;
+};
+
+}  // namespace quantd::checkpoint

@@ -1,0 +1,36 @@
+// The quantization configs of other tools: reading what one declares, and writing one.
+
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/json.h"
+
+namespace quantd::checkpoint {
+
+class Checkpoint;
+struct Work;
+
+struct Declared {
+  std::string layout;      // Empty if there is no config.
+  int64_t group_size = 0;  // 0 unless the tensors could leave it open.
+  std::vector<std::string> notes;
+};
+
+// Refuses a config under which the tensors mean something else than quantd would take them to.
+absl::StatusOr<Declared> ReadDeclared(const Json& quantization);
+
+struct ConfigFiles {
+  std::map<std::string, std::string> texts;  // By the names of the files.
+  std::vector<std::string> notes;
+};
+
+// config.json for the folder that `work` makes of `source`, and any file that older loaders want
+// beside it. Fails if the layout's config cannot describe all of the layers.
+absl::StatusOr<ConfigFiles> MakeConfigFiles(const Checkpoint& source, const Work& work);
+
+}  // namespace quantd::checkpoint

@@ -1,0 +1,65 @@
+// Runs the jobs of a checkpoint side by side, so that reading, transfers, the devices' work and
+// writing overlap, in bounded memory and with the same bytes as if they had run one by one.
+
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/json.h"
+#include "client/cpp/client.h"
+#include "formats/safetensors/stream.h"
+
+namespace quantd::checkpoint {
+
+// A tensor to write. `fill` is called once it has its place, and may produce it piece by piece.
+struct Output {
+  std::string name;
+  SafetensorsEntry entry;
+  std::function<absl::Status(const SafetensorsStream::Slot&)> fill;
+};
+SafetensorsEntry EntryOf(const Tensor& tensor);
+Output OutputOf(std::string name, const Tensor& tensor);
+
+// A worker's two ways to one daemon.
+struct Clients {
+  client::Client own;     // A connection of its own, for small pieces.
+  client::Client shared;  // Several, for a large tensor that must travel whole.
+};
+
+struct Job {
+  std::string label;  // What a failure's message starts with.
+  size_t shard = 0;   // Of the source. Each that has jobs gives one shard of the output.
+  int64_t source_bytes = 0;
+  int64_t memory_bytes = 0;  // The most that it holds at a time.
+  int64_t header_bytes = 0;  // The most that its outputs add to a header.
+  // Called on any thread. `Clients` outlive the outputs.
+  std::function<absl::StatusOr<std::vector<Output>>(const Clients&)> run;
+};
+
+struct PipelineOptions {
+  // The path of shard `index` of `count`.
+  std::function<std::string(size_t index, size_t count)> path;
+  std::function<SafetensorsMetadata(size_t source_shard)> metadata;
+  // Jobs start while their memory_bytes add up to no more. One that needs more runs alone.
+  int64_t memory_bytes = 0;
+  bool durable = true;
+  // Called on the caller's thread, ten times a second. A failure stops the work.
+  std::function<absl::Status(int64_t done_bytes, int64_t total_bytes)> progress;
+};
+
+struct Written {
+  WeightMap weight_map;
+  size_t shards = 0;
+  int64_t size_bytes = 0;  // Of the tensors.
+};
+
+// `jobs` are in the order of their shards. There is one worker for each of `clients`.
+absl::StatusOr<Written> RunPipeline(std::span<const Job> jobs, std::span<const Clients> clients,
+                                    const PipelineOptions& options);
+
+}  // namespace quantd::checkpoint

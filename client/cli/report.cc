@@ -1,0 +1,153 @@
+#include "client/cli/report.h"
+
+#include <algorithm>
+#include <iostream>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "client/cli/table.h"
+#include "formats/byte_text.h"
+
+namespace quantd::cli {
+namespace {
+
+using checkpoint::Json;
+using checkpoint::Row;
+using checkpoint::Work;
+
+struct Words {
+  const char* verb;
+  const char* past;
+};
+constexpr Words kWords[] = {
+    {"quantize", "Quantized"}, {"convert", "Converted"}, {"dequantize", "Dequantized"}};
+
+struct Totals {
+  explicit Totals(const Work& work) {
+    for (const Row& row : work.rows) {
+      bytes_before += row.bytes_before;
+      bytes_after += row.bytes_after;
+      changed_bytes += row.form ? row.bytes_before : 0;
+      ++(row.form ? changed : kept);
+      dropped += row.loss ? row.loss->dropped_nonzeros : 0;
+    }
+  }
+  double share() const { return static_cast<double>(changed_bytes) / bytes_before; }
+
+  size_t changed = 0;
+  size_t kept = 0;
+  int64_t bytes_before = 0;
+  int64_t bytes_after = 0;
+  int64_t changed_bytes = 0;
+  int64_t dropped = 0;
+};
+
+void PrintTables(const Work& work, const Summary& summary) {
+  std::vector<std::string> titles = {
+      summary.dry_run ? "TO " + absl::AsciiStrToUpper(kWords[static_cast<int>(summary.command)].verb)
+                      : absl::AsciiStrToUpper(kWords[static_cast<int>(summary.command)].past),
+      "SHAPE", "SCHEME", ">BEFORE"};
+  if (!summary.dry_run) titles.emplace_back(">AFTER");
+  if (!summary.dry_run && summary.command == Command::kQuantize) {
+    titles.insert(titles.end(), {">RMS ERROR", ">MAX ERROR"});
+  }
+  Table changed(titles);
+  Table kept({"LEFT ALONE", "SHAPE", ">SIZE", "WHY"});
+  for (const Row& row : work.rows) {
+    if (!row.form) {
+      kept.Add({row.name, ShapeText(row.shape), ByteText(row.bytes_before), row.reason_to_keep});
+      continue;
+    }
+    const client::QuantizeLoss loss = row.loss.value_or(client::QuantizeLoss{});
+    changed.Add({row.name, ShapeText(row.shape), Describe(*row.form), ByteText(row.bytes_before),
+                 ByteText(row.bytes_after), absl::StrFormat("%.2f%%", 100 * loss.relative_rms_error),
+                 absl::StrFormat("%.2g", loss.max_abs_error)});
+  }
+  if (!kept.empty()) std::cout << kept << '\n';
+  std::cout << changed << '\n';
+}
+
+// Most notes on a tensor recur on all, with other numbers; each kind is printed once.
+void PrintNotes(const Work& work) {
+  for (const std::string& note : work.notes) std::cout << "Note: " << Printable(note) << ".\n";
+  struct Kind {
+    std::string example;
+    int count = 0;
+  };
+  std::map<std::string, Kind> kinds;
+  for (const Row& row : work.rows) {
+    for (const std::string& note : row.notes) {
+      std::string words = note;
+      std::erase_if(words, [](char c) { return !absl::ascii_isalpha(c) || c == 'e'; });
+      Kind& kind = kinds[words];
+      if (kind.count++ == 0) kind.example = Printable(row.name + ": " + note);
+    }
+  }
+  for (const auto& [words, kind] : kinds) {
+    std::cout << "Note: " << kind.example
+              << (kind.count > 1 ? absl::StrFormat(" (and so for %d more)", kind.count - 1) : "")
+              << ".\n";
+  }
+}
+
+Json RowJson(const Row& row, bool dry_run) {
+  Json json = {{"name", row.name}, {"shape", row.shape}, {"bytes_before", row.bytes_before}};
+  if (!dry_run) json["bytes_after"] = row.bytes_after;
+  if (row.form) {
+    json["scheme"] = Describe(*row.form);
+  } else {
+    json["left_alone"] = row.reason_to_keep;
+  }
+  if (row.loss) {
+    json["relative_rms_error"] = row.loss->relative_rms_error;
+    json["max_abs_error"] = row.loss->max_abs_error;
+    json["dropped_nonzeros"] = row.loss->dropped_nonzeros;
+  }
+  if (!row.notes.empty()) json["notes"] = row.notes;
+  return json;
+}
+
+}  // namespace
+
+void PrintReport(const Work& work, const Summary& summary) {
+  PrintTables(work, summary);
+  PrintNotes(work);
+  const Totals totals(work);
+  if (totals.dropped > 0) {
+    std::cout << "Pruned " << CountText(totals.dropped, "non-zero weight") << ".\n";
+  }
+  const Words& words = kWords[static_cast<int>(summary.command)];
+  const std::string amount = absl::StrFormat(
+      "%s, %.1f%% of the bytes", CountText(totals.changed, "tensor"), 100 * totals.share());
+  const std::string place =
+      Printable(summary.target) + (work.layout.empty() ? "" : " in the layout " + work.layout);
+  if (summary.dry_run) {
+    std::cout << absl::StrFormat("Would %s %s, leave %d alone, and write %s.\n", words.verb, amount,
+                                 totals.kept, place);
+    return;
+  }
+  std::cout << absl::StrFormat("%s %s, and left %d alone.\nWrote %s: %s -> %s, in %s.\n", words.past,
+                               amount, totals.kept, place, ByteText(totals.bytes_before),
+                               ByteText(totals.bytes_after), TimeText(summary.seconds));
+}
+
+void PrintJsonReport(const Work& work, const Summary& summary) {
+  const Totals totals(work);
+  Json json = {{"command", kWords[static_cast<int>(summary.command)].verb},
+               {"source", summary.source},
+               {"target", summary.target},
+               {"layout", work.layout.empty() ? Json() : Json(work.layout)},
+               {"dry_run", summary.dry_run},
+               {"seconds", summary.seconds},
+               {"bytes_before", totals.bytes_before},
+               {"bytes_after", summary.dry_run ? Json() : Json(totals.bytes_after)},
+               {"share_changed", totals.share()},
+               {"notes", work.notes}};
+  Json& tensors = json["tensors"];
+  for (const Row& row : work.rows) tensors.push_back(RowJson(row, summary.dry_run));
+  std::cout << checkpoint::JsonText(json);
+}
+
+}  // namespace quantd::cli

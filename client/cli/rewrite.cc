@@ -1,0 +1,106 @@
+// quantize, convert and dequantize.
+
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <iostream>
+#include <optional>
+
+#include "absl/strings/str_format.h"
+#include "client/cli/commands.h"
+#include "client/cli/report.h"
+#include "client/cli/table.h"
+#include "formats/byte_text.h"
+#include "formats/status.h"
+
+namespace quantd::cli {
+namespace {
+
+using checkpoint::Checkpoint;
+using checkpoint::Work;
+using Clock = std::chrono::steady_clock;
+
+double SecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+volatile std::sig_atomic_t caught_signal = 0;
+
+// The first signal stops the work and removes the draft. A second ends the process at once.
+void CatchSignals() {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
+    struct sigaction action{};
+    sigaction(signal, nullptr, &action);
+    if (action.sa_handler == SIG_IGN) continue;  // As under nohup.
+    action.sa_handler = [](int signal) { caught_signal = signal; };
+    action.sa_flags = SA_RESETHAND | SA_RESTART;
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+// Replaces the last line of a terminal.
+void Show(std::string_view text) {
+  if (isatty(STDERR_FILENO) == 1) std::cerr << absl::StrCat("\r\x1b[K", text);
+}
+
+std::string ProgressBar(int64_t done_bytes, int64_t total_bytes, double seconds) {
+  constexpr int kWidth = 24;
+  const double share = static_cast<double>(done_bytes) / total_bytes;
+  const auto filled = static_cast<int>(share * kWidth);
+  std::string text = absl::StrFormat("[%-*s] %3.0f%%", kWidth, std::string(filled, '#'), 100 * share);
+  if (done_bytes == 0 || done_bytes == total_bytes) return text;
+  return absl::StrFormat("%s of %s, %s/s, %.0f s left", text, ByteText(total_bytes),
+                         ByteText(done_bytes / seconds), seconds / share - seconds);
+}
+
+absl::Status Run(Command command, const RewriteArguments& arguments,
+                 absl::FunctionRef<absl::StatusOr<Work>(const Checkpoint&)> prepare) {
+  const Clock::time_point start = Clock::now();
+  ABSL_ASSIGN_OR_RETURN(const Checkpoint source, Checkpoint::Open(arguments.source));
+  ABSL_ASSIGN_OR_RETURN(Work work, prepare(source));
+
+  checkpoint::RewriteOptions options = arguments.options;
+  options.progress = [start](int64_t done_bytes, int64_t total_bytes) {
+    Show(ProgressBar(done_bytes, total_bytes, SecondsSince(start)));
+    return caught_signal == 0 ? absl::OkStatus() : absl::CancelledError("stopped");
+  };
+  CatchSignals();
+  const absl::Status status = checkpoint::Rewrite(source, work, options);
+  Show("");
+  if (!status.ok() && caught_signal != 0) std::raise(caught_signal);
+  ABSL_RETURN_IF_ERROR(status);
+
+  const Summary summary{command, arguments.source, options.target, options.dry_run,
+                        SecondsSince(start)};
+  arguments.json ? PrintJsonReport(work, summary) : PrintReport(work, summary);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Quantize(const RewriteArguments& arguments) {
+  std::optional<checkpoint::Statistics> statistics;
+  if (!arguments.statistics.empty()) {
+    ABSL_ASSIGN_OR_RETURN(statistics, checkpoint::Statistics::Open(arguments.statistics));
+  }
+  checkpoint::Request request = arguments.request;
+  request.has_statistics = statistics.has_value();
+  return Run(Command::kQuantize, arguments, [&](const Checkpoint& source) {
+    return PrepareQuantize(source, request, statistics ? &*statistics : nullptr);
+  });
+}
+
+absl::Status Convert(const RewriteArguments& arguments) {
+  return Run(Command::kConvert, arguments, [&](const Checkpoint& source) {
+    return PrepareConvert(source, arguments.from, arguments.request.layout);
+  });
+}
+
+absl::Status Dequantize(const RewriteArguments& arguments) {
+  return Run(Command::kDequantize, arguments, [&](const Checkpoint& source) {
+    return PrepareDequantize(source, arguments.from, arguments.dtype);
+  });
+}
+
+}  // namespace quantd::cli
