@@ -3,7 +3,7 @@
 
 : "${root:?}"
 # shellcheck disable=SC2034
-all_checks=(slow gpu sanitize tsan fuzz architectures system soak image)
+all_checks=(slow gpu sanitize tsan fuzz architectures system soak image loaders)
 
 check_slow() {
   build "$(local_archs)"
@@ -73,6 +73,12 @@ check_image() {
   dev_package --arch all
   add_tools
   python -m pytest "$root/tests/system/test_image.py"
+}
+
+check_loaders() {
+  build "$(local_archs)" quantd quantctl
+  add_loaders
+  "${loaders_python:?}" -m pytest "$root/tests/loaders"
 }
 
 # run_checks CHECK... runs each in a shell of its own, and fails at the end if any did.

@@ -124,6 +124,21 @@ add_tools() {
     say "found no promtool; put it on PATH to test the alert rules"
 }
 
+# Installs PyTorch and other tools' loaders, and sets loaders_python to the Python that has them.
+add_loaders() {
+  local prefix=$env_home/loaders lists=$root/tests/loaders packages wanted
+  mapfile -t packages < <(packages_of loaders)
+  wanted="$prefix ${packages[*]} $(cat "$lists"/requirements*.txt)"
+  loaders_python=$prefix/bin/python
+  [[ $(cat "$prefix/.installed" 2>/dev/null) != "$wanted" ]] || return 0
+  say "installing other tools' loaders in $prefix"
+  rm -rf "$prefix"
+  install_packages create "${packages[@]}" >&2
+  "$loaders_python" -m pip install --quiet --requirement "$lists/requirements.txt"
+  "$loaders_python" -m pip install --quiet --no-deps --requirement "$lists/requirements-bare.txt"
+  echo "$wanted" >"$prefix/.installed"
+}
+
 # conda-forge's Prometheus lacks promtool. Debian's and Ubuntu's has it, and unpacks without root.
 unpack_promtool() (
   command -v apt-get >/dev/null && mkdir -p "$1/debian" && cd "$1/debian" &&

@@ -20,6 +20,7 @@ TEST_FILES = [
     "tests/data",
     "tests/python",
     "tests/system",
+    "bench/checkpoint.py",
     "bench/cpu.py",
 ]
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|util|mvec)|ld-linux-x86-64)\.so\.\d+")

@@ -9,6 +9,7 @@
 #   ./run-tests calls [ARGS...]     the benchmark of what a call costs
 #   ./run-tests convert [ARGS...]   that of Quantize and Dequantize on a GPU
 #   ./run-tests cpu [ARGS...]       that of the CPU device
+#   ./run-tests checkpoint [ARGS...]  that of quantctl on a model of 16 GB, beside cp
 set -uo pipefail
 top=$(cd "$(dirname "$0")" && pwd)
 export PATH=$top/bin:$PATH QUANTD_TEST_DATA=$top/tests/data
@@ -43,10 +44,11 @@ case ${1-} in
   calls) quantd_call_bench "${@:2}" ;;
   convert) quantd_convert_bench "${@:2}" ;;
   cpu) python3 "$top/bench/cpu.py" "${@:2}" ;;
+  checkpoint) python3 "$top/bench/checkpoint.py" "${@:2}" ;;
   "")
     "$0" cpp
     cpp_status=$?
     "$0" python && exit $cpp_status
     ;;
-  *) echo "usage: $0 [cpp|python|demo|soak|calls|convert|cpu] [ARGS...]" >&2 && exit 2 ;;
+  *) echo "usage: $0 [cpp|python|demo|soak|calls|convert|cpu|checkpoint] [ARGS...]" >&2 && exit 2 ;;
 esac

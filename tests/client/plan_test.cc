@@ -26,7 +26,12 @@ absl::StatusOr<Plan> PlanFor(const std::vector<Shape>& shapes, const SchemeSpec&
   for (const Shape& shape : shapes) {
     entries.emplace("l." + std::to_string(entries.size()) + ".weight", Entry(shape));
   }
-  return MakePlan(entries, {.scheme = scheme}, layout);
+  return MakePlan(entries, {"llama"},
+                  {.options = {.scheme = scheme}, .layout = std::string(layout)});
+}
+
+std::string ReasonFor(const std::string& name, const SafetensorsEntry& entry) {
+  return ReasonToKeep(name, ListMatrices({{name, entry}}, name, {}));
 }
 
 TEST(PlanTest, OnlyTheWeightsOfLinearLayersAreQuantized) {
@@ -42,13 +47,16 @@ TEST(PlanTest, OnlyTheWeightsOfLinearLayersAreQuantized) {
       {"model.layers.0.mlp.router.layer.weight", "router"},
       {"lm_head.weight", "output head"},
       {"output.weight", "output head"},
+      {"cls.predictions.transform.dense.weight", "output head"},
+      {"bert.pooler.dense.weight", "output head"},
+      {"model.visual.blocks.0.attn.qkv.weight", "vision or audio tower"},
       {"model.layers.0.mlp.experts.gate_up_proj", "not named *.weight"},
   };
   for (const auto& [name, reason] : reasons) {
-    EXPECT_EQ(ReasonToKeep(name, Entry({64, 128})), reason) << name;
+    EXPECT_EQ(ReasonFor(name, Entry({64, 128})), reason) << name;
   }
-  EXPECT_EQ(ReasonToKeep("conv.weight", Entry({8, 8, 3})), "not a matrix");
-  EXPECT_THAT(ReasonToKeep("up.weight", Entry({8, 8}, "F8_E5M2")), HasSubstr("F16"));
+  EXPECT_EQ(ReasonFor("conv.weight", Entry({8, 8, 3})), "not a matrix");
+  EXPECT_THAT(ReasonFor("up.weight", Entry({8, 8}, "F8_E5M2")), HasSubstr("F16"));
 }
 
 TEST(PlanTest, TheGroupSizeIsTheLargestThatDividesEveryK) {
@@ -96,6 +104,27 @@ TEST(PlanTest, AShapeThatTheLayoutCannotHoldIsLeftAloneWithItsReason) {
   EXPECT_EQ(plan.steps[0].options.scheme.group_size, 128);
   EXPECT_THAT(plan.steps[1].reason_to_keep, HasSubstr("multiple of 8"));
   EXPECT_TRUE(Refused(PlanFor({{3, 96}}, {"w4a16"}, "awq").status(), {"nothing", "multiple of 8"}));
+}
+
+TEST(PlanTest, APatternMatchesWholePartsOfAName) {
+  for (const char* pattern : {"up_proj", "layers.1", "layers.*.mlp", "*_proj.weight", "*"}) {
+    EXPECT_TRUE(Matches(pattern, "model.layers.1.mlp.up_proj.weight")) << pattern;
+  }
+  for (const char* pattern : {"up", "layers.1", "layers.mlp"}) {
+    EXPECT_FALSE(Matches(pattern, "model.layers.12.mlp.up_proj.weight")) << pattern;
+  }
+}
+
+TEST(PlanTest, Fp8TakesTheFinestScalesThatItsLoadersRead) {
+  EXPECT_EQ(Ok(PlanFor({{256, 128}}, {"fp8"})).group_size, kPerChannel);
+  EXPECT_EQ(Ok(PlanFor({{256, 128}}, {"fp8"}, "fp8")).group_size, kFp8BlockSize);
+  EXPECT_EQ(Ok(PlanFor({{192, 128}}, {"fp8"}, "fp8")).group_size, kPerTensor);
+  EXPECT_THAT(Ok(PlanFor({{192, 128}}, {"fp8", 128})).notes.at(0), HasSubstr("blocks"));
+}
+
+TEST(PlanTest, ThePruningOfACheckpointComesWithAWarning) {
+  const Plan plan = Ok(PlanFor({{128, 128}}, {.name = "w4a16", .sparsity = Sparsity::kTwoOfFour}));
+  EXPECT_THAT(plan.notes.at(0), HasSubstr("ruins"));
 }
 
 }  // namespace

@@ -1,56 +1,19 @@
 """quantctl and the flags of quantd, as a shell runs them."""
 
 import contextlib
-import os
 import queue
 import shutil
 import socket
-import subprocess
 
 import grpc
-import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
 from safetensors.numpy import save_file
 
 from daemons import Daemon
+from models import load, run
 from quantd.v1 import service_pb2 as pb
-
-DTYPES = {
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "U8": np.uint8,
-    "I8": np.int8,
-    "I16": np.int16,
-    "I32": np.int32,
-    "I64": np.int64,
-}
-
-
-def run(*words, status=0, **variables):
-    """Returns stdout, or stderr if a failure is expected."""
-    environment = {key: value for key, value in os.environ.items() if key != "QUANTD_SERVER"}
-    done = subprocess.run(
-        words,
-        env=environment | variables,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=300,
-        check=False,
-    )
-    assert done.returncode == status, done.stderr
-    return done.stderr if status else done.stdout
-
-
-def load(path):
-    return {
-        name: np.frombuffer(entry["data"], DTYPES[entry["dtype"]]).reshape(entry["shape"])
-        for name, entry in safetensors.deserialize(path.read_bytes())
-    }
 
 
 def line_of(report, name):
@@ -131,7 +94,8 @@ def test_quantize_writes_what_the_calls_give(
     w = rng.normal(0, 0.05, (256, 256)).astype("f2")
     save_file({"up.weight": w}, tmp_path / "in")
     quantctl("quantize", tmp_path / "in", target, "--scheme", *flags.split())
-    expected = client.pack(client.quantize(w, flags.split()[0], **options), layout)
+    method = "rtn" if "rule" in options else "mse"
+    expected = client.pack(client.quantize(w, flags.split()[0], method=method, **options), layout)
     assert {name: tensor.tobytes() for name, tensor in load(target).items()} == {
         "up." + name: tensor.tobytes() for name, tensor in expected.items()
     }

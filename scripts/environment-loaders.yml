@@ -1,0 +1,6 @@
+# What ./dev test --full loaders needs from conda-forge, whose PyTorch comes without CUDA. It has a
+# prefix of its own, to which pip adds tests/loaders/requirements*.txt.
+dependencies:
+  - python=3.12
+  - pip
+  - pytorch-cpu=2.13
