@@ -63,8 +63,9 @@ absl::Status NoSafetensors(const fs::path& folder, const std::vector<std::string
                              "folder has no other weights; save the model as safetensors");
     }
   }
-  return InvalidArgument(Quoted(folder.string()),
-                         " has no .safetensors file; name the folder that holds the model's weights");
+  return InvalidArgument(
+      Quoted(folder.string()),
+      " has no .safetensors file; name the folder that holds the model's weights");
 }
 
 absl::StatusOr<Json> FindQuantization(const fs::path& folder, const Json& config) {
@@ -83,7 +84,8 @@ absl::StatusOr<Json> FindQuantization(const fs::path& folder, const Json& config
       found = Json(found["quantization"]);
       found["quant_method"] = "modelopt";
     } else if (Word(found, "quant_method").empty()) {
-      found["quant_method"] = found.contains("w_bit") || found.contains("zero_point") ? "awq" : "gptq";
+      found["quant_method"] =
+          found.contains("w_bit") || found.contains("zero_point") ? "awq" : "gptq";
     }
     break;
   }
@@ -91,7 +93,8 @@ absl::StatusOr<Json> FindQuantization(const fs::path& folder, const Json& config
 }
 
 // Adds the files below `folder`, which is relative to `root`. Links to folders are not followed.
-absl::Status AddFiles(const fs::path& root, const fs::path& folder, std::vector<std::string>& files) {
+absl::Status AddFiles(const fs::path& root, const fs::path& folder,
+                      std::vector<std::string>& files) {
   ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(root / folder));
   for (const std::string& name : names) {
     std::error_code error;
@@ -141,9 +144,9 @@ absl::Status Checkpoint::OpenFolder() {
   if (files.size() == 1 && !absl::StrContains(files[0], "-of-")) {
     return OpenOnlyShard(folder / files[0]);
   }
-  return absl::NotFoundError(absl::StrCat(
-      Quoted(usual_index.string()), " is missing, and would say which files besides ",
-      Quoted(files[0]), " make up the model; download it, or name one file"));
+  return absl::NotFoundError(
+      absl::StrCat(Quoted(usual_index.string()), " is missing, and would say which files besides ",
+                   Quoted(files[0]), " make up the model; download it, or name one file"));
 }
 
 absl::Status Checkpoint::OpenOnlyShard(const std::string& path) {

@@ -10,7 +10,8 @@ namespace {
 
 absl::Status Unsupported(const Json& object, std::string_view key, std::string_view supported) {
   const Json& value = Member(object, key);
-  return InvalidArgument(key, " is ", Quoted(value.is_string() ? value.get<std::string>() : value.dump()),
+  return InvalidArgument(key, " is ",
+                         Quoted(value.is_string() ? value.get<std::string>() : value.dump()),
                          ", but quantd reads ", supported);
 }
 
@@ -70,7 +71,8 @@ absl::StatusOr<Declared> ReadModelOpt(const Json& config) {
 int NativeInputBits(const Json& weights, const Json& inputs) {
   const bool is_float = Word(weights, "type") == "float";
   if (Member(weights, "num_bits") == 8) return is_float || Word(inputs, "type") == "int" ? 8 : 16;
-  return is_float && Member(weights, "group_size") == kNvfp4GroupSize && inputs.is_object() ? 4 : 16;
+  return is_float && Member(weights, "group_size") == kNvfp4GroupSize && inputs.is_object() ? 4
+                                                                                            : 16;
 }
 
 absl::StatusOr<Declared> ReadCompressedTensors(const Json& config) {

@@ -47,7 +47,8 @@ std::vector<Group> GroupLayers(const Work& work) {
     // A layer of a single group counts as per channel, and has the same tensors either way.
     const bool is_one_group =
         form.k == usual_size || (form.k < usual_size && work.layout.starts_with("gptq"));
-    if (form.scheme.group_size == kPerChannel && form.scheme.preset != Preset::kFp8 && is_one_group) {
+    if (form.scheme.group_size == kPerChannel && form.scheme.preset != Preset::kFp8 &&
+        is_one_group) {
       form.scheme.group_size = static_cast<int>(usual_size);
     }
     auto group = std::ranges::find_if(
@@ -176,9 +177,10 @@ absl::StatusOr<Form> CommonForm(const Model& model, std::string_view layout) {
     if (form.scheme.preset != common.scheme.preset ||
         form.scheme.group_size != common.scheme.group_size ||
         form.static_input != common.static_input) {
-      return InvalidArgument("a config of the layout ", layout, " has one scheme for all layers, but ",
-                             Quoted(first.layers[0]), " is ", Describe(first.form), " and ",
-                             Quoted(layers[0]), " is ", Describe(form), "; use compressed_tensors");
+      return InvalidArgument("a config of the layout ", layout,
+                             " has one scheme for all layers, but ", Quoted(first.layers[0]),
+                             " is ", Describe(first.form), " and ", Quoted(layers[0]), " is ",
+                             Describe(form), "; use compressed_tensors");
     }
     common.scheme.symmetric &= form.scheme.symmetric;
     common.act_order |= form.act_order;

@@ -126,7 +126,8 @@ absl::StatusOr<Work> PrepareConvert(const Checkpoint& source, const std::string&
     work.notes.emplace_back("each expert became a layer <name>.<number>, which only quantd reads");
   }
   if ((layout == "awq" || layout == "gptq" || layout == "gptq_v2") &&
-      any_layer([](const StoredLayer& layer) { return layer.form.float_type != DType::kFloat16; })) {
+      any_layer(
+          [](const StoredLayer& layer) { return layer.form.float_type != DType::kFloat16; })) {
     work.notes.push_back(absl::StrCat("the scales keep their type, so that no weight changes, but ",
                                       "loaders of ", layout, " may round them to float16"));
   }

@@ -27,13 +27,19 @@ constexpr Family kFamilies[] = {
 };
 
 constexpr std::string_view kFusedLayers[] = {
-    "q_proj k_proj v_proj", "gate_proj up_proj", "w1 w3",    "query key value",
-    "q_lin k_lin v_lin",    "wq wk wv",          "q_a_proj kv_a_proj_with_mqa",
+    "q_proj k_proj v_proj",
+    "gate_proj up_proj",
+    "w1 w3",
+    "query key value",
+    "q_lin k_lin v_lin",
+    "wq wk wv",
+    "q_a_proj kv_a_proj_with_mqa",
 };
 
 // `words` are separated by spaces.
 bool IsOneOf(std::string_view word, std::string_view words) {
-  return std::ranges::any_of(absl::StrSplit(words, ' '), [&](auto one) { return one == word; });
+  const auto all = absl::StrSplit(words, ' ');
+  return std::find(all.begin(), all.end(), word) != all.end();
 }
 
 // Whether fused experts are [E, inputs, outputs]; nothing if their shapes fit neither way.
@@ -140,8 +146,9 @@ std::string_view RoleOf(std::string_view name) {
   if (absl::StrContains(layer, "lm_head") || layer.ends_with("predictions.decoder") ||
       layer.ends_with("pooler.dense") || IsOneOf(path.front(), "cls classifier") ||
       IsOneOf(layer, "output head") ||
-      IsOneOf(last, "embed_out classifier pre_classifier score qa_outputs vocab_transform "
-                    "vocab_projector")) {
+      IsOneOf(last,
+              "embed_out classifier pre_classifier score qa_outputs vocab_transform "
+              "vocab_projector")) {
     return "output head";
   }
   if (!TowerOf(name).empty()) return kTowerRole;

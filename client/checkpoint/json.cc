@@ -113,7 +113,8 @@ std::string IndexText(const WeightMap& weight_map, int64_t total_bytes) {
 
 std::string JsonText(const Json& json) {
   std::string text = json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
-  for (const std::string_view word : kNonFinite) absl::StrReplaceAll({{StandIn(word), word}}, &text);
+  for (const std::string_view word : kNonFinite)
+    absl::StrReplaceAll({{StandIn(word), word}}, &text);
   return text + "\n";
 }
 

@@ -165,8 +165,9 @@ absl::Status CheckPatterns(std::string_view flag, const std::vector<std::string>
                            const SafetensorsEntries& entries) {
   for (const std::string& pattern : patterns) {
     if (std::ranges::none_of(entries, [&](const auto& e) { return Matches(pattern, e.first); })) {
-      return InvalidArgument(flag, " is ", Quoted(pattern), ", which matches no tensor; use a ",
-                             "shell pattern for a part of a name, as `quantctl inspect` lists them");
+      return InvalidArgument(
+          flag, " is ", Quoted(pattern), ", which matches no tensor; use a ",
+          "shell pattern for a part of a name, as `quantctl inspect` lists them");
     }
   }
   return absl::OkStatus();
@@ -229,8 +230,9 @@ std::vector<Step> Regroup(const std::vector<Step>& by_tensor, bool fuses) {
     if (step.matrices.empty()) steps.push_back(step);
     for (const Matrix& matrix : step.matrices) {
       const std::string key = fuses ? FusionKey(matrix.layer) : "";
-      const size_t index =
-          key.empty() ? steps.size() : fused.try_emplace({key, matrix.k}, steps.size()).first->second;
+      const size_t index = key.empty()
+                               ? steps.size()
+                               : fused.try_emplace({key, matrix.k}, steps.size()).first->second;
       if (index == steps.size()) steps.push_back({.tensor = step.tensor});
       steps[index].matrices.push_back(matrix);
     }

@@ -118,19 +118,21 @@ absl::Status AddJob(Task task, Work& work) {
     }
     ABSL_ASSIGN_OR_RETURN(const Scheme scheme,
                           ResolveScheme(step.options.scheme, matrix.n, matrix.k));
-    Row& row = work.rows.emplace_back(Row{
-        .name = TensorName(matrix.layer, "weight"),
-        .shape = {matrix.n, matrix.k},
-        .bytes_before = matrix.size_bytes(),
-        .form = Form{scheme, matrix.n, matrix.k, step.options.act_order, task.static_inputs}});
+    Row& row = work.rows.emplace_back(
+        Row{.name = TensorName(matrix.layer, "weight"),
+            .shape = {matrix.n, matrix.k},
+            .bytes_before = matrix.size_bytes(),
+            .form = Form{scheme, matrix.n, matrix.k, step.options.act_order, task.static_inputs}});
     task.rows.push_back(&row);
-    if (work.layout == "bsr") work.metadata[kInputsKeyPrefix + matrix.layer] = absl::StrCat(matrix.k);
+    if (work.layout == "bsr")
+      work.metadata[kInputsKeyPrefix + matrix.layer] = absl::StrCat(matrix.k);
 
     absl::StrAppend(&job.label, job.label.empty() ? "" : ", ", Quoted(row.name));
     job.source_bytes += matrix.size_bytes();
     job.header_bytes += LayerHeaderBytes(matrix.layer);
     // What is read at once, a message on its way, and the result before and after it is packed.
-    const int64_t rows = RowsAtOnce(step, scheme.preset) + (matrix.transposed ? matrix.stored_rows : 0);
+    const int64_t rows =
+        RowsAtOnce(step, scheme.preset) + (matrix.transposed ? matrix.stored_rows : 0);
     job.memory_bytes += rows * matrix.k * SizeOf(matrix.dtype) +
                         std::min(matrix.size_bytes(), kBandBytes) +
                         matrix.n * matrix.k * (CodeBits(scheme.preset) + 1) / 4;
@@ -147,8 +149,9 @@ absl::Status AddJob(Task task, Work& work) {
 absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& request,
                                      const Statistics* statistics) {
   if (IsQuantized(source)) {
-    return InvalidArgument(Quoted(source.path()), " is quantized already; `quantctl convert` ",
-                           "changes its layout, and `quantctl dequantize` gives floats to start from");
+    return InvalidArgument(
+        Quoted(source.path()), " is quantized already; `quantctl convert` ",
+        "changes its layout, and `quantctl dequantize` gives floats to start from");
   }
   const Architecture architecture = source.architecture();
   ABSL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(source.entries(), architecture, request));
@@ -160,7 +163,8 @@ absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& re
     if (step.matrices.empty()) {
       work.Keep(source, step.tensor, step.reason_to_keep);
     } else {
-      ABSL_RETURN_IF_ERROR(AddJob({&source, statistics, step, plan.layout, plan.static_inputs}, work));
+      ABSL_RETURN_IF_ERROR(
+          AddJob({&source, statistics, step, plan.layout, plan.static_inputs}, work));
     }
   }
   // Quantized, GPT-2's shapes no longer give it away.

@@ -62,7 +62,8 @@ SafetensorsMetadata MetadataOf(const Checkpoint& source, size_t shard, const Wor
   std::erase_if(metadata, [](const auto& item) { return item.first.starts_with(kOwnKeyPrefix); });
   metadata.insert(work.metadata.begin(), work.metadata.end());
   // The names and types of compressed-tensors leave nothing open.
-  if (!work.layout.empty() && work.layout != "compressed_tensors") metadata[kLayoutKey] = work.layout;
+  if (!work.layout.empty() && work.layout != "compressed_tensors")
+    metadata[kLayoutKey] = work.layout;
   if (source.is_folder()) metadata.emplace("format", "pt");
   return metadata;
 }

@@ -31,7 +31,8 @@ absl::StatusOr<Statistics> Statistics::Open(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(self.reader_, SafetensorsReader::Open(path));
   SafetensorsMetadata metadata = self.reader_.metadata();
   if (metadata["format"] != "quantd-stats" || metadata["version"] != "1") {
-    return InvalidArgument("--stats is ", Quoted(path), ", which holds no statistics of version 1; ",
+    return InvalidArgument("--stats is ", Quoted(path),
+                           ", which holds no statistics of version 1; ",
                            "`python -m quantd.calibrate MODEL TEXT FILE` writes them");
   }
   for (const auto& [name, entry] : self.reader_.entries()) {
@@ -73,7 +74,8 @@ absl::StatusOr<Tensor> Statistics::Hessian(const std::string& layer) const {
 }
 
 absl::StatusOr<float> Statistics::InputAbsmax(const std::string& layer) const {
-  ABSL_ASSIGN_OR_RETURN(const Tensor value, reader_.ReadPart(NameOf(layer, "input_absmax"), 0, {1}));
+  ABSL_ASSIGN_OR_RETURN(const Tensor value,
+                        reader_.ReadPart(NameOf(layer, "input_absmax"), 0, {1}));
   return value.FloatAt(0);
 }
 

@@ -52,8 +52,8 @@ std::vector<StoredLayer> FindLayers(const SafetensorsEntries& entries) {
     std::string_view stem = name;
     if (std::ranges::count(parts, part) > 0) {
       candidates[std::string(layer)].tensors.emplace(part, name);
-    } else if (entry.type == "U8" && (absl::ConsumeSuffix(&stem, "_blocks") ||
-                                      absl::ConsumeSuffix(&stem, "_scales"))) {
+    } else if (entry.type == "U8" &&
+               (absl::ConsumeSuffix(&stem, "_blocks") || absl::ConsumeSuffix(&stem, "_scales"))) {
       candidates[std::string(stem)].tensors.emplace(name.substr(stem.size() + 1), name);
     }
   }
@@ -73,7 +73,8 @@ std::vector<StoredLayer> FindLayers(const SafetensorsEntries& entries) {
     if (mark->layout == "mxfp4" && codes.shape.size() == 4 && codes.size_bytes > 0) {
       layer.experts = codes.shape[0];
     }
-    for (const auto& [part, tensor] : layer.tensors) layer.size_bytes += entries.at(tensor).size_bytes;
+    for (const auto& [part, tensor] : layer.tensors)
+      layer.size_bytes += entries.at(tensor).size_bytes;
     layers.push_back(std::move(layer));
   }
   std::ranges::stable_sort(layers, NaturalLess, &StoredLayer::name);
@@ -81,7 +82,8 @@ std::vector<StoredLayer> FindLayers(const SafetensorsEntries& entries) {
 }
 
 // AWQ and both versions of GPTQ have the same names.
-absl::StatusOr<std::string> TellAwqFromGptq(const Checkpoint& checkpoint, const StoredLayer& layer) {
+absl::StatusOr<std::string> TellAwqFromGptq(const Checkpoint& checkpoint,
+                                            const StoredLayer& layer) {
   const Shape& words = checkpoint.entries().at(layer.codes).shape;
   const std::string& zeros_name = layer.tensors.at("qzeros");
   const Shape& zero_words = checkpoint.entries().at(zeros_name).shape;
@@ -113,11 +115,12 @@ absl::Status Settle(const Checkpoint& checkpoint, const Declared& declared, Stor
   }
   layer.options.scheme.group_size = declared.group_size;
   const auto inputs = metadata.find(kInputsKeyPrefix + layer.name);
-  if (int64_t k = 0; has("crow_indices") && inputs != metadata.end() &&
-                     absl::SimpleAtoi(inputs->second, &k)) {
+  if (int64_t k = 0;
+      has("crow_indices") && inputs != metadata.end() && absl::SimpleAtoi(inputs->second, &k)) {
     const Shape& blocks = checkpoint.entries().at(layer.codes).shape;
     const Shape& starts = checkpoint.entries().at(layer.tensors.at("crow_indices")).shape;
-    if (blocks.size() == 3 && starts.size() == 1 && blocks[1] <= kMaxRows && starts[0] <= kMaxRows) {
+    if (blocks.size() == 3 && starts.size() == 1 && blocks[1] <= kMaxRows &&
+        starts[0] <= kMaxRows) {
       layer.options.shape = {(starts[0] - 1) * blocks[1], k};
     }
   }
@@ -133,8 +136,8 @@ absl::Status Survey(const Checkpoint& checkpoint, std::map<std::string, Form>& k
   }
   if (!known.contains(kind)) {
     ABSL_ASSIGN_OR_RETURN(const TensorMap tensors, ReadTensors(checkpoint, layer, 0));
-    ABSL_ASSIGN_OR_RETURN(const Unpacked sample, Unpack(tensors, layer.layout, layer.options.shape,
-                                                        layer.options.scheme));
+    ABSL_ASSIGN_OR_RETURN(const Unpacked sample,
+                          Unpack(tensors, layer.layout, layer.options.shape, layer.options.scheme));
     known[kind] = FormOf(sample.matrix);
   }
   layer.form = known[kind];
@@ -170,9 +173,9 @@ bool IsQuantized(const Checkpoint& checkpoint) {
 absl::StatusOr<Contents> Recognize(const Checkpoint& checkpoint, std::string_view layout) {
   absl::StatusOr<Declared> declared = Declared{.layout = std::string(layout)};
   if (layout.empty()) declared = ReadDeclared(checkpoint.quantization());
-  ABSL_RETURN_IF_ERROR(Prefixed(
-      absl::StrCat("in the quantization config of ", Quoted(checkpoint.path()), ", "),
-      declared.status()));
+  ABSL_RETURN_IF_ERROR(
+      Prefixed(absl::StrCat("in the quantization config of ", Quoted(checkpoint.path()), ", "),
+               declared.status()));
 
   Contents contents{.layers = FindLayers(checkpoint.entries()), .notes = declared->notes};
   SafetensorsEntries rest = checkpoint.entries();
@@ -180,8 +183,8 @@ absl::StatusOr<Contents> Recognize(const Checkpoint& checkpoint, std::string_vie
   for (StoredLayer& layer : contents.layers) {
     absl::Status status = Settle(checkpoint, *declared, layer);
     if (status.ok()) status = Survey(checkpoint, known, layer);
-    ABSL_RETURN_IF_ERROR(
-        Prefixed(absl::StrCat(Quoted(layer.name), " in ", Quoted(checkpoint.path()), ": "), status));
+    ABSL_RETURN_IF_ERROR(Prefixed(
+        absl::StrCat(Quoted(layer.name), " in ", Quoted(checkpoint.path()), ": "), status));
     for (const auto& [part, name] : layer.tensors) rest.erase(name);
   }
   for (const auto& [name, entry] : rest) {

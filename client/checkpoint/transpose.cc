@@ -30,7 +30,8 @@ absl::StatusOr<Tensor> TransposeColumns(const Tensor& matrix, int64_t first, int
   const int64_t rows = matrix.dim(0);
   ABSL_ASSIGN_OR_RETURN(Tensor result, Tensor::Zeros(matrix.dtype(), {count, rows}));
   if (matrix.dtype() == DType::kFloat32) {
-    Transpose(matrix.data<float>() + first, matrix.dim(1), rows, count, result.mutable_data<float>());
+    Transpose(matrix.data<float>() + first, matrix.dim(1), rows, count,
+              result.mutable_data<float>());
   } else {
     Transpose(matrix.data<uint16_t>() + first, matrix.dim(1), rows, count,
               result.mutable_data<uint16_t>());

@@ -42,7 +42,8 @@ void Work::Keep(const Checkpoint& source, const std::string& name, std::string r
 
 int64_t LayerHeaderBytes(std::string_view layer) {
   constexpr int64_t kMaxTensors = 5;
-  return kMaxTensors * SafetensorsStream::HeaderBytes(TensorName(layer, "weight_scale_swizzled"), 3);
+  return kMaxTensors *
+         SafetensorsStream::HeaderBytes(TensorName(layer, "weight_scale_swizzled"), 3);
 }
 
 void AddPacked(const std::string& layer, const Quantized& matrix, const TensorMap& tensors,

@@ -43,14 +43,15 @@ absl::StatusOr<Findings> Examine(const Checkpoint& source, const std::string& fr
   for (const checkpoint::StoredLayer& layer : contents.layers) {
     Shape shape = {layer.form.n, layer.form.k};
     if (layer.experts > 0) shape.insert(shape.begin(), layer.experts);
-    findings.items.push_back({layer.name, shape, Describe(layer.form), layer.layout, layer.size_bytes});
+    findings.items.push_back(
+        {layer.name, shape, Describe(layer.form), layer.layout, layer.size_bytes});
     findings.layouts.insert(layer.layout);
     findings.quantized_parameters += findings.items.back().parameters();
   }
   for (const std::string& name : contents.plain) {
     const SafetensorsEntry& entry = source.entries().at(name);
-    findings.items.push_back(
-        {name, entry.shape, entry.dtype() ? Name(*entry.dtype()) : entry.type, "", entry.size_bytes});
+    findings.items.push_back({name, entry.shape, entry.dtype() ? Name(*entry.dtype()) : entry.type,
+                              "", entry.size_bytes});
   }
   for (const Item& item : findings.items) {
     findings.parameters += item.parameters();
@@ -77,7 +78,8 @@ Table ItemTable(const std::vector<Item>& items) {
   std::vector<Line> lines;
   std::map<std::string, size_t> places;
   for (const Item& item : items) {
-    const std::string key = absl::StrCat(WithoutNumbers(item.name), ShapeText(item.shape), item.type);
+    const std::string key =
+        absl::StrCat(WithoutNumbers(item.name), ShapeText(item.shape), item.type);
     const auto [place, is_new] = places.try_emplace(key, lines.size());
     if (is_new) lines.push_back({item});
     Line& line = lines[place->second];
@@ -101,7 +103,8 @@ void PrintText(const Checkpoint& source, const Findings& findings) {
       "Layout:     %s\n\n",
       architecture.model_type.empty() ? "no model_type" : Printable(architecture.model_type),
       family.empty() ? "unknown family" : absl::StrCat(family, " family"),
-      CountText(source.shards().size(), "shard"), ByteText(findings.size_bytes), findings.parameters,
+      CountText(source.shards().size(), "shard"), ByteText(findings.size_bytes),
+      findings.parameters,
       100.0 * findings.quantized_parameters / std::max<int64_t>(findings.parameters, 1),
       findings.layouts.empty() ? "not quantized" : absl::StrJoin(findings.layouts, ", "));
   std::cout << ItemTable(findings.items);

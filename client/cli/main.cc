@@ -46,15 +46,17 @@ void AddChoice(CLI::App& command, const char* flag, const std::vector<T>& choice
 // Returns the option of the scheme itself.
 CLI::Option* AddSchemeOptions(CLI::App& command, client::QuantizeOptions& options) {
   SchemeSpec& scheme = options.scheme;
-  CLI::Option* name = command.add_option("--scheme", scheme.name, "Such as w4a16; `quantctl info` lists them")
-      ->check(CheckText);
+  CLI::Option* name =
+      command.add_option("--scheme", scheme.name, "Such as w4a16; `quantctl info` lists them")
+          ->check(CheckText);
   command.add_option("--group-size", scheme.group_size,
                      "How many weights share a scale; -1 is per channel, and -2 per tensor");
   command.add_flag_callback(
       "--asymmetric", [&scheme] { scheme.symmetric = false; }, "Give each group a zero point");
   command.add_option("--rule", options.rule, "Reproduce another tool's rounding, such as autoawq")
       ->check(CheckText);
-  command.add_option("--method", options.method, "How hard to search: rtn, mse or gptq")->check(CheckText);
+  command.add_option("--method", options.method, "How hard to search: rtn, mse or gptq")
+      ->check(CheckText);
   AddChoice<DType>(command, "--scale-dtype", {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
                    options.scale_dtype, "The type of the scales, where the scheme leaves a choice");
   AddChoice<Sparsity>(command, "--sparsity", {Sparsity::kTwoOfFour, Sparsity::kBlock},
@@ -68,13 +70,15 @@ CLI::Option* AddSchemeOptions(CLI::App& command, client::QuantizeOptions& option
 constexpr const char* kSourceHelp = "A .safetensors file, or a Hugging Face model folder";
 
 CLI::Option* AddFrom(CLI::App& command, std::string& layout) {
-  return command.add_option("--from", layout, "The layout of SRC, if no config or metadata says it")
+  return command
+      .add_option("--from", layout, "The layout of SRC, if no config or metadata says it")
       ->type_name("LAYOUT")
       ->check(CheckText);
 }
 
 CLI::App* AddPut(CLI::App& app, PutArguments& arguments) {
-  CLI::App* put = app.add_subcommand("put", "Load a checkpoint's layers as weights that the daemon keeps");
+  CLI::App* put =
+      app.add_subcommand("put", "Load a checkpoint's layers as weights that the daemon keeps");
   put->add_option("SRC", arguments.source, kSourceHelp)->required();
   put->add_option("TENSOR", arguments.tensors, "By default the weights of all linear layers");
   put->add_option("--name", arguments.name, "By default the tensor's, without .weight")
@@ -100,7 +104,8 @@ CLI::App* AddGemm(CLI::App& app, GemmArguments& arguments) {
   return gemm;
 }
 
-CLI::App* AddRewrite(CLI::App& app, const char* name, const char* help, RewriteArguments& arguments) {
+CLI::App* AddRewrite(CLI::App& app, const char* name, const char* help,
+                     RewriteArguments& arguments) {
   CLI::App* command = app.add_subcommand(name, help);
   checkpoint::RewriteOptions& options = arguments.options;
   command->add_option("SRC", arguments.source, kSourceHelp)->required();
@@ -114,7 +119,8 @@ CLI::App* AddRewrite(CLI::App& app, const char* name, const char* help, RewriteA
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true))
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 50).description(""));
   command->add_flag_callback(
-      "--no-fsync", [&options] { options.durable = false; }, "Do not wait for DST to reach the disk");
+      "--no-fsync", [&options] { options.durable = false; },
+      "Do not wait for DST to reach the disk");
   return command;
 }
 
@@ -256,10 +262,12 @@ int Main(int argc, char** argv) {
   app.require_subcommand(1);
   app.fallthrough();
   std::string server;
-  app.add_option("--server", server,
-                 absl::StrCat("HOST:PORT or unix:PATH. Without it, quantize, convert and dequantize start a private "
-                              "daemon, and the other commands use ",
-                              kDefaultServer))
+  app.add_option(
+         "--server", server,
+         absl::StrCat(
+             "HOST:PORT or unix:PATH. Without it, quantize, convert and dequantize start a private "
+             "daemon, and the other commands use ",
+             kDefaultServer))
       ->type_name("ADDRESS")
       ->envname("QUANTD_SERVER");
   client::ClientOptions options;

@@ -42,14 +42,16 @@ absl::StatusOr<std::vector<Upload>> FloatUploads(const client::Client& client,
   std::vector<std::string> names = arguments.tensors;
   if (names.empty()) {
     for (const auto& [name, entry] : entries) {
-      if (ReasonToKeep(name, ListMatrices(entries, name, architecture)).empty()) names.push_back(name);
+      if (ReasonToKeep(name, ListMatrices(entries, name, architecture)).empty())
+        names.push_back(name);
     }
     std::ranges::stable_sort(names, checkpoint::NaturalLess);
   }
   std::vector<Upload> uploads;
   for (const std::string& name : names) {
     if (!entries.contains(name)) {
-      return absl::NotFoundError(absl::StrCat(Quoted(source.path()), " has no tensor ", Quoted(name)));
+      return absl::NotFoundError(
+          absl::StrCat(Quoted(source.path()), " has no tensor ", Quoted(name)));
     }
     const std::vector<Matrix> matrices = ListMatrices(entries, name, architecture).matrices;
     for (const Matrix& matrix : matrices) {
@@ -148,9 +150,9 @@ absl::Status Put(const client::Client& client, const PutArguments& arguments) {
     const Reply reply = Send(source, upload, arguments);
     status = Prefixed(Quoted(upload.name) + ": ", reply.status());
     if (!status.ok()) break;
-    AddWeight(table, reply->weight,
-              quantizes ? absl::StrFormat("%.2f%%", 100 * reply->losses.at(0).relative_rms_error)
-                        : "-");
+    AddWeight(
+        table, reply->weight,
+        quantizes ? absl::StrFormat("%.2f%%", 100 * reply->losses.at(0).relative_rms_error) : "-");
     for (const std::string& note : reply->notes) notes.push_back(upload.name + ": " + note);
   }
   if (!table.empty()) std::cout << table;  // Those before a failure are in the daemon.

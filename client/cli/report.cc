@@ -46,8 +46,9 @@ struct Totals {
 
 void PrintTables(const Work& work, const Summary& summary) {
   std::vector<std::string> titles = {
-      summary.dry_run ? "TO " + absl::AsciiStrToUpper(kWords[static_cast<int>(summary.command)].verb)
-                      : absl::AsciiStrToUpper(kWords[static_cast<int>(summary.command)].past),
+      summary.dry_run
+          ? "TO " + absl::AsciiStrToUpper(kWords[static_cast<int>(summary.command)].verb)
+          : absl::AsciiStrToUpper(kWords[static_cast<int>(summary.command)].past),
       "SHAPE", "SCHEME", ">BEFORE"};
   if (!summary.dry_run) titles.emplace_back(">AFTER");
   if (!summary.dry_run && summary.command == Command::kQuantize) {
@@ -62,7 +63,8 @@ void PrintTables(const Work& work, const Summary& summary) {
     }
     const client::QuantizeLoss loss = row.loss.value_or(client::QuantizeLoss{});
     changed.Add({row.name, ShapeText(row.shape), Describe(*row.form), ByteText(row.bytes_before),
-                 ByteText(row.bytes_after), absl::StrFormat("%.2f%%", 100 * loss.relative_rms_error),
+                 ByteText(row.bytes_after),
+                 absl::StrFormat("%.2f%%", 100 * loss.relative_rms_error),
                  absl::StrFormat("%.2g", loss.max_abs_error)});
   }
   if (!kept.empty()) std::cout << kept << '\n';
@@ -128,9 +130,10 @@ void PrintReport(const Work& work, const Summary& summary) {
                                  totals.kept, place);
     return;
   }
-  std::cout << absl::StrFormat("%s %s, and left %d alone.\nWrote %s: %s -> %s, in %s.\n", words.past,
-                               amount, totals.kept, place, ByteText(totals.bytes_before),
-                               ByteText(totals.bytes_after), TimeText(summary.seconds));
+  std::cout << absl::StrFormat("%s %s, and left %d alone.\nWrote %s: %s -> %s, in %s.\n",
+                               words.past, amount, totals.kept, place,
+                               ByteText(totals.bytes_before), ByteText(totals.bytes_after),
+                               TimeText(summary.seconds));
 }
 
 void PrintJsonReport(const Work& work, const Summary& summary) {

@@ -48,7 +48,8 @@ std::string ProgressBar(int64_t done_bytes, int64_t total_bytes, double seconds)
   constexpr int kWidth = 24;
   const double share = static_cast<double>(done_bytes) / total_bytes;
   const auto filled = static_cast<int>(share * kWidth);
-  std::string text = absl::StrFormat("[%-*s] %3.0f%%", kWidth, std::string(filled, '#'), 100 * share);
+  std::string text =
+      absl::StrFormat("[%-*s] %3.0f%%", kWidth, std::string(filled, '#'), 100 * share);
   if (done_bytes == 0 || done_bytes == total_bytes) return text;
   return absl::StrFormat("%s of %s, %s/s, %.0f s left", text, ByteText(total_bytes),
                          ByteText(done_bytes / seconds), seconds / share - seconds);

@@ -60,7 +60,9 @@ def test_transformers_generates_text_with_a_real_model(smollm, tmp_path, request
     model, tokenizer = loaded(folder), AutoTokenizer.from_pretrained(folder)
     assert_same_weights(model, floats)
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt"
+    )
     answer = model.generate(**prompt, max_new_tokens=8, do_sample=False)
     assert "Paris" in tokenizer.decode(answer[0])
 
@@ -172,7 +174,8 @@ def test_modelopt_reads_the_weights_and_the_config(tiny, tmp_path, scheme):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"]
+    "scheme",
+    ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"],
 )
 def test_a_checkpoint_of_llmcompressor_loads_with_equal_values(tiny, tmp_path, scheme):
     from llmcompressor import model_free_ptq

@@ -45,7 +45,11 @@ def save(tensors, path, metadata=None):
     header, end = {"__metadata__": metadata} if metadata else {}, 0
     for name, tensor in tensors.items():
         offsets = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        header[name] = {
+            "dtype": names[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
     text = json.dumps(header).encode()
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)

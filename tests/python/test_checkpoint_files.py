@@ -49,7 +49,12 @@ def test_a_snapshot_in_the_cache_of_a_windows_user_gives_the_same_bytes(quantize
 
 
 def test_a_config_keeps_what_python_wrote_in_it(quantize, model, out):
-    config = {"limit": [0.0, float("inf")], "low": float("-inf"), 'é "NaN"': "Infinity\\", "e": 1e-6}
+    config = {
+        "limit": [0.0, float("inf")],
+        "low": float("-inf"),
+        'é "NaN"': "Infinity\\",
+        "e": 1e-6,
+    }
     (model / "config.json").write_text(json.dumps(config))
     quantize(model, out)
     assert config.items() < json.loads((out / "config.json").read_text()).items()
@@ -89,7 +94,9 @@ def damage(do, name, cause):
 @pytest.mark.parametrize(
     ("do", "name", "cause"),
     [
-        damage(lambda m: (m / SHARD).write_bytes((m / SHARD).read_bytes()[:-9]), SHARD, "truncated"),
+        damage(
+            lambda m: (m / SHARD).write_bytes((m / SHARD).read_bytes()[:-9]), SHARD, "truncated"
+        ),
         damage(lambda m: (m / SHARD).write_bytes(POINTER), SHARD, "Git LFS"),
         damage(lambda m: (m / "tokenizer.json").write_bytes(POINTER), "tokenizer.json", "Git LFS"),
         damage(lambda m: (m / SHARD).unlink(), SHARD, "missing"),
@@ -155,7 +162,16 @@ def test_a_run_that_is_stopped_leaves_no_target(quantize, model, out, number):
     draft = out.with_name(".out.quantd-draft")
     with Daemon() as daemon:
         daemon.process.send_signal(signal.SIGSTOP)  # The run cannot finish.
-        command = ["quantctl", "--server", daemon.address, "quantize", model, out, "--scheme", "w8a8"]
+        command = [
+            "quantctl",
+            "--server",
+            daemon.address,
+            "quantize",
+            model,
+            out,
+            "--scheme",
+            "w8a8",
+        ]
         with subprocess.Popen(command) as client:
             try:
                 while not (draft / "out/tokenizer.json").exists() and client.poll() is None:

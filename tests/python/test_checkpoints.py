@@ -114,7 +114,12 @@ def test_the_bytes_do_not_depend_on_how_the_work_overlaps(quantctl, model, tmp_p
 
 
 def test_every_tensor_is_aligned_for_readers_that_map_the_file(quantctl, rng, tmp_path, out):
-    odd = {"a": np.ones(3, "u1"), "b": np.ones(3, "f2"), "c": np.ones(3, "f4"), "d": np.ones(3, "i8")}
+    odd = {
+        "a": np.ones(3, "u1"),
+        "b": np.ones(3, "f2"),
+        "c": np.ones(3, "f4"),
+        "d": np.ones(3, "i8"),
+    }
     odd['"\\\n' * 99] = np.ones(0, "u1")
     source = save(odd | random_tensors(rng, {"b.x.weight": (3, 48)}), tmp_path / "in")
     quantctl("quantize", source, out, "--scheme", "nvfp4a16")
@@ -471,7 +476,9 @@ def test_include_and_exclude_choose_the_layers(quantctl, model, out):
 
 def test_a_dry_run_needs_no_daemon(model, out, tmp_path):
     command = ["quantize", model, out, "--scheme", "w4a16", "--dry-run"]
-    assert "Would quantize 14 tensors" in run("quantctl", "--server", f"unix:{tmp_path}/s", *command)
+    assert "Would quantize 14 tensors" in run(
+        "quantctl", "--server", f"unix:{tmp_path}/s", *command
+    )
     assert list(tmp_path.iterdir()) == [model]
 
 
@@ -480,7 +487,9 @@ def test_only_a_terminal_gets_a_progress_bar(daemon, model, out):
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
     ours, theirs = pty.openpty()
     with os.fdopen(ours, "rb", 0) as screen, os.fdopen(theirs, "wb") as terminal:
-        subprocess.run([*command, "--force"], stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+        subprocess.run(
+            [*command, "--force"], stdout=subprocess.DEVNULL, stderr=terminal, check=True
+        )
         assert b"100%" in screen.read(1 << 16)
 
 
