@@ -240,6 +240,7 @@ absl::StatusOr<Json> ModelOptConfig(const Model& model, const Form& form, Config
                {"ignore", model.ignored},
                {"producer", producer}};
   json["config_groups"]["group_0"] = group;
+  if (IsNvfp4(preset)) json["group_size"] = kNvfp4GroupSize;
   return json;
 }
 

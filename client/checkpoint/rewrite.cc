@@ -34,11 +34,9 @@ int64_t FitToLimits(int64_t asked) {
   return asked > 0 ? asked : bytes;
 }
 
-absl::StatusOr<std::vector<Clients>> Connect(const RewriteOptions& options, size_t job_count) {
-  const bool is_private = options.server.empty();
-  ABSL_ASSIGN_OR_RETURN(const client::Client shared,
-                        is_private ? client::Client::StartLocal({.client = options.client})
-                                   : client::Client::Connect(options.server, options.client));
+absl::StatusOr<std::vector<Clients>> ConnectWorkers(const client::Client& shared,
+                                                    const RewriteOptions& options,
+                                                    size_t job_count) {
   ABSL_ASSIGN_OR_RETURN(const client::ServerInfo info, shared.GetServerInfo());
   size_t count = options.workers;
   if (count == 0) {
@@ -46,7 +44,7 @@ absl::StatusOr<std::vector<Clients>> Connect(const RewriteOptions& options, size
                              2 * info.devices.size());
   }
   client::ClientOptions single = options.client;
-  if (is_private) single = {.timeout = options.client.timeout, .retries = 2};
+  if (options.server.empty()) single = {.timeout = options.client.timeout, .retries = 2};
   single.connections = 1;
   single.local_socket.clear();
   std::vector<Clients> clients;
@@ -84,7 +82,13 @@ absl::StatusOr<Written> WriteTensors(const Checkpoint& source, Work& work,
       .durable = options.durable,
       .progress = options.progress};
   std::ranges::stable_sort(work.jobs, {}, &Job::shard);
-  ABSL_ASSIGN_OR_RETURN(const std::vector<Clients> clients, Connect(options, work.jobs.size()));
+  // It outlives the workers' connections, for which a private daemon would wait as it stops.
+  ABSL_ASSIGN_OR_RETURN(const client::Client shared,
+                        options.server.empty()
+                            ? client::Client::StartLocal({.client = options.client})
+                            : client::Client::Connect(options.server, options.client));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Clients> clients,
+                        ConnectWorkers(shared, options, work.jobs.size()));
   return RunPipeline(work.jobs, clients, pipeline);
 }
 
