@@ -82,7 +82,7 @@ def generate(folder: Path, layers: int) -> None:
             shards.append({})
         shards[-1][name] = shape
     folder.mkdir()
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for i, shapes in enumerate(shards):
         file = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
         write_shard(folder / file, shapes, values)
