@@ -36,8 +36,8 @@ def load_model(source: str, device: str) -> tuple[Any, Any]:
         if config.is_encoder_decoder:
             raise CalibrationError(f"{source} is an encoder-decoder; give a model with one stack")
         # The checkpoint's own class gives the layers the names that they have in it.
-        kind = getattr(transformers, (config.architectures or [""])[0], None)
-        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
+        if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
             kind = transformers.AutoModel
         # Most CPUs emulate 16-bit products slowly.
         dtype = torch.float32 if torch.device(device).type == "cpu" else "auto"
@@ -124,7 +124,8 @@ def gather(
     shapes |= {f"{name}.input_absmax": [1] for name in widths}
     file.write(_header(shapes, sum(map(len, windows))))
 
-    largest, rows = {}, {}
+    largest: dict[str, Any] = {}
+    rows: dict[str, int] = {}
     passes = list(_passes(sites, most_bytes if with_hessians else math.inf))
     for number, run in enumerate(passes, 1):
         _say(f"pass {number} of {len(passes)}: {len(windows)} windows")
