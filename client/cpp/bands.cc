@@ -111,10 +111,11 @@ RunInfo MergeRuns(const std::vector<QuantizeReply>& bands, double seconds) {
 
 bool IsWorthBands(const Tensor& source, const QuantizeOptions& options) {
   if (source.rank() != 2 || source.size_bytes() < kMinBands * kBandBytes) return false;
-  // The other schemes have a scale for the whole tensor, and other methods may weigh all rows.
+  // The other schemes may have a scale for many rows, and gptq would send its hessian with each
+  // band.
   const std::string& scheme = options.scheme.name;
-  return (scheme == "w4a16" || scheme == "w4a8" || scheme == "w8a8") && options.rule.empty() &&
-         (options.method.empty() || options.method == "rtn") &&
+  return (scheme == "w4a16" || scheme == "w8a16" || scheme == "w4a8" || scheme == "w8a8") &&
+         options.rule.empty() && options.method != "gptq" &&
          options.scheme.sparsity != Sparsity::kBlock;
 }
 
