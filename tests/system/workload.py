@@ -37,7 +37,7 @@ def _case(client, rng, name, options, shape, rows):
     q = client.quantize(source, **options)
     weight = client.put(q, name=name)
     restored, some = client.dequantize(weight), reference.sample(shape[0], 64)
-    assert_same_values(restored[some], reference.dequantize(q, some))
+    assert_same_values(restored[some], reference.dequantize(q, some).astype(restored.dtype))
     inputs = [normal(rng, m, shape[1]) for m in rows]
     products = [(x, reference.checked_gemm(client, x, q, weight)) for x in inputs]
     return Case(options, source, q, weight, restored, products)
