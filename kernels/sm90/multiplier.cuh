@@ -82,6 +82,7 @@ class GroupMultiplier {
       if (kKeepsTotals && first == 0) Drain(totals);
       StartBatch(first, a, meta, sums);
       if (first + kBatch == F::kFragments) {
+        __syncwarp();  // One lane vouches for the reads of all.
         if (to_block_ == 0) slabs_.empty().Arrive();
         slabs_.Advance();
       }
