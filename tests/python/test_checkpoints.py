@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import re
-import resource
 import subprocess
 import time
 from pathlib import Path
@@ -495,12 +494,12 @@ def test_only_a_terminal_gets_a_progress_bar(daemon, model, out):
 
 def peak_memory(daemon, model, out):
     """Of the client, which may take 1 GiB of addresses."""
-    limit = (resource.RLIMIT_AS, (1 << 30, 1 << 30))
+    # Not preexec_fn: it makes a whole fork, in which this process's gRPC may abort.
+    limited = ["sh", "-c", f'ulimit -v {1 << 20} && exec "$@"', "sh"]
     command = ["quantctl", "--server", daemon.address, "quantize", model, out, "--force"]
     with subprocess.Popen(
-        [*command, "--scheme", "w4a16", "--method", "rtn", "--no-fsync"],
+        [*limited, *command, "--scheme", "w4a16", "--method", "rtn", "--no-fsync"],
         stdout=subprocess.DEVNULL,
-        preexec_fn=lambda: resource.setrlimit(*limit),
     ) as client:
         peak = 0
         while client.poll() is None:  # ru_maxrss would count this process, from before the exec.

@@ -89,11 +89,12 @@ def test_memory_returns_after_weights_are_created_and_deleted(client, daemon, st
         return daemon.metric("quantd_device_memory_used_bytes"), daemon.resident_bytes()
 
     device_before, host_before = cycle(2)
-    device_after, host_after = cycle(cycles)
+    device_after, _ = cycle(cycles)
     for tensor in (matrix.codes, matrix.scales):
         raw.delete_buffer(stub, tensor.buffer.id)
     assert device_after == device_before
-    assert host_after < host_before + 8 * source.size_bytes
+    # The daemon gives freed memory back every few seconds.
+    eventually(lambda: daemon.resident_bytes() < host_before + 8 * source.size_bytes)
 
 
 def test_metrics_count_calls_by_status_stage_and_kernel(client, daemon):
