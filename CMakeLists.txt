@@ -14,6 +14,10 @@ include(cmake/targets.cmake)
 
 add_subdirectory(formats)
 add_subdirectory(kernels)
+# What follows does no arithmetic, and instrumented code is slow to optimize.
+if(QUANTD_SANITIZERS AND NOT QUANTD_FUZZERS)
+  add_compile_options(-O0)
+endif()
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client)
