@@ -180,7 +180,8 @@ absl::Status Checkpoint::OpenIndex(const std::string& index_path) {
     ABSL_ASSIGN_OR_RETURN(shards_.emplace_back(), SafetensorsReader::Open(path));
   }
   for (const auto& [name, file] : weight_map) {
-    if (!shards_[shard_of_[name] = numbers[file]].entries().contains(name)) {
+    shard_of_[name] = numbers[file];
+    if (!shards_[shard_of_[name]].entries().contains(name)) {
       return InvalidArgument(index_name, " puts ", Quoted(name), " in ", Quoted(file),
                              ", which lacks it; download the model again");
     }

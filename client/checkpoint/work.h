@@ -32,7 +32,7 @@ struct Row {
 // Its jobs point at its rows and at the checkpoint, which must outlive it.
 struct Work {
   Work() = default;
-  Work(Work&&) = default;
+  Work(Work&&) noexcept = default;
   Work& operator=(Work&&) = default;
 
   // Adds the job of copying a tensor as it is.

@@ -229,7 +229,7 @@ absl::StatusOr<std::string> Operation::TakeBuffer(size_t size) {
 }
 
 absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
-  ABSL_ASSIGN_OR_RETURN(const std::string id, TakeBuffer(bytes.size()));
+  ABSL_ASSIGN_OR_RETURN(std::string id, TakeBuffer(bytes.size()));
   ABSL_RETURN_IF_ERROR(MoveInParallel(bytes.size(), [&](Stub& stub, size_t begin, size_t end) {
     const std::unique_ptr<grpc::ClientContext> context = NewContext();
     v1::WriteBufferResponse reply;

@@ -197,8 +197,9 @@ TEST(ClientBandsTest, ALargeMatrixInBandsIsThatOfOneCall) {
   Tensor source = Random(kFloat32, {2100, 4096});
   // So that the bands differ in what they lose.
   for (int64_t i = 0; i < 600 * 4096; i += 128) source.mutable_data<float>()[i] = 50;
-  for (const char* scheme : {"w4a16", "w4a8", "w8a8"}) {
-    const QuantizeOptions options = {.scheme = {.name = scheme}};
+  for (const auto& [scheme, method] :
+       {std::pair("w4a16", "mse"), {"w8a16", ""}, {"w4a8", ""}, {"w8a8", "rtn"}}) {
+    const QuantizeOptions options = {.scheme = {.name = scheme}, .method = method};
     ASSERT_TRUE(IsWorthBands(source, options));
     const QuantizeReply actual = Ok(banded.Quantize({source}, options));
     const QuantizeReply expected = Ok(plain.Quantize({source}, options));
