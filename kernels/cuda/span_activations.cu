@@ -10,9 +10,10 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
+constexpr int kResidentBlocks = 2;  // Unasked, the compiler aims for more, and spills.
 constexpr int64_t kMaxBlocks = 1 << 16;
 
-__global__ void __launch_bounds__(kThreads) SpanKernel(const ActivationArgs args) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) SpanKernel(const ActivationArgs args) {
   const Operands& out = args.operands;
   const auto inputs = static_cast<int>(SpanQuantizer::SpanInputs(args.rule, args.k));
   const int lane = threadIdx.x % 32;

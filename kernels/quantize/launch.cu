@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
   }
 }
 
-__global__ void __launch_bounds__(kRowThreads)
+__global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
     DequantizeKernel(const __grid_constant__ QuantizedView w, DType dtype, void* out) {
   const int64_t strips = CeilDiv(w.k, kStripColumns);
   for (int64_t task = blockIdx.x * kRowWarps + Warp(); task < w.n * strips;
