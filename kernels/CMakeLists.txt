@@ -27,6 +27,10 @@ if(NOT QUANTD_CUDA_ARCHS)
   return()
 endif()
 
+# These spend their time on their own kernels, not on headers, so a unity build saves them nothing.
+file(GLOB_RECURSE cuda_sources *.cu)
+set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 target_sources(quantd_kernel_basics PRIVATE cuda/context.cc cuda/copier.cc)
 target_link_libraries(quantd_kernel_basics PUBLIC CUDA::cudart_static)
 

@@ -71,6 +71,8 @@ quantd_library(quantd_handlers
   quantd_wire)
 target_compile_definitions(quantd_handlers PUBLIC QUANTD_VERSION="${PROJECT_VERSION}")
 
+quantd_proto_library(quantd_standard_proto rpc/health.proto rpc/reflection.proto)
+
 quantd_library(quantd_rpc
   rpc/gemm_stream.cc
   rpc/local_server.cc
@@ -83,11 +85,9 @@ quantd_library(quantd_rpc
   DEPS
   quantd_handlers
   quantd_metrics
+  quantd_standard_proto
   absl::cleanup
   gRPC::grpc++)
-protobuf_generate(TARGET quantd_rpc PROTOS rpc/health.proto rpc/reflection.proto
-  IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
-target_include_directories(quantd_rpc SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 quantd_library(quantd_daemon
   address.cc

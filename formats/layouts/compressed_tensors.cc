@@ -24,7 +24,7 @@ constexpr Nvfp4Dialect kNvfp4Dialect = {.codes = "weight_packed",
 constexpr Fp8Dialect kFp8Dialect = {.block_scales = "weight_scale", .scalar_rank = 1};
 
 // Ours, with each row padded to whole words. Where it needs none, the bytes are shared.
-Arrangement Codes(const Quantized& m) {
+Arrangement PackedCodes(const Quantized& m) {
   const int64_t stride = RoundUp(m.k, WordCodes(m));
   return CodeWords("weight_packed", {m.n, stride / WordCodes(m)}, m, m.k,
                    [stride](int64_t n, int64_t k) { return n * stride + k; });
@@ -38,7 +38,7 @@ Arrangement Zeros(const Quantized& m) {
 }
 
 absl::Status PackWords(const Quantized& m, TensorMap& out) {
-  const Arrangement codes = Codes(m);
+  const Arrangement codes = PackedCodes(m);
   ABSL_ASSIGN_OR_RETURN(out["weight_packed"], m.k % WordCodes(m) == 0
                                                   ? Reinterpret(m.codes, kInt32, codes.shape)
                                                   : Scatter(codes, m.codes));
@@ -77,10 +77,10 @@ absl::StatusOr<Quantized> UnpackWords(Source& in) {
                         in.PresetOfWords("weight_packed", words.dim(1), shape[1]));
   ABSL_ASSIGN_OR_RETURN(
       Quantized m, in.Start(preset, shape[0], shape[1], scales.rank() == 2 ? scales.dim(1) : 1));
-  ABSL_ASSIGN_OR_RETURN(words, in.Take("weight_packed", {kInt32}, Codes(m).shape));
+  ABSL_ASSIGN_OR_RETURN(words, in.Take("weight_packed", {kInt32}, PackedCodes(m).shape));
   ABSL_ASSIGN_OR_RETURN(m.codes, m.k % WordCodes(m) == 0
                                      ? Reinterpret(words, kUInt8, CodesShape(m.scheme, m.n, m.k))
-                                     : Gather(Codes(m), words));
+                                     : Gather(PackedCodes(m), words));
   ABSL_ASSIGN_OR_RETURN(m.scales, TakeScales(m, in));
   if (in.Has("weight_zero_point")) {
     ABSL_ASSIGN_OR_RETURN(m.zeros, in.Take(Zeros(m)));

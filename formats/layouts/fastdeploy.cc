@@ -18,7 +18,7 @@ constexpr int64_t CodeIndex(int64_t columns, int64_t n, int64_t k) {
   return n / 2 * 2 * columns + k / 128 * 256 + n % 2 * 128 + Interleaved(place);
 }
 
-Arrangement Codes(const Quantized& m) {
+Arrangement FastDeployCodes(const Quantized& m) {
   return Nibbles("qweight", kInt8, {m.n / 2, m.k}, m, m.k,
                  [columns = m.k](int64_t n, int64_t k) { return CodeIndex(columns, n, k); });
 }
@@ -39,7 +39,7 @@ absl::Status CheckOffsets(const Quantized& m) {
 }
 
 absl::Status PackFastDeploy(const Quantized& m, TensorMap& out) {
-  ABSL_RETURN_IF_ERROR(Put(Codes(m), m.codes, out));
+  ABSL_RETURN_IF_ERROR(Put(FastDeployCodes(m), m.codes, out));
   ABSL_RETURN_IF_ERROR(
       PutScalar("out_scale", {1}, m.tensor_scale.value_or(TensorScale{}).value, out));
   if (!IsGrouped(m)) {
@@ -68,7 +68,7 @@ absl::StatusOr<Quantized> UnpackFastDeploy(Source& in) {
     ABSL_ASSIGN_OR_RETURN(const TensorScale scale, in.TakeScale("out_scale", /*divides=*/false));
     if (scale != TensorScale{}) m.tensor_scale = scale;
   }
-  ABSL_ASSIGN_OR_RETURN(m.codes, in.Take(Codes(m)));
+  ABSL_ASSIGN_OR_RETURN(m.codes, in.Take(FastDeployCodes(m)));
   return m;
 }
 

@@ -9,13 +9,13 @@ namespace {
 
 constexpr int64_t kBlockBytes = kMxfp4GroupSize / 2;
 
-absl::Status PackBlocks(const Quantized& m, TensorMap& out) {
+absl::Status PackMxfp4(const Quantized& m, TensorMap& out) {
   out["blocks"] = m.codes.Reshaped({m.n, Groups(m), kBlockBytes});
   out["scales"] = *m.scales;
   return absl::OkStatus();
 }
 
-absl::StatusOr<Quantized> UnpackBlocks(Source& in) {
+absl::StatusOr<Quantized> UnpackMxfp4(Source& in) {
   ABSL_ASSIGN_OR_RETURN(const Tensor blocks, in.Take("blocks", {DType::kUInt8}));
   Shape per_block = blocks.shape();
   if (blocks.rank() < 3 || blocks.rank() > 4 || per_block.back() != kBlockBytes ||
@@ -36,7 +36,7 @@ absl::StatusOr<Quantized> UnpackBlocks(Source& in) {
 }  // namespace
 
 std::vector<Codec> Mxfp4Codecs() {
-  return {{"mxfp4", {{.preset = Preset::kMxfp4}}, PackBlocks, UnpackBlocks}};
+  return {{"mxfp4", {{.preset = Preset::kMxfp4}}, PackMxfp4, UnpackMxfp4}};
 }
 
 }  // namespace quantd::layouts

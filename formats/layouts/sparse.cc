@@ -99,14 +99,14 @@ absl::StatusOr<Quantized> UnpackMarlin24(Source& in) {
   return m;
 }
 
-absl::Status PackBlocks(const Quantized& m, TensorMap& out) {
+absl::Status PackBsr(const Quantized& m, TensorMap& out) {
   PutValues(m, out);
   out["crow_indices"] = *m.block_row_starts;
   out["col_indices"] = *m.block_columns;
   return absl::OkStatus();
 }
 
-absl::StatusOr<Quantized> UnpackBlocks(Source& in) {
+absl::StatusOr<Quantized> UnpackBsr(Source& in) {
   ABSL_ASSIGN_OR_RETURN(const Tensor values, in.Peek("values", 3));
   if (in.shape().empty()) {
     return InvalidArgument(
@@ -136,7 +136,7 @@ std::vector<Codec> SparseCodecs() {
            PackCutlass,
            UnpackCutlass},
           {"marlin_24", {marlin, WithEightBits(marlin)}, PackMarlin24, UnpackMarlin24},
-          {"bsr", {{kW16a16, kBlock}, {kW8a8, kBlock}}, PackBlocks, UnpackBlocks}};
+          {"bsr", {{kW16a16, kBlock}, {kW8a8, kBlock}}, PackBsr, UnpackBsr}};
 }
 
 }  // namespace quantd::layouts

@@ -12,6 +12,8 @@
 namespace quantd {
 
 inline constexpr uint64_t kMaxSafetensorsHeaderBytes = 100'000'000;
+// A file starts with the length of its header, in this many bytes.
+inline constexpr int64_t kSafetensorsLengthBytes = sizeof(uint64_t);
 inline constexpr std::string_view kSafetensorsMetadataKey = "__metadata__";
 
 struct SafetensorsHeader {

@@ -10,8 +10,6 @@
 namespace quantd {
 namespace {
 
-constexpr int64_t kLengthBytes = sizeof(uint64_t);
-
 // What a file is that starts with `start` and is no safetensors file.
 std::string_view Diagnose(std::string_view start) {
   if (start.starts_with("version https://git-lfs")) {
@@ -23,7 +21,7 @@ std::string_view Diagnose(std::string_view start) {
     return "is a PyTorch pickle or another archive, which quantd does not open; save it as "
            "safetensors";
   }
-  if (start.size() <= kLengthBytes) {
+  if (start.size() <= kSafetensorsLengthBytes) {
     return "is truncated or empty: it is too short for a header; download or copy it again";
   }
   return "is not a safetensors file";
@@ -39,13 +37,13 @@ absl::StatusOr<int64_t> ReadHeaderLength(const File& file) {
   ABSL_ASSIGN_OR_RETURN(const std::string start,
                         ReadText(file, 0, std::min<int64_t>(file.size(), 32)));
   uint64_t length = 0;
-  if (start.size() > kLengthBytes && start[kLengthBytes] == '{') {
-    std::memcpy(&length, start.data(), kLengthBytes);
+  if (start.size() > kSafetensorsLengthBytes && start[kSafetensorsLengthBytes] == '{') {
+    std::memcpy(&length, start.data(), kSafetensorsLengthBytes);
   }
   if (length == 0 || length > kMaxSafetensorsHeaderBytes) {
     return InvalidArgument(Quoted(file.path()), " ", Diagnose(start));
   }
-  if (std::cmp_greater(length, file.size() - kLengthBytes)) {
+  if (std::cmp_greater(length, file.size() - kSafetensorsLengthBytes)) {
     return InvalidArgument(Quoted(file.path()), " is truncated: it ends within its header of ",
                            length, " bytes; download or copy it again");
   }
@@ -58,8 +56,9 @@ absl::StatusOr<SafetensorsReader> SafetensorsReader::Open(const std::string& pat
   SafetensorsReader reader;
   ABSL_ASSIGN_OR_RETURN(reader.file_, File::OpenForReading(path));
   ABSL_ASSIGN_OR_RETURN(const int64_t length, ReadHeaderLength(*reader.file_));
-  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadText(*reader.file_, kLengthBytes, length));
-  const int64_t data_start = kLengthBytes + length;
+  ABSL_ASSIGN_OR_RETURN(const std::string text,
+                        ReadText(*reader.file_, kSafetensorsLengthBytes, length));
+  const int64_t data_start = kSafetensorsLengthBytes + length;
   absl::StatusOr<SafetensorsHeader> header =
       ParseSafetensorsHeader(text, reader.file_->size() - data_start);
   if (!header.ok()) return Prefixed(Quoted(path) + " ", header.status());

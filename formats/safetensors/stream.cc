@@ -13,7 +13,6 @@
 namespace quantd {
 namespace {
 
-constexpr int64_t kLengthBytes = sizeof(uint64_t);
 constexpr int64_t kAlignment = 8;
 constexpr int64_t kChunkBytes = 1 << 20;
 
@@ -50,8 +49,9 @@ absl::StatusOr<SafetensorsStream> SafetensorsStream::Create(const std::string& p
   ABSL_ASSIGN_OR_RETURN(stream.file_, File::CreateBeside(path));
   stream.metadata_ = std::move(metadata);
   stream.durable_ = durable;
-  stream.data_start_ = kLengthBytes + std::min<int64_t>(RoundUp(header_bytes, kAlignment),
-                                                        kMaxSafetensorsHeaderBytes);
+  stream.data_start_ =
+      kSafetensorsLengthBytes +
+      std::min<int64_t>(RoundUp(header_bytes, kAlignment), kMaxSafetensorsHeaderBytes);
   return stream;
 }
 
@@ -96,14 +96,14 @@ absl::Status SafetensorsStream::Commit() {
   }
   absl::StatusOr<std::string> text = FormatSafetensorsHeader(header);
   if (!text.ok()) return Prefixed(Quoted(file_->path()) + " ", text.status());
-  const uint64_t length = data_start_ - kLengthBytes;
+  const uint64_t length = data_start_ - kSafetensorsLengthBytes;
   if (text->size() > length) {
     return absl::InternalError(absl::StrCat("the header of ", Quoted(file_->path()), " takes ",
                                             text->size(), " bytes, but has room for ", length));
   }
   text->resize(length, ' ');
   ABSL_RETURN_IF_ERROR(file_->WriteAt(0, std::as_bytes(std::span(&length, 1))));
-  ABSL_RETURN_IF_ERROR(file_->WriteAt(kLengthBytes, std::as_bytes(std::span(*text))));
+  ABSL_RETURN_IF_ERROR(file_->WriteAt(kSafetensorsLengthBytes, std::as_bytes(std::span(*text))));
   return file_->Publish(durable_);
 }
 

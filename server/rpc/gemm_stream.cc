@@ -73,7 +73,7 @@ bool TookRequest(const std::shared_ptr<GemmStream>& self, bool came) {
 }
 
 // Returns the reply if it is for this thread to write.
-const Outgoing* Answer(GemmStream& self, const absl::Cord& bytes) {
+const Outgoing* AnswerGemm(GemmStream& self, const absl::Cord& bytes) {
   const Pollers::Away away(self.stream->pollers(), /*likely_brief=*/true);
   wire::StackArena arena;
   auto& reply = arena.Make<v1::StreamGemmResponse>();
@@ -103,7 +103,7 @@ Task ServeNext(std::shared_ptr<GemmStream> self) {
   const bool came = co_await self->stream->Read(/*may_idle=*/true);
   absl::Cord bytes = self->stream->TakeMessage();
   if (!TookRequest(self, came)) co_return;
-  const Outgoing* reply = Answer(*self, bytes);
+  const Outgoing* reply = AnswerGemm(*self, bytes);
   bytes.Clear();
   while (reply != nullptr) {
     const bool sent = co_await self->stream->Write(*reply);

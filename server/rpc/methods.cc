@@ -20,7 +20,7 @@ using grpc::health::v1::HealthCheckResponse;
 
 constexpr std::string_view kService = "quantd.v1.QuantService";
 constexpr std::string_view kHealthService = "grpc.health.v1.Health";
-constexpr std::chrono::milliseconds kWatchInterval(200);
+constexpr std::chrono::milliseconds kHealthWatchInterval(200);
 // Anyone may ask for the health.
 constexpr size_t kMaxHealthRequestBytes = 1024;
 constexpr int kMaxHealthWatches = 1024;
@@ -38,7 +38,7 @@ absl::Status Admit(const Stream& stream, const Request& request) {
 absl::Status NoRequest() { return absl::CancelledError("the call ended before its request came"); }
 
 // From the message that `stream` has read to the reply. It finishes `request`.
-using Answer = absl::Status (*)(Stream& stream, Request& request, Outgoing& outgoing);
+using UnaryHandler = absl::Status (*)(Stream& stream, Request& request, Outgoing& outgoing);
 
 template <typename Message, typename Reply>
 absl::Status AnswerUnary(Stream& stream, Request& request, Outgoing& outgoing) {
@@ -56,7 +56,7 @@ absl::Status AnswerUnary(Stream& stream, Request& request, Outgoing& outgoing) {
   return absl::OkStatus();
 }
 
-Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, Answer answer) {
+Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, UnaryHandler answer) {
   std::optional<Request> request(std::in_place, stream->backend(), name, *stream);
   absl::Status status = Admit(*stream, *request);
   if (status.ok()) {
@@ -204,7 +204,7 @@ Task ServeHealthWatch(std::shared_ptr<Stream> stream, std::string_view /*name*/)
       const Outgoing outgoing = stream->Serialize(reply);
       co_await stream->Write(outgoing);
     }
-    if (status.ok()) co_await stream->Sleep(kWatchInterval);
+    if (status.ok()) co_await stream->Sleep(kHealthWatchInterval);
   }
   co_await stream->Finish(status);
 }

@@ -17,7 +17,7 @@ namespace {
 using enum Activation;
 using enum DType;
 
-const MatrixKind kW4a16 = {{Preset::kW4a16, 128}};
+const MatrixKind kInt4Groups = {{Preset::kW4a16, 128}};
 
 // Matrices on a device, and the layers that are made of them.
 class Network {
@@ -93,7 +93,7 @@ TEST_P(ChainTest, ActivationsFollowTheirDefinitions) {
     if (activation == kGelu) return y * std::erfc(-y / std::numbers::sqrt2) / 2;
     return y / (1 + std::exp(-y)) * (activation == kGatedSilu ? up : 1);
   };
-  const Quantized w = MatrixOf(kW4a16, 74, 200);
+  const Quantized w = MatrixOf(kInt4Groups, 74, 200);
   const Tensor x = Gaussian(kFloat16, {5, w.k});
   const GemmOptions options{.bias = Gaussian(kFloat32, {w.n}), .out_dtype = kFloat32};
   const Tensor y = Resident(device(), w).Times(x, options);
@@ -131,7 +131,7 @@ TEST_P(ChainTest, LayersGiveTheBitsOfOneCallEach) {
 }
 
 TEST_P(ChainTest, ReluIsTheSameForAnyNumberOfRowsAndKeepsNaN) {
-  const Quantized w = MatrixOf(kW4a16, 200, 256);
+  const Quantized w = MatrixOf(kInt4Groups, 200, 256);
   for (const int64_t m : {2, 40, 300}) {
     const Tensor noise = Gaussian(kFloat16, {m, w.k});
     const Tensor x = Filled(kFloat16, m, w.k, [&](int64_t row, int64_t column) {
@@ -148,8 +148,9 @@ TEST_P(ChainTest, ReluIsTheSameForAnyNumberOfRowsAndKeepsNaN) {
 }
 
 TEST_P(ChainTest, SeveralWeightsLieSideBySideUnderOneBias) {
-  const std::vector<Quantized> parts = {
-      MatrixOf(kW4a16, 67, 256), MatrixOf({{Preset::kW8a8}}, 9, 256), MatrixOf(kW4a16, 300, 256)};
+  const std::vector<Quantized> parts = {MatrixOf(kInt4Groups, 67, 256),
+                                        MatrixOf({{Preset::kW8a8}}, 9, 256),
+                                        MatrixOf(kInt4Groups, 300, 256)};
   const Tensor bias = Gaussian(kFloat32, {376});
   const Tensor x = Gaussian(kFloat16, {4, 256});
   Network network(device());
@@ -178,7 +179,7 @@ TEST_P(ChainTest, GateAndUpGiveTheSameAsTwoWeightsAndAsOne) {
 // A GPU replays a graph from the fourth call on.
 TEST_P(ChainTest, RepeatedCallsFollowTheirInputsAndTheirWeights) {
   for (int64_t seed = 0; seed < 3; ++seed) {  // New weights may get the old ones' addresses.
-    const Quantized w = Ok(reference::RandomMatrix(kW4a16, 128, 128, seed));
+    const Quantized w = Ok(reference::RandomMatrix(kInt4Groups, 128, 128, seed));
     Network network(device());
     network.Layer(kSilu).Weight(w).Layer().Weight(w);
     Resident plain(device(), w);
@@ -196,7 +197,10 @@ TEST_P(ChainTest, RepeatedCallsFollowTheirInputsAndTheirWeights) {
 
 TEST_P(ChainTest, NoRowsGiveAnEmptyResult) {
   Network network(device());
-  network.Layer(kGelu).Weight(MatrixOf(kW4a16, 128, 64)).Layer().Weight(MatrixOf(kW4a16, 30, 128));
+  network.Layer(kGelu)
+      .Weight(MatrixOf(kInt4Groups, 128, 64))
+      .Layer()
+      .Weight(MatrixOf(kInt4Groups, 30, 128));
   const ChainResult result = network.Run(Gaussian(kFloat16, {0, 64}), /*top_k=*/7);
   EXPECT_EQ(result.y.Describe(), "float16 [0, 7]");
   EXPECT_EQ(result.indices.value_or(Tensor()).Describe(), "int64 [0, 7]");
@@ -204,7 +208,7 @@ TEST_P(ChainTest, NoRowsGiveAnEmptyResult) {
 
 TEST_P(ChainTest, TopKIsTheStartOfAStableSortOfY) {
   for (const int64_t n : {1, 300, 5003, 9000}) {
-    const Quantized w = MatrixOf(kW4a16, n, 32);
+    const Quantized w = MatrixOf(kInt4Groups, n, 32);
     Tensor x = Gaussian(kFloat16, {4, w.k});
     std::fill_n(x.mutable_data<uint16_t>(), w.k, 0);             // All of a row tie.
     StoreFloat(kFloat16, x.mutable_data(), w.k, QuietNan());     // All are NaN.
@@ -245,7 +249,7 @@ TEST_P(LargeChainTest, TopKOverSeveralRangesOfRowsMissesNone) {
 }
 
 TEST(ChainPlanTest, TopKTakesBoundedMemoryWhateverTheSizeOfY) {
-  const Quantized w = {.scheme = kW4a16.scheme, .n = kMaxRows, .k = 256};
+  const Quantized w = {.scheme = kInt4Groups.scheme, .n = kMaxRows, .k = 256};
   const std::vector<LayerOptions> layers = {{{&w}}};
   const ChainCall call = Ok(PlanChain(layers, Tensor::Placeholder(kFloat32, {4096, w.k}), 10));
   for (const std::string& name : FastDeviceNames()) {
@@ -256,8 +260,8 @@ TEST(ChainPlanTest, TopKTakesBoundedMemoryWhateverTheSizeOfY) {
 }
 
 TEST(ChainPlanTest, WhatDoesNotFitTogetherIsRefusedByName) {
-  const Quantized odd = MatrixOf(kW4a16, 65, 128);
-  const Quantized square = MatrixOf(kW4a16, 128, 128);
+  const Quantized odd = MatrixOf(kInt4Groups, 65, 128);
+  const Quantized square = MatrixOf(kInt4Groups, 128, 128);
   const auto plan = [](const std::vector<LayerOptions>& layers, int top_k = 0) {
     return PlanChain(layers, Gaussian(kFloat16, {1, 128}), top_k).status();
   };
