@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.28)
 
 file(STRINGS VERSION quantd_version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS VERSION)
 project(quantd VERSION ${quantd_version} LANGUAGES CXX)
 
 set(QUANTD_CUDA_ARCHS "" CACHE STRING
@@ -8,11 +9,19 @@ set(QUANTD_CUDA_ARCHS "" CACHE STRING
 set(QUANTD_SANITIZERS "" CACHE STRING "What to pass to -fsanitize, such as address,undefined")
 option(QUANTD_FUZZERS "Build the libFuzzer programs, which takes Clang" OFF)
 option(QUANTD_BUILD_TESTS "Build the C++ tests" ON)
+option(QUANTD_CLIENT_ONLY "Build the C++ client and nothing else" OFF)
 
 include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
 
 add_subdirectory(formats)
+if(QUANTD_CLIENT_ONLY)
+  add_subdirectory(proto)
+  add_subdirectory(client)
+  include(cmake/install.cmake)
+  return()
+endif()
+
 add_subdirectory(kernels)
 # What follows does no arithmetic, and instrumented code is slow to optimize.
 if(QUANTD_SANITIZERS AND NOT QUANTD_FUZZERS)
@@ -23,6 +32,7 @@ add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(bench)
 add_subdirectory(bench/calls)
+include(cmake/install.cmake)
 if(QUANTD_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,6 +1,3 @@
-find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
-
 quantd_library(quantd_client
   cpp/bands.cc
   cpp/client.cc
@@ -13,6 +10,12 @@ quantd_library(quantd_client
   DEPS
   quantd_wire
   absl::cleanup)
+if(QUANTD_CLIENT_ONLY)
+  return()
+endif()
+
+find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 
 quantd_library(quantd_checkpoint
   checkpoint/checkpoint.cc
@@ -63,4 +66,3 @@ target_compile_definitions(quantctl PRIVATE QUANTD_VERSION="${PROJECT_VERSION}")
 # Commands spend their time in the libraries, and compile much sooner this way.
 target_compile_options(quantctl PRIVATE -O0)
 set_source_files_properties(cli/bench.cc PROPERTIES COMPILE_OPTIONS -O1)
-install(TARGETS quantctl)

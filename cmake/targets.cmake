@@ -3,7 +3,7 @@
 function(quantd_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" DEPS)
   add_library(${name} STATIC ${arg_UNPARSED_ARGUMENTS})
-  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(${name} PUBLIC ${arg_DEPS})
 endfunction()
 
@@ -15,7 +15,7 @@ add_custom_target(quantd_generated)
 function(quantd_proto_library name)
   add_library(${name} STATIC)
   protobuf_generate(TARGET ${name} PROTOS ${ARGN} IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR})
-  target_include_directories(${name} SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+  target_include_directories(${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
   target_link_libraries(${name} PUBLIC protobuf::libprotobuf)
   # Generated code spends its time in the libraries, and compiles much sooner this way.
   target_compile_options(${name} PRIVATE -O1 -w)

@@ -33,4 +33,4 @@ quantd_library(quantd_formats
   absl::str_format
   absl::strings
   Threads::Threads)
-target_link_libraries(quantd_formats PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(quantd_formats PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -103,4 +103,3 @@ set_source_files_properties(metrics/http.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(quantd main.cc)
 target_link_libraries(quantd PRIVATE quantd_daemon)
-install(TARGETS quantd)
