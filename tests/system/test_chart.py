@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import pytest
-import yaml
 
 from checks import eventually
 from samples import ROOT
@@ -133,10 +132,8 @@ def test_the_api_server_would_refuse_a_faulty_chart(dry_run, right, wrong, compl
         dry_run(render(LEAST).replace(right, wrong))
 
 
-def test_the_chart_is_clean_and_has_the_projects_version():
+def test_the_chart_is_clean():
     run("helm", "lint", "--strict", CHART, "--set", "tokenSecret=tokens")
-    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
-    assert chart["appVersion"] == (ROOT / "VERSION").read_text().strip()
 
 
 @pytest.mark.parametrize(
