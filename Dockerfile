@@ -14,7 +14,8 @@ COPY . .
 ARG ARCHS=all
 RUN --mount=type=cache,id=quantd-environment,target=/src/.env,sharing=locked \
     --mount=type=cache,id=quantd-downloads-and-ccache,target=/root/.cache,sharing=locked \
-    rm -rf dist && ./dev package --arch "$ARCHS" && python3 -m tarfile --extract dist/*.tar.xz /package
+    rm -rf dist && ./dev package --arch "$ARCHS" --no-wheels \
+ && python3 -m tarfile --extract dist/*.tar.xz /package
 
 FROM ${BASE} AS archive
 ADD dist/quantd-*-linux-x86_64.tar.xz /package/

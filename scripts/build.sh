@@ -2,7 +2,7 @@
 # Chooses what to build, and builds it. Sourced by ./dev.
 #
 # A flavour is `none` (no CUDA), `all`, a list of compute capabilities such as 80,90, or one of the
-# instrumented presets: `sanitize`, `tsan` and `fuzz`.
+# presets `client`, `sanitize`, `tsan` and `fuzz`.
 
 : "${root:?}"
 
@@ -24,7 +24,7 @@ local_archs() {
 build_dir_of() {
   case $1 in
     none) echo "$root/build/cpu" ;;
-    sanitize | tsan | fuzz) echo "$root/build/$1" ;;
+    client | sanitize | tsan | fuzz) echo "$root/build/$1" ;;
     *) echo "$root/build/cuda-${1//[^a-z0-9]/-}" ;;
   esac
 }
@@ -53,7 +53,7 @@ build() {
   shift
   case $flavour in
     none) enter_environment; options=(--preset cpu) ;;
-    sanitize | tsan) enter_environment; options=(--preset "$flavour") ;;
+    client | sanitize | tsan) enter_environment; options=(--preset "$flavour") ;;
     fuzz) enter_environment lint; options=(--preset fuzz) ;;
     *)
       [[ $flavour =~ ^(all|[0-9]+([,\;][0-9]+)*)$ ]] ||

@@ -3,7 +3,7 @@
 
 : "${root:?}"
 # shellcheck disable=SC2034
-all_checks=(slow gpu sanitize tsan fuzz architectures system soak image loaders)
+all_checks=(slow gpu sanitize tsan fuzz architectures system go soak packages image loaders)
 
 check_slow() {
   build "$(local_archs)"
@@ -60,7 +60,14 @@ check_system() {
   build "$(local_archs)" quantd
   add_tools
   QUANTD_DEVICES=cpu python -m pytest "$root/tests/system" -n 2 --dist loadfile \
-    --ignore "$root/tests/system/test_image.py"
+    --ignore "$root/tests/system/test_image.py" --ignore "$root/tests/system/test_go.py"
+}
+
+check_go() {
+  build "$(local_archs)" quantd
+  add_tools
+  add_go
+  QUANTD_DEVICES=cpu python -m pytest "$root/tests/system/test_go.py"
 }
 
 check_soak() {
@@ -69,8 +76,22 @@ check_soak() {
     python "$root/tests/system/soak.py" --seconds "${QUANTD_SOAK_SECONDS:-30}"
 }
 
+# The checks of one run share their packages.
+package_once() {
+  [[ -e $shared/packaged ]] || dev_package --arch "${QUANTD_CUDA_ARCHS:-all}"
+  touch "$shared/packaged"
+  enter_environment
+}
+
+check_packages() {
+  package_once
+  add_wheels
+  build client
+  QUANTD_WHEELS_PYTHON=${wheels_python:?} python -m pytest "$root/tests/packages"
+}
+
 check_image() {
-  dev_package --arch all
+  package_once
   add_tools
   python -m pytest "$root/tests/system/test_image.py"
 }
@@ -79,12 +100,13 @@ check_loaders() {
   build "$(local_archs)" quantd quantctl
   add_loaders
   "${loaders_python:?}" -m pytest "$root/tests/loaders"
-  "$loaders_python" -m pytest "$root/tests/python/test_calibrate.py"
+  "$loaders_python" -m pytest "$root"/tests/python/test_{arrays,calibrate,torch*}.py
 }
 
 # run_checks CHECK... runs each in a shell of its own, and fails at the end if any did.
 run_checks() {
-  local check start status results=() failed=0
+  local check start status results=() failed=0 shared
+  shared=$(mktemp -d)
   for check in "$@"; do
     say "check: $check"
     start=$SECONDS
@@ -96,6 +118,7 @@ run_checks() {
     if ((status == 0)); then status="done"; else status=FAILED failed=1; fi
     results+=("$(printf '%-14s %s in %d s' "$check" "$status" $((SECONDS - start)))")
   done
+  rm -r "$shared"
   printf '%s\n' "${results[@]}"
   return $failed
 }

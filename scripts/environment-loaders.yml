@@ -3,4 +3,5 @@
 dependencies:
   - python=3.12
   - pip
+  - prometheus_client
   - pytorch-cpu=2.13

@@ -74,7 +74,7 @@ install_layers() {
   rm -rf "$env_home"/layers*
   if [[ $action == create ]]; then
     # Packages keep their files' old dates, so a build would not notice that they changed.
-    rm -rf "$prefix" "$root"/build/{cpu,sanitize,tsan,fuzz,cuda-*}/{CMakeCache.txt,.ninja_log}
+    rm -rf "$prefix" "$root"/build/{cpu,client,sanitize,tsan,fuzz,cuda-*}/{CMakeCache.txt,.ninja_log}
   fi
   install_packages $action "${packages[@]}"
   mkdir "$env_home/layers.new"
@@ -109,35 +109,72 @@ enter_environment() {
   export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 }
 
-# Installs scripts/environment-tools.yml, and adds its programs to PATH.
+# add_prefix NAME [FINISH [FILE...]] installs scripts/environment-NAME.yml in a prefix of its own, and
+# runs FINISH PREFIX. It does so again only when that list or one of the FILEs has changed.
+add_prefix() {
+  local prefix=$env_home/$1 packages wanted
+  mapfile -t packages < <(packages_of "$1")
+  wanted="$prefix ${packages[*]}${3:+ $(cat "${@:3}")}"
+  [[ $(cat "$prefix/.installed" 2>/dev/null) != "$wanted" ]] || return 0
+  say "installing the environment ($1) in $prefix"
+  rm -rf "$prefix"
+  install_packages create "${packages[@]}" >&2
+  "${2:-true}" "$prefix" >&2
+  echo "$wanted" >"$prefix/.installed"
+}
+
+# Puts the programs of the deployment tests on PATH.
 add_tools() {
-  local prefix=$env_home/tools packages
-  mapfile -t packages < <(packages_of tools)
-  if [[ $(cat "$prefix/.installed" 2>/dev/null) != "$prefix ${packages[*]}" ]]; then
-    say "installing the tools for deployment tests in $prefix"
-    rm -rf "$prefix"
-    install_packages create "${packages[@]}" >&2
-    echo "$prefix ${packages[*]}" >"$prefix/.installed"
-  fi
-  PATH=$CONDA_PREFIX/bin:$prefix/bin:$PATH
-  command -v promtool >/dev/null || unpack_promtool "$prefix" ||
+  add_prefix tools
+  PATH=$CONDA_PREFIX/bin:$env_home/tools/bin:$PATH
+  command -v promtool >/dev/null || unpack_promtool "$env_home/tools" ||
     say "found no promtool; put it on PATH to test the alert rules"
 }
 
-# Installs PyTorch and other tools' loaders, and sets loaders_python to the Python that has them.
-add_loaders() {
-  local prefix=$env_home/loaders lists=$root/tests/loaders packages wanted
-  mapfile -t packages < <(packages_of loaders)
-  wanted="$prefix ${packages[*]} $(cat "$lists"/requirements*.txt)"
-  loaders_python=$prefix/bin/python
-  [[ $(cat "$prefix/.installed" 2>/dev/null) != "$wanted" ]] || return 0
-  say "installing other tools' loaders in $prefix"
-  rm -rf "$prefix"
-  install_packages create "${packages[@]}" >&2
-  "$loaders_python" -m pip install --quiet --requirement "$lists/requirements.txt"
-  "$loaders_python" -m pip install --quiet --no-deps --requirement "$lists/requirements-bare.txt"
-  echo "$wanted" >"$prefix/.installed"
+# Sets wheels_python to a Python that can build wheels.
+add_wheels() {
+  add_prefix wheels
+  export wheels_python=$env_home/wheels/bin/python
 }
+
+# Sets loaders_python to a Python that has PyTorch and other tools' loaders.
+add_loaders() {
+  add_prefix loaders install_loaders "$root"/tests/loaders/requirements*.txt
+  export loaders_python=$env_home/loaders/bin/python
+}
+
+install_loaders() {
+  local pip=("$1/bin/python" -m pip install --quiet --no-compile --root-user-action=ignore)
+  "${pip[@]}" --requirement "$root/tests/loaders/requirements.txt"
+  "${pip[@]}" --no-deps --requirement "$root/tests/loaders/requirements-bare.txt"
+}
+
+# Puts Go and protoc's plugins for it on PATH, and sets QUANTD_GO_SOURCES to a GOPATH with gRPC.
+add_go() {
+  local prefix=$env_home/go
+  add_prefix go
+  [[ -d $prefix/grpc ]] || unpack_go_grpc "$prefix" ||
+    say "found no Debian packages of gRPC for Go; put protoc-gen-go and protoc-gen-go-grpc on PATH"
+  PATH=$CONDA_PREFIX/bin:$prefix/bin:$prefix/grpc/bin:$PATH
+  export GOCACHE=$prefix/cache
+  [[ ! -d $prefix/grpc ]] || export QUANTD_GO_SOURCES=$prefix/grpc/share/gocode
+}
+
+# conda-forge has no Go libraries. Debian 13 has the versions in the example's go.mod, and they unpack
+# without root from the mirror of any Debian host.
+unpack_go_grpc() (
+  local mirror package apt=(apt-get -qq -o Dir::Etc::SourceParts=- -o Acquire::Languages=none)
+  # shellcheck disable=SC2016
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' "Label: Debian" 2>/dev/null | sed -n 1p)
+  [[ $mirror ]] && rm -rf "$1/apt" && mkdir -p "$1/apt/lists/partial" && cd "$1/apt" || return
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >list
+  apt+=(-o "Dir::Etc::SourceList=$PWD/list" -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD")
+  "${apt[@]}" update && "${apt[@]}" download protoc-gen-go{,-grpc} \
+    golang-google-{grpc,protobuf,genproto}-dev golang-github-golang-protobuf-1-5-dev \
+    golang-golang-x-{net,sys,text}-dev || return
+  for package in *.deb; do dpkg --extract "$package" . || return; done
+  mv usr "$1/grpc" && rm -rf "$1/apt"
+)
 
 # conda-forge's Prometheus lacks promtool. Debian's and Ubuntu's has it, and unpacks without root.
 unpack_promtool() (

@@ -1,4 +1,4 @@
-"""Writes dist/quantd-VERSION-linux-x86_64.tar.xz from a build. Run by ./dev package."""
+"""Writes the archive and the wheels in dist/ from a build. Run by ./dev package."""
 
 import argparse
 import json
@@ -10,6 +10,8 @@ import subprocess
 import tarfile
 import tempfile
 from pathlib import Path
+
+from wheels import write_client_wheel, write_linux_wheel
 
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = Path(os.environ["CONDA_PREFIX"])
@@ -24,6 +26,11 @@ TEST_FILES = [
     "bench/cpu.py",
 ]
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|util|mvec)|ld-linux-x86-64)\.so\.\d+")
+# That of the sysroot in environment.yml.
+OLDEST_GLIBC = (2, 28)
+# The packages whose code is inside the programs, and not in lib/.
+COMPILED_IN = {"cli11", "cpp-httplib", "nlohmann_json"}
+COMPILED_IN_WITH_CUDA = {"cuda-cccl_linux-64", "cuda-cudart-static_linux-64", "cutlass"}
 # The window spans several programs, so the kernels that they all link are stored once.
 XZ_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 128 << 20}]
 
@@ -42,12 +49,26 @@ def copy_binary(source: Path, target: Path, search_path: str) -> None:
     subprocess.check_call(["patchelf", "--force-rpath", "--set-rpath", search_path, target])
 
 
-def copy_licences(libraries: set[Path], target: Path) -> None:
-    """Copies the licence of each package that one of `libraries` came from."""
+def check_portable(tree: Path) -> None:
+    """Fails unless the programs need only OLDEST_GLIBC of a host, as the wheel's tag says."""
+    programs = list(tree.glob("bin/*"))
+    for program in programs:
+        for name, path in libraries_of(program).items():
+            if not path.is_relative_to(tree):
+                raise SystemExit(f"{program.name} would load {name} from outside the package")
+    for binary in [*programs, *tree.glob("lib/*")]:
+        listing = subprocess.check_output([os.environ["READELF"], "-V", "-W", binary], text=True)
+        for major, minor in re.findall(r"Name: GLIBC_(\d+)\.(\d+)", listing):
+            if (int(major), int(minor)) > OLDEST_GLIBC:
+                raise SystemExit(f"{binary.name} needs glibc {major}.{minor}, which is too new")
+
+
+def copy_licences(libraries: set[Path], packages: set[str], target: Path) -> None:
+    """Copies the licences of `packages`, and of those that `libraries` came from."""
     names = {str(path.relative_to(PREFIX.resolve())) for path in libraries}
     for path in PREFIX.glob("conda-meta/*.json"):
         record = json.loads(path.read_text())
-        if names.isdisjoint(record["files"]):
+        if record["name"] not in packages and names.isdisjoint(record["files"]):
             continue
         folder = target / f"{record['name']}-{record['version']}"
         folder.mkdir(parents=True)
@@ -57,7 +78,8 @@ def copy_licences(libraries: set[Path], target: Path) -> None:
             shutil.copytree(texts, folder, dirs_exist_ok=True)
 
 
-def assemble(built: Path, tree: Path, with_tests: bool) -> None:
+def assemble(build_dir: Path, tree: Path, with_tests: bool) -> None:
+    built = build_dir / "bin"
     programs = [built / "quantd", built / "quantctl"]
     if with_tests:
         programs += [*built.glob("quantd_*"), *built.glob("*_test")]
@@ -69,11 +91,10 @@ def assemble(built: Path, tree: Path, with_tests: bool) -> None:
         copy_binary(program, tree / "bin" / program.name, "$ORIGIN/../lib")
     for name, path in libraries.items():
         copy_binary(path, tree / "lib" / name, "$ORIGIN")
-    for program in (tree / "bin").iterdir():
-        for name, path in libraries_of(program).items():
-            if not path.is_relative_to(tree):
-                raise SystemExit(f"{program.name} would load {name} from outside the package")
-    copy_licences(set(libraries.values()), tree / "licenses")
+    check_portable(tree)
+    has_cuda = re.search(r"QUANTD_CUDA_ARCHS:\w+=\w", (build_dir / "CMakeCache.txt").read_text())
+    packages = COMPILED_IN | (COMPILED_IN_WITH_CUDA if has_cuda else set())
+    copy_licences(set(libraries.values()), packages, tree / "licenses")
 
     for name in DOCUMENTS + (TEST_FILES if with_tests else []):
         if (ROOT / name).is_dir():
@@ -88,26 +109,37 @@ def without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
+def write_archive(tree: Path) -> Path:
+    archive = tree.with_name(f"{tree.name}.tar.xz")
+    with (
+        lzma.open(archive, "wb", filters=XZ_FILTERS) as compressed,
+        tarfile.open(fileobj=compressed, mode="w") as tar,
+    ):
+        tar.add(tree, tree.name, filter=without_owner)
+    return archive
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build_dir", type=Path)
-    parser.add_argument("--with-tests", action="store_true")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--with-tests", action="store_true")
+    kind.add_argument("--wheels", type=Path, metavar="PYTHON", help="write them with this Python")
     arguments = parser.parse_args()
 
     name = f"quantd-{(ROOT / 'VERSION').read_text().strip()}-linux-x86_64"
-    archive = ROOT / "dist" / f"{name}.tar.xz"
-    archive.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=archive.parent) as scratch:
-        tree, draft = Path(scratch).resolve() / name, Path(scratch) / archive.name
+    (dist := ROOT / "dist").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=dist) as scratch:
+        tree = Path(scratch).resolve() / name
         tree.mkdir()
-        assemble(arguments.build_dir / "bin", tree, arguments.with_tests)
-        with (
-            lzma.open(draft, "wb", filters=XZ_FILTERS) as compressed,
-            tarfile.open(fileobj=compressed, mode="w") as tar,
-        ):
-            tar.add(tree, name, filter=without_owner)
-        draft.replace(archive)
-    print(f"{archive} ({archive.stat().st_size / 1e6:.1f} MB)")
+        assemble(arguments.build_dir, tree, arguments.with_tests)
+        drafts = [write_archive(tree)]
+        if python := arguments.wheels:
+            client = write_client_wheel(python, ROOT, tree.parent)
+            drafts += [client, write_linux_wheel(python, client, tree, OLDEST_GLIBC)]
+        for draft in drafts:
+            package = draft.replace(dist / draft.name)
+            print(f"{package} ({package.stat().st_size / 1e6:.2f} MB)")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ _READY = re.compile(r"quantd ready: grpc=.* metrics=(\S+)")
 _SHARED_SETTING = re.compile(
     r"QUANTD_(LISTEN|METRICS_LISTEN|LOCAL_SOCKET|STORE|PRELOAD|TLS_\w+|TOKEN_FILE|DRAIN_DELAY)"
 )
+# Where the Linux wheel puts the daemon.
+_BUNDLED = Path(__file__).absolute().parents[1] / "quantd_programs/bin/quantd"
 # A private daemon that has gone does not come back.
 _RETRIES = 2
 # Starting includes a check of every kernel on every GPU.
@@ -69,7 +71,9 @@ def local(
     metrics: bool = False,
     timeout: float | None = None,
 ) -> LocalClient:
-    """Starts the `quantd` on PATH, on a Unix socket that only this user can reach.
+    """Starts a daemon on a Unix socket that only this user can reach.
+
+    It is the one that came in this package's wheel, or else the `quantd` on PATH.
 
     Args:
         devices: "auto", "cpu" or the numbers of GPUs; by default $QUANTD_DEVICES, or else "auto".
@@ -94,11 +98,12 @@ def _socket_directory() -> Path:
 def _spawn(flags: list[str], log: Path) -> subprocess.Popen[bytes]:
     environment = {k: v for k, v in os.environ.items() if not _SHARED_SETTING.fullmatch(k)}
     environment.setdefault("QUANTD_LOG_LEVEL", "error")  # It is read only if the start fails.
+    program = str(_BUNDLED) if _BUNDLED.exists() else "quantd"
     try:
         with log.open("wb") as stderr:
             # In its own session, Ctrl-C reaches only the caller, who may want to go on.
             return subprocess.Popen(
-                ["quantd", *flags],
+                [program, *flags],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
@@ -108,8 +113,8 @@ def _spawn(flags: list[str], log: Path) -> subprocess.Popen[bytes]:
     except OSError as error:
         raise Error(
             grpc.StatusCode.UNAVAILABLE,
-            f"cannot run quantd ({error.strerror}); put the daemon's folder on PATH, or use "
-            "quantd.connect() to reach one that is running",
+            f"cannot run {program} ({error.strerror}); install quantd's Linux wheel, which has the "
+            "daemon, or put its folder on PATH, or reach a running one with quantd.connect()",
         ) from None
 
 
