@@ -115,6 +115,8 @@ MISTAKES = {
     "a key of tensors is 0": lambda c, q: c.unpack({0: ONES}, "awq"),
     "shape is 5": lambda c, q: c.unpack({}, "awq", shape=5),
     "q is array": lambda c, q: c.put(ONES),
+    "w is a list of matrices": lambda c, q: c.quantize_and_put([ONES, ONES], "w4a16"),
+    "a keyword is 'bits'": lambda c, q: c.quantize_and_put(ONES, "w4a16", bits=4),
     "name is 7": lambda c, q: c.put(q, name=7),
     "name is '\\udc80'": lambda c, q: c.put(q, name="\udc80"),
     "weight is None": lambda c, q: c.delete(None),

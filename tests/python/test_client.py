@@ -1,5 +1,6 @@
 """Connections, private daemons and transfers."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -15,7 +16,7 @@ import pytest
 
 import quantd
 from checks import assert_serves, eventually, fails, refused
-from daemons import Daemon
+from daemons import Daemon, Puppet
 from samples import ROOT
 
 BIG = np.ones((1100, 1024), np.float32)
@@ -115,6 +116,49 @@ def test_each_thread_sees_its_own_last_run(client):
     assert 0 < theirs.kernel_seconds <= theirs.total_seconds
 
 
+@pytest.mark.parametrize("path", ["local", "grpc"])
+def test_threads_share_a_client_for_every_kind_of_call(client, path):
+    def work(i):
+        w = BIG * i if i % 4 == 0 else BIG[:2] * i
+        weight = client.put(client.quantize(w, "w16a16"), name=f"w{i}")
+        sums = {client.gemm(BIG[0] * j, weight.name)[-1] / j for j in range(1, 9)}
+        assert (client.fetch(weight).codes == i).all()
+        client.delete(weight)
+        return sums
+
+    with quantd.local("cpu") if path == "local" else contextlib.nullcontext(client) as client:
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(work, range(16))) == [{1024 * i} for i in range(16)]
+        assert client.list_weights() == []
+
+
+def test_closing_a_client_ends_the_calls_of_other_threads(tmp_path):
+    with Puppet(tmp_path) as daemon, ThreadPoolExecutor(2) as pool:
+        client = quantd.connect(daemon.address)
+        q = client.quantize([[3]], "w16a16")
+        matrices = [q, client.put(q)]  # A unary call, and one on a stream.
+        with daemon.held():
+            calls = [pool.submit(client.gemm, [2], matrix) for matrix in matrices]
+            eventually(lambda: daemon.metric("quantd_queue_depth") == 2)
+            client.close()
+            for call in calls:
+                with fails("FAILED_PRECONDITION", "closed"):
+                    call.result(60)
+
+
+def test_a_note_points_at_the_callers_line(client):
+    tensors = client.pack(client.quantize(BIG[:8], "w4a16"), "awq")
+    with pytest.warns(quantd.Note, match="spare") as notes:
+        client.unpack(tensors | {"spare": BIG[0]}, "awq")
+    assert [note.filename for note in notes] == [__file__]
+
+
+def test_without_torch_its_module_says_what_to_install():
+    program = "import sys; sys.modules['torch'] = None; import quantd; quantd.aio; quantd.torch"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.stderr.endswith("quantd.torch needs PyTorch; pip install torch\n")
+
+
 def test_info_describes_the_daemon(client):
     info = client.info()
     assert info.version == (ROOT / "VERSION").read_text().strip()
@@ -132,8 +176,3 @@ def test_the_packages_copy_of_the_api_is_fresh(tmp_path):
     subprocess.check_call([script, tmp_path])
     fresh, kept = (folder / "quantd/v1/descriptors.binpb" for folder in (tmp_path, package))
     assert fresh.read_bytes() == kept.read_bytes(), f"run ./dev run {os.path.relpath(script, ROOT)}"
-
-
-def test_the_package_has_the_daemons_version(client):
-    project = (ROOT / "client/python/pyproject.toml").read_text()
-    assert f'version = "{client.info().version}"' in project

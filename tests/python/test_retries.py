@@ -1,61 +1,46 @@
 """The clients behind a proxy that fails them."""
 
+import asyncio
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import numpy as np
 import pytest
 
 import quantd
-from checks import eventually, fails
+from checks import fails
 from daemons import Daemon
+from proxies import proxy_of
 
 BIG = np.ones((1100, 1024), np.float32)
 
-
-class Proxy(grpc.GenericRpcHandler):
-    """Stands between a client and the daemon. Records routes, fails the RPCs in `faults` before
-    they reach the daemon, and those in `lost_replies` once, afterwards.
-    """
-
-    def __init__(self, channel):
-        self.channel, self.routes, self.faults, self.lost_replies = channel, [], {}, set()
-
-    def service(self, details):
-        def forward(requests, context):
-            rpc = details.method.rsplit("/", 1)[1]
-            self.routes.append((rpc, dict(details.invocation_metadata).get("quantd-route")))
-            if self.faults.get(rpc) == "stall":
-                eventually(lambda: not context.is_active())
-                return
-            if self.faults.get(rpc):
-                context.abort(grpc.StatusCode[self.faults[rpc].pop()], "injected")
-            try:
-                for reply in self.channel.stream_stream(details.method)(requests):
-                    if rpc in self.lost_replies:
-                        self.lost_replies.remove(rpc)
-                        context.abort(grpc.StatusCode.UNAVAILABLE, "injected")
-                    yield reply
-            except grpc.RpcError as error:
-                context.abort(error.code(), error.details())
-
-        return grpc.stream_stream_rpc_method_handler(forward)
+blocking_only = pytest.mark.parametrize("proxy", ["blocking"], indirect=True)
 
 
-@pytest.fixture
-def proxy(daemon):
-    """Has a `client` of its own. No test may leave a buffer behind."""
-    proxy, buffers = Proxy(daemon.channel), daemon.metric("quantd_buffers")
-    with ThreadPoolExecutor(4) as pool:
-        server = grpc.server(pool, [proxy])
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        with quantd.connect(f"127.0.0.1:{port}", retries=2) as proxy.client:
+class Awaited:
+    """An asyncio client that looks like a blocking one. Each call has a loop of its own."""
+
+    def __init__(self, address, **options):
+        self.client = quantd.aio.connect(address, **options)
+
+    def __getattr__(self, name):
+        return lambda *args, **keywords: asyncio.run(getattr(self.client, name)(*args, **keywords))
+
+    def __enter__(self):
+        asyncio.run(self.client.__aenter__())
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def proxy(daemon, request):
+    """Has a `client` of its own, and the `connect` that made it."""
+    with proxy_of(daemon) as proxy:
+        proxy.connect = quantd.connect if request.param == "blocking" else Awaited
+        with proxy.connect(proxy.address, retries=2) as proxy.client:
             proxy.routes.clear()
             yield proxy
-        server.stop(None)
-    assert daemon.metric("quantd_buffers") == buffers
 
 
 def test_every_rpc_of_an_operation_takes_the_route_of_its_weight(client, proxy):
@@ -89,7 +74,7 @@ def test_an_operation_that_lost_a_buffer_starts_again_but_not_for_ever(proxy, rp
 
 def test_a_timeout_ends_a_stalled_call_and_frees_its_buffer(proxy):
     proxy.faults["Quantize"] = "stall"
-    with quantd.connect(proxy.client.address, timeout=2) as client, fails("DEADLINE_EXCEEDED"):
+    with proxy.connect(proxy.address, timeout=2) as client, fails("DEADLINE_EXCEEDED"):
         client.quantize(BIG, "w4a16")
 
 
@@ -109,6 +94,16 @@ def test_a_create_whose_reply_was_lost_makes_one_weight(client, proxy):
     assert [rpc for rpc, _ in proxy.routes] == ["CreateWeight"] * 2
 
 
+def test_a_quantize_and_put_whose_reply_was_lost_makes_one_weight(client, proxy):
+    proxy.lost_replies.add("Quantize")
+    weight, loss = proxy.client.quantize_and_put([[1, 0.3]], "w4a16", "w", bias=[5])
+    assert [weight] == client.list_weights()
+    assert proxy.routes[0] == ("Quantize", "w")
+    q = client.quantize([[1, 0.3]], "w4a16")
+    assert loss == q.loss
+    assert client.gemm([1, 2], "w") == client.gemm([1, 2], q, bias=[5])
+
+
 def test_a_delete_whose_reply_was_lost_succeeds(client, proxy):
     client.put(client.quantize([[3]], "w16a16"), name="w")
     proxy.lost_replies.add("DeleteWeight")
@@ -117,6 +112,7 @@ def test_a_delete_whose_reply_was_lost_succeeds(client, proxy):
     assert client.list_weights() == []
 
 
+@blocking_only
 def test_a_stream_that_is_reset_costs_no_call_and_is_opened_again(client, proxy):
     weight = client.put(client.quantize([[3]], "w16a16"))
     proxy.faults["StreamGemm"] = ["INTERNAL"]
@@ -124,17 +120,19 @@ def test_a_stream_that_is_reset_costs_no_call_and_is_opened_again(client, proxy)
     assert [rpc for rpc, _ in proxy.routes] == ["StreamGemm", "Gemm", "StreamGemm"]
 
 
+@blocking_only
 def test_a_timeout_ends_a_call_on_a_stalled_stream(proxy):
     proxy.faults["StreamGemm"] = "stall"
-    with quantd.connect(proxy.client.address, timeout=0.3) as client, fails("DEADLINE_EXCEEDED"):
+    with proxy.connect(proxy.address, timeout=0.3) as client, fails("DEADLINE_EXCEEDED"):
         client.gemm([1], "w")
 
 
+@blocking_only
 def test_the_cpp_client_retries_and_deletes_by_id(client, proxy):
     weight = client.put(client.quantize([[3]], "w16a16"), name="w")
     proxy.faults = {"GetServerInfo": ["UNAVAILABLE"], "GetWeight": ["INTERNAL", "UNAVAILABLE"]}
     proxy.lost_replies.add("DeleteWeight")
-    subprocess.check_call(["quantctl", "--server", proxy.client.address, "rm", "w"])
+    subprocess.check_call(["quantctl", "--server", proxy.address, "rm", "w"])
     first, second = (route for rpc, route in proxy.routes if rpc == "DeleteWeight")
     assert first == weight.id != second
     assert client.list_weights() == []

@@ -29,6 +29,7 @@ DTYPES: dict[tensor_pb2.DataType, np.dtype[Any]] = {
     tensor_pb2.DATA_TYPE_INT64: np.dtype(np.int64),
 }
 _DATA_TYPES = {dtype: data_type for data_type, dtype in DTYPES.items()}
+_NAMES = {dtype: dtype.name for dtype in DTYPES.values()}  # NumPy works `name` out on each use.
 _BY_NAME = {dtype.name: data_type for data_type, dtype in DTYPES.items()}
 # NumPy and torch exchange these types only as integers of the same width.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8"}
@@ -74,13 +75,13 @@ def to_numpy(name: str, value: Array) -> NDArray[Any]:
         array = np.asarray(_from_torch(value) if _is_torch(value) else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise invalid(f"{name} is not a dense array: {error}") from None
-    if array.dtype.name == "float64":
+    if array.dtype.type is np.float64:
         try:
             with np.errstate(over="raise", under="ignore"):
                 return array.astype(np.float32)
         except FloatingPointError:
             raise invalid(f"{name} holds a float64 beyond float32's range; scale it down") from None
-    if array.dtype.name == "uint32":
+    if array.dtype.kind == "u" and array.itemsize == 4:
         return array.view(array.dtype.str.replace("u", "i"))
     if array.dtype == object:
         raise bad_value(name, value, "an array of numbers")
@@ -114,7 +115,7 @@ def like(example: Array) -> Callable[[NDArray[Any]], Array]:
     torch, device = sys.modules["torch"], example.device
 
     def to_torch(array: NDArray[Any]) -> Array:
-        name = array.dtype.name
+        name = _NAMES[array.dtype]
         carrier = torch.from_numpy(array.view(_CARRIERS.get(name, name)))
         return carrier.view(getattr(torch, name)).to(device)
 

@@ -1,9 +1,9 @@
-"""Each operation as a request and a way to decode its reply. Does no I/O, so that any transport,
-blocking or not, can carry it. `Client` documents the arguments.
+"""Each operation as a request and a way to decode its reply. Does no I/O.
+
+`Api` documents the arguments.
 """
 
 import math
-import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from quantd import _messages as messages
 from quantd._arrays import Array, DType, like, parse_dtype, to_floats, to_indices, to_numpy
-from quantd._errors import bad_value
+from quantd._errors import bad_value, invalid
 from quantd._info import ServerInfo
 from quantd._messages import Reader, assign
 from quantd._payload import Results, Upload
@@ -23,6 +23,7 @@ from quantd.v1 import service_pb2
 
 T = TypeVar("T")
 
+_PRINTABLE = bytes(byte if ord("!") <= byte <= ord("~") else ord("_") for byte in range(256))
 _DIVIDING_RULES = ("compressed_tensors", "trtllm")
 _INPUT_SCALINGS = {
     None: service_pb2.INPUT_SCALING_UNSPECIFIED,
@@ -39,11 +40,16 @@ _ACTIVATIONS = {
 }
 
 
+def random_id() -> str:
+    """For a route or a request."""
+    return secrets.token_hex(16)
+
+
 @dataclass
 class Call(Generic[T]):
     """One operation. Its results are the same kind of array as `example`."""
 
-    request: Message
+    request: Any
     decoder: Callable[[Any, Reader], T]
     upload: Upload = field(default_factory=Upload)
     example: Array = None
@@ -60,10 +66,12 @@ class Call(Generic[T]):
         key = weight and (weight.id or weight.name)
         if isinstance(self.request, service_pb2.CreateWeightRequest):
             key = self.request.options.name  # Its daemon learns of the new holder at once.
+        elif isinstance(self.request, service_pb2.QuantizeRequest):
+            key = self.request.keep.name
         if not key:
-            return secrets.token_hex(16)
+            return random_id()
         # Metadata must be short and printable. The C++ client has the same rule.
-        return re.sub(rb"[^!-~]", b"_", key.encode()[:128]).decode()
+        return key.encode()[:128].translate(_PRINTABLE).decode()
 
     def decode(self, reply: Message, results: Results) -> T:
         convert = like(self.example)
@@ -228,20 +236,40 @@ def gemm(
     return Call(request, decode, upload, x)
 
 
+def _write_weight_options(
+    options: service_pb2.WeightOptions, name: str | None, bias: Array, replicas: int, upload: Upload
+) -> None:
+    assign(options, name=name, replicas=replicas, request_id=random_id())
+    if bias is not None:
+        upload.add(options.bias, to_floats("bias", bias))
+
+
 def put(
     blocks: Sequence[tuple[Quantized, Array]], name: str | None, bias: Array, replicas: int
 ) -> Call[Weight]:
     """`blocks` pairs each matrix with its own bias or None, which counts unless `bias` is given."""
     request, upload = service_pb2.CreateWeightRequest(), Upload()
-    assign(request.options, name=name, replicas=replicas, request_id=secrets.token_hex(16))
     for block, _ in blocks:
         messages.write_quantized(request.blocks.add(), block, upload)
     if bias is None and any(own is not None for _, own in blocks):
         parts = [np.zeros(q.shape[0]) if own is None else own for q, own in blocks]
         bias = np.concatenate([part.astype(np.float32) for part in parts])
-    if bias is not None:
-        upload.add(request.options.bias, to_floats("bias", bias))
+    _write_weight_options(request.options, name, bias, replicas, upload)
     return Call(request, lambda reply, _: messages.read_weight(reply.weight), upload)
+
+
+def keep(
+    call: Call[Any], name: str | None, bias: Array, replicas: int
+) -> Call[tuple[Weight, Loss]]:
+    """Makes the result of a Quantize call of one matrix a weight."""
+    if len(call.request.sources) != 1:
+        raise invalid("w is a list of matrices; give one, or use quantize and then put")
+    _write_weight_options(call.request.keep, name, bias, replicas, call.upload)
+
+    def decode(reply: service_pb2.QuantizeResponse, _: Reader) -> tuple[Weight, Loss]:
+        return messages.read_weight(reply.weight), messages.read_record(Loss, reply.results[0].loss)
+
+    return Call(call.request, decode, call.upload)
 
 
 def get(weight: Weight | str) -> Call[Weight]:

@@ -1,54 +1,33 @@
 """The blocking client."""
 
-import itertools
-import os
-import threading
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, SupportsFloat, TypedDict, TypeVar, cast, overload
+import functools
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
-import grpc
-from google.protobuf.message import Message
-
-from quantd import _calls as calls
-from quantd._arrays import Array, DType
-from quantd._connection import File, Options
-from quantd._errors import Note, bad_value
-from quantd._info import ServerInfo
-from quantd._messages import read_record
-from quantd._operation import Operation
-from quantd._rows import put_rows
-from quantd._transport import Transport
-from quantd._values import Layer, Matrix, Quantized, Run, Sparsity, TensorScale, Weight
+from quantd._api import Api, QuantizeOptions
+from quantd._arrays import Array
+from quantd._connection import Options, address_or_default
+from quantd._credentials import File
+from quantd._loans import Loans
+from quantd._values import Quantized, Run
+from quantd._waiters import BlockingWaiter, run_blocking
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+P = ParamSpec("P")
 T = TypeVar("T")
 C = TypeVar("C", bound="Client")
 
-_InputScaling = Literal["per_token", "per_tensor", "compressed_tensors"]
 
-_DEFAULT_ADDRESS = "127.0.0.1:50051"
+def _blocking(
+    method: Callable[Concatenate[Api, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: P.args, **keywords: P.kwargs) -> T:
+        return run_blocking(method(self._api, *args, **keywords))
 
-
-class _Options(TypedDict, total=False):
-    """The keywords of `Client.quantize`, for its overloads."""
-
-    group_size: int | None
-    symmetric: bool | None
-    sparsity: Sparsity | None
-    block_size: int | None
-    prune_share: float | None
-    rule: str | None
-    method: str | None
-    tensor_scale: float | TensorScale | None
-    scale_dtype: DType
-    g_idx: Array
-    hessian: Array
-    act_order: bool | None
-    damping: float | None
-    input_absmax: float | None
+    return call
 
 
 class Client:
@@ -66,10 +45,11 @@ class Client:
         *,
         _options: Options | None = None,
     ) -> None:
-        options = _options or Options(timeout=timeout, connect_timeout=connect_timeout)
         self.address = address
-        self._thread = threading.local()
-        self._transport = Transport(address, options)
+        self._options = _options or Options(timeout=timeout, connect_timeout=connect_timeout)
+        self._api = Api(address, self._options, BlockingWaiter())
+        self._loans = Loans()
+        run_blocking(self._api._transport.open())
 
     def __enter__(self: C) -> C:
         return self
@@ -78,275 +58,48 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Cancels the calls in flight and disconnects."""
-        self._transport.close()
+        """Deletes the weights of `quantd.torch`, cancels the calls in flight and disconnects."""
+        try:
+            self._loans.end_all()
+        finally:
+            self._api._transport.close()
 
     @property
     def last_run(self) -> Run | None:
         """The device, kernel and stage times of this thread's last call that computed something."""
-        return getattr(self._thread, "run", None)
+        return self._api.last_run
 
-    @overload
-    def quantize(
-        self, w: list[Array] | tuple[Array, ...], scheme: str, **options: "Unpack[_Options]"
-    ) -> list[Quantized]: ...
+    if TYPE_CHECKING:  # Overloads do not pass through a decorator.
 
-    @overload
-    def quantize(self, w: Array, scheme: str, **options: "Unpack[_Options]") -> Quantized: ...
+        @overload
+        def quantize(
+            self,
+            w: list[Array] | tuple[Array, ...],
+            scheme: str,
+            **options: Unpack[QuantizeOptions],
+        ) -> list[Quantized]: ...
+        @overload
+        def quantize(
+            self, w: Array, scheme: str, **options: Unpack[QuantizeOptions]
+        ) -> Quantized: ...
+        def quantize(self, w: Array, scheme: str, **options: Any) -> Any: ...
 
-    def quantize(
-        self,
-        w: Array,
-        scheme: str,
-        *,
-        group_size: int | None = None,
-        symmetric: bool | None = None,
-        sparsity: Sparsity | None = None,
-        block_size: int | None = None,
-        prune_share: float | None = None,
-        rule: str | None = None,
-        method: str | None = None,
-        tensor_scale: float | TensorScale | None = None,
-        scale_dtype: DType = None,
-        g_idx: Array = None,
-        hessian: Array = None,
-        act_order: bool | None = None,
-        damping: float | None = None,
-        input_absmax: float | None = None,
-    ) -> Quantized | list[Quantized]:
-        """Rounds `w` [N, K] to `scheme`; or a list of matrices, which share one tensor scale.
+    else:
+        quantize = _blocking(Api.quantize)
 
-        Args:
-            group_size: How many weights of a row share a scale; -1 is the whole row. For fp8,
-                128 is blocks of 128 x 128, and -2 is the whole matrix.
-            symmetric: False gives each group a zero point or an offset.
-            sparsity: "2:4" prunes two of every four weights; "block" leaves out zero blocks.
-            block_size: The side of a block, by default 64.
-            prune_share: The share of all blocks to drop, smallest first, from 0 to 1.
-            rule: Another tool whose rounding to reproduce bit for bit, such as "autoawq".
-            method: How hard to search; "rtn" (rounding to nearest, the default), "mse" or "gptq".
-            tensor_scale: For NVFP4 and w4afp8: another matrix's, or a number in the rule's terms.
-            scale_dtype: The type of the scales; by default that of `w`.
-            g_idx: The group of each input [K], for act-order.
-            hessian: For gptq: `x.T @ x` [K, K] of sample inputs. A fall-back warns with a `Note`.
-            act_order: For gptq: also group the inputs by the Hessian's diagonal, in a `g_idx`.
-            damping: For gptq: the share of that diagonal's mean to add to it; by default 0.01.
-            input_absmax: The largest magnitude of sample inputs, to derive an `input_scale` from.
-        """
-        return self._send(
-            calls.quantize(
-                w,
-                scheme,
-                group_size=group_size,
-                symmetric=symmetric,
-                sparsity=sparsity,
-                block_size=block_size,
-                prune_share=prune_share,
-                rule=rule,
-                method=method,
-                tensor_scale=tensor_scale,
-                scale_dtype=scale_dtype,
-                g_idx=g_idx,
-                hessian=hessian,
-                act_order=act_order,
-                damping=damping,
-                input_absmax=input_absmax,
-            )
-        )
-
-    def pack(self, q: Matrix, layout: str) -> dict[str, Array]:
-        """Arranges a matrix as another tool stores it, or refuses if that would change a value."""
-        return self._send(calls.pack(q, layout))
-
-    def unpack(
-        self,
-        tensors: Mapping[str, Array],
-        layout: str,
-        shape: Sequence[int] | None = None,
-        *,
-        scheme: str | None = None,
-        group_size: int | None = None,
-    ) -> Quantized:
-        """Reads another tool's tensors. The other arguments settle what the tensors leave open."""
-        return self._send(calls.unpack(tensors, layout, shape, scheme, group_size))
-
-    def dequantize(self, q: Matrix, dtype: DType = None) -> Array:
-        """Returns the weights [N, K]; by default in the type that the scheme computes them in."""
-        return self._send(calls.dequantize(q, dtype))
-
-    def gemm(
-        self,
-        x: Array,
-        weight: Matrix | Sequence[Weight | str],
-        *,
-        bias: Array = None,
-        out_dtype: DType = None,
-        input_scale: SupportsFloat | None = None,
-        input_scaling: _InputScaling | None = None,
-        out_scale: SupportsFloat | None = None,
-        top_k: int | None = None,
-    ) -> Array:
-        """Returns `out_scale * x @ weight.T + bias`, [..., N] for `x` [..., K].
-
-        A list of weights, such as q, k and v, takes one call and gives a list of results.
-
-        Args:
-            bias: [N]. It takes the place of the weight's own bias.
-            out_dtype: By default the type of `x`, and float16 for e4m3.
-            input_scale: A static scale, as a multiplier, for schemes that quantize `x`.
-            input_scaling: Over what to compute that scale instead; "compressed_tensors" is per
-                token, with that tool's rounding.
-            out_scale: A further factor. One that `unpack` was given is part of the weight already.
-            top_k: Return only so many of each row's largest values, up to 1024 and best first, and
-                their indices: two arrays [..., top_k]. Ties go to the lower index.
-        """
-        options: dict[str, Any] = {
-            "out_dtype": out_dtype,
-            "input_scale": input_scale,
-            "input_scaling": input_scaling,
-            "out_scale": out_scale,
-            "top_k": top_k,
-        }
-        if not isinstance(weight, list | tuple):
-            return self._send(calls.gemm(x, cast("Matrix", weight), bias=bias, **options))
-        if top_k is not None:
-            raise bad_value("top_k", top_k, "it with one weight, and not with a list")
-        weights = [self.get(each) if isinstance(each, str) else each for each in weight]
-        y = self._send(calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options))
-        edges = itertools.accumulate((each.shape[0] for each in weights), initial=0)
-        return [y[..., begin:end] for begin, end in itertools.pairwise(edges)]
-
-    def chain(
-        self,
-        x: Array,
-        layers: Sequence[Layer | Weight | str],
-        *,
-        out_dtype: DType = None,
-        input_scale: SupportsFloat | None = None,
-        input_scaling: _InputScaling | None = None,
-        out_scale: SupportsFloat | None = None,
-        top_k: int | None = None,
-    ) -> Array:
-        """Runs several layers in one call, on one device. A weight stands for a plain layer.
-
-        The keywords are those of `gemm`. `input_scale` and `input_scaling` are for the first layer,
-        and the others for the last.
-        """
-        if not isinstance(layers, list | tuple):
-            raise bad_value("layers", layers, "a list of Layers or weights")
-        return self._send(
-            calls.gemm(
-                x,
-                list(layers),
-                bias=None,
-                out_dtype=out_dtype,
-                input_scale=input_scale,
-                input_scaling=input_scaling,
-                out_scale=out_scale,
-                top_k=top_k,
-            )
-        )
-
-    def put(
-        self,
-        q: Matrix | Sequence[Matrix],
-        name: str | None = None,
-        *,
-        bias: Array = None,
-        replicas: int = 1,
-    ) -> Weight:
-        """Keeps a matrix, or a list of row blocks stacked, on `replicas` of the daemon's devices.
-
-        A weight that has the name already is deleted. A block that is itself a weight is copied,
-        with its bias unless `bias` is given.
-        """
-        blocks = []
-        for block in q if isinstance(q, list | tuple) else [q]:
-            if isinstance(block, Quantized):
-                blocks.append((block, None))
-            elif isinstance(block, Weight | str):
-                blocks.append(self._send(calls.fetch(block)))
-            else:
-                raise bad_value("q", block, "a Quantized, a Weight, or a list of them")
-        return self._send(calls.put(blocks, name, bias, replicas))
-
-    def put_rows(
-        self,
-        chunks: Iterable[Array],
-        scheme: str,
-        name: str | None = None,
-        *,
-        bias: Array = None,
-        replicas: int = 1,
-        **options: "Unpack[_Options]",
-    ) -> Weight:
-        """Quantizes and keeps a matrix that is too large to have at once, from chunks of its rows.
-
-        The other keywords are those of `quantize`, and apply to each chunk by itself, so NVFP4
-        and w4afp8 need a `tensor_scale`. A retry must go over `chunks` again, so a generator gets
-        none.
-        """
-        if unknown := options.keys() - _Options.__annotations__.keys():
-            raise bad_value("a keyword", min(unknown), "those of quantize")
-        if not isinstance(chunks, Iterable):
-            raise bad_value("chunks", chunks, "an iterable of matrices")
-        create = calls.put([], name, bias, replicas)
-        notes: list[str] = []
-
-        def build(operation: Operation) -> tuple[Message, Weight]:
-            steps = (calls.quantize(chunk, scheme, **options) for chunk in chunks)
-            return put_rows(operation, steps, create, self._transport.buffer_lease_seconds, notes)
-
-        repeatable = not isinstance(chunks, Iterator)
-        weight = self._finish(*self._transport.run(create.route(), build, repeatable=repeatable))
-        for note in notes:
-            warnings.warn(note, Note, stacklevel=2)
-        return weight
-
-    def get(self, name: Weight | str) -> Weight:
-        """Describes the weight that has this name now."""
-        return self._send(calls.get(name))
-
-    def fetch(self, weight: Weight | str) -> Quantized:
-        """Reads a weight's matrix back from the daemon."""
-        return self._send(calls.fetch(weight))[0]
-
-    def delete(self, weight: Weight | str) -> None:
-        """Deletes a weight. Calls that hold it already finish normally."""
-        # By id, since a name may have a new holder by the time of a retry.
-        call = calls.delete(self.get(weight) if isinstance(weight, str) else weight)
-
-        def attempt(operation: Operation) -> None:
-            try:
-                operation.send(call)
-            except grpc.RpcError as failure:
-                # The attempt whose reply was lost may have done it.
-                if not operation.is_repeat or failure.code() != grpc.StatusCode.NOT_FOUND:
-                    raise
-
-        self._transport.run(calls.get(weight).route(), attempt)
-
-    def list_weights(self) -> list[Weight]:
-        """Describes every weight, in the order of their ids."""
-        weights, token = self._send(calls.list_weights(""))
-        while token:
-            page, token = self._send(calls.list_weights(token))
-            weights += page
-        return weights
-
-    def info(self) -> ServerInfo:
-        """Describes the daemon's devices, schemes, kernels and limits."""
-        return self._send(calls.info())
-
-    def _send(self, call: calls.Call[T]) -> T:
-        return self._finish(*self._transport.run(call.route(), lambda step: step.run(call)))
-
-    def _finish(self, reply: Message, value: T) -> T:
-        if run := getattr(reply, "run", None):
-            self._thread.run = read_record(Run, run)
-        for note in getattr(reply, "notes", ()):
-            warnings.warn(note, Note, stacklevel=4)
-        return value
+    pack = _blocking(Api.pack)
+    unpack = _blocking(Api.unpack)
+    dequantize = _blocking(Api.dequantize)
+    gemm = _blocking(Api.gemm)
+    chain = _blocking(Api.chain)
+    put = _blocking(Api.put)
+    quantize_and_put = _blocking(Api.quantize_and_put)
+    put_rows = _blocking(Api.put_rows)
+    get = _blocking(Api.get)
+    fetch = _blocking(Api.fetch)
+    delete = _blocking(Api.delete)
+    list_weights = _blocking(Api.list_weights)
+    info = _blocking(Api.info)
 
 
 def connect(
@@ -382,8 +135,6 @@ def connect(
         local_socket: The daemon's --local-socket. On x86 Linux, `gemm` and `chain` on weights then
             pass through shared memory.
     """
-    if address is None:
-        address = os.environ.get("QUANTD_SERVER") or _DEFAULT_ADDRESS
     options = Options(
         timeout=timeout,
         connect_timeout=connect_timeout,
@@ -397,4 +148,4 @@ def connect(
         tls_server_name=tls_server_name,
         local_socket=local_socket,
     )
-    return Client(address, _options=options)
+    return Client(address_or_default(address), _options=options)

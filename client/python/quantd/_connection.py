@@ -1,21 +1,18 @@
-"""The channels to one daemon, and the credentials that calls carry."""
+"""The channels to one daemon, and their options."""
 
-import contextlib
 import os
-import re
-import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeAlias
 
 import grpc
 
-from quantd._errors import Error, bad_value, invalid
+from quantd._credentials import File, Token, tls_credentials
+from quantd._errors import bad_value, invalid
 from quantd.v1.service_pb2_grpc import QuantServiceStub
 
-File: TypeAlias = str | os.PathLike[str]
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
+_DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     # Notice a daemon that vanished in the middle of a call, and one that has come back.
     ("grpc.keepalive_time_ms", 60_000),
@@ -29,8 +26,6 @@ _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
 ]
 # The interpreter copies each chunk, so more than this would only wait for it.
 _CONNECTIONS = 4
-_TOKEN_FILE_SECONDS = 1
-_PEM_OPTIONS = ("tls_ca", "tls_key", "tls_cert")  # In the order that gRPC takes them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +66,7 @@ class Connection:
             raise bad_value("address", address, '"HOST:PORT" or "unix:PATH"')
         self.address = address
         self.options = options
-        self._token = self._read_token()
-        self._token_time = time.monotonic()
+        self.token = Token(options.token, options.token_file)
         self._channels = [self._open_channel() for _ in range(_CONNECTIONS)]
         self.stubs = [QuantServiceStub(channel) for channel in self._channels]
         # Of bytes, as the local path is.
@@ -82,28 +76,9 @@ class Connection:
         for channel in self._channels:
             channel.close()
 
-    def token(self) -> str:
-        """Returns the bearer token, which may be empty."""
-        if self.options.token_file and time.monotonic() - self._token_time > _TOKEN_FILE_SECONDS:
-            self._token_time = time.monotonic()
-            # A file that is being rewritten leaves the token as it was.
-            with contextlib.suppress(Error):
-                self._token = self._read_token()
-        return self._token
-
     def metadata(self, route: str) -> Metadata:
-        token = self.token()
+        token = self.token.get()
         return (("quantd-route", route), *([("authorization", f"Bearer {token}")] if token else []))
-
-    def _read_token(self) -> str:
-        name, token = "token", self.options.token
-        if (text := _read("token_file", self.options.token_file)) is not None:
-            name, token = "token_file", text.decode("utf-8-sig", errors="replace")
-        if token is None:
-            return ""
-        if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
-            raise invalid(f"{name} is not one word of ASCII; give the token alone")
-        return token.strip()
 
     def _open_channel(self) -> grpc.Channel:
         options, settings = self.options, list(_CHANNEL_OPTIONS)
@@ -114,28 +89,14 @@ class Connection:
             return grpc.insecure_channel(self.address, settings)
         if options.tls_server_name:
             settings.append(("grpc.ssl_target_name_override", str(options.tls_server_name)))
-        files = (_read_pem(name, getattr(options, name)) for name in _PEM_OPTIONS)
-        return grpc.secure_channel(self.address, grpc.ssl_channel_credentials(*files), settings)
+        credentials = tls_credentials(options.tls_ca, options.tls_key, options.tls_cert)
+        return grpc.secure_channel(self.address, credentials, settings)
+
+
+def address_or_default(address: str | None) -> str:
+    return (os.environ.get("QUANTD_SERVER") or _DEFAULT_ADDRESS) if address is None else address
 
 
 def _check_seconds(name: str, value: object) -> None:
     if not isinstance(value, int | float) or not 0 < value < 1e9:
         raise bad_value(name, value, "a positive number of seconds")
-
-
-def _read(name: str, path: File | None) -> bytes | None:
-    """Its failures do not quote `path`, which may be the secret itself by mistake."""
-    if path is None:
-        return None
-    try:
-        return Path(path).read_bytes()
-    except (OSError, TypeError, ValueError) as error:
-        reason = getattr(error, "strerror", "it is no path")
-        raise invalid(f"{name} cannot be read ({reason}); give the path of a file") from None
-
-
-def _read_pem(name: str, path: File | None) -> bytes | None:
-    text = _read(name, path)
-    if text is not None and b"-----BEGIN " not in text:
-        raise bad_value(name, path, "a PEM file")
-    return text

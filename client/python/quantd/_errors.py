@@ -1,6 +1,8 @@
 """What the package raises and warns of."""
 
+import inspect
 import reprlib
+import warnings
 
 import grpc
 
@@ -23,6 +25,14 @@ class Note(UserWarning):
     """A remark of the daemon on a call that succeeded, such as tensors that it did not use."""
 
     __module__ = "quantd"
+
+
+def warn(note: str) -> None:
+    """Warns of a `Note` at the line that called into the package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "quantd":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(note, Note, stacklevel=level)
 
 
 def invalid(message: str) -> Error:

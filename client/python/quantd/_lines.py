@@ -12,6 +12,7 @@ import grpc
 from quantd import _local_link
 from quantd._connection import Connection, Metadata
 from quantd._errors import Error
+from quantd._waiters import Waiter
 from quantd.v1 import service_pb2
 
 # Proxies allow 100 or 128 streams on a connection, and other calls need some.
@@ -24,7 +25,7 @@ _ENDING_CODES = (grpc.StatusCode.UNAVAILABLE.value[0], grpc.StatusCode.UNAUTHENT
 
 
 class _Carrier(Protocol):
-    def exchange(self, request: bytes) -> bytes: ...
+    async def exchange(self, request: bytes) -> bytes: ...
     def close(self) -> None: ...
 
 
@@ -34,9 +35,11 @@ class _Stream:
         self._replies = method(iter(self._requests.get, None), metadata=metadata)
         weakref.finalize(self, self._requests.put, None)  # gRPC has a thread that waits on it.
 
-    def exchange(self, request: bytes) -> bytes:
+    async def exchange(self, request: bytes) -> bytes:
         self._requests.put(request)
-        reply: bytes = next(self._replies)
+        reply: bytes | None = next(self._replies, None)
+        if reply is None:
+            raise ConnectionResetError
         return reply
 
     def close(self) -> None:
@@ -47,22 +50,27 @@ class _Stream:
 @dataclass(eq=False)
 class _Line:
     route: str
-    carrier: _Carrier
+    carrier: _Carrier | None = None  # Until its first call has connected it.
     last_use: float = 0
     deadline: float | None = None  # Of the call that is on it.
 
+    def close(self) -> None:
+        if self.carrier:
+            self.carrier.close()
+
 
 class GemmLines:
-    """A calling thread has a line to itself until its reply has come. Thread-safe.
+    """A caller has a line to itself until its reply has come. Thread-safe.
 
     Attributes:
         keep_routes_apart: A proxy ties a stream to one daemon. Set this if there may be several
             that share a store: each stream then serves one route.
     """
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, waiter: Waiter) -> None:
         self.keep_routes_apart = False
         self._connection = connection
+        self._waiter = waiter
         self._socket = connection.options.local_socket if _local_link.SUPPORTED else None
         self._lock = threading.Lock()
         self._open: set[_Line] = set()
@@ -75,45 +83,48 @@ class GemmLines:
 
     def close(self) -> None:
         self._closed.set()
-        for line in list(self._open):
+        with self._lock:
+            lines = list(self._open)
+        for line in lines:
             self._drop(line)
 
-    def check_local_socket(self) -> None:
+    async def check_local_socket(self) -> None:
         """Raises what a call would pass over in silence."""
         if self._socket and (line := self._take("")):
-            self._idle.append(line)
+            await self._connect(line)
+            self._put_back(line)
 
-    def exchange(
+    async def exchange(
         self, route: str, gemm: service_pb2.GemmRequest, deadline: float | None
     ) -> service_pb2.StreamGemmResponse | None:
         """Returns None if no line could carry the request, or the one that did broke."""
-        try:
-            line = self._take(route)
-        except Error:
-            return None
-        if line is None:
+        if (line := self._take(route)) is None:
             return None
         reply = None
         try:
+            carrier = line.carrier or await self._connect(line)
             line.deadline = deadline
-            timeout = 0 if deadline is None else max(deadline - time.monotonic(), 1e-9)
+            timeout = 0 if deadline is None else deadline - time.monotonic()
+            if deadline is not None and timeout <= 0:
+                return None
             request = service_pb2.StreamGemmRequest(gemm=gemm, timeout_seconds=timeout)
-            answer = line.carrier.exchange(request.SerializeToString())
+            answer = await carrier.exchange(request.SerializeToString())
             reply = service_pb2.StreamGemmResponse.FromString(answer)
             if reply.failure.code in _ENDING_CODES:
                 reply = None
-        except (grpc.RpcError, StopIteration, OSError):
+        except (grpc.RpcError, Error, OSError):
             pass
         finally:
             if reply is None:
                 self._drop(line)
             else:
-                line.deadline, line.last_use = None, time.monotonic()
-                with self._lock:
-                    self._idle.append(line)
+                self._put_back(line)
         return reply
 
     def _take(self, route: str) -> _Line | None:
+        # Only a thread can wait on one of gRPC's streams, so tasks make unary calls.
+        if not (self._socket or self._waiter.blocks):
+            return None
         any_will_do = self._socket or not self.keep_routes_apart
         with self._lock:
             if self._closed.is_set():
@@ -125,20 +136,36 @@ class GemmLines:
                 if not self._idle or time.monotonic() - self._idle[0].last_use < _IDLE_SECONDS:
                     return None
                 self._drop(self._idle.pop(0))
-            line = _Line(route, self._new_carrier(route))
+            line = _Line(route)
             self._open.add(line)
             return line
 
-    def _new_carrier(self, route: str) -> _Carrier:
-        connection = self._connection
-        if not self._socket:
+    def _put_back(self, line: _Line) -> None:
+        line.deadline, line.last_use = None, time.monotonic()
+        with self._lock:
+            self._idle.append(line)
+
+    async def _connect(self, line: _Line) -> _Carrier:
+        """Gives a line its carrier, or else drops it."""
+        try:
+            line.carrier = line.carrier or await self._new_carrier(line.route)
+            return line.carrier
+        finally:
+            if line.carrier is None or self._closed.is_set():
+                self._drop(line)
+
+    async def _new_carrier(self, route: str) -> _Carrier:
+        connection, path = self._connection, self._socket
+        if not path:
             return _Stream(connection.stream_gemm, connection.metadata(route))
         seconds = min(connection.options.connect_timeout, connection.options.timeout or 1e9)
-        return _local_link.LocalLink(self._socket, connection.token(), seconds)
+        return await self._waiter.offload(
+            lambda: _local_link.LocalLink(path, connection.token.get(), seconds, self._waiter)
+        )
 
     def _drop(self, line: _Line) -> None:
         self._open.discard(line)
-        line.carrier.close()
+        line.close()
 
 
 def _end_late_calls(lines: set[_Line], timeout: float, closed: threading.Event) -> None:
@@ -150,6 +177,6 @@ def _end_late_calls(lines: set[_Line], timeout: float, closed: threading.Event) 
             if (deadline := line.deadline) is None:
                 continue
             if deadline <= now:
-                line.carrier.close()
+                line.close()
             else:
                 pause = min(pause, deadline - now)

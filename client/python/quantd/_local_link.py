@@ -13,8 +13,9 @@ import sys
 
 import grpc
 
-from quantd._connection import File
+from quantd._credentials import File
 from quantd._errors import Error, status_code
+from quantd._waiters import Waiter
 
 SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 
@@ -27,15 +28,18 @@ _REPLIES_WRITTEN, _REPLIES_READ, _CLIENT_ASLEEP = 24, 32, 40
 
 
 class LocalLink:
-    """For one thread at a time, but for `close`. A link that breaks raises OSError."""
+    """For one caller at a time, but for `close`. A link that breaks raises OSError."""
 
-    def __init__(self, path: File, token: str, seconds: float) -> None:
+    def __init__(self, path: File, token: str, seconds: float, waiter: Waiter) -> None:
+        """Blocks for up to `seconds`, whatever the waiter."""
+        self._waiter = waiter
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
             self._memory = self._shake_hands(os.fspath(path), token, seconds)
         except BaseException:
             self._socket.close()
             raise
+        self._socket.setblocking(waiter.blocks)
         self._counters = memoryview(self._memory).cast("Q")
         self._counters[_CLIENT_ASLEEP] = 1
         self._written = self._read = 0
@@ -48,9 +52,11 @@ class LocalLink:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def exchange(self, request: bytes) -> bytes:
-        self._send(len(request).to_bytes(4, "little") + request)
-        return self._receive(int.from_bytes(self._receive(4), "little"))
+    async def exchange(self, request: bytes) -> bytes:
+        await self._send(len(request).to_bytes(4, "little") + request)
+        # A daemon that always answers at once would otherwise let one task keep the loop.
+        await self._waiter.let_others_run()
+        return await self._receive(int.from_bytes(await self._receive(4), "little"))
 
     def _shake_hands(self, path: str, token: str, seconds: float) -> mmap.mmap:
         try:
@@ -58,7 +64,6 @@ class LocalLink:
             self._socket.connect(path)
             self._socket.send(_GREETING + token.encode())
             answer, descriptors, _, _ = socket.recv_fds(self._socket, 4096, 1)
-            self._socket.settimeout(None)
         except OSError as error:
             message = f"no daemon has {path!r} as its --local-socket: {error}"
             raise Error(grpc.StatusCode.UNAVAILABLE, message) from None
@@ -70,11 +75,11 @@ class LocalLink:
         finally:
             os.close(descriptors[0])
 
-    def _send(self, frame: bytes) -> None:
+    async def _send(self, frame: bytes) -> None:
         rest = memoryview(frame)
         while rest:
             while not (room := _RING_BYTES - self._written + self._counters[_REQUESTS_READ]):
-                self._sleep()
+                await self._sleep()
             start = self._written % _RING_BYTES
             size = min(len(rest), room, _RING_BYTES - start)
             self._memory[_REQUESTS + start : _REQUESTS + start + size] = rest[:size]
@@ -83,11 +88,11 @@ class LocalLink:
             self._counters[_REQUESTS_WRITTEN] = self._written
             self._wake()
 
-    def _receive(self, size: int) -> bytes:
+    async def _receive(self, size: int) -> bytes:
         pieces, may_fill_ring = [], size + 4 >= _RING_BYTES
         while size:
             while not (unread := self._counters[_REPLIES_WRITTEN] - self._read):
-                self._sleep()
+                await self._sleep()
             start = self._read % _RING_BYTES
             count = min(size, unread, _RING_BYTES - start)
             pieces.append(self._memory[_REPLIES + start : _REPLIES + start + count])
@@ -98,8 +103,8 @@ class LocalLink:
                 self._wake()
         return b"".join(pieces)
 
-    def _sleep(self) -> None:
-        if not self._socket.recv(1):
+    async def _sleep(self) -> None:
+        if not await self._waiter.receive_byte(self._socket):
             raise ConnectionResetError
 
     def _wake(self) -> None:

@@ -23,6 +23,7 @@ _SPARSITIES: dict[Sparsity | None, quantized_pb2.Sparsity] = {
     "2:4": quantized_pb2.SPARSITY_TWO_OF_FOUR,
     "block": quantized_pb2.SPARSITY_BLOCK,
 }
+_SCALARS = (str, int, float)
 _SPARSITY_NAMES = {number: name for name, number in _SPARSITIES.items()}
 
 
@@ -31,8 +32,8 @@ def _fields_of_type(name: str) -> list[str]:
     return [f.name for f in fields if f.message_type and f.message_type.name == name]
 
 
-_TENSOR_FIELDS = _fields_of_type("Tensor")
-_SCALE_FIELDS = _fields_of_type("TensorScale")
+TENSOR_FIELDS = _fields_of_type("Tensor")
+SCALE_FIELDS = _fields_of_type("TensorScale")
 
 
 def assign(message: Message, **fields: Any) -> None:
@@ -75,11 +76,11 @@ def write_quantized(message: quantized_pb2.Quantized, q: Quantized, upload: Uplo
         message.scheme, q.scheme, q.sparsity, group_size=q.group_size, block_size=q.block_size
     )
     write_shape(message, q.shape)
-    for name in _TENSOR_FIELDS:
+    for name in TENSOR_FIELDS:
         if (value := getattr(q, name)) is not None:
             convert = to_indices if name == "g_idx" else to_numpy
             upload.add(getattr(message, name), convert(name, value))
-    for name in _SCALE_FIELDS:
+    for name in SCALE_FIELDS:
         if (value := getattr(q, name)) is not None:
             scale = value if isinstance(value, TensorScale) else TensorScale(value)
             if not hasattr(scale.value, "__float__"):
@@ -101,7 +102,7 @@ def read_record(kind: type[T], message: Message, **given: object) -> T:
     for field in dataclasses.fields(kind):  # type: ignore[arg-type]
         if field.name not in given:
             value = getattr(message, field.name)
-            given[field.name] = value if isinstance(value, str | int | float) else tuple(value)
+            given[field.name] = value if isinstance(value, _SCALARS) else tuple(value)
     return kind(**given)
 
 
@@ -117,9 +118,9 @@ def _read_scheme(scheme: quantized_pb2.Scheme) -> dict[str, Any]:
 def read_quantized(message: quantized_pb2.Quantized, read: Reader) -> Quantized:
     fields = _read_scheme(message.scheme)
     for descriptor, value in message.ListFields():
-        if descriptor.name in _TENSOR_FIELDS:
+        if descriptor.name in TENSOR_FIELDS:
             fields[descriptor.name] = read(value)
-        elif descriptor.name in _SCALE_FIELDS:
+        elif descriptor.name in SCALE_FIELDS:
             fields[descriptor.name] = read_record(TensorScale, value)
     return Quantized(shape=tuple(message.shape), **fields)
 

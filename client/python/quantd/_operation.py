@@ -1,10 +1,10 @@
 """One attempt at an operation: uploads, the call itself, downloads, clean-up."""
 
 import contextlib
+import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -15,122 +15,161 @@ from quantd._connection import Connection
 from quantd._errors import Error, status_code
 from quantd._lines import GemmLines
 from quantd._payload import Download, Results, Upload, buffered_tensors
+from quantd._waiters import Waiter, start_thread
 from quantd.v1 import service_pb2, tensor_pb2
 
 T = TypeVar("T")
 
-_CLEAN_UP_SECONDS = 5
+CLEAN_UP_SECONDS = 5
 # Less than this is not worth a thread and a connection.
 _MIN_BYTES_PER_CONNECTION = 8 << 20
 
 
 class Operation:
     """All its calls carry one `quantd-route`, so that a proxy sends them to the daemon that has its
-    buffers. Those are deleted by `close`. A repeat keeps to unary calls on one connection, in case
-    others lead to another daemon.
+    buffers. A repeat keeps to unary calls on one connection, in case others lead to another daemon.
+
+    Attributes:
+        buffers: The ids of those that it has yet to delete. Should that fail, a buffer goes when
+            its lease runs out.
     """
 
     def __init__(
         self,
         connection: Connection,
         lines: GemmLines,
+        waiter: Waiter,
         route: str,
         deadline: float | None,
         is_repeat: bool,
     ) -> None:
         self.is_repeat = is_repeat
+        self.buffers: set[str] = set()
         self._connection = connection
         self._lines = lines
+        self._waiter = waiter
         self._route = route
         self._deadline = deadline
         self._results: list[tensor_pb2.Tensor] = []
 
-    def close(self) -> None:
-        for buffer_id in {tensor.buffer.id for tensor in self._results}:
-            self._delete(buffer_id)
+    async def delete_buffers(self) -> None:
+        """Waits for it, so that the caller's next operation finds their room free."""
+        for buffer_id in list(self.buffers):
+            await self._delete(buffer_id)
 
-    def run(self, call: Call[T]) -> tuple[Message, T]:
+    def abandon(self, buffers: Iterable[str]) -> None:
+        """Deletes buffers without suspending, as one must after a cancellation."""
+        for buffer_id in buffers:
+            with contextlib.suppress(ValueError):  # The channel is closed.
+                self._waiter.send_off(
+                    self._connection.stubs[0].DeleteBuffer,
+                    service_pb2.DeleteBufferRequest(id=buffer_id),
+                    **self._clean_up_options(),
+                )
+
+    async def run(self, call: Call[T]) -> tuple[Message, T]:
         """Returns the reply and its decoded value."""
-        reply = self.send(call)
+        reply = await self.send(call)
         results = Results(self._results)
         for download in results.downloads:
-            self._download(download)
+            await self._download(download)
         return reply, call.decode(reply, results)
 
-    def send(self, call: Call[Any]) -> Any:
+    async def send(self, call: Call[Any]) -> Any:
         """Returns the reply, and leaves its buffers unread."""
-        if call.upload.size_bytes:
-            request = service_pb2.CreateBufferRequest(size_bytes=call.upload.size_bytes)
-            buffer_id = self._invoke("CreateBuffer", request).id
-            try:
-                self._upload(call.upload, buffer_id)
-                reply = self._adopt(self._invoke(call.rpc, call.request))
-            finally:
-                self._delete(buffer_id)
-            return reply
-        return self._adopt(self._over_line(call.request) or self._invoke(call.rpc, call.request))
+        if not call.upload.size_bytes:
+            reply = await self._over_line(call.request)
+            return self._adopt(reply or await self._invoke(call.rpc, call.request))
+        request = service_pb2.CreateBufferRequest(size_bytes=call.upload.size_bytes)
+        buffer_id = (await self._invoke("CreateBuffer", request)).id
+        self.buffers.add(buffer_id)
+        await self._upload(call.upload, buffer_id)
+        reply = self._adopt(await self._invoke(call.rpc, call.request))
+        await self._delete(buffer_id)
+        return reply
 
-    def renew_results(self) -> None:
+    async def renew_results(self) -> None:
         """Keeps the buffers of its replies from expiring."""
         for tensor in self._results:
             request = service_pb2.ReadBufferRequest(id=tensor.buffer.id, size_bytes=1)
-            list(self._invoke("ReadBuffer", request))
+            stream = self._connection.stubs[0].ReadBuffer(request, **self._options())
+            await self._waiter.offload(functools.partial(list, stream))
 
     def _adopt(self, reply: Any) -> Any:
-        self._results += buffered_tensors(reply)
+        for tensor in buffered_tensors(reply):
+            self._results.append(tensor)
+            self.buffers.add(tensor.buffer.id)
         return reply
 
-    def _invoke(self, rpc: str, request: object, lane: int = 0) -> Any:
+    def _options(self) -> dict[str, Any]:
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
-        method = getattr(self._connection.stubs[lane], rpc)
-        return method(request, metadata=self._connection.metadata(self._route), timeout=timeout)
+        return {"metadata": self._connection.metadata(self._route), "timeout": timeout}
 
-    def _over_line(self, request: Message) -> Message | None:
+    def _clean_up_options(self) -> dict[str, Any]:
+        return self._options() | {"timeout": CLEAN_UP_SECONDS}
+
+    async def _invoke(self, rpc: str, request: object) -> Any:
+        def give_up(call: grpc.Future) -> None:
+            if rpc != "CreateBuffer":  # Only its reply says what to delete.
+                call.cancel()
+            call.add_done_callback(self._discard_reply)
+
+        method = getattr(self._connection.stubs[0], rpc)
+        return await self._waiter.call(method, request, give_up, **self._options())
+
+    def _discard_reply(self, call: grpc.Future) -> None:
+        if call.cancelled() or call.exception() is not None:
+            return
+        if isinstance(reply := call.result(), service_pb2.CreateBufferResponse):
+            self.abandon([reply.id])
+        else:
+            self.abandon({tensor.buffer.id for tensor in buffered_tensors(reply)})
+
+    async def _over_line(self, request: Message) -> Message | None:
         if not isinstance(request, service_pb2.GemmRequest):
             return None
         if self.is_repeat or request.HasField("quantized"):
             return None
-        reply = self._lines.exchange(self._route, request, self._deadline)
+        reply = await self._lines.exchange(self._route, request, self._deadline)
         if reply is not None and reply.HasField("failure"):
             raise Error(status_code(reply.failure.code), reply.failure.message)
         return None if reply is None else reply.gemm
 
-    def _delete(self, buffer_id: str) -> None:
-        # Should this fail too, the buffer goes when its lease runs out.
+    async def _delete(self, buffer_id: str) -> None:
+        rpc = self._connection.stubs[0].DeleteBuffer
+        request = service_pb2.DeleteBufferRequest(id=buffer_id)
+        self.buffers.remove(buffer_id)
         with contextlib.suppress(grpc.RpcError):
-            self._connection.stubs[0].DeleteBuffer(
-                service_pb2.DeleteBufferRequest(id=buffer_id),
-                metadata=self._connection.metadata(self._route),
-                timeout=_CLEAN_UP_SECONDS,
-            )
+            await self._waiter.call(rpc, request, lambda _: None, **self._clean_up_options())
 
-    def _in_parallel(self, size: int, move: Callable[[int, int], object]) -> None:
-        """Calls move(lane, lanes) for as many connections as `size` bytes are worth."""
-        most = 1 if self.is_repeat else len(self._connection.stubs)
-        lanes = max(1, min(size // _MIN_BYTES_PER_CONNECTION, most))
-        if lanes == 1:
-            move(0, 1)
-            return
-        with ThreadPoolExecutor(lanes) as pool:
-            list(pool.map(move, range(lanes), [lanes] * lanes))
+    def _stubs_for(self, size_bytes: int) -> list[Any]:
+        """As many connections as a transfer is worth."""
+        count = 1 if self.is_repeat else max(size_bytes // _MIN_BYTES_PER_CONNECTION, 1)
+        return self._connection.stubs[:count]
 
-    def _upload(self, upload: Upload, buffer_id: str) -> None:
+    async def _upload(self, upload: Upload, buffer_id: str) -> None:
         upload.bind(buffer_id)
         chunks, lock = upload.chunks(), threading.Lock()
-        self._in_parallel(
-            upload.size_bytes,
-            lambda lane, _: self._invoke("WriteBuffer", _sharing(chunks, lock), lane),
-        )
+        with contextlib.ExitStack() as streams:
+            writes = []
+            for stub in self._stubs_for(upload.size_bytes):
+                writes.append(stub.WriteBuffer.future(_sharing(chunks, lock), **self._options()))
+                streams.callback(writes[-1].cancel)
+            for write in writes:
+                await self._waiter.result(write)
 
-    def _download(self, download: Download) -> None:
-        def read(lane: int, lanes: int) -> None:
-            stream = self._invoke("ReadBuffer", download.request(lane, lanes), lane)
-            try:
-                download.take(stream)
-            finally:
-                stream.cancel()
-
-        self._in_parallel(download.size_bytes, read)
+    async def _download(self, download: Download) -> None:
+        stubs = self._stubs_for(download.size_bytes)
+        with contextlib.ExitStack() as streams:
+            reads = []
+            for part, stub in enumerate(stubs):
+                stream = stub.ReadBuffer(download.request(part, len(stubs)), **self._options())
+                streams.callback(stream.cancel)
+                reads.append(functools.partial(download.take, stream))
+            others = [start_thread(read) for read in reads[1:]]
+            await self._waiter.offload(reads[0])
+            for other in others:
+                await self._waiter.result(other)
 
 
 def _sharing(items: Iterator[T], lock: threading.Lock) -> Iterable[T]:

@@ -1,7 +1,6 @@
 """A weight from chunks of rows: each is quantized into buffers, and the buffers are stacked."""
 
 import time
-from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.message import Message
@@ -14,29 +13,33 @@ from quantd._values import Weight
 from quantd.v1 import tensor_pb2
 
 
-def put_rows(
-    operation: Operation,
-    chunks: Iterable[Call[Any]],
-    create: Call[Weight],
-    lease_seconds: float,
-    notes: list[str],
-) -> tuple[Message, Weight]:
-    """`chunks` are Quantize calls, and `create` gets their results as its blocks.
+class RowStack:
+    """Gives `create`, a CreateWeight call, its blocks in one attempt.
 
-    `notes` gets their notes, which are alike.
+    Attributes:
+        notes: Those of the last chunk. All chunks have the same.
     """
-    request: Any = create.request
-    request.ClearField("blocks")
-    renewed = time.monotonic()
-    for chunk in chunks:
-        chunk.request.MergeFrom(type(chunk.request)(delivery=tensor_pb2.DELIVERY_BUFFER))
-        quantized: Any = operation.send(chunk)
-        request.blocks.extend(result.quantized for result in quantized.results)
-        notes[:] = quantized.notes
-        if request.blocks[-1].tensor_scale != request.blocks[0].tensor_scale:
+
+    def __init__(self, operation: Operation, create: Call[Weight], lease_seconds: float) -> None:
+        self.notes: list[str] = []
+        self._operation = operation
+        self._create = create
+        self._lease_seconds = lease_seconds
+        self._renewed = time.monotonic()
+        create.request.ClearField("blocks")
+
+    async def add(self, chunk: Call[Any]) -> None:
+        """`chunk` is a Quantize call."""
+        chunk.request.delivery = tensor_pb2.DELIVERY_BUFFER
+        reply, blocks = await self._operation.send(chunk), self._create.request.blocks
+        blocks.extend(result.quantized for result in reply.results)
+        self.notes = list(reply.notes)
+        if blocks[-1].tensor_scale != blocks[0].tensor_scale:
             raise invalid("tensor_scale is not given, so each chunk got its own; give one for all")
-        if time.monotonic() - renewed > lease_seconds / 3:
-            renewed = time.monotonic()
-            operation.renew_results()
-    reply = operation.send(create)
-    return reply, read_weight(reply.weight)
+        if time.monotonic() - self._renewed > self._lease_seconds / 3:
+            self._renewed = time.monotonic()
+            await self._operation.renew_results()
+
+    async def finish(self) -> tuple[Message, Weight]:
+        reply = await self._operation.send(self._create)
+        return reply, read_weight(reply.weight)

@@ -2,17 +2,18 @@
 
 import os
 import random
-import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import grpc
 
+from quantd._calls import random_id
 from quantd._connection import Connection, Options
 from quantd._errors import Error, from_rpc
 from quantd._lines import GemmLines
 from quantd._operation import Operation
+from quantd._waiters import Waiter
 from quantd.v1 import service_pb2
 
 T = TypeVar("T")
@@ -25,21 +26,29 @@ _RANDOM = random.SystemRandom()
 
 
 class Transport:
-    """One client's way to its daemon, which has answered once. Thread-safe."""
+    """One client's way to its daemon. Thread-safe.
 
-    def __init__(self, address: str, options: Options) -> None:
+    Attributes:
+        buffer_lease_seconds: The daemon's; 0 until it has answered.
+    """
+
+    def __init__(self, address: str, options: Options, waiter: Waiter) -> None:
+        self.buffer_lease_seconds = 0.0
         self._connection = Connection(address, options)
-        self._lines = GemmLines(self._connection)
-        self._closed = False
+        self._lines = GemmLines(self._connection, waiter)
+        self._waiter = waiter
+        self._greeted = self._closed = False
         self._owner = os.getpid()
+
+    async def open(self) -> None:
+        """Waits for the daemon's first answer, and closes if there is none."""
         try:
-            info = self._greet()
-            self._lines.keep_routes_apart = info.has_store
-            self._lines.check_local_socket()
+            self._check_usable()
+            if not self._greeted:
+                await self._greet()
         except BaseException:
             self.close()
             raise
-        self.buffer_lease_seconds = info.limits.buffer_lease_seconds
 
     def close(self) -> None:
         self._closed = True
@@ -48,52 +57,78 @@ class Transport:
         self._lines.close()
         self._connection.close()
 
-    def run(self, route: str, body: Callable[[Operation], T], *, repeatable: bool = True) -> T:
+    async def run(
+        self, route: str, body: Callable[[Operation], Awaitable[T]], *, repeatable: bool = True
+    ) -> T:
         """Returns body(operation), and tries again while that is UNAVAILABLE or ABORTED."""
-        if os.getpid() != self._owner:  # Two processes on one line would swap replies.
-            message = "the client was made before a fork; connect in the child"
-            raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
+        self._check_usable()
+        if not self._greeted:
+            await self._greet()
         options = self._connection.options
         deadline = None if options.timeout is None else time.monotonic() + options.timeout
         retry = 0
         while True:
             try:
-                return self._attempt(body, route, deadline, is_repeat=retry > 0)
+                return await self._attempt(body, route, deadline, is_repeat=retry > 0)
             except Error as error:
                 pause = _pause_before(retry)
                 in_time = deadline is None or time.monotonic() + pause < deadline
                 may_retry = repeatable and retry < options.retries and in_time
                 if error.code not in _RETRIED_CODES or not may_retry:
                     raise
-            time.sleep(pause)
+            await self._waiter.sleep(pause)
             # A new route leads past a daemon that is stopping, which a proxy still takes for sound.
-            retry, route = retry + 1, secrets.token_hex(16)
+            retry, route = retry + 1, random_id()
 
-    def _attempt(
-        self, body: Callable[[Operation], T], route: str, deadline: float | None, is_repeat: bool
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed") from None
+        if os.getpid() != self._owner:  # Two processes on one line would swap replies.
+            message = "the client was made before a fork; connect in the child"
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
+
+    async def _attempt(
+        self,
+        body: Callable[[Operation], Awaitable[T]],
+        route: str,
+        deadline: float | None,
+        is_repeat: bool,
     ) -> T:
-        operation = Operation(self._connection, self._lines, route, deadline, is_repeat)
+        operation = Operation(
+            self._connection, self._lines, self._waiter, route, deadline, is_repeat
+        )
         try:
-            try:
-                return body(operation)
-            finally:
-                operation.close()
-        except (grpc.RpcError, ValueError) as failure:
-            if self._closed:
-                raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed") from None
+            value = await body(operation)
+            if operation.buffers:
+                await operation.delete_buffers()
+            return value
+        except (grpc.RpcError, ValueError) as failure:  # A closed channel raises either.
+            self._check_usable()
             if isinstance(failure, ValueError):
                 raise
             raise from_rpc(failure, self._connection.address) from None
+        finally:
+            operation.abandon(operation.buffers)
 
-    def _greet(self) -> service_pb2.GetServerInfoResponse:
+    async def _greet(self) -> None:
+        info = await self._first_answer()
+        self.buffer_lease_seconds = info.limits.buffer_lease_seconds
+        self._lines.keep_routes_apart = info.has_store
+        await self._lines.check_local_socket()
+        self._greeted = True
+
+    async def _first_answer(self) -> service_pb2.GetServerInfoResponse:
         connection, reason = self._connection, "it is silent"
-        seconds = connection.options.connect_timeout
+        seconds = self._connection.options.connect_timeout
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
+            self._check_usable()
             try:
-                reply: service_pb2.GetServerInfoResponse = connection.stubs[0].GetServerInfo(
+                reply: service_pb2.GetServerInfoResponse = await self._waiter.call(
+                    connection.stubs[0].GetServerInfo,
                     service_pb2.GetServerInfoRequest(),
-                    metadata=connection.metadata(secrets.token_hex(16)),
+                    lambda call: call.cancel(),
+                    metadata=connection.metadata(random_id()),
                     timeout=left,
                 )
                 return reply
@@ -103,7 +138,7 @@ class Transport:
                     reason = failure.details()
                 elif error.code != grpc.StatusCode.DEADLINE_EXCEEDED:
                     raise error from None
-            time.sleep(_pause_before(1))
+            await self._waiter.sleep(_pause_before(1))
         raise Error(
             grpc.StatusCode.UNAVAILABLE,
             f"no daemon answered at {connection.address} within {seconds:g} s; start quantd there, "

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from quantd._arrays import Array
 
 Sparsity: TypeAlias = Literal["2:4", "block"]
+InputScaling: TypeAlias = Literal["per_token", "per_tensor", "compressed_tensors"]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,362 @@
+"""The calls of both clients, written once, as coroutines. _waiters.py says how they can block."""
+
+import itertools
+import weakref
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, SupportsFloat, TypedDict, TypeVar, cast, overload
+
+import grpc
+from google.protobuf.message import Message
+
+from quantd import _calls as calls
+from quantd._arrays import Array, DType
+from quantd._connection import Options
+from quantd._errors import bad_value, warn
+from quantd._info import ServerInfo
+from quantd._messages import read_record
+from quantd._operation import Operation
+from quantd._rows import RowStack
+from quantd._transport import Transport
+from quantd._values import (
+    InputScaling,
+    Layer,
+    Loss,
+    Matrix,
+    Quantized,
+    Run,
+    Sparsity,
+    TensorScale,
+    Weight,
+)
+from quantd._waiters import Waiter
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+
+
+class QuantizeOptions(TypedDict, total=False):
+    """The keywords of `quantize`."""
+
+    group_size: int | None
+    symmetric: bool | None
+    sparsity: Sparsity | None
+    block_size: int | None
+    prune_share: float | None
+    rule: str | None
+    method: str | None
+    tensor_scale: float | TensorScale | None
+    scale_dtype: DType
+    g_idx: Array
+    hessian: Array
+    act_order: bool | None
+    damping: float | None
+    input_absmax: float | None
+
+
+class Api:
+    """Thread-safe. Its public methods are those of `quantd.Client` and `quantd.aio.Client`."""
+
+    def __init__(self, address: str, options: Options, waiter: Waiter) -> None:
+        self.address = address
+        self._transport = Transport(address, options, waiter)
+        self._waiter = waiter
+        self._runs: weakref.WeakKeyDictionary[object, Run] = weakref.WeakKeyDictionary()
+
+    @property
+    def last_run(self) -> Run | None:
+        """The device, kernel and stage times of the caller's last call that computed something.
+
+        The caller is this thread or, for the asyncio client, this task.
+        """
+        return self._runs.get(self._waiter.caller())
+
+    @overload
+    async def quantize(
+        self, w: list[Array] | tuple[Array, ...], scheme: str, **options: "Unpack[QuantizeOptions]"
+    ) -> list[Quantized]: ...
+
+    @overload
+    async def quantize(
+        self, w: Array, scheme: str, **options: "Unpack[QuantizeOptions]"
+    ) -> Quantized: ...
+
+    async def quantize(
+        self,
+        w: Array,
+        scheme: str,
+        *,
+        group_size: int | None = None,
+        symmetric: bool | None = None,
+        sparsity: Sparsity | None = None,
+        block_size: int | None = None,
+        prune_share: float | None = None,
+        rule: str | None = None,
+        method: str | None = None,
+        tensor_scale: float | TensorScale | None = None,
+        scale_dtype: DType = None,
+        g_idx: Array = None,
+        hessian: Array = None,
+        act_order: bool | None = None,
+        damping: float | None = None,
+        input_absmax: float | None = None,
+    ) -> Quantized | list[Quantized]:
+        """Rounds `w` [N, K] to `scheme`; or a list of matrices, which share one tensor scale.
+
+        Args:
+            group_size: How many weights of a row share a scale; -1 is the whole row. For fp8,
+                128 is blocks of 128 x 128, and -2 is the whole matrix.
+            symmetric: False gives each group a zero point or an offset.
+            sparsity: "2:4" prunes two of every four weights; "block" leaves out zero blocks.
+            block_size: The side of a block, by default 64.
+            prune_share: The share of all blocks to drop, smallest first, from 0 to 1.
+            rule: Another tool whose rounding to reproduce bit for bit, such as "autoawq".
+            method: How hard to search; "rtn" (rounding to nearest, the default), "mse" or "gptq".
+            tensor_scale: For NVFP4 and w4afp8: another matrix's, or a number in the rule's terms.
+            scale_dtype: The type of the scales; by default that of `w`.
+            g_idx: The group of each input [K], for act-order.
+            hessian: For gptq: `x.T @ x` [K, K] of sample inputs. A fall-back warns with a `Note`.
+            act_order: For gptq: also group the inputs by the Hessian's diagonal, in a `g_idx`.
+            damping: For gptq: the share of that diagonal's mean to add to it; by default 0.01.
+            input_absmax: The largest magnitude of sample inputs, to derive an `input_scale` from.
+        """
+        return await self._send(
+            calls.quantize(
+                w,
+                scheme,
+                group_size=group_size,
+                symmetric=symmetric,
+                sparsity=sparsity,
+                block_size=block_size,
+                prune_share=prune_share,
+                rule=rule,
+                method=method,
+                tensor_scale=tensor_scale,
+                scale_dtype=scale_dtype,
+                g_idx=g_idx,
+                hessian=hessian,
+                act_order=act_order,
+                damping=damping,
+                input_absmax=input_absmax,
+            )
+        )
+
+    async def pack(self, q: Matrix, layout: str) -> dict[str, Array]:
+        """Arranges a matrix as another tool stores it, or refuses if that would change a value."""
+        return await self._send(calls.pack(q, layout))
+
+    async def unpack(
+        self,
+        tensors: Mapping[str, Array],
+        layout: str,
+        shape: Sequence[int] | None = None,
+        *,
+        scheme: str | None = None,
+        group_size: int | None = None,
+    ) -> Quantized:
+        """Reads another tool's tensors. The other arguments settle what the tensors leave open."""
+        return await self._send(calls.unpack(tensors, layout, shape, scheme, group_size))
+
+    async def dequantize(self, q: Matrix, dtype: DType = None) -> Array:
+        """Returns the weights [N, K]; by default in the type that the scheme computes them in."""
+        return await self._send(calls.dequantize(q, dtype))
+
+    async def gemm(
+        self,
+        x: Array,
+        weight: Matrix | Sequence[Weight | str],
+        *,
+        bias: Array = None,
+        out_dtype: DType = None,
+        input_scale: SupportsFloat | None = None,
+        input_scaling: InputScaling | None = None,
+        out_scale: SupportsFloat | None = None,
+        top_k: int | None = None,
+    ) -> Array:
+        """Returns `out_scale * x @ weight.T + bias`, [..., N] for `x` [..., K].
+
+        A list of weights, such as q, k and v, takes one call and gives a list of results.
+
+        Args:
+            bias: [N]. It takes the place of the weight's own bias.
+            out_dtype: By default the type of `x`, and float16 for e4m3.
+            input_scale: A static scale, as a multiplier, for schemes that quantize `x`.
+            input_scaling: Over what to compute that scale instead; "compressed_tensors" is per
+                token, with that tool's rounding.
+            out_scale: A further factor. One that `unpack` was given is part of the weight already.
+            top_k: Return only so many of each row's largest values, up to 1024 and best first, and
+                their indices: two arrays [..., top_k]. Ties go to the lower index.
+        """
+        options: dict[str, Any] = {
+            "out_dtype": out_dtype,
+            "input_scale": input_scale,
+            "input_scaling": input_scaling,
+            "out_scale": out_scale,
+            "top_k": top_k,
+        }
+        if not isinstance(weight, list | tuple):
+            return await self._send(calls.gemm(x, cast("Matrix", weight), bias=bias, **options))
+        if top_k is not None:
+            raise bad_value("top_k", top_k, "it with one weight, and not with a list")
+        weights = [await self.get(each) if isinstance(each, str) else each for each in weight]
+        y = await self._send(calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options))
+        edges = itertools.accumulate((each.shape[0] for each in weights), initial=0)
+        return [y[..., begin:end] for begin, end in itertools.pairwise(edges)]
+
+    async def chain(
+        self,
+        x: Array,
+        layers: Sequence[Layer | Weight | str],
+        *,
+        out_dtype: DType = None,
+        input_scale: SupportsFloat | None = None,
+        input_scaling: InputScaling | None = None,
+        out_scale: SupportsFloat | None = None,
+        top_k: int | None = None,
+    ) -> Array:
+        """Runs several layers in one call, on one device. A weight stands for a plain layer.
+
+        The keywords are those of `gemm`. `input_scale` and `input_scaling` are for the first layer,
+        and the others for the last.
+        """
+        if not isinstance(layers, list | tuple):
+            raise bad_value("layers", layers, "a list of Layers or weights")
+        return await self._send(
+            calls.gemm(
+                x,
+                list(layers),
+                bias=None,
+                out_dtype=out_dtype,
+                input_scale=input_scale,
+                input_scaling=input_scaling,
+                out_scale=out_scale,
+                top_k=top_k,
+            )
+        )
+
+    async def put(
+        self,
+        q: Matrix | Sequence[Matrix],
+        name: str | None = None,
+        *,
+        bias: Array = None,
+        replicas: int = 1,
+    ) -> Weight:
+        """Keeps a matrix, or a list of row blocks stacked, on `replicas` of the daemon's devices.
+
+        A weight that has the name already is deleted. A block that is itself a weight is copied,
+        with its bias unless `bias` is given.
+        """
+        blocks = []
+        for block in q if isinstance(q, list | tuple) else [q]:
+            if isinstance(block, Quantized):
+                blocks.append((block, None))
+            elif isinstance(block, Weight | str):
+                blocks.append(await self._send(calls.fetch(block)))
+            else:
+                raise bad_value("q", block, "a Quantized, a Weight, or a list of them")
+        return await self._send(calls.put(blocks, name, bias, replicas))
+
+    async def quantize_and_put(
+        self,
+        w: Array,
+        scheme: str,
+        name: str | None = None,
+        *,
+        bias: Array = None,
+        replicas: int = 1,
+        **options: "Unpack[QuantizeOptions]",
+    ) -> tuple[Weight, Loss]:
+        """`quantize` and `put` in one call, in which the result never leaves the daemon."""
+        _check_keywords(options)
+        call = calls.quantize(w, scheme, **options)
+        return await self._send(calls.keep(call, name, bias, replicas))
+
+    async def put_rows(
+        self,
+        chunks: Iterable[Array] | AsyncIterable[Array],
+        scheme: str,
+        name: str | None = None,
+        *,
+        bias: Array = None,
+        replicas: int = 1,
+        **options: "Unpack[QuantizeOptions]",
+    ) -> Weight:
+        """Quantizes and keeps a matrix that is too large to have at once, from chunks of its rows.
+
+        The other keywords are those of `quantize`, and apply to each chunk by itself, so NVFP4
+        and w4afp8 need a `tensor_scale`. A retry must go over `chunks` again, so a generator gets
+        none. The asyncio client also takes an asynchronous iterable.
+        """
+        _check_keywords(options)
+        is_async = isinstance(chunks, AsyncIterable) and not self._waiter.blocks
+        if not is_async and not isinstance(chunks, Iterable):
+            raise bad_value("chunks", chunks, "an iterable of matrices")
+        create = calls.put([], name, bias, replicas)
+
+        async def build(operation: Operation) -> tuple[tuple[Message, Weight], list[str]]:
+            stack = RowStack(operation, create, self._transport.buffer_lease_seconds)
+            if is_async:
+                async for chunk in cast("AsyncIterable[Array]", chunks):
+                    await stack.add(calls.quantize(chunk, scheme, **options))
+            else:
+                for chunk in cast("Iterable[Array]", chunks):
+                    await stack.add(calls.quantize(chunk, scheme, **options))
+            return await stack.finish(), stack.notes
+
+        repeatable = not isinstance(chunks, Iterator | AsyncIterator)
+        created, notes = await self._transport.run(create.route(), build, repeatable=repeatable)
+        for note in notes:
+            warn(note)
+        return self._finish(*created)
+
+    async def get(self, name: Weight | str) -> Weight:
+        """Describes the weight that has this name now."""
+        return await self._send(calls.get(name))
+
+    async def fetch(self, weight: Weight | str) -> Quantized:
+        """Reads a weight's matrix back from the daemon."""
+        return (await self._send(calls.fetch(weight)))[0]
+
+    async def delete(self, weight: Weight | str) -> None:
+        """Deletes a weight. Calls that hold it already finish normally."""
+        # By id, since a name may have a new holder by the time of a retry.
+        call = calls.delete(await self.get(weight) if isinstance(weight, str) else weight)
+
+        async def attempt(operation: Operation) -> None:
+            try:
+                await operation.send(call)
+            except grpc.RpcError as failure:
+                # The attempt whose reply was lost may have done it.
+                if not operation.is_repeat or failure.code() != grpc.StatusCode.NOT_FOUND:
+                    raise
+
+        await self._transport.run(calls.get(weight).route(), attempt)
+
+    async def list_weights(self) -> list[Weight]:
+        """Describes every weight, in the order of their ids."""
+        weights, token = await self._send(calls.list_weights(""))
+        while token:
+            page, token = await self._send(calls.list_weights(token))
+            weights += page
+        return weights
+
+    async def info(self) -> ServerInfo:
+        """Describes the daemon's devices, schemes, kernels and limits."""
+        return await self._send(calls.info())
+
+    async def _send(self, call: calls.Call[T]) -> T:
+        return self._finish(*await self._transport.run(call.route(), lambda step: step.run(call)))
+
+    def _finish(self, reply: Message, value: T) -> T:
+        if run := getattr(reply, "run", None):
+            self._runs[self._waiter.caller()] = read_record(Run, run)
+        for note in getattr(reply, "notes", ()):
+            warn(note)
+        return value
+
+
+def _check_keywords(options: QuantizeOptions) -> None:
+    if unknown := options.keys() - QuantizeOptions.__annotations__.keys():
+        raise bad_value("a keyword", min(unknown), "those of quantize")

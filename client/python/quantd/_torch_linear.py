@@ -1,0 +1,183 @@
+"""The module that stands in for `nn.Linear`."""
+
+from typing import Any, NoReturn, SupportsFloat
+
+import grpc
+import torch
+from torch import nn
+
+from quantd import _torch_state as state
+from quantd._client import Client
+from quantd._errors import Error, bad_value, invalid
+from quantd._torch_ops import Handle
+from quantd._values import InputScaling, Matrix, Quantized
+
+
+class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
+    """`x @ weight.T + bias`, with the weight in a daemon. The result has the type and the device of
+    `x`, and no gradient.
+
+    Attributes:
+        bias: An ordinary parameter, which travels with each call; or None.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        weight: Matrix,
+        bias: torch.Tensor | None = None,
+        *,
+        input_scale: SupportsFloat | None = None,
+        input_scaling: InputScaling | None = None,
+    ) -> None:
+        """A `Quantized` is kept in the daemon for as long as the layer needs it. A `Weight` or a
+        name stays the caller's to delete. The keywords are those of `Client.gemm`.
+        """
+        super().__init__()
+        check_client(client)
+        if not isinstance(bias, torch.Tensor | None):
+            raise bad_value("bias", bias, "a tensor, or None")
+        options = {"input_scale": input_scale, "input_scaling": input_scaling}
+        if isinstance(weight, Quantized):
+            handle = Handle(client, client.put(weight), options, owns_weight=True)
+        else:
+            handle = Handle(client, client.get(weight), options, owns_weight=False)
+        handle.check_options()
+        self.out_features, self.in_features = handle.weight.shape
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias, requires_grad=False)
+        self.register_parameter("bias", bias)
+        self._attach(handle, torch.empty(0) if bias is None else bias)
+
+    @classmethod
+    def _take_over(cls, layer: Any, handle: Handle) -> None:
+        """Changes the class of an `nn.Linear`, so that its parents and its hooks keep it."""
+        weight = layer.weight
+        del layer.weight
+        layer.__class__ = cls
+        layer._attach(handle, weight)
+
+    def _attach(self, handle: Handle, example: torch.Tensor) -> None:
+        self._handle = handle
+        self._key = handle.key  # No buffer, so that it stays on the CPU.
+        self.register_buffer("_like_weight", example.new_empty(0), persistent=False)
+
+    @property
+    def weight(self) -> "RemoteWeight":
+        return RemoteWeight(self)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self._multiply(input, self.bias)
+
+    def extra_repr(self) -> str:
+        weight = self._handle.weight
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, scheme={weight.scheme}"
+            + (f", sparsity={weight.sparsity}" if weight.sparsity else "")
+        )
+
+    def _multiply(self, x: torch.Tensor, bias: Any) -> torch.Tensor:
+        kind = x.device.type
+        if kind in ("cpu", "cuda") and x.dtype != torch.float64 and torch.is_autocast_enabled(kind):
+            x = x.to(torch.get_autocast_dtype(kind))
+        y: torch.Tensor = torch.ops.quantd.linear.default(x, self._key, bias, self.out_features)
+        return y
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        q = self._handle.client.fetch(self._handle.weight)
+        for name, tensor in state.to_entries(q).items():
+            destination[f"{prefix}weight_{name}"] = tensor
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call, unused-ignore]
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = {f"{prefix}weight_{name}": name for name in state.ENTRIES}
+        if entries := {name: state_dict[key] for key, name in keys.items() if key in state_dict}:
+            try:
+                self._replace_weight(state.from_entries(entries))
+            except Error as error:
+                error_msgs.append(f"{prefix}weight: {error}")
+        elif f"{prefix}weight" in state_dict:  # With strict=False it would be dropped in silence.
+            error_msgs.append(f"{prefix}weight is not quantized; load it before quantize_")
+        else:
+            missing_keys.append(f"{prefix}weight_{state.DESCRIPTION}")
+        rest = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(  # type: ignore[no-untyped-call, unused-ignore]
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _replace_weight(self, q: Quantized) -> None:
+        old = self._handle
+        if q.shape != old.weight.shape:
+            raise invalid(f"its shape is {list(q.shape)}, and the layer's {list(old.weight.shape)}")
+        weight = old.client.put(q, replicas=old.weight.replicas)
+        handle = Handle(old.client, weight, old.options, owns_weight=True)
+        handle.check_options()
+        self._attach(handle, self._like_weight)
+
+
+class RemoteWeight:
+    """The `weight` of a `QuantizedLinear`: what a parent module may ask of it, but no tensor.
+
+    `F.linear` with it runs in the daemon, and other functions of torch raise. Fused paths, such as
+    that of `nn.TransformerEncoderLayer`, see its `__torch_function__` and call the layer instead.
+    """
+
+    ndim = 2
+    requires_grad = False
+
+    def __init__(self, layer: QuantizedLinear) -> None:
+        self._layer = layer
+        self.shape = torch.Size((layer.out_features, layer.in_features))
+        self.dtype = layer._like_weight.dtype
+        self.device = layer._like_weight.device
+
+    def dequantize(self) -> torch.Tensor:
+        """Reads the values from the daemon, as a tensor of this type on this device."""
+        handle = self._layer._handle
+        values = torch.from_numpy(handle.client.dequantize(handle.weight, "float32"))
+        return values.to(self.device, self.dtype)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), keywords: Any = None
+    ) -> torch.Tensor:
+        if function is nn.functional.linear:
+            return _linear(*args, **(keywords or {}))
+        raise _not_a_tensor(getattr(function, "__name__", "this function"))
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise _not_a_tensor("an operator")
+
+    __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __add__ = __radd__ = _refuse
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(_not_a_tensor(f".{name}").message)
+
+
+def _linear(input: torch.Tensor, weight: Any, bias: Any = None) -> torch.Tensor:
+    if not isinstance(weight, RemoteWeight):
+        raise _not_a_tensor("the input or bias of linear")
+    return weight._layer._multiply(input, bias)
+
+
+def _not_a_tensor(use: str) -> Error:
+    return Error(
+        grpc.StatusCode.UNIMPLEMENTED,
+        f"the weight of a QuantizedLinear lives in quantd, and cannot serve {use}; use its "
+        "dequantize(), or leave the layer out of quantize_ with filter_fn",
+    )
+
+
+def check_client(client: object) -> None:
+    if not isinstance(client, Client):
+        raise bad_value("client", client, "a blocking one, from quantd.connect() or quantd.local()")

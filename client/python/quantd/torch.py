@@ -1,0 +1,175 @@
+"""Runs the linear layers of a PyTorch model in quantd. For inference; needs torch 2.6 or later.
+
+>>> report = quantd.torch.quantize_(model, client, "w4a16", group_size=128)
+>>> logits = torch.compile(model, fullgraph=True)(tokens).logits
+"""
+
+try:
+    from torch import nn
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "quantd.torch needs PyTorch; pip install torch", name="torch"
+    ) from None
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+from quantd._api import QuantizeOptions
+from quantd._client import Client
+from quantd._errors import Error, bad_value
+from quantd._torch_linear import QuantizedLinear, RemoteWeight, check_client
+from quantd._torch_ops import Handle
+from quantd._values import InputScaling, Loss, Weight
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["QuantizedLinear", "RemoteWeight", "Report", "quantize_", "release_"]
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `quantize_` did, by the names of the layers. `str()` gives it as text.
+
+    Attributes:
+        weights: The daemon's weight for each layer that was swapped. Tied layers have the same.
+        losses: How far each of these is from its source.
+        skipped: Why each other linear layer was left alone.
+    """
+
+    weights: dict[str, Weight]
+    losses: dict[str, Loss]
+    skipped: dict[str, str]
+
+    def __str__(self) -> str:
+        size_bytes = sum(
+            {weight.id: weight.size_bytes for weight in self.weights.values()}.values()
+        )
+        summary = f"layers in quantd: {len(self.weights)}, in {size_bytes / 2**20:.1f} MiB"
+        if self.losses:
+            error, name = max((loss.relative_rms_error, name) for name, loss in self.losses.items())
+            summary += f"; the largest error is {error:.1%}, in {_title(name)}"
+        skipped = (f"left alone: {_title(name)}, which {why}" for name, why in self.skipped.items())
+        return "\n".join([summary, *skipped])
+
+
+def quantize_(
+    model: nn.Module,
+    client: Client,
+    scheme: str,
+    *,
+    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    input_scale: SupportsFloat | None = None,
+    input_scaling: InputScaling | None = None,
+    replicas: int = 1,
+    **options: "Unpack[QuantizeOptions]",
+) -> Report:
+    """Turns the `nn.Linear` layers of `model` into `QuantizedLinear`s, in place.
+
+    If a layer fails, the model and the daemon are left as they were. The other keywords are those
+    of `Client.quantize`, `put` and `gemm`, and apply to every layer.
+
+    Args:
+        filter_fn: Gets each linear layer and its name, and says whether to swap it.
+    """
+    if not isinstance(model, nn.Module):
+        raise bad_value("model", model, "a torch.nn.Module")
+    if filter_fn is not None and not callable(filter_fn):
+        raise bad_value("filter_fn", filter_fn, "a function of a layer and its name")
+    check_client(client)
+    layers, skipped = _choose_layers(model, filter_fn)
+    gemm_options = {"input_scale": input_scale, "input_scaling": input_scaling}
+
+    made: dict[nn.Parameter, tuple[Handle, Loss]] = {}
+    with contextlib.ExitStack() as undo:
+        for name, layer in layers.items():
+            if layer.weight in made:
+                continue
+            try:
+                weight, loss = client.quantize_and_put(
+                    layer.weight, scheme, replicas=replicas, **options
+                )
+                handle = Handle(client, weight, gemm_options, owns_weight=True)
+                undo.callback(_release_quietly, handle)
+                handle.check_options()
+            except Error as error:
+                raise Error(
+                    error.code,
+                    f"{_title(name)}, of shape {list(layer.weight.shape)}: {error.message} "
+                    "(the model is unchanged; filter_fn can leave a layer out)",
+                ) from None
+            made[layer.weight] = handle, loss
+        undo.pop_all()
+
+    report = Report({}, {}, skipped)
+    for name, layer in layers.items():
+        handle, report.losses[name] = made[layer.weight]
+        report.weights[name] = handle.weight
+        QuantizedLinear._take_over(layer, handle)
+    return report
+
+
+def release_(model: nn.Module) -> None:
+    """Deletes the weights of the model's layers from the daemon now. Its copies lose them too.
+
+    Otherwise a weight goes when its last layer is collected, its client is closed, or the process
+    exits.
+    """
+    if not isinstance(model, nn.Module):
+        raise bad_value("model", model, "a torch.nn.Module")
+    for layer in model.modules():
+        if isinstance(layer, QuantizedLinear):
+            layer._handle.release()
+
+
+def _choose_layers(
+    model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None
+) -> tuple[dict[str, nn.Linear], dict[str, str]]:
+    """Returns the layers to swap, and why the others stay."""
+    modules = list(model.modules())
+    in_attention = {m.out_proj for m in modules if isinstance(m, nn.MultiheadAttention)}
+    names: dict[Any, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        # The third is GPT-2's linear layer.
+        if isinstance(module, nn.Linear | QuantizedLinear) or type(module).__name__ == "Conv1D":
+            names.setdefault(module, []).append(name)
+
+    layers, skipped = {}, {}
+    for layer, aliases in names.items():
+        if layer in in_attention:
+            skipped[aliases[0]] = "belongs to a MultiheadAttention, which multiplies by itself"
+        elif obstacle := _obstacle(layer):
+            skipped[aliases[0]] = obstacle
+        elif filter_fn and not all(filter_fn(layer, name) for name in aliases):
+            skipped[aliases[0]] = "filter_fn turned down"
+        else:
+            layers[aliases[0]] = layer
+    return layers, skipped
+
+
+def _obstacle(layer: nn.Module) -> str | None:
+    """Says why a layer may be more than `x @ weight.T + bias`."""
+    if isinstance(layer, QuantizedLinear):
+        return "is in quantd already"
+    if type(layer) is not nn.Linear:
+        return f"is a {type(layer).__name__}, and no plain nn.Linear"
+    if "forward" in vars(layer):
+        return "has had its forward replaced"
+    if type(layer.weight) is not nn.Parameter:
+        return "has a weight that is no plain Parameter"
+    if layer.weight.numel() == 0:
+        return "has no weights"
+    return None
+
+
+def _release_quietly(handle: Handle) -> None:
+    with contextlib.suppress(Error):  # The failure that led here says more.
+        handle.release()
+
+
+def _title(name: str) -> str:
+    return f"layer {name!r}" if name else "the model itself"
