@@ -8,7 +8,7 @@
 namespace quantd::bench {
 
 absl::Status CheckCublas(const Tensor& x, const Tensor& w, const Tensor& y) {
-  constexpr double kLargestRelativeError = 5e-3;
+  const double largest_relative_error = w.dtype() == DType::kE4m3 ? 3e-2 : 5e-3;
   const int64_t m = x.dim(0) - 1;
   const int64_t k = x.dim(1);
   double error = 0;
@@ -19,7 +19,7 @@ absl::Status CheckCublas(const Tensor& x, const Tensor& w, const Tensor& y) {
     error = std::hypot(error, sum - y.FloatAt(m * w.dim(0) + n));
     norm = std::hypot(norm, sum);
   }
-  if (error <= kLargestRelativeError * norm) return absl::OkStatus();
+  if (error <= largest_relative_error * norm) return absl::OkStatus();
   return absl::InternalError(absl::StrCat("cuBLAS is off by a relative ", error / norm));
 }
 

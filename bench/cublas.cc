@@ -3,8 +3,10 @@
 #include <dlfcn.h>
 #include <library_types.h>
 
+#include <tuple>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
 #include "formats/status.h"
 
@@ -16,6 +18,8 @@ constexpr int kAsIs = 0;
 constexpr int kTransposed = 1;
 constexpr int kCompute32F = 68;
 constexpr int kDefaultAlgorithm = -1;
+constexpr int kAttributeTransposeA = 3;
+constexpr int kAttributeFastSums = 25;
 // What NVIDIA recommends for Hopper; with less, some split-K kernels are not considered.
 constexpr size_t kWorkspaceBytes = 32 << 20;
 
@@ -44,6 +48,7 @@ absl::StatusOr<std::unique_ptr<Cublas>> Cublas::Load(cuda::Context& context,
                                             "; name the file with --cublas"));
   }
   std::unique_ptr<Cublas> cublas(new Cublas(loaded));
+  cublas->stream_ = context.stream();
   ABSL_ASSIGN_OR_RETURN(cublas->workspace_, context.Allocate(kWorkspaceBytes));
   ABSL_RETURN_IF_ERROR(cublas->Call("cublasCreate_v2", &cublas->handle_));
   ABSL_RETURN_IF_ERROR(cublas->Call("cublasSetStream_v2", cublas->handle_, context.stream()));
@@ -65,6 +70,35 @@ absl::Status Cublas::Linear(const void* x, const void* w, void* y, int m, int n,
   // cuBLAS is column-major, so it computes the transpose.
   return Call("cublasGemmEx", handle_, kTransposed, kAsIs, n, m, k, &one, w, CUDA_R_16F, k, x,
               CUDA_R_16F, k, &zero, y, CUDA_R_16F, n, kCompute32F, kDefaultAlgorithm);
+}
+
+// Only cuBLASLt has FP8. It comes with cuBLAS, and takes the same handle.
+absl::Status Cublas::Fp8Linear(const void* x, const void* w, void* y, int m, int n, int k) const {
+  void* product = nullptr;
+  std::vector<void*> layouts;  // Of w, x and y.
+  const absl::Cleanup destroy = [&] {
+    if (product != nullptr) Call("cublasLtMatmulDescDestroy", product).IgnoreError();
+    for (void* layout : layouts) Call("cublasLtMatrixLayoutDestroy", layout).IgnoreError();
+  };
+  ABSL_RETURN_IF_ERROR(Call("cublasLtMatmulDescCreate", &product, kCompute32F, CUDA_R_32F));
+  const auto set = [&](int attribute, auto value) {
+    return Call("cublasLtMatmulDescSetAttribute", product, attribute, &value, sizeof(value));
+  };
+  ABSL_RETURN_IF_ERROR(set(kAttributeTransposeA, int32_t{kTransposed}));
+  ABSL_RETURN_IF_ERROR(set(kAttributeFastSums, int8_t{1}));
+  using Layout = std::tuple<cudaDataType, int64_t, int64_t>;
+  for (const auto& [type, rows, columns] :
+       {Layout(CUDA_R_8F_E4M3, k, n), Layout(CUDA_R_8F_E4M3, k, m), Layout(CUDA_R_16F, n, m)}) {
+    void* layout = nullptr;
+    ABSL_RETURN_IF_ERROR(Call("cublasLtMatrixLayoutCreate", &layout, type, rows, columns, rows));
+    layouts.push_back(layout);
+  }
+  const float one = 1;
+  const float zero = 0;
+  const void* best_algorithm = nullptr;
+  return Call("cublasLtMatmul", handle_, product, &one, w, layouts[0], x, layouts[1], &zero, y,
+              layouts[2], y, layouts[2], best_algorithm, workspace_.get(), kWorkspaceBytes,
+              stream_);
 }
 
 }  // namespace quantd::bench

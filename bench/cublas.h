@@ -22,6 +22,8 @@ class Cublas {
 
   // Enqueues y[m, n] = x[m, k] * w[n, k]^T in float16 with float32 sums, as PyTorch's linear does.
   absl::Status Linear(const void* x, const void* w, void* y, int m, int n, int k) const;
+  // The same from x and w in e4m3, with the fast sums that stay in the tensor cores.
+  absl::Status Fp8Linear(const void* x, const void* w, void* y, int m, int n, int k) const;
 
  private:
   explicit Cublas(void* library) : library_(library) {}
@@ -31,6 +33,7 @@ class Cublas {
 
   void* library_;
   void* handle_ = nullptr;
+  cudaStream_t stream_ = nullptr;
   cuda::DeviceMemory workspace_;
   std::string version_;
 };

@@ -27,6 +27,7 @@ struct Flags {
   std::string cublas;
   int gpu = 0;
   int force_capability = 0;
+  bool beside_fp8 = false;
   bool layers = false;
   bool sweep = false;
   int swept_plans = 16;
@@ -46,7 +47,8 @@ absl::StatusOr<std::pair<int, int>> ParseShape(std::string_view text) {
 absl::Status Run(const Flags& flags) {
   Workload workload{.cases = AllCases(),
                     .token_counts = flags.token_counts,
-                    .swept_plans = flags.sweep ? flags.swept_plans : 0};
+                    .swept_plans = flags.sweep ? flags.swept_plans : 0,
+                    .baseline = flags.beside_fp8 ? DType::kE4m3 : DType::kFloat16};
   std::erase_if(workload.cases,
                 [&](const Case& one) { return std::ranges::count(flags.cases, one.name) == 0; });
   std::vector<std::pair<int, int>> shapes;
@@ -75,8 +77,9 @@ absl::Status Run(const Flags& flags) {
     std::cout << CellTable(more) << '\n' << std::flush;
     cells.insert(cells.end(), more.begin(), more.end());
   }
-  std::cout << gpu.info.model << ": time of cuBLAS " << cublas->version()
-            << " float16 over ours, geometric mean of " << shapes.size() << " shapes\n\n"
+  std::cout << gpu.info.model << ": time of cuBLAS " << cublas->version() << " "
+            << Name(workload.baseline) << " over ours, geometric mean of " << shapes.size()
+            << " shapes\n\n"
             << SummaryTable(cells, &Cell::gemm) << "\nThe same for chained launches\n\n"
             << SummaryTable(cells, &Cell::chained);
   json << Json(gpu.info, cublas->version(), cells) << std::flush;
@@ -91,6 +94,7 @@ int Main(int argc, char** argv) {
   app.add_option("--cases", flags.cases, "Schemes to time")->check(CLI::IsMember(flags.cases));
   app.add_option("--shapes", flags.shapes, "Weights, as NxK (outputs by inputs)");
   app.add_option("--m", flags.token_counts, "Numbers of tokens")->check(CLI::Range(1, 1 << 20));
+  app.add_flag("--beside-fp8", flags.beside_fp8, "Time cuBLAS in FP8 instead of float16");
   app.add_flag("--layers", flags.layers, "Time a model of four w4a8 layers instead");
   app.add_flag("--sweep", flags.sweep, "Also time other plans than the cost model's");
   app.add_option("--plans", flags.swept_plans, "How many a sweep times above 32 tokens")

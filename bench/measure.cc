@@ -35,7 +35,9 @@ absl::StatusOr<std::vector<double>> TimeCublas(cuda::Context& context, const Cub
     ABSL_ASSIGN_OR_RETURN(const cuda::DeviceMemory x, context.Upload(input.bytes()));
     ABSL_ASSIGN_OR_RETURN(const cuda::DeviceMemory y, context.AllocateZeros(int64_t{2} * m * n));
     const auto launch = [&](int copy) {
-      return cublas.Linear(x.get(), copies[copy].get(), y.get(), m, n, static_cast<int>(w.dim(1)));
+      const auto linear = w.dtype() == DType::kE4m3 ? &Cublas::Fp8Linear : &Cublas::Linear;
+      return (cublas.*linear)(x.get(), copies[copy].get(), y.get(), m, n,
+                              static_cast<int>(w.dim(1)));
     };
     ABSL_ASSIGN_OR_RETURN(times.emplace_back(),
                           TimeLaunches(context.stream(), std::ssize(copies), kReplays, launch));
@@ -43,6 +45,19 @@ absl::StatusOr<std::vector<double>> TimeCublas(cuda::Context& context, const Cub
     ABSL_RETURN_IF_ERROR(CheckCublas(input, w, result));
   }
   return times;
+}
+
+absl::StatusOr<std::vector<double>> TimeCublasFp8(cuda::Context& context, const Cublas& cublas,
+                                                  const Workload& workload, int64_t n, int64_t k) {
+  constexpr float kDeviation = 4;  // Few codes are subnormal, and no sum overflows float16.
+  ABSL_ASSIGN_OR_RETURN(const Tensor w,
+                        reference::RandomTensor(DType::kE4m3, {n, k}, 0, kDeviation));
+  std::vector<Tensor> inputs;
+  for (const int64_t m : workload.token_counts) {
+    ABSL_ASSIGN_OR_RETURN(inputs.emplace_back(),
+                          reference::RandomTensor(DType::kE4m3, {m, k}, m, kDeviation));
+  }
+  return TimeCublas(context, cublas, w, inputs);
 }
 
 // Times one case.
@@ -162,7 +177,9 @@ absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
                           reference::RandomTensor(DType::kFloat16, {m, k}, m));
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<double> baseline,
-                        TimeCublas(*gpu.context, cublas, w, inputs));
+                        workload.baseline == DType::kE4m3
+                            ? TimeCublasFp8(*gpu.context, cublas, workload, n, k)
+                            : TimeCublas(*gpu.context, cublas, w, inputs));
 
   std::vector<Cell> cells;
   for (const Case& one : workload.cases) {

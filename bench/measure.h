@@ -13,7 +13,8 @@ namespace quantd::bench {
 struct Workload {
   std::vector<Case> cases;
   std::vector<int64_t> token_counts;
-  int swept_plans = 0;  // How many of the candidate plans to time too.
+  int swept_plans = 0;               // How many of the candidate plans to time too.
+  DType baseline = DType::kFloat16;  // Of cuBLAS's operands; or kE4m3.
 };
 
 // Times the workload and cuBLAS on one Gaussian [n, k] matrix. A wrong result is an error.

@@ -4,6 +4,7 @@ target_link_libraries(quantd_kernel_basics PUBLIC quantd_formats)
 
 quantd_library(quantd_kernels
   cuda/diagnosis.cc
+  cuda/mxfp4.cc
   cuda/slab_plan.cc
   open_devices.cc
   self_test.cc
@@ -43,6 +44,7 @@ target_sources(quantd_kernels PRIVATE
   chain/top_k.cu
   cuda/activations.cu
   cuda/discovery.cc
+  cuda/finish.cu
   cuda/gemm_job.cc
   cuda/gpu.cc
   cuda/gpu_device.cc
@@ -52,7 +54,7 @@ target_sources(quantd_kernels PRIVATE
   cuda/span_activations.cu
   cuda/tile_launch.cc
   sm80/block_sparse.cu
-  cuda/finish.cu
+  sm80/bytes.cu
   sm80/unpacked.cu
   sm80/w4a16.cu
   sm80/w4a8.cu
@@ -83,13 +85,13 @@ if(89 IN_LIST quantd_archs)
   list(APPEND fp8_archs 89-real)
 endif()
 if(fp8_archs)
-  quantd_add_special_kernels(sm89 "${fp8_archs}" sm89/w4afp8.cu)
+  quantd_add_special_kernels(sm89 "${fp8_archs}" sm89/fp8.cu)
 endif()
 
 if(90 IN_LIST quantd_archs)
   quantd_add_special_kernels(sm90 90a-real
-    sm90/block_sparse.cu sm90/minifloat.cu sm90/two_of_four.cu sm90/unpacked.cu sm90/w4a16.cu
-    sm90/w4a8.cu)
+    sm90/block_sparse.cu sm90/bytes.cu sm90/minifloat.cu sm90/two_of_four.cu sm90/unpacked.cu
+    sm90/w4a16.cu sm90/w4a8.cu)
 endif()
 
 foreach(arch 100 120)

@@ -39,6 +39,7 @@ struct Kernel {
   // Over at most how many inputs it leaves a sum to FP8 tensor cores, which keep fewer bits than
   // float32.
   int fp8_sum_inputs = 0;
+  bool scales_sums = false;  // Whether it is for fp8 in square blocks, which have a scale each.
 
   bool is_tiled() const { return mainloop == Mainloop::kWarp || mainloop == Mainloop::kWarpgroup; }
 };

@@ -35,7 +35,9 @@ constexpr int64_t kLongProducts = 1 << 18;
 
 // The types of x that keep `kind` on its tensor-core kernel.
 std::vector<DType> InputTypes(const MatrixKind& kind) {
-  if (kind.scheme.preset == Preset::kNvfp4a16) return {DType::kFloat16, DType::kBFloat16};
+  if (kind.scheme.preset == Preset::kNvfp4a16 || kind.scheme.preset == Preset::kMxfp4) {
+    return {DType::kFloat16, DType::kBFloat16};
+  }
   return {kind.float_type};
 }
 

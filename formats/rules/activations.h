@@ -47,8 +47,8 @@ QUANTD_HD float CompressedTensorsScale(DType type, float wanted) {
 // What vLLM multiplies a block by before it rounds it to e4m3.
 QUANTD_HD float VllmMultiplier(float largest) { return 1 / fmaxf(largest, 1e-12F) * kE4m3Max; }
 
-// The quantizer of the inputs of a row that share a scale, under the two rules that only plain
-// kernels apply.
+// The quantizer of the inputs of a row that share a scale, under kCompressedTensors and
+// kPerBlock.
 class SpanQuantizer {
  public:
   QUANTD_HD static int64_t SpanInputs(const ActivationRule& rule, int64_t k) {
@@ -68,10 +68,12 @@ class SpanQuantizer {
     return rule_.scaling == InputScaling::kPerBlock ? 1 : factor_;
   }
 
+  // Under kPerBlock, the two factors of an operand.
+  QUANTD_HD float BlockCode(float x) const { return RoundTo(DType::kE4m3, x * factor_); }
+  QUANTD_HD float block_scale() const { return 1 / factor_; }
+
   QUANTD_HD float Operand(float x) const {
-    if (rule_.scaling == InputScaling::kPerBlock) {
-      return RoundTo(DType::kE4m3, x * factor_) * (1 / factor_);
-    }
+    if (rule_.scaling == InputScaling::kPerBlock) return BlockCode(x) * block_scale();
     const float quotient = RoundTo(rule_.source, x / factor_);
     if (rule_.type == ActivationType::kInt8) return rintf(Clamp(quotient, -128, 127));
     return RoundTo(DType::kE4m3, quotient);

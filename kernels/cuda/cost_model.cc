@@ -33,7 +33,12 @@ int DecodeInstructions(const SlabMatrix& w) {
       return w.layout.operand_bytes == 1 ? 23 : 41;
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
+    case Preset::kMxfp4:
       return 20;
+    case Preset::kW8a16:
+      return w.float_type == DType::kFloat16 ? 6 : 11;
+    case Preset::kFp8:
+      return w.layout.operand_bytes == 1 ? 0 : 9;
     default:
       return 0;
   }

@@ -95,10 +95,9 @@ __device__ inline Pair<kType> Centre(uint32_t word, int reg, Pair<kType> zeros) 
   }
 }
 
-// What the decoders of 4-bit codes with 16-bit scales share.
+// What the decoders with 16-bit scales share.
 template <DType kType>
-struct Int4Params {
-  static constexpr int kCodeBits = 4;
+struct GroupScales {
   static constexpr int kParamBytes = 2;
   static constexpr int kParamPlanes = 2;
   static constexpr int kPlaneBytes = kMaxStrips * kStripRows * kParamBytes;
@@ -107,7 +106,7 @@ struct Int4Params {
   ptx::Words<kMaxStrips> scales;
   ptx::Words<kMaxStrips> second;  // Zero points or offsets.
 
-  __device__ explicit Int4Params(Pair<kType> absent) {
+  __device__ explicit GroupScales(Pair<kType> absent) {
 #pragma unroll
     for (uint32_t& word : second.word) word = absent.bits;
   }
@@ -148,12 +147,13 @@ struct AsStored : NoParams {
 
 // w4a16: 13 instructions, 15 in bfloat16.
 template <DType kType>
-struct Int4Scaled : Int4Params<kType> {
+struct Int4Scaled : GroupScales<kType> {
   static constexpr Decoding kDecoding = Decoding::kInt4Scaled;
   static constexpr DType kOperand = kType;
+  static constexpr int kCodeBits = 4;
   static constexpr int kParamInputs = kSmallestGroup;
 
-  __device__ Int4Scaled() : Int4Params<kType>(SymmetricZeros<kType>()) {}
+  __device__ Int4Scaled() : GroupScales<kType>(SymmetricZeros<kType>()) {}
 
   // Subtract, then scale. One FMA would round (1024 + zero) * scale, which can move a weight by
   // half a quantization step.
@@ -185,13 +185,14 @@ struct Int4Shifted : NoParams {
 
 // Grouped w4a8: 17 instructions, 25 with the clamp.
 template <bool kClamps>
-struct Int4Rescaled : Int4Params<DType::kFloat16> {
+struct Int4Rescaled : GroupScales<DType::kFloat16> {
   static constexpr Decoding kDecoding =
       kClamps ? Decoding::kInt4RescaledClamped : Decoding::kInt4Rescaled;
   static constexpr DType kOperand = DType::kInt8;
+  static constexpr int kCodeBits = 4;
   static constexpr int kParamInputs = 128;
 
-  __device__ Int4Rescaled() : Int4Params({0}) {}
+  __device__ Int4Rescaled() : GroupScales({0}) {}
 
   __device__ Fragment Decode(const uint32_t* words, int strip) const {
     Fragment a;
@@ -215,12 +216,13 @@ struct Int4Rescaled : Int4Params<DType::kFloat16> {
 
 // w4afp8, as e4m3 (23 instructions, from sm89) or as float16 with the same values (41).
 template <DType kType>
-struct Int4ToE4m3 : Int4Params<DType::kFloat16> {
+struct Int4ToE4m3 : GroupScales<DType::kFloat16> {
   static constexpr Decoding kDecoding = Decoding::kInt4ToE4m3;
   static constexpr DType kOperand = kType;
+  static constexpr int kCodeBits = 4;
   static constexpr int kParamInputs = 128;
 
-  __device__ Int4ToE4m3() : Int4Params({0}) {}
+  __device__ Int4ToE4m3() : GroupScales({0}) {}
 
   __device__ Fragment Decode(const uint32_t* words, int strip) const {
     Fragment a;
@@ -251,9 +253,10 @@ struct Int4ToE4m3 : Int4Params<DType::kFloat16> {
   }
 };
 
-// NVFP4: about 20 instructions. A code's three magnitude bits, dropped across the border of
-// exponent and mantissa, read as its value times the type's smallest normal number, subnormal 0.5
-// included. Times the stored scale that gives code * scale / 2^7, exactly.
+// NVFP4, and MXFP4 as mxfp4.h narrows it: about 20 instructions. A code's three magnitude bits,
+// dropped across the border of exponent and mantissa, read as its value times the type's smallest
+// normal number, subnormal 0.5 included. Times the stored scale that gives code * scale / 2^7,
+// exactly.
 template <DType kType>
 struct E2m1Scaled {
   static constexpr Decoding kDecoding = Decoding::kE2m1;

@@ -12,6 +12,10 @@ namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
 
+int64_t SpanScaleBytes(int64_t m, int64_t k) {
+  return SpanScaleIndex(0, CeilDiv(k, kFp8BlockSize), m) * kFloatBytes;
+}
+
 absl::Status NotBuilt(const Kernel& kernel) {
   return absl::UnimplementedError(absl::StrCat("this build has no ", kernel.name, " for this GPU"));
 }
@@ -60,6 +64,7 @@ int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCa
       call.x.size_bytes() + m * columns * std::max(SizeOf(call.x.dtype()), per_block ? 4 : 2) +
       m * n * SizeOf(call.out_dtype) +
       (m + kTokenScalePadding + kLargestParts + (call.bias ? matrix.n : 0)) * kFloatBytes;
+  if (per_block) bytes += SpanScaleBytes(m, matrix.k);
   if (gpu.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
     bytes += SwizzledScaleBytes(m, columns / kNvfp4GroupSize) + m * Fp4PaddedN(n) * kFloatBytes;
   }
@@ -76,7 +81,12 @@ absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& 
   }
   operands_ = {const_cast<void*>(x),
                OperandType(*kernel_, weight.slabs.scheme.preset, call.x.dtype()), k};
-  if (call.activations.scaling == InputScaling::kPerBlock) operands_.dtype = DType::kFloat32;
+  if (call.activations.scaling == InputScaling::kPerBlock && kernel_->scales_sums) {
+    ABSL_ASSIGN_OR_RETURN(operands_.span_scales,
+                          memory_.Keep<float>(context.Allocate(SpanScaleBytes(m, k))));
+  } else if (call.activations.scaling == InputScaling::kPerBlock) {
+    operands_.dtype = DType::kFloat32;
+  }
   const bool aligned =
       kernel_->mainloop == Mainloop::kPlain || k * SizeOf(operands_.dtype) % 16 == 0;
   const bool rewrites =

@@ -15,12 +15,14 @@ std::vector<TileKernel> LoadTileKernels(int shared_bytes) {
   AddW4a16Kernels(kernels);
   AddW4a8Kernels(kernels);
   AddWidenedKernels(kernels);
+  AddByteKernels(kernels);
   AddUnpackedKernels(kernels);
   AddBlockSparseKernels(kernels);
 #ifdef QUANTD_WITH_SM90
   AddW4a16GroupKernels(kernels);
   AddW4a8GroupKernels(kernels);
   AddMinifloatGroupKernels(kernels);
+  AddByteGroupKernels(kernels);
   AddTwoOfFourGroupKernels(kernels);
   AddBlockSparseGroupKernels(kernels);
   AddUnpackedGroupKernels(kernels);
@@ -106,6 +108,7 @@ absl::StatusOr<Gpu> Gpu::NewLane() const {
 }
 
 const Kernel& Gpu::KernelFor(const SlabMatrix& w, int64_t tokens, DType x_type) const {
+  if (w.float_type == DType::kUInt8) return PlainKernel();  // MXFP4 that could not be narrowed.
   const Kernel& kernel =
       ChooseKernel(w.scheme, w.float_type, info.kernel_capability, info.disabled_kernels, tokens);
   return TakesInput(kernel, w.float_type, x_type) ? kernel : PlainKernel();

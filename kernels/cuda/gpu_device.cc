@@ -157,9 +157,11 @@ class GpuDevice final : public Device {
       }
       if (absl::IsResourceExhausted(status)) return status;
       info.disabled_kernels.emplace_back(kernel.name);
-      const Kernel next =
-          ChooseKernel({.preset = kernel.preset, .sparsity = kernel.sparsity}, DType::kFloat16,
-                       info.kernel_capability, info.disabled_kernels, kernel.least_tokens);
+      const Scheme scheme{.preset = kernel.preset,
+                          .group_size = kernel.scales_sums ? kFp8BlockSize : kPerChannel,
+                          .sparsity = kernel.sparsity};
+      const Kernel next = ChooseKernel(scheme, DType::kFloat16, info.kernel_capability,
+                                       info.disabled_kernels, kernel.least_tokens);
       notes.push_back(absl::StrCat(info.name, ": ", kernel.name,
                                    " failed its check and is switched off; ", next.name,
                                    " takes over. ", status.message()));

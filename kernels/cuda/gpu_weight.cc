@@ -8,6 +8,7 @@
 #include "formats/stack.h"
 #include "formats/status.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/mxfp4.h"
 #include "kernels/cuda/slab_plan.h"
 #include "kernels/sm100/fp4_operands.h"
 
@@ -88,6 +89,19 @@ std::vector<float> ChannelScales(const Quantized& matrix) {
   return scales;
 }
 
+absl::Status LoadMatrix(Context& context, const Quantized& matrix, const Kernel& kernel,
+                        GpuWeight& weight) {
+  if (matrix.scheme.preset == Preset::kMxfp4) {
+    ABSL_ASSIGN_OR_RETURN(const std::optional<NarrowedMxfp4> narrowed, NarrowMxfp4(matrix));
+    if (!narrowed) return LoadSlabs(context, matrix, PlainKernel(), weight);
+    ABSL_ASSIGN_OR_RETURN(weight.channel_scales, KeepCopy(context, narrowed->row_scales, weight));
+    return LoadSlabs(context, narrowed->matrix, kernel, weight);
+  }
+  ABSL_ASSIGN_OR_RETURN(weight.channel_scales, KeepCopy(context, ChannelScales(matrix), weight));
+  return kernel.mainloop == Mainloop::kFp4 ? LoadFp4(context, matrix, weight)
+                                           : LoadSlabs(context, matrix, kernel, weight);
+}
+
 const Kernel& KernelOf(const Gpu& gpu, const Quantized& matrix) {
   return ChooseKernel(matrix.scheme, matrix.float_type(), gpu.info.kernel_capability,
                       gpu.info.disabled_kernels);
@@ -99,11 +113,7 @@ absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quant
                                                            const std::optional<Tensor>& bias) {
   Context& context = *gpu.context;
   auto weight = std::make_unique<GpuWeight>();
-  const Kernel& kernel = KernelOf(gpu, matrix);
-  ABSL_RETURN_IF_ERROR(kernel.mainloop == Mainloop::kFp4
-                           ? LoadFp4(context, matrix, *weight)
-                           : LoadSlabs(context, matrix, kernel, *weight));
-  ABSL_ASSIGN_OR_RETURN(weight->channel_scales, KeepCopy(context, ChannelScales(matrix), *weight));
+  ABSL_RETURN_IF_ERROR(LoadMatrix(context, matrix, KernelOf(gpu, matrix), *weight));
   if (bias) {
     ABSL_ASSIGN_OR_RETURN(weight->bias, weight->memory.Keep<float>(context.Upload(bias->bytes())));
   }
@@ -117,6 +127,13 @@ LoadSize GpuWeight::SizeOfLoad(const Gpu& gpu, const Quantized& matrix) {
     return {Fp4PaddedN(matrix.n) * k / 2 + SwizzledScaleBytes(matrix.n, k / kNvfp4GroupSize)};
   }
   const SlabPlan plan = PlanSlabs(matrix, kernel);
+  if (matrix.scheme.preset ==
+      Preset::kMxfp4) {  // Narrowing doubles its scales, and adds the rows'.
+    const SlabLayout& layout = plan.matrix.layout;
+    const int64_t rows = PackedRows(matrix);
+    return {plan.slabs * (2 * layout.slab_bytes() - layout.params_offset()) + 4 * matrix.n,
+            LargestSliceBytes(matrix, rows) + rows * matrix.k / kMxfp4GroupSize};
+  }
   const int64_t words = std::ssize(plan.panel_starts) + std::ssize(plan.runs) +
                         std::ssize(plan.order) + (HasChannelScales(matrix.scheme) ? matrix.n : 0);
   return {plan.size_bytes() + plan.live_bytes() + 4 * words,

@@ -20,6 +20,8 @@ struct Operands {
   int columns = 0;                // Of each row, the zeros that pad it included.
   // With e2m1 codes: their block scales, swizzled. The padding must be zero already.
   uint8_t* block_scales = nullptr;
+  // If each span of kFp8BlockSize inputs has a scale, and the data are codes: by SpanScaleIndex.
+  float* span_scales = nullptr;
 };
 
 inline constexpr int kLargestParts = 1024;

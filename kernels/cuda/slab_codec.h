@@ -48,9 +48,10 @@ QUANTD_HD float DecodeParam(const SlabMatrix& matrix, uint32_t bits) {
   return matrix.float_type == DType::kBFloat16 ? DecodeBFloat16(narrow) : DecodeFloat16(narrow);
 }
 
-// What a row's zero points are stored with. That of an 8-bit one would not fit bfloat16.
+// What a row's zero points are stored with.
 QUANTD_HD float ZeroBias(const SlabMatrix& matrix, int row) {
-  return matrix.layout.code_bits == 4 ? static_cast<float>(CodeBias(matrix.float_type, row)) : 0;
+  return static_cast<float>(matrix.layout.code_bits == 4 ? CodeBias(matrix.float_type, row)
+                                                         : ByteBias(matrix.float_type));
 }
 
 QUANTD_HD uint32_t ReadBits(const uint32_t* slab, int first, int count) {

@@ -80,6 +80,8 @@ struct SlabLayout {
     int bit = 32 * reg + element * code_bits;
     if (code_bits == 4 && operand_bytes == 2) {
       bit = 32 * fragment + 4 * reg + 16 * element;  // One mask yields a register's two halves.
+    } else if (code_bits == 8 && operand_bytes == 2) {
+      bit = 64 * fragment + 32 * (reg / 2) + 8 * (reg % 2) + 16 * element;
     } else if (picks_from_tables) {
       bit = 64 * fragment + 16 * reg + 4 * element;
     } else if (code_bits == 4) {
@@ -115,6 +117,12 @@ struct SlabLayout {
 QUANTD_HD constexpr int CodeBias(DType float_type, int row) {
   if (float_type == DType::kFloat16) return row % 2 == 0 ? 1024 : 64;
   return float_type == DType::kBFloat16 ? 128 : 0;
+}
+
+// The same for an 8-bit code.
+QUANTD_HD constexpr int ByteBias(DType float_type) {
+  if (float_type == DType::kFloat16) return 1024;
+  return float_type == DType::kBFloat16 ? -128 : 0;
 }
 
 // An NVFP4 block scale is stored as bits 14..7 of float16(scale * 2^kE2m1ScaleShift), which hold it

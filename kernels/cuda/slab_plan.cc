@@ -51,7 +51,12 @@ Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
       return has_tables ? Decoding::kInt4Table : Decoding::kInt4ToE4m3;
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
+    case Preset::kMxfp4:
       return Decoding::kE2m1;
+    case Preset::kW8a16:
+      return Decoding::kUInt8Scaled;
+    case Preset::kFp8:
+      return kernel.scales_sums ? Decoding::kE4m3Blocks : Decoding::kE4m3;
     default:
       return Decoding::kAsStored;
   }
@@ -113,9 +118,7 @@ SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
                 .decoding = ChooseDecoding(matrix, kernel)};
   SlabLayout& layout = plan.matrix.layout;
   layout.code_bits = CodeBits(scheme.preset);
-  // Bytes lie as bytes even where the plain kernel, which takes any order, widens them.
-  layout.operand_bytes =
-      layout.code_bits == 8 ? 1 : SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
+  layout.operand_bytes = SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
   layout.picks_from_tables = plan.decoding == Decoding::kInt4Table;
   layout.for_warpgroups = kernel.mainloop == Mainloop::kWarpgroup;
   layout.block_sparse = scheme.sparsity == Sparsity::kBlock;
@@ -124,7 +127,7 @@ SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
   const int run = OrderInputs(matrix, plan);
   // Unless the only scales are those of the epilogue.
   if (matrix.scales && (scheme.grouped() || !HasChannelScales(scheme))) {
-    layout.param_bytes = SizeOf(matrix.float_type());
+    layout.param_bytes = SizeOf(kernel.scales_sums ? DType::kFloat32 : matrix.float_type());
     layout.param_planes = scheme.symmetric ? 1 : 2;
     layout.param_shift = std::countr_zero(static_cast<unsigned>(run));
   }

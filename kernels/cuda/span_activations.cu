@@ -44,7 +44,11 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) SpanKernel(const Ac
       const SpanQuantizer quantizer(args.rule,
                                     BitsToFloat(__reduce_max_sync(~0U, FloatToBits(largest))));
       for (int column = first + lane; column < end; column += 32) {
-        store(column, quantizer.Operand(load(column)));
+        const float x = load(column);
+        store(column, out.span_scales != nullptr ? quantizer.BlockCode(x) : quantizer.Operand(x));
+      }
+      if (lane == 0 && out.span_scales != nullptr) {
+        out.span_scales[SpanScaleIndex(token, first / inputs, args.m)] = quantizer.block_scale();
       }
       if (first + lane == 0) args.token_scales[token] = quantizer.row_scale();
     }

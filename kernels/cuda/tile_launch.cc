@@ -26,6 +26,7 @@ absl::Status LaunchTiles(const TileLaunch& launch, cudaStream_t stream) {
   TileArgs args = ArgsOf(launch.w, epilogue.m, plan, geometry);
   args.x = static_cast<const std::byte*>(launch.x.data);
   args.x_row_bytes = launch.x.columns * SizeOf(launch.x.dtype);
+  args.span_scales = launch.x.span_scales;
   args.epilogue = epilogue;
   args.partial_sums = launch.partial_sums;
   args.sum_scale = launch.variant.sum_scale;

@@ -17,7 +17,7 @@
 
 namespace quantd::cuda {
 
-// The decoders of kernels/cuda/decoders.cuh and kernels/sm90/table_decoder.cuh.
+// The decoders of decoders.cuh, byte_decoders.cuh and kernels/sm90/table_decoder.cuh.
 enum class Decoding : uint8_t {
   kAsStored,
   kInt4Scaled,
@@ -27,6 +27,9 @@ enum class Decoding : uint8_t {
   kInt4ToE4m3,
   kInt4Table,
   kE2m1,
+  kUInt8Scaled,
+  kE4m3,
+  kE4m3Blocks,
 };
 
 inline constexpr int kMmaTokens = 8;
@@ -49,8 +52,9 @@ QUANTD_HD constexpr int TokenBytes(const SlabLayout& layout) {
 // The warp mainloop. Fewer sums leave room for 12 warps on a multiprocessor instead of 8.
 QUANTD_HD constexpr int RegistersFor(int tile_tokens) { return tile_tokens <= 16 ? 168 : 255; }
 inline constexpr int kMostWarps = 8;
-// FP8 products need registers of their own before they join the sums.
-QUANTD_HD constexpr int MostWarpTokens(bool fp8) { return fp8 ? 32 : 64; }
+// FP8 products, and those that are still to be scaled, are `staged`: they need registers of their
+// own before they join the sums.
+QUANTD_HD constexpr int MostWarpTokens(bool staged) { return staged ? 32 : 64; }
 // The distance between its tokens in shared memory. The 16 spare bytes spread them over the banks.
 QUANTD_HD constexpr int TokenPitch(const SlabLayout& layout) { return TokenBytes(layout) + 16; }
 
@@ -59,6 +63,10 @@ QUANTD_HD constexpr int TokenPitch(const SlabLayout& layout) { return TokenBytes
 inline constexpr int kMostGroupTokens = 256;
 QUANTD_HD constexpr bool KeepsTotals(int tile_tokens, bool fp8) {
   return fp8 && tile_tokens < kMostGroupTokens;
+}
+// Sums that are scaled after each slab need totals.
+QUANTD_HD constexpr int MostGroupTokens(bool scales_sums) {
+  return scales_sums ? kMostGroupTokens / 2 : kMostGroupTokens;
 }
 // The largest can fold its sums into shared memory instead, after every so many slabs.
 inline constexpr int kFoldedSlabs = 4;
@@ -69,7 +77,8 @@ QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool fp8) {
 // Sparse weights need the most of x for each product. If they need no decoding, a cramped variant
 // shares the widest tile's among three workers.
 QUANTD_HD constexpr bool HasCrampedVariant(const SlabLayout& layout) {
-  return layout.code_bits > 4 && (layout.two_of_four || layout.block_sparse);
+  return layout.code_bits == 8 * layout.operand_bytes &&
+         (layout.two_of_four || layout.block_sparse);
 }
 // Its activations come in boxes of all the tile's tokens by this many bytes.
 QUANTD_HD constexpr int BoxBytes(const SlabLayout& layout) {
@@ -158,6 +167,7 @@ struct TileArgs {
   // As in SlabMatrix.
   const int32_t* panel_starts = nullptr;
   const int32_t* runs = nullptr;
+  const float* span_scales = nullptr;  // As in Operands.
 };
 
 // One compiled variant.
@@ -182,10 +192,12 @@ void AddW4a8Kernels(std::vector<TileKernel>& kernels);
 void AddWidenedKernels(std::vector<TileKernel>& kernels);
 void AddUnpackedKernels(std::vector<TileKernel>& kernels);
 void AddBlockSparseKernels(std::vector<TileKernel>& kernels);
+void AddByteKernels(std::vector<TileKernel>& kernels);
 void AddFp8Kernels(std::vector<TileKernel>& kernels);
 void AddW4a16GroupKernels(std::vector<TileKernel>& kernels);
 void AddW4a8GroupKernels(std::vector<TileKernel>& kernels);
 void AddMinifloatGroupKernels(std::vector<TileKernel>& kernels);
+void AddByteGroupKernels(std::vector<TileKernel>& kernels);
 void AddUnpackedGroupKernels(std::vector<TileKernel>& kernels);
 void AddTwoOfFourGroupKernels(std::vector<TileKernel>& kernels);
 void AddBlockSparseGroupKernels(std::vector<TileKernel>& kernels);

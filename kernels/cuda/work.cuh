@@ -21,6 +21,7 @@ struct Format {
   static constexpr bool kTwoOfFour = kSparsity == Sparsity::kTwoOfFour;
   static constexpr bool kBlockSparse = kSparsity == Sparsity::kBlock;
   static constexpr bool kFp8 = D::kOperand == DType::kE4m3;
+  static constexpr bool kScalesSums = D::kDecoding == Decoding::kE4m3Blocks;
   static_assert(kStrips == kMaxStrips || (D::kParamBytes == 0 && !kTwoOfFour));
 
   // The layout with the smallest groups and the most planes that the decoder takes.

@@ -40,14 +40,16 @@ void QuantizeRow(const RowQuantizer& quantizer, ActivationType type, std::span<f
   }
 }
 
-// Returns the row's factor.
-float QuantizeSpans(const ActivationRule& rule, std::span<float> row) {
+// Returns the row's factor. Fills `block_scales`, unless that is empty.
+float QuantizeSpans(const ActivationRule& rule, std::span<float> row,
+                    std::span<float> block_scales) {
   const size_t inputs = SpanQuantizer::SpanInputs(rule, std::ssize(row));
   float scale = 1;
   for (size_t start = 0; start < row.size(); start += inputs) {
     const std::span<float> values = row.subspan(start, std::min(inputs, row.size() - start));
     const SpanQuantizer quantizer(rule, LargestFinite(values));
     for (float& value : values) value = quantizer.Operand(value);
+    if (!block_scales.empty()) block_scales[start / inputs] = quantizer.block_scale();
     scale = quantizer.row_scale();
   }
   return scale;
@@ -76,8 +78,8 @@ double Fp8Truncation(const Exact& exact, int sum_inputs) {
   double sum = 0;
   std::array<std::vector<double>, 2> runs;  // The magnitudes of earlier runs' sums, by sign.
   std::array<double, 2> earlier = {};       // The most that they can add to the running sum.
-  for (size_t first = 0; first < exact.w.size(); first += kProducts) {
-    const size_t end = std::min(first + kProducts, exact.w.size());
+  for (size_t first = 0; first < exact.w.operands.size(); first += kProducts) {
+    const size_t end = std::min(first + kProducts, exact.w.operands.size());
     if (first % kRunInputs == 0 && sum_inputs > kRunInputs) {
       // A kernel may deal the runs out in any way. Of those that it has folded, 2^-7 stays behind.
       std::vector<double>& of_sign = runs.at(sum < 0 ? 1 : 0);
@@ -91,17 +93,21 @@ double Fp8Truncation(const Exact& exact, int sum_inputs) {
     if (first % kRunInputs == 0) sum = 0;
     const auto running = [&] { return std::max(earlier[0] + sum, earlier[1] - sum); };
     double largest = running();
+    std::array<double, kProducts> products = {};
     for (size_t k = first; k < end; ++k) {
-      sum += double{exact.x[k]} * exact.w[k];
-      largest = std::max<double>(largest, aligned_as(exact.x[k]) * aligned_as(exact.w[k]));
+      const float x = exact.x.CodeAt(k);
+      const float w = exact.w.CodeAt(k);
+      sum += products.at(k - first) = double{x} * w;
+      largest = std::max<double>(largest, aligned_as(x) * aligned_as(w));
     }
     const double slack = 1 + 1.0 / 16;  // The hardware's running sum is not the exact one.
     const double step = std::ldexp(1, std::ilogb(slack * std::max(largest, running())) - kKeptBits);
-    for (size_t k = first; k < end; ++k) {
-      const double product = double{exact.x[k]} * exact.w[k];
-      lost.at(product < 0 ? 1 : 0) += std::fmod(std::fabs(product), step);
+    const double scale = double{exact.x.ScaleAt(first)} * exact.w.ScaleAt(first);
+    for (const double product : products) {
+      lost.at(product * scale < 0 ? 1 : 0) +=
+          std::fmod(std::fabs(product), step) * std::fabs(scale);
     }
-    for (double& of_sign : lost) of_sign += 2 * step;
+    for (double& of_sign : lost) of_sign += 2 * step * std::fabs(scale);
   }
   return std::ranges::max(lost) * std::fabs(exact.factor);
 }
@@ -121,7 +127,10 @@ std::vector<int64_t> SpreadIndices(int64_t size, int64_t count) {
 
 Activations QuantizeActivations(const GemmCall& call) {
   const int64_t k = call.x.dim(1);
-  Activations result{std::vector<float>(call.x.size()), std::vector<float>(call.m())};
+  const int64_t blocks =
+      call.activations.scaling == InputScaling::kPerBlock ? CeilDiv(k, kFp8BlockSize) : 0;
+  Activations result{std::vector<float>(call.x.size()), std::vector<float>(call.m()),
+                     std::vector<float>(call.m() * blocks)};
   const auto row_of = [&](int64_t m) { return std::span(result.operands).subspan(m * k, k); };
   std::vector<float> largest(call.m());
   ParallelFor(call.m(), k, [&](int64_t begin, int64_t end) {
@@ -139,7 +148,9 @@ Activations QuantizeActivations(const GemmCall& call) {
         continue;
       }
       if (call.activations.by_spans()) {
-        result.scales[m] = QuantizeSpans(call.activations, row_of(m));
+        result.scales[m] =
+            QuantizeSpans(call.activations, row_of(m),
+                          std::span(result.block_scales).subspan(m * blocks, blocks));
         continue;
       }
       const RowQuantizer quantizer(call.activations, largest[m]);
@@ -157,6 +168,8 @@ WeightRow::WeightRow(const QuantizedView& w, int64_t n)
     if (GroupOf(w, k) != group) {
       group = GroupOf(w, k);
       params = ParamsOf(w, n, group);
+      if (w.scheme.preset == Preset::kFp8 && w.scheme.grouped())
+        block_scales.push_back(params.scale);
     }
     operands[k] = GemmOperand(w.scheme, w.float_type, CodeAt(w, n, k), params);
   }
@@ -172,8 +185,13 @@ Exact GemmElement(const GemmCall& call, const Activations& x, int64_t m, const W
     magnitude += std::fabs(product);
   }
   const double factor = double{w.scale} * x.scales[m] * call.alpha;
-  return {sum * factor + (call.bias ? call.bias->FloatAt(w.n) : 0), magnitude * std::fabs(factor),
-          std::span(row, w.operands.size()), w.operands, factor};
+  const size_t blocks = x.block_scales.size() / x.scales.size();
+  return {.value = sum * factor + (call.bias ? call.bias->FloatAt(w.n) : 0),
+          .magnitude = magnitude * std::fabs(factor),
+          .x = {std::span(row, w.operands.size()),
+                std::span(x.block_scales).subspan(m * blocks, blocks)},
+          .w = {w.operands, w.block_scales},
+          .factor = factor};
 }
 
 double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kernel) {

@@ -17,6 +17,8 @@ namespace quantd::reference {
 struct Activations {
   std::vector<float> operands;  // [m, k]
   std::vector<float> scales;    // [m]
+  // [m, blocks], if each block of inputs has a scale. The operands include them.
+  std::vector<float> block_scales;
 };
 Activations QuantizeActivations(const GemmCall& call);
 
@@ -27,15 +29,30 @@ struct WeightRow {
   int64_t n;
   float scale;
   std::vector<float> operands;
+  std::vector<float> block_scales;  // Of fp8 in squares. The operands include them.
+};
+
+// A row of operands that it does not own, with the scales of its blocks, if they have any.
+struct OperandRow {
+  std::span<const float> operands;
+  std::span<const float> block_scales;
+
+  float ScaleAt(size_t k) const {
+    return block_scales.empty() ? 1 : block_scales[k / kFp8BlockSize];
+  }
+  // What FP8 tensor cores are given.
+  float CodeAt(size_t k) const {
+    return operands[k] == 0 ? 0 : RoundTo(DType::kE4m3, operands[k] / ScaleAt(k));
+  }
 };
 
 // One element of y before it is narrowed.
 struct Exact {
   double value;
   double magnitude;  // The same sum over the magnitudes of its products, without the bias.
-  // What it was made of: two rows of operands, which it does not own, and the factor of their sum.
-  std::span<const float> x;
-  std::span<const float> w;
+  // What it was made of: two rows, and the factor of their sum.
+  OperandRow x;
+  OperandRow w;
   double factor;
 };
 Exact GemmElement(const GemmCall& call, const Activations& x, int64_t m, const WeightRow& w);

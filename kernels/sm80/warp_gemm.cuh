@@ -19,6 +19,7 @@
 
 #include <vector>
 
+#include "kernels/cuda/slab_scaler.cuh"
 #include "kernels/sm80/loader.cuh"
 #include "kernels/sm80/reduce.cuh"
 
@@ -39,9 +40,27 @@ class Multiplier {
         ptx::Pinned(ring + args.tokens_offset + token * kPitch + 16 * (matrix % kOperandWords));
   }
 
+  // Before the first step of a segment.
+  __device__ void Begin(int first_slab, int first_token) {
+    if constexpr (F::kScalesSums) scaler_.Begin(first_slab, first_token);
+  }
+
   // Multiplies the `part`-th of kParts parts of the slab.
   template <int kParts>
   __device__ void MultiplyPart(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
+    if constexpr (F::kScalesSums) {
+      if (part == 0) scaler_.Fetch(args_);
+      WorkerSums<F, kTokens> unscaled{};
+      AddProducts<kParts>(part, stage, unscaled);
+      scaler_.Add(unscaled, decoder_.scale, sums);
+    } else {
+      AddProducts<kParts>(part, stage, sums);
+    }
+  }
+
+ private:
+  template <int kParts>
+  __device__ void AddProducts(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
     constexpr int kPartFragments = F::kFragments / kParts;
 #pragma unroll
     for (int fragment = part * kPartFragments; fragment < (part + 1) * kPartFragments; ++fragment) {
@@ -71,7 +90,6 @@ class Multiplier {
     }
   }
 
- private:
   using D = typename F::Decoder;
   static constexpr int kOperandWords = F::kFragmentTokenBytes / 16;
   // One ldmatrix fetches four words: two groups of 8 tokens if the operand is dense.
@@ -108,6 +126,7 @@ class Multiplier {
 
   const TileArgs& args_;
   D decoder_;
+  ScalerOf<F, kTokens> scaler_;
   ptx::Words<4> codes_[F::kStrips];
   // Where this lane reads in the first stage.
   uint32_t codes_offset_;
@@ -140,6 +159,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
     const Tile<F, kTokens> tile(args, segment.tile);
     tile.PrefetchFactors(args);
     WorkerSums<F, kTokens> sums{};
+    multiplier.Begin(segment.FirstSlab(args, role), tile.first_token);
     // The last step of a tile may have no slab for this warp, and the last tile no panel.
     const int idle_steps = segment.steps - segment.StepsWithSlab(args, role, tile);
 #pragma unroll 1
@@ -164,7 +184,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
 template <typename F>
 void Compile(std::vector<TileKernel>& kernels) {
   kernels.push_back(F::Describe(Mainloop::kWarp, 16, kMostWarps, WarpGemm<F, 16>));
-  if constexpr (MostWarpTokens(F::kFp8) == 64) {
+  if constexpr (MostWarpTokens(F::kFp8 || F::kScalesSums) == 64) {
     kernels.push_back(F::Describe(Mainloop::kWarp, 64, kMostWarps, WarpGemm<F, 64>));
   }
   if constexpr (!F::kBlockSparse) {

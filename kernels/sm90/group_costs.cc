@@ -49,7 +49,8 @@ Step StepOf(const SlabMatrix& w, int tokens, double live, const TilePlan& plan) 
   const SlabLayout& layout = w.layout;
   const int fragments = layout.slab_codes() / layout.fragment_codes();
   const int words = layout.slab_codes() * layout.code_bits / 64;
-  const bool keeps_totals = KeepsTotals(plan.tile_tokens, w.scheme.preset == Preset::kW4afp8);
+  const bool keeps_totals =
+      KeepsTotals(plan.tile_tokens, ActivationTypeOf(w.scheme.preset) == ActivationType::kE4m3);
   const double products = live * fragments * plan.tile_tokens;
   const double issue =
       kPerWorkerStep + words * DecodeInstructions(w) * kPerDecodeInstruction +

@@ -31,7 +31,7 @@ __device__ void MultiplySlabs(const TileArgs& args, const GroupRole& role,
   const bool folds = kCanFold && args.group.folds_offset != 0;
   // The last step of a tile may have no slab for this worker, and the last tile no panel.
   const int busy_steps = segment.StepsWithSlab(args, role, tile);
-  multiplier.Begin(sums);
+  multiplier.Begin(segment.FirstSlab(args, role), tile.first_token, sums);
   if (folds) folded.Clear();
 #pragma unroll 1
   for (int steps = busy_steps; steps > 0; --steps) {
@@ -57,7 +57,7 @@ __device__ void MultiplyBlocks(const TileArgs& args, const GroupRole& role,
                                const GroupTile<F, kTokens>& tile,
                                GroupMultiplier<F, kTokens>& multiplier,
                                GroupSums<F, kTokens>& sums) {
-  multiplier.Begin(sums);
+  multiplier.Begin(segment.FirstSlab(args, role), tile.first_token, sums);
 #pragma unroll 1
   for (int first = segment.first_step; first < segment.first_step + segment.steps; first += 32) {
     const uint32_t busy =
@@ -145,11 +145,15 @@ __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kGroupThreads
 template <Decoder D, Sparsity kSparsity = Sparsity::kDense>
 void CompileGroups(std::vector<TileKernel>& kernels) {
   using F = Format<D, kSparsity, kMaxStrips, /*kForWarpgroups=*/true>;
-  [&]<int... kTokens>(std::integer_sequence<int, kTokens...>) {
+  const auto compile = [&]<int... kTokens>(std::integer_sequence<int, kTokens...>) {
     (kernels.push_back(F::Describe(Mainloop::kWarpgroup, kTokens, kMostWorkers<F, kTokens>,
                                    GroupGemm<F, kTokens>)),
      ...);
-  }(std::integer_sequence<int, 16, 32, 64, 128, kMostGroupTokens>());
+  };
+  compile(std::integer_sequence<int, 16, 32, 64, 128>());
+  if constexpr (MostGroupTokens(F::kScalesSums) == kMostGroupTokens) {
+    compile(std::integer_sequence<int, kMostGroupTokens>());
+  }
   if constexpr (HasCrampedVariant(F::Layout())) {
     kernels.push_back(F::Describe(Mainloop::kWarpgroup, kMostGroupTokens, 3,
                                   GroupGemm<Cramped<F>, kMostGroupTokens>));

@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include "kernels/cuda/slab_scaler.cuh"
 #include "kernels/cuda/sums.cuh"
 #include "kernels/sm90/rings.cuh"
 
@@ -53,9 +54,11 @@ class GroupMultiplier {
     to_block_ = ptx::Pinned(to_block_);
   }
 
-  __device__ void Begin(Sums& sums) {
+  // Before the first step of a segment.
+  __device__ void Begin(int first_slab, int first_token, Sums& sums) {
     sums = {};
     if constexpr (kKeepsTotals) slab_sums_ = {};
+    if constexpr (F::kScalesSums) scaler_.Begin(first_slab, first_token);
   }
 
   __device__ void Multiply(Sums& totals) {
@@ -81,6 +84,10 @@ class GroupMultiplier {
       if (starts_part) tokens_.WaitUntilFull();
       if (kKeepsTotals && first == 0) Drain(totals);
       StartBatch(first, a, meta, sums);
+      if constexpr (F::kScalesSums) {
+        if (first == 0) scaler_.Fetch(args_);
+        slab_scale_ = decoder_.scale;
+      }
       if (first + kBatch == F::kFragments) {
         __syncwarp();  // One lane vouches for the reads of all.
         if (to_block_ == 0) slabs_.empty().Arrive();
@@ -114,7 +121,10 @@ class GroupMultiplier {
     Sums& sums = Running(totals);
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
-    if constexpr (kKeepsTotals) {
+    if constexpr (F::kScalesSums) {
+      static_assert(kKeepsTotals);
+      scaler_.Add(sums, slab_scale_, totals);
+    } else if constexpr (kKeepsTotals) {
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) At(totals, i) += At(sums, i);
     }
@@ -207,6 +217,8 @@ class GroupMultiplier {
   D decoder_;
   ptx::Words<4> codes_[kUnits];
   Sums slab_sums_;
+  ScalerOf<F, kTokens> scaler_;
+  float slab_scale_ = 0;  // Of slab_sums_. The decoder is a slab ahead when they are drained.
 };
 
 }  // namespace quantd::cuda

@@ -10,15 +10,16 @@ namespace quantd::cuda {
 // them round; codes then only pick among them. Tables take 8 registers a strip, so this suits only
 // warps that have one strip.
 template <DType kType>
-struct Int4Table : Int4Params<DType::kFloat16> {
+struct Int4Table : GroupScales<DType::kFloat16> {
   static constexpr Decoding kDecoding = Decoding::kInt4Table;
   static constexpr DType kOperand = kType;
+  static constexpr int kCodeBits = 4;
   static constexpr int kParamInputs = 128;
 
   Halves own_codes[2];
   ptx::Words<4> tables[2];
 
-  __device__ Int4Table() : Int4Params({0}) {
+  __device__ Int4Table() : GroupScales({0}) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto code =
@@ -28,7 +29,7 @@ struct Int4Table : Int4Params<DType::kFloat16> {
   }
 
   __device__ void LoadStripParams(uint32_t address, bool has_second) {
-    Int4Params::LoadStripParams(address, kType == DType::kE4m3 && has_second);
+    GroupScales::LoadStripParams(address, kType == DType::kE4m3 && has_second);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const uint32_t own = Entries(row);

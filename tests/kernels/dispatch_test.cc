@@ -34,6 +34,9 @@ TEST(KernelTableTest, EachArchitectureGetsItsOwnKernelWhereThereIsOne) {
                                               "sm90_w4afp8", "sm80_w4afp8", "sm89_w4afp8"));
   EXPECT_THAT(Choices({kNvfp4}), ElementsAre("sm80_nvfp4", "sm80_nvfp4", "sm80_nvfp4", "sm90_nvfp4",
                                              "sm100_nvfp4", "sm120_nvfp4"));
+  EXPECT_THAT(Choices({kFp8, kPerTensor}),
+              ElementsAre("sm80_fp8", "sm80_fp8", "sm89_fp8", "sm90_fp8", "sm80_fp8", "sm89_fp8"));
+  EXPECT_THAT(Choices({kFp8, kFp8BlockSize}), ::testing::Each(::testing::EndsWith("_fp8_squares")));
   EXPECT_THAT(Choices({kW8a8, kPerChannel, true, kBlock, 32}), ::testing::Each("sm80_w8a8_block"));
   EXPECT_THAT(Choices({kW8a8, kPerChannel, true, kBlock, 64}),
               ::testing::Contains("sm90_w8a8_block"));
@@ -49,12 +52,8 @@ TEST(KernelTableTest, Fp8SumsRunLongOnlyFrom1024RowsAndOnlyOnTheirOwnLayout) {
   EXPECT_EQ(choose(1024, {"sm90_w4afp8"}), "sm80_w4afp8");
 }
 
-TEST(KernelTableTest, EverySchemeButThreeHasATensorCoreKernelOnEveryArchitecture) {
+TEST(KernelTableTest, EverySchemeHasATensorCoreKernelOnEveryArchitecture) {
   for (const KernelSupport& cell : SupportMatrix()) {
-    if (cell.preset == kW8a16 || cell.preset == kFp8 || cell.preset == kMxfp4) {
-      EXPECT_EQ(cell.kernel, "cuda_plain");
-      continue;
-    }
     EXPECT_THAT(cell.kernel, ::testing::HasSubstr(std::string(Name(cell.preset))));
     EXPECT_EQ(cell.kernel.ends_with("_2of4"), cell.sparsity == kTwoOfFour) << cell.kernel;
     EXPECT_EQ(cell.kernel.ends_with("_block"), cell.sparsity == kBlock) << cell.kernel;
@@ -83,6 +82,8 @@ TEST(KernelTableTest, Float32AndMixedTypesTakeThePlainKernel) {
   EXPECT_EQ(choose(kW4a16, kBFloat16, kBFloat16), "sm80_w4a16");
   EXPECT_EQ(choose(kW4a16, kFloat16, kBFloat16), "cuda_plain");
   EXPECT_EQ(choose(kW4a16, kFloat32, kFloat32), "cuda_plain");
+  EXPECT_EQ(choose(kW8a16, kFloat32, kFloat32), "cuda_plain");
+  EXPECT_EQ(choose(kMxfp4, kE4m3, kFloat16), "sm80_mxfp4");
   EXPECT_EQ(choose(kNvfp4a16, kE4m3, kBFloat16), "sm80_nvfp4a16");
   EXPECT_EQ(choose(kNvfp4a16, kE4m3, kFloat32), "cuda_plain");
   EXPECT_EQ(choose(kW8a8, kFloat32, kFloat32), "sm80_w8a8");

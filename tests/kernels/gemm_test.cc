@@ -267,6 +267,30 @@ TEST_P(GemmTest, EveryCodeTimesEveryMxfp4ScaleIsExact) {
   EXPECT_TRUE(SameTensor(weight.Times(picks, {.out_dtype = kFloat32}), expected));
 }
 
+TEST_P(GemmTest, Mxfp4ScalesThatLieFarApartInARowAreRight) {
+  Quantized matrix = MatrixOf({{Preset::kMxfp4, 32}}, 70, 256);
+  matrix.scales->mutable_data<uint8_t>()[3] = 60;
+  Resident weight(device(), matrix);
+  const Tensor x =
+      Filled(kFloat16, 32, 256, [](int64_t i, int64_t j) { return j == 96 + i ? 1 : 0; });
+  EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}));
+}
+
+// Blocks of x and of w that are many powers of two apart show a scale from the wrong one.
+TEST_P(GemmTest, EachFp8BlockHasItsOwnScales) {
+  Quantized matrix = MatrixOf({{Preset::kFp8, kFp8BlockSize}, kFloat32}, 300, 1100);
+  matrix.scales = Filled(kFloat32, 3, 9,
+                         [](int64_t n, int64_t k) { return std::ldexp(1.1F, -(n + 2 * k) % 7); });
+  Resident weight(device(), matrix);
+  for (const int64_t m : {3, 20, 300}) {
+    const Tensor noise = Gaussian(kBFloat16, {m, matrix.k});
+    const Tensor x = Filled(kBFloat16, m, matrix.k, [&](int64_t i, int64_t k) {
+      return std::ldexp(noise.FloatAt(i * matrix.k + k), (i + k / kFp8BlockSize) % 5);
+    });
+    EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}));
+  }
+}
+
 TEST_P(GemmTest, EveryCodeTimesEveryFloat16ScaleRoundsAsDefined) {
   constexpr int kScales = 0x7000;  // All below 8192, beyond which 8 times the scale overflows.
   for (const Scheme& scheme :

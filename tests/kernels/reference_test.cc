@@ -62,6 +62,20 @@ TEST(CheckGemmTest, Fp8BoundsFailOneSwappedPairOfNibblesAndOneDoubledScale) {
   }
 }
 
+TEST(CheckGemmTest, Fp8BoundForSquaresFailsOneWrongCodeAndOneScaleThatIsATenthOff) {
+  Quantized right = MatrixOf({{Preset::kFp8, kFp8BlockSize}, DType::kFloat32}, 1, 2048);
+  right.codes.mutable_data<uint8_t>()[1] = 0x65;
+  Quantized swapped = right;
+  swapped.codes = Ok(right.codes.Clone());
+  swapped.codes.mutable_data<uint8_t>()[1] = 0x56;
+  Quantized scaled = right;
+  scaled.scales = Ok(right.scales->Clone());
+  scaled.scales->mutable_data<float>()[5] *= 1.1F;
+  EXPECT_TRUE(Passes(right, right, DType::kFloat16, "sm90_fp8_squares"));
+  EXPECT_FALSE(Passes(right, swapped, DType::kFloat16, "sm90_fp8_squares"));
+  EXPECT_FALSE(Passes(right, scaled, DType::kFloat16, "sm90_fp8_squares"));
+}
+
 TEST(CheckGemmTest, OneScaleThatIsOffByOneInItsLastPlaceFails) {
   const Quantized right = MatrixOf({{Preset::kW4a16, 128}}, 1, 512);
   Quantized wrong = right;

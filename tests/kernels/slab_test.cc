@@ -1,8 +1,10 @@
 // The GPU's layout and its plans, on the host.
 
 #include <array>
+#include <cstring>
 #include <set>
 
+#include "kernels/cuda/mxfp4.h"
 #include "kernels/cuda/plan.h"
 #include "kernels/cuda/slab_plan.h"
 #include "tests/kernels/fixture.h"
@@ -66,6 +68,44 @@ TEST(SlabTest, EveryWeightIsStoredOnceAndReadsBack) {
     for (const int capability : {80, 89, 90}) {
       EXPECT_TRUE(SameTensor(RoundTrip(matrix, capability), expected)) << Describe(kind);
     }
+  }
+}
+
+// Two blocks in each row, under these exponents.
+Quantized Mxfp4Under(const std::vector<std::array<uint8_t, 2>>& exponents) {
+  Quantized matrix = MatrixOf({{Preset::kMxfp4, 32}}, std::ssize(exponents), 64);
+  std::memcpy(matrix.scales->mutable_data(), exponents.data(), 2 * exponents.size());
+  return matrix;
+}
+
+TEST(SlabTest, NarrowedMxfp4KeepsEveryWeightUnderEveryScale) {
+  std::vector<std::array<uint8_t, 2>> exponents;
+  for (int greatest = 0; greatest < 253; ++greatest) {
+    for (const int apart : {0, 1, 17}) {
+      exponents.push_back(
+          {static_cast<uint8_t>(std::max(greatest - apart, 0)), static_cast<uint8_t>(greatest)});
+    }
+  }
+  const Quantized matrix = Mxfp4Under(exponents);
+  const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix));
+  ASSERT_TRUE(narrowed.has_value());
+  const Tensor operands = RoundTrip(narrowed->matrix, 90);
+  const QuantizedView w = matrix.View();
+  for (int64_t i = 0; i < operands.size(); ++i) {
+    ASSERT_EQ(operands.FloatAt(i) * narrowed->row_scales[i / w.k],
+              GemmOperandAt(w, i / w.k, i % w.k));
+  }
+}
+
+TEST(SlabTest, Mxfp4ScalesTooFarApartAreNotNarrowedUnlessABlockIsZero) {
+  for (const std::array<uint8_t, 2> exponents : {std::array<uint8_t, 2>{100, 118}, {118, 100}}) {
+    Quantized matrix = Mxfp4Under({exponents});
+    EXPECT_FALSE(Ok(NarrowMxfp4(matrix)).has_value());
+    std::memset(matrix.codes.mutable_data(), 0x80, kMxfp4GroupSize / 2);
+    const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix));
+    ASSERT_TRUE(narrowed.has_value());
+    EXPECT_EQ(narrowed->row_scales[0] * narrowed->matrix.scales->FloatAt(2),
+              DecodeE8m0(exponents[1]));
   }
 }
 

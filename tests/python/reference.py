@@ -180,7 +180,7 @@ def _sum_tolerance(scheme, k, kernel):
     """
     if scheme in ("w4a8", "w8a8"):
         return 0
-    is_fp8 = kernel.startswith(("sm89_w4afp8", "sm90_w4afp8"))
+    is_fp8 = kernel.startswith(("sm89_w4afp8", "sm90_w4afp8", "sm89_fp8", "sm90_fp8"))
     return (16 + 2 * np.sqrt(k) + k / 8) * ROUNDOFF + (2.0**-8 if is_fp8 else 0)
 
 
