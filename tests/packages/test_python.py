@@ -1,6 +1,7 @@
 """Each way to install the programs and the Python client runs the main job."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -66,6 +67,17 @@ def test_the_linux_wheel_alone_which_pip_prefers(stranger):
         daemon.send_signal(signal.SIGTERM)
         assert daemon.wait(timeout=60) == 0
     assert subprocess.run([commands / "quantctl", "--nonsense"], **pipes).returncode == 2
+
+
+def test_the_programs_run_on_the_glibc_that_the_wheels_tag_names(stranger, archive):
+    glibc = Path(os.environ["CONDA_BUILD_SYSROOT"]) / "lib64"
+    loader = [glibc / "ld-linux-x86-64.so.2", "--library-path", glibc]
+    assert "version 2.28" in stranger.run(*loader, glibc / "libc.so.6")
+    stranger.variables["LD_BIND_NOW"] = "1"  # So that every symbol must be there.
+    for program in (archive / "bin").iterdir():
+        paths = re.findall(r"=> (/.*) \(", stranger.run(*loader, "--list", program))
+        assert all(path.startswith((str(glibc), str(archive))) for path in paths)
+        assert stranger.version in stranger.run(*loader, program, "--version")
 
 
 def test_the_wheels_hold_the_whole_client_and_the_licences(stranger):

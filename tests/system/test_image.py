@@ -22,6 +22,9 @@ pytestmark = [needs("buildah"), pytest.mark.skipif(os.getuid() != 0, reason="nee
 
 # By default buildah raises these, which takes a privilege that it may lack.
 LIMITS = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
+# A run of buildah makes those that are missing, and removes them as it ends. With a daemon and its
+# probes side by side, they would come and go.
+MOUNT_POINTS = ["etc/hostname", "etc/hosts", "etc/resolv.conf", "run/.containerenv"]
 
 
 class Container:
@@ -41,6 +44,8 @@ class Container:
         self.name = run(*self.buildah, "from", *self.policy, *LIMITS, "quantd").strip()
         self.config = json.loads(run(*self.buildah, "inspect", self.name))["Docker"]["config"]
         self.root = Path(run(*self.buildah, "mount", self.name).strip())
+        for name in MOUNT_POINTS:
+            (self.root / name).touch()
 
     def bootstrap(self, folder):
         """Makes a base like Debian's slim image from its packages, with no registry of images."""
