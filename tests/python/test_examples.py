@@ -1,42 +1,15 @@
-"""The demo, and the examples in the documents, as they are written there."""
+"""The programs of client/examples."""
 
-import json
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import safetensors.numpy
 
 from reference import BF16, F32
 from samples import ROOT, normal
-
-
-def code_blocks(document, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / document).read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize(
-    ("document", "shape"), [("README.md", (8, 1024)), ("docs/python.md", (3, 256))]
-)
-def test_the_python_example_runs(document, shape):
-    (example,), names = code_blocks(document, "python"), {}
-    exec(example, names)
-    assert names["y"].shape == shape
-    assert np.isfinite(names["y"]).all()
-
-
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
-def test_the_readmes_grpcurl_call_answers_what_the_readme_says(daemon):
-    (command,) = (block for block in code_blocks("README.md", "sh") if "grpcurl" in block)
-    arguments = shlex.split(command.removeprefix("./dev run "))
-    arguments[arguments.index("127.0.0.1:50051")] = daemon.address
-    reply = json.loads(subprocess.check_output(arguments))
-    assert f'`"floats": {reply["y"]["floats"]}`' in (ROOT / "README.md").read_text()
 
 
 def demo(*arguments, **variables):

@@ -1,0 +1,104 @@
+"""The examples in the README and the manual, as they are written there.
+
+Those that install, build or deploy are run by the slow checks `packages`, `image` and `system`.
+"""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import models
+from samples import ROOT, normal
+
+PAGES = [path.relative_to(ROOT) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+needs_grpcurl = pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
+
+
+def text_of(page):
+    return (ROOT / page).read_text()
+
+
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+def shell(script, daemon, folder=None):
+    script = script.replace("./dev run ", "").replace("127.0.0.1:50051", daemon.address)
+    environment = os.environ | {"QUANTD_SERVER": daemon.address}
+    return subprocess.run(
+        ["bash", "-c", script], cwd=folder, env=environment, capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python")], ids=str)
+def test_python_examples_run_in_order_and_give_finite_arrays(page, client, rng):
+    # What a page may take for granted.
+    names = {"client": client, "w": normal(rng, 64, 256), "x": normal(rng, 512, 256)}
+    given = set(map(id, names.values()))
+    for block in code_blocks(page, "python"):
+        if "import torch" in block and not importlib.util.find_spec("torch"):
+            pytest.skip("needs torch")
+        exec(block, names)
+        results = [getattr(v, "scales", v) for v in names.values() if id(v) not in given]
+        arrays = [result for result in results if isinstance(result, np.ndarray)]
+        assert arrays
+        assert all(np.isfinite(array).all() for array in arrays)
+
+
+@needs_grpcurl
+def test_the_readmes_grpcurl_call_answers_what_the_readme_says(daemon):
+    (command,) = (block for block in code_blocks("README.md", "sh") if "grpcurl" in block)
+    reply = json.loads(shell(command, daemon).stdout)
+    assert f'`"floats": {reply["y"]["floats"]}`' in text_of("README.md")
+
+
+@needs_grpcurl
+def test_the_walk_with_grpcurl_answers_and_refuses_as_it_says(daemon, client):
+    script = "".join(code_blocks("docs/api.md", "sh"))
+    run = shell(script, daemon)
+    replies = [json.loads(text) for text in re.findall(r"^\{.*?^\}|^\{\}", run.stdout, re.S | re.M)]
+    (product,) = (reply["y"]["floats"] for reply in replies if "y" in reply)
+    said = re.search(r'"floats": (\[.*?\])', code_blocks("docs/api.md", "json")[0])[1]
+    assert product == pytest.approx(json.loads(said), rel=1e-6)
+    assert " ".join(re.findall(r"^# +(.*)", script, re.MULTILINE)) in run.stderr
+    assert run.stderr.count("ERROR") == 1
+    assert not client.list_weights()
+
+
+@pytest.mark.long
+def test_quantctls_examples_succeed_one_after_another(daemon, client, rng, tmp_path):
+    tensors = models.llama(rng)
+    for name in ("Llama-3-8B", "in"):
+        models.write_model(tmp_path / name, tensors, model_type="llama")
+    models.save(tensors, tmp_path / "model.safetensors")
+    blocks = code_blocks("docs/checkpoints.md", "sh") + code_blocks("docs/quantctl.md", "sh")
+    commands = re.findall(r"^quantctl .*", "".join(blocks), re.MULTILINE)
+    for command in commands:
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        if command.startswith("quantctl bench"):
+            command = re.sub(r" --seconds \d+|$", " --seconds 0.05", command, count=1)
+        run = shell(command, daemon, tmp_path)
+        assert run.returncode == 0, f"{command}: {run.stderr}"
+    assert models.load(tmp_path / "llama-bf16").keys() == tensors.keys()
+    assert "up" in [weight.name for weight in client.list_weights()]
+
+
+def anchors_of(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.skipif(not (ROOT / "dev").exists(), reason="needs a checkout")
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
