@@ -1,6 +1,6 @@
 // Times the GPU's Quantize and Dequantize kernels beside a device copy, and the whole operations
-// from and to host memory. Every result must have the CPU's bits. docs/performance.md has the
-// method.
+// from and to host memory. It also times gptq on one layer. Every result must have the CPU's bits.
+// docs/performance.md has the method.
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -23,6 +23,7 @@ namespace {
 using cuda::ToStatus;
 
 constexpr int kReplays = 7;
+constexpr std::string_view kGptqCase = "gptq";
 
 std::map<std::string, SchemeSpec> Cases() {
   return {{"w4a16", {"w4a16", 128}},
@@ -39,6 +40,8 @@ struct Flags {
   std::vector<std::string> cases;
   int64_t n = 21504;
   int64_t k = 8192;
+  int64_t gptq_n = 14336;
+  int64_t gptq_k = 4096;
   bool bfloat16 = false;
   int gpu = 0;
 };
@@ -173,6 +176,42 @@ class Bench {
   std::unique_ptr<Device> cpu_ = MakeCpuDevice();
 };
 
+// Dense and positive definite, with a diagonal in no order.
+absl::StatusOr<Tensor> SampleHessian(int64_t k) {
+  ABSL_ASSIGN_OR_RETURN(Tensor hessian, Tensor::Zeros(DType::kFloat32, {k, k}));
+  auto* entry = hessian.mutable_data<float>();
+  for (int64_t i = 0; i < k; ++i) {
+    for (int64_t j = 0; j < k; ++j) {
+      *entry++ = static_cast<float>((8 + i * 7 % 13) * (8 + j * 7 % 13)) /
+                 static_cast<float>(1 + std::abs(i - j));
+    }
+  }
+  return hessian;
+}
+
+// One run on each device, from the request in host memory to the result there.
+absl::StatusOr<std::string> MeasureGptq(cuda::Context& context, DType dtype, int64_t n, int64_t k) {
+  using Clock = std::chrono::steady_clock;
+  ABSL_ASSIGN_OR_RETURN(const Tensor source,
+                        reference::RandomTensor(dtype, {n, k}, /*seed=*/1, 0.02F));
+  QuantizeOptions options{.scheme = Cases().at("w4a16"), .method = "gptq"};
+  ABSL_ASSIGN_OR_RETURN(options.hessian, SampleHessian(k));
+  Trace trace;
+  const Clock::time_point start = Clock::now();
+  ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize({source}, options));
+  ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> actual,
+                        cuda::Quantize(context, plan, trace));
+  const std::chrono::duration<double> time = Clock::now() - start;
+  Trace cpu_trace;
+  ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> expected,
+                        MakeCpuDevice()->Quantize(plan, cpu_trace));
+  ABSL_RETURN_IF_ERROR(CheckSame(actual.front(), expected.front()));
+  if (!actual.front().note.empty()) return absl::InternalError(actual.front().note);
+  return absl::StrFormat("w4a16 from %s: %.3f s host to host, %.3f s in kernels; %.3f s on the CPU",
+                         source.Describe(), time.count(), trace.kernel_seconds,
+                         cpu_trace.kernel_seconds);
+}
+
 absl::Status Run(const Flags& flags) {
   cudaDeviceProp properties{};
   ABSL_RETURN_IF_ERROR(
@@ -190,7 +229,9 @@ absl::Status Run(const Flags& flags) {
             << "                 kernels: us, and share of a copy    host to host: GB/s\n"
             << "scheme               quantize        dequantize     quantize   dequantize\n";
   for (const std::string& name : flags.cases) {
-    const absl::StatusOr<std::string> line = bench.Measure(Cases().at(name), copy_rate);
+    const absl::StatusOr<std::string> line =
+        name == kGptqCase ? MeasureGptq(*context, dtype, flags.gptq_n, flags.gptq_k)
+                          : bench.Measure(Cases().at(name), copy_rate);
     ABSL_RETURN_IF_ERROR(Prefixed(name + ": ", line.status()));
     std::cout << absl::StrFormat("%-14s%s\n", name, *line) << std::flush;
   }
@@ -200,11 +241,14 @@ absl::Status Run(const Flags& flags) {
 int Main(int argc, char** argv) {
   Flags flags;
   for (const auto& [name, scheme] : Cases()) flags.cases.push_back(name);
+  flags.cases.emplace_back(kGptqCase);
   CLI::App app("Times Quantize and Dequantize on a GPU, checking every result against the CPU.");
   app.option_defaults()->always_capture_default()->delimiter(',');
-  app.add_option("--cases", flags.cases, "Schemes to time")->check(CLI::IsMember(flags.cases));
+  app.add_option("--cases", flags.cases, "What to time")->check(CLI::IsMember(flags.cases));
   app.add_option("--n", flags.n, "Rows")->check(CLI::PositiveNumber);
   app.add_option("--k", flags.k, "Inputs")->check(CLI::PositiveNumber);
+  app.add_option("--gptq-n", flags.gptq_n, "Rows for gptq")->check(CLI::PositiveNumber);
+  app.add_option("--gptq-k", flags.gptq_k, "Inputs for gptq")->check(CLI::PositiveNumber);
   app.add_flag("--bfloat16", flags.bfloat16, "In place of float16");
   app.add_option("--gpu", flags.gpu, "The GPU's number")->check(CLI::NonNegativeNumber);
   CLI11_PARSE(app, argc, argv);

@@ -7,7 +7,6 @@
 
 #include "formats/status.h"
 #include "kernels/chain/runner.h"
-#include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/gemm_job.h"
 #include "kernels/quantize/cuda.h"
 #include "kernels/self_test.h"
@@ -89,7 +88,7 @@ class GpuDevice final : public Device {
   }
 
   int64_t QuantizeBytes(const QuantizePlan& plan) const override {
-    return plan.calibration ? 0 : cuda::QuantizeBytes(plan);
+    return cuda::QuantizeBytes(plan);
   }
 
   LoadSize LoadBytes(const Quantized& matrix, const std::optional<Tensor>& bias) const override {
@@ -108,8 +107,6 @@ class GpuDevice final : public Device {
 
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
                                                        Trace& trace) override {
-    // GPTQ has no GPU kernel, and runs on the host's cores.
-    if (plan.calibration) return MakeCpuDevice()->Quantize(plan, trace);
     const std::scoped_lock lock(mutex_);
     return cuda::Quantize(*gpu_.context, plan, trace);
   }

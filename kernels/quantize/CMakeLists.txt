@@ -5,5 +5,6 @@ set_source_files_properties(survey.cc TARGET_DIRECTORY quantd_kernel_basics
   PROPERTIES COMPILE_OPTIONS -O3)
 
 if(QUANTD_CUDA_ARCHS)
-  target_sources(quantd_kernel_basics PRIVATE cuda.cc fast_dequantize.cu fast_round.cu launch.cu)
+  target_sources(quantd_kernel_basics PRIVATE
+    cuda.cc fast_dequantize.cu fast_round.cu launch.cu launch_gptq.cu)
 endif()

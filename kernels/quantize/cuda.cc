@@ -4,9 +4,11 @@
 #include <span>
 #include <utility>
 
+#include "formats/parallel.h"
 #include "formats/stack.h"
 #include "formats/status.h"
 #include "kernels/quantize/launch.h"
+#include "kernels/quantize/launch_gptq.h"
 #include "kernels/quantize/run.h"
 
 namespace quantd::cuda {
@@ -18,6 +20,27 @@ int64_t BandRowsOf(int64_t n, int64_t k, DType dtype) {
   // Short rows carry a loss each that may outweigh them.
   return BandRows(n, k * SizeOf(dtype) + int64_t{sizeof(RowLoss)}, kBandBytes);
 }
+
+// How some method takes the rows of a source.
+struct Banding {
+  int64_t rows = 0;
+  int64_t scratch_bytes = 0;
+};
+
+Banding PlainBanding(int64_t n, int64_t k, const rules::Setting& setting) {
+  const int64_t rows = BandRowsOf(n, k, setting.source_type);
+  return {rows, RoundingScratchBytes(rows, GroupCount(setting.scheme, k))};
+}
+
+// A band takes its inputs one after another however few its rows are, so these bands are larger.
+Banding GptqBanding(int64_t n, int64_t k, const rules::Setting& setting) {
+  const int64_t rows =
+      BandRows(n, RoundUp(k, cpu::kSquareSide) * int64_t{sizeof(float)}, 4 * kBandBytes);
+  return {rows, GptqBandBytes(rows, k, GroupCount(setting.scheme, k))};
+}
+
+// Enqueues the kernels of a job in device memory.
+using BandKernels = absl::FunctionRef<absl::Status(const RoundingJob& job, void* scratch)>;
 
 int64_t CodeRowBytes(const RoundingJob& job) {
   return CeilDiv(job.k * CodeBits(job.setting.scheme.preset), 8);
@@ -48,14 +71,14 @@ class Band {
     Output(job_.offsets, groups * int64_t{sizeof(uint16_t)});
     Output(job_.channel_scales, sizeof(float));
     Output(job_.losses, sizeof(RowLoss));
-    scratch_ = Hold(context_.Allocate(RoundingScratchBytes(rows, groups)));
   }
 
   // Enqueues the rest of the work.
-  absl::Status Round() {
+  absl::Status Round(int64_t scratch_bytes, BandKernels kernels) {
+    void* scratch = Hold(context_.Allocate(scratch_bytes));
     ABSL_RETURN_IF_ERROR(status_);
     context_.Enter(Stage::kKernel);
-    ABSL_RETURN_IF_ERROR(ToStatus(LaunchRounding(job_, scratch_, context_.stream()), "quantizing"));
+    ABSL_RETURN_IF_ERROR(kernels(job_, scratch));
     context_.Enter(Stage::kCopyOut);
     for (const auto& [to, from] : outputs_) {
       ABSL_RETURN_IF_ERROR(context_.CopyOut(to, from));
@@ -89,20 +112,150 @@ class Band {
   Context& context_;
   RoundingJob job_;
   int64_t first_row_;
-  void* scratch_ = nullptr;
   absl::Status status_;
   Arena memory_;
   std::vector<std::pair<std::span<std::byte>, const void*>> outputs_;
 };
 
-absl::Status Round(Context& context, const RoundingJob& job, Trace& trace) {
+absl::Status RoundInBands(Context& context, const RoundingJob& job, Banding banding,
+                          BandKernels kernels, Trace& trace) {
   ABSL_RETURN_IF_ERROR(context.Begin());
   TouchPages({static_cast<std::byte*>(job.codes), static_cast<size_t>(job.n * CodeRowBytes(job))});
-  const int64_t rows = BandRowsOf(job.n, job.k, job.setting.source_type);
+  const auto [rows, scratch_bytes] = banding;
   for (int64_t first = 0; first < job.n; first += rows) {
-    ABSL_RETURN_IF_ERROR(Band(context, job, first, std::min(rows, job.n - first)).Round());
+    ABSL_RETURN_IF_ERROR(
+        Band(context, job, first, std::min(rows, job.n - first)).Round(scratch_bytes, kernels));
   }
   return context.Finish(trace);
+}
+
+// Keeps the factors in device memory. The Hessian passes through in strips.
+class GpuGptq final : public Gptq {
+ public:
+  GpuGptq(Context& context, Trace& trace) : context_(context), trace_(trace) {}
+
+  // What Allocate takes.
+  static int64_t SizeBytes(const Tensor& hessian) {
+    constexpr int64_t kBytesPerPlace = 3 * sizeof(float);  // An input, a root and an importance.
+    const int64_t k = hessian.dim(0);
+    return TriangleBytes(k) + StripBytes(hessian) + RoundUp(k, cpu::kSquareSide) * kBytesPerPlace +
+           int64_t{sizeof(int32_t)};
+  }
+
+  absl::Status Round(const RoundingJob& job) override {
+    const auto kernels = [this](const RoundingJob& band, void* scratch) {
+      return Enqueue(band, scratch);
+    };
+    return RoundInBands(context_, job, GptqBanding(job.n, job.k, job.setting), kernels, trace_);
+  }
+
+ private:
+  static int64_t TriangleBytes(int64_t k) {
+    return TriangleIndex(CeilDiv(k, cpu::kSquareSide), 0) * int64_t{sizeof(cpu::Square)};
+  }
+
+  static int64_t StripBytes(const Tensor& hessian) {
+    return cpu::kSquareSide * hessian.dim(1) * SizeOf(hessian.dtype());
+  }
+
+  absl::Status Allocate(const Calibration& calibration) {
+    inputs_.assign(calibration.order.rbegin(), calibration.order.rend());
+    feedback_.k = std::ssize(inputs_);
+    const int64_t floats_bytes = RoundUp(feedback_.k, cpu::kSquareSide) * int64_t{sizeof(float)};
+    ABSL_ASSIGN_OR_RETURN(
+        feedback_.inputs,
+        memory_.Keep<int32_t>(context_.Upload(std::as_bytes(std::span(inputs_)))));
+    ABSL_ASSIGN_OR_RETURN(feedback_.triangle,
+                          memory_.Keep<cpu::Square>(context_.Allocate(TriangleBytes(feedback_.k))));
+    ABSL_ASSIGN_OR_RETURN(feedback_.roots, memory_.Keep<float>(context_.Allocate(floats_bytes)));
+    ABSL_ASSIGN_OR_RETURN(feedback_.importance,
+                          memory_.Keep<float>(context_.Allocate(floats_bytes)));
+    ABSL_ASSIGN_OR_RETURN(feedback_.failed,
+                          memory_.Keep<int32_t>(context_.Allocate(sizeof(int32_t))));
+    ABSL_ASSIGN_OR_RETURN(strip_, memory_.Keep(context_.Allocate(StripBytes(calibration.hessian))));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<bool> Factor(const Calibration& calibration, double unit,
+                              double damping) override {
+    constexpr std::string_view kDoing = "factoring the hessian";
+    const Tensor& hessian = calibration.hessian;
+    ABSL_RETURN_IF_ERROR(context_.Begin());
+    if (strip_ == nullptr) {
+      ABSL_RETURN_IF_ERROR(Allocate(calibration));
+    }
+    context_.Enter(Stage::kKernel);  // With the copies of the strips, which lie between kernels.
+    cudaStream_t stream = context_.stream();
+    ABSL_RETURN_IF_ERROR(ToStatus(
+        cudaMemsetAsync(feedback_.triangle, 0, TriangleBytes(feedback_.k), stream), kDoing));
+    ABSL_RETURN_IF_ERROR(
+        ToStatus(cudaMemsetAsync(feedback_.failed, 0, sizeof(int32_t), stream), kDoing));
+    std::vector<std::byte> room(StripBytes(hessian));
+    for (int64_t column = 0; column < feedback_.squares(); ++column) {
+      ABSL_RETURN_IF_ERROR(context_.CopyIn(strip_, GatherStrip(hessian, column, room)));
+      const HessianStrip strip{column, strip_, hessian.dtype(), unit, damping};
+      ABSL_RETURN_IF_ERROR(ToStatus(LaunchFactorColumn(feedback_, strip, stream), kDoing));
+      ABSL_RETURN_IF_ERROR(Pace(column));
+    }
+    ABSL_RETURN_IF_ERROR(ToStatus(LaunchNormalize(feedback_, stream), kDoing));
+    context_.Enter(Stage::kCopyOut);
+    ABSL_ASSIGN_OR_RETURN(const Tensor failed,
+                          context_.Download(feedback_.failed, DType::kInt32, {1}));
+    ABSL_RETURN_IF_ERROR(context_.Finish(trace_));
+    return *failed.data<int32_t>() == 0;
+  }
+
+  // Puts HessianStrip::rows at the start of `room`.
+  std::span<const std::byte> GatherStrip(const Tensor& hessian, int64_t column,
+                                         std::span<std::byte> room) const {
+    const int64_t first = column * cpu::kSquareSide;
+    const int64_t places = std::min<int64_t>(cpu::kSquareSide, feedback_.k - first);
+    const int64_t row_bytes = feedback_.k * SizeOf(hessian.dtype());
+    ParallelFor(places, feedback_.k, [&](int64_t begin, int64_t end) {
+      for (int64_t j = begin; j < end; ++j) {
+        std::ranges::copy(hessian.bytes().subspan(inputs_[first + j] * row_bytes, row_bytes),
+                          &room[j * row_bytes]);
+      }
+    });
+    return room.first(places * row_bytes);
+  }
+
+  absl::Status Enqueue(const RoundingJob& band, void* scratch) {
+    constexpr std::string_view kDoing = "quantizing";
+    cudaStream_t stream = context_.stream();
+    ABSL_RETURN_IF_ERROR(ToStatus(LaunchGptqFit(band, feedback_, scratch, stream), kDoing));
+    for (int64_t square = feedback_.squares() - 1; square >= 0; --square) {
+      ABSL_RETURN_IF_ERROR(
+          ToStatus(LaunchGptqSquare(band, feedback_, square, scratch, stream), kDoing));
+      ABSL_RETURN_IF_ERROR(Pace(square));
+    }
+    return ToStatus(LaunchGptqStore(band, scratch, stream), kDoing);
+  }
+
+  // Waits at every so many squares, so that no launch blocks inside the driver, which the other
+  // lane needs too, for want of room in its queue.
+  absl::Status Pace(int64_t square) {
+    constexpr int64_t kMostQueued = 64;
+    return (square + 1) % kMostQueued == 0 ? context_.Wait() : absl::OkStatus();
+  }
+
+  Context& context_;
+  Trace& trace_;
+  std::vector<int32_t> inputs_;  // As Feedback::inputs.
+  Arena memory_;
+  FeedbackView feedback_;
+  void* strip_ = nullptr;
+};
+
+// The device memory of a Band.
+int64_t BandBytes(const SourcePlan& source, Banding banding) {
+  const int64_t source_row_bytes = source.source.dim(1) * SizeOf(source.source.dtype());
+  int64_t bytes =
+      banding.rows * (source_row_bytes + RoundedRowBytes(source)) + banding.scratch_bytes;
+  if (source.act_order) bytes += 3 * source.act_order->g_idx.size_bytes() + 8;
+  if (source.pruned_blocks) bytes += source.pruned_blocks->size_bytes();
+  if (source.shared_largest) bytes += source.shared_largest->size_bytes();
+  return bytes;
 }
 
 }  // namespace
@@ -110,17 +263,13 @@ absl::Status Round(Context& context, const RoundingJob& job, Trace& trace) {
 int64_t QuantizeBytes(const QuantizePlan& plan) {
   int64_t most = 0;
   for (const SourcePlan& source : plan.sources) {
+    const int64_t n = source.source.dim(0);
     const int64_t k = source.source.dim(1);
-    const DType dtype = source.source.dtype();
-    const int64_t rows = BandRowsOf(source.source.dim(0), k, dtype);
-    int64_t bytes = rows * (k * SizeOf(dtype) + RoundedRowBytes(source)) +
-                    RoundingScratchBytes(rows, GroupCount(source.setting.scheme, k));
-    if (source.act_order) bytes += 3 * source.act_order->g_idx.size_bytes() + 8;
-    if (source.pruned_blocks) bytes += source.pruned_blocks->size_bytes();
-    if (source.shared_largest) bytes += source.shared_largest->size_bytes();
-    most = std::max(most, bytes);
+    most = std::max(most, BandBytes(source, PlainBanding(n, k, source.setting)));
+    if (plan.calibration)
+      most = std::max(most, BandBytes(source, GptqBanding(n, k, source.setting)));
   }
-  return most;
+  return most + (plan.calibration ? GpuGptq::SizeBytes(plan.calibration->hessian) : 0);
 }
 
 int64_t DequantizeBytes(const Quantized& matrix, DType dtype) {
@@ -131,7 +280,13 @@ int64_t DequantizeBytes(const Quantized& matrix, DType dtype) {
 absl::StatusOr<std::vector<QuantizeResult>> Quantize(Context& context, const QuantizePlan& plan,
                                                      Trace& trace) {
   trace.kernel = "cuda_quantize";
-  return RunQuantize(plan, [&](const RoundingJob& job) { return Round(context, job, trace); });
+  const auto kernels = [&](const RoundingJob& band, void* scratch) {
+    return ToStatus(LaunchRounding(band, scratch, context.stream()), "quantizing");
+  };
+  const auto round = [&](const RoundingJob& job) {
+    return RoundInBands(context, job, PlainBanding(job.n, job.k, job.setting), kernels, trace);
+  };
+  return RunQuantize(plan, round, GpuGptq(context, trace));
 }
 
 absl::StatusOr<Tensor> Dequantize(Context& context, const Quantized& matrix, DType dtype,

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
-#include <utility>
 
 #include "formats/parallel.h"
 #include "formats/status.h"
@@ -14,9 +13,6 @@ namespace {
 using cpu::kSquareSide;
 using cpu::Square;
 
-constexpr double kMostDamping = 1;
-// No pivot of a damped X^T X is below the damping, so one far below it is made of rounding errors.
-constexpr double kLeastPivotShare = 0.25;
 // ParallelFor's measure of one AddProduct.
 constexpr int64_t kProductCost = int64_t{kSquareSide} * kSquareSide;
 
@@ -36,7 +32,7 @@ void Divide(std::array<float, kSquareSide>& column, float divisor) {
 bool FactorDiagonal(Square& square, double damping) {
   for (int j = 0; j < kSquareSide; ++j) square[j][j] += static_cast<float>(damping);
   for (int j = 0; j < kSquareSide; ++j) {
-    if (!IsFinite(square[j][j]) || square[j][j] <= kLeastPivotShare * damping) return false;
+    if (!IsSoundPivot(square[j][j], damping)) return false;
     std::fill_n(square[j].begin(), j, 0);
     Divide(square[j], std::sqrt(square[j][j]));
     Eliminate(square, square, j);
@@ -46,54 +42,35 @@ bool FactorDiagonal(Square& square, double damping) {
 
 }  // namespace
 
-absl::StatusOr<Feedback> Feedback::From(const Calibration& calibration) {
-  const Tensor& hessian = calibration.hessian;
-  const int64_t k = hessian.dim(0);
-  double trace = 0;
-  for (int64_t i = 0; i < k; ++i) trace += hessian.FloatAt(i * k + i);
-  Feedback none;
-  none.note_ = "hessian is all zero, as when no calibration row reached a layer, so mse was used";
-  if (trace == 0) return none;
-
-  Feedback feedback;
-  feedback.inputs_.assign(calibration.order.rbegin(), calibration.order.rend());
-  ABSL_ASSIGN_OR_RETURN(feedback.memory_, Tensor::Zeros(DType::kUInt8, {SizeBytes(k)}));
-  void* start = feedback.memory_.mutable_data();
-  size_t room = feedback.memory_.bytes().size();
-  feedback.squares_ =
-      static_cast<Square*>(std::align(alignof(Square), sizeof(Square), start, room));
-
-  double damping = calibration.damping;
-  while (!feedback.Factor(hessian, trace / static_cast<double>(k), damping)) {
-    if (damping == kMostDamping) {
-      none.note_ = "hessian is not positive definite even with a damping of 1, so mse was used";
-      return none;
-    }
-    constexpr double kLeastRaised = 1e-4;
-    damping = std::clamp(10 * damping, kLeastRaised, kMostDamping);
-    feedback.note_ = absl::StrCat("hessian is not positive definite with a damping of ",
-                                  calibration.damping, ", so ", damping, " was used");
+absl::StatusOr<bool> Feedback::Factor(const Calibration& calibration, double unit, double damping) {
+  if (squares_ == nullptr) {
+    inputs_.assign(calibration.order.rbegin(), calibration.order.rend());
+    ABSL_ASSIGN_OR_RETURN(memory_, Tensor::Zeros(DType::kUInt8, {SizeBytes(std::ssize(inputs_))}));
+    void* start = memory_.mutable_data();
+    size_t room = memory_.bytes().size();
+    squares_ = static_cast<Square*>(std::align(alignof(Square), sizeof(Square), start, room));
   }
-  feedback.Normalize();
-  return feedback;
+  if (!Decompose(calibration.hessian, unit, damping)) return false;
+  Normalize();
+  return true;
 }
 
 int64_t Feedback::SizeBytes(int64_t k) {
-  return (Index(CeilDiv(k, kSquareSide), 0) + 1) * int64_t{sizeof(Square)};
+  return (TriangleIndex(CeilDiv(k, kSquareSide), 0) + 1) * int64_t{sizeof(Square)};
 }
 
 // Cholesky's method, a column of squares at a time.
-bool Feedback::Factor(const Tensor& hessian, double mean_diagonal, double damping) {
+bool Feedback::Decompose(const Tensor& hessian, double unit, double damping) {
   for (int64_t column = 0; column < squares(); ++column) {
     const int64_t rows = squares() - column;
     ParallelFor(rows, (column + 4) * kProductCost, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) Reduce(hessian, 1 / mean_diagonal, column + i, column);
+      for (int64_t i = begin; i < end; ++i) Reduce(hessian, unit, column + i, column);
     });
-    Square& diagonal = squares_[Index(column, column)];
+    Square& diagonal = squares_[TriangleIndex(column, column)];
     if (!FactorDiagonal(diagonal, damping)) return false;
     ParallelFor(rows - 1, 4 * kProductCost, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        Square& square = squares_[Index(column + 1 + i, column)];
+        Square& square = squares_[TriangleIndex(column + 1 + i, column)];
         for (int j = 0; j < kSquareSide; ++j) {
           Divide(square[j], diagonal[j][j]);
           Eliminate(square, diagonal, j);
@@ -106,7 +83,7 @@ bool Feedback::Factor(const Tensor& hessian, double mean_diagonal, double dampin
 
 void Feedback::Reduce(const Tensor& hessian, double unit, int64_t row, int64_t column) {
   const int64_t k = std::ssize(inputs_);
-  Square& square = squares_[Index(row, column)];
+  Square& square = squares_[TriangleIndex(row, column)];
   square = {};
   for (int64_t before = 0; before < column; ++before) {
     cpu::AddProduct(At(row, before), At(column, before), square);
@@ -115,10 +92,9 @@ void Feedback::Reduce(const Tensor& hessian, double unit, int64_t row, int64_t c
     for (int i = 0; i < kSquareSide; ++i) {
       const int64_t lower = row * kSquareSide + i;
       const int64_t upper = column * kSquareSide + j;
-      double entry = lower == upper ? 1 : 0;  // Padding is apart from every input.
-      if (lower < k && upper < k)
-        entry = unit * hessian.FloatAt(inputs_[upper] * k + inputs_[lower]);
-      square[j][i] = static_cast<float>(entry - square[j][i]);
+      square[j][i] = Unexplained(k, lower, upper, unit, square[j][i], [&] {
+        return hessian.FloatAt(inputs_[upper] * k + inputs_[lower]);
+      });
     }
   }
 }
@@ -134,7 +110,7 @@ void Feedback::Normalize() {
   ParallelFor(squares(), squares() * kProductCost, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t column = 0; column <= row; ++column) {
-        Square& square = squares_[Index(row, column)];
+        Square& square = squares_[TriangleIndex(row, column)];
         const Square transposed = square;
         for (int i = 0; i < kSquareSide; ++i) {
           for (int j = 0; j < kSquareSide; ++j) {

@@ -12,40 +12,35 @@
 
 #include <cstdint>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/cpu/simd.h"
+#include "kernels/quantize/feedback_steps.h"
 #include "kernels/quantize/plan.h"
 
 namespace quantd {
 
 class Feedback {
  public:
-  // Raises the damping until the Hessian can be factored. Empty if it never can, or is all zero.
-  static absl::StatusOr<Feedback> From(const Calibration& calibration);
+  // As Gptq::Factor. The accessors are valid once it has returned true.
+  absl::StatusOr<bool> Factor(const Calibration& calibration, double unit, double damping);
 
   // At most the memory that it takes for `k` inputs.
   static int64_t SizeBytes(int64_t k);
-
-  bool empty() const { return inputs_.empty(); }
-  // For the caller, if the damping was raised or the result is empty.
-  const std::string& note() const { return note_; }
 
   // The input at each place. The places from there to the end of the last square are padding.
   std::span<const int32_t> inputs() const { return inputs_; }
   int64_t squares() const { return CeilDiv(std::ssize(inputs_), cpu::kSquareSide); }
   // For `from` >= `to`, element [i][j] is L[i,j] / L[j,j] for place i of the one and j of the
   // other.
-  const cpu::Square& At(int64_t from, int64_t to) const { return squares_[Index(from, to)]; }
+  const cpu::Square& At(int64_t from, int64_t to) const {
+    return squares_[TriangleIndex(from, to)];
+  }
   // L[j,j]^2 by input: what a unit of its squared rounding error costs, after the feedback.
   std::span<const float> importance() const { return importance_; }
 
  private:
-  static int64_t Index(int64_t row, int64_t column) { return row * (row + 1) / 2 + column; }
-
-  bool Factor(const Tensor& hessian, double mean_diagonal, double damping);
+  bool Decompose(const Tensor& hessian, double unit, double damping);
   // Sets a square to the Hessian's, less what the columns of L before it account for.
   void Reduce(const Tensor& hessian, double unit, int64_t row, int64_t column);
   void Normalize();
@@ -54,7 +49,6 @@ class Feedback {
   Tensor memory_;
   cpu::Square* squares_ = nullptr;  // The lower triangle. Until Normalize, each is transposed.
   std::vector<float> importance_;
-  std::string note_;
 };
 
 }  // namespace quantd

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "formats/parallel.h"
+#include "formats/status.h"
 #include "kernels/cpu/row_rounder.h"
 
 namespace quantd {
@@ -66,16 +67,12 @@ class BandRounder {
 
   // Replaces each row's weight by its error.
   void RoundInput(int64_t input, const Square::value_type& moves, Square::value_type& weights) {
-    const bool sparse = job_.setting.scheme.sparsity != Sparsity::kDense;
     const rules::GroupFit* fits = &fits_[GroupOf(w_, input) * kSquareSide];
     for (int r = 0; r < rows_; ++r) {
-      const float source = sparse ? job_.Source(first_row_ + r, input) : weights[r];
-      const float moved = source + moves[r];
-      // What was pruned stays so, and later inputs make up for it.
-      const bool stays = (sparse && weights[r] == 0) || !IsFinite(moved);
-      const uint32_t code = job_.Code(fits[r].encoder, stays ? weights[r] : moved);
+      const auto [code, error] =
+          RoundMoved(job_, w_, first_row_ + r, input, weights[r], moves[r], fits[r]);
       codes_[r * job_.k + input] = static_cast<uint16_t>(code);
-      weights[r] = source - Dequantized(w_, first_row_ + r, code, fits[r].params);
+      weights[r] = error;
     }
   }
 
@@ -92,11 +89,37 @@ class BandRounder {
 
 }  // namespace
 
-void RoundWithFeedback(const RoundingJob& job, const Feedback& feedback) {
+absl::StatusOr<Gptq::Prepared> Gptq::Prepare(const Calibration& calibration) {
+  constexpr double kLeastRaised = 1e-4;
+  constexpr double kMostDamping = 1;
+  const int64_t k = calibration.hessian.dim(0);
+  double trace = 0;
+  for (int64_t i = 0; i < k; ++i) trace += calibration.hessian.FloatAt(i * k + i);
+  if (trace == 0) {
+    return Prepared{
+        .note = "hessian is all zero, as when no calibration row reached a layer, so mse was used"};
+  }
+  const double mean_diagonal = trace / static_cast<double>(k);
+  std::string note;
+  for (double damping = calibration.damping;;) {
+    ABSL_ASSIGN_OR_RETURN(const bool factored, Factor(calibration, 1 / mean_diagonal, damping));
+    if (factored) return Prepared{.ready = true, .note = note};
+    if (damping == kMostDamping) {
+      return Prepared{
+          .note = "hessian is not positive definite even with a damping of 1, so mse was used"};
+    }
+    damping = std::clamp(10 * damping, kLeastRaised, kMostDamping);
+    note = absl::StrCat("hessian is not positive definite with a damping of ", calibration.damping,
+                        ", so ", damping, " was used");
+  }
+}
+
+absl::Status HostGptq::Round(const RoundingJob& job) {
   ParallelFor(CeilDiv(job.n, kSquareSide), kSquareSide * job.k, [&](int64_t begin, int64_t end) {
-    BandRounder rounder(job, feedback);
+    BandRounder rounder(job, feedback_);
     for (int64_t band = begin; band < end; ++band) rounder.Round(band * kSquareSide);
   });
+  return absl::OkStatus();
 }
 
 int64_t GptqScratchBytes(int64_t n, int64_t k) {

@@ -1,17 +1,51 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
+#include "absl/status/statusor.h"
 #include "kernels/quantize/feedback.h"
 #include "kernels/quantize/job.h"
 
 namespace quantd {
 
-// Does a job in host memory by GPTQ (Frantar et al., 2022): it fits the scales to the source, and
-// then lets each input make up for what those before it lost. `feedback` is not empty.
-void RoundWithFeedback(const RoundingJob& job, const Feedback& feedback);
+// GPTQ (Frantar et al., 2022) on one device, for one request. It fits the scales to the source, and
+// then lets each input make up for what those before it lost.
+class Gptq {
+ public:
+  struct Prepared {
+    bool ready = false;  // False if the Hessian is all zero, or can never be factored.
+    std::string note;    // For the caller, if it is not ready or the damping was raised.
+  };
 
-// At most the memory that this and a Feedback take, for `n` rows of `k` inputs.
+  virtual ~Gptq() = default;
+
+  // Raises the damping until the Hessian can be factored. Call it once.
+  absl::StatusOr<Prepared> Prepare(const Calibration& calibration);
+
+  // Once it is ready, does a job whose pointers are all into host memory.
+  virtual absl::Status Round(const RoundingJob& job) = 0;
+
+ private:
+  // Factors `unit` times the Hessian, with `damping` added to its diagonal. False if it cannot.
+  virtual absl::StatusOr<bool> Factor(const Calibration& calibration, double unit,
+                                      double damping) = 0;
+};
+
+class HostGptq final : public Gptq {
+ public:
+  absl::Status Round(const RoundingJob& job) override;
+
+ private:
+  absl::StatusOr<bool> Factor(const Calibration& calibration, double unit,
+                              double damping) override {
+    return feedback_.Factor(calibration, unit, damping);
+  }
+
+  Feedback feedback_;
+};
+
+// At most the memory that a HostGptq takes, for `n` rows of `k` inputs.
 int64_t GptqScratchBytes(int64_t n, int64_t k);
 
 }  // namespace quantd

@@ -141,16 +141,18 @@ struct RoundingJob {
         rules::Table::Fit(rule, setting, tried, ChannelScaleFor(tried)).encoder);
   }
 
-  // The sum of the group's SquaredMiss.
-  QUANTD_HD float TrialSquares(int64_t row, int64_t group, const rules::TrialLevels& levels) const {
+  // The sum of the group's SquaredMiss. `importance` is null, or weighs each input's.
+  QUANTD_HD float TrialSquares(int64_t row, int64_t group, const rules::TrialLevels& levels,
+                               const float* importance = nullptr) const {
     const bool e2m1 = CodeTypeOf(setting.scheme.preset) == CodeType::kE2m1;
     const auto [reciprocal, low, high] = levels;
     const int64_t end = GroupStart(group + 1);
     float squares = 0;
     for (int64_t i = GroupStart(group); i < end; ++i) {
       const float weight = Kept(row, Member(i));
-      squares += e2m1 ? rules::SquaredMiss<true>(weight, reciprocal, low, high)
-                      : rules::SquaredMiss<false>(weight, reciprocal, low, high);
+      const float square = e2m1 ? rules::SquaredMiss<true>(weight, reciprocal, low, high)
+                                : rules::SquaredMiss<false>(weight, reciprocal, low, high);
+      squares += importance != nullptr ? square * importance[Member(i)] : square;
     }
     return squares;
   }

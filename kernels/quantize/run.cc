@@ -7,8 +7,6 @@
 
 #include "formats/sparsity.h"
 #include "formats/status.h"
-#include "kernels/quantize/feedback.h"
-#include "kernels/quantize/gptq.h"
 
 namespace quantd {
 namespace {
@@ -122,21 +120,18 @@ int64_t RoundedRowBytes(const SourcePlan& plan) {
          int64_t{sizeof(float) + sizeof(RowLoss)};
 }
 
-absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder round) {
-  Feedback feedback;
+absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder round,
+                                                        Gptq&& gptq) {
+  Gptq::Prepared prepared;
   if (plan.calibration) {
-    ABSL_ASSIGN_OR_RETURN(feedback, Feedback::From(*plan.calibration));
+    ABSL_ASSIGN_OR_RETURN(prepared, gptq.Prepare(*plan.calibration));
   }
   std::vector<QuantizeResult> results;
   for (const SourcePlan& source : plan.sources) {
     ABSL_ASSIGN_OR_RETURN(Quantized matrix, AllocateDense(source));
     ABSL_ASSIGN_OR_RETURN(Tensor losses, Tensor::Zeros(DType::kUInt8, {matrix.n, sizeof(RowLoss)}));
     const RoundingJob job = MakeJob(source, matrix, losses);
-    if (feedback.empty()) {
-      ABSL_RETURN_IF_ERROR(round(job));
-    } else {
-      RoundWithFeedback(job, feedback);
-    }
+    ABSL_RETURN_IF_ERROR(prepared.ready ? gptq.Round(job) : round(job));
     if (source.shared_largest && matrix.scales) {
       ABSL_ASSIGN_OR_RETURN(matrix.scales, WithoutCopies(*matrix.scales, matrix));
     }
@@ -146,7 +141,7 @@ absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan
     if (scheme.sparsity != Sparsity::kDense) {
       ABSL_ASSIGN_OR_RETURN(matrix, ToSparse(matrix, scheme.sparsity, scheme.block_size));
     }
-    results.push_back({std::move(matrix), loss, feedback.note()});
+    results.push_back({std::move(matrix), loss, prepared.note});
   }
   return results;
 }

@@ -6,6 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "kernels/quantize/gptq.h"
 #include "kernels/quantize/job.h"
 #include "kernels/quantize/plan.h"
 
@@ -17,7 +18,8 @@ using Rounder = absl::FunctionRef<absl::Status(const RoundingJob&)>;
 // At most what a job writes for each row of that source.
 int64_t RoundedRowBytes(const SourcePlan& plan);
 
-// With a calibration, the rows are rounded by gptq.h, and by `round` only if that has to give up.
-absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder round);
+// With a calibration, the rows are rounded by `gptq`, and by `round` only if that has to give up.
+absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan, Rounder round,
+                                                        Gptq&& gptq = HostGptq());
 
 }  // namespace quantd

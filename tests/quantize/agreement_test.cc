@@ -1,7 +1,10 @@
 // The devices against the reference, on shapes and numbers that are awkward for their loops.
 
+#include <atomic>
+#include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <thread>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
@@ -15,6 +18,7 @@ namespace {
 
 using enum DType;
 using enum Sparsity;
+using ::testing::HasSubstr;
 
 std::vector<SchemeSpec> AllSchemes() {
   std::vector<SchemeSpec> schemes = DenseSchemes();
@@ -179,6 +183,98 @@ TEST(GpuTest, BandsOfRowsGiveTheCpusBits) {
                           source.size_bytes()),
               0);
   }
+}
+
+// Dense and positive definite, with a diagonal in no order. It takes no sum to make.
+Tensor FadingHessian(DType dtype, int64_t k) {
+  return MatrixOf(dtype, k, k, [](int64_t i, int64_t j) {
+    return static_cast<float>((8 + i * 7 % 13) * (8 + j * 7 % 13)) /
+           static_cast<float>(1 + std::abs(i - j));
+  });
+}
+
+// The CPU and the reference share their gptq, so only a GPU has one to compare.
+class GpuGptqTest : public DeviceTest {
+ protected:
+  // Returns the note.
+  static std::string ExpectCpusBits(const std::vector<Tensor>& sources, QuantizeOptions options) {
+    options.method = "gptq";
+    const QuantizePlan plan = Ok(PlanQuantize(sources, options));
+    Trace trace;
+    const std::vector<QuantizeResult> expected = Ok(TestDevice("cpu")->Quantize(plan, trace));
+    const std::vector<QuantizeResult> actual = Ok(device().bulk().Quantize(plan, trace));
+    EXPECT_EQ(trace.kernel, "cuda_quantize");
+    for (size_t i = 0; i < sources.size(); ++i) {
+      SCOPED_TRACE(
+          absl::StrCat(Describe(expected[i].matrix.scheme), " from ", sources[i].Describe()));
+      EXPECT_TRUE(SameMatrix(actual.at(i).matrix, expected[i].matrix));
+      EXPECT_EQ(actual[i].loss.relative_rms_error, expected[i].loss.relative_rms_error);
+      EXPECT_EQ(actual[i].loss.max_abs_error, expected[i].loss.max_abs_error);
+      EXPECT_EQ(actual[i].loss.dropped_nonzeros, expected[i].loss.dropped_nonzeros);
+      EXPECT_EQ(actual[i].note, expected[i].note);
+    }
+    return actual.front().note;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(On, GpuGptqTest, ::testing::Values("gpu"),
+                         [](const auto& device) { return device.param; });
+
+// Less than a square of 48, whole squares, and parts of them.
+TEST_P(GpuGptqTest, EverySchemeAndTypeGivesTheCpusBits) {
+  for (const SchemeSpec& scheme : AllSchemes()) {
+    for (const auto& [dtype, n, k] : {std::tuple{kFloat32, 1, 1},
+                                      {kFloat16, 9, 47},
+                                      {kBFloat16, 48, 96},
+                                      {kFloat32, 49, 163}}) {
+      const Tensor source = AwkwardSource(scheme, dtype, n, k);
+      EXPECT_EQ(ExpectCpusBits({source}, {.scheme = scheme,
+                                          .prune_share = scheme.sparsity == kBlock ? 0.3 : 0,
+                                          .hessian = FadingHessian(dtype, source.dim(1))}),
+                "");
+    }
+  }
+}
+
+TEST_P(GpuGptqTest, SourcesThatShareAnOrderOfGroupsGiveTheCpusBits) {
+  const std::vector sources = {AwkwardSource({}, kFloat16, 9, 259),
+                               GaussianMatrix(kFloat32, 50, 259)};
+  const Tensor hessian = HessianOf(CorrelatedInputs(40, 259));
+  for (const SchemeSpec& scheme : {SchemeSpec{"w4a16", 32}, {"w8a16", 32, false}}) {
+    ExpectCpusBits(sources, {.scheme = scheme, .hessian = hessian, .act_order = true});
+    ExpectCpusBits(sources, {.scheme = scheme, .g_idx = UnevenGroups(259, 9), .hessian = hessian});
+  }
+}
+
+TEST_P(GpuGptqTest, PoorHessiansGetTheCpusDampingOrFallBack) {
+  const auto note = [](float diagonal, float between) {
+    // The pair that spoils it lies in the first square of places and in the last.
+    const Tensor hessian = MatrixOf(kFloat32, 100, 100, [&](int64_t i, int64_t j) {
+      return i == j ? diagonal : std::abs(i - j) == 99 ? between : 0;
+    });
+    return ExpectCpusBits({GaussianMatrix(kFloat16, 5, 100)},
+                          {.scheme = {"w4a16", 32}, .hessian = hessian});
+  };
+  EXPECT_EQ(note(1, 0.99), "");
+  EXPECT_THAT(note(1, 1.05), HasSubstr("so 0.1 was used"));
+  EXPECT_THAT(note(1, 3), HasSubstr("even with a damping of 1"));
+  EXPECT_THAT(note(1e-30, FLT_MAX), HasSubstr("even with a damping of 1"));
+  EXPECT_THAT(note(0, 0), HasSubstr("all zero"));
+}
+
+TEST_P(GpuGptqTest, TwoBandsGiveTheCpusBitsWithinTheMemoryThatWasReserved) {
+  const Tensor source = Ok(reference::RandomTensor(kFloat16, {10300, 3200}, /*seed=*/1));
+  const QuantizeOptions options{
+      .scheme = {"nvfp4"}, .method = "gptq", .hessian = FadingHessian(kFloat32, 3200)};
+  const int64_t before = device().memory_used_bytes();
+  std::atomic<int64_t> peak = before;
+  {
+    const std::jthread watcher([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) peak = std::max<int64_t>(peak, device().memory_used_bytes());
+    });
+    ExpectCpusBits({source}, options);
+  }
+  EXPECT_LE(peak - before, device().QuantizeBytes(Ok(PlanQuantize({source}, options))));
+  EXPECT_EQ(device().memory_used_bytes(), before);
 }
 
 TEST(CpuTest, EveryInstructionSetQuantizesToTheReferencesBits) {
