@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "formats/layouts/layout.h"
+#include "formats/loss.h"
 #include "formats/presets.h"
 #include "formats/quantized.h"
 
@@ -88,13 +89,7 @@ struct QuantizeOptions {
   std::optional<float> input_absmax;  // Of sample inputs. It gives the result an input_scale.
 };
 
-// What quantizing one matrix lost.
-struct QuantizeLoss {
-  double relative_rms_error = 0;
-  double max_abs_error = 0;
-  int64_t dropped_nonzeros = 0;
-  double source_norm = 0;
-};
+using ::quantd::QuantizeLoss;
 
 struct QuantizeReply {
   std::vector<Quantized> matrices;   // One for each source,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "formats/loss.h"
 #include "formats/presets.h"
 #include "formats/quantized.h"
 #include "formats/rules/rule.h"
@@ -63,13 +64,6 @@ struct Calibration {
 struct QuantizePlan {
   std::vector<SourcePlan> sources;
   std::optional<Calibration> calibration;
-};
-
-struct QuantizeLoss {
-  double relative_rms_error = 0;
-  double max_abs_error = 0;
-  int64_t dropped_nonzeros = 0;
-  double source_norm = 0;  // Frobenius. It weighs the losses of parts against each other.
 };
 
 struct QuantizeResult {

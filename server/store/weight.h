@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/loss.h"
 #include "formats/quantized.h"
-#include "kernels/quantize/plan.h"
 
 namespace quantd::store {
 
