@@ -213,6 +213,7 @@ def test_forward_works_with_gradients_on_and_backward_says_why_it_cannot(client,
         run(torch.ones(32)).backward()
     model[0].requires_grad_(False)
     model.zero_grad()
+    torch.compiler.reset()  # torch 2.6 would not notice.
     run(torch.ones(32)).backward()  # What comes after the layer can be trained.
     assert torch.equal(model[2].weight.grad[0], model[:2](torch.ones(32)))
 

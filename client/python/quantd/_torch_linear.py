@@ -141,6 +141,9 @@ class RemoteWeight:
         self.dtype = layer._like_weight.dtype
         self.device = layer._like_weight.device
 
+    def __repr__(self) -> str:
+        return f"RemoteWeight({self._layer._handle.weight!r})"
+
     def dequantize(self) -> torch.Tensor:
         """Reads the values from the daemon, as a tensor of this type on this device."""
         handle = self._layer._handle
