@@ -100,7 +100,7 @@ check_loaders() {
   build "$(local_archs)" quantd quantctl
   add_loaders
   "${loaders_python:?}" -m pytest "$root/tests/loaders"
-  "$loaders_python" -m pytest "$root"/tests/python/test_{arrays,calibrate,examples,torch*}.py
+  "$loaders_python" -m pytest "$root"/tests/python/test_{arrays,calibrate,docs,torch*}.py
 }
 
 # run_checks CHECK... runs each in a shell of its own, and fails at the end if any did.
