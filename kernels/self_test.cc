@@ -112,6 +112,10 @@ absl::Status CheckKernel(Device& device, const Kernel& kernel) {
     });
     if (row_counts.empty()) continue;
     ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, row_counts, kShortProducts, kernels));
+    const auto [m, n, k] = kUnsplitCheck;
+    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, {n, k},
+                                    {{std::max<int64_t>(m, kernel.least_tokens)}},
+                                    kShortProducts / 8, kernels));
   }
   return absl::OkStatus();
 }

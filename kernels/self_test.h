@@ -10,8 +10,14 @@
 
 namespace quantd {
 
-// The short check for start-up: every kind of matrix for which `device` chooses `kernel`, on a
-// small one with several numbers of tokens.
+// A GEMM of the check at start-up whose K is too short to split. Its tiles stay whole, and those
+// leave a kernel by another way than the rest.
+inline constexpr struct {
+  int64_t m, n, k;
+} kUnsplitCheck = {150, 200, 64};
+
+// The short check for start-up: every kind of matrix for which `device` chooses `kernel`, on small
+// ones with several numbers of tokens.
 absl::Status CheckKernel(Device& device, const Kernel& kernel);
 
 // Runs every scheme through `device` over many shapes, compares with the reference, and writes a

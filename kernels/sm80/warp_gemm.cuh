@@ -151,8 +151,9 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
 
   Multiplier<F, kTokens> multiplier(args, role, ptx::SharedAddress(ring));
   // A large stage takes long to issue. The two warps of a scheduler do it at different points of
-  // the step, so that one of them can always multiply.
-  constexpr int kParts = kTokens >= 2 * kMmaTokens ? 2 : 1;
+  // the step, so that one of them can always multiply. Sums are scaled part by part, so then all
+  // tiles need the same parts to give the same bits.
+  constexpr int kParts = kTokens >= 2 * kMmaTokens || F::kScalesSums ? 2 : 1;
   uint32_t stage = 0;
   uint32_t free_stage = last_stage;
   do {

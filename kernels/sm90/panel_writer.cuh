@@ -109,7 +109,7 @@ class PanelWriter {
       constexpr float kScale = F::Decoder::kSumScale;
       if (kScale != 1) scale(i, {kScale, kScale});
     });
-    if (std::is_integral_v<typename F::Sum> && out_.channel_scales != nullptr) {
+    if (out_.channel_scales != nullptr) {
       const float2 channels = OfRows(out_.channel_scales);
       ForEach([&](int i) { scale(i, channels); });
     }

@@ -7,6 +7,7 @@
 #include "kernels/cuda/mxfp4.h"
 #include "kernels/cuda/plan.h"
 #include "kernels/cuda/slab_plan.h"
+#include "kernels/self_test.h"
 #include "tests/kernels/fixture.h"
 
 namespace quantd::testing {
@@ -154,6 +155,19 @@ TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
         w.slabs_per_panel = w.places = slabs;
         ExpectPlansFit(capability, w, gpu);
       }
+    }
+  }
+}
+
+TEST(TilePlanTest, StartUpChecksWholeTilesOfEveryHopperKernel) {
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    const Quantized matrix = MatrixOf(kind, kUnsplitCheck.n, kUnsplitCheck.k);
+    for (const int64_t m : {kUnsplitCheck.m, int64_t{1024}}) {
+      const Kernel& kernel = ChooseKernel(matrix.scheme, matrix.float_type(), 90, {}, m);
+      if (kernel.mainloop != Mainloop::kWarpgroup) continue;
+      const TilePlan plan = PlanTiles(kernel, PlanFor(matrix, 90).matrix, m, {132, 232448});
+      EXPECT_FALSE(plan.exchanges() || plan.shares_tiles)
+          << Describe(kind) << ": " << Describe(plan);
     }
   }
 }

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from reference import F32, check_gemm
+from reference import F32, check_gemm, checked_gemm
 from samples import every_scheme, normal
 
 
@@ -19,7 +19,7 @@ def test_one_swapped_pair_of_codes_is_noticed(client, rng, scheme):
         flat[at] = flat[at] >> 4 | flat[at] << 4
     else:
         flat[:2] = flat[1], flat[0]
-    check_gemm(client.gemm(x, q), x, q)
+    checked_gemm(client, x, q)
     with pytest.raises(AssertionError, match=r"y\["):
         check_gemm(client.gemm(x, dataclasses.replace(q, codes=codes), out_dtype=F32), x, q)
 
