@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("text", type=Path)
     parser.add_argument("--stats", help="from python -m quantd.calibrate; adds gptq")
+    parser.add_argument("--method", action="append", help="only these; by default all")
     parser.add_argument("--scheme", default="w4a16", help="only its weights are quantized")
     parser.add_argument("--group-size", type=int)
     parser.add_argument("--samples", type=int, default=32, help="windows of text, at least 2")
@@ -69,6 +70,9 @@ def main() -> None:
         "--also", action="append", default=[], help="another checkpoint of the model to measure"
     )
     options = parser.parse_args()
+    methods = options.method or (["rtn", "mse", "gptq"] if options.stats else ["rtn", "mse"])
+    if "gptq" in methods and not options.stats:
+        parser.error("--method gptq needs --stats")
 
     model, tokenizer = load_model(options.model, "cpu")
     windows = read_windows(options.text, tokenizer, options.samples, options.length)
@@ -85,7 +89,7 @@ def main() -> None:
     original = losses_of(model, windows)
     report("original", original, original)
     with quantd.local() as client:
-        for method in ["rtn", "mse", "gptq"] if options.stats else ["rtn", "mse"]:
+        for method in methods:
             seconds = quantize_layers(client, model, weights, method, options)
             report(method, losses_of(model, windows), original, f"{seconds:.1f} s in the daemon")
     for folder in options.also:

@@ -1,8 +1,8 @@
 // The search of the method mse, for host and GPU alike.
 //
 // A group's range is shrunk or stretched by each of kTrials factors, the rule is fitted to each
-// result, and the range whose levels lose least stands in for the true one. A trial sums its
-// squares by itself, in the order of the group's inputs. So the trials can be the lanes of a vector
+// result, and the range whose levels lose least stands in for the true one. A trial takes its
+// sums by itself, in the order of the group's inputs. So the trials can be the lanes of a vector
 // or the threads of a team, and every device chooses alike.
 
 #pragma once
@@ -20,28 +20,46 @@ QUANTD_HD constexpr bool HasSearch(Preset preset) {
   return CodeTypeOf(preset) != CodeType::kE4m3 && CodeTypeOf(preset) != CodeType::kHalf;
 }
 
-// Trial 0 is the range as it is.
+// Trial 0 is the range as it is. A negative factor also lets the scale be negative.
 QUANTD_HD float TrialFactor(const Scheme& scheme, int trial) {
+  if (trial == 0) return 1;
   const auto count = static_cast<float>(trial);
-  if (scheme.preset == Preset::kMxfp4) return trial == 0 ? 1 : trial % 2 != 0 ? 0.5F : 2;
+  if (scheme.preset == Preset::kMxfp4) return trial % 2 != 0 ? 0.5F : 2;
   // The levels of e2m1 are uneven, so a block may do better with its largest weight at 4 than at 6.
   // Steps of a sixteenth reach every e4m3 scale from 1 to 2, or nearly so.
   if (IsNvfp4(scheme.preset)) return trial < 5 ? 1 - count / 20 : 1 + (count - 4) / 16;
   // The more weights share a step, the fewer of them lie near the ends.
   if (CodeBits(scheme.preset) == 8) return 1 - count * (scheme.grouped() ? 0.002F : 0.015F);
-  return 1 - count * (scheme.grouped() ? 0.02F : 0.04F);
+  // At 1 the largest weight is half a step beyond the last level. Stretching brings it nearer.
+  const float factor = scheme.grouped() ? 1.175F - count * 0.025F : 1.04F - count * 0.04F;
+  const bool may_be_negative =
+      scheme.preset == Preset::kW4a16 && scheme.symmetric && scheme.sparsity == Sparsity::kDense;
+  return may_be_negative ? -factor : factor;
 }
 
+// Symmetric codes reach one step further below zero than above it, and a negative scale turns that
+// step to a group that reaches further above. The range asks for this by having its ends swapped.
 QUANTD_HD Range TrialRange(Range range, float factor) {
-  const Range scaled = {range.low * factor, range.high * factor};
-  return IsFinite(scaled.Largest()) ? scaled : range;
+  const Range scaled = {range.low * fabsf(factor), range.high * fabsf(factor)};
+  if (!IsFinite(scaled.Largest())) return range;
+  return factor < 0 && scaled.high > -scaled.low ? Range{scaled.high, scaled.low} : scaled;
 }
 
-// The square of how far `weight` is from its level, in steps. `low` and `high` are the levels at
-// the ends, counted from the one that means zero.
+// What the rule is to fit for a range of TrialRange, and then what that fit stands for.
+QUANTD_HD Range Unswapped(Range tried) {
+  return tried.low > tried.high ? Range{-tried.low, -tried.high} : tried;
+}
+QUANTD_HD GroupFit WithSign(GroupFit fit, Range tried) {
+  const float sign = tried.low > tried.high ? -1 : 1;
+  fit.params.scale *= sign;
+  fit.encoder.step *= sign;
+  return fit;
+}
+
+// How far a weight is from its level, in steps. `low` and `high` are the levels at the ends,
+// counted from the one that means zero.
 template <bool kE2m1>
-QUANTD_HD float SquaredMiss(float weight, float reciprocal_step, float low, float high) {
-  const float steps = weight * reciprocal_step;
+QUANTD_HD float Miss(float steps, float low, float high) {
   const float raised = steps > low ? steps : low;
   const float within = raised < high ? raised : high;
   // Adding a number whose last place is the distance between levels lets the adder round.
@@ -50,11 +68,34 @@ QUANTD_HD float SquaredMiss(float weight, float reciprocal_step, float low, floa
     const float binade = BitsToFloat(FloatToBits(within) & 0x7F800000);
     aligner = 0x1.8p22F * (binade > 1 ? binade : 1);
   }
-  const float miss = steps - ((within + aligner) - aligner);
-  return miss * miss;
+  return steps - ((within + aligner) - aligner);
 }
 
-// What SquaredMiss needs of an encoder of our own rule.
+// Clipping makes every group a little smaller. That error lies along the weights, so it adds up
+// over a row and over the layers, where the rest averages out: by plain squares, int4 does a model
+// more harm than no search at all. So that part of the error counts this many times over, besides.
+inline constexpr float kShrinkPenalty = 16;
+QUANTD_HD constexpr bool PenalizesShrinking(Preset preset) {
+  return CodeBits(preset) == 4 && CodeTypeOf(preset) != CodeType::kE2m1;
+}
+
+// A trial's sums over a group, in steps.
+struct TrialSums {
+  float misses = 0;    // Of miss * miss,
+  float products = 0;  // miss * weight,
+  float weights = 0;   // and weight * weight.
+
+  QUANTD_HD void Add(float steps, float miss, float importance) {
+    misses += miss * miss * importance;
+    products += miss * steps * importance;
+    weights += steps * steps * importance;
+  }
+  QUANTD_HD float Penalized() const {
+    return misses + kShrinkPenalty * products * (products / weights);
+  }
+};
+
+// What Miss needs of an encoder of our own rule.
 struct TrialLevels {
   float reciprocal_step;
   float low;

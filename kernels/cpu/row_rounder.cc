@@ -16,6 +16,11 @@ bool SuitsRoundOwnNvfp4(const RoundingJob& job) {
   return job.ByOwnRule() && IsNvfp4(job.setting.scheme.preset) && !job.searches;
 }
 
+bool SuitsFitOwnIntegers(const RoundingJob& job) {
+  const Preset preset = job.setting.scheme.preset;
+  return (preset == Preset::kW4a16 || preset == Preset::kW8a16) && job.ByOwnRule();
+}
+
 }  // namespace
 
 RowRounder::RowRounder(const RoundingJob& job, std::span<const float> importance)
@@ -56,6 +61,10 @@ RowRounder::Fitted RowRounder::Fit(int64_t row) {
   if (job_.searches) {
     SearchGroups(job_, values, importance_.empty() ? nullptr : importance_.data(), starts_.data(),
                  ranges_);
+  }
+  if (SuitsFitOwnIntegers(job_)) {
+    FitOwnIntegers(job_, row, ranges_, encoders_);
+    return {kept, encoders_};
   }
   float channel_scale = 0;
   for (const rules::Range range : ranges_) {
@@ -110,7 +119,7 @@ RowLoss RowRounder::Loss(int64_t row, const float* kept, const float* decoded) {
     AddLoss(&source_[k], kept + k, decoded == nullptr ? chunk.data() : decoded + k, count,
             job_.loss_unit, &lanes[k / kPieceSize % kLossLanes]);
   }
-  return FoldLanes(lanes.data());
+  return FoldLanes(lanes.data(), std::min<int64_t>(CeilDiv(job_.k, kPieceSize), kLossLanes));
 }
 
 }  // namespace quantd::cpu

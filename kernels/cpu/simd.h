@@ -62,6 +62,10 @@ void MeasureGroups(const float* values, const int32_t* starts, std::span<rules::
 void EncodeGroups(const float* values, const int32_t* starts,
                   std::span<const rules::Encoder> encoders, int32_t* codes);
 
+// As RoundingJob::FitGroup for all groups of a row, by our own rule for w4a16 and w8a16.
+void FitOwnIntegers(const RoundingJob& job, int64_t row, std::span<const rules::Range> ranges,
+                    std::span<rules::Encoder> encoders);
+
 // Measures, fits and encodes a row by our own rule for NVFP4, whose groups are too small to take
 // one at a time. Stores its scales, and returns its codes and what they decode to.
 void RoundOwnNvfp4(const RoundingJob& job, int64_t row, const float* values, int32_t* codes,
@@ -76,8 +80,8 @@ void AddLoss(const float* source, const float* kept, const float* decoded, int64
 
 // The methods mse and gptq: simd_search.cc
 
-// Replaces each group's range by that of its best trial. `importance` is null, or weighs the square
-// of each value's miss.
+// Replaces each group's range by that of its best trial. `importance` is null, or weighs each
+// value.
 void SearchGroups(const RoundingJob& job, const float* values, const float* importance,
                   const int32_t* starts, std::span<rules::Range> ranges);
 

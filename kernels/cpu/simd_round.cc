@@ -41,6 +41,51 @@ void MeasureGroups(const float* values, const int32_t* starts, std::span<rules::
   }
 }
 
+template <DType kScaleType>
+HWY_FLATTEN void FitOwnIntegersAs(RoundingJob job, int64_t row,
+                                  std::span<const rules::Range> ranges,
+                                  std::span<rules::Encoder> encoders) {
+  job.setting.scale_type = kScaleType;
+  const int64_t groups = std::ssize(ranges);
+  for (int64_t first = 0; first < groups; first += kMaxLanes) {
+    const int64_t count = std::min(kMaxLanes, groups - first);
+    // An array for each field, so that a group can be a lane.
+    std::array<float, kMaxLanes> lows{};
+    std::array<float, kMaxLanes> highs{};
+    std::array<float, kMaxLanes> scales;
+    std::array<float, kMaxLanes> steps;
+    std::array<float, kMaxLanes> zeros;
+    for (int64_t i = 0; i < count; ++i) {
+      lows[i] = ranges[first + i].low;
+      highs[i] = ranges[first + i].high;
+    }
+#pragma GCC unroll 1  // Unrolled, it would not be vectorized.
+    for (int i = 0; i < kMaxLanes; ++i) {
+      const rules::Range range = {lows[i], highs[i]};
+      const rules::GroupFit fit =
+          rules::WithSign(rules::OwnInteger::Fit(job.setting, rules::Unswapped(range), 0), range);
+      scales[i] = fit.params.scale;
+      steps[i] = fit.encoder.step;
+      zeros[i] = fit.encoder.zero;
+      lows[i] = fit.encoder.low;
+      highs[i] = fit.encoder.high;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      job.StoreParams(row * groups + first + i, {.scale = scales[i], .zero = zeros[i]});
+      encoders[first + i] = {.step = steps[i], .zero = zeros[i], .low = lows[i], .high = highs[i]};
+    }
+  }
+}
+
+void FitOwnIntegers(const RoundingJob& job, int64_t row, std::span<const rules::Range> ranges,
+                    std::span<rules::Encoder> encoders) {
+  using enum DType;
+  const DType type = job.setting.scale_type;
+  if (type == kFloat16) return FitOwnIntegersAs<kFloat16>(job, row, ranges, encoders);
+  if (type == kBFloat16) return FitOwnIntegersAs<kBFloat16>(job, row, ranges, encoders);
+  FitOwnIntegersAs<kFloat32>(job, row, ranges, encoders);
+}
+
 template <rules::Rounding kRounding, DType kPrecision>
 bool EncodeIf(rules::Encoder encoder, const float* HWY_RESTRICT values, int64_t count,
               int32_t* HWY_RESTRICT codes) {
@@ -203,6 +248,12 @@ void PruneToTwoOfFour(const float* values, int64_t count, float* kept) {
 HWY_EXPORT(MeasureGroups);
 void MeasureGroups(const float* values, const int32_t* starts, std::span<rules::Range> ranges) {
   HWY_DYNAMIC_DISPATCH(MeasureGroups)(values, starts, ranges);
+}
+
+HWY_EXPORT(FitOwnIntegers);
+void FitOwnIntegers(const RoundingJob& job, int64_t row, std::span<const rules::Range> ranges,
+                    std::span<rules::Encoder> encoders) {
+  HWY_DYNAMIC_DISPATCH(FitOwnIntegers)(job, row, ranges, encoders);
 }
 
 HWY_EXPORT(EncodeGroups);

@@ -27,8 +27,9 @@ HWY_FLATTEN Trials FitTrials(rules::Setting setting, rules::Range range, const B
 #pragma GCC unroll 1  // Unrolled, it would not be vectorized.
   for (int i = 0; i < kTrials; ++i) {
     const rules::Range tried = rules::TrialRange(range, factors[i]);
-    const rules::TrialLevels levels = rules::TrialLevels::Of(
-        Rule::Fit(setting, tried, Rule::ChannelScaleFor(setting, tried)).encoder);
+    const rules::GroupFit fit =
+        Rule::Fit(setting, rules::Unswapped(tried), Rule::ChannelScaleFor(setting, tried));
+    const rules::TrialLevels levels = rules::TrialLevels::Of(rules::WithSign(fit, tried).encoder);
     trials.reciprocal_steps[i] = levels.reciprocal_step;
     trials.lows[i] = levels.low;
     trials.highs[i] = levels.high;
@@ -48,8 +49,8 @@ auto TrialFitter(const rules::Setting& setting) {
   return FitTrials<rules::OwnInteger, kFloat32>;
 }
 
-// As sums of SquaredMiss, with a trial in each lane.
-template <bool kE2m1>
+// As RoundingJob::TrialSquares, with a trial in each lane.
+template <bool kE2m1, bool kPenalizes>
 ByTrial SumSquares(const Trials& trials, const float* values, const float* importance,
                    int64_t begin, int64_t end) {
   const Floats d;
@@ -59,6 +60,8 @@ ByTrial SumSquares(const Trials& trials, const float* values, const float* impor
     const Vec lows = hn::LoadU(d, &trials.lows[first]);
     const Vec highs = hn::LoadU(d, &trials.highs[first]);
     Vec sums = hn::Zero(d);
+    Vec products = hn::Zero(d);
+    Vec weights = hn::Zero(d);
     for (int64_t i = begin; i < end; ++i) {
       const Vec steps = hn::Mul(hn::Set(d, values[i]), reciprocal_steps);
       const Vec within = hn::Min(hn::Max(steps, lows), highs);
@@ -68,9 +71,18 @@ ByTrial SumSquares(const Trials& trials, const float* values, const float* impor
         aligners = hn::Mul(hn::Set(d, 0x1.8p22F), binades);
       }
       const Vec misses = hn::Sub(steps, hn::Sub(hn::Add(within, aligners), aligners));
-      const Vec square = hn::Mul(misses, misses);
-      sums = hn::Add(sums,
-                     importance == nullptr ? square : hn::Mul(square, hn::Set(d, importance[i])));
+      const auto add = [&](Vec& sum, Vec term) HWY_ATTR {
+        sum = hn::Add(sum, importance == nullptr ? term : hn::Mul(term, hn::Set(d, importance[i])));
+      };
+      add(sums, hn::Mul(misses, misses));
+      if constexpr (kPenalizes) {
+        add(products, hn::Mul(misses, steps));
+        add(weights, hn::Mul(steps, steps));
+      }
+    }
+    if constexpr (kPenalizes) {
+      const Vec scaled = hn::Mul(hn::Set(d, rules::kShrinkPenalty), products);
+      sums = hn::Add(sums, hn::Mul(scaled, hn::Div(products, weights)));
     }
     hn::StoreU(sums, d, &squares[first]);
   }
@@ -81,8 +93,9 @@ void SearchGroups(const RoundingJob& job, const float* values, const float* impo
                   const int32_t* starts, std::span<rules::Range> ranges) {
   const Scheme& scheme = job.setting.scheme;
   const auto fit = TrialFitter(job.setting);
-  const auto sum =
-      CodeTypeOf(scheme.preset) == CodeType::kE2m1 ? SumSquares<true> : SumSquares<false>;
+  const auto sum = CodeTypeOf(scheme.preset) == CodeType::kE2m1 ? SumSquares<true, false>
+                   : rules::PenalizesShrinking(scheme.preset)   ? SumSquares<false, true>
+                                                                : SumSquares<false, false>;
   ByTrial factors;
   for (int i = 0; i < kTrials; ++i) factors[i] = rules::TrialFactor(scheme, i);
   for (size_t group = 0; group < ranges.size(); ++group) {

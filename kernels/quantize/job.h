@@ -58,10 +58,10 @@ struct RowLoss {
   }
 };
 
-// Overwrites the kLossLanes `lanes`.
-inline RowLoss FoldLanes(RowLoss* lanes) {
-  for (int distance = 1; distance < kLossLanes; distance *= 2) {
-    for (int lane = 0; lane < kLossLanes; lane += 2 * distance) {
+// Overwrites `lanes`. Those from `count` on are taken to be empty.
+inline RowLoss FoldLanes(RowLoss* lanes, int64_t count = kLossLanes) {
+  for (int distance = 1; distance < count; distance *= 2) {
+    for (int lane = 0; lane + distance < count; lane += 2 * distance) {
       lanes[lane].Merge(lanes[lane + distance]);
     }
   }
@@ -135,26 +135,31 @@ struct RoundingJob {
     return channel_scales != nullptr ? rules::Table::ChannelScaleFor(rule, setting, range) : 0;
   }
 
-  QUANTD_HD rules::TrialLevels Trial(rules::Range range, int trial) const {
-    const rules::Range tried = rules::TrialRange(range, rules::TrialFactor(setting.scheme, trial));
-    return rules::TrialLevels::Of(
-        rules::Table::Fit(rule, setting, tried, ChannelScaleFor(tried)).encoder);
+  // `range` is a group's own, or that of a trial.
+  QUANTD_HD rules::GroupFit Fit(rules::Range range, float channel_scale) const {
+    return rules::WithSign(rules::Table::Fit(rule, setting, rules::Unswapped(range), channel_scale),
+                           range);
   }
 
-  // The sum of the group's SquaredMiss. `importance` is null, or weighs each input's.
+  QUANTD_HD rules::TrialLevels Trial(rules::Range range, int trial) const {
+    const rules::Range tried = rules::TrialRange(range, rules::TrialFactor(setting.scheme, trial));
+    return rules::TrialLevels::Of(Fit(tried, ChannelScaleFor(tried)).encoder);
+  }
+
+  // What a trial loses, in its squared steps. `importance` is null, or weighs each input.
   QUANTD_HD float TrialSquares(int64_t row, int64_t group, const rules::TrialLevels& levels,
                                const float* importance = nullptr) const {
     const bool e2m1 = CodeTypeOf(setting.scheme.preset) == CodeType::kE2m1;
     const auto [reciprocal, low, high] = levels;
     const int64_t end = GroupStart(group + 1);
-    float squares = 0;
+    rules::TrialSums sums;
     for (int64_t i = GroupStart(group); i < end; ++i) {
-      const float weight = Kept(row, Member(i));
-      const float square = e2m1 ? rules::SquaredMiss<true>(weight, reciprocal, low, high)
-                                : rules::SquaredMiss<false>(weight, reciprocal, low, high);
-      squares += importance != nullptr ? square * importance[Member(i)] : square;
+      const float steps = Kept(row, Member(i)) * reciprocal;
+      sums.Add(steps,
+               e2m1 ? rules::Miss<true>(steps, low, high) : rules::Miss<false>(steps, low, high),
+               importance != nullptr ? importance[Member(i)] : 1);
     }
-    return squares;
+    return rules::PenalizesShrinking(setting.scheme.preset) ? sums.Penalized() : sums.misses;
   }
 
   QUANTD_HD void StoreParams(int64_t index, const GroupParams& params) const {
@@ -169,7 +174,7 @@ struct RoundingJob {
     if (shared_largest != nullptr) {
       range = {0, shared_largest[row / kFp8BlockSize * groups() + group]};
     }
-    const rules::GroupFit fit = rules::Table::Fit(rule, setting, range, channel_scale);
+    const rules::GroupFit fit = Fit(range, channel_scale);
     StoreParams(row * groups() + group, fit.params);
     if (channel_scales != nullptr && group == 0) channel_scales[row] = channel_scale;
     return fit.encoder;

@@ -32,6 +32,21 @@ def test_each_method_improves_on_the_one_before(client, rng, inputs, scheme):
     assert gptq.loss.relative_rms_error == pytest.approx(error, rel=1e-4)
 
 
+@pytest.mark.parametrize("options", [{}, {"group_size": 32}, {"symmetric": False}], ids=str)
+def test_mse_does_not_shrink_the_weights(client, rng, options):
+    """The least squared error would shrink them by its own square, about 1%."""
+    w = normal(rng, 256, 1024, dtype=F32)
+    decoded = reference.dequantize(client.quantize(w, "w4a16", **options, method="mse"))
+    assert np.vdot(decoded, w) / np.vdot(w, w) == pytest.approx(1, abs=0.003)
+
+
+def test_mse_gives_the_eighth_step_to_the_side_that_needs_it(client):
+    w = np.resize(np.arange(-7, 9, dtype=F32), (1, 64)) * np.array([[1], [-1]], F32)
+    q = client.quantize(w, "w4a16", group_size=32, method="mse")
+    assert q.scales[:, 0] == pytest.approx([-1, 1], rel=0.015)  # Half the distance between trials.
+    assert (client.quantize(w, "w4a16", group_size=32).scales > 0).all()
+
+
 def test_act_order_makes_a_g_idx_that_packs_and_multiplies(client, rng, inputs):
     hessian = inputs.T @ inputs
     options = {"group_size": 32, "method": "gptq", "hessian": hessian, "act_order": True}

@@ -8,8 +8,9 @@ import pytest
 import quantd
 import reference
 from checks import assert_identical, assert_same_matrix, assert_same_values, refused
+from daemons import Daemon
 from reference import BF16, E4M3, F16, F32, check_gemm, checked_gemm
-from samples import every_scheme, normal
+from samples import SCHEMES, every_scheme, normal
 
 
 @every_scheme
@@ -32,6 +33,17 @@ def test_gemm_is_the_formula(client, rng, scheme, dtype):
     x, bias = normal(rng, 2, 9, 384, dtype=dtype), normal(rng, 96, dtype=dtype)
     assert checked_gemm(client, x, q, bias=bias).dtype == dtype
     assert checked_gemm(client, x, q, out_dtype="float32", out_scale=-0.375).dtype == F32
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+@pytest.mark.parametrize("group_size", [32, 128, -1])
+def test_the_negative_scales_of_a_search_decode_and_multiply(client, rng, dtype, group_size):
+    w = normal(rng, 128, 256, dtype=dtype)
+    q = client.quantize(w, "w4a16", group_size=group_size, method="mse")
+    assert 0.25 < (q.scales < 0).mean() < 0.75
+    assert_same_values(client.dequantize(q, "float32"), reference.dequantize(q))
+    for rows in (1, 200):
+        checked_gemm(client, normal(rng, rows, 256, dtype=dtype), q)
 
 
 @pytest.mark.parametrize("name", ["w4a8", "w8a8", "w4afp8", "nvfp4", "fp8"])
@@ -80,6 +92,20 @@ def test_a_weight_serves_wherever_its_matrix_does(client, rng, scheme):
     assert_same_matrix(client.fetch(weight), q)
     assert_identical(client.gemm(x, weight), client.gemm(x, q))
     assert_identical(client.dequantize(weight), client.dequantize(q))
+
+
+def test_a_stored_weight_of_every_scheme_is_the_same_after_a_restart(rng, tmp_path):
+    w, x = normal(rng, 160, 256), normal(rng, 3, 256)
+    before = {}
+    with Daemon("--store", tmp_path) as daemon, quantd.connect(daemon.address) as client:
+        for name, scheme in SCHEMES.items():
+            q = client.quantize(w, **scheme, method="mse")
+            before[name] = q, client.gemm(x, client.put(q, name=name.replace(":", "-")))
+    with Daemon("--store", tmp_path) as daemon, quantd.connect(daemon.address) as client:
+        for name, (q, y) in before.items():
+            weight = client.get(name.replace(":", "-"))
+            assert_identical(client.gemm(x, weight), y)
+            assert_same_matrix(client.fetch(weight), q)
 
 
 @every_scheme

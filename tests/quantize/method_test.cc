@@ -55,14 +55,14 @@ TEST_P(QuantizeTest, MseLosesLessThanRoundingToNearest) {
 }
 
 // Max (1960) gives 0.1074 as the least error of 16 evenly spaced levels on a Gaussian. With zero
-// among them it is 0.1084.
+// among them it is 0.1084. Not to shrink the weights costs a little more.
 TEST_P(QuantizeTest, MseNearlyReachesTheBestUniformQuantizerOfAGaussian) {
   const QuantizeResult result =
       QuantizeOn(device(), GaussianMatrix(kFloat32, 8, 8192), {{"w4a16", -1}, "", "mse"});
-  EXPECT_NEAR(result.loss.relative_rms_error, 0.1084, 0.002);
+  EXPECT_NEAR(result.loss.relative_rms_error, 0.1084, 0.005);
 }
 
-TEST_P(QuantizeTest, MseMakesNoGroupWorse) {
+TEST_P(QuantizeTest, MseMakesNoGroupWorseByItsOwnMeasure) {
   const Tensor noise = GaussianMatrix(kFloat32, 64, 64);
   const Tensor source = MatrixOf(kFloat32, 64, 64, [&](int64_t n, int64_t k) {
     const float x = noise.FloatAt(n * 64 + k);
@@ -73,9 +73,20 @@ TEST_P(QuantizeTest, MseMakesNoGroupWorse) {
     const auto squares = [&](const char* method) {
       const Tensor decoded =
           DequantizeOn(device(), QuantizeOn(device(), source, {scheme, "", method}).matrix);
-      std::vector<double> sums(source.size() / 32);
-      for (int64_t i = 0; i < source.size(); ++i) {
-        sums[i / 32] += std::pow(double{decoded.FloatAt(i)} - source.FloatAt(i), 2);
+      const double penalty = scheme.name == "mxfp4" ? 0 : 16;
+      std::vector<double> sums;
+      for (int64_t first = 0; first < source.size(); first += 32) {
+        double errors = 0;
+        double products = 0;
+        double weights = DBL_MIN;
+        for (int64_t i = first; i < first + 32; ++i) {
+          const double weight = source.FloatAt(i);
+          const double error = decoded.FloatAt(i) - weight;
+          errors += error * error;
+          products += error * weight;
+          weights += weight * weight;
+        }
+        sums.push_back(errors + penalty * products * products / weights);
       }
       return sums;
     };
@@ -224,7 +235,8 @@ TEST_P(QuantizeTest, GptqIsDampedThroughEightRowsAndAnAllZeroColumn) {
   // The input that was never seen is rounded to nearest, and not dropped.
   const QuantizedView w = result.matrix.View();
   for (int64_t n = 0; n < w.n; ++n) {
-    EXPECT_NEAR(DequantizedAt(w, n, 77), source.FloatAt(n * w.k + 77), ParamsOf(w, n, 0).scale / 2);
+    EXPECT_NEAR(DequantizedAt(w, n, 77), source.FloatAt(n * w.k + 77),
+                std::fabs(ParamsOf(w, n, 0).scale) / 2);
   }
 }
 
