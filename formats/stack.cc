@@ -119,8 +119,7 @@ absl::StatusOr<Quantized> SliceRows(const Quantized& matrix, int64_t first, int6
   Quantized result = matrix;
   result.n = count;
   const int64_t scale_rows = ScalesShape(matrix.scheme, count, matrix.k).front();
-  for (const auto member : {&Quantized::scales, &Quantized::zeros, &Quantized::offsets,
-                            &Quantized::channel_scales, &Quantized::kept_positions}) {
+  for (const auto member : kRowTensors) {
     std::optional<Tensor>& tensor = result.*member;
     if (tensor) tensor = tensor->Rows(first >> ScaleRowShift(matrix.scheme), scale_rows);
   }

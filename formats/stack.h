@@ -1,12 +1,18 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "absl/status/statusor.h"
 #include "formats/quantized.h"
 
 namespace quantd {
+
+// Beside the codes, these have a row for each row of scales.
+inline constexpr std::array kRowTensors = {&Quantized::scales, &Quantized::zeros,
+                                           &Quantized::offsets, &Quantized::channel_scales,
+                                           &Quantized::kept_positions};
 
 // One matrix from the rows of one or more valid ones, in order. They must agree in scheme, K, the
 // type of their scales, g_idx and both tensor scales. The result shares no memory with them.

@@ -1,22 +1,20 @@
 // The jobs of `quantctl quantize`.
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "client/checkpoint/work.h"
-#include "formats/stack.h"
+#include "client/cpp/bands.h"
 #include "formats/status.h"
 
 namespace quantd::checkpoint {
 namespace {
 
-using client::QuantizeLoss;
 using client::QuantizeOptions;
 using client::QuantizeReply;
 
-// The codes of a band of 16-bit weights come back inside the reply.
-constexpr int64_t kBandBytes = 8 << 20;
+// A message of a transfer, with its copies. A larger source is worth several connections.
+constexpr int64_t kTransferBytes = 8 << 20;
 
 // All that a job needs.
 struct Task {
@@ -28,44 +26,10 @@ struct Task {
   std::vector<Row*> rows;  // One for each matrix.
 };
 
-// How many rows to read and quantize at a time; all, where they depend on one another.
-int64_t RowsAtOnce(const Step& step, Preset preset) {
-  const Matrix& matrix = step.matrices.front();
-  const QuantizeOptions& options = step.options;
-  const bool has_tensor_scale =
-      IsNvfp4(preset) || preset == Preset::kW4afp8 || options.scheme.group_size == kPerTensor;
-  if (has_tensor_scale || matrix.transposed || options.method == "gptq" ||
-      options.scheme.sparsity == Sparsity::kBlock) {
-    return matrix.n;
-  }
-  return BandRows(matrix.n, matrix.size_bytes() / matrix.n, kBandBytes);
-}
-
-QuantizeLoss Merged(const QuantizeLoss& a, const QuantizeLoss& b) {
-  const double norm = std::hypot(a.source_norm, b.source_norm);
-  const double error =
-      std::hypot(a.relative_rms_error * a.source_norm, b.relative_rms_error * b.source_norm);
-  return {.relative_rms_error = norm > 0 ? error / norm : 0,
-          .max_abs_error = std::max(a.max_abs_error, b.max_abs_error),
-          .dropped_nonzeros = a.dropped_nonzeros + b.dropped_nonzeros,
-          .source_norm = norm};
-}
-
-// The source is never in memory as a whole, here or in the daemon.
-absl::StatusOr<QuantizeReply> QuantizeBands(const Task& task, const QuantizeOptions& options,
-                                            int64_t rows, const client::Client& client) {
-  const Matrix& matrix = task.step.matrices.front();
-  std::vector<Quantized> bands;
-  QuantizeLoss loss;
-  for (int64_t first = 0; first < matrix.n; first += rows) {
-    ABSL_ASSIGN_OR_RETURN(const Tensor band,
-                          task.source->ReadRows(matrix, first, std::min(rows, matrix.n - first)));
-    ABSL_ASSIGN_OR_RETURN(const QuantizeReply reply, client.Quantize({band}, options));
-    bands.push_back(reply.matrices.front());
-    loss = Merged(loss, reply.losses.front());
-  }
-  ABSL_ASSIGN_OR_RETURN(Quantized whole, StackRows(bands));
-  return QuantizeReply{.matrices = {std::move(whole)}, .losses = {loss}};
+// How many rows of a step's matrices are read and quantized at a time.
+int64_t RowsAtOnce(const Step& step, const Matrix& matrix) {
+  if (step.matrices.size() > 1 || matrix.transposed) return matrix.n;
+  return client::RowsPerBand(matrix.dtype, matrix.n, matrix.k, step.options);
 }
 
 absl::StatusOr<QuantizeReply> Quantize(const Task& task, const Clients& clients) {
@@ -79,17 +43,17 @@ absl::StatusOr<QuantizeReply> Quantize(const Task& task, const Clients& clients)
     ABSL_ASSIGN_OR_RETURN(options.input_absmax,
                           task.statistics->InputAbsmax(matrices.front().layer));
   }
-  const int64_t rows = RowsAtOnce(task.step, task.rows.front()->form->scheme.preset);
-  if (rows < matrices.front().n) {
-    absl::StatusOr<QuantizeReply> reply = QuantizeBands(task, options, rows, clients.own);
-    // Only the whole matrix gets a refusal with the right position, or may fare better.
-    if (!absl::IsInvalidArgument(reply.status())) return reply;
+  if (const Matrix& matrix = matrices.front(); RowsAtOnce(task.step, matrix) < matrix.n) {
+    const auto read = [&](int64_t first, int64_t count) {
+      return task.source->ReadRows(matrix, first, count);
+    };
+    return clients.own.QuantizeRows(matrix.dtype, matrix.n, matrix.k, read, options);
   }
   std::vector<Tensor> sources;
   for (const Matrix& matrix : matrices) {
     ABSL_ASSIGN_OR_RETURN(sources.emplace_back(), task.source->ReadRows(matrix, 0, matrix.n));
   }
-  const bool is_large = options.hessian || sources.front().size_bytes() > 2 * kBandBytes;
+  const bool is_large = options.hessian || sources.front().size_bytes() > 2 * kTransferBytes;
   return (is_large ? clients.shared : clients.own).Quantize(sources, options);
 }
 
@@ -131,10 +95,9 @@ absl::Status AddJob(Task task, Work& work) {
     job.source_bytes += matrix.size_bytes();
     job.header_bytes += LayerHeaderBytes(matrix.layer);
     // What is read at once, a message on its way, and the result before and after it is packed.
-    const int64_t rows =
-        RowsAtOnce(step, scheme.preset) + (matrix.transposed ? matrix.stored_rows : 0);
+    const int64_t rows = RowsAtOnce(step, matrix) + (matrix.transposed ? matrix.stored_rows : 0);
     job.memory_bytes += rows * matrix.k * SizeOf(matrix.dtype) +
-                        std::min(matrix.size_bytes(), kBandBytes) +
+                        std::min(matrix.size_bytes(), kTransferBytes) +
                         matrix.n * matrix.k * (CodeBits(scheme.preset) + 1) / 4;
   }
   if (needs_hessian) job.memory_bytes += step.matrices.front().k * step.matrices.front().k * 4;

@@ -22,6 +22,14 @@ constexpr int64_t kDefaultMemoryBytes = 768 << 20;
 constexpr int kMinWorkers = 4;
 constexpr int kMaxWorkers = 16;
 
+// Bands and messages come and go by the thousand. By default their pages would go back to the
+// system each time, and touching fresh ones takes longer than reading a file into them.
+void KeepFreedMemory() {
+  constexpr int kLargestKeptBytes = 12 << 20;
+  mallopt(M_MMAP_THRESHOLD, kLargestKeptBytes);
+  mallopt(M_TRIM_THRESHOLD, 2 * kLargestKeptBytes);
+}
+
 // The budget for tensors. Under `ulimit -v` or `-d` it leaves room for threads and libraries.
 int64_t FitToLimits(int64_t asked) {
   int64_t bytes = kDefaultMemoryBytes;
@@ -81,6 +89,7 @@ absl::StatusOr<Written> WriteTensors(const Checkpoint& source, Work& work,
       .memory_bytes = FitToLimits(options.memory_bytes),
       .durable = options.durable,
       .progress = options.progress};
+  KeepFreedMemory();
   std::ranges::stable_sort(work.jobs, {}, &Job::shard);
   // It outlives the workers' connections, for which a private daemon would wait as it stops.
   ABSL_ASSIGN_OR_RETURN(const client::Client shared,

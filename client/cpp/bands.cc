@@ -1,7 +1,6 @@
 #include "client/cpp/bands.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <chrono>
 #include <cmath>
@@ -10,6 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include "client/cpp/operation.h"
+#include "formats/presets.h"
+#include "formats/stack.h"
 #include "formats/status.h"
 
 namespace quantd::client {
@@ -17,11 +19,6 @@ namespace {
 
 // Small enough for the first to reach the device soon, and for 4-bit results to come back inline.
 constexpr int64_t kBandBytes = 8 << 20;
-constexpr int64_t kMinBands = 4;
-
-// Beside the codes, these have a row for each row of the matrix.
-constexpr std::array kRowTensors = {&Quantized::scales, &Quantized::zeros, &Quantized::offsets,
-                                    &Quantized::channel_scales, &Quantized::kept_positions};
 
 // The whole matrix. Each band is copied in as it arrives, while others travel. Thread-safe.
 class Assembly {
@@ -37,7 +34,7 @@ class Assembly {
       std::optional<Tensor>& to = (*whole_).*member;
       if (from.has_value() != to.has_value()) return Unlike();
       if (from && to) {
-        ABSL_RETURN_IF_ERROR(Copy(*from, *to, first));
+        ABSL_RETURN_IF_ERROR(Copy(*from, *to, first >> ScaleRowShift(band.scheme)));
       }
     }
     return absl::OkStatus();
@@ -57,18 +54,19 @@ class Assembly {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Tensor> Lengthened(const Tensor& tensor) const {
+  static absl::StatusOr<Tensor> Lengthened(const Tensor& tensor, int64_t rows) {
     Shape shape = tensor.shape();
-    shape.front() = n_;
+    shape.front() = rows;
     return Tensor::Zeros(tensor.dtype(), std::move(shape));
   }
 
   absl::StatusOr<Quantized> Allocate(Quantized like) const {
     like.n = n_;
-    ABSL_ASSIGN_OR_RETURN(like.codes, Lengthened(like.codes));
+    ABSL_ASSIGN_OR_RETURN(like.codes, Lengthened(like.codes, n_));
+    const int64_t scale_rows = ScalesShape(like.scheme, n_, like.k).front();
     for (const auto member : kRowTensors) {
       if (std::optional<Tensor>& tensor = like.*member) {
-        ABSL_ASSIGN_OR_RETURN(tensor, Lengthened(*tensor));
+        ABSL_ASSIGN_OR_RETURN(tensor, Lengthened(*tensor, scale_rows));
       }
     }
     return like;
@@ -109,23 +107,22 @@ RunInfo MergeRuns(const std::vector<QuantizeReply>& bands, double seconds) {
 
 }  // namespace
 
-bool IsWorthBands(const Tensor& source, const QuantizeOptions& options) {
-  if (source.rank() != 2 || source.size_bytes() < kMinBands * kBandBytes) return false;
-  // The other schemes may have a scale for many rows, and gptq would send its hessian with each
-  // band.
-  const std::string& scheme = options.scheme.name;
-  return (scheme == "w4a16" || scheme == "w8a16" || scheme == "w4a8" || scheme == "w8a8") &&
-         options.rule.empty() && options.method != "gptq" &&
-         options.scheme.sparsity != Sparsity::kBlock;
+int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& options) {
+  const absl::StatusOr<Scheme> scheme = ResolveScheme(options.scheme, n, k);
+  // gptq would send its hessian with each band.
+  if (!scheme.ok() || options.method == "gptq" || scheme->sparsity == Sparsity::kBlock) return n;
+  const bool has_tensor_scale = IsNvfp4(scheme->preset) || scheme->preset == Preset::kW4afp8 ||
+                                scheme->group_size == kPerTensor;
+  if (has_tensor_scale) return n;
+  const int64_t multiple = int64_t{1} << ScaleRowShift(*scheme);
+  return std::min(n, std::max<int64_t>(kBandBytes / (k * SizeOf(dtype)) / multiple, 1) * multiple);
 }
 
 absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
-                                              Clock::time_point deadline, const Tensor& source,
-                                              BandQuantizer quantize) {
+                                              Clock::time_point deadline, int64_t n,
+                                              int64_t rows_per_band, BandQuantizer quantize) {
   const Clock::time_point start = Clock::now();
-  const int64_t n = source.dim(0);
-  const int64_t rows = std::max<int64_t>(kBandBytes / (source.size_bytes() / n), 1);
-  std::vector<QuantizeReply> bands((n + rows - 1) / rows);
+  std::vector<QuantizeReply> bands(CeilDiv(n, rows_per_band));
   Assembly assembly(n);
   std::atomic<size_t> next = 0;
   const auto work = [&](int lane) {
@@ -134,12 +131,12 @@ absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
         Retry(connection, RandomToken(), deadline, [&](Operation& operation) -> absl::Status {
           operation.KeepTo(lane);
           for (; i < bands.size(); i = next++) {
-            const auto first = static_cast<int64_t>(i) * rows;
-            ABSL_ASSIGN_OR_RETURN(
-                QuantizeReply band,
-                quantize(operation, source.Rows(first, std::min(rows, n - first))));
+            const auto first = static_cast<int64_t>(i) * rows_per_band;
+            ABSL_ASSIGN_OR_RETURN(QuantizeReply band,
+                                  quantize(operation, first, std::min(rows_per_band, n - first)));
             ABSL_RETURN_IF_ERROR(assembly.Place(band.matrices.front(), first));
-            bands[i] = {.losses = std::move(band.losses), .run = std::move(band.run)};
+            band.matrices.clear();
+            bands[i] = std::move(band);
             operation.Recycle();
           }
           return absl::OkStatus();
@@ -149,14 +146,17 @@ absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
   };
   std::vector<std::future<absl::Status>> workers;
   const int lanes = connection.options().connections;
-  for (int lane = 0; lane < std::min<int64_t>(lanes, std::ssize(bands)); ++lane) {
+  for (int lane = 1; lane < std::min<int64_t>(lanes, std::ssize(bands)); ++lane) {
     workers.push_back(std::async(work, lane));
   }
-  absl::Status status;
+  absl::Status status = work(0);
   for (std::future<absl::Status>& worker : workers) status.Update(worker.get());
   ABSL_RETURN_IF_ERROR(status);
   const std::chrono::duration<double> time = Clock::now() - start;
-  return QuantizeReply{{assembly.Whole()}, {MergeLosses(bands)}, MergeRuns(bands, time.count())};
+  return QuantizeReply{{assembly.Whole()},
+                       {MergeLosses(bands)},
+                       MergeRuns(bands, time.count()),
+                       bands.front().notes};
 }
 
 }  // namespace quantd::client

@@ -3,23 +3,30 @@
 
 #pragma once
 
+#include <chrono>
+#include <cstdint>
+
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/cpp/operation.h"
 #include "client/cpp/types.h"
 
 namespace quantd::client {
 
-// Quantizes `rows` as a part of `operation`. It is called on several threads.
-using BandQuantizer =
-    absl::FunctionRef<absl::StatusOr<QuantizeReply>(Operation& operation, const Tensor& rows)>;
+class Connection;
+class Operation;
 
-// Whether `source` is large, and `options` round each of its rows without regard to the others.
-bool IsWorthBands(const Tensor& source, const QuantizeOptions& options);
+// How many rows of a matrix of [n, k] make a band; all, if `options` let them depend on one
+// another.
+int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& options);
+
+// Quantizes `count` rows from `first` on as a part of `operation`. It is called on several threads.
+using BandQuantizer = absl::FunctionRef<absl::StatusOr<QuantizeReply>(
+    Operation& operation, int64_t first, int64_t count)>;
 
 // The same matrix as one call would give. A refusal is of one band, and counts rows from its start.
 absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
-                                              Clock::time_point deadline, const Tensor& source,
+                                              std::chrono::steady_clock::time_point deadline,
+                                              int64_t n, int64_t rows_per_band,
                                               BandQuantizer quantize);
 
 }  // namespace quantd::client

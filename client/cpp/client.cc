@@ -206,19 +206,37 @@ absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
 
 absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& sources,
                                                const QuantizeOptions& options) const {
+  // Rows that are at hand gain from bands only if several can be on their way.
+  constexpr int64_t kMinBytesForBands = 32 << 20;
+  if (connection_->options().connections > 1 && sources.size() == 1 && sources[0].rank() == 2 &&
+      sources[0].size_bytes() >= kMinBytesForBands) {
+    const Tensor& source = sources[0];
+    return QuantizeRows(
+        source.dtype(), source.dim(0), source.dim(1),
+        [&](int64_t first, int64_t count) { return source.Rows(first, count); }, options);
+  }
+  return Run(*connection_, RandomToken(),
+             [&](Operation& op) { return QuantizeAtOnce(op, sources, options); });
+}
+
+absl::StatusOr<QuantizeReply> Client::QuantizeRows(DType dtype, int64_t n, int64_t k,
+                                                   RowReader read,
+                                                   const QuantizeOptions& options) const {
   const Clock::time_point deadline = connection_->NewDeadline();
-  if (connection_->options().connections > 1 && sources.size() == 1 &&
-      IsWorthBands(sources[0], options)) {
-    auto reply = QuantizeInBands(
-        *connection_, deadline, sources[0],
-        [&](Operation& op, const Tensor& rows) { return QuantizeAtOnce(op, {rows}, options); });
+  const auto quantize = [&](Operation& op, int64_t first,
+                            int64_t count) -> absl::StatusOr<QuantizeReply> {
+    ABSL_ASSIGN_OR_RETURN(const Tensor rows, read(first, count));
+    return QuantizeAtOnce(op, {rows}, options);
+  };
+  if (const int64_t rows = RowsPerBand(dtype, n, k, options); rows < n) {
+    auto reply = QuantizeInBands(*connection_, deadline, n, rows, quantize);
     // Only the whole matrix gets a refusal with the right position, or may fare better.
     if (!absl::IsInvalidArgument(reply.status()) && !absl::IsResourceExhausted(reply.status())) {
       return reply;
     }
   }
   return RunBy(*connection_, RandomToken(), deadline,
-               [&](Operation& op) { return QuantizeAtOnce(op, sources, options); });
+               [&](Operation& op) { return quantize(op, 0, n); });
 }
 
 absl::StatusOr<TensorReply> Client::Dequantize(const Matrix& matrix,

@@ -48,6 +48,12 @@ class Client {
   // Each source is a float [N, K]. They share one tensor scale, in the schemes that have one.
   absl::StatusOr<QuantizeReply> Quantize(const std::vector<Tensor>& sources,
                                          const QuantizeOptions& options) const;
+  // The same for a matrix that need not be in memory: read(first, count) gives those of its rows,
+  // on any thread and perhaps more than once. Only where they depend on one another, as under a
+  // tensor scale, or to place a refusal, are all read at once.
+  using RowReader = absl::FunctionRef<absl::StatusOr<Tensor>(int64_t first, int64_t count)>;
+  absl::StatusOr<QuantizeReply> QuantizeRows(DType dtype, int64_t n, int64_t k, RowReader read,
+                                             const QuantizeOptions& options) const;
   absl::StatusOr<TensorReply> Dequantize(const Matrix& matrix,
                                          std::optional<DType> dtype = std::nullopt) const;
 

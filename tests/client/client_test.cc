@@ -198,9 +198,9 @@ TEST(ClientBandsTest, ALargeMatrixInBandsIsThatOfOneCall) {
   // So that the bands differ in what they lose.
   for (int64_t i = 0; i < 600 * 4096; i += 128) source.mutable_data<float>()[i] = 50;
   for (const auto& [scheme, method] :
-       {std::pair("w4a16", "mse"), {"w8a16", ""}, {"w4a8", ""}, {"w8a8", "rtn"}}) {
+       {std::pair("w4a16", "mse"), {"w8a16", ""}, {"w4a8", ""}, {"w8a8", "rtn"}, {"fp8", ""}}) {
     const QuantizeOptions options = {.scheme = {.name = scheme}, .method = method};
-    ASSERT_TRUE(IsWorthBands(source, options));
+    ASSERT_LT(RowsPerBand(kFloat32, 2100, 4096, options), 2100);
     const QuantizeReply actual = Ok(banded.Quantize({source}, options));
     const QuantizeReply expected = Ok(plain.Quantize({source}, options));
     EXPECT_TRUE(SameMatrix(actual.matrices.at(0), expected.matrices.at(0)));
