@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
@@ -70,6 +71,17 @@ Names IgnoredLayers(const Work& work, const Architecture& architecture) {
     if ((is_linear || is_experts) && seen.emplace(layer).second && !row.form) {
       ignored.emplace_back(layer);
     }
+  }
+  // vLLM makes one module of a block's experts, and looks for its name.
+  std::map<std::string, bool> all_stay;
+  for (const Row& row : work.rows) {
+    constexpr std::string_view kExperts = ".experts";
+    const size_t at = row.name.find(absl::StrCat(kExperts, "."));
+    if (at == std::string::npos) continue;
+    all_stay.try_emplace(row.name.substr(0, at + kExperts.size()), true).first->second &= !row.form;
+  }
+  for (const auto& [experts, stay] : all_stay) {
+    if (stay && !seen.contains(experts)) ignored.push_back(experts);
   }
   for (const std::string& head : ImpliedHeads(architecture)) {
     if (!seen.contains(head)) ignored.push_back(head);
@@ -160,7 +172,8 @@ Json CompressedTensorsConfig(const Model& model, Names& notes) {
   }
   if (std::ranges::any_of(model.groups, [](const Group& group) { return group.form.act_order; })) {
     notes.emplace_back(
-        "compressed-tensors 0.20 no longer loads act-order layers; the layout gptq holds them too");
+        "compressed-tensors 0.20 no longer loads act-order layers; GPTQModel does, in the layout "
+        "gptq");
   }
   return {{"quant_method", "compressed-tensors"},
           {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
@@ -256,6 +269,11 @@ absl::StatusOr<Json> QuantizationConfig(const Model& model, const std::string& l
   }
   ABSL_ASSIGN_OR_RETURN(const Form form, CommonForm(model, layout));
   if (is_gptq) {
+    if (form.act_order || !form.scheme.symmetric) {
+      files.notes.emplace_back(
+          form.act_order ? "vLLM 0.35 no longer loads act-order layers, though GPTQModel does"
+                         : "vLLM takes zero points in compressed_tensors, but not in this layout");
+    }
     Json json = GptqConfig(model, form, layout);
     files.texts["quantize_config.json"] = JsonText(json);
     return json;

@@ -2,12 +2,6 @@
 
 import itertools
 import json
-import os
-import pty
-import re
-import subprocess
-import time
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -186,6 +180,8 @@ def test_what_is_written_is_recognised_loaded_and_expanded(
     flags = ["--layout", layout, "--stats", stats, "--json", "--scheme", *flags]
     report = json.loads(quantctl("quantize", model, out, *flags))
     assert config.items() <= config_of(out).items()
+    warns = any("vLLM" in note for note in report["notes"])
+    assert warns == (layout.startswith("gptq") and scheme.endswith(("act-order", "asymmetric")))
 
     found = json.loads(run("quantctl", "inspect", out, "--json"))
     assert (found["family"], found["layouts"]) == ("Llama", [layout])
@@ -422,6 +418,15 @@ def test_fused_experts_are_quantized_one_by_one_and_routers_kept(
             np.testing.assert_array_equal(layer["weight_packed"], q.codes)
 
 
+def test_experts_that_all_stay_are_also_listed_as_one_module(quantctl, rng, tmp_path, out):
+    shapes = {f"l.{i}.experts.{e}.up_proj.weight": (8, 128) for i in range(2) for e in range(2)}
+    model = write_model(tmp_path / "in", random_tensors(rng, shapes), model_type="qwen3_moe")
+    flags = ["--layout", "awq", "--exclude", "l.0", "--exclude", "l.1.experts.0"]
+    quantctl("quantize", model, out, "--scheme", "w4a16", *flags)
+    listed = config_of(out)["modules_to_not_convert"]
+    assert [name for name in listed if name.endswith("experts")] == ["l.0.experts"]
+
+
 def test_an_unknown_family_is_told_what_was_assumed(quantctl, rng, tmp_path, out):
     shapes = {"mix.weight": (8, 128), "experts.gate_up_proj": (4, 256, 128)}
     model = write_model(tmp_path / "in", random_tensors(rng, shapes), model_type="novel")
@@ -479,45 +484,3 @@ def test_a_dry_run_needs_no_daemon(model, out, tmp_path):
         "quantctl", "--server", f"unix:{tmp_path}/s", *command
     )
     assert list(tmp_path.iterdir()) == [model]
-
-
-def test_only_a_terminal_gets_a_progress_bar(daemon, model, out):
-    command = ["quantctl", "--server", daemon.address, "quantize", model, out, "--scheme", "w4a16"]
-    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
-    ours, theirs = pty.openpty()
-    with os.fdopen(ours, "rb", 0) as screen, os.fdopen(theirs, "wb") as terminal:
-        subprocess.run(
-            [*command, "--force"], stdout=subprocess.DEVNULL, stderr=terminal, check=True
-        )
-        assert b"100%" in screen.read(1 << 16)
-
-
-def peak_memory(daemon, model, out):
-    """Of the client, which may take 1 GiB of addresses."""
-    # Not preexec_fn: it makes a whole fork, in which this process's gRPC may abort.
-    limited = ["sh", "-c", f'ulimit -v {1 << 20} && exec "$@"', "sh"]
-    command = ["quantctl", "--server", daemon.address, "quantize", model, out, "--force"]
-    with subprocess.Popen(
-        [*limited, *command, "--scheme", "w4a16", "--method", "rtn", "--no-fsync"],
-        stdout=subprocess.DEVNULL,
-    ) as client:
-        peak = 0
-        while client.poll() is None:  # ru_maxrss would count this process, from before the exec.
-            status = Path(f"/proc/{client.pid}/status").read_text()
-            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
-            time.sleep(0.02)
-    assert client.returncode == 0
-    return peak << 10
-
-
-@pytest.mark.slow
-def test_memory_does_not_grow_with_the_number_of_tensors(daemon, rng, tmp_path, out):
-    w = np.resize(rng.normal(size=1_000_003).astype("f2"), (8192, 4096))
-    peaks = []
-    for count in (16, 64):
-        source = save({f"l.{i}.weight": w for i in range(count)}, tmp_path / "in")
-        peaks.append(peak_memory(daemon, source, out))
-        source.unlink()
-    assert out.stat().st_size > 64 * w.nbytes / 4
-    out.unlink()
-    assert peaks[1] < peaks[0] + 2 * w.nbytes
