@@ -9,7 +9,7 @@ namespace {
 constexpr int kSumBytes = 4;
 constexpr int kBarrierBytes = 16;
 // Of activations, which stay in L2 while the weights stream past.
-constexpr int64_t kBandBytes = 16 << 20;
+constexpr int64_t kL2BandBytes = 16 << 20;
 
 int BarrierBytes(const TilePlan& plan) {
   return (plan.token_stages + plan.workers * plan.stages) * kBarrierBytes;
@@ -72,7 +72,7 @@ int ResidentBlocks(const TilePlan& plan, const TileGeometry& geometry, const Gpu
 }
 
 int64_t MostBandWidth(const SlabMatrix& w, const TilePlan& plan) {
-  return std::max<int64_t>(kBandBytes / plan.tile_tokens / w.places / TokenBytes(w.layout), 4);
+  return std::max<int64_t>(kL2BandBytes / plan.tile_tokens / w.places / TokenBytes(w.layout), 4);
 }
 
 TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
