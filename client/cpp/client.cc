@@ -102,6 +102,29 @@ absl::StatusOr<QuantizeReply> QuantizeAtOnce(Operation& operation,
   return result;
 }
 
+absl::StatusOr<QuantizeReply> ReadAndQuantize(const Connection& connection,
+                                              Clock::time_point deadline, DType dtype, int64_t n,
+                                              int64_t k, Client::RowReader read,
+                                              const QuantizeOptions& options) {
+  const auto quantize = [&](Operation& operation, int64_t first,
+                            int64_t count) -> absl::StatusOr<QuantizeReply> {
+    ABSL_ASSIGN_OR_RETURN(const Tensor rows, read(first, count));
+    if (const Shape shape = {count, k}; rows.dtype() != dtype || rows.shape() != shape) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "read(", first, ", ", count, ") gave ", Name(rows.dtype()), " ", ShapeText(rows.shape()),
+          "; it must give ", Name(dtype), " ", ShapeText(shape)));
+    }
+    return QuantizeAtOnce(operation, {rows}, options);
+  };
+  if (const int64_t rows = RowsPerBand(dtype, n, k, options); rows < n) {
+    auto reply = QuantizeInBands(connection, deadline, n, rows, quantize);
+    // Only the whole matrix gets a refusal with the right position.
+    if (!absl::IsInvalidArgument(reply.status())) return reply;
+  }
+  return RunBy(connection, RandomToken(), deadline,
+               [&](Operation& op) { return quantize(op, 0, n); });
+}
+
 // All of a Gemm but its matrix.
 absl::Status SendGemm(Operation& operation, const Tensor& x, const GemmOptions& options,
                       v1::GemmRequest& request) {
@@ -206,37 +229,26 @@ absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
 
 absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& sources,
                                                const QuantizeOptions& options) const {
+  const Clock::time_point deadline = connection_->NewDeadline();
   // Rows that are at hand gain from bands only if several can be on their way.
   constexpr int64_t kMinBytesForBands = 32 << 20;
   if (connection_->options().connections > 1 && sources.size() == 1 && sources[0].rank() == 2 &&
       sources[0].size_bytes() >= kMinBytesForBands) {
     const Tensor& source = sources[0];
-    return QuantizeRows(
-        source.dtype(), source.dim(0), source.dim(1),
+    auto reply = ReadAndQuantize(
+        *connection_, deadline, source.dtype(), source.dim(0), source.dim(1),
         [&](int64_t first, int64_t count) { return source.Rows(first, count); }, options);
+    // One call takes fewer buffers and streams than several bands.
+    if (!absl::IsResourceExhausted(reply.status())) return reply;
   }
-  return Run(*connection_, RandomToken(),
-             [&](Operation& op) { return QuantizeAtOnce(op, sources, options); });
+  return RunBy(*connection_, RandomToken(), deadline,
+               [&](Operation& op) { return QuantizeAtOnce(op, sources, options); });
 }
 
 absl::StatusOr<QuantizeReply> Client::QuantizeRows(DType dtype, int64_t n, int64_t k,
                                                    RowReader read,
                                                    const QuantizeOptions& options) const {
-  const Clock::time_point deadline = connection_->NewDeadline();
-  const auto quantize = [&](Operation& op, int64_t first,
-                            int64_t count) -> absl::StatusOr<QuantizeReply> {
-    ABSL_ASSIGN_OR_RETURN(const Tensor rows, read(first, count));
-    return QuantizeAtOnce(op, {rows}, options);
-  };
-  if (const int64_t rows = RowsPerBand(dtype, n, k, options); rows < n) {
-    auto reply = QuantizeInBands(*connection_, deadline, n, rows, quantize);
-    // Only the whole matrix gets a refusal with the right position, or may fare better.
-    if (!absl::IsInvalidArgument(reply.status()) && !absl::IsResourceExhausted(reply.status())) {
-      return reply;
-    }
-  }
-  return RunBy(*connection_, RandomToken(), deadline,
-               [&](Operation& op) { return quantize(op, 0, n); });
+  return ReadAndQuantize(*connection_, connection_->NewDeadline(), dtype, n, k, read, options);
 }
 
 absl::StatusOr<TensorReply> Client::Dequantize(const Matrix& matrix,

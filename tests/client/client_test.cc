@@ -211,6 +211,33 @@ TEST(ClientBandsTest, ALargeMatrixInBandsIsThatOfOneCall) {
   EXPECT_TRUE(Refused(banded.Quantize({source}, kW4a16).status(), {"[2000, 77]"}));
 }
 
+TEST_F(ClientTest, QuantizeRowsReadsBandsAndRefusesAShortOne) {
+  const Tensor source = Random(kFloat32, {1100, 4096});
+  const auto quantize = [&](int64_t missing) {
+    const auto read = [&](int64_t first, int64_t count) -> absl::StatusOr<Tensor> {
+      EXPECT_LE(count, 512);
+      return source.Rows(first, first == 512 ? count - missing : count);
+    };
+    return client.QuantizeRows(kFloat32, 1100, 4096, read, kW4a16);
+  };
+  EXPECT_TRUE(SameMatrix(Ok(quantize(0)).matrices.at(0),
+                         Ok(client.Quantize({source}, kW4a16)).matrices.at(0)));
+  EXPECT_EQ(quantize(1).status(),
+            absl::FailedPreconditionError(
+                "read(512, 512) gave float32 [511, 4096]; it must give float32 [512, 4096]"));
+}
+
+TEST(ClientBandsTest, AFullDaemonDoesNotMakeQuantizeRowsReadTheWholeMatrix) {
+  const Client client =
+      Ok(Client::StartLocal({.flags = {"--devices", "cpu", "--max-tensor-bytes", "1MiB"}}));
+  const auto read = [](int64_t /*first*/, int64_t count) {
+    EXPECT_LE(count, 512);
+    return Tensor::Zeros(kFloat32, {count, 4096});
+  };
+  EXPECT_EQ(client.QuantizeRows(kFloat32, 1100, 4096, read, kW4a16).status().code(),
+            absl::StatusCode::kResourceExhausted);
+}
+
 TEST_F(ClientTest, AChainIsItsLayersAndTopKItsLargestValues) {
   const Weight first = Ok(client.Put({Ok(RandomMatrix({}, 32, 16, 1))})).weight;
   const Weight second = Ok(client.Put({Ok(RandomMatrix({}, 8, 32, 2))})).weight;
