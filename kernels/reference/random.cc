@@ -129,7 +129,12 @@ absl::Status AddScales(Generator& random, const MatrixKind& kind, Quantized& mat
   const Shape groups = ScalesShape(matrix.scheme, matrix.n, matrix.k);
   switch (matrix.scheme.preset) {
     case Preset::kW4a16: {
-      ABSL_ASSIGN_OR_RETURN(matrix.scales, random.Uniform(kind.float_type, groups, 0.004F, 0.03F));
+      // Of either sign, where mse makes them so.
+      const bool has_sign = matrix.scheme.symmetric && matrix.scheme.sparsity == Sparsity::kDense;
+      const auto scale = [=](uint64_t bits) {
+        return (0.004F + 0.026F * Unit(bits)) * (has_sign && bits % 2 == 1 ? -1.0F : 1.0F);
+      };
+      ABSL_ASSIGN_OR_RETURN(matrix.scales, random.Make(kind.float_type, groups, scale));
       if (matrix.scheme.symmetric) break;
       ABSL_ASSIGN_OR_RETURN(matrix.zeros, random.Bytes(DType::kUInt8, groups, 16));
       break;
