@@ -1,6 +1,6 @@
 """Times the CPU device, through a private daemon, beside NumPy's float32 product.
 
-Run by ./dev bench cpu. docs/performance.md has the method.
+Run by ./dev bench --cpu. docs/performance.md has the method.
 """
 
 import argparse
@@ -31,6 +31,9 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "w4afp8": ("w4afp8", {}),
     "nvfp4": ("nvfp4", {}),
     "nvfp4a16": ("nvfp4a16", {}),
+    "mxfp4": ("mxfp4", {}),
+    "w8a16": ("w8a16", {}),
+    "fp8": ("fp8", {}),
     "w8a8": ("w8a8", {}),
     "w8a8_2of4": ("w8a8", {"sparsity": "2:4"}),
     "w16a16": ("w16a16", {}),

@@ -41,6 +41,14 @@ HWY_INLINE Vec LoadWidened(const void* data, int64_t count = kLanes) {
     return hn::ConvertTo(d, hn::PromoteTo(Ints(), load(int8_t{})));
   } else if constexpr (kType == DType::kUInt8) {
     return hn::ConvertTo(d, hn::PromoteTo(Ints(), load(uint8_t{})));
+  } else if constexpr (kType == DType::kE4m3 && kConvertsHalves) {
+    // The same bits in a float16 are a number 2^8 times smaller. Widening that is quick even if it
+    // is subnormal, while multiplying a subnormal float32 takes an Intel core over 100 cycles.
+    const hn::Rebind<int16_t, Floats> shorts;
+    const auto bits = hn::ShiftLeft<7>(hn::PromoteTo(shorts, load(int8_t{})));
+    const auto kept = hn::AndNot(hn::Set(shorts, 0x4000), bits);
+    return hn::Mul(hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), kept)),
+                   hn::Set(d, 0x1p8F));
   } else if constexpr (kType == DType::kE4m3) {
     // The same bits in a float32 are a number 2^120 times smaller.
     const auto bits = hn::ShiftLeft<20>(hn::PromoteTo(Ints(), load(int8_t{})));

@@ -89,8 +89,12 @@ class StripSums {
     for (Run& run : decoded.Runs()) {
       for (int r = 0; r < kStripRows; ++r) {
 #pragma GCC unroll 4
-        for (int64_t i = 0; i < run.count; i += kLanes) {
-          hn::Store(weights.At(r, run.position + i), Floats(), &panel.rows[r][position + i]);
+        for (int64_t i = 0; i < run.count; i += kStep) {
+          Vec parts[kStepParts];
+          for (int p = 0; p < kStepParts; ++p) parts[p] = weights.At(r, run.position + i, p);
+          for (int p = 0; p < kStepParts; ++p) {
+            hn::Store(parts[p], Floats(), &panel.rows[r][position + i + p * kLanes]);
+          }
         }
       }
       run.position = std::exchange(position, position + run.count);
@@ -154,18 +158,21 @@ class StripSums {
     for (const Run& run : extent.Runs()) {
       const float* x = band_.x + first_m * stride + run.first_column;
       for (int64_t position = run.position; position < run.position + run.count;
-           position += kLanes, x += kLanes) {
+           position += kStep) {
         weights.FetchAhead(first_r, position);
-        Vec operands[kXRows];
+#pragma GCC unroll 2
+        for (int part = 0; part < kStepParts; ++part, x += kLanes) {
+          Vec operands[kXRows];
 #pragma GCC unroll 3
-        for (int m = 0; m < kXRows; ++m) operands[m] = hn::Load(d, x + m * stride);
+          for (int m = 0; m < kXRows; ++m) operands[m] = hn::Load(d, x + m * stride);
 #pragma GCC unroll 8
-        for (int r = 0; r < kTileWeightRows; ++r) {
-          const Vec row = weights.At(first_r + r, position);
+          for (int r = 0; r < kTileWeightRows; ++r) {
+            const Vec row = weights.At(first_r + r, position, part);
 #pragma GCC unroll 3
-          for (int m = 0; m < kXRows; ++m) {
-            Vec& sum = tile[m * kTileWeightRows + r];
-            sum = hn::MulAdd(operands[m], row, sum);
+            for (int m = 0; m < kXRows; ++m) {
+              Vec& sum = tile[m * kTileWeightRows + r];
+              sum = hn::MulAdd(operands[m], row, sum);
+            }
           }
         }
       }
