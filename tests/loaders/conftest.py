@@ -6,11 +6,12 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiling a tiny model takes longer t
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 SIZES = {
     "vocab_size": 512,
@@ -32,8 +33,11 @@ CONFIGS = {
 
 @pytest.fixture(scope="session")
 def smollm():
-    files = ["*.json", "*.safetensors", "*.txt"]
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    """The files are fetched by name, since not every mirror of the hub can list a repository."""
+    settings = ["config", "generation_config", "tokenizer", "tokenizer_config"]
+    files = ["model.safetensors", *(f"{name}.json" for name in settings)]
+    paths = [hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file) for file in files]
+    return str(Path(paths[0]).parent)
 
 
 @pytest.fixture(scope="session")

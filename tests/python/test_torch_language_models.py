@@ -7,7 +7,6 @@ import contextlib
 import copy
 import dataclasses
 import os
-from pathlib import Path
 
 import pytest
 
@@ -40,13 +39,10 @@ def tiny_llama(dtype, device="cpu"):
 
 def real_model(dtype):
     source = os.environ.get("QUANTD_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    if not Path(source).is_dir():
-        hub = pytest.importorskip("huggingface_hub")
-        try:
-            source = hub.snapshot_download(source, allow_patterns=["*.json", "*.safetensors"])
-        except OSError as error:
-            pytest.skip(f"{source} cannot be fetched: {error}")
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    except OSError as error:
+        pytest.skip(f"{source} cannot be fetched: {error}")
     tokens = transformers.AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt")
     return model.eval(), tokens["input_ids"]
 
