@@ -124,7 +124,8 @@ class StripReader {
     const int64_t groups = GroupCount(w_.scheme, w_.k);
     const int shift = weights.group_shift =
         groups == 1 ? 62 : std::countr_zero(static_cast<unsigned>(w_.scheme.group_size));
-    if (groups > 1) extent_columns_ = std::min(extent_columns_, int64_t{kMostExtentGroups} << shift);
+    if (groups > 1)
+      extent_columns_ = std::min(extent_columns_, int64_t{kMostExtentGroups} << shift);
     for (int64_t first = 0; first < whole_columns_; first += extent_columns_) {
       const Extent extent = Place(first, weights);
       for (int r = 0; r < kStripRows && (groups > 1 || first == 0); ++r) {

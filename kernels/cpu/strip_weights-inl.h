@@ -23,7 +23,7 @@ constexpr int64_t kMostExtentColumns = 4096;
 constexpr int64_t kMostExpandedColumns = 1024;
 constexpr int kMostExtentGroups = 32;
 
-// Columns are read a step at a time. With 8 lanes, two vectors of 4-bit codes share most of the work.
+// Columns are read a step at a time. With 8 lanes, two vectors of 4-bit codes share their bytes.
 constexpr int kStepParts = kLanes == 8 ? 2 : 1;
 constexpr int64_t kStep = kStepParts * kLanes;
 
@@ -91,7 +91,8 @@ struct ScaledBytes : Codes<8> {
 
   HWY_INLINE Vec At(int r, int64_t position, int part) const {
     const int64_t group = position >> group_shift;
-    return ScaleBytes<kType>(rows[r] + position + part * kLanes, hn::Set(Floats(), scales[r][group]),
+    return ScaleBytes<kType>(rows[r] + position + part * kLanes,
+                             hn::Set(Floats(), scales[r][group]),
                              hn::Set(Floats(), zeros[r][group]));
   }
 };
