@@ -74,26 +74,6 @@ absl::Status KeepTwoOfFour(const Quantized& dense, Quantized& sparse) {
   return absl::OkStatus();
 }
 
-template <typename C>
-void ExpandTwoOfFour(const Quantized& sparse, Tensor& codes) {
-  const QuantizedView w = sparse.View();
-  const int64_t quads = w.k / 4;
-  const auto* from = sparse.codes.data<std::byte>();
-  auto* to = codes.mutable_data<std::byte>();
-  ParallelFor(w.n, w.k, [&](int64_t begin, int64_t end) {
-    for (int64_t n = begin; n < end; ++n) {
-      for (int64_t i = 0; i < quads; ++i) {
-        const int64_t index = n * quads + i;
-        const uint64_t pair = C::Load(from + index * C::kPairBytes, C::kPairBytes) ^ C::kZeroQuad;
-        const uint32_t kept = KeptPositions(w, n, i);
-        const uint64_t quad = C::kZeroQuad ^ (C::At(pair, 0) << (2 * C::kQuadBytes * (kept & 3))) ^
-                              (C::At(pair, 1) << (2 * C::kQuadBytes * (kept >> 2)));
-        std::memcpy(to + index * C::kQuadBytes, &quad, C::kQuadBytes);
-      }
-    }
-  });
-}
-
 // Calls copy(dense_offset, sparse_offset, bytes) for each row of each stored block.
 template <typename Copy>
 void ForEachBlockRow(const Quantized& sparse, const Copy& copy) {
@@ -171,28 +151,6 @@ absl::StatusOr<Quantized> ToSparse(const Quantized& dense, Sparsity sparsity, in
                                         : KeepTwoOfFour<C>(dense, sparse);
   }));
   return sparse;
-}
-
-absl::StatusOr<Quantized> ToDense(const Quantized& matrix) {
-  if (matrix.scheme.sparsity == Sparsity::kDense) return matrix;
-  Quantized dense = matrix;
-  dense.scheme.sparsity = Sparsity::kDense;
-  dense.scheme.block_size = 0;
-  dense.kept_positions.reset();
-  dense.block_row_starts.reset();
-  dense.block_columns.reset();
-  ABSL_ASSIGN_OR_RETURN(
-      dense.codes, Tensor::Zeros(matrix.codes.dtype(), CodesShape(dense.scheme, dense.n, dense.k)));
-  if (matrix.scheme.sparsity == Sparsity::kTwoOfFour) {
-    WithCodes(matrix.scheme.preset,
-              [&]<typename C>(C) { ExpandTwoOfFour<C>(matrix, dense.codes); });
-    return dense;
-  }
-  ForEachBlockRow(matrix, [&](int64_t to, int64_t from, int64_t bytes) {
-    std::memcpy(dense.codes.mutable_data<std::byte>() + to, matrix.codes.data<std::byte>() + from,
-                bytes);
-  });
-  return dense;
 }
 
 }  // namespace quantd

@@ -1,4 +1,4 @@
-// Lossless steps between the dense plain form and the sparse ones. Nothing here prunes.
+// The lossless step from the dense plain form to the sparse ones. Nothing here prunes.
 
 #pragma once
 
@@ -21,9 +21,5 @@ QUANTD_HD constexpr uint32_t KeptPositionsFor(uint32_t nonzero_mask) {
 // SchemeSpec. InvalidArgument if the scheme has no such sparsity, or a quad of a 2:4 matrix has
 // more than two non-zero codes. The result shares all but its codes with `dense`.
 absl::StatusOr<Quantized> ToSparse(const Quantized& dense, Sparsity sparsity, int block_size = 0);
-
-// A valid matrix with every code stored. A block-sparse one may be far smaller than the result, so
-// check its shape first if it is untrusted.
-absl::StatusOr<Quantized> ToDense(const Quantized& matrix);
 
 }  // namespace quantd

@@ -111,7 +111,7 @@ class GoldenTest : public ::testing::TestWithParam<Golden> {
 TEST_P(GoldenTest, UnpacksToTheWeightsOfTheOriginalTool) {
   EXPECT_EQ(Describe(matrix_.scheme), GetParam().scheme);
   if (!vector_.Has("dequant")) {
-    const Quantized dense = Ok(ToDense(matrix_));
+    const Quantized dense = Densified(matrix_);
     EXPECT_TRUE(SameTensor(dense.codes, vector_[vector_.Has("dense") ? "dense" : "w"]));
     EXPECT_TRUE(SameTensor(Weights(matrix_), Weights(dense)));
     return;
@@ -124,7 +124,7 @@ TEST_P(GoldenTest, UnpacksToTheWeightsOfTheOriginalTool) {
 TEST_P(GoldenTest, PacksToTheBytesOfTheOriginalTool) {
   // Sparse matrices go through the dense form, to check which positions and blocks are kept.
   const Quantized matrix =
-      Ok(ToSparse(Ok(ToDense(matrix_)), matrix_.scheme.sparsity, matrix_.scheme.block_size));
+      Ok(ToSparse(Densified(matrix_), matrix_.scheme.sparsity, matrix_.scheme.block_size));
   Packed packed = Ok(Pack(matrix, GetParam().layout));
   EXPECT_THAT(packed.notes, ::testing::IsEmpty());
   std::erase_if(packed.tensors, [](const auto& named) { return named.second.size() == 0; });

@@ -245,7 +245,7 @@ TEST(StackTest, BlocksThatDisagreeAreRefused) {
 TEST(SparsityTest, BothWaysKeepEveryWeight) {
   for (const Quantized& sparse : OneOfEachKind()) {
     SCOPED_TRACE(Describe(sparse.scheme));
-    const Quantized dense = Ok(ToDense(sparse));
+    const Quantized dense = Densified(sparse);
     const Quantized again = Ok(ToSparse(dense, sparse.scheme.sparsity, sparse.scheme.block_size));
     EXPECT_EQ(dense.scheme.sparsity, kDense);
     EXPECT_EQ(again.scheme, sparse.scheme);

@@ -104,6 +104,25 @@ Quantized WithActOrder(Quantized matrix) {
   return matrix;
 }
 
+Quantized Densified(const Quantized& matrix) {
+  const QuantizedView w = matrix.View();
+  Quantized dense = matrix;
+  dense.scheme.sparsity = Sparsity::kDense;
+  dense.scheme.block_size = 0;
+  dense.kept_positions = dense.block_row_starts = dense.block_columns = std::nullopt;
+  dense.codes = Ok(Tensor::Zeros(matrix.codes.dtype(), CodesShape(dense.scheme, w.n, w.k)));
+  const int bits = CodeBits(w.scheme.preset);
+  for (int64_t n = 0; n < w.n; ++n) {
+    uint8_t* row = dense.codes.mutable_data<uint8_t>() + n * CeilDiv(w.k * bits, 8);
+    for (int64_t k = 0; k < w.k; ++k) {
+      const uint32_t code = CodeAt(w, n, k);
+      row[k * bits / 8] |= code << (k * bits % 8);
+      if (bits == 16) row[2 * k + 1] = code >> 8;
+    }
+  }
+  return dense;
+}
+
 Tensor Weights(const Quantized& matrix, DType dtype) {
   const QuantizedView w = matrix.View();
   Tensor weights = Ok(Tensor::Zeros(dtype, {w.n, w.k}));

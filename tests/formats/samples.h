@@ -19,6 +19,9 @@ Quantized Sample(const SchemeSpec& spec, int64_t n, int64_t k, DType float_type 
 // The same matrix with its inputs shuffled among the groups.
 Quantized WithActOrder(Quantized matrix);
 
+// The same matrix with every code stored.
+Quantized Densified(const Quantized& matrix);
+
 // Every weight, as Dequantize gives it.
 Tensor Weights(const Quantized& matrix, DType dtype = DType::kFloat32);
 
