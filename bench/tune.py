@@ -1,4 +1,4 @@
-"""Rewrites one GPU's rows of the table of tuned plans, from `quantd_bench --sweep` reports."""
+"""Rewrites the rows of the table of tuned plans that `quantd_bench --sweep` has timed."""
 
 import argparse
 import json
@@ -76,15 +76,19 @@ def tune(sweeps: list[Sweep]) -> dict[int, Plan]:
 def rows_of(gpu: str, cells: Iterable[dict[str, Any]]) -> list[str]:
     weights: dict[tuple[Any, ...], list[Sweep]] = defaultdict(list)
     for cell in cells:
-        if "sweep" in cell:
-            *weight, tokens = cell["key"]
-            times = {Plan(**entry["plan"]): entry["gemm_us"] for entry in cell["sweep"]}
-            weights[(cell["kernel"], *weight)].append(Sweep(tokens, Plan(**cell["plan"]), times))
+        *weight, tokens = cell["key"]
+        times = {Plan(**entry["plan"]): entry["gemm_us"] for entry in cell["sweep"]}
+        weights[(cell["kernel"], *weight)].append(Sweep(tokens, Plan(**cell["plan"]), times))
     return [
         f"{{{json.dumps([gpu, *weight, tokens])[1:-1]}, {{{plan.source()}}}}},\n"
         for weight, sweeps in sorted(weights.items())
         for tokens, plan in sorted(tune(sweeps).items())
     ]
+
+
+def key_of(row: str) -> list[Any]:
+    """The fields before its plan."""
+    return list(json.loads(f"[{row[1 : row.rindex(', {')]}]"))
 
 
 def main() -> None:
@@ -98,13 +102,12 @@ def main() -> None:
         parser.error(f"the reports are of {sorted(gpus)}; give those of one GPU at a time")
     (gpu,) = gpus
 
-    def gpu_of(row: str) -> str:
-        return str(json.JSONDecoder().raw_decode(row[1:])[0])
-
+    cells = [cell for report in reports for cell in report["cells"] if "sweep" in cell]
+    swept = [[gpu, cell["kernel"], *cell["key"]] for cell in cells]
     old = [row for row in args.table.read_text().splitlines(keepends=True) if row.startswith("{")]
-    new = rows_of(gpu, (cell for report in reports for cell in report["cells"]))
-    kept = [row for row in old if gpu_of(row) != gpu]
-    args.table.write_text(HEADER + "".join(sorted(kept + new, key=gpu_of)))
+    new = rows_of(gpu, cells)
+    kept = [row for row in old if key_of(row) not in swept]
+    args.table.write_text(HEADER + "".join(sorted(kept + new, key=key_of)))
     print(f"{args.table}: {len(new)} plans for {gpu}")
 
 

@@ -47,8 +47,8 @@ def test_few_tokens_get_one_division(tmp_path):
     assert tune(tmp_path, "A", cells) == [row("A", 16, 2), row("A", 32, 2)]
 
 
-def test_a_gpus_rows_are_replaced_and_the_others_kept_in_order(tmp_path):
+def test_swept_rows_are_replaced_and_the_others_kept_in_order(tmp_path):
     tune(tmp_path, "B", [cell(64, 1, {1: 10, 2: 9})])
-    tune(tmp_path, "A", [cell(64, 1, {1: 10, 2: 9})])
-    rows = tune(tmp_path, "A", [cell(64, 1, {1: 10, 4: 8})])
-    assert rows == [row("A", 64, 4), row("B", 64, 2)]
+    tune(tmp_path, "A", [cell(tokens, 1, {1: 10, 2: 9}) for tokens in (64, 128, 256)])
+    rows = tune(tmp_path, "A", [cell(64, 1, {1: 10, 4: 8}), cell(256, 1, {1: 9, 2: 10})])
+    assert rows == [row("A", 64, 4), row("A", 128, 2), row("B", 64, 2)]
