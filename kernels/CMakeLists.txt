@@ -51,7 +51,6 @@ target_sources(quantd_kernels PRIVATE
   cuda/gpu_weight.cc
   cuda/pack.cu
   cuda/plain_gemm.cu
-  cuda/span_activations.cu
   cuda/tile_launch.cc
   sm80/block_sparse.cu
   sm80/bytes.cu

@@ -21,7 +21,6 @@ constexpr int kSm120[] = {120};
 
 constexpr int kListedCapabilities[] = {80, 86, 89, 90, 100, 120};
 constexpr int kTestedCapability = 90;
-constexpr Preset kOnlyCompiled[] = {kW8a16, kFp8, kMxfp4};
 
 constexpr int kManyTokens = 1024;
 constexpr int kWarpgroupRows = 64;
@@ -165,8 +164,7 @@ std::vector<KernelSupport> SupportMatrix() {
     sparsities.insert(sparsities.end(), info.sparsities.begin(), info.sparsities.end());
     for (const Sparsity sparsity : sparsities) {
       for (const int capability : kListedCapabilities) {
-        const bool has_run =
-            capability == kTestedCapability && std::ranges::count(kOnlyCompiled, info.preset) == 0;
+        const bool has_run = capability == kTestedCapability;
         for (const Kernel* kernel : KernelsFor(info.preset, sparsity, capability)) {
           cells.push_back(
               {info.preset, sparsity, capability, kernel->name, kernel->native, has_run});

@@ -64,13 +64,13 @@ class SpanQuantizer {
                           rule.source,
                           largest / (rule.type == ActivationType::kInt8 ? 127.5F : kE4m3Max))) {}
 
-  QUANTD_HD float row_scale() const {
-    return rule_.scaling == InputScaling::kPerBlock ? 1 : factor_;
-  }
+  // That of the row.
+  QUANTD_HD float scale() const { return rule_.scaling == InputScaling::kPerBlock ? 1 : factor_; }
 
   // Under kPerBlock, the two factors of an operand.
-  QUANTD_HD float BlockCode(float x) const { return RoundTo(DType::kE4m3, x * factor_); }
+  QUANTD_HD float BlockCode(float x) const { return RoundTo(DType::kE4m3, BeforeE4m3(x)); }
   QUANTD_HD float block_scale() const { return 1 / factor_; }
+  QUANTD_HD float BeforeE4m3(float x) const { return x * factor_; }
 
   QUANTD_HD float Operand(float x) const {
     if (rule_.scaling == InputScaling::kPerBlock) return BlockCode(x) * block_scale();

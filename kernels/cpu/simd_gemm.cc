@@ -40,7 +40,7 @@ float SpansToOperands(ActivationRule rule, std::span<float> row) {
     const std::span<float> values = row.subspan(start, std::min(inputs, row.size() - start));
     const SpanQuantizer quantizer(rule, MeasureRow(values).largest_finite);
     for (float& value : values) value = quantizer.Operand(value);
-    scale = quantizer.row_scale();
+    scale = quantizer.scale();
   }
   return scale;
 }

@@ -6,6 +6,7 @@
 // writing. A scale over the whole tensor needs a kernel of its own before that.
 
 #include <algorithm>
+#include <type_traits>
 
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "kernels/cuda/arithmetic.cuh"
@@ -181,7 +182,47 @@ __device__ void Write(const RowQuantizer& quantizer, const Divider& divider, con
   }
 }
 
-template <DType kSource, ActivationType kType, bool kGathers>
+template <DType kSource, ActivationType kType>
+__device__ void Write(const SpanQuantizer& quantizer, const Operands& out, int token, int column,
+                      const Piece<kSource>& piece) {
+  const auto operand = [&](int i) { return quantizer.Operand(piece[i]); };
+  if constexpr (kType == ActivationType::kInt8) {
+    StorePiece<DType::kInt8>(out, token, column, operand);
+  } else if (out.dtype == DType::kE4m3) {
+    StorePiece<DType::kE4m3>(out, token, column, operand);
+  } else {
+    StorePiece<DType::kFloat16>(out, token, column, operand);
+  }
+}
+
+// Half a warp holds a span, or as much of it as the row has.
+template <DType kSource>
+__device__ void WriteInSpan(const ActivationRule& rule, const ActivationArgs& args, int token,
+                            int column, const Piece<kSource>& piece) {
+  constexpr int kLanes = kFp8BlockSize / kPiece;
+  const Operands& out = args.operands;
+  const int span = column / kFp8BlockSize;
+  const int lanes = min((out.columns - span * kFp8BlockSize) / kPiece, kLanes);
+  const uint32_t holders = ((1U << lanes) - 1) << (threadIdx.x & kLanes);
+  const SpanQuantizer quantizer(
+      rule, BitsToFloat(__reduce_max_sync(holders, piece.template LargestBits<false>())));
+  if (out.span_scales == nullptr) {
+    return StorePiece<DType::kFloat32>(out, token, column,
+                                       [&](int i) { return quantizer.Operand(piece[i]); });
+  }
+  if (column % kFp8BlockSize == 0) {
+    out.span_scales[SpanScaleIndex(token, span, args.m)] = quantizer.block_scale();
+  }
+  if (out.dtype == DType::kE4m3) {
+    return StorePiece<DType::kE4m3>(out, token, column,
+                                    [&](int i) { return quantizer.BeforeE4m3(piece[i]); });
+  }
+  StorePiece<DType::kFloat16>(out, token, column,
+                              [&](int i) { return quantizer.BlockCode(piece[i]); });
+}
+
+// `Quantizer` is the one that applies args.rule.
+template <DType kSource, ActivationType kType, typename Quantizer, bool kGathers>
 __global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
     PrepareKernel(const ActivationArgs args) {
   ptx::LetNextKernelStart();  // The GEMM can fetch its first weights meanwhile.
@@ -219,14 +260,16 @@ __global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
     }
     const bool finite = largest < kInfinityBits;
     if (!finite) largest = 0;
-    const RowQuantizer quantizer(
+    const Quantizer quantizer(
         rule, BitsToFloat(rule.scaling == InputScaling::kPerTensor ? of_tensor : largest));
     if (args.token_scales != nullptr && threadIdx.x == 0 && blockIdx.y == 0) {
       args.token_scales[token] = finite ? quantizer.scale() : QuietNan();
     }
     if (out.data == nullptr) continue;
 
-    const Divider for_e4m3 = Divider::By(quantizer.e4m3_divisor());
+    constexpr bool kBySpans = std::is_same_v<Quantizer, SpanQuantizer>;
+    Divider for_e4m3{};
+    if constexpr (!kBySpans) for_e4m3 = Divider::By(quantizer.e4m3_divisor());
     // Not unrolled: with few rows, fetching code is what takes the time.
 #pragma unroll 1
     for (int i = blockIdx.y; first + i * stride < out.columns; i += gridDim.y) {
@@ -238,7 +281,13 @@ __global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
       const int column = first + i * stride;
       if (i >= kHeld) piece = LoadPiece<kSource, kGathers>(args, token, column);
       if (!finite) piece = {};
-      Write<kSource, kType>(quantizer, for_e4m3, out, token, column, piece);
+      if constexpr (!kBySpans) {
+        Write<kSource, kType>(quantizer, for_e4m3, out, token, column, piece);
+      } else if (kType == ActivationType::kE4m3 && rule.scaling == InputScaling::kPerBlock) {
+        WriteInSpan(rule, args, token, column, piece);
+      } else {
+        Write<kSource, kType>(quantizer, out, token, column, piece);
+      }
     }
   }
 }
@@ -272,7 +321,12 @@ cudaError_t Prepare(ActivationArgs args, EarlyStart early, cudaStream_t stream) 
   const auto blocks = static_cast<int>(std::min(args.m, kMaxBlocks));
   const int passes = CeilDiv(args.operands.columns, threads * kPiece);
   const dim3 grid(blocks, std::max(std::min(passes, kBlocksToFillGpu / blocks), 1));
-  return Launch(PrepareKernel<kSource, kType, kGathers>, grid, threads, args, starts_early, stream);
+  auto* kernel = PrepareKernel<kSource, kType, RowQuantizer, kGathers>;
+  if constexpr (kSource != DType::kE4m3 &&
+                (kType == ActivationType::kInt8 || kType == ActivationType::kE4m3)) {
+    if (args.rule.by_spans()) kernel = PrepareKernel<kSource, kType, SpanQuantizer, kGathers>;
+  }
+  return Launch(kernel, grid, threads, args, starts_early, stream);
 }
 
 template <DType kSource, ActivationType kType>

@@ -31,7 +31,7 @@ class Candidates {
         }
       }
       // Three panels cut some matrices more evenly, and read less of x than two.
-      if (!warps_ && (MostWorkers(tokens, fp8_) > 3 || HasCrampedVariant(w_.layout))) {
+      if (!warps_ && (MostWorkersFor(tokens) > 3 || HasCrampedVariant(w_.layout))) {
         AddWholeTiles({kernel_.mainloop, tokens, 3, 3});
       }
     }
@@ -58,9 +58,14 @@ class Candidates {
     return counts;
   }
 
+  // Few tokens are promised FP8 sums of one slab.
+  int MostWorkersFor(int tokens) const {
+    return MostWorkers(tokens, fp8_ && (kernel_.scales_sums || m_ <= kMostGroupTokens / 2));
+  }
+
   std::vector<int> WorkerCounts(int tokens) const {
     if (warps_) return {4, kMostWarps};
-    if (MostWorkers(tokens, fp8_) < 4) return {2};
+    if (MostWorkersFor(tokens) < 4) return {2};
     return tokens == 128 ? std::vector{2, 4} : std::vector{4};
   }
 
@@ -117,8 +122,8 @@ class Candidates {
       for (plan.stages = 2; plan.stages <= 4; ++plan.stages) AddFinishes(plan);
       return;
     }
-    plan.folds_sums =
-        fp8_ && !KeepsTotals(plan.tile_tokens, fp8_) && kernel_.fp8_sum_inputs < kAllInputs;
+    plan.folds_sums = fp8_ && !HasRoomForTotals(plan.tile_tokens, plan.workers) &&
+                      kernel_.fp8_sum_inputs < kAllInputs;
     const bool can_stage =
         !plan.exchanges() && !plan.folds_sums && plan.tile_tokens >= kLeastStagedTokens;
     for (const bool stages_y : {false, true}) {

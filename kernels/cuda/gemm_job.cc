@@ -153,9 +153,6 @@ absl::Status GemmJob::StageFp4(const GpuWeight& weight) {
 
 absl::Status GemmJob::Prepare(bool starts_early) const {
   if (!prepares()) return absl::OkStatus();
-  if (activations_.rule.by_spans()) {
-    return ToStatus(PrepareSpans(activations_, gpu_->context->stream()), "preparing x");
-  }
   EarlyStart early = starts_early ? EarlyStart::kAll : EarlyStart::kAllButFirst;
   if (gpu_->info.compute_capability < 90) early = EarlyStart::kNone;
   return ToStatus(PrepareActivations(activations_, early, gpu_->context->stream()), "preparing x");

@@ -60,10 +60,6 @@ enum class EarlyStart : uint8_t { kNone, kAllButFirst, kAll };
 // Orders, pads and quantizes the activations.
 cudaError_t PrepareActivations(const ActivationArgs& args, EarlyStart early, cudaStream_t stream);
 
-// The same for the rules of SpanQuantizer, whose inputs keep their order. It starts after the
-// kernel ahead of it has ended.
-cudaError_t PrepareSpans(const ActivationArgs& args, cudaStream_t stream);
-
 // Fills `matrix`, which has `slabs` slabs of zeros.
 cudaError_t PackSlabs(const SlabSource& source, const SlabMatrix& matrix, int64_t slabs,
                       cudaStream_t stream);

@@ -16,37 +16,39 @@ class SlabScaler {
 
  public:
   // Before the first slab of a segment.
-  __device__ void Begin(int first_slab, int first_token) {
+  __device__ void Begin(const TileArgs& args, int first_slab, int first_token) {
     slab_ = first_slab;
     first_token_ = first_token;
 #pragma unroll
-    for (float2& pair : token_scales_) pair = {1, 1};
+    for (int group = 0; group < kGroups; ++group) {
+      factors_[group] = {};
+      next_scales_[group] = {1, 1};
+    }
+    Fetch(args);
   }
 
-  // Starts loading the scales of the worker's next slab. They land while it is multiplied.
-  __device__ void Fetch(const TileArgs& args) {
-    if (args.span_scales == nullptr) return;
-    const int span = slab_ * F::Layout().slab_inputs() / kFp8BlockSize;
-    const float* scales = args.span_scales + SpanScaleIndex(first_token_, span, args.epilogue.m);
+  // Goes on to the worker's next slab, whose weights have that scale.
+  __device__ void Advance(const TileArgs& args, float weight_scale) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      token_scales_[group] = *reinterpret_cast<const float2*>(scales + LaneToken(group));
+      factors_[group] = {next_scales_[group].x * weight_scale,
+                         next_scales_[group].y * weight_scale};
     }
     slab_ += args.step_slabs;
+    Fetch(args);
   }
 
-  // `sums` and `weight_scale` are those of the slab that was fetched last.
+  // `sums` are those of the slab that it has advanced to.
   template <int kStrips>
-  __device__ void Add(const WarpSums<float, kStrips, kTokens>& sums, float weight_scale,
+  __device__ void Add(const WarpSums<float, kStrips, kTokens>& sums,
                       WarpSums<float, kStrips, kTokens>& totals) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const float factors[] = {token_scales_[group].x * weight_scale,
-                               token_scales_[group].y * weight_scale};
 #pragma unroll
       for (int i = 0; i < 4 * kStrips; ++i) {
         float& total = totals.cells[group].strips[i / 4].value[i % 4];
-        total = fmaf(sums.cells[group].strips[i / 4].value[i % 4], factors[i % 2], total);
+        total = fmaf(sums.cells[group].strips[i / 4].value[i % 4],
+                     i % 2 == 0 ? factors_[group].x : factors_[group].y, total);
       }
     }
   }
@@ -54,9 +56,21 @@ class SlabScaler {
  private:
   static constexpr int kGroups = kTokens / kMmaTokens;
 
-  int slab_;
+  // A whole step ahead, since a trip to L2 takes as long.
+  __device__ void Fetch(const TileArgs& args) {
+    if (args.span_scales == nullptr || slab_ >= args.panel_slabs) return;
+    const int span = slab_ * F::Layout().slab_inputs() / kFp8BlockSize;
+    const float* scales = args.span_scales + SpanScaleIndex(first_token_, span, args.epilogue.m);
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      next_scales_[group] = *reinterpret_cast<const float2*>(scales + LaneToken(group));
+    }
+  }
+
+  int slab_;  // That of next_scales_.
   int first_token_;
-  float2 token_scales_[kGroups];
+  float2 next_scales_[kGroups];
+  float2 factors_[kGroups];
 };
 
 template <typename F, int kTokens>

@@ -58,21 +58,21 @@ QUANTD_HD constexpr int MostWarpTokens(bool staged) { return staged ? 32 : 64; }
 // The distance between its tokens in shared memory. The 16 spare bytes spread them over the banks.
 QUANTD_HD constexpr int TokenPitch(const SlabLayout& layout) { return TokenBytes(layout) + 16; }
 
-// The warpgroup mainloop. FP8 tensor cores keep too few bits to carry a long sum, so all tiles but
-// the largest, which has no registers for that, add them to float32 totals after each slab.
+// The warpgroup mainloop. FP8 tensor cores keep too few bits to carry a long sum, so workers add
+// them to float32 totals after each slab, if they have the registers for that.
 inline constexpr int kMostGroupTokens = 256;
-QUANTD_HD constexpr bool KeepsTotals(int tile_tokens, bool fp8) {
-  return fp8 && tile_tokens < kMostGroupTokens;
+QUANTD_HD constexpr bool HasRoomForTotals(int tile_tokens, int workers) {
+  return tile_tokens * workers <= kMostGroupTokens;
 }
 // Sums that are scaled after each slab need totals.
 QUANTD_HD constexpr int MostGroupTokens(bool scales_sums) {
   return scales_sums ? kMostGroupTokens / 2 : kMostGroupTokens;
 }
-// The largest can fold its sums into shared memory instead, after every so many slabs.
+// The others can fold their sums into shared memory instead, after every so many slabs.
 inline constexpr int kFoldedSlabs = 4;
 // As many as have registers for their sums and their decoder.
-QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool fp8) {
-  return tile_tokens * (KeepsTotals(tile_tokens, fp8) ? 2 : 1) < kMostGroupTokens ? 4 : 2;
+QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool with_totals) {
+  return tile_tokens * (with_totals ? 2 : 1) < kMostGroupTokens ? 4 : 2;
 }
 // Sparse weights need the most of x for each product. If they need no decoding, a cramped variant
 // shares the widest tile's among three workers.

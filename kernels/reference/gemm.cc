@@ -50,7 +50,7 @@ float QuantizeSpans(const ActivationRule& rule, std::span<float> row,
     const SpanQuantizer quantizer(rule, LargestFinite(values));
     for (float& value : values) value = quantizer.Operand(value);
     if (!block_scales.empty()) block_scales[start / inputs] = quantizer.block_scale();
-    scale = quantizer.row_scale();
+    scale = quantizer.scale();
   }
   return scale;
 }

@@ -42,17 +42,17 @@ class Multiplier {
 
   // Before the first step of a segment.
   __device__ void Begin(int first_slab, int first_token) {
-    if constexpr (F::kScalesSums) scaler_.Begin(first_slab, first_token);
+    if constexpr (F::kScalesSums) scaler_.Begin(args_, first_slab, first_token);
   }
 
   // Multiplies the `part`-th of kParts parts of the slab.
   template <int kParts>
   __device__ void MultiplyPart(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
     if constexpr (F::kScalesSums) {
-      if (part == 0) scaler_.Fetch(args_);
       WorkerSums<F, kTokens> unscaled{};
       AddProducts<kParts>(part, stage, unscaled);
-      scaler_.Add(unscaled, decoder_.scale, sums);
+      if (part == 0) scaler_.Advance(args_, decoder_.scale);
+      scaler_.Add(unscaled, sums);
     } else {
       AddProducts<kParts>(part, stage, sums);
     }

@@ -26,7 +26,7 @@ __device__ void MultiplySlabs(const TileArgs& args, const GroupRole& role,
                               const GroupTile<F, kTokens>& tile,
                               GroupMultiplier<F, kTokens>& multiplier, GroupSums<F, kTokens>& sums,
                               uint4* memory) {
-  constexpr bool kCanFold = F::kFp8 && !KeepsTotals(kTokens, F::kFp8);
+  constexpr bool kCanFold = F::kFp8 && !kHasTotals<F, kTokens>;
   const FoldedSums<F, kTokens> folded(args, role, memory);
   const bool folds = kCanFold && args.group.folds_offset != 0;
   // The last step of a tile may have no slab for this worker, and the last tile no panel.
@@ -157,6 +157,9 @@ void CompileGroups(std::vector<TileKernel>& kernels) {
   if constexpr (HasCrampedVariant(F::Layout())) {
     kernels.push_back(F::Describe(Mainloop::kWarpgroup, kMostGroupTokens, 3,
                                   GroupGemm<Cramped<F>, kMostGroupTokens>));
+  }
+  if constexpr (F::kFp8 && !F::kScalesSums) {
+    kernels.push_back(F::Describe(Mainloop::kWarpgroup, 128, 4, GroupGemm<Cramped<F>, 128>));
   }
 }
 

@@ -46,7 +46,7 @@ class GroupMultiplier {
                         ? kLayout.MetaBit(row, role.lane % 2 * quads)
                         : kLayout.MetaBit(row + role.lane % 2, role.lane % 4 / 2 * quads);
     meta_offset_ = ptx::Pinned(bit / 8);
-    // Lane 0 frees stages in its own block, and lane 1 in the other of a pair.
+    // Lane 0 frees tokens in its own block, and lane 1 in the other of a pair.
     to_block_ = role.lane == 0 ? 0 : kNowhere;
     if (role.lane == 1 && args.group.pairing == Pairing::kSharesTokens) {
       to_block_ = ptx::InBlock(shared, ~blockIdx.x % 2) - shared;
@@ -58,7 +58,7 @@ class GroupMultiplier {
   __device__ void Begin(int first_slab, int first_token, Sums& sums) {
     sums = {};
     if constexpr (kKeepsTotals) slab_sums_ = {};
-    if constexpr (F::kScalesSums) scaler_.Begin(first_slab, first_token);
+    if constexpr (F::kScalesSums) scaler_.Begin(args_, first_slab, first_token);
   }
 
   __device__ void Multiply(Sums& totals) {
@@ -84,14 +84,10 @@ class GroupMultiplier {
       if (starts_part) tokens_.WaitUntilFull();
       if (kKeepsTotals && first == 0) Drain(totals);
       StartBatch(first, a, meta, sums);
-      if constexpr (F::kScalesSums) {
-        if (first == 0) scaler_.Fetch(args_);
-        slab_scale_ = decoder_.scale;
-      }
       if (first + kBatch == F::kFragments) {
-        __syncwarp();  // One lane vouches for the reads of all.
-        if (to_block_ == 0) slabs_.empty().Arrive();
+        slabs_.empty().Arrive();
         slabs_.Advance();
+        if constexpr (F::kScalesSums) scaler_.Advance(args_, decoder_.scale);
       }
       cute::warpgroup_wait<kHasOneBatch ? 0 : 1>();
       if (starts_part && !kHasOneBatch && !(kKeepsTotals && first == 0)) FreeTokens();
@@ -123,7 +119,7 @@ class GroupMultiplier {
     for (int i = 0; i < kTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
     if constexpr (F::kScalesSums) {
       static_assert(kKeepsTotals);
-      scaler_.Add(sums, slab_scale_, totals);
+      scaler_.Add(sums, totals);
     } else if constexpr (kKeepsTotals) {
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) At(totals, i) += At(sums, i);
@@ -135,14 +131,15 @@ class GroupMultiplier {
   // One instruction may not name more registers than a thread has when the kernel starts.
   static constexpr int kMmaWidth = kMostWorkers<F, kTokens> == 3 ? kTokens / 2 : kTokens;
   using Mma = ptx::GroupMma<D::kOperand, kMmaWidth, F::kTwoOfFour>;
-  static constexpr bool kKeepsTotals = KeepsTotals(kTokens, F::kFp8);
+  static constexpr bool kKeepsTotals = kHasTotals<F, kTokens>;
   static constexpr int kParts = StepParts(F::Layout(), kTokens);
   static constexpr int kPartBytes = TokenBytes(F::Layout()) / kParts;
   static constexpr int kPartFragments = F::kFragments / kParts;
   // Two batches are in registers at once, except where three workers have no room for that and
   // cover each other's waits instead.
   static constexpr bool kHasOneBatch = kMostWorkers<F, kTokens> == 3;
-  static constexpr bool kIsCramped = kHasOneBatch || (kTokens == 128 && F::kTwoOfFour);
+  static constexpr bool kIsCramped =
+      kHasOneBatch || (kTokens == 128 && F::kTwoOfFour) || (kTokens == 64 && F::kScalesSums);
   static constexpr int kBatch =
       kIsCramped ? 1 : std::min(F::kFragments / 2, kTokens >= 128 ? 2 : 4);
   // How many units of codes are loaded together.
@@ -218,7 +215,6 @@ class GroupMultiplier {
   ptx::Words<4> codes_[kUnits];
   Sums slab_sums_;
   ScalerOf<F, kTokens> scaler_;
-  float slab_scale_ = 0;  // Of slab_sums_. The decoder is a slab ahead when they are drained.
 };
 
 }  // namespace quantd::cuda

@@ -10,13 +10,16 @@ namespace quantd::cuda {
 inline constexpr int kGroupThreads = 32 * kGroupWarps;
 using GroupRole = Role<kGroupWarps>;
 
-// Marks a format's variant with three workers on the widest tile.
+// Marks a format's variant with more workers than its tile usually has: three on the widest, or
+// four that keep no totals on the next.
 template <typename F>
 struct Cramped : F {};
 template <typename F, int kTokens>
 inline constexpr int kMostWorkers = MostWorkers(kTokens, F::kFp8);
-template <typename F>
-inline constexpr int kMostWorkers<Cramped<F>, kMostGroupTokens> = 3;
+template <typename F, int kTokens>
+inline constexpr int kMostWorkers<Cramped<F>, kTokens> = kTokens == kMostGroupTokens ? 3 : 4;
+template <typename F, int kTokens>
+inline constexpr bool kHasTotals = F::kFp8 && HasRoomForTotals(kTokens, kMostWorkers<F, kTokens>);
 
 // Block-sparse panels are walked as dense ones, so that they can share their activations. A worker
 // sits out the steps in which its block is zero.
@@ -88,7 +91,8 @@ __device__ inline void WaitForBarriers(const TileArgs& args) {
 }
 
 // A place in a ring. Each stage has a "full" barrier, which counts the bytes of its copies, and an
-// "empty" one, at which every warp that reads it arrives.
+// "empty" one, at which its readers arrive: each thread for a slab, and each warp for tokens, which
+// only the tensor cores read.
 class Ring {
  public:
   __device__ static Ring OfTokens(const TileArgs& args, uint32_t shared) {
@@ -113,7 +117,8 @@ class Ring {
          ring.index_ < ring.stages_ + args.workers * args.stages;
          ring.index_ += args.workers * kGroupWarps) {
       ring.full().Init(1);
-      ring.empty().Init(kGroupWarps * (ring.index_ < ring.stages_ ? blocks * args.workers : 1));
+      ring.empty().Init(ring.index_ < ring.stages_ ? kGroupWarps * blocks * args.workers
+                                                   : kGroupThreads);
     }
     ptx::PublishBarriers();
   }

@@ -49,10 +49,10 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
       GemmJob job = Ok(GemmJob::Create(gpu, *weight, call));
       // Plans do not depend on the decoder, so only the first kind tries them all.
       const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
-      std::set<std::tuple<int, Pairing, bool, bool, bool>> tried;
+      std::set<std::tuple<int, bool, Pairing, bool, bool, bool>> tried;
       for (const TilePlan& plan : CandidatePlans(kernel, weight->slabs, m, gpu.limits)) {
-        const std::tuple sort(plan.tile_tokens, plan.pairing, plan.shares_tiles, plan.stages_y,
-                              plan.exchanges());
+        const std::tuple sort(plan.tile_tokens, plan.workers > 2, plan.pairing, plan.shares_tiles,
+                              plan.stages_y, plan.exchanges());
         if (!tried.insert(sort).second && !tries_all) continue;
         FailUnlessOk(job.Replan(*weight, plan));
         cudaMemsetAsync(job.y(), 0xFF, 2 * m * matrix.n, gpu.context->stream());
