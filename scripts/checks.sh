@@ -11,16 +11,14 @@ check_slow() {
 }
 
 check_gpu() {
-  local archs program
+  local archs
   archs=$(local_archs)
   if [[ $archs == none ]] || ! command -v compute-sanitizer >/dev/null; then
     say "skipping compute-sanitizer, which needs a GPU and NVIDIA's toolkit on PATH"
     return
   fi
   build "$archs"
-  for program in "${build_dir:?}"/bin/{*kernel*,quantize}_test; do
-    QUANTD_TEST_DATA=$root/tests/data compute-sanitizer --error-exitcode 1 "$program"
-  done
+  QUANTD_TEST_DATA=$root/tests/data "$root/scripts/sanitize-gpu.sh" "${build_dir:?}/bin"
 }
 
 check_sanitize() {

@@ -24,6 +24,7 @@ TEST_FILES = [
     "tests/system",
     "bench/checkpoint.py",
     "bench/cpu.py",
+    "scripts/sanitize-gpu.sh",
 ]
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|util|mvec)|ld-linux-x86-64)\.so\.\d+")
 # That of the sysroot in environment.yml.

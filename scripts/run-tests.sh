@@ -4,6 +4,7 @@
 #   ./run-tests                     everything
 #   ./run-tests cpp [ARGS...]       the GoogleTest programs, with ARGS
 #   ./run-tests python [ARGS...]    pytest, with ARGS
+#   ./run-tests sanitizer [TOOL]    the GPU's tests under compute-sanitizer
 #   ./run-tests demo [MODEL]        the demo
 #   ./run-tests soak [ARGS...]      five minutes of mixed load from 64 clients
 #   ./run-tests calls [ARGS...]     the benchmark of what a call costs
@@ -39,6 +40,7 @@ run_python() {
 case ${1-} in
   cpp) run_cpp "${@:2}" ;;
   python) run_python "${@:2}" ;;
+  sanitizer) "$top/scripts/sanitize-gpu.sh" "$top/bin" "${@:2}" ;;
   demo) python3 "$top/client/examples/demo.py" "${@:2}" ;;
   soak) PYTHONPATH=$top/tests/python:$PYTHONPATH python3 "$top/tests/system/soak.py" "${@:2}" ;;
   calls) quantd_call_bench "${@:2}" ;;
@@ -50,5 +52,5 @@ case ${1-} in
     cpp_status=$?
     "$0" python && exit $cpp_status
     ;;
-  *) echo "usage: $0 [cpp|python|demo|soak|calls|convert|cpu|checkpoint] [ARGS...]" >&2 && exit 2 ;;
+  *) echo "usage: $0 [cpp|python|sanitizer|demo|soak|calls|convert|cpu|checkpoint] [ARGS...]" >&2 && exit 2 ;;
 esac

@@ -169,7 +169,7 @@ def test_info_describes_the_daemon(client):
     assert info.limits.max_message_bytes >= 4 << 20
 
 
-@pytest.mark.skipif(not (ROOT / "scripts").exists(), reason="needs a checkout")
+@pytest.mark.skipif(not (ROOT / "dev").exists(), reason="needs a checkout")
 def test_the_packages_copy_of_the_api_is_fresh(tmp_path):
     script, package = ROOT / "scripts/generate-python-api.sh", ROOT / "client/python"
     (tmp_path / "quantd/v1").mkdir(parents=True)

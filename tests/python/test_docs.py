@@ -36,6 +36,7 @@ def shell(script, daemon, folder=None):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python")], ids=str)
 def test_python_examples_run_in_order_and_give_finite_arrays(page, client, rng):
     # What a page may take for granted.

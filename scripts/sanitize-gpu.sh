@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# sanitize-gpu.sh BIN_DIR [TOOL] runs the GPU's tests under compute-sanitizer's memcheck and racecheck,
+# or only under one of them.
+set -uo pipefail
+bin=$1 tools=${2:-memcheck racecheck} log=$(mktemp -d)
+
+# start NAME PROGRAM FILTER. Some tests provoke errors of CUDA's API, and check them.
+start() {
+  {
+    compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
+      "$bin/$2" --gtest_brief=1 --gtest_filter="$3" || touch "$log/.failed"
+  } &>"$log/$tool-$1" &
+}
+
+memcheck() {
+  start gemm kernels_test '*GemmTest.*/gpu'
+  start rest kernels_test '*/gpu-*GemmTest.*'
+  start sm89 kernels_test '*AnyShapeIsRight/gpu_as_sm89:*Fp8*/gpu_as_sm89'
+  start plain kernels_test '*AnyShapeIsRight/gpu_plain:*ToScaleActivations*/gpu_plain'
+  start plans kernels_test 'GpuTest.*'
+  start quantize quantize_test '*/gpu'
+}
+
+# It is far slower, so it gets fewer tests. With --kernel-name it faults in sm90 kernels that it skips.
+racecheck() {
+  start own kernels_test '*AnyShapeIsRight/gpu:*Fp8*/gpu:*TopKIsTheStart*/gpu'
+  start sm89 kernels_test '*AnyShapeIsRight/gpu_as_sm89'
+  start quantize quantize_test '*PoorHessians*/gpu:*MseLoses*/gpu'
+}
+
+for tool in $tools; do
+  case $tool in
+    memcheck) memcheck ;;
+    racecheck) racecheck ;;
+    *) echo "$0: \"$tool\" is no tool; use memcheck or racecheck" >&2 && exit 2 ;;
+  esac
+  wait
+done
+
+tail -v -n 50 "$log"/*
+status=0
+[[ ! -e $log/.failed ]] || status=1
+rm -r "$log"
+exit $status
