@@ -46,15 +46,24 @@ def give_up(workload, address, seconds):
                 raise
 
 
+def ask_driver(query):
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    return [line.split(", ") for line in lines]
+
+
 def memory(daemon):
     """Returns bytes by kind. The driver's figure also sees what the daemon has lost count of."""
     used = {
         "host": daemon.resident_bytes(),
         "device": daemon.metric("quantd_device_memory_used_bytes"),
     }
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     with contextlib.suppress(OSError, subprocess.CalledProcessError, ValueError):
-        used["driver"] = sum(map(int, subprocess.check_output(query).split())) * MIB
+        processes = ask_driver("--query-compute-apps=pid,used_memory")
+        own = [mib for pid, mib in processes if pid == str(daemon.process.pid)]
+        # In a container the driver knows it by another number, and all processes count.
+        sizes = own or [mib for (mib,) in ask_driver("--query-gpu=memory.used")]
+        used["driver"] = sum(map(int, sizes)) * MIB
     return used
 
 
