@@ -6,7 +6,7 @@
 
 namespace quantd::cuda {
 
-// Keeps the widest tile's FP8 sums short. It has no registers for totals, and shared memory has
+// Keeps FP8 sums short for workers that have no registers for totals. Shared memory itself has
 // room for only 16 bits of each. So a fold leaves the upper bits of a total there, and the rest in
 // the sum, where it is too small to cost the tensor cores any precision.
 template <typename F, int kTokens>
