@@ -74,17 +74,18 @@ absl::Status KeepTwoOfFour(const Quantized& dense, Quantized& sparse) {
   return absl::OkStatus();
 }
 
-// Calls copy(dense_offset, sparse_offset, bytes) for each row of each stored block.
-template <typename Copy>
-void ForEachBlockRow(const Quantized& sparse, const Copy& copy) {
+// Fills the codes of the blocks that `sparse` lists.
+void CopyBlocks(const Quantized& dense, Quantized& sparse) {
   const QuantizedView w = sparse.View();
   const int64_t side = w.scheme.block_size;
   const int64_t width = SizeOf(sparse.codes.dtype());
+  const auto* from = dense.codes.data<std::byte>();
+  auto* to = sparse.codes.mutable_data<std::byte>();
   ParallelFor(w.n, w.k, [&](int64_t begin, int64_t end) {
     for (int64_t n = begin; n < end; ++n) {
       for (int64_t i = w.block_row_starts[n / side]; i < w.block_row_starts[n / side + 1]; ++i) {
-        copy((n * w.k + w.block_columns[i] * side) * width, (i * side + n % side) * side * width,
-             side * width);
+        std::memcpy(to + (i * side + n % side) * side * width,
+                    from + (n * w.k + w.block_columns[i] * side) * width, side * width);
       }
     }
   });
@@ -126,10 +127,7 @@ absl::Status KeepBlocks(const Quantized& dense, Quantized& sparse) {
   }
   sparse.block_row_starts = std::move(starts);
   sparse.block_columns = std::move(indices);
-  ForEachBlockRow(sparse, [&](int64_t from, int64_t to, int64_t bytes) {
-    std::memcpy(sparse.codes.mutable_data<std::byte>() + to, dense.codes.data<std::byte>() + from,
-                bytes);
-  });
+  CopyBlocks(dense, sparse);
   return absl::OkStatus();
 }
 
