@@ -13,12 +13,12 @@ start() {
 }
 
 memcheck() {
-  start gemm kernels_test '*GemmTest.*/gpu'
-  start rest kernels_test '*/gpu-*GemmTest.*'
-  start sm89 kernels_test '*AnyShapeIsRight/gpu_as_sm89:*Fp8*/gpu_as_sm89'
-  start plain kernels_test '*AnyShapeIsRight/gpu_plain:*ToScaleActivations*/gpu_plain'
-  start plans kernels_test 'GpuTest.*'
-  start quantize quantize_test '*/gpu'
+  local device
+  for device in gpu gpu_as_sm80 gpu_as_sm89 gpu_plain; do
+    start "$device" kernels_test "*/$device"
+  done
+  start rest kernels_test '-*/gpu*'
+  start quantize quantize_test '*'
 }
 
 # It is far slower, so it gets fewer tests. With --kernel-name it faults in sm90 kernels that it skips.
