@@ -160,31 +160,9 @@ __device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, i
   }
 }
 
-template <DType kSource, ActivationType kType>
-__device__ void Write(const RowQuantizer& quantizer, const Divider& divider, const Operands& out,
-                      int token, int column, const Piece<kSource>& piece) {
-  const auto operand = [&](int i) { return quantizer.Operand(piece[i]); };
-  if constexpr (kType == ActivationType::kFloat) {
-    static_cast<Piece<kSource>*>(out.data)[PieceAt(token, out.columns, column)] = piece;
-  } else if constexpr (kType == ActivationType::kInt8) {
-    StorePiece<DType::kInt8>(out, token, column, operand);
-  } else if constexpr (kType == ActivationType::kNvfp4) {
-    WriteNvfp4(quantizer, out, token, column, piece);
-  } else if (out.dtype == DType::kE4m3 && SuitsDivider(divider.step)) {
-    const float most = 512 * divider.step;
-    const auto divide = [&](float x) { return divider.Divide(fminf(fmaxf(x, -most), most)); };
-    StorePiece<DType::kE4m3>(out, token, column,
-                             [&](int i) { return quantizer.BeforeE4m3(piece[i], divide); });
-  } else if (out.dtype == DType::kE4m3) {
-    StorePiece<DType::kE4m3>(out, token, column, operand);
-  } else {
-    StorePiece<DType::kFloat16>(out, token, column, operand);
-  }
-}
-
-template <DType kSource, ActivationType kType>
-__device__ void Write(const SpanQuantizer& quantizer, const Operands& out, int token, int column,
-                      const Piece<kSource>& piece) {
+template <ActivationType kType, typename Quantizer, DType kSource>
+__device__ void WriteOperands(const Quantizer& quantizer, const Operands& out, int token,
+                              int column, const Piece<kSource>& piece) {
   const auto operand = [&](int i) { return quantizer.Operand(piece[i]); };
   if constexpr (kType == ActivationType::kInt8) {
     StorePiece<DType::kInt8>(out, token, column, operand);
@@ -192,6 +170,25 @@ __device__ void Write(const SpanQuantizer& quantizer, const Operands& out, int t
     StorePiece<DType::kE4m3>(out, token, column, operand);
   } else {
     StorePiece<DType::kFloat16>(out, token, column, operand);
+  }
+}
+
+template <ActivationType kType, DType kSource>
+__device__ void WriteInRow(const RowQuantizer& quantizer, const Divider& divider,
+                           const Operands& out, int token, int column,
+                           const Piece<kSource>& piece) {
+  if constexpr (kType == ActivationType::kFloat) {
+    static_cast<Piece<kSource>*>(out.data)[PieceAt(token, out.columns, column)] = piece;
+  } else if constexpr (kType == ActivationType::kNvfp4) {
+    WriteNvfp4(quantizer, out, token, column, piece);
+  } else if (kType == ActivationType::kE4m3 && out.dtype == DType::kE4m3 &&
+             SuitsDivider(divider.step)) {
+    const float most = 512 * divider.step;
+    const auto divide = [&](float x) { return divider.Divide(fminf(fmaxf(x, -most), most)); };
+    StorePiece<DType::kE4m3>(out, token, column,
+                             [&](int i) { return quantizer.BeforeE4m3(piece[i], divide); });
+  } else {
+    WriteOperands<kType>(quantizer, out, token, column, piece);
   }
 }
 
@@ -282,11 +279,11 @@ __global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
       if (i >= kHeld) piece = LoadPiece<kSource, kGathers>(args, token, column);
       if (!finite) piece = {};
       if constexpr (!kBySpans) {
-        Write<kSource, kType>(quantizer, for_e4m3, out, token, column, piece);
+        WriteInRow<kType>(quantizer, for_e4m3, out, token, column, piece);
       } else if (kType == ActivationType::kE4m3 && rule.scaling == InputScaling::kPerBlock) {
         WriteInSpan(rule, args, token, column, piece);
       } else {
-        Write<kSource, kType>(quantizer, out, token, column, piece);
+        WriteOperands<kType>(quantizer, out, token, column, piece);
       }
     }
   }
