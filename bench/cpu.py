@@ -10,8 +10,9 @@ import re
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,17 +41,23 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "w16a16_2of4": ("w16a16", {"sparsity": "2:4"}),
     "w16a16_block": ("w16a16", {"sparsity": "block", "prune_share": 0.5}),
 }
-LEAST_SAMPLES = 5
-# NumPy's threads spin for a while after a product, also that of a check, and
-# must not take the daemon's cores.
+# The two sides take turns, since a shared host's speed drifts within seconds.
+ROUNDS = 7
+# NumPy's threads spin for a while after a product, and must not take the daemon's cores.
 SETTLE_SECONDS = 0.15
 
 
-def numpy_seconds(x: Matrix, w: Matrix, seconds: float) -> float:
+class Timing(NamedTuple):
+    ratio: float
+    numpy: float
+    call: float
+
+
+def median_seconds(work: Callable[[], object], seconds: float) -> float:
     samples: list[float] = []
-    while len(samples) < LEAST_SAMPLES or sum(samples) < seconds:
+    while not samples or sum(samples) < seconds:
         start = time.perf_counter()
-        np.matmul(x, w.T)
+        work()
         samples.append(time.perf_counter() - start)
     return statistics.median(samples)
 
@@ -71,45 +78,43 @@ def check_weights(case: str, w: Matrix, q: quantd.Quantized) -> None:
 
 
 def multiply(
-    client: quantd.Client, x: Matrix, weight: quantd.Weight, seconds: float
-) -> tuple[Matrix, float, float]:
-    """Returns the result that every call gave, and the median seconds of a call and its kernel."""
-    first = client.gemm(x, weight)
-    calls: list[float] = []
-    kernels: list[float] = []
-    while len(calls) < LEAST_SAMPLES or sum(calls) < seconds:
-        start = time.perf_counter()
-        y = client.gemm(x, weight)
-        calls.append(time.perf_counter() - start)
-        assert client.last_run
-        kernels.append(client.last_run.kernel_seconds)
-        if y.tobytes() != first.tobytes():
-            raise SystemExit(f"{weight.scheme}: the same call gave other bits")
-    return first, statistics.median(calls), statistics.median(kernels)
+    client: quantd.Client, x: Matrix, wide: Matrix, weight: quantd.Weight, seconds: float
+) -> tuple[Matrix, Timing]:
+    """Returns the result that every call gave, and the medians over the rounds."""
+    wide_x = x.astype(np.float32)
+    results = [client.gemm(x, weight)]
+    rounds = []
+    for _ in range(ROUNDS):
+        call = median_seconds(lambda: results.append(client.gemm(x, weight)), seconds / ROUNDS)
+        numpy = median_seconds(lambda: wide_x @ wide.T, seconds / ROUNDS)
+        rounds.append(Timing(numpy / call, numpy, call))
+        time.sleep(SETTLE_SECONDS)
+    if any(y.tobytes() != results[0].tobytes() for y in results):
+        raise SystemExit(f"{weight.scheme}: the same call gave other bits")
+    return results[0], Timing(*map(statistics.median, zip(*rounds, strict=True)))
 
 
 def measure(
-    client: quantd.Client,
-    case: str,
-    w: Matrix,
-    baselines: list[tuple[Matrix, float]],
-    seconds: float,
+    client: quantd.Client, case: str, wide: Matrix, inputs: list[Matrix], seconds: float
 ) -> str:
-    """Returns a line of the table. `baselines` holds each x with NumPy's seconds for it."""
-    time.sleep(SETTLE_SECONDS)
+    """Returns a line of the table."""
     scheme, options = CASES[case]
-    q = client.quantize(w, scheme, **options)
-    assert client.last_run
-    rate = w.nbytes / client.last_run.kernel_seconds / len(os.sched_getaffinity(0))
+    w = wide.astype(np.float16)
+    kernels = []
+    for _ in range(ROUNDS):
+        q = client.quantize(w, scheme, **options)
+        assert client.last_run
+        kernels.append(client.last_run.kernel_seconds)
+    rate = w.nbytes / statistics.median(kernels) / len(os.sched_getaffinity(0))
     weight = client.put(q)
-    results = [multiply(client, x, weight, seconds) for x, _ in baselines]
+    results = [multiply(client, x, wide, weight, seconds) for x in inputs]
     client.delete(weight)
 
     check_weights(case, w, q)
     line = f"{case:14}{1e-6 * rate:9.0f}"
-    for (x, baseline), (y, call, kernel) in zip(baselines, results, strict=True):
+    for x, (y, timing) in zip(inputs, results, strict=True):
         reference.check_gemm(y, x, q)
-        line += f"{baseline / call:8.2f} ({1e3 * call:6.2f}, {1e3 * kernel:6.2f})"
+        line += f"{timing.ratio:8.2f} ({1e3 * timing.numpy:6.2f}, {1e3 * timing.call:6.2f})"
     return line
 
 
@@ -129,22 +134,16 @@ def main() -> None:
     if unknown := set(cases) - set(CASES):
         parser.error(f"--cases holds {sorted(unknown)}; use some of {list(CASES)}")
     n, k = map(int, arguments.shape.split("x"))
-    inputs = [gaussian(int(m), k, 1) for m in arguments.m.split(",")]
+    inputs = [gaussian(int(m), k, 1).astype(np.float16) for m in arguments.m.split(",")]
     wide = gaussian(n, k, 0.02)
-    w = wide.astype(np.float16)
-    baselines = [
-        (x.astype(np.float16), numpy_seconds(x, wide, 2 * arguments.seconds)) for x in inputs
-    ]
 
     with quantd.local("cpu") as client:
         print(f"{processor()}; {client.info().devices[0].model}; {n} x {k}\n")
         print("quantize: MB of float16 a second and core")
-        print("products: NumPy's time over the call's (ms of the call, and of its kernel)\n")
+        print("products: NumPy's time over the call's (ms of NumPy, and of the call)\n")
         print(f"{'':14}{'quantize':>9}" + "".join(f"{f'M = {len(x)}':>25}" for x in inputs))
-        print(f"{'NumPy float32':23}" + "".join(f"{1e3 * s:22.2f} ms" for _, s in baselines))
-        client.quantize(w, "w4a16")  # Memory that a virtual machine has never touched is slow.
         for case in cases:
-            print(measure(client, case, w, baselines, arguments.seconds), flush=True)
+            print(measure(client, case, wide, inputs, arguments.seconds), flush=True)
 
 
 if __name__ == "__main__":
