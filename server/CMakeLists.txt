@@ -91,6 +91,7 @@ quantd_library(quantd_rpc
 
 quantd_library(quantd_daemon
   address.cc
+  allocator.cc
   daemon.cc
   program.cc
   DEPS

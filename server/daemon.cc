@@ -1,6 +1,5 @@
 #include "server/daemon.h"
 
-#include <malloc.h>
 #include <poll.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -25,6 +24,7 @@
 #include "kernels/self_test.h"
 #include "proto/latency.h"
 #include "server/address.h"
+#include "server/allocator.h"
 #include "server/log.h"
 #include "server/metrics/http.h"
 #include "server/rpc/local_server.h"
@@ -73,6 +73,7 @@ class StopSources {
 };
 
 void PrepareProcess() {
+  ConfigureAllocator();
   wire::KeepGrpcOnOurThreads();
   // A parent that has closed our stdout or stderr must not end us in the middle of a call.
   PCHECK(std::signal(SIGPIPE, SIG_IGN) != SIG_ERR);
@@ -231,7 +232,7 @@ class Daemon {
     }
     server_->CancelStalled();
     if (Clock::now() >= next_trim_) {
-      malloc_trim(0);  // Or each of glibc's many arenas keeps the most that it ever held.
+      ReleaseFreeMemory();
       next_trim_ = Clock::now() + kTrimInterval;
     }
     if (Clock::now() < next_reload_) return;

@@ -97,6 +97,17 @@ def test_memory_returns_after_weights_are_created_and_deleted(client, daemon, st
     eventually(lambda: daemon.resident_bytes() < host_before + 8 * source.size_bytes)
 
 
+def test_memory_returns_after_many_threads_have_held_large_results(rng):
+    # The variable gives any machine the arenas that glibc allows on 16 cores.
+    with Daemon(MALLOC_ARENA_MAX="128") as daemon, quantd.connect(daemon.address) as client:
+        weight = client.put(client.quantize(normal(rng, 2048, 2048), "w4a16"))
+        client.dequantize(weight)
+        before = daemon.resident_bytes()
+        with ThreadPoolExecutor(32) as pool:
+            list(pool.map(lambda _: client.dequantize(weight).shape, range(256)))
+        eventually(lambda: daemon.resident_bytes() < before + (64 << 20))
+
+
 def test_metrics_count_calls_by_status_stage_and_kernel(client, daemon):
     q = constant(client, 1)
     client.gemm([1], q)
