@@ -1,6 +1,7 @@
 """Language models of transformers, with their linear layers in quantd.
 
-The real one is $QUANTD_TEST_MODEL, a folder or a name; by default SmolLM2-135M-Instruct.
+The real ones are Pythia-14M and $QUANTD_TEST_MODEL, a folder or a name; by default
+SmolLM2-135M-Instruct.
 """
 
 import contextlib
@@ -37,14 +38,22 @@ def tiny_llama(dtype, device="cpu"):
     return model.to(device, dtype).eval(), torch.randint(256, (2, 12), device=device)
 
 
-def real_model(dtype):
-    source = os.environ.get("QUANTD_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+def pretrained(source, dtype):
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     except OSError as error:
         pytest.skip(f"{source} cannot be fetched: {error}")
     tokens = transformers.AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt")
     return model.eval(), tokens["input_ids"]
+
+
+def pythia(dtype):
+    return pretrained("EleutherAI/pythia-14m", dtype)
+
+
+def real_model(dtype):
+    source = os.environ.get("QUANTD_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return pretrained(source, dtype)
 
 
 def logits_of(model, tokens):
@@ -90,7 +99,7 @@ def with_swapped_nibbles(q):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("make", [tiny_llama, real_model])
+@pytest.mark.parametrize("make", [tiny_llama, pythia, real_model])
 @pytest.mark.parametrize(
     ("dtype", "damage"),
     # On a GPU float16 runs on tensor cores, but its rounding hides a single scale.
@@ -103,9 +112,10 @@ def test_logits_are_those_of_the_dequantized_model_unless_a_layer_is_wrong(
     """The models stay on the CPU, since on a GPU torch may take float32 as TF32."""
     model, tokens = make(dtype)
     dequantized = copy.deepcopy(model)
+    linear = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]
     report = quantd.torch.quantize_(model, client, "w4a16", group_size=64)
     assert not report.skipped
-    assert len(report.weights) == 7 * model.config.num_hidden_layers + 1
+    assert list(report.weights) == linear
     for name, weight in report.weights.items():
         values = torch.from_numpy(reference.dequantize(client.fetch(weight))).to(dtype)
         dequantized.get_submodule(name).weight = torch.nn.Parameter(values)
@@ -113,9 +123,10 @@ def test_logits_are_those_of_the_dequantized_model_unless_a_layer_is_wrong(
     bound = rounding_bound(dequantized, report.weights, tokens)
     right = distance(logits_of(model, tokens), expected)
 
-    name = f"model.layers.{model.config.num_hidden_layers // 2}.mlp.down_proj"
-    layer = quantd.torch.QuantizedLinear(client, damage(client.fetch(report.weights[name])))
-    model.get_submodule(name.removesuffix(".down_proj")).down_proj = layer
+    # The last layer of the middle block, which is the way down from its MLP.
+    name = [name for name in linear if f".{model.config.num_hidden_layers // 2}." in name][-1]
+    damaged, bias = damage(client.fetch(report.weights[name])), dequantized.get_submodule(name).bias
+    model.set_submodule(name, quantd.torch.QuantizedLinear(client, damaged, bias))
     wrong = distance(logits_of(model, tokens), expected)
     print(f"right {right:.2g}, bound {bound:.2g}, wrong {wrong:.2g}")
     assert right <= bound < wrong
