@@ -115,9 +115,9 @@ class Puppet(Daemon):
 def refusal_to_start(*flags, status=1):
     """Returns what a daemon with these flags says as it fails."""
     ports = {"QUANTD_LISTEN": "127.0.0.1:0", "QUANTD_METRICS_LISTEN": "off"}
+    # Without --exit-with-stdin, which could stop it cleanly before --preload has failed.
     ended = subprocess.run(
-        ["quantd", "--devices", "cpu", "--exit-with-stdin", *flags],
-        input="",
+        ["quantd", "--devices", "cpu", *flags],
         capture_output=True,
         text=True,
         env=os.environ | ports,
