@@ -65,7 +65,10 @@ std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
   static const std::vector<TunedPlan> rows = {
 #include "kernels/cuda/tuned_plans.inc"
   };
-  return std::ranges::equal_range(rows, gpu, {}, &TunedPlan::gpu);
+  const std::span<const TunedPlan> own = std::ranges::equal_range(rows, gpu, {}, &TunedPlan::gpu);
+  if (!own.empty() || gpu != "NVIDIA H200") return own;
+  // It is the same chip, with faster memory.
+  return std::ranges::equal_range(rows, "NVIDIA H100 80GB HBM3", {}, &TunedPlan::gpu);
 }
 
 std::string Describe(const TilePlan& plan) {

@@ -210,6 +210,8 @@ TEST(TilePlanTest, TableHasTheRowsOfEachGpuApart) {
     EXPECT_EQ(row.tokens, TokenClass(row.tokens));
   }
   EXPECT_TRUE(TunedPlansOf("NVIDIA H100").empty());
+  EXPECT_FALSE(TunedPlansOf("NVIDIA H200").empty());
+  EXPECT_TRUE(TunedPlansOf("NVIDIA H200 NVL").empty());
 }
 
 TEST(ScheduleTest, DivisorDivides) {
