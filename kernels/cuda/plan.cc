@@ -57,6 +57,15 @@ struct Chooser {
   }
 };
 
+// An H200 is an H100's chip with faster memory, which a plan of few blocks cannot keep busy.
+std::vector<TunedPlan> BorrowedByH200(std::vector<TunedPlan> rows) {
+  constexpr int kFewestBlocks = 100;
+  std::erase_if(rows, [](const TunedPlan& row) {
+    return row.gpu != "NVIDIA H100 80GB HBM3" || row.plan.blocks < kFewestBlocks;
+  });
+  return rows;
+}
+
 }  // namespace
 
 std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
@@ -67,8 +76,8 @@ std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
   };
   const std::span<const TunedPlan> own = std::ranges::equal_range(rows, gpu, {}, &TunedPlan::gpu);
   if (!own.empty() || gpu != "NVIDIA H200") return own;
-  // It is the same chip, with faster memory.
-  return std::ranges::equal_range(rows, "NVIDIA H100 80GB HBM3", {}, &TunedPlan::gpu);
+  static const std::vector<TunedPlan> borrowed = BorrowedByH200(rows);
+  return borrowed;
 }
 
 std::string Describe(const TilePlan& plan) {

@@ -210,8 +210,17 @@ TEST(TilePlanTest, TableHasTheRowsOfEachGpuApart) {
     EXPECT_EQ(row.tokens, TokenClass(row.tokens));
   }
   EXPECT_TRUE(TunedPlansOf("NVIDIA H100").empty());
-  EXPECT_FALSE(TunedPlansOf("NVIDIA H200").empty());
   EXPECT_TRUE(TunedPlansOf("NVIDIA H200 NVL").empty());
+}
+
+TEST(TilePlanTest, H200BorrowsOnlyPlansThatFillMostOfIt) {
+  const std::span<const TunedPlan> rows = TunedPlansOf("NVIDIA H200");
+  EXPECT_FALSE(rows.empty());
+  for (const TunedPlan& row : rows) {
+    if (row.gpu != "NVIDIA H200") {
+      EXPECT_GT(row.plan.blocks, 132 * 3 / 4) << row.kernel;
+    }
+  }
 }
 
 TEST(ScheduleTest, DivisorDivides) {
