@@ -68,14 +68,12 @@ class Container:
 
 @pytest.fixture(scope="module")
 def container(tmp_path_factory):
+    base = os.environ.get("QUANTD_IMAGE_BASE")
+    if not base and not shutil.which("debootstrap"):
+        pytest.skip("needs debootstrap, or the full name of a Debian 12 image in QUANTD_IMAGE_BASE")
     folder = tmp_path_factory.mktemp("image")
     made = Container(folder)
-    if base := os.environ.get("QUANTD_IMAGE_BASE"):
-        made.build(base)
-    else:
-        made.build(
-            made.bootstrap(folder / "base") if shutil.which("debootstrap") else "debian:12-slim"
-        )
+    made.build(base or made.bootstrap(folder / "base"))
     yield made
     shutil.rmtree(folder)
 
