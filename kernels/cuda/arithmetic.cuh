@@ -29,4 +29,10 @@ __device__ inline float Binade(float magnitude, float least) {
   return fmaxf(BitsToFloat(FloatToBits(magnitude) & 0x7F800000), least);
 }
 
+// For a magnitude of at most kE4m3Max. Adding 2^20 times its binade rounds it to e4m3.
+__device__ inline float NearestE4m3(float magnitude) {
+  const float binade = Binade(magnitude, 0x1p-6F);
+  return fmaf(binade, -0x1p20F, fmaf(binade, 0x1p20F, magnitude));
+}
+
 }  // namespace quantd::cuda

@@ -12,6 +12,7 @@
 
 #include "kernels/cuda/arithmetic.cuh"
 #include "kernels/quantize/launch.h"
+#include "kernels/quantize/level_divider.h"
 #include "kernels/quantize/pairs.cuh"
 #include "kernels/quantize/row_block.cuh"
 
@@ -33,6 +34,13 @@ __device__ Piece LoadPiece(const uint4* row, int index) {
   const uint4 first = __ldg(row + 2 * index);
   const uint4 second = __ldg(row + 2 * index + 1);
   return {{first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w}};
+}
+
+// Keeps the compiler from working an address out anew for each piece, to save its registers.
+template <typename T>
+__device__ T* Pinned(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
 // A range as a pair: the least weight, and the greatest negated. Pairs::Min merges two.
@@ -74,10 +82,14 @@ constexpr float kRounder = 0x1.8p23F + kLevelBaseBits;
 // A group whose step is below Divider::kLeastStep is divided as if it were this much larger.
 constexpr float kLift = 0x1p100F;
 
+__device__ LevelDivider DividerBy(float step) {
+  return LevelDivider::By(step, Divider::By(step).reciprocal);
+}
+
 // What encoding a piece needs of its group's fit.
 struct alignas(16) Levels {
-  Divider divider;  // Both of its numbers are negated if the group is lifted.
-  uint32_t lowest;  // Pairs of float16: the least and greatest level, plus kLevelBase.
+  LevelDivider divider;  // Negated if the group is lifted.
+  uint32_t lowest;       // Pairs of float16: the least and greatest level, plus kLevelBase.
   uint32_t highest;
   uint32_t scale;   // A pair of float16, or a float32.
   uint32_t offset;  // A pair of float16.
@@ -109,7 +121,7 @@ struct Integers {
     const uint32_t zero = kBits == 4 ? static_cast<uint32_t>(encoder.zero) : 0x80;
     const bool lifted = encoder.step < Divider::kLeastStep;
     return {
-        .divider = Divider::By(lifted ? -kLift * encoder.step : encoder.step),
+        .divider = DividerBy(lifted ? -kLift * encoder.step : encoder.step),
         .lowest = both(kLevelBase + encoder.low - encoder.zero),
         .highest = both(kLevelBase + encoder.high - encoder.zero),
         .scale = kScalesInHalves ? both(scale) : FloatToBits(scale),
@@ -130,13 +142,14 @@ struct Integers {
   }
 
   // Two weights' levels, before they are clamped.
-  __device__ static uint32_t Round(float first, float second, const Divider& divider) {
+  __device__ static uint32_t Round(float first, float second, const LevelDivider& divider) {
     if constexpr (kStepHasSourceType) {
       // A quotient of two 16-bit floats is either halfway between whole numbers or 2^-12 from that.
       // The sum's grid of 2^-13 tells the two apart, and hides the error of the reciprocal.
       return Halves::Of(fmaf(first, divider.reciprocal, kLevelBase),
                         fmaf(second, divider.reciprocal, kLevelBase));
     }
+    static_assert(kStepHasSourceType || kBits == 4);
     return LowHalves(FloatToBits(divider.Divide(first) + kRounder),
                      FloatToBits(divider.Divide(second) + kRounder));
   }
@@ -272,30 +285,32 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
   struct alignas(2 * Scheme::kBits) Codes {
     uint32_t words[Scheme::kBits / 2];
   };
-  Codes* codes = static_cast<Codes*>(job.codes) + first_piece;
+  const uint4* from = Pinned(source + 2 * Thread());
+  Codes* to = Pinned(static_cast<Codes*>(job.codes) + first_piece + Thread());
   RowLoss loss;
   const float tensor_scale = job.setting.tensor_scale.value;
 #pragma unroll 1
   for (int index = Thread(); index < grouping.pieces; index += kRowThreads) {
-    const Piece piece = LoadPiece(source, index);
+    const Piece piece = LoadPiece(from, 0);
     const Levels own = levels[index >> grouping.shift];
     Codes encoded;
-    loss.Add(own.divider.step < 0
+    loss.Add(own.divider.reciprocal < 0
                  ? Scheme::template Encode<true>(piece, own, tensor_scale, encoded.words)
                  : Scheme::template Encode<false>(piece, own, tensor_scale, encoded.words));
-    codes[index] = encoded;
+    *to = encoded;
+    from = Pinned(from + 2 * kRowThreads);
+    to = Pinned(to + kRowThreads);
   }
   StoreRowLoss(loss, job.losses + blockIdx.x);
 }
 
-// The scale that OwnNvfp4 fits. Adding 2^20 times its binade rounds a number to e4m3.
+// The scale that OwnNvfp4 fits.
 __device__ float FitNvfp4(float largest, float unit, const Divider& by_widest) {
   const float wanted =
       largest == 0 ? 1 : fminf(fmaxf(by_widest.Divide(largest), 0x1p-9F), kE4m3Max);
-  const float binade = Binade(wanted, 0x1p-6F);
-  const float scale = fmaf(binade, -0x1p20F, fmaf(binade, 0x1p20F, wanted));
+  const float scale = NearestE4m3(wanted);
   const bool clips = scale < kE4m3Max && largest > rules::OwnNvfp4::kReach * scale * unit;
-  return clips ? scale + binade / 8 : scale;
+  return clips ? scale + Binade(wanted, 0x1p-6F) / 8 : scale;
 }
 
 // `step` is also what a code decodes by.
@@ -308,7 +323,7 @@ __device__ PieceLoss EncodeE2m1Piece(const Piece& piece, float step, uint2& code
   float values[kPieceSize];
   float quotients[kPieceSize];
   Widen<kSource>(piece, values);
-  const Divider divider = Divider::By(step);
+  const LevelDivider divider = DividerBy(step);
 #pragma unroll
   for (int i = 0; i < kPieceSize; ++i) quotients[i] = divider.Divide(values[i]);
   PieceLoss loss;
@@ -342,16 +357,21 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
   const Divider by_widest = Divider::By(kE2m1Max * unit);
   RowLoss loss;
   Piece next = LoadPiece(source, min(Thread(), grouping.pieces - 1));
+  const uint4* from = source + 2 * Thread();
+  uint8_t* scale_to = static_cast<uint8_t*>(job.scales) + first_piece + Thread();
+  uint2* codes_to = static_cast<uint2*>(job.codes) + first_piece + Thread();
   for (int index = Thread(); index < grouping.pieces; index += kRowThreads) {
     const Piece piece = next;
-    if (index + kRowThreads < grouping.pieces) next = LoadPiece(source, index + kRowThreads);
+    from = Pinned(from + 2 * kRowThreads);
+    if (index + kRowThreads < grouping.pieces) next = LoadPiece(from, 0);
     const float scale = FitNvfp4(Largest<kSource>(piece), unit, by_widest);
     // The scale is an e4m3, whose bits are those of a float16 that is 2^8 times smaller.
-    static_cast<uint8_t*>(job.scales)[first_piece + index] =
-        static_cast<uint8_t>(Halves::Of(scale * 0x1p-8F, 0) >> 7);
+    *scale_to = static_cast<uint8_t>(Halves::Of(scale * 0x1p-8F, 0) >> 7);
     uint2 codes;
     loss.Add(EncodeE2m1Piece<kSource>(piece, scale * unit, codes));
-    static_cast<uint2*>(job.codes)[first_piece + index] = codes;
+    *codes_to = codes;
+    scale_to = Pinned(scale_to + kRowThreads);
+    codes_to = Pinned(codes_to + kRowThreads);
   }
   StoreRowLoss(loss, job.losses + blockIdx.x);
 }
@@ -371,7 +391,8 @@ Kernel KernelFor(const rules::Setting& setting) {
     case kW4a8:
       return RoundIntegers<kW4a8, kSource>;
     case kW4afp8:
-      return RoundIntegers<kW4afp8, kSource>;
+      // Beyond this, the rest of a step's reciprocal could underflow.
+      return unit <= 0x1p80F ? RoundIntegers<kW4afp8, kSource> : nullptr;
     case kNvfp4:
     case kNvfp4a16:
       // Within these bounds Divider takes every step, and no quotient underflows and loses its

@@ -3,6 +3,7 @@ find_package(hwy CONFIG REQUIRED)
 quantd_test(quantize_test
   agreement_test.cc
   fixture.cc
+  level_divider_test.cc
   method_test.cc
   own_rule_test.cc
   plan_test.cc
