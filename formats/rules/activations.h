@@ -105,26 +105,25 @@ class RowQuantizer {
       const DType kept = narrow ? DType::kBFloat16 : DType::kFloat32;
       return Clamp(rintf(RoundTo(kept, x * RoundTo(kept, 1 / scale_))), -127, 127);
     }
-    return RoundTo(DType::kE4m3, BeforeE4m3(x, [this](float a) { return a / e4m3_divisor(); }));
+    const E4m3Terms terms = e4m3_terms();
+    return RoundTo(DType::kE4m3, x * terms.before / terms.divisor * terms.after);
   }
 
-  // An e4m3 operand before it is rounded. divide(a) is a / e4m3_divisor().
-  template <typename Divide>
-  QUANTD_HD float BeforeE4m3(float x, const Divide& divide) const {
-    if (rule_.source == DType::kE4m3) return x;
-    // x * 448 / largest, with the 512 held back so that the product cannot overflow.
-    return divides_by_scale() ? divide(x) : divide(x * (kE4m3Max / 512)) * 512;
+  // Before it is rounded, an e4m3 operand is x * before / divisor * after.
+  struct E4m3Terms {
+    float before, divisor, after;
+  };
+  // Of the 448 in x * 448 / largest, so that the product cannot overflow.
+  static constexpr float kHeldBack = 512;
+  QUANTD_HD E4m3Terms e4m3_terms() const {
+    if (rule_.scaling == InputScaling::kStatic || largest_ == 0) return {1, scale_, 1};
+    return {kE4m3Max / kHeldBack, largest_, kHeldBack};
   }
-  QUANTD_HD float e4m3_divisor() const { return divides_by_scale() ? scale_ : largest_; }
 
   // The quantizer of one block of 16, whose largest magnitude is `block_largest`.
   QUANTD_HD ModelOptBlock Nvfp4Block(float block_largest) const { return {block_largest, scale_}; }
 
  private:
-  QUANTD_HD bool divides_by_scale() const {
-    return rule_.scaling == InputScaling::kStatic || largest_ == 0;
-  }
-
   QUANTD_HD static float Fit(const ActivationRule& rule, float largest) {
     if (rule.scaling == InputScaling::kStatic) return rule.static_scale;
     if (rule.type == ActivationType::kFloat || rule.source == DType::kE4m3) return 1;

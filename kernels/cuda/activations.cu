@@ -104,18 +104,71 @@ __device__ uint32_t LargestInBlock(uint32_t largest) {
   return largest;
 }
 
+// A thread's pieces of a row.
+template <DType kSource, bool kGathers>
+class RowPieces {
+ public:
+  __device__ RowPieces(const ActivationArgs& args, int token) : args_(args), token_(token) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = Load(i);
+  }
+
+  template <bool kFiniteOnly>
+  __device__ uint32_t LargestBits() const {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const auto& piece : held_)
+      largest = max(largest, piece.template LargestBits<kFiniteOnly>());
+#pragma unroll 1
+    for (int i = kHeld; Column(i) < args_.ordered_columns; ++i) {
+      largest = max(largest, Load(i).template LargestBits<kFiniteOnly>());
+    }
+    return largest;
+  }
+
+  __device__ void ReplaceByZeros() {
+#pragma unroll
+    for (auto& piece : held_) piece = {};
+    zeros_ = true;
+  }
+
+  // Calls write(column, piece) for those that this block writes.
+  template <typename Write>
+  __device__ void ForEach(const Write& write) const {
+    // Not unrolled: with few rows, fetching code is what takes the time.
+#pragma unroll 1
+    for (int i = blockIdx.y; Column(i) < args_.operands.columns; i += gridDim.y) {
+      Piece<kSource> piece = held_[0];
+#pragma unroll
+      for (int j = 1; j < kHeld; ++j) {
+        if (i == j) piece = held_[j];
+      }
+      if (i >= kHeld && !zeros_) piece = Load(i);
+      write(Column(i), piece);
+    }
+  }
+
+ private:
+  static constexpr int kHeld = kGathers ? 1 : kHeldPieces / CeilDiv(SizeOf(kSource), 2);
+
+  __device__ static int Column(int i) { return (i * blockDim.x + threadIdx.x) * kPiece; }
+  __device__ Piece<kSource> Load(int i) const {
+    return LoadPiece<kSource, kGathers>(args_, token_, Column(i));
+  }
+
+  const ActivationArgs& args_;
+  int token_;
+  bool zeros_ = false;
+  Piece<kSource> held_[kHeld];
+};
+
 template <DType kSource, bool kGathers>
 __global__ void __launch_bounds__(kMostThreads) LargestKernel(const ActivationArgs args) {
   ptx::LetNextKernelStart();
   ptx::WaitForPreviousKernel();
   uint32_t largest = 0;
   for (int token = blockIdx.x; token < args.m; token += gridDim.x) {
-#pragma unroll(kGathers ? 1 : kHeldPieces)
-    for (int column = threadIdx.x * kPiece; column < args.ordered_columns;
-         column += blockDim.x * kPiece) {
-      largest = max(largest,
-                    LoadPiece<kSource, kGathers>(args, token, column).template LargestBits<true>());
-    }
+    largest = max(largest, RowPieces<kSource, kGathers>(args, token).template LargestBits<true>());
   }
   largest = LargestInBlock(largest);
   if (threadIdx.x == 0) args.tensor_largest[blockIdx.x] = largest;
@@ -128,24 +181,31 @@ __device__ bool SuitsDivider(float divisor) {
 
 // Two neighbouring threads hold a block of 16.
 template <DType kSource>
+__device__ float LargestInNvfp4Block(const Piece<kSource>& piece) {
+  const uint32_t own = piece.template LargestBits<false>();
+  return BitsToFloat(max(own, __shfl_xor_sync(3U << (threadIdx.x % 32 / 2 * 2), own, 1)));
+}
+
+// What ModelOptBlock gives as operands. Every block's step must suit Divider.
+template <DType kSource>
+__device__ void WriteWidenedNvfp4(float tensor_scale, const Divider& by_widest, const Operands& out,
+                                  int token, int column, const Piece<kSource>& piece) {
+  const float wanted = fminf(by_widest.Divide(LargestInNvfp4Block(piece)), kE4m3Max);
+  const float scale = NearestE4m3(fmaxf(wanted, 0x1p-9F));
+  const Divider divider = Divider::By(scale * tensor_scale);
+  StorePiece<DType::kFloat16>(out, token, column, [&](int i) {
+    // Unlike a comparison, fminf also drops the NaN that a quotient's overflow leaves.
+    const float magnitude = fminf(divider.Divide(fabsf(piece[i])), kE2m1Max);
+    // The grid of e2m1 has two points in each binade, and below 1 is that of the binade of 1.
+    const float binade = Binade(magnitude, 1);
+    return copysignf(fmaf(binade, -0x1p22F, fmaf(binade, 0x1p22F, magnitude)) * scale, piece[i]);
+  });
+}
+
+template <DType kSource>
 __device__ void WriteNvfp4(const RowQuantizer& quantizer, const Operands& out, int token,
                            int column, const Piece<kSource>& piece) {
-  const uint32_t pair = 3U << (threadIdx.x % 32 / 2 * 2);
-  const uint32_t own = piece.template LargestBits<false>();
-  const ModelOptBlock block =
-      quantizer.Nvfp4Block(BitsToFloat(max(own, __shfl_xor_sync(pair, own, 1))));
-  const float scale = DecodeE4m3(block.scale_bits());
-  if (const float step = scale * quantizer.scale();
-      out.dtype == DType::kFloat16 && SuitsDivider(step)) {
-    const Divider divider = Divider::By(step);
-    return StorePiece<DType::kFloat16>(out, token, column, [&](int i) {
-      // Unlike a comparison, fminf also drops the NaN that a quotient's overflow leaves.
-      const float magnitude = fminf(divider.Divide(fabsf(piece[i])), kE2m1Max);
-      // The grid of e2m1 has two points in each binade, and below 1 is that of the binade of 1.
-      const float aligner = Binade(magnitude, 1) * 0x1p22F;
-      return copysignf((magnitude + aligner - aligner) * scale, piece[i]);
-    });
-  }
+  const ModelOptBlock block = quantizer.Nvfp4Block(LargestInNvfp4Block(piece));
   if (out.dtype == DType::kFloat16) {
     return StorePiece<DType::kFloat16>(out, token, column,
                                        [&](int i) { return block.Operand(piece[i]); });
@@ -170,25 +230,6 @@ __device__ void WriteOperands(const Quantizer& quantizer, const Operands& out, i
     StorePiece<DType::kE4m3>(out, token, column, operand);
   } else {
     StorePiece<DType::kFloat16>(out, token, column, operand);
-  }
-}
-
-template <ActivationType kType, DType kSource>
-__device__ void WriteInRow(const RowQuantizer& quantizer, const Divider& divider,
-                           const Operands& out, int token, int column,
-                           const Piece<kSource>& piece) {
-  if constexpr (kType == ActivationType::kFloat) {
-    static_cast<Piece<kSource>*>(out.data)[PieceAt(token, out.columns, column)] = piece;
-  } else if constexpr (kType == ActivationType::kNvfp4) {
-    WriteNvfp4(quantizer, out, token, column, piece);
-  } else if (kType == ActivationType::kE4m3 && out.dtype == DType::kE4m3 &&
-             SuitsDivider(divider.step)) {
-    const float most = 512 * divider.step;
-    const auto divide = [&](float x) { return divider.Divide(fminf(fmaxf(x, -most), most)); };
-    StorePiece<DType::kE4m3>(out, token, column,
-                             [&](int i) { return quantizer.BeforeE4m3(piece[i], divide); });
-  } else {
-    WriteOperands<kType>(quantizer, out, token, column, piece);
   }
 }
 
@@ -218,24 +259,70 @@ __device__ void WriteInSpan(const ActivationRule& rule, const ActivationArgs& ar
                               [&](int i) { return quantizer.BlockCode(piece[i]); });
 }
 
+// Writes the operands of a row, none of whose magnitudes exceeds `largest`. The commonest cases
+// have loops of their own.
+template <ActivationType kType, DType kSource, bool kGathers>
+__device__ void WriteRow(const RowQuantizer& quantizer, const ActivationArgs& args, int token,
+                         float largest, const RowPieces<kSource, kGathers>& row) {
+  const Operands& out = args.operands;
+  if constexpr (kType == ActivationType::kFloat) {
+    row.ForEach([&](int column, const Piece<kSource>& piece) {
+      static_cast<Piece<kSource>*>(out.data)[PieceAt(token, out.columns, column)] = piece;
+    });
+  } else if constexpr (kType == ActivationType::kNvfp4) {
+    const float scale = quantizer.scale();
+    if (out.dtype == DType::kFloat16 && SuitsDivider(scale * 0x1p-9F) &&
+        SuitsDivider(scale * kE4m3Max)) {
+      const Divider by_widest = Divider::By(kE2m1Max * scale);
+      return row.ForEach([&](int column, const Piece<kSource>& piece) {
+        WriteWidenedNvfp4(scale, by_widest, out, token, column, piece);
+      });
+    }
+    row.ForEach([&](int column, const Piece<kSource>& piece) {
+      WriteNvfp4(quantizer, out, token, column, piece);
+    });
+  } else {
+    // A power of two changes no bit of a quotient by moving to the divisor.
+    const RowQuantizer::E4m3Terms terms = quantizer.e4m3_terms();
+    const float step = terms.divisor * (terms.after == 1 ? 1 : 1 / RowQuantizer::kHeldBack);
+    if (kType == ActivationType::kE4m3 && kSource != DType::kE4m3 && out.dtype == DType::kE4m3 &&
+        SuitsDivider(step) && largest <= 1 / Divider::kLeastStep) {
+      const Divider divider = Divider::By(step);
+      return row.ForEach([&](int column, const Piece<kSource>& piece) {
+        StorePiece<DType::kE4m3>(out, token, column,
+                                 [&](int i) { return divider.Divide(piece[i] * terms.before); });
+      });
+    }
+    row.ForEach([&](int column, const Piece<kSource>& piece) {
+      WriteOperands<kType>(quantizer, out, token, column, piece);
+    });
+  }
+}
+
+template <ActivationType kType, DType kSource, bool kGathers>
+__device__ void WriteRow(const SpanQuantizer& quantizer, const ActivationArgs& args, int token,
+                         float /*largest*/, const RowPieces<kSource, kGathers>& row) {
+  if (kType == ActivationType::kE4m3 && args.rule.scaling == InputScaling::kPerBlock) {
+    const ActivationRule rule{kType, kSource, InputScaling::kPerBlock};
+    return row.ForEach([&](int column, const Piece<kSource>& piece) {
+      WriteInSpan(rule, args, token, column, piece);
+    });
+  }
+  row.ForEach([&](int column, const Piece<kSource>& piece) {
+    WriteOperands<kType>(quantizer, args.operands, token, column, piece);
+  });
+}
+
 // `Quantizer` is the one that applies args.rule.
 template <DType kSource, ActivationType kType, typename Quantizer, bool kGathers>
 __global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
     PrepareKernel(const ActivationArgs args) {
   ptx::LetNextKernelStart();  // The GEMM can fetch its first weights meanwhile.
   const ActivationRule rule{kType, kSource, args.rule.scaling, args.rule.static_scale};
-  const Operands& out = args.operands;
-  const int first = threadIdx.x * kPiece;
-  const int stride = blockDim.x * kPiece;
-  constexpr int kHeld = kGathers ? 1 : kHeldPieces / CeilDiv(SizeOf(kSource), 2);
   ptx::WaitForPreviousKernel();
 #pragma unroll 1
   for (int token = blockIdx.x; token < args.m; token += gridDim.x) {
-    Piece<kSource> held[kHeld];
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      held[i] = LoadPiece<kSource, kGathers>(args, token, first + i * stride);
-    }
+    RowPieces<kSource, kGathers> row(args, token);
     uint32_t of_tensor = 0;
     if (rule.scaling == InputScaling::kPerTensor) {
       for (int i = threadIdx.x; i < min(args.m, int64_t{kLargestParts}); i += blockDim.x) {
@@ -244,47 +331,19 @@ __global__ void __launch_bounds__(kMostThreads, kGathers ? 1 : 0)
       of_tensor = LargestInBlock(of_tensor);
     }
     uint32_t largest = 0;
-    if (args.token_scales != nullptr) {
-#pragma unroll
-      for (const auto& piece : held) largest = max(largest, piece.template LargestBits<false>());
-#pragma unroll 1
-      for (int column = first + kHeld * stride; column < args.ordered_columns; column += stride) {
-        largest =
-            max(largest,
-                LoadPiece<kSource, kGathers>(args, token, column).template LargestBits<false>());
-      }
-      largest = LargestInBlock(largest);
-    }
+    if (args.token_scales != nullptr) largest = LargestInBlock(row.template LargestBits<false>());
     const bool finite = largest < kInfinityBits;
-    if (!finite) largest = 0;
+    if (!finite) {
+      largest = 0;
+      row.ReplaceByZeros();
+    }
     const Quantizer quantizer(
         rule, BitsToFloat(rule.scaling == InputScaling::kPerTensor ? of_tensor : largest));
     if (args.token_scales != nullptr && threadIdx.x == 0 && blockIdx.y == 0) {
       args.token_scales[token] = finite ? quantizer.scale() : QuietNan();
     }
-    if (out.data == nullptr) continue;
-
-    constexpr bool kBySpans = std::is_same_v<Quantizer, SpanQuantizer>;
-    Divider for_e4m3{};
-    if constexpr (!kBySpans) for_e4m3 = Divider::By(quantizer.e4m3_divisor());
-    // Not unrolled: with few rows, fetching code is what takes the time.
-#pragma unroll 1
-    for (int i = blockIdx.y; first + i * stride < out.columns; i += gridDim.y) {
-      Piece<kSource> piece = held[0];
-#pragma unroll
-      for (int j = 1; j < kHeld; ++j) {
-        if (i == j) piece = held[j];
-      }
-      const int column = first + i * stride;
-      if (i >= kHeld) piece = LoadPiece<kSource, kGathers>(args, token, column);
-      if (!finite) piece = {};
-      if constexpr (!kBySpans) {
-        WriteInRow<kType>(quantizer, for_e4m3, out, token, column, piece);
-      } else if (kType == ActivationType::kE4m3 && rule.scaling == InputScaling::kPerBlock) {
-        WriteInSpan(rule, args, token, column, piece);
-      } else {
-        WriteOperands<kType>(quantizer, out, token, column, piece);
-      }
+    if (args.operands.data != nullptr) {
+      WriteRow<kType>(quantizer, args, token, BitsToFloat(largest), row);
     }
   }
 }

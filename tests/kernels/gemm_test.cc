@@ -132,6 +132,22 @@ TEST_P(GemmTest, EveryWayToScaleActivationsIsRight) {
   });
 }
 
+// A GPU divides by a shorter way where that is exact. These lie on both sides of its limits.
+TEST_P(GemmTest, ActivationsAndScalesOfAnyMagnitudeAreRight) {
+  const Tensor noise = Gaussian(kBFloat16, {3, 256});
+  for (const Preset preset : {Preset::kW4afp8, Preset::kNvfp4}) {
+    Resident weight(device(), MatrixOf({{preset, preset == Preset::kNvfp4 ? 16 : 128}}, 16, 256));
+    for (const int exponent : {-70, -53, -45, 55, 62, 90}) {
+      SCOPED_TRACE(exponent);
+      const Tensor x = Filled(kBFloat16, 3, 256, [&](int64_t m, int64_t k) {
+        return std::ldexp(noise.FloatAt(m * 256 + k), exponent);
+      });
+      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}));
+      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32, .input_scale = 0x1p-45F}));
+    }
+  }
+}
+
 // Through an identity matrix, y shows each quantized activation exactly.
 TEST_P(GemmTest, EveryFloat16ActivationIsQuantizedAsDefined) {
   constexpr int kSide = 128;
