@@ -58,10 +58,8 @@ class Candidates {
     return counts;
   }
 
-  // Few tokens are promised FP8 sums of one slab.
-  int MostWorkersFor(int tokens) const {
-    return MostWorkers(tokens, fp8_ && (kernel_.scales_sums || m_ <= kMostGroupTokens / 2));
-  }
+  bool HasShortSums() const { return fp8_ && kernel_.fp8_sum_inputs < kAllInputs; }
+  int MostWorkersFor(int tokens) const { return MostWorkers(tokens, HasShortSums()); }
 
   std::vector<int> WorkerCounts(int tokens) const {
     if (warps_) return {4, kMostWarps};
@@ -122,10 +120,8 @@ class Candidates {
       for (plan.stages = 2; plan.stages <= 4; ++plan.stages) AddFinishes(plan);
       return;
     }
-    plan.folds_sums = fp8_ && !HasRoomForTotals(plan.tile_tokens, plan.workers) &&
-                      kernel_.fp8_sum_inputs < kAllInputs;
-    const bool can_stage =
-        !plan.exchanges() && !plan.folds_sums && plan.tile_tokens >= kLeastStagedTokens;
+    plan.folds_sums = HasShortSums() && !HasRoomForTotals(plan.tile_tokens, plan.workers);
+    const bool can_stage = !plan.exchanges() && plan.tile_tokens >= kLeastStagedTokens;
     for (const bool stages_y : {false, true}) {
       if (stages_y && !can_stage) break;
       plan.stages_y = stages_y;

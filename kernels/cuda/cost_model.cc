@@ -34,7 +34,7 @@ int DecodeInstructions(const SlabMatrix& w) {
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
     case Preset::kMxfp4:
-      return 20;
+      return 15;
     case Preset::kW8a16:
       return w.float_type == DType::kFloat16 ? 6 : 11;
     case Preset::kFp8:

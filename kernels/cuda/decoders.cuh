@@ -2,7 +2,7 @@
 //
 // Each yields exactly the value that GemmOperand in formats/decode.h defines. A lane holds two rows
 // of each strip. In a word of nibbles they alternate, and nibbles i and i + 4 are the two halves of
-// a register.
+// a register; only e2m1 and tables have orders of their own.
 //
 // At small M the issue slots that decoding takes decide whether a kernel keeps up with memory, so
 // each decoder notes what it costs for a word of eight weights.
@@ -32,8 +32,8 @@ concept Decoder = requires(D decoder, const uint32_t* words) {
   { D::kParamPlanes } -> std::convertible_to<int>;
   // What the sums must be multiplied by.
   { D::kSumScale } -> std::convertible_to<float>;
-  // Takes this lane's scales for one strip from shared memory, which is then decoded as strip 0,
-  // and says if a second plane follows. The warp mainloop calls LoadParams, for all strips.
+  // Takes this lane's scales for one strip from shared memory, and says if a second plane follows.
+  // It is then decoded as strip 0, unless scales are bundled. The warp mainloop calls LoadParams.
   decoder.LoadStripParams(uint32_t{}, bool{});
   { decoder.Decode(words, /*strip=*/int{}) } -> std::same_as<Fragment>;
 };
@@ -253,10 +253,10 @@ struct Int4ToE4m3 : GroupScales<DType::kFloat16> {
   }
 };
 
-// NVFP4, and MXFP4 as mxfp4.h narrows it: about 20 instructions. A code's three magnitude bits,
-// dropped across the border of exponent and mantissa, read as its value times the type's smallest
-// normal number, subnormal 0.5 included. Times the stored scale that gives code * scale / 2^7,
-// exactly.
+// NVFP4, and MXFP4 as mxfp4.h narrows it: 15 instructions with the scales, 21 in bfloat16. A code's
+// three magnitude bits, dropped across the border of exponent and mantissa, read as its value times
+// the type's smallest normal number, subnormal 0.5 included. Times the stored scale that gives
+// code * scale / 2^7, exactly.
 template <DType kType>
 struct E2m1Scaled {
   static constexpr Decoding kDecoding = Decoding::kE2m1;
@@ -273,26 +273,35 @@ struct E2m1Scaled {
   __device__ void LoadParams(uint32_t address, bool) {
     scales = ptx::LoadShared<kMaxStrips / 2>(address);
   }
-  __device__ void LoadStripParams(uint32_t address, bool) {
-    scales[0] = ptx::LoadSharedHalfWord(address);
-  }
+  // A bundle of scales, whose fragments are then decoded as strips.
+  __device__ void LoadStripParams(uint32_t address, bool) { LoadParams(address, false); }
 
   __device__ Fragment Decode(const uint32_t* words, int strip) const {
     // bfloat16's smallest normal number is 2^-112 of float16's: its scales get that much larger.
     constexpr uint32_t kUpperExponent = kType == DType::kFloat16 ? 0 : 0x70007000;
     constexpr int kScaleBit = kMantissaBits - 3;
-    constexpr int kCodeBit = kMantissaBits - 1;
     Fragment a;
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
       const Pair<kType> two_strips{ptx::AndOr(Move(scales[strip / 2], 8 * (reg % 2), kScaleBit),
                                               0x00FF00FF << kScaleBit, kUpperExponent)};
-      const uint32_t sign = Move(words[0], 4 * reg + 3, 15) & 0x80008000;
-      const Pair<kType> code{
-          ptx::AndOr(Move(words[0], 4 * reg, kCodeBit), 0x00070007 << kCodeBit, sign)};
-      a[reg] = (code * two_strips.Both(strip % 2)).bits;
+      a[reg] = (Code(words[0], reg) * two_strips.Both(strip % 2)).bits;
     }
     return a;
+  }
+
+  __device__ static Pair<kType> Code(uint32_t word, int reg) {
+    constexpr int kCodeBit = kMantissaBits - 1;
+    constexpr uint32_t kMagnitudes = 0x00070007 << kCodeBit;
+    constexpr uint32_t kSigns = 0x80008000;
+    const auto magnitudes = [word](int of) { return Move(word, E2m1MagnitudeBit(of), kCodeBit); };
+    const auto signs = [word](int of) { return Move(word, E2m1SignBit(of), 15); };
+    if constexpr (kType == DType::kBFloat16) {
+      return {ptx::AndOr(magnitudes(reg), kMagnitudes, signs(reg) & kSigns)};
+    }
+    // One step gives registers 2 and 3 the places that 0 and 1 have.
+    const uint32_t placed = reg < 2 ? word : ptx::Select(0x80808080, signs(2), magnitudes(2));
+    return {placed << 8 * (reg % 2) & (kSigns | kMagnitudes)};
   }
 
   // Shifts `word` so that its bit `from` becomes bit `to`.

@@ -134,7 +134,7 @@ absl::Status GemmJob::Replan(const GpuWeight& weight, const TilePlan& plan) {
     return candidate.mainloop == plan_.mainloop && candidate.decoding == weight.decoding &&
            candidate.operand == operands_.dtype && candidate.sparsity == w.scheme.sparsity &&
            candidate.strips == w.layout.strips && candidate.tile_tokens == plan_.tile_tokens &&
-           candidate.most_workers >= plan_.workers;
+           candidate.most_workers >= plan_.workers && candidate.folds_sums == plan_.folds_sums;
   });
   if (variant == gpu_->tile_kernels.end()) return NotBuilt(*kernel_);
   variant_ = &*variant;

@@ -33,7 +33,7 @@ void LayOutGroups(const SlabLayout& layout, const TilePlan& plan, TileGeometry& 
                          StepParts(layout, plan.tile_tokens);
   const int exchange_bytes =
       plan.exchanges() ? plan.workers * layout.rows() * plan.tile_tokens * kSumBytes : 0;
-  if (plan.stages_y || plan.folds_sums) {
+  if (plan.stages_y) {
     geometry.scratch_bytes = plan.workers * plan.tile_tokens * kStagedBytes;
   } else if (plan.shares_tiles || plan.blocks < geometry.tiles) {
     geometry.scratch_bytes = exchange_bytes;  // A block with one tile exchanges in its rings.
@@ -41,6 +41,13 @@ void LayOutGroups(const SlabLayout& layout, const TilePlan& plan, TileGeometry& 
   const int bytes = plan.token_stages * geometry.stage_bytes + geometry.scratch_bytes +
                     plan.workers * plan.stages * layout.slab_bytes();
   geometry.shared_bytes = std::max(bytes, exchange_bytes) + BarrierBytes(plan);
+}
+
+// Rows of a box that lie beyond x arrive as zeros, which only folded sums need.
+int BoxTokens(int64_t m, const TilePlan& plan) {
+  if (plan.pairing == Pairing::kSharesTokens) return plan.tile_tokens / 2;
+  if (plan.folds_sums) return plan.tile_tokens;
+  return static_cast<int>(std::min<int64_t>(m, plan.tile_tokens));
 }
 
 }  // namespace
@@ -107,11 +114,8 @@ TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
   args.slabs_offset = ring_bytes + geometry.scratch_bytes;
   args.group = {.token_stages = plan.token_stages,
                 .token_stage_bytes = geometry.stage_bytes,
-                .box_tokens = shares_tokens
-                                  ? plan.tile_tokens / 2
-                                  : static_cast<int>(std::min<int64_t>(m, plan.tile_tokens)),
-                .scratch_offset = geometry.scratch_bytes > 0 && !plan.folds_sums ? ring_bytes : 0,
-                .folds_offset = plan.folds_sums ? ring_bytes : 0,
+                .box_tokens = BoxTokens(m, plan),
+                .scratch_offset = geometry.scratch_bytes > 0 ? ring_bytes : 0,
                 .barriers_offset = geometry.shared_bytes - BarrierBytes(plan),
                 .pairing = plan.pairing,
                 .stages_y = plan.stages_y,

@@ -51,12 +51,6 @@ __device__ inline void LoadSharedIf(bool load, uint32_t address, uint32_t& word)
                : "r"(address), "r"(static_cast<uint32_t>(load)));
 }
 
-__device__ inline uint32_t LoadSharedHalfWord(uint32_t address) {
-  uint32_t bits;
-  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
-  return bits;
-}
-
 // Loads matrices of 8 rows x 16 bytes; lanes 8i to 8i+7 give the addresses of the rows of matrix i.
 template <int kCount>
 __device__ inline Words<kCount> LoadMatrices(uint32_t row_address) {

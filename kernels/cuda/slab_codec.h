@@ -92,6 +92,10 @@ QUANTD_HD void PackCode(const SlabSource& source, const SlabMatrix& matrix, cons
   if (k >= 0 && (type != CodeType::kE2m1 || params.scale != 0)) {
     code = layout.two_of_four ? StoredCode(plain, n, k / 2, plain.k / 2) : CodeAt(plain, n, k);
   }
+  if (layout.splits_signs) {
+    put(layout.CodeBit(place.row, place.column, /*sign=*/true), code / 8);
+    code %= 8;
+  }
   put(layout.CodeBit(place.row, place.column), code);
 
   if (layout.two_of_four && input % 4 == 0) {
@@ -133,7 +137,11 @@ QUANTD_HD SlabOperand ReadOperand(const SlabMatrix& matrix, const SlabPlace& pla
   } else if (layout.param_planes > 1) {
     params.zero = param(1) - internal::ZeroBias(matrix, place.row);
   }
-  const uint32_t code = ReadBits(slab, layout.CodeBit(place.row, place.column), layout.code_bits);
+  const auto bits = [&](bool sign, int count) {
+    return ReadBits(slab, layout.CodeBit(place.row, place.column, sign), count);
+  };
+  const uint32_t code =
+      layout.splits_signs ? 8 * bits(true, 1) + bits(false, 3) : bits(false, layout.code_bits);
   return {GemmOperand(matrix.scheme, matrix.float_type, code, params),
           matrix.ColumnOf(place.panel, place.slab, input)};
 }

@@ -29,6 +29,11 @@ inline constexpr int kFragmentRowBytes = 32;
 // Block-sparse panels list their live inputs in runs of the smallest block.
 inline constexpr int kRunInputs = 16;
 
+// Where in each half of a word the e2m1 code of a register has its three bits of magnitude, and its
+// sign. Those of registers 0 and 1 are as far apart as in a float16. The others fill the gaps.
+QUANTD_HD constexpr int E2m1MagnitudeBit(int reg) { return (reg < 2 ? 9 : 12) - 8 * (reg % 2); }
+QUANTD_HD constexpr int E2m1SignBit(int reg) { return (reg < 2 ? 15 : 8) - 8 * (reg % 2); }
+
 struct SlabLayout {
   int code_bits = 4;
   int operand_bytes = 2;  // Of the type that codes are decoded to.
@@ -36,6 +41,7 @@ struct SlabLayout {
   bool block_sparse = false;
   bool for_warpgroups = false;
   bool picks_from_tables = false;  // Whether 4-bit codes lie in order, to serve as byte indices.
+  bool splits_signs = false;       // Whether they are e2m1, whose signs lie apart.
   int strips = kMaxStrips;
   int param_bytes = 0;   // Of one scale; 0 if the codes need none.
   int param_planes = 0;  // 1 for scales, 2 with zero points or offsets.
@@ -67,8 +73,9 @@ struct SlabLayout {
   }
   QUANTD_HD constexpr int slab_bytes() const { return ParamOffset(slab_inputs()); }
 
-  // The first bit, within its slab, of a row's `column`-th stored code.
-  QUANTD_HD constexpr int CodeBit(int row, int column) const {
+  // The first bit, within its slab, of a row's `column`-th stored code. With splits_signs, that of
+  // its magnitude or of its `sign`.
+  QUANTD_HD constexpr int CodeBit(int row, int column, bool sign = false) const {
     const int unit = column / unit_codes() * strips + row % lane_rows() / 2;
     const int fragment = column % unit_codes() / fragment_codes();
     const int byte = column % fragment_codes() * operand_bytes;
@@ -78,7 +85,9 @@ struct SlabLayout {
     const int element = byte % 4 / operand_bytes;
 
     int bit = 32 * reg + element * code_bits;
-    if (code_bits == 4 && operand_bytes == 2) {
+    if (splits_signs) {
+      bit = 32 * fragment + (sign ? E2m1SignBit(reg) : E2m1MagnitudeBit(reg)) + 16 * element;
+    } else if (code_bits == 4 && operand_bytes == 2) {
       bit = 32 * fragment + 4 * reg + 16 * element;  // One mask yields a register's two halves.
     } else if (code_bits == 8 && operand_bytes == 2) {
       bit = 64 * fragment + 32 * (reg / 2) + 8 * (reg % 2) + 16 * element;
@@ -106,8 +115,19 @@ struct SlabLayout {
     return 8 * meta_offset() + 32 * ((32 * fragment + lane) * regs + reg) + bit;
   }
 
+  // Whether a pair of rows has its scales for kMaxStrips fragments together. A warp of a warpgroup
+  // has one strip, and would otherwise load two bytes for each fragment.
+  QUANTD_HD constexpr bool bundles_params() const {
+    return for_warpgroups && splits_signs && 1 << param_shift == fragment_codes();
+  }
+
   // The first bit of a row's scale (plane 0), or of its zero point or offset (plane 1).
   QUANTD_HD constexpr int ParamBit(int row, int input, int plane) const {
+    if (bundles_params()) {
+      const int bundled = input / fragment_codes() % kMaxStrips;
+      const int first = ParamOffset(input) - bundled * plane_bytes();
+      return 8 * (first + 2 * (row / 2 * kMaxStrips + bundled) + row % 2);
+    }
     return 8 * (ParamOffset(input) + plane * plane_bytes() + row * param_bytes);
   }
 };

@@ -120,6 +120,7 @@ SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
   layout.code_bits = CodeBits(scheme.preset);
   layout.operand_bytes = SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
   layout.picks_from_tables = plan.decoding == Decoding::kInt4Table;
+  layout.splits_signs = plan.decoding == Decoding::kE2m1;
   layout.for_warpgroups = kernel.mainloop == Mainloop::kWarpgroup;
   layout.block_sparse = scheme.sparsity == Sparsity::kBlock;
   layout.two_of_four = scheme.sparsity == Sparsity::kTwoOfFour;

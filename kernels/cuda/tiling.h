@@ -68,7 +68,7 @@ QUANTD_HD constexpr bool HasRoomForTotals(int tile_tokens, int workers) {
 QUANTD_HD constexpr int MostGroupTokens(bool scales_sums) {
   return scales_sums ? kMostGroupTokens / 2 : kMostGroupTokens;
 }
-// The others can fold their sums into shared memory instead, after every so many slabs.
+// Those of the widest tile can fold their sums instead, after every so many slabs.
 inline constexpr int kFoldedSlabs = 4;
 // As many as have registers for their sums and their decoder.
 QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool with_totals) {
@@ -130,7 +130,6 @@ struct GroupArgs {
   int token_stage_bytes = 0;
   int box_tokens = 0;  // How many one copy fetches.
   int scratch_offset = 0;
-  int folds_offset = 0;  // 0 if sums are not folded.
   int barriers_offset = 0;
   Pairing pairing = Pairing::kNone;
   bool stages_y = false;
@@ -181,6 +180,7 @@ struct TileKernel {
   int most_workers;
   float sum_scale;       // What its decoder's sums must be multiplied by.
   const void* function;  // A __global__ void(TileArgs); warpgroups also take maps of x and y.
+  bool folds_sums = false;
 };
 
 // The __global__ void(TileArgs) of finish.cu.

@@ -32,6 +32,7 @@ struct Format {
             .block_sparse = kBlockSparse,
             .for_warpgroups = kForWarpgroups,
             .picks_from_tables = D::kDecoding == Decoding::kInt4Table,
+            .splits_signs = D::kDecoding == Decoding::kE2m1,
             .strips = kStrips,
             .param_bytes = D::kParamBytes,
             .param_planes = D::kParamPlanes,

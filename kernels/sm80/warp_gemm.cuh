@@ -83,9 +83,12 @@ class Multiplier {
       for (int strip = 0; strip < F::kStrips; ++strip) {
         a[strip] = decoder_.Decode(&codes_[strip][in_unit * 4 / F::kUnitFragments], strip);
       }
-      // The compiler runs so far ahead with the longest decoder that registers spill. This stops
+      // The compiler runs so far ahead with the longest decoders that registers spill. This stops
       // it.
-      if constexpr (D::kDecoding == Decoding::kInt4ToE4m3) __syncwarp();
+      if constexpr (D::kDecoding == Decoding::kInt4ToE4m3 ||
+                    (D::kDecoding == Decoding::kE2m1 && kTokens == 64)) {
+        __syncwarp();
+      }
       MultiplyFragments(a, meta, stage + tokens_offset_ + fragment * F::kFragmentTokenBytes, sums);
     }
   }

@@ -35,7 +35,7 @@ constexpr double kPerSumInPlace = 4.6e-05;
 constexpr double kFinishApart = 2;
 constexpr double kPerSumApart = 1.7e-06;
 
-constexpr double kFoldInstructions = 2.3;  // For each token.
+constexpr double kFoldInstructions = 1.5;  // For each token.
 constexpr double kUsableL2Bytes = 24e6;
 
 struct Step {

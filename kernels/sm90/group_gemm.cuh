@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "kernels/sm90/exchange.cuh"
-#include "kernels/sm90/folded_sums.cuh"
 #include "kernels/sm90/panel_writer.cuh"
 #include "kernels/sm90/producers.cuh"
 
@@ -24,31 +23,15 @@ template <typename F, int kTokens>
 __device__ void MultiplySlabs(const TileArgs& args, const GroupRole& role,
                               const GroupSegment<F, kTokens>& segment,
                               const GroupTile<F, kTokens>& tile,
-                              GroupMultiplier<F, kTokens>& multiplier, GroupSums<F, kTokens>& sums,
-                              uint4* memory) {
-  constexpr bool kCanFold = F::kFp8 && !kHasTotals<F, kTokens>;
-  const FoldedSums<F, kTokens> folded(args, role, memory);
-  const bool folds = kCanFold && args.group.folds_offset != 0;
+                              GroupMultiplier<F, kTokens>& multiplier,
+                              GroupSums<F, kTokens>& sums) {
   // The last step of a tile may have no slab for this worker, and the last tile no panel.
   const int busy_steps = segment.StepsWithSlab(args, role, tile);
   multiplier.Begin(segment.FirstSlab(args, role), tile.first_token, sums);
-  if (folds) folded.Clear();
-#pragma unroll 1
-  for (int steps = busy_steps; steps > 0; --steps) {
-    multiplier.Multiply(sums);
-    if constexpr (kCanFold) {
-      if (folds && steps % kFoldedSlabs == 1 && steps > 1) {
-        multiplier.Drain(sums);
-        folded.template Fold<false>(sums);
-      }
-    }
-  }
+  multiplier.Multiply(busy_steps, sums);
 #pragma unroll 1
   for (int steps = segment.steps - busy_steps; steps > 0; --steps) multiplier.Pass();
-  multiplier.Drain(sums);
-  if constexpr (kCanFold) {
-    if (folds) folded.template Fold<true>(sums);
-  }
+  multiplier.End(sums);
 }
 
 template <typename F, int kTokens>
@@ -59,12 +42,16 @@ __device__ void MultiplyBlocks(const TileArgs& args, const GroupRole& role,
                                GroupSums<F, kTokens>& sums) {
   multiplier.Begin(segment.FirstSlab(args, role), tile.first_token, sums);
 #pragma unroll 1
-  for (int first = segment.first_step; first < segment.first_step + segment.steps; first += 32) {
-    const uint32_t busy =
-        BusySteps<F, kTokens>(args, segment, first, tile.first_panel, role.worker, 1);
-    const NeededSteps needed = StepsWithTokens<F, kTokens>(args, segment, first, tile.first_panel);
+  for (int step = segment.first_step, end = step + segment.steps; step < end;) {
+    constexpr int kPanels = kMostWorkers<F, kTokens>;
+    const LiveSteps live(args, step, end);
+    const uint32_t busy = live.Of(tile.first_panel + role.panel, role.k_slab);
+    // A step in which neither block of a pair needs activations takes no stage.
+    uint32_t steps =
+        live.OfTile<kPanels>(tile.first_panel) | live.OfOtherTile<kPanels>(tile.first_panel);
+    step = live.end();
 #pragma unroll 1
-    for (uint32_t steps = needed.own | needed.other; steps != 0; steps &= steps - 1) {
+    for (; steps != 0; steps &= steps - 1) {
       if ((busy & steps & -steps) != 0) {
         multiplier.Multiply(sums);
       } else {
@@ -72,7 +59,7 @@ __device__ void MultiplyBlocks(const TileArgs& args, const GroupRole& role,
       }
     }
   }
-  multiplier.Drain(sums);
+  multiplier.End(sums);
 }
 
 template <typename F, int kTokens>
@@ -89,7 +76,7 @@ __device__ void Consume(const TileArgs& args, const GroupRole& role, const CUten
     if constexpr (F::kBlockSparse) {
       MultiplyBlocks<F, kTokens>(args, role, segment, tile, multiplier, sums);
     } else {
-      MultiplySlabs<F, kTokens>(args, role, segment, tile, multiplier, sums, memory);
+      MultiplySlabs<F, kTokens>(args, role, segment, tile, multiplier, sums);
     }
     if (args.step_slabs > 1 || args.group.pairing == Pairing::kSplitsInputs) {
       Exchange<F, kTokens>(args, role, segment, tile, sums,
@@ -118,13 +105,16 @@ __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kGroupThreads
     GroupGemm(const __grid_constant__ TileArgs args, const __grid_constant__ CUtensorMap x,
               const __grid_constant__ CUtensorMap y) {
   constexpr int kWorkers = kMostWorkers<F, kTokens>;
-  constexpr int kWorkerRegisters = kWorkers == 2 ? 232 : kWorkers == 3 ? 160 : 112;
+  constexpr int kProducerRegisters = kFoldsSums<F> ? 24 : kWorkers == 2 ? 40 : 32;
+  constexpr int kEntryRegisters = 65536 / kGroupThreads / (kWorkers + 1) / 8 * 8;
+  constexpr int kWorkerRegisters =
+      (kEntryRegisters * (kWorkers + 1) - kProducerRegisters) / kWorkers / 8 * 8;
   constexpr bool kMovesRegisters = kTokens > 32;
   extern __shared__ __align__(1024) uint4 memory[];
   const uint32_t shared = ptx::SharedAddress(memory);
   const GroupRole role(args);
   if (role.worker == args.workers) {
-    if (kMovesRegisters) ptx::LowerRegisters<kWorkers == 2 ? 40 : 32>();
+    if (kMovesRegisters) ptx::LowerRegisters<kProducerRegisters>();
     if (role.warp < 2) {
       ProduceSlabs<F, kTokens>(args, shared, role.warp);
     } else if (role.warp == 2) {
@@ -160,6 +150,9 @@ void CompileGroups(std::vector<TileKernel>& kernels) {
   }
   if constexpr (F::kFp8 && !F::kScalesSums) {
     kernels.push_back(F::Describe(Mainloop::kWarpgroup, 128, 4, GroupGemm<Cramped<F>, 128>));
+    kernels.push_back(F::Describe(Mainloop::kWarpgroup, kMostGroupTokens, 2,
+                                  GroupGemm<Folding<F>, kMostGroupTokens>));
+    kernels.back().folds_sums = true;
   }
 }
 

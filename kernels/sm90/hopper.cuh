@@ -23,9 +23,14 @@ struct Barrier {
   __device__ void Arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
-  // For an address that InBlock made.
-  __device__ void ArriveInCluster() const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+  // For an address that InBlock made. A branch here would make the compiler doubt that the lanes of
+  // the mainloop stay together.
+  __device__ void ArriveInClusterIf(bool arrives) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+            "r"(address),
+        "r"(static_cast<uint32_t>(arrives))
+        : "memory");
   }
   // The phase then also waits for copies of exactly this many bytes.
   __device__ void ArriveExpecting(int bytes) const {

@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/slab_scaler.cuh"
 #include "kernels/cuda/sums.cuh"
+#include "kernels/sm90/folded_sums.cuh"
 #include "kernels/sm90/rings.cuh"
 
 namespace quantd::cuda {
@@ -33,13 +34,12 @@ class GroupMultiplier {
   __device__ GroupMultiplier(const TileArgs& args, const GroupRole& role, uint32_t shared)
       : args_(args),
         slabs_(Ring::OfSlabs(args, shared, role.worker)),
-        tokens_(Ring::OfTokens(args, shared)),
-        tokens_offset_(role.k_slab * kTokens * kPartBytes) {
+        tokens_(Ring::OfTokens(args, shared, role.k_slab * kTokens * kPartBytes)) {
     constexpr SlabLayout kLayout = F::Layout();
     const LaneRows rows(role);
     const int row = rows.first();
     codes_offset_ = ptx::Pinned(rows.strip * kUnitBytes + 16 * rows.lane);
-    params_offset_ = ptx::Pinned(row * D::kParamBytes);
+    params_offset_ = ptx::Pinned(row * D::kParamBytes * kBundle);
     // The word that mma.sp would take from this lane, or from the other lane pair for odd strips.
     const int quads = kLayout.fragment_codes() / 4;
     const int bit = kLayout.operand_bytes == 2
@@ -59,44 +59,21 @@ class GroupMultiplier {
     sums = {};
     if constexpr (kKeepsTotals) slab_sums_ = {};
     if constexpr (F::kScalesSums) scaler_.Begin(args_, first_slab, first_token);
+    if constexpr (kFoldsSums<F>) folded_.Clear();
   }
 
-  __device__ void Multiply(Sums& totals) {
-    Sums& sums = Running(totals);
-    const uint32_t slab = slabs_.address();
-    slabs_.WaitUntilFull();
-#pragma unroll
-    for (int first = 0; first < F::kFragments; first += kBatch) {
-      Fragment a[kBatch];
-      uint32_t meta[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        a[i] = Decode(slab, first + i);
-        if constexpr (F::kTwoOfFour) {
-          meta[i] =
-              ptx::LoadShared<1>(slab + meta_offset_ + (first + i) * F::kFragmentMetaBytes)[0];
-        }
-        // Or the compiler may sink the decoding between the products, which then run one by one.
-#pragma unroll
-        for (uint32_t& word : a[i].word) cute::warpgroup_fence_operand(word);
-      }
-      const bool starts_part = first % kPartFragments == 0;
-      if (starts_part) tokens_.WaitUntilFull();
-      if (kKeepsTotals && first == 0) Drain(totals);
-      StartBatch(first, a, meta, sums);
-      if (first + kBatch == F::kFragments) {
-        slabs_.empty().Arrive();
-        slabs_.Advance();
-        if constexpr (F::kScalesSums) scaler_.Advance(args_, decoder_.scale);
-      }
-      cute::warpgroup_wait<kHasOneBatch ? 0 : 1>();
-      if (starts_part && !kHasOneBatch && !(kKeepsTotals && first == 0)) FreeTokens();
-      if ((first + kBatch) % kPartFragments == 0) {
-        LeaveTokens();
-        if (kHasOneBatch) FreeTokens();
+  // For consecutive steps in which the worker has a slab.
+  __device__ void Multiply(int steps, Sums& totals) {
+    if constexpr (kHasSmallGroups) {
+      if (args_.param_offsets[0] == args_.param_offsets[kMaxSlabGroups - 1]) {
+        return MultiplyInRuns</*kOneGroup=*/true>(steps, totals);
       }
     }
+    MultiplyInRuns<false>(steps, totals);
   }
+
+  // For one such step.
+  __device__ void Multiply(Sums& totals) { MultiplySlab<false, /*kInRun=*/false>(totals); }
 
   // For a step in which the worker has no slab.
   __device__ void Pass() {
@@ -105,25 +82,15 @@ class GroupMultiplier {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       tokens_.WaitUntilFull();
-      LeaveTokens();
+      LeaveTokens</*kInRun=*/false>();
       FreeTokens();
     }
   }
 
   // Completes `totals`.
-  __device__ void Drain(Sums& totals) {
-    cute::warpgroup_wait<0>();
-    FreeTokens();
-    Sums& sums = Running(totals);
-#pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
-    if constexpr (F::kScalesSums) {
-      static_assert(kKeepsTotals);
-      scaler_.Add(sums, totals);
-    } else if constexpr (kKeepsTotals) {
-#pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) At(totals, i) += At(sums, i);
-    }
+  __device__ void End(Sums& totals) {
+    Drain(totals);
+    if constexpr (kFoldsSums<F>) folded_.Unfold(totals);
   }
 
  private:
@@ -142,9 +109,18 @@ class GroupMultiplier {
       kHasOneBatch || (kTokens == 128 && F::kTwoOfFour) || (kTokens == 64 && F::kScalesSums);
   static constexpr int kBatch =
       kIsCramped ? 1 : std::min(F::kFragments / 2, kTokens >= 128 ? 2 : 4);
-  // How many units of codes are loaded together.
-  static constexpr int kUnits =
-      D::kCodeBits == 4 && (kTokens < 128 || kKeepsTotals) ? F::Layout().depth() : 1;
+  // How many units of codes are loaded together: all of a slab's, if there are registers for that.
+  static constexpr bool kHasRoomForCodes =
+      kTokens < 128 || kKeepsTotals ||
+      (kTokens == kMostGroupTokens && F::Layout().picks_from_tables && !kFoldsSums<F>);
+  static constexpr int kUnits = D::kCodeBits == 4 && kHasRoomForCodes ? F::Layout().depth() : 1;
+  // How many fragments' scales are loaded together.
+  static constexpr int kBundle = F::Layout().bundles_params() ? kMaxStrips : 1;
+  // Whether slabs with one scale a row have a loop of their own. It pays where decoding is the
+  // limit.
+  static constexpr bool kHasSmallGroups =
+      D::kCodeBits == 4 && D::kParamInputs == kSmallestGroup && kTokens < 128;
+  static constexpr bool kInRuns = kParts == 1 && !F::kScalesSums;
   static constexpr uint32_t kNowhere = 1;
 
   __device__ static auto& At(Sums& sums, int i) {
@@ -157,7 +133,89 @@ class GroupMultiplier {
     return totals;
   }
 
-  __device__ Fragment Decode(uint32_t slab, int fragment) {
+  // Issue slots are short, so no step of a run asks whether it has come to the end of a ring.
+  template <bool kOneGroup>
+  __device__ void MultiplyInRuns(int steps, Sums& totals) {
+#pragma unroll 1
+    while (steps > 0) {
+      const int run = kInRuns ? min(steps, min(slabs_.room(), tokens_.room())) : 1;
+      int left = run;
+#pragma unroll 1
+      do {
+        MultiplySlab<kOneGroup, kInRuns>(totals);
+      } while (--left > 0);
+      if constexpr (kInRuns) {
+        slabs_.Count(run);
+        tokens_.Count(run);
+      }
+      steps -= run;
+    }
+  }
+
+  // With kOneGroup, all of a row in the slab has one scale.
+  template <bool kOneGroup, bool kInRun>
+  __device__ void MultiplySlab(Sums& totals) {
+    Sums& sums = Running(totals);
+    const uint32_t slab = slabs_.address();
+    slabs_.WaitUntilFull();
+#pragma unroll
+    for (int first = 0; first < F::kFragments; first += kBatch) {
+      Fragment a[kBatch];
+      uint32_t meta[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        Load<kOneGroup>(slab, first + i);
+        a[i] = Decode(first + i);
+        if constexpr (F::kTwoOfFour) {
+          meta[i] =
+              ptx::LoadShared<1>(slab + meta_offset_ + (first + i) * F::kFragmentMetaBytes)[0];
+        }
+        // Or the compiler may sink the decoding between the products, which then run one by one.
+#pragma unroll
+        for (uint32_t& word : a[i].word) cute::warpgroup_fence_operand(word);
+      }
+      const bool starts_part = first % kPartFragments == 0;
+      if (starts_part) tokens_.WaitUntilFull();
+      if (kKeepsTotals && first == 0) Drain(totals);
+      if constexpr (kFoldsSums<F>) {
+        if (first == 0 && folded_.IsDue()) {
+          Drain(totals);
+          folded_.Fold(totals);
+        }
+      }
+      StartBatch(first, a, meta, sums);
+      if (first + kBatch == F::kFragments) {
+        slabs_.empty().Arrive();
+        kInRun ? slabs_.Step() : slabs_.Advance();
+        if constexpr (F::kScalesSums) scaler_.Advance(args_, decoder_.scale);
+      }
+      cute::warpgroup_wait<kHasOneBatch ? 0 : 1>();
+      if (starts_part && !kHasOneBatch && !(kKeepsTotals && first == 0)) FreeTokens();
+      if ((first + kBatch) % kPartFragments == 0) {
+        LeaveTokens<kInRun>();
+        if (kHasOneBatch) FreeTokens();
+      }
+    }
+  }
+
+  __device__ void Drain(Sums& totals) {
+    cute::warpgroup_wait<0>();
+    FreeTokens();
+    Sums& sums = Running(totals);
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
+    if constexpr (F::kScalesSums) {
+      static_assert(kKeepsTotals);
+      scaler_.Add(sums, totals);
+    } else if constexpr (kKeepsTotals) {
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) At(totals, i) += At(sums, i);
+    }
+  }
+
+  // The codes and scales that start with a fragment.
+  template <bool kOneGroup>
+  __device__ void Load(uint32_t slab, int fragment) {
     const int unit = fragment / F::kUnitFragments;
     if (fragment % (kUnits * F::kUnitFragments) == 0) {
 #pragma unroll
@@ -165,18 +223,22 @@ class GroupMultiplier {
         codes_[i] = ptx::LoadShared<4>(slab + codes_offset_ + (unit + i) * kMaxStrips * kUnitBytes);
       }
     }
-    if (F::StartsGroup(fragment)) {
+    if (F::StartsGroup(fragment) && fragment % (kOneGroup ? F::kFragments : kBundle) == 0) {
       decoder_.LoadStripParams(slab + params_offset_ + F::ParamOffset(args_, fragment),
                                args_.has_second_plane);
     }
+  }
+
+  __device__ Fragment Decode(int fragment) const {
+    const int unit = fragment / F::kUnitFragments;
     const int word = fragment % F::kUnitFragments * 4 / F::kUnitFragments;
-    return decoder_.Decode(&codes_[unit % kUnits][word], 0);
+    return decoder_.Decode(&codes_[unit % kUnits][word], fragment % kBundle);
   }
 
   __device__ void StartBatch(int first, const Fragment (&a)[kBatch], const uint32_t (&meta)[kBatch],
                              Sums& sums) const {
     constexpr int kBox = BoxBytes(F::Layout());
-    const uint64_t tokens = ptx::DescribeOperand<kBox>(tokens_.address() + tokens_offset_);
+    const uint64_t tokens = ptx::DescribeOperand<kBox>(tokens_.address());
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -192,19 +254,20 @@ class GroupMultiplier {
   }
 
   // A stage of tokens is freed later than it is left, once the last products that read it are done.
+  template <bool kInRun>
   __device__ void LeaveTokens() {
     left_ = tokens_.empty().address;
-    tokens_.Advance();
+    kInRun ? tokens_.Step() : tokens_.Advance();
   }
   __device__ void FreeTokens() {
-    if (left_ != 0 && to_block_ != kNowhere) ptx::Barrier{left_ + to_block_}.ArriveInCluster();
+    ptx::Barrier{left_ + to_block_}.ArriveInClusterIf(left_ != 0 && to_block_ != kNowhere);
     left_ = 0;
   }
 
   const TileArgs& args_;
   Ring slabs_;
   Ring tokens_;
-  uint32_t tokens_offset_;
+  FoldedSums<kTokens> folded_;
   uint32_t left_ = 0;
   uint32_t to_block_;
   // Where in a slab this lane reads.

@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "kernels/sm90/live_steps.cuh"
 #include "kernels/sm90/rings.cuh"
 
 namespace quantd::cuda {
@@ -13,36 +14,58 @@ __device__ void ProduceSlabs(const TileArgs& args, uint32_t shared, int first) {
   constexpr int kOwnWorkers = CeilDiv(kMostWorkers<F, kTokens>, 2);
   Ring rings[] = {Ring::OfSlabs(args, shared, first), Ring::OfSlabs(args, shared, first + 2)};
   GroupSegment<F, kTokens> segment(args);
-  int first_panel = GroupTile<F, kTokens>(args, segment.tile).first_panel;
+  // The producers share their schedulers with workers, so a step must cost them little.
+  struct Walk {
+    int panel;
+    int first_place;
+    int places;  // From there to the end of the panel; 0 if there is no such panel or worker.
+    const std::byte* next;
+  } walks[kOwnWorkers];
+  const auto begin_segment = [&] {
+    const int first_panel = GroupTile<F, kTokens>(args, segment.tile).first_panel;
+#pragma unroll
+    for (int i = 0; i < kOwnWorkers; ++i) {
+      const int worker = first + 2 * i;
+      const int panel = first_panel + (worker & ((1 << args.panel_shift) - 1));
+      const int place = segment.first_step * args.step_slabs + (worker >> args.panel_shift);
+      walks[i] = {panel, place,
+                  worker < args.workers && panel < args.panels ? args.panel_slabs - place : 0,
+                  args.slabs + (int64_t{panel} * args.panel_slabs + place) * args.slab_bytes};
+    }
+  };
+  begin_segment();
   WaitForBarriers(args);
 #pragma unroll 1
   while (true) {
 #pragma unroll 1
-    for (; segment.steps > 0; --segment.steps, ++segment.first_step) {
+    for (int place = 0; place < segment.steps * args.step_slabs; place += args.step_slabs) {
 #pragma unroll
       for (int i = 0; i < kOwnWorkers; ++i) {
-        const int worker = first + 2 * i;
-        const int64_t slab =
-            SlabAt<F>(args, first_panel + (worker & ((1 << args.panel_shift) - 1)),
-                      segment.first_step * args.step_slabs + (worker >> args.panel_shift));
-        if (slab < 0 || worker >= args.workers) continue;
+        Walk& walk = walks[i];
+        if (place >= walk.places) continue;
+        const std::byte* slab = walk.next;
+        walk.next += args.step_slabs * args.slab_bytes;
+        if constexpr (F::kBlockSparse) {
+          const int64_t index = LiveSlabAt(args, walk.panel, walk.first_place + place);
+          if (index < 0) continue;
+          slab = args.slabs + index * args.slab_bytes;
+        }
         Ring& ring = rings[i];
         ring.WaitUntilEmpty();
         if (ptx::Elected()) {
           ring.full().ArriveExpecting(args.slab_bytes);
-          ptx::CopyBulk(ring.address(), args.slabs + slab * args.slab_bytes, args.slab_bytes,
-                        ring.full());
+          ptx::CopyBulk(ring.address(), slab, args.slab_bytes, ring.full());
         }
         ring.Advance();
       }
     }
     if (!segment.Next(args)) return;
-    first_panel = GroupTile<F, kTokens>(args, segment.tile).first_panel;
+    begin_segment();
   }
 }
 
 // A stage holds boxes as [k_slab][box]. Tokens beyond the last copy are left as they are, since
-// each column of the product depends on its own token only.
+// each column of the product depends on its own token only. Where sums fold, copies fill the tile.
 template <typename F, int kTokens>
 __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32_t shared) {
   ptx::PrefetchMap(x);
@@ -55,7 +78,8 @@ __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32
   Ring ring = Ring::OfTokens(args, shared);
   GroupSegment<F, kTokens> segment(args);
   GroupTile<F, kTokens> tile(args, segment.tile);
-  NeededSteps needed{};
+  uint32_t own_steps = 0;
+  uint32_t other_steps = 0;
   WaitForBarriers(args);
   ptx::WaitForPreviousKernel();
 #pragma unroll 1
@@ -69,10 +93,13 @@ __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32
       bool other = true;
       if constexpr (F::kBlockSparse) {
         static_assert(kParts == 1);
-        const int bit = (part - segment.first_step) % 32;
-        if (bit == 0) needed = StepsWithTokens<F, kTokens>(args, segment, part, tile.first_panel);
-        own = (needed.own >> bit) % 2 != 0;
-        other = (needed.other >> bit) % 2 != 0;
+        if (part == segment.first_step || place % 32 == 0) {
+          const LiveSteps live(args, part, segment.first_step + segment.steps);
+          own_steps = live.OfTile<kMostWorkers<F, kTokens>>(tile.first_panel);
+          other_steps = live.OfOtherTile<kMostWorkers<F, kTokens>>(tile.first_panel);
+        }
+        own = (own_steps >> place % 32) % 2 != 0;
+        other = (other_steps >> place % 32) % 2 != 0;
         if (!own && !other) continue;
       }
       const uint16_t blocks = (own ? 1 << blockIdx.x % 2 : 0) | (other ? 2 >> blockIdx.x % 2 : 0);

@@ -30,12 +30,9 @@ struct Int4Table : GroupScales<DType::kFloat16> {
 
   __device__ void LoadStripParams(uint32_t address, bool has_second) {
     GroupScales::LoadStripParams(address, kType == DType::kE4m3 && has_second);
+    const uint32_t own[] = {Entries(0), Entries(1)};
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const uint32_t own = Entries(row);
-#pragma unroll
-      for (int lane = 0; lane < 4; ++lane) tables[row][lane] = __shfl_sync(~0U, own, lane, 4);
-    }
+    for (int i = 0; i < 8; ++i) tables[i % 2][i / 2] = __shfl_sync(~0U, own[i % 2], i / 2, 4);
   }
 
   // As Int4ToE4m3 and Int4Rescaled round them.
@@ -53,6 +50,12 @@ struct Int4Table : GroupScales<DType::kFloat16> {
     }
   }
 
+  // The integer pipe is the busy one. An addition moves these bits on another: as float16 they are
+  // positive and finite.
+  __device__ static uint32_t UpperHalf(uint32_t picks) {
+    return (Halves{picks}.Both(1) + Halves{0}).bits;
+  }
+
   // Each half of a word is one register's four codes.
   __device__ Fragment Decode(const uint32_t* words, int) const {
     Fragment a;
@@ -60,7 +63,8 @@ struct Int4Table : GroupScales<DType::kFloat16> {
     for (int reg = 0; reg < 4; ++reg) {
       const uint32_t word = words[reg / 2];
       const ptx::Words<4>& table = tables[reg % 2];
-      const uint32_t picks = ptx::AndOr(word, 0x77777777, 0) >> (16 * (reg % 2));
+      const uint32_t both = ptx::AndOr(word, 0x77777777, 0);
+      const uint32_t picks = reg % 2 == 0 ? both : UpperHalf(both);
       const uint32_t upper = ptx::Permute(word << 4, word, reg % 2 == 0 ? 0xD9C8 : 0xFBEA);
       a[reg] = ptx::Select(upper, ptx::Permute(table[2], table[3], picks),
                            ptx::Permute(table[0], table[1], picks));

@@ -1,5 +1,6 @@
 // What only a GPU has: plans, the Blackwell path around its GEMM, and running out of memory.
 
+#include <cmath>
 #include <set>
 #include <tuple>
 
@@ -69,6 +70,53 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
 
 TEST_F(GpuTest, EveryCandidatePlanOfItsOwnKernelsIsRight) { ExpectEveryCandidatePlanIsRight(0); }
 TEST_F(GpuTest, EveryCandidatePlanOfTheWarpMainloopIsRight) { ExpectEveryCandidatePlanIsRight(80); }
+
+// Folding mixes the sums of neighbouring tokens, also with those that lie beyond x.
+TEST_F(GpuTest, FoldedSumsAreAccurateAndTakeNoNanFromOtherRows) {
+  constexpr int64_t kTokens = 132;
+  Gpu gpu = Ok(Gpu::Open(0, 0));
+  if (gpu.info.kernel_capability != 90) GTEST_SKIP() << "only Hopper folds sums";
+  const Quantized matrix = MatrixOf({{Preset::kW4afp8, 128, false}}, 128, 8192);
+  const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
+  Tensor x = Gaussian(DType::kFloat16, {kTokens, matrix.k});
+  x.mutable_data<uint16_t>()[(kTokens - 4) * matrix.k] = EncodeFloat16(QuietNan());
+  const GemmCall call = Ok(PlanGemm(matrix, x, {.out_dtype = DType::kFloat32}));
+  const reference::Activations operands = reference::QuantizeActivations(call);
+  const Tensor exact = Filled(DType::kFloat32, 3, matrix.n, [&](int64_t last, int64_t n) {
+    const reference::WeightRow row(matrix.View(), n);
+    return static_cast<float>(
+        reference::GemmElement(call, operands, kTokens - 1 - last, row).value);
+  });
+
+  // As e4m3, both bytes of this float16 are NaN too.
+  Tensor nans = Ok(Tensor::Zeros(DType::kFloat16, {1024, 1024}));
+  std::fill_n(nans.mutable_data<uint8_t>(), nans.size_bytes(), 0x7F);
+  const Quantized dense = MatrixOf({{Preset::kW16a16}}, 8192, 1024);
+  const auto dense_weight = Ok(GpuWeight::Load(gpu, dense, std::nullopt));
+  const GemmCall spoiling = Ok(PlanGemm(dense, nans, {}));
+  const GemmJob spoiler = Ok(GemmJob::Create(gpu, *dense_weight, spoiling));
+
+  GemmJob job = Ok(GemmJob::Create(gpu, *weight, call));
+  FailUnlessOk(job.Prepare());
+  int folding_plans = 0;
+  for (const TilePlan& plan : CandidatePlans(job.kernel(), weight->slabs, kTokens, gpu.limits)) {
+    if (!plan.folds_sums) continue;
+    ++folding_plans;
+    FailUnlessOk(job.Replan(*weight, plan));
+    FailUnlessOk(spoiler.Multiply(*dense_weight, /*starts_early=*/false));
+    FailUnlessOk(job.Multiply(*weight, /*starts_early=*/false));
+    const Tensor y = Ok(job.Result());
+    double error = 0;
+    double norm = 0;
+    for (int64_t i = 0; i < exact.size(); ++i) {
+      const int64_t token = kTokens - 1 - i / matrix.n;
+      error = std::hypot(error, y.FloatAt(token * matrix.n + i % matrix.n) - exact.FloatAt(i));
+      norm = std::hypot(norm, exact.FloatAt(i));
+    }
+    EXPECT_LT(error / norm, 1e-3) << Describe(plan);
+  }
+  EXPECT_GT(folding_plans, 0);
+}
 
 std::vector<uint8_t> Fetch(const void* data, int64_t size, cudaStream_t stream) {
   std::vector<uint8_t> bytes(size);

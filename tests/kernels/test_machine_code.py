@@ -17,6 +17,7 @@ COMMON = ["sm_80", "sm_90", "sm_100", "sm_120"]
 # Parts of mangled names: DType and Sparsity appear by their numbers.
 FLOAT16, BFLOAT16, E4M3, INT8 = (f"DTypeE{number}E" for number in (1, 2, 3, 4))
 TWO_OF_FOUR = "SparsityE1E"
+LEAVES_PRODUCTS_RUNNING = "WARPGROUP.DEPBAR.LE gsb0, 0x1"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,9 @@ def kernels():
     with subprocess.Popen([CUOBJDUMP, "-sass", LIBRARY], stdout=subprocess.PIPE, text=True) as dump:
         for line in dump.stdout:
             if match := opcode.match(line):
-                opcodes.add(match[1])
+                opcodes.add(
+                    LEAVES_PRODUCTS_RUNNING if LEAVES_PRODUCTS_RUNNING in line else match[1]
+                )
             elif "code for " in line:
                 of_arch = found.setdefault(line.split()[-1], {})
             elif "Function : " in line:
@@ -71,6 +74,13 @@ def test_hopper_kernels_use_wgmma_and_the_copy_engine(kernels):
         assert uses(opcodes, unit + (r"\.SP\.64x.*" if TWO_OF_FOUR in name else r"\.64x.*")), name
         assert uses(opcodes, r"UBLKCP.*"), name
         assert uses(opcodes, r"UTMALDG.*MULTICAST.*"), name
+
+
+def test_hopper_kernels_decode_while_they_multiply(kernels):
+    """Short of registers, the assembler waits after each wgmma, and says so only in a note."""
+    for name, opcodes in kernels["sm_90a"].items():
+        if not re.search("Cramped.*AsStored", name):  # These have one batch, and always wait.
+            assert LEAVES_PRODUCTS_RUNNING in opcodes, name
 
 
 @pytest.mark.parametrize("arch", ["sm_89", "sm_120"])
