@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <iterator>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
@@ -57,27 +58,29 @@ struct Chooser {
   }
 };
 
-// An H200 is an H100's chip with faster memory, which a plan of few blocks cannot keep busy.
-std::vector<TunedPlan> BorrowedByH200(std::vector<TunedPlan> rows) {
-  constexpr int kFewestBlocks = 100;
-  std::erase_if(rows, [](const TunedPlan& row) {
-    return row.gpu != "NVIDIA H100 80GB HBM3" || row.plan.blocks < kFewestBlocks;
-  });
+std::span<const TunedPlan> RowsOf(std::string_view gpu) {
+  using enum Mainloop;
+  using enum Pairing;
+  static const std::vector<TunedPlan> rows = {
+#include "kernels/cuda/tuned_plans.inc"
+  };
+  return std::ranges::equal_range(rows, gpu, {}, &TunedPlan::gpu);
+}
+
+// An H200 is an H100's chip with faster memory, which makes no difference to many tokens.
+std::vector<TunedPlan> WithH100sForManyTokens(std::span<const TunedPlan> own) {
+  std::vector<TunedPlan> rows(own.begin(), own.end());  // The first that fits is taken.
+  std::ranges::copy_if(RowsOf("NVIDIA H100 80GB HBM3"), std::back_inserter(rows),
+                       [](const TunedPlan& row) { return row.tokens >= 1024; });
   return rows;
 }
 
 }  // namespace
 
 std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
-  using enum Mainloop;
-  using enum Pairing;
-  static const std::vector<TunedPlan> rows = {
-#include "kernels/cuda/tuned_plans.inc"
-  };
-  const std::span<const TunedPlan> own = std::ranges::equal_range(rows, gpu, {}, &TunedPlan::gpu);
-  if (!own.empty() || gpu != "NVIDIA H200") return own;
-  static const std::vector<TunedPlan> borrowed = BorrowedByH200(rows);
-  return borrowed;
+  if (gpu != "NVIDIA H200") return RowsOf(gpu);
+  static const std::vector<TunedPlan> rows = WithH100sForManyTokens(RowsOf(gpu));
+  return rows;
 }
 
 std::string Describe(const TilePlan& plan) {

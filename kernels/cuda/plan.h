@@ -22,7 +22,7 @@ struct TunedPlan {
   int64_t tokens;  // As TokenClass gives it.
   TilePlan plan;
 };
-// The rows of tuned_plans.inc for a model of GPU. An H200 without any gets most of an H100's.
+// The rows of tuned_plans.inc for a model of GPU. An H200 may get some of an H100's too.
 std::span<const TunedPlan> TunedPlansOf(std::string_view gpu);
 // Numbers of tokens in one class share a row.
 int64_t TokenClass(int64_t m);

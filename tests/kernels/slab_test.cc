@@ -213,13 +213,11 @@ TEST(TilePlanTest, TableHasTheRowsOfEachGpuApart) {
   EXPECT_TRUE(TunedPlansOf("NVIDIA H200 NVL").empty());
 }
 
-TEST(TilePlanTest, H200BorrowsOnlyPlansThatFillMostOfIt) {
+TEST(TilePlanTest, H200BorrowsOnlyPlansForManyTokens) {
   const std::span<const TunedPlan> rows = TunedPlansOf("NVIDIA H200");
-  EXPECT_FALSE(rows.empty());
-  for (const TunedPlan& row : rows) {
-    if (row.gpu != "NVIDIA H200") {
-      EXPECT_GT(row.plan.blocks, 132 * 3 / 4) << row.kernel;
-    }
+  for (const TunedPlan& row : rows) EXPECT_TRUE(row.gpu == "NVIDIA H200" || row.tokens >= 1024);
+  for (const int64_t tokens : {32, 4096}) {
+    EXPECT_GT(std::ranges::count(rows, tokens, &TunedPlan::tokens), 0) << tokens;
   }
 }
 
