@@ -1,5 +1,8 @@
 // The weights of FastDeploy's scaled_gemm_f8_i4_f16: CUTLASS's order for 8-bit activations on sm89.
 
+#include <algorithm>
+#include <cmath>
+
 #include "formats/layouts/codec.h"
 #include "formats/layouts/source.h"
 #include "formats/status.h"
@@ -52,17 +55,43 @@ absl::Status PackFastDeploy(const Quantized& m, TensorMap& out) {
   return absl::OkStatus();
 }
 
+// For bfloat16 output the op demands scales of that type, and still reads their bits as float16. So
+// FastDeploy's layers and its test relabel float16 ones, while its quantizer can also round to
+// bfloat16. Relabelled, a usual scale of 64 reads as 2^41, and one of 0.01 as 2^-61.
+bool AreRelabelled(const Tensor& scales) {
+  if (scales.dtype() != kBFloat16) return false;
+  float largest = 0;
+  for (int64_t i = 0; i < scales.size(); ++i) {
+    largest = std::max(largest, std::abs(scales.FloatAt(i)));
+  }
+  return largest > 448 || largest < 0x1p-24F;
+}
+
+absl::StatusOr<Tensor> TakeHalves(Source& in, const Arrangement& arrangement, bool relabelled) {
+  ABSL_ASSIGN_OR_RETURN(const Tensor given,
+                        in.Take(arrangement.name, {kFloat16, kBFloat16}, arrangement.shape));
+  if (given.dtype() == kBFloat16) {
+    in.Note(absl::StrCat("the ", relabelled ? "bits" : "values", " of the bfloat16 ",
+                         arrangement.name, " were taken as float16"));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Tensor halves, relabelled
+                                                 ? Reinterpret(given, kFloat16, arrangement.shape)
+                                                 : given.Cast(kFloat16));
+  return Gather(arrangement, halves);
+}
+
 absl::StatusOr<Quantized> UnpackFastDeploy(Source& in) {
   ABSL_ASSIGN_OR_RETURN(const Tensor bytes, in.Peek("qweight", 2));
   ABSL_ASSIGN_OR_RETURN(const Tensor scales, in.Peek("scale"));
   const int64_t n = 2 * bytes.dim(0);
   ABSL_ASSIGN_OR_RETURN(Quantized m,
                         in.Start(Preset::kW4afp8, n, bytes.dim(1), CeilDiv(scales.size(), n)));
-  ABSL_ASSIGN_OR_RETURN(m.scales, in.Take(Scales(m)));
+  const bool relabelled = AreRelabelled(scales);
+  ABSL_ASSIGN_OR_RETURN(m.scales, TakeHalves(in, Scales(m), relabelled));
   const bool said_grouped = in.hint().group_size == kGroupSize || in.hint().symmetric == false ||
                             (scales.rank() == 2 && in.hint().group_size == 0);
   if (in.Has("zero_points") && (Groups(m) > 1 || (m.k == kGroupSize && said_grouped))) {
-    ABSL_ASSIGN_OR_RETURN(m.offsets, in.Take(Offsets(m)));
+    ABSL_ASSIGN_OR_RETURN(m.offsets, TakeHalves(in, Offsets(m), relabelled));
   }
   if (in.Has("out_scale")) {
     ABSL_ASSIGN_OR_RETURN(const TensorScale scale, in.TakeScale("out_scale", /*divides=*/false));

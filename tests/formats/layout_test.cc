@@ -210,6 +210,21 @@ TEST(PackTest, OnlyNvfp4MayRoundATensorScaleAndSaysSo) {
   EXPECT_TRUE(Refused(Pack(fp8, "fastdeploy").status(), {"inverse of 3"}));
 }
 
+TEST(UnpackTest, FastDeploysScalesMayBeBFloat16OrOnlyLabelledSo) {
+  TensorMap halves = Tensors(Sample({"w4afp8", 128, false}, 64, 256), "fastdeploy");
+  halves["scale"] = Filled<uint16_t>(DType::kFloat16, {2, 64}, {0x5400, 0x4E00, 0x3800});
+  halves["zero_points"] = Filled<uint16_t>(DType::kFloat16, {2, 64}, {0xC200, 0x3C00});
+  TensorMap relabelled = halves;
+  TensorMap rounded = halves;
+  for (const char* name : {"scale", "zero_points"}) {
+    const Tensor& half = halves.at(name);
+    relabelled[name] = Ok(Tensor::Wrap(DType::kBFloat16, half.shape(), half.bytes(), nullptr));
+    rounded[name] = Ok(half.Cast(DType::kBFloat16));
+  }
+  EXPECT_TRUE(SameMatrix(Read(relabelled, "fastdeploy"), Read(halves, "fastdeploy")));
+  EXPECT_TRUE(SameMatrix(Read(rounded, "fastdeploy"), Read(halves, "fastdeploy")));
+}
+
 TEST(UnpackTest, GptqVersionsSpellTheZeroPointEightDifferently) {
   for (const auto& [layout, word] : {std::pair{"gptq", 0x77777777U}, {"gptq_v2", 0x88888888U}}) {
     const Quantized matrix = Read({{"qweight", Filled<uint32_t>(kInt32, {4, 8}, {0x88888888})},
