@@ -24,6 +24,7 @@ quantd_library(quantd_checkpoint
   checkpoint/convert.cc
   checkpoint/destination.cc
   checkpoint/family.cc
+  checkpoint/folder.cc
   checkpoint/json.cc
   checkpoint/pipeline.cc
   checkpoint/plan.cc
@@ -31,14 +32,15 @@ quantd_library(quantd_checkpoint
   checkpoint/rewrite.cc
   checkpoint/statistics.cc
   checkpoint/stored.cc
+  checkpoint/target.cc
   checkpoint/transpose.cc
   checkpoint/work.cc
   DEPS
   quantd_client
   nlohmann_json::nlohmann_json)
-# These files direct the work and touch no weight, but for one. They compile much sooner this way.
+# Most of these files direct the work and touch no weight. They compile much sooner this way.
 target_compile_options(quantd_checkpoint PRIVATE -O0)
-set_source_files_properties(checkpoint/transpose.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(checkpoint/json.cc checkpoint/transpose.cc PROPERTIES COMPILE_OPTIONS -O2)
 
 quantd_library(quantd_load
   load/load.cc

@@ -34,9 +34,13 @@ using SafetensorsEntries = std::map<std::string, SafetensorsEntry, std::less<>>;
 // An open file whose header has been checked. Safe on hostile files, and for use from many threads.
 class SafetensorsReader {
  public:
+  // A reader that holds no descriptor fails once its file has been replaced or removed.
+  enum class Descriptor : uint8_t { kHeld, kOpenedForEachRead };
+
   // InvalidArgument if the file is not a whole safetensors file; NotFound, PermissionDenied and the
   // like if it cannot be opened.
-  static absl::StatusOr<SafetensorsReader> Open(const std::string& path);
+  static absl::StatusOr<SafetensorsReader> Open(const std::string& path,
+                                                Descriptor descriptor = Descriptor::kHeld);
 
   const SafetensorsMetadata& metadata() const { return metadata_; }
   const SafetensorsEntries& entries() const { return entries_; }

@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <system_error>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "client/checkpoint/transpose.h"
 #include "formats/status.h"
 
@@ -17,55 +16,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kIndexSuffix = ".index.json";
-constexpr std::string_view kPickleSuffixes[] = {".bin", ".pt", ".pth", ".ckpt"};
-constexpr std::string_view kOtherWeightSuffixes[] = {
-    ".safetensors", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".npz"};
-constexpr std::string_view kOlderConfigs[] = {"hf_quant_config.json", "quantize_config.json",
-                                              "quant_config.json", "quantization_config.json"};
+constexpr std::string_view kDiffusersStem = "diffusion_pytorch_model";
 
-bool EndsWithAny(std::string_view name, std::span<const std::string_view> suffixes) {
-  return std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); });
-}
-
-bool IsWeightFile(std::string_view name) {
-  name = absl::StripSuffix(name, kIndexSuffix);
-  return EndsWithAny(name, kPickleSuffixes) || EndsWithAny(name, kOtherWeightSuffixes);
-}
-
-// A link counts even if it leads nowhere, so that opening it says so.
-bool IsListed(const fs::path& path) {
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
-}
-
-// In order, without the hidden ones.
-absl::StatusOr<std::vector<std::string>> NamesIn(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator i(folder, error); !error && i != end(i); i.increment(error)) {
-    if (std::string name = i->path().filename(); !name.starts_with('.')) names.push_back(name);
-  }
-  if (error) return absl::ErrnoToStatus(error.value(), "cannot list " + Quoted(folder.string()));
-  std::ranges::sort(names);
-  return names;
-}
-
-absl::Status NoSafetensors(const fs::path& folder, const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    const std::string path = Quoted((folder / name).string());
-    if (name.ends_with(".gguf")) {
-      return InvalidArgument(path, " is a GGUF file, and the only weights in its folder; ",
-                             "use the model's safetensors files");
-    }
-    if (EndsWithAny(name, kPickleSuffixes) && name != "training_args.bin") {
-      return InvalidArgument(path, " is a PyTorch pickle, which quantd does not open, and its ",
-                             "folder has no other weights; save the model as safetensors");
-    }
-  }
-  return InvalidArgument(
-      Quoted(folder.string()),
-      " has no .safetensors file; name the folder that holds the model's weights");
+// A model may have more shards than a process has descriptors.
+absl::StatusOr<Shard> OpenShard(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(
+      SafetensorsReader reader,
+      SafetensorsReader::Open(path, SafetensorsReader::Descriptor::kOpenedForEachRead));
+  return Shard{path, std::move(reader)};
 }
 
 absl::StatusOr<Json> FindQuantization(const fs::path& folder, const Json& config) {
@@ -92,21 +50,6 @@ absl::StatusOr<Json> FindQuantization(const fs::path& folder, const Json& config
   return found;
 }
 
-// Adds the files below `folder`, which is relative to `root`. Links to folders are not followed.
-absl::Status AddFiles(const fs::path& root, const fs::path& folder,
-                      std::vector<std::string>& files) {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(root / folder));
-  for (const std::string& name : names) {
-    std::error_code error;
-    if (fs::is_directory(fs::symlink_status(root / folder / name, error))) {
-      ABSL_RETURN_IF_ERROR(AddFiles(root, folder / name, files));
-    } else if (!fs::is_directory(root / folder / name, error)) {
-      files.push_back(folder / name);
-    }
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
@@ -131,36 +74,115 @@ absl::Status Checkpoint::OpenFolder() {
   ABSL_ASSIGN_OR_RETURN(Json quantization, FindQuantization(folder, *config_));
   quantization_ = std::make_shared<Json>(std::move(quantization));
 
-  // In the order in which transformers looks, and then under any other name.
-  if (IsListed(folder / "model.safetensors")) return OpenOnlyShard(folder / "model.safetensors");
-  const fs::path usual_index = folder / "model.safetensors.index.json";
-  if (IsListed(usual_index)) return OpenIndex(usual_index);
+  ABSL_RETURN_IF_ERROR(OpenModel(names));
+  return OpenOthers(names);
+}
+
+absl::Status Checkpoint::OpenModel(const std::vector<std::string>& names) {
+  const fs::path folder = path_;
+  const auto has_shards = [&](std::string_view stem) {
+    return std::ranges::any_of(names, [&](const auto& name) { return IsShardName(name, stem); });
+  };
+  if (!has_shards(stem_) && has_shards(kDiffusersStem)) stem_ = kDiffusersStem;
+  const std::string whole = stem_ + ".safetensors";
+  const bool has_whole = IsListed(folder / whole);
+  std::string index = absl::StrCat(whole, kIndexSuffix);
   std::vector<std::string> files;
   for (const std::string& name : names) {
-    if (name.ends_with(".safetensors.index.json")) return OpenIndex(folder / name);
+    if (!has_shards(stem_) && name.ends_with(".safetensors.index.json")) index = name;
     if (name.ends_with(".safetensors")) files.push_back(name);
   }
+  if (IsListed(folder / index)) {
+    ABSL_ASSIGN_OR_RETURN(const WeightMap weight_map, ReadWeightMap(folder / index));
+    const auto lists_whole = [&](const auto& item) { return item.second == whole; };
+    if (!has_whole || std::ranges::any_of(weight_map, lists_whole)) {
+      return OpenIndex(folder / index, weight_map);
+    }
+    second_copies_.push_back(index);
+  }
+  for (const std::string& file : files) {
+    if (!has_whole || file == whole || !IsShardName(file, stem_)) continue;
+    return InvalidArgument(Quoted((folder / whole).string()), " lies beside shards such as ",
+                           Quoted(file), ", and loaders differ in which they take; remove the ",
+                           "older of the two models");
+  }
+  if (has_whole) return OpenOnlyShard(folder / whole);
   if (files.empty()) return NoSafetensors(folder, names);
   if (files.size() == 1 && !absl::StrContains(files[0], "-of-")) {
     return OpenOnlyShard(folder / files[0]);
   }
-  return absl::NotFoundError(
-      absl::StrCat(Quoted(usual_index.string()), " is missing, and would say which files besides ",
-                   Quoted(files[0]), " make up the model; download it, or name one file"));
+  return absl::NotFoundError(absl::StrCat(
+      Quoted((folder / index).string()), " is missing, and would say which files besides ",
+      Quoted(files[0]), " make up the model; download it, or name one file"));
 }
 
-absl::Status Checkpoint::OpenOnlyShard(const std::string& path) {
-  ABSL_ASSIGN_OR_RETURN(shards_.emplace_back(), SafetensorsReader::Open(path));
-  entries_ = shards_[0].entries();
-  for (const auto& [name, entry] : entries_) shard_of_[name] = 0;
+// Each other safetensors file is part of a whole second copy, or has only further tensors.
+absl::Status Checkpoint::OpenOthers(const std::vector<std::string>& names) {
+  std::set<std::string> opened;
+  for (const Shard& shard : shards_) opened.insert(fs::path(shard.path).lexically_normal());
+  std::set<std::string> repeated;
+  std::vector<std::string> copies;
+  std::vector<Shard> extras;
+  for (const std::string& name : names) {
+    const fs::path path = fs::path(path_) / name;
+    if (!name.ends_with(".safetensors") || opened.contains(path.lexically_normal())) continue;
+    if (name.starts_with("consolidated")) {  // Mistral's copy, under other names.
+      second_copies_.push_back(name);
+      continue;
+    }
+    ABSL_ASSIGN_OR_RETURN(Shard shard, OpenShard(path));
+    size_t known = 0;
+    for (const auto& [tensor, entry] : shard.reader.entries()) {
+      if (!entries_.contains(tensor)) continue;
+      repeated.insert(tensor);
+      ++known;
+    }
+    if (known == shard.reader.entries().size()) {
+      copies.push_back(name);
+    } else if (known > 0 || IsShardName(name, stem_)) {
+      return InvalidArgument(Quoted(path.string()), " has tensors that the model lacks, but the ",
+                             "index does not list it; add it there, or move it out of the folder");
+    } else {
+      extras.push_back(std::move(shard));
+    }
+  }
+  if (!repeated.empty() && repeated.size() < entries_.size()) {
+    return InvalidArgument(Quoted(path_), " has some of the model's tensors again in ",
+                           NamesText(copies), "; move the older ones out of the folder");
+  }
+  second_copies_.insert(second_copies_.end(), copies.begin(), copies.end());
+  for (Shard& shard : extras) {
+    for (const auto& [tensor, entry] : shard.reader.entries()) {
+      if (!entries_.contains(tensor)) continue;
+      return InvalidArgument(Quoted(tensor), " is in both ", Quoted(shards_[ShardOf(tensor)].path),
+                             " and ", Quoted(shard.path), "; move one out of the folder");
+    }
+    shard.is_extra = true;
+    AddShard(std::move(shard));
+  }
   return absl::OkStatus();
 }
 
-absl::Status Checkpoint::OpenIndex(const std::string& index_path) {
+absl::Status Checkpoint::OpenOnlyShard(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(Shard shard, OpenShard(path));
+  AddShard(std::move(shard));
+  return absl::OkStatus();
+}
+
+// Loaders take all that a shard holds, whether the index lists it or not.
+void Checkpoint::AddShard(Shard shard) {
+  const size_t number = shards_.size();
+  for (const auto& [name, entry] : shard.reader.entries()) {
+    if (shard_of_.emplace(name, number).first->second == number) entries_[name] = entry;
+  }
+  shards_.push_back(std::move(shard));
+}
+
+absl::Status Checkpoint::OpenIndex(const std::string& index_path, const WeightMap& weight_map) {
   const std::string index_name = Quoted(index_path);
-  ABSL_ASSIGN_OR_RETURN(const auto weight_map, ReadWeightMap(index_path));
   std::map<std::string, size_t> numbers;
   for (const auto& [name, file] : weight_map) numbers[file];
+  std::vector<Shard> shards;
   for (auto& [file, number] : numbers) {
     // The files themselves may be links to anywhere, as those of the Hugging Face cache are.
     const fs::path relative = file;
@@ -176,22 +198,17 @@ absl::Status Checkpoint::OpenIndex(const std::string& index_path) {
                                               IsListed(path) ? " (a broken link)" : "", ", but ",
                                               index_name, " needs it; download it again"));
     }
-    number = shards_.size();
-    ABSL_ASSIGN_OR_RETURN(shards_.emplace_back(), SafetensorsReader::Open(path));
+    number = shards.size();
+    ABSL_ASSIGN_OR_RETURN(shards.emplace_back(), OpenShard(path));
   }
   for (const auto& [name, file] : weight_map) {
     shard_of_[name] = numbers[file];
-    if (!shards_[shard_of_[name]].entries().contains(name)) {
+    if (!shards[numbers[file]].reader.entries().contains(name)) {
       return InvalidArgument(index_name, " puts ", Quoted(name), " in ", Quoted(file),
                              ", which lacks it; download the model again");
     }
   }
-  // Loaders take all that a shard holds, whether the index lists it or not.
-  for (size_t i = 0; i < shards_.size(); ++i) {
-    for (const auto& [name, entry] : shards_[i].entries()) {
-      if (shard_of_.emplace(name, i).first->second == i) entries_[name] = entry;
-    }
-  }
+  for (Shard& shard : shards) AddShard(std::move(shard));
   return absl::OkStatus();
 }
 
@@ -200,7 +217,7 @@ Architecture Checkpoint::architecture() const {
   const Json& text = Member(config(), "text_config");
   const Json& hidden_size = Member(text.is_object() ? text : config(), "hidden_size");
   if (hidden_size.is_number_integer()) result.hidden_size = hidden_size.get<int64_t>();
-  const SafetensorsMetadata& metadata = shards_[0].metadata();
+  const SafetensorsMetadata& metadata = shards_[0].reader.metadata();
   if (result.model_type.empty() && metadata.contains(kModelTypeKey)) {
     result.model_type = metadata.at(kModelTypeKey);
   }
@@ -230,37 +247,10 @@ absl::StatusOr<Tensor> Checkpoint::ReadRows(const Matrix& matrix, int64_t first,
 }
 
 absl::StatusOr<SideFiles> Checkpoint::ListSideFiles() const {
-  SideFiles result;
-  if (!is_folder_) return result;
-  const fs::path root = path_;
-  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(root));
-  for (const std::string& name : names) {
-    std::error_code error;
-    if (fs::is_directory(root / name, error)) {
-      std::vector<std::string> files;
-      ABSL_RETURN_IF_ERROR(AddFiles(root, name, files));
-      // A module of sentence-transformers, such as 2_Dense, needs its own weights.
-      const bool is_module = absl::ascii_isdigit(name[0]) && IsListed(root / "modules.json");
-      if (is_module || std::ranges::none_of(files, IsWeightFile)) {
-        result.copied.insert(result.copied.end(), files.begin(), files.end());
-      } else {
-        result.left_out.push_back(name + "/");
-      }
-    } else if (IsWeightFile(name)) {
-      const bool is_ours = name.starts_with("model") && absl::StrContains(name, ".safetensors");
-      if (!is_ours) result.left_out.push_back(name);
-    } else if (name == "recipe.yaml") {  // It says how llm-compressor made the source.
-      result.left_out.push_back(name);
-    } else if (name != "config.json" && std::ranges::count(kOlderConfigs, name) == 0) {
-      result.copied.push_back(name);
-    }
-  }
-  for (const std::string& name : result.copied) {
-    if (name.starts_with("tokenizer")) {
-      ABSL_RETURN_IF_ERROR(ReadSmallFile(root / name).status());
-    }
-  }
-  return result;
+  if (!is_folder_) return SideFiles{};
+  ABSL_ASSIGN_OR_RETURN(SideFiles files, FindSideFiles(path_, Word(config(), "model_type")));
+  files.left_out.insert(files.left_out.end(), second_copies_.begin(), second_copies_.end());
+  return files;
 }
 
 }  // namespace quantd::checkpoint

@@ -12,6 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint/family.h"
+#include "client/checkpoint/folder.h"
 #include "client/checkpoint/json.h"
 #include "formats/safetensors.h"
 
@@ -23,10 +24,11 @@ inline constexpr const char* kInputsKeyPrefix = "quantd.inputs.";  // K of a lay
 inline constexpr const char* kLayoutKey = "quantd.layout";
 inline constexpr const char* kModelTypeKey = "quantd.model_type";
 
-// The files of a folder that hold neither its tensors nor its config, relative to it.
-struct SideFiles {
-  std::vector<std::string> copied;    // The tokenizer, the licence and the like.
-  std::vector<std::string> left_out;  // The weights in other formats.
+struct Shard {
+  std::string path;
+  SafetensorsReader reader;
+  // It lies beside the model's own files with further tensors, as model_mtp.safetensors does.
+  bool is_extra = false;
 };
 
 // Opening it checks every shard. Thread-safe.
@@ -40,10 +42,14 @@ class Checkpoint {
 
   // Of all shards.
   const SafetensorsEntries& entries() const { return entries_; }
-  const std::vector<SafetensorsReader>& shards() const { return shards_; }
+  const std::vector<Shard>& shards() const { return shards_; }
+  // "model", or what diffusers calls its files.
+  const std::string& stem() const { return stem_; }
   // These two take a name from entries().
   size_t ShardOf(std::string_view name) const { return shard_of_.find(name)->second; }
-  const SafetensorsReader& ReaderOf(std::string_view name) const { return shards_[ShardOf(name)]; }
+  const SafetensorsReader& ReaderOf(std::string_view name) const {
+    return shards_[ShardOf(name)].reader;
+  }
 
   // The object in config.json; empty if there is none.
   const Json& config() const { return *config_; }
@@ -60,12 +66,17 @@ class Checkpoint {
 
  private:
   absl::Status OpenFolder();
-  absl::Status OpenIndex(const std::string& index_path);
+  absl::Status OpenIndex(const std::string& index_path, const WeightMap& weight_map);
+  absl::Status OpenModel(const std::vector<std::string>& names);
+  absl::Status OpenOthers(const std::vector<std::string>& names);
   absl::Status OpenOnlyShard(const std::string& path);
+  void AddShard(Shard shard);
 
   std::string path_;
   bool is_folder_ = false;
-  std::vector<SafetensorsReader> shards_;
+  std::string stem_ = "model";
+  std::vector<Shard> shards_;
+  std::vector<std::string> second_copies_;
   SafetensorsEntries entries_;
   std::map<std::string, size_t, std::less<>> shard_of_;
   std::shared_ptr<const Json> config_;

@@ -213,7 +213,8 @@ Json GptqConfig(const Model& model, const Form& form, std::string_view layout) {
                {"checkpoint_format", layout},
                {"lm_head", has_head}};
   for (const std::string& layer : model.ignored) {
-    if (layer != "lm_head") json["dynamic"]["-:^" + RegexOf(layer) + "$"] = Json::object();
+    if (layer != "lm_head")
+      AddMember(json["dynamic"], "-:^" + RegexOf(layer) + "$", Json::object());
   }
   return json;
 }

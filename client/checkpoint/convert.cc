@@ -103,7 +103,7 @@ absl::StatusOr<Work> PrepareConvert(const Checkpoint& source, const std::string&
   ABSL_ASSIGN_OR_RETURN(Work work, KeepPlain(source, contents));
   ABSL_RETURN_IF_ERROR(TryEachForm(source, contents, layout));
   work.layout = layout;
-  for (const auto& [key, value] : source.shards().front().metadata()) {
+  for (const auto& [key, value] : source.shards().front().reader.metadata()) {
     if (key.starts_with(kOwnKeyPrefix) && key != kLayoutKey) work.metadata[key] = value;
   }
   for (const StoredLayer& layer : contents.layers) {

@@ -8,10 +8,14 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <mutex>
+#include <set>
 #include <span>
 #include <system_error>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
+#include "client/checkpoint/folder.h"
 #include "formats/safetensors/file.h"
 #include "formats/status.h"
 
@@ -20,52 +24,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Absolute, and without links or a final slash.
-fs::path Resolved(const fs::path& path) {
-  std::error_code error;
-  fs::path result = fs::weakly_canonical(fs::absolute(path, error), error);
-  if (error) result = fs::absolute(path, error).lexically_normal();
-  return result.has_filename() ? result : result.parent_path();
-}
-
-bool Holds(const fs::path& folder, const fs::path& path) {
-  return std::ranges::mismatch(folder, path).in1 == folder.end();
-}
-
-// Replacing a folder deletes all below it, so a slip must not cost someone a tree of other things.
-bool MayBeReplaced(const fs::path& folder) {
-  std::error_code error;
-  bool has_folders = false;
-  for (fs::directory_iterator i(folder, error); !error && i != end(i); i.increment(error)) {
-    if (i->path().filename().string().starts_with("model") &&
-        i->path().extension() == ".safetensors") {
-      return true;
-    }
-    has_folders |= i->is_directory(error);
-  }
-  return !has_folders;
-}
-
-absl::Status CheckFolder(const std::string& target, const std::string& source) {
-  std::error_code error;
-  const fs::path path = Resolved(target);
-  if (!fs::is_directory(path, error)) {
-    return InvalidArgument(Quoted(target), " is no folder, but the input is one; name a folder");
-  }
-  if (Holds(path, Resolved(source)) || Holds(path, Resolved("."))) {
-    return InvalidArgument(Quoted(target), " holds the input or the working directory; ",
-                           "name another folder, such as one inside it");
-  }
-  struct stat own{};
-  struct stat parent{};
-  if (stat(path.c_str(), &own) == 0 && stat(path.parent_path().c_str(), &parent) == 0 &&
-      own.st_dev != parent.st_dev) {
-    return InvalidArgument(Quoted(target), " is a mount point, which cannot be replaced whole; ",
-                           "name a folder inside it");
-  }
-  if (MayBeReplaced(path)) return absl::OkStatus();
-  return InvalidArgument(Quoted(target), " exists, and holds other folders and no model, so not ",
-                         "even --force replaces it; name another folder, or remove it");
+// The drafts of this process.
+struct Drafts {
+  std::mutex mutex;  // Also held while one is published.
+  std::set<fs::path> stages;
+};
+Drafts& AllDrafts() {
+  static absl::NoDestructor<Drafts> drafts;
+  return *drafts;
 }
 
 absl::Status SystemError(std::string_view action, const std::string& path) {
@@ -80,70 +46,77 @@ void SyncFolder(const fs::path& path) {
   close(descriptor);
 }
 
-}  // namespace
-
-absl::Status CheckTarget(const std::string& target, const std::string& source, bool is_folder,
-                         bool force) {
-  if (target.empty()) return InvalidArgument("the output's name is empty; give one");
-  std::error_code error;
-  if (!fs::exists(fs::symlink_status(Resolved(target), error))) return absl::OkStatus();
-  if (fs::equivalent(target, source, error)) {
-    return InvalidArgument(Quoted(target), " is the input itself; write to another ",
-                           is_folder ? "folder" : "file");
+// Takes from the group and from others each right to `path` that they lack to one of `models`.
+absl::Status LimitLike(const fs::path& path, const std::vector<fs::path>& models) {
+  struct stat own{};
+  if (stat(path.c_str(), &own) != 0) return SystemError("examine", path);
+  mode_t mode = own.st_mode & 07777;
+  for (const fs::path& model : models) {
+    struct stat other{};
+    if (stat(model.c_str(), &other) != 0) continue;
+    const mode_t of_others = other.st_mode & S_IRWXO;
+    // Members of our group may be mere others to a file of another.
+    const mode_t of_group = other.st_gid == own.st_gid ? other.st_mode & S_IRWXG : of_others << 3;
+    mode &= ~mode_t{S_IRWXG | S_IRWXO} | of_group | of_others;
   }
-  if (is_folder) {
-    ABSL_RETURN_IF_ERROR(CheckFolder(target, source));
-    if (fs::is_empty(target, error)) return absl::OkStatus();
-  } else if (fs::exists(target, error) && !fs::is_regular_file(target, error)) {
-    return InvalidArgument(Quoted(target), " is no regular file; name a .safetensors file");
+  // Some file systems have no modes.
+  if (mode == (own.st_mode & 07777) || chmod(path.c_str(), mode) == 0 || errno == EPERM ||
+      errno == EOPNOTSUPP) {
+    return absl::OkStatus();
   }
-  if (force) return absl::OkStatus();
-  return absl::AlreadyExistsError(
-      absl::StrCat(Quoted(target), " exists; add --force to replace it"));
+  return SystemError("set the permissions of", path);
 }
 
-absl::StatusOr<std::unique_ptr<Destination>> Destination::Create(const std::string& target,
-                                                                 const std::string& source,
-                                                                 const Options& options) {
-  ABSL_RETURN_IF_ERROR(CheckTarget(target, source, options.is_folder, options.force));
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Destination>> Destination::Create(const Target& target,
+                                                                 bool durable) {
+  ABSL_RETURN_IF_ERROR(CheckTarget(target).status());
   std::unique_ptr<Destination> self(new Destination);
   self->target_ = target;
-  self->source_ = source;
-  self->options_ = options;
-  // A link to a file is itself replaced: in the Hugging Face cache, other models share its blob.
-  self->path_ = options.is_folder
-                    ? Resolved(target)
-                    : Resolved(fs::absolute(target).parent_path()) / fs::path(target).filename();
-  if (!self->path_.has_filename()) {
-    return InvalidArgument(Quoted(target), " names a folder, but the input is a file; name a file");
-  }
+  self->durable_ = durable;
+  self->path_ = target.Place();
   constexpr size_t kMaxNameBytes = 200;
   const std::string name = self->path_.filename().string().substr(0, kMaxNameBytes);
   const fs::path& stage = self->stage_ = self->path_.parent_path() / ("." + name + ".quantd-draft");
 
   std::error_code error;
   fs::create_directories(stage.parent_path(), error);
-  if (mkdir(stage.c_str(), 0700) != 0 && errno != EEXIST) return SystemError("create", target);
+  if (mkdir(stage.c_str(), 0700) != 0 && errno != EEXIST) return SystemError("create", target.path);
   const int descriptor = open(stage.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
   if (descriptor < 0) return SystemError("open", stage);
   // Where a file system has no locks, a second writer goes unnoticed.
   if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     close(descriptor);
-    return absl::AbortedError(absl::StrCat("another quantctl is writing ", Quoted(target),
+    return absl::AbortedError(absl::StrCat("another quantctl is writing ", Quoted(target.path),
                                            "; wait for it, or name another output"));
   }
   self->lock_ = descriptor;
+  const std::scoped_lock lock(AllDrafts().mutex);
+  AllDrafts().stages.insert(stage);
   for (fs::directory_iterator i(stage, error); !error && i != end(i); i.increment(error)) {
     fs::remove_all(i->path(), error);
   }
-  if (options.is_folder && mkdir(self->draft().c_str(), 0777) != 0) {
+  if (target.is_folder && mkdir(self->draft().c_str(), 0777) != 0) {
     return SystemError("create", self->draft());
   }
   return self;
 }
 
+void Destination::AbandonAll() {
+  AllDrafts().mutex.lock();
+  for (const fs::path& stage : AllDrafts().stages) {
+    // A worker may add a file while the others are being removed.
+    constexpr int kTries = 10;
+    std::error_code error;
+    for (int i = 0; i < kTries && fs::exists(stage, error); ++i) fs::remove_all(stage, error);
+  }
+}
+
 Destination::~Destination() {
   if (lock_ < 0) return;
+  const std::scoped_lock lock(AllDrafts().mutex);
+  AllDrafts().stages.erase(stage_);
   std::error_code error;
   fs::remove_all(stage_, error);
   close(lock_);
@@ -152,7 +125,7 @@ Destination::~Destination() {
 absl::Status Destination::Write(const std::string& name, std::string_view text) const {
   ABSL_ASSIGN_OR_RETURN(const auto file, File::CreateBeside(draft() / name));
   ABSL_RETURN_IF_ERROR(file->Append(std::as_bytes(std::span(text))));
-  return file->Publish(options_.durable);
+  return file->Publish(durable_);
 }
 
 absl::Status Destination::Copy(const std::string& name, const std::string& from) const {
@@ -167,29 +140,58 @@ absl::Status Destination::Copy(const std::string& name, const std::string& from)
     ABSL_RETURN_IF_ERROR(source->ReadAt(file->size(), chunk));
     ABSL_RETURN_IF_ERROR(file->Append(chunk));
   }
-  return file->Publish(options_.durable);
+  return file->Publish(durable_);
+}
+
+absl::Status Destination::LimitAccess() const {
+  // A shard or a config may hold something of any shard of the source, and stands for any old one.
+  std::vector<fs::path> shards(target_.shards.begin(), target_.shards.end());
+  if (!target_.is_folder) return LimitLike(draft(), {shards.front(), path_});
+  for (const std::string& name : NamesIn(path_).value_or(std::vector<std::string>{})) {
+    if (name.ends_with(".safetensors")) shards.push_back(path_ / name);
+  }
+  fs::path first_shard;
+  std::error_code error;
+  for (fs::recursive_directory_iterator i(draft(), error); !error && i != end(i);
+       i.increment(error)) {
+    const fs::path name = i->path().lexically_relative(draft());
+    const bool is_shard = i.depth() == 0 && name.extension() == ".safetensors";
+    const fs::path original = target_.source / name;
+    if (is_shard && first_shard.empty()) {
+      ABSL_RETURN_IF_ERROR(LimitLike(first_shard = *i, shards));
+    }
+    std::vector<fs::path> models = {original, path_ / name};
+    if (is_shard) {
+      models.push_back(first_shard);
+    } else if (!IsListed(original)) {
+      models.insert(models.end(), {shards.front(), fs::path(target_.source) / "config.json"});
+    }
+    ABSL_RETURN_IF_ERROR(LimitLike(*i, models));
+  }
+  if (error) return absl::ErrnoToStatus(error.value(), "cannot list " + Quoted(draft().string()));
+  return LimitLike(draft(), {target_.source, path_});
 }
 
 absl::Status Destination::Publish() {
+  ABSL_RETURN_IF_ERROR(LimitAccess());
+  const std::scoped_lock lock(AllDrafts().mutex);
   // Something may have appeared there in the meantime.
-  ABSL_RETURN_IF_ERROR(CheckTarget(target_, source_, options_.is_folder, options_.force));
+  ABSL_RETURN_IF_ERROR(CheckTarget(target_).status());
   const fs::path from = draft();
   if (std::rename(from.c_str(), path_.c_str()) != 0) {
-    if (!options_.force || (errno != ENOTEMPTY && errno != EEXIST)) {
-      return SystemError("create", target_);
-    }
+    if (errno != ENOTEMPTY && errno != EEXIST) return SystemError("create", target_.path);
     if (renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) != 0) {
       // NFS cannot exchange, so there the path is absent for a moment.
       const fs::path old = stage_ / (from.filename() == "old" ? "older" : "old");
-      if (std::rename(path_.c_str(), old.c_str()) != 0) return SystemError("replace", target_);
+      if (std::rename(path_.c_str(), old.c_str()) != 0) return SystemError("replace", target_.path);
       if (std::rename(from.c_str(), path_.c_str()) != 0) {
-        absl::Status status = SystemError("replace", target_);
+        absl::Status status = SystemError("replace", target_.path);
         std::rename(old.c_str(), path_.c_str());
         return status;
       }
     }
   }
-  if (options_.durable) SyncFolder(path_.parent_path());
+  if (durable_) SyncFolder(path_.parent_path());
   return absl::OkStatus();
 }
 

@@ -4,36 +4,29 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/checkpoint/target.h"
 
 namespace quantd::checkpoint {
 
-// Refuses a `target` that is `source` or holds it, that is of the other kind, or that exists
-// unless `force` is set. An empty folder does not count as existing.
-absl::Status CheckTarget(const std::string& target, const std::string& source, bool is_folder,
-                         bool force);
-
 // A file or folder that is drafted in a hidden folder beside its path, and then appears whole. The
 // draft goes with this object; if the process is killed, with the next one for the same path.
+// Nothing in it is more readable than what it was made from, or than what it replaces.
 class Destination {
  public:
-  struct Options {
-    bool is_folder = false;
-    bool force = false;
-    bool durable = true;
-  };
-
   // Fails as CheckTarget does, or if another process is writing the same target.
-  static absl::StatusOr<std::unique_ptr<Destination>> Create(const std::string& target,
-                                                             const std::string& source,
-                                                             const Options& options);
+  static absl::StatusOr<std::unique_ptr<Destination>> Create(const Target& target, bool durable);
+
+  // Removes the drafts of a process that is about to end without unwinding. Thread-safe; no draft
+  // is published afterwards.
+  static void AbandonAll();
 
   Destination(const Destination&) = delete;
   Destination& operator=(const Destination&) = delete;
   ~Destination();
 
-  const Options& options() const { return options_; }
   // The file to write, or the folder to fill.
   std::filesystem::path draft() const { return stage_ / path_.filename(); }
 
@@ -46,9 +39,10 @@ class Destination {
  private:
   Destination() = default;
 
-  std::string target_;
-  std::string source_;
-  Options options_;
+  absl::Status LimitAccess() const;
+
+  Target target_;
+  bool durable_ = true;
   std::filesystem::path path_;
   std::filesystem::path stage_;
   int lock_ = -1;  // A descriptor of the stage, once it is ours.

@@ -12,13 +12,16 @@
 
 namespace quantd::checkpoint {
 
-// It keeps the order of keys, so that a rewritten file differs only where it must.
+// It keeps the order of keys, so that a rewritten file differs only where it must. Looking one up
+// is a linear search, so walk a large object, and fill one with AddMember.
 using Json = nlohmann::ordered_json;
 
 // The text of a small file. Errors name it, also one that says it is a Git LFS pointer.
 absl::StatusOr<std::string> ReadSmallFile(const std::string& path);
 
-// The object in a file, which may hold Python's NaN and Infinity. Errors name the file.
+// The text may hold Python's NaN and Infinity. An error reads on from the name of its source.
+absl::StatusOr<Json> ParseJsonObject(std::string_view text);
+// Errors name the file.
 absl::StatusOr<Json> ReadJsonObject(const std::string& path);
 
 // The file of each tensor, from a model.safetensors.index.json.
@@ -33,5 +36,7 @@ std::string JsonText(const Json& json);
 const Json& Member(const Json& json, std::string_view key);
 // The same in lower case; empty unless it is a string.
 std::string Word(const Json& json, std::string_view key);
+// `object` is null or an object that lacks `key`.
+void AddMember(Json& object, std::string key, Json value);
 
 }  // namespace quantd::checkpoint

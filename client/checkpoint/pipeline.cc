@@ -31,9 +31,7 @@ class Pipeline {
       ++shard.jobs_left;
       total_bytes_ += job.source_bytes;
     }
-    for (auto& [source, shard] : shards_) {
-      shard.path = options.path(written_.shards++, shards_.size());
-    }
+    for (auto& [source, shard] : shards_) shard.path = options.paths.at(source);
   }
 
   absl::StatusOr<Written> Run(std::span<const Clients> clients) {
@@ -129,7 +127,7 @@ class Pipeline {
                                "; remove that one from the input, or --exclude its layer");
       }
       ABSL_ASSIGN_OR_RETURN(slots.emplace_back(), shard.stream->Reserve(output.name, output.entry));
-      written_.size_bytes += output.entry.size_bytes;
+      written_.tensor_bytes[file] += output.entry.size_bytes;
     }
     ++placed_;
     changed_.notify_all();

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,8 +43,7 @@ struct Job {
 };
 
 struct PipelineOptions {
-  // The path of shard `index` of `count`.
-  std::function<std::string(size_t index, size_t count)> path;
+  std::map<size_t, std::string> paths;  // For each shard of the source that has jobs.
   std::function<SafetensorsMetadata(size_t source_shard)> metadata;
   // Jobs start while their memory_bytes add up to no more. One that needs more runs alone.
   int64_t memory_bytes = 0;
@@ -54,8 +54,7 @@ struct PipelineOptions {
 
 struct Written {
   WeightMap weight_map;
-  size_t shards = 0;
-  int64_t size_bytes = 0;  // Of the tensors.
+  std::map<std::string, int64_t> tensor_bytes;  // For each file.
 };
 
 // `jobs` are in the order of their shards. There is one worker for each of `clients`.

@@ -117,8 +117,16 @@ absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& re
         "changes its layout, and `quantctl dequantize` gives floats to start from");
   }
   const Architecture architecture = source.architecture();
-  ABSL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(source.entries(), architecture, request));
   Work work;
+  SafetensorsEntries entries;
+  for (const auto& [name, entry] : source.entries()) {
+    if (source.shards()[source.ShardOf(name)].is_extra) {
+      work.Keep(source, name, "in a file beside the model");
+    } else {
+      entries.emplace(name, entry);
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(entries, architecture, request));
   work.layout = plan.layout;
   work.group_size = plan.group_size;
   work.notes = plan.notes;

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "client/checkpoint/config.h"
 #include "client/checkpoint/destination.h"
 #include "formats/parallel.h"
@@ -64,7 +63,7 @@ absl::StatusOr<std::vector<Clients>> ConnectWorkers(const client::Client& shared
 }
 
 SafetensorsMetadata MetadataOf(const Checkpoint& source, size_t shard, const Work& work) {
-  SafetensorsMetadata metadata = source.shards()[shard].metadata();
+  SafetensorsMetadata metadata = source.shards()[shard].reader.metadata();
   std::erase_if(metadata, [](const auto& item) { return item.first.starts_with(kOwnKeyPrefix); });
   metadata.insert(work.metadata.begin(), work.metadata.end());
   // The names and types of compressed-tensors leave nothing open.
@@ -74,17 +73,30 @@ SafetensorsMetadata MetadataOf(const Checkpoint& source, size_t shard, const Wor
   return metadata;
 }
 
+std::string FileNameOf(const Shard& shard) { return std::filesystem::path(shard.path).filename(); }
+
+// Each shard that has jobs gives one. Those of the model itself are numbered anew.
+std::map<size_t, std::string> ShardPaths(const Checkpoint& source, const Work& work,
+                                         const std::filesystem::path& draft) {
+  if (!source.is_folder()) return {{0, draft}};
+  std::map<size_t, std::string> paths;
+  for (const Job& job : work.jobs) paths[job.shard];
+  const auto count = std::ranges::count_if(
+      paths, [&](const auto& item) { return !source.shards()[item.first].is_extra; });
+  int number = 0;
+  for (auto& [index, path] : paths) {
+    const Shard& shard = source.shards()[index];
+    const std::string place = count == 1 ? "" : absl::StrFormat("-%05d-of-%05d", ++number, count);
+    path = draft / (shard.is_extra ? FileNameOf(shard) : source.stem() + place + ".safetensors");
+  }
+  return paths;
+}
+
 absl::StatusOr<Written> WriteTensors(const Checkpoint& source, Work& work,
                                      const Destination& destination,
                                      const RewriteOptions& options) {
-  const auto path = [&](size_t index, size_t count) -> std::string {
-    if (!source.is_folder()) return destination.draft();
-    return destination.draft() /
-           (count == 1 ? "model.safetensors"
-                       : absl::StrFormat("model-%05d-of-%05d.safetensors", index + 1, count));
-  };
   const PipelineOptions pipeline{
-      .path = path,
+      .paths = ShardPaths(source, work, destination.draft()),
       .metadata = [&](size_t shard) { return MetadataOf(source, shard, work); },
       .memory_bytes = FitToLimits(options.memory_bytes),
       .durable = options.durable,
@@ -101,21 +113,56 @@ absl::StatusOr<Written> WriteTensors(const Checkpoint& source, Work& work,
   return RunPipeline(work.jobs, clients, pipeline);
 }
 
+// It lists the model's own shards, as the source's did.
+void AddIndex(const Target& target, Written written, ConfigFiles& configs) {
+  for (const std::string& extra : target.extras) written.tensor_bytes.erase(extra);
+  if (written.tensor_bytes.size() < 2) return;
+  std::erase_if(written.weight_map,
+                [&](const auto& item) { return !written.tensor_bytes.contains(item.second); });
+  int64_t total_bytes = 0;
+  for (const auto& [file, bytes] : written.tensor_bytes) total_bytes += bytes;
+  configs.texts[absl::StrCat(target.stem, ".safetensors", kIndexSuffix)] =
+      IndexText(written.weight_map, total_bytes);
+}
+
 void AddNotes(const ConfigFiles& configs, const SideFiles& side_files, Work& work) {
   work.notes.insert(work.notes.end(), configs.notes.begin(), configs.notes.end());
   if (side_files.left_out.empty()) return;
-  work.notes.push_back(absl::StrCat(
-      "these belong to the input's weights, and were not copied: ",
-      absl::StrJoin(side_files.left_out, ", ",
-                    [](std::string* out, const std::string& name) { *out += Quoted(name); })));
+  work.notes.push_back("these belong to the input's weights, and were not copied: " +
+                       NamesText(side_files.left_out));
+}
+
+absl::StatusOr<Target> TargetOf(const Checkpoint& source, const SideFiles& side_files,
+                                const RewriteOptions& options) {
+  Target target{.path = options.target,
+                .is_folder = source.is_folder(),
+                .force = options.force,
+                .source = source.path(),
+                .stem = source.stem(),
+                .inputs = options.other_inputs};
+  for (const Shard& shard : source.shards()) {
+    target.shards.push_back(shard.path);
+    target.inputs.push_back(shard.path);
+    if (shard.is_extra) target.extras.push_back(FileNameOf(shard));
+  }
+  if (!source.is_folder()) return target;
+  ABSL_ASSIGN_OR_RETURN(std::vector<std::string> names, NamesIn(source.path()));
+  names.insert(names.end(), side_files.copied.begin(), side_files.copied.end());
+  for (const std::string& name : names) {
+    const std::filesystem::path path = std::filesystem::path(source.path()) / name;
+    std::error_code error;
+    if (!std::filesystem::is_directory(path, error)) target.inputs.push_back(path);
+  }
+  return target;
 }
 
 }  // namespace
 
 absl::Status Rewrite(const Checkpoint& source, Work& work, const RewriteOptions& options) {
   const bool is_folder = source.is_folder();
-  ABSL_RETURN_IF_ERROR(CheckTarget(options.target, source.path(), is_folder, options.force));
   ABSL_ASSIGN_OR_RETURN(const SideFiles side_files, source.ListSideFiles());
+  ABSL_ASSIGN_OR_RETURN(const Target target, TargetOf(source, side_files, options));
+  ABSL_ASSIGN_OR_RETURN(work.replaced, CheckTarget(target));
   ConfigFiles configs;
   if (is_folder) {  // From what the rows expect, so that a refusal comes before the work.
     ABSL_ASSIGN_OR_RETURN(configs, MakeConfigFiles(source, work));
@@ -125,19 +172,14 @@ absl::Status Rewrite(const Checkpoint& source, Work& work, const RewriteOptions&
     return absl::OkStatus();
   }
 
-  ABSL_ASSIGN_OR_RETURN(const auto destination,
-                        Destination::Create(options.target, source.path(),
-                                            {is_folder, options.force, options.durable}));
+  ABSL_ASSIGN_OR_RETURN(const auto destination, Destination::Create(target, options.durable));
   for (const std::string& name : side_files.copied) {
     ABSL_RETURN_IF_ERROR(destination->Copy(name, std::filesystem::path(source.path()) / name));
   }
   ABSL_ASSIGN_OR_RETURN(const Written written, WriteTensors(source, work, *destination, options));
   if (is_folder) {
     ABSL_ASSIGN_OR_RETURN(configs, MakeConfigFiles(source, work));
-    if (written.shards > 1) {
-      configs.texts["model.safetensors.index.json"] =
-          IndexText(written.weight_map, written.size_bytes);
-    }
+    AddIndex(target, written, configs);
     for (const auto& [name, text] : configs.texts) {
       ABSL_RETURN_IF_ERROR(destination->Write(name, text));
     }

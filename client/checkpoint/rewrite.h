@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "client/checkpoint/work.h"
@@ -14,6 +15,7 @@ namespace quantd::checkpoint {
 
 struct RewriteOptions {
   std::string target;
+  std::vector<std::string> other_inputs;  // Files besides the source that must not be replaced.
   bool force = false;
   bool dry_run = false;  // Makes every check that needs no daemon, and writes nothing.
   bool durable = true;

@@ -43,7 +43,8 @@ struct Work {
   std::deque<Row> rows;
   std::vector<Job> jobs;
   std::vector<std::string> notes;
-  SafetensorsMetadata metadata;  // For each file, besides the source's.
+  std::vector<std::string> replaced;  // The files of the target that go.
+  SafetensorsMetadata metadata;       // For each file, besides the source's.
 };
 
 // `statistics` may be null, and must outlive the work.

@@ -23,6 +23,8 @@ struct PutArguments {
   std::string source;
   std::vector<std::string> tensors;  // Empty for the weights of all linear layers.
   std::optional<std::string> name;
+  std::string prefix;
+  bool force = false;
   client::QuantizeOptions options;  // Without a scheme, the layers are quantized already,
   std::string from;                 // in this layout if it is not to be recognised.
 };

@@ -83,6 +83,9 @@ CLI::App* AddPut(CLI::App& app, PutArguments& arguments) {
   put->add_option("TENSOR", arguments.tensors, "By default the weights of all linear layers");
   put->add_option("--name", arguments.name, "By default the tensor's, without .weight")
       ->check(CheckText);
+  put->add_option("--prefix", arguments.prefix, "Put before each name, such as llama/")
+      ->check(CheckText);
+  put->add_flag("--force", arguments.force, "Replace the weights that have the same names");
   CLI::Option* scheme = AddSchemeOptions(*put, arguments.options);
   for (const char* flag : {"--group-size", "--asymmetric", "--rule", "--method", "--scale-dtype",
                            "--sparsity", "--block-size", "--prune-share"}) {
@@ -110,7 +113,7 @@ CLI::App* AddRewrite(CLI::App& app, const char* name, const char* help,
   checkpoint::RewriteOptions& options = arguments.options;
   command->add_option("SRC", arguments.source, kSourceHelp)->required();
   command->add_option("DST", options.target, "The file or folder to write")->required();
-  command->add_flag("--force", options.force, "Replace DST if it exists");
+  command->add_flag("--force", options.force, "Replace the checkpoint at DST");
   command->add_flag("--dry-run", options.dry_run, "Print the plan, and write nothing");
   command->add_flag("--json", arguments.json, "Print the report as one object");
   command->add_option("--jobs", options.workers, "How many tensors to work on at once")

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <functional>
 #include <iostream>
+#include <set>
 
 #include "absl/strings/str_format.h"
 #include "client/cli/commands.h"
@@ -89,7 +90,9 @@ absl::StatusOr<std::vector<Upload>> StoredUploads(const client::Client& client,
                            " has no quantized layer; add --scheme, such as w4a16, to quantize it");
   }
   notes = contents.notes;
-  if (!contents.complete.ok()) notes.emplace_back(contents.complete.message());
+  if (arguments.tensors.empty()) {
+    ABSL_RETURN_IF_ERROR(contents.complete);
+  }
   std::vector<StoredLayer> layers;
   for (const std::string& name : arguments.tensors) {
     const auto found = std::ranges::find_if(contents.layers, [&](const StoredLayer& layer) {
@@ -116,8 +119,28 @@ absl::StatusOr<std::vector<Upload>> StoredUploads(const client::Client& client,
   return uploads;
 }
 
+std::string WeightName(const Upload& upload, const PutArguments& arguments) {
+  return arguments.prefix + arguments.name.value_or(upload.name);
+}
+
+absl::Status CheckNamesAreFree(const client::Client& client, const std::vector<Upload>& uploads,
+                               const PutArguments& arguments) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<client::Weight> weights, client.List());
+  std::set<std::string> names;
+  for (const Upload& upload : uploads) names.insert(WeightName(upload, arguments));
+  std::vector<std::string> taken;
+  for (const client::Weight& weight : weights) {
+    if (!weight.name.empty() && names.contains(weight.name)) taken.push_back(weight.name);
+  }
+  if (taken.empty()) return absl::OkStatus();
+  std::ranges::sort(taken, checkpoint::NaturalLess);
+  return absl::AlreadyExistsError(absl::StrCat(
+      "the daemon has weights named ", checkpoint::NamesText(taken),
+      " already; add --prefix, such as second/, to keep both, or --force to replace them"));
+}
+
 Reply Send(const Checkpoint& source, const Upload& upload, const PutArguments& arguments) {
-  client::WeightOptions options{.name = arguments.name.value_or(upload.name)};
+  client::WeightOptions options{.name = WeightName(upload, arguments)};
   if (!upload.bias.empty() && source.entries().contains(upload.bias)) {
     ABSL_ASSIGN_OR_RETURN(options.bias, source.ReaderOf(upload.bias).Read(upload.bias));
     if (upload.expert >= 0 && options.bias->rank() == 2 && upload.expert < options.bias->dim(0)) {
@@ -143,6 +166,9 @@ absl::Status Put(const client::Client& client, const PutArguments& arguments) {
   if (arguments.name && uploads.size() > 1) {
     return InvalidArgument("--name is one name for ", uploads.size(),
                            " tensors; leave it out, or name one tensor");
+  }
+  if (!arguments.force) {
+    ABSL_RETURN_IF_ERROR(CheckNamesAreFree(client, uploads, arguments));
   }
   Table table = WeightTable(">ERROR");
   absl::Status status;

@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "client/cli/table.h"
 #include "formats/byte_text.h"
 
@@ -120,6 +121,10 @@ void PrintReport(const Work& work, const Summary& summary) {
   if (totals.dropped > 0) {
     std::cout << "Pruned " << CountText(totals.dropped, "non-zero weight") << ".\n";
   }
+  if (!work.replaced.empty()) {
+    std::cout << (summary.dry_run ? "Would replace " : "Replaced ")
+              << Printable(absl::StrJoin(work.replaced, ", ")) << ".\n";
+  }
   const Words& words = kWords[static_cast<int>(summary.command)];
   const std::string amount = absl::StrFormat(
       "%s, %.1f%% of the bytes", CountText(totals.changed, "tensor"), 100 * totals.share());
@@ -147,6 +152,7 @@ void PrintJsonReport(const Work& work, const Summary& summary) {
                {"bytes_before", totals.bytes_before},
                {"bytes_after", summary.dry_run ? Json() : Json(totals.bytes_after)},
                {"share_changed", totals.share()},
+               {"replaced", work.replaced},
                {"notes", work.notes}};
   Json& tensors = json["tensors"];
   for (const Row& row : work.rows) tensors.push_back(RowJson(row, summary.dry_run));

@@ -2,12 +2,17 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <csignal>
 #include <iostream>
+#include <mutex>
 #include <optional>
+#include <thread>
 
 #include "absl/strings/str_format.h"
+#include "client/checkpoint/destination.h"
 #include "client/cli/commands.h"
 #include "client/cli/report.h"
 #include "client/cli/table.h"
@@ -25,7 +30,21 @@ double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-volatile std::sig_atomic_t caught_signal = 0;
+std::atomic<int> caught_signal = 0;
+
+// Ends the process if the work does not stop soon after a signal, as when its daemon hangs.
+void EndWhenSignalled(const std::stop_token& stop) {
+  constexpr std::chrono::milliseconds kPeriod(100);
+  constexpr int kPeriodsOfGrace = 10;
+  std::mutex mutex;
+  std::condition_variable_any never;
+  std::unique_lock lock(mutex);
+  for (int waited = 0; waited < kPeriodsOfGrace; waited += caught_signal != 0) {
+    if (never.wait_for(lock, stop, kPeriod, [&] { return stop.stop_requested(); })) return;
+  }
+  checkpoint::Destination::AbandonAll();
+  std::raise(caught_signal);
+}
 
 // The first signal stops the work and removes the draft. A second ends the process at once.
 void CatchSignals() {
@@ -66,7 +85,9 @@ absl::Status Run(Command command, const RewriteArguments& arguments,
     Show(ProgressBar(done_bytes, total_bytes, SecondsSince(start)));
     return caught_signal == 0 ? absl::OkStatus() : absl::CancelledError("stopped");
   };
+  if (!arguments.statistics.empty()) options.other_inputs.push_back(arguments.statistics);
   CatchSignals();
+  const std::jthread watchdog(EndWhenSignalled);
   const absl::Status status = checkpoint::Rewrite(source, work, options);
   Show("");
   if (!status.ok() && caught_signal != 0) std::raise(caught_signal);

@@ -85,8 +85,8 @@ absl::Status Remove(const client::Client& client, const std::vector<std::string>
 absl::Status Gemm(const client::Client& client, const GemmArguments& arguments) {
   const bool saves = !arguments.output.empty();
   if (saves) {
-    ABSL_RETURN_IF_ERROR(checkpoint::CheckTarget(arguments.output, arguments.input,
-                                                 /*is_folder=*/false, arguments.force));
+    ABSL_RETURN_IF_ERROR(
+        checkpoint::CheckFileTarget(arguments.output, arguments.input, arguments.force));
   }
   ABSL_ASSIGN_OR_RETURN(const auto input, SafetensorsReader::Open(arguments.input));
   if (arguments.tensor.empty() && input.entries().size() != 1) {

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <random>
+#include <utility>
 
 #include "formats/status.h"
 
@@ -39,19 +40,23 @@ absl::StatusOr<std::unique_ptr<File>> File::OpenForReading(const std::string& pa
                            "; name a regular file");
   }
   file->size_ = status.st_size;
+  file->version_ = {static_cast<int64_t>(status.st_ino), status.st_mtim.tv_sec,
+                    status.st_mtim.tv_nsec};
   return file;
 }
 
 absl::StatusOr<std::unique_ptr<File>> File::CreateBeside(const std::string& path) {
   // The rename would fail on a directory only after all the work, and would replace a device.
   struct stat status{};
-  if (path.empty() || (stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode))) {
+  const bool exists = stat(path.c_str(), &status) == 0;
+  if (path.empty() || (exists && !S_ISREG(status.st_mode))) {
     return InvalidArgument(Quoted(path), " is not a regular file; name a file to write");
   }
   std::random_device random;
   std::string temporary =
       absl::StrCat(DirectoryOf(path), ".quantd-", absl::Hex(random()), absl::Hex(random()), ".tmp");
-  const int descriptor = open(temporary.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  const mode_t mode = exists ? 0600 | (status.st_mode & 0666) : 0666;
+  const int descriptor = open(temporary.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
   if (descriptor < 0) return SystemError("create", path);
   std::unique_ptr<File> file(new File(descriptor, path));
   file->temporary_path_ = std::move(temporary);
@@ -59,11 +64,19 @@ absl::StatusOr<std::unique_ptr<File>> File::CreateBeside(const std::string& path
 }
 
 File::~File() {
-  close(descriptor_);
+  if (descriptor_ >= 0) close(descriptor_);
   Unlink();
 }
 
+void File::CloseBetweenReads() { close(std::exchange(descriptor_, -1)); }
+
 absl::Status File::ReadAt(int64_t offset, std::span<std::byte> bytes) const {
+  if (descriptor_ < 0) {
+    ABSL_ASSIGN_OR_RETURN(const auto file, OpenForReading(path_));
+    if (file->version_ == version_ && file->size_ == size_) return file->ReadAt(offset, bytes);
+    return absl::DataLossError(
+        absl::StrCat(Quoted(path_), " changed while it was being read; run this again"));
+  }
   while (!bytes.empty()) {
     const ssize_t count = pread(descriptor_, bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;

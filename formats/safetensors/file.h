@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -16,7 +17,7 @@ class File {
   static absl::StatusOr<std::unique_ptr<File>> OpenForReading(const std::string& path);
 
   // An empty file in the directory of `path`, under a temporary name. It is removed on destruction
-  // unless it has been published.
+  // unless it has been published. It is no more readable than a file that it is to replace.
   static absl::StatusOr<std::unique_ptr<File>> CreateBeside(const std::string& path);
 
   File(const File&) = delete;
@@ -25,6 +26,10 @@ class File {
 
   const std::string& path() const { return path_; }
   int64_t size() const { return size_; }
+
+  // Gives up the descriptor of a file that is being read. Each read then opens it for itself, and
+  // fails if it has been replaced.
+  void CloseBetweenReads();
 
   // Fills all of `bytes`. Thread-safe.
   absl::Status ReadAt(int64_t offset, std::span<std::byte> bytes) const;
@@ -46,6 +51,7 @@ class File {
   std::string path_;
   std::string temporary_path_;
   int64_t size_ = 0;
+  std::array<int64_t, 3> version_ = {};  // The inode and the time of the last write.
 };
 
 }  // namespace quantd

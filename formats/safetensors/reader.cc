@@ -52,16 +52,18 @@ absl::StatusOr<int64_t> ReadHeaderLength(const File& file) {
 
 }  // namespace
 
-absl::StatusOr<SafetensorsReader> SafetensorsReader::Open(const std::string& path) {
-  SafetensorsReader reader;
-  ABSL_ASSIGN_OR_RETURN(reader.file_, File::OpenForReading(path));
-  ABSL_ASSIGN_OR_RETURN(const int64_t length, ReadHeaderLength(*reader.file_));
-  ABSL_ASSIGN_OR_RETURN(const std::string text,
-                        ReadText(*reader.file_, kSafetensorsLengthBytes, length));
+absl::StatusOr<SafetensorsReader> SafetensorsReader::Open(const std::string& path,
+                                                          Descriptor descriptor) {
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<File> file, File::OpenForReading(path));
+  ABSL_ASSIGN_OR_RETURN(const int64_t length, ReadHeaderLength(*file));
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadText(*file, kSafetensorsLengthBytes, length));
   const int64_t data_start = kSafetensorsLengthBytes + length;
   absl::StatusOr<SafetensorsHeader> header =
-      ParseSafetensorsHeader(text, reader.file_->size() - data_start);
+      ParseSafetensorsHeader(text, file->size() - data_start);
   if (!header.ok()) return Prefixed(Quoted(path) + " ", header.status());
+  if (descriptor == Descriptor::kOpenedForEachRead) file->CloseBetweenReads();
+  SafetensorsReader reader;
+  reader.file_ = std::move(file);
   reader.metadata_ = std::move(header->metadata);
   reader.entries_ = std::move(header->entries);
   for (auto& [name, entry] : reader.entries_) entry.offset += data_start;

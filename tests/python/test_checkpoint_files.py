@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from daemons import Daemon
-from models import INDEX, files_of, llama, load, run, write_model
+from models import INDEX, contents, files_of, llama, load, run, save, write_model, write_statistics
 
 SHARD = "model-00002-of-00003.safetensors"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -121,29 +121,136 @@ def test_a_damaged_folder_gets_the_file_and_the_cause(quantize, model, out, do, 
     assert list(model.parent.iterdir()) == [model]
 
 
-def test_a_folder_is_replaced_only_on_request_and_then_whole(quantize, model, out):
+def test_a_checkpoint_is_replaced_only_on_request_and_then_whole(quantize, model, out, rng):
+    (model / "README.md").write_text("A model card")
     out.mkdir()
     quantize(model, out)
-    (out / "stale").write_text("precious")
+    (out / "vocab.txt").write_text("of another model")
     before = files_of(out)
     assert "--force" in quantize(model, out, status=1)
+    whole = write_model(model.parent / "whole", llama(rng, layers=1), model_type="llama")
+    shutil.copy(model / "README.md", whole)
+    report = json.loads(quantize(whole, out, "--force", "--dry-run", "--json"))
+    assert sorted(report["replaced"]) == sorted(before)
+    assert f"Would replace {', '.join(sorted(before))}." in quantize(
+        whole, out, "--force", "--dry-run"
+    )
     assert files_of(out) == before
-    quantize(model, out, "--force")
-    assert files_of(out).keys() == before.keys() - {"stale"}
-    assert set(out.parent.iterdir()) == {model, out}
+    quantize(whole, out, "--force")
+    assert files_of(out).keys() == files_of(whole).keys()
+    assert set(out.parent.iterdir()) == {model, whole, out}
 
 
-def test_not_even_force_replaces_the_input_or_a_tree_of_other_things(quantize, model, out):
-    (out / "photos").mkdir(parents=True)
+@pytest.mark.parametrize(
+    "name", [".git/HEAD", "evals/run.json", "other.safetensors", "thesis.tex", "README.md", ".env"]
+)
+def test_force_erases_nothing_but_a_checkpoint(quantize, model, out, name):
+    (model / "README.md").write_text("card")
+    quantize(model, out)
+    (out / name).parent.mkdir(exist_ok=True)
+    (out / name).write_text("mine")
+    before = files_of(out)
+    for flags in ([], ["--dry-run"]):
+        assert name.split("/")[0] in quantize(model, out, "--force", *flags, status=1)
+    assert files_of(out) == before
+
+
+def test_not_even_force_replaces_the_input_or_a_folder_without_a_model(quantize, model, out):
+    out.mkdir()
+    (out / "config.json").write_text("of some program")
     (model.parent / "link").symlink_to(model)
     for target, cause in [
         (model.parent / "link", "itself"),
         (model.parent, "holds the input"),
-        (out, "no model"),
+        (out, "config.json"),
         (model / "config.json", "no folder"),
     ]:
         assert cause in quantize(model, target, "--force", status=1)
-    assert (out / "photos").exists()
+    assert files_of(out) == {"config.json": b"of some program"}
+
+
+def link_files(folder, to):
+    folder.mkdir()
+    for file in to.iterdir():
+        (folder / file.name).symlink_to(f"../{to.name}/{file.name}")
+    return folder
+
+
+def test_force_spares_what_the_input_links_to(quantize, model, tmp_path):
+    middle = link_files(tmp_path / "middle", model)
+    links = link_files(tmp_path / "links", middle)
+    before = files_of(model)
+    for target in (model, middle):
+        assert "links there" in quantize(links, target, "--force", status=1)
+    assert files_of(links) == before
+
+
+def test_force_spares_the_statistics(quantize, model, tmp_path):
+    stats = write_statistics(tmp_path / "stats", {})
+    assert "stats" in quantize(model / SHARD, stats, "--stats", stats, "--force", status=1)
+
+
+def test_weights_beside_the_model_are_carried_over(quantize, model, out, tmp_path):
+    extra = {"mtp.fc.weight": np.ones((8, 128), "f2")}
+    save(extra, model / "model_mtp.safetensors")
+    (model / "codec").mkdir()
+    parts = [save(extra, model / "codec/model.safetensors"), model / "sparse_linear.pt"]
+    parts[1].write_text("a second head")
+    quantize(model, out)
+    quantize(model, out, "--force")
+    run("quantctl", "dequantize", out, tmp_path / "floats")
+    for folder in (out, tmp_path / "floats"):
+        assert contents(load(folder / "model_mtp.safetensors")) == contents(extra)
+        assert "mtp" not in (folder / INDEX).read_text()
+        for part in parts:
+            assert (folder / part.relative_to(model)).read_bytes() == part.read_bytes()
+
+
+def test_a_whole_second_copy_is_left_out_and_named(quantize, model, out):
+    save(load(model), model / "model.fp16.safetensors")
+    save({"layers.0.wq.weight": np.ones((8, 128), "f2")}, model / "consolidated.safetensors")
+    assert '"consolidated.safetensors", "model.fp16.safetensors"' in quantize(model, out)
+    assert len(list(out.glob("*.safetensors"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors"),
+    [
+        ("model-00004-of-00003.safetensors", lambda _: {"late.weight": np.ones(2, "f2")}),
+        ("model.safetensors", lambda all: all),
+        ("patch.safetensors", lambda all: {"model.norm.weight": all["model.norm.weight"]}),
+    ],
+)
+def test_weights_that_may_or_may_not_belong_are_refused(quantize, model, out, name, tensors):
+    save(tensors(load(model)), model / name)
+    assert name in quantize(model, out, status=1)
+
+
+def modes(folder):
+    return {path.name: path.stat().st_mode & 0o777 for path in [folder, *folder.iterdir()]}
+
+
+def test_no_file_becomes_more_readable(quantize, model, out, tmp_path):
+    out.mkdir(0o700)
+    (model / SHARD).chmod(0o600)
+    (model / "config.json").chmod(0o640)
+    (model / "tokenizer.json").chmod(0o604)
+    quantize(model, out)
+    first = modes(out)
+    assert {first[name] for name in first if name.endswith(".safetensors")} == {0o600}
+    assert first["out"] == 0o700
+    assert not first["config.json"] & 0o037
+    assert not first["tokenizer.json"] & 0o073
+    for path in model.iterdir():
+        path.chmod(0o644)
+    quantize(model, out, "--force")
+    assert modes(out) == first
+
+    model.chmod(0o700)
+    quantize(model, tmp_path / "new")
+    (model / SHARD).chmod(0o600)
+    quantize(model / SHARD, tmp_path / "file")
+    assert (modes(tmp_path)["new"], modes(tmp_path)["file"]) == (0o700, 0o600)
 
 
 def test_a_failure_in_the_last_shard_leaves_the_old_target(quantize, model, out, rng):
@@ -185,3 +292,20 @@ def test_a_run_that_is_stopped_leaves_no_target(quantize, model, out, number):
     assert draft.exists() == (number == signal.SIGKILL)
     quantize(model, out)
     assert set(out.parent.iterdir()) == {model, out}
+
+
+def test_ctrl_c_stops_a_run_whose_daemon_hangs(model, out):
+    with Daemon() as daemon:
+        daemon.process.send_signal(signal.SIGSTOP)
+        command = ["quantctl", "--server", daemon.address, "quantize", "--scheme", "w8a8"]
+        # A shell that runs the tests in the background has them ignore SIGINT.
+        with subprocess.Popen(["env", "--default-signal=INT", *command, model, out]) as client:
+            try:
+                draft = out.with_name(".out.quantd-draft")
+                while not (draft / "out/tokenizer.json").exists() and client.poll() is None:
+                    time.sleep(0.01)
+                client.send_signal(signal.SIGINT)
+                assert client.wait(timeout=15) == -signal.SIGINT
+            finally:
+                daemon.process.send_signal(signal.SIGCONT)
+    assert list(out.parent.iterdir()) == [model]

@@ -335,6 +335,18 @@ def test_a_config_that_gives_the_tensors_another_meaning_is_refused(tmp_path, ou
     assert word in run("quantctl", "dequantize", model, out, status=1)
 
 
+def test_put_replaces_another_models_weights_only_on_request(quantctl, client, model):
+    quantctl("put", model, UP + ".weight", "--scheme", "w4a16")
+    first = client.get(UP)
+    error = quantctl("put", model, "--scheme", "w8a8", status=1)
+    assert all(word in error for word in (UP, "--force", "--prefix"))
+    assert [weight.id for weight in client.list_weights()] == [first.id]
+    quantctl("put", model, "--scheme", "w8a8", "--prefix", "second/")
+    assert client.get("second/" + UP).id != client.get(UP).id == first.id
+    quantctl("put", model, "--scheme", "w8a8", "--force")
+    assert client.get(UP).id != first.id
+
+
 def test_each_command_names_the_one_that_suits_its_input(quantctl, model, out, tmp_path):
     assert "quantize" in quantctl("convert", model, out, "--layout", "awq", status=1)
     assert "--scheme" in quantctl("put", model, status=1)

@@ -194,7 +194,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {out} exists; name a new file, or replace one with --force")
     partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:
-        with partial.open("xb") as file:
+        partial.touch(0o600 | out.stat().st_mode & 0o666 if out.exists() else 0o666, exist_ok=False)
+        with partial.open("wb") as file:
             _run(options, file)
             file.flush()
             os.fsync(file.fileno())
