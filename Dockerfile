@@ -33,8 +33,9 @@ COPY --from=chosen /opt/quantd /opt/quantd
 # A new volume that is mounted here takes this owner.
 RUN install -d -o 65532 -g 65532 /var/lib/quantd
 # The runtime supplies the driver. NVIDIA_VISIBLE_DEVICES stays unset, or a container that asked for
-# no GPU would get them all.
-ENV PATH=/opt/quantd/bin:/usr/local/bin:/usr/bin:/bin \
+# no GPU would get them all. GKE mounts the driver in /usr/local/nvidia, and tells the loader nothing.
+ENV PATH=/opt/quantd/bin:/usr/local/nvidia/bin:/usr/local/bin:/usr/bin:/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     QUANTD_LISTEN=0.0.0.0:50051 \
     QUANTD_METRICS_LISTEN=0.0.0.0:9464

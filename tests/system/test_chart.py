@@ -27,6 +27,7 @@ EVERYTHING = LEAST | {
     "imagePullSecrets": [{"name": "pull"}],
     "gpu": {"count": 2, "resource": "nvidia.com/mig-1g.10gb", "runtimeClassName": "nvidia"},
     "flags": {"device-budget": "8GiB", "max-buffer-bytes": 10**10, "log-format": "text"},
+    "env": {"LD_LIBRARY_PATH": "/opt/driver: $(HOME)"},
     "preload": ['a "b": $(HOME)', "c"],
     "store": {"storageClassName": "nfs"},
     "tls": {"secret": "tls", "requireClientCertificate": True},
@@ -163,6 +164,12 @@ def test_the_users_flags_win_and_their_text_stays_text():
     assert [flag for flag in flags if "log-format" in flag] == ["--log-format=text"]
     known = run("quantd", "--help").replace(",", " ").split()
     assert {flag.partition("=")[0] for flag in flags} <= set(known)
+
+
+def test_the_images_library_path_stands_unless_the_user_gives_one():
+    assert "env" not in container(objects(LEAST), "quantd")
+    variables = container(objects(EVERYTHING), "quantd")["env"]
+    assert variables == [{"name": "LD_LIBRARY_PATH", "value": "/opt/driver: $$(HOME)"}]
 
 
 @needs("docker-compose")

@@ -103,6 +103,19 @@ def test_it_refuses_the_cpu_if_a_gpu_is_demanded(container):
     assert "--require-gpu" in refusal.stderr
 
 
+def test_it_finds_a_driver_where_gke_mounts_it(container, tmp_path):
+    """Any library can stand in, since the loader looks for a preload as it does for a dlopen."""
+    (tmp_path / "lib64").mkdir()
+    tmp_path.chmod(0o755)
+    shutil.copy(
+        next(container.root.glob("usr/lib*/**/libdl.so.2")), tmp_path / "lib64/libcuda.so.1"
+    )
+    options = [f"--volume={tmp_path}:/usr/local/nvidia:ro"]
+    trace = ["env", "LD_PRELOAD=libcuda.so.1", "LD_TRACE_LOADED_OBJECTS=1", "quantd"]
+    loaded = run(*container.command(*trace, options=options))
+    assert "libcuda.so.1 => /usr/local/nvidia/lib64/libcuda.so.1" in loaded
+
+
 def test_it_does_the_demos_job_with_the_readmes_flags_and_writes_to_its_volume_alone(
     container, tmp_path
 ):

@@ -27,6 +27,9 @@ resources:
 
 # More of the daemon's flags, without their dashes, such as `device-budget: 60GiB`.
 flags: {}
+# Variables for the daemon. The image's LD_LIBRARY_PATH has /usr/local/nvidia/lib64, where GKE mounts
+# the driver. Set it here if your nodes mount the driver elsewhere.
+env: {}
 
 # Names of weights that a replica loads before it is ready.
 preload: []

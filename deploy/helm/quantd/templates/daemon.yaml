@@ -39,6 +39,12 @@ spec:
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: {{- include "quantd.flags" . | trim | nindent 12 }}
+          {{- with .Values.env }}
+          env:
+            {{- range $variable, $value := . }}
+            - {name: {{ quote $variable }}, value: {{ $value | replace "$" "$$" | quote }}}
+            {{- end }}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: {{ .Values.listen.grpcPort }}}
             - {name: metrics, containerPort: {{ .Values.listen.metricsPort }}}
