@@ -7,11 +7,17 @@
 #include <openssl/pem.h>
 #include <openssl/x509.h>
 
+#include <algorithm>
+#include <chrono>
 #include <ctime>
+#include <filesystem>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "formats/status.h"
 #include "proto/secret_file.h"
 #include "server/log.h"
@@ -54,6 +60,26 @@ int64_t ExpiryOf(const X509& certificate) {
   return ASN1_TIME_to_tm(X509_get0_notAfter(&certificate), &time) == 1 ? timegm(&time) : 0;
 }
 
+// Whether a file that says who may call has been removed, or holds only blank lines and comments.
+// An editor leaves it so for a moment, hence the second look.
+bool IsWithdrawn(const std::string& path) {
+  constexpr std::chrono::milliseconds kRewriteTime(50);
+  const auto is_void = [&] {
+    std::error_code error;
+    if (!std::filesystem::exists(path, error)) return !error;
+    const absl::StatusOr<std::string> text = ReadSecretFile("", path);
+    if (!text.ok()) return false;
+    const std::vector<std::string_view> lines = absl::StrSplit(*text, '\n');
+    return std::ranges::all_of(lines, [](std::string_view line) {
+      line = absl::StripLeadingAsciiWhitespace(line);
+      return line.empty() || line.starts_with('#');
+    });
+  };
+  if (path.empty() || !is_void()) return false;
+  std::this_thread::sleep_for(kRewriteTime);
+  return is_void();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Credentials>> Credentials::Load(const CredentialFiles& files) {
@@ -73,6 +99,11 @@ absl::StatusOr<std::unique_ptr<Credentials>> Credentials::Load(const CredentialF
 // between the two writes of a renewal, and tells nobody.
 absl::StatusOr<bool> Credentials::LoadTls() {
   if (files_.tls_cert.empty()) return false;
+  // gRPC cannot be given an empty list of authorities, so RoleOf refuses in its place.
+  if (IsWithdrawn(files_.tls_client_ca)) {
+    trusts_no_authority_ = true;
+    loaded_tls_.digest = {};
+  }
   ABSL_ASSIGN_OR_RETURN(const std::string chain, ReadSecretFile("--tls-cert", files_.tls_cert));
   ABSL_ASSIGN_OR_RETURN(const std::string key, ReadSecretFile("--tls-key", files_.tls_key));
   ABSL_ASSIGN_OR_RETURN(const std::string roots,
@@ -91,20 +122,25 @@ absl::StatusOr<bool> Credentials::LoadTls() {
       std::vector<grpc::experimental::IdentityKeyOrSignerCertPair>{{key, chain}}));
   certificate_expiry_ = ExpiryOf(*certificate);
   loaded_tls_.digest = digest;
+  trusts_no_authority_ = false;
   return true;
 }
 
 absl::StatusOr<bool> Credentials::LoadTokens() {
   if (files_.token_file.empty()) return false;
-  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadSecretFile("--token-file", files_.token_file));
-  const TokenDigest digest = DigestOf(text);
-  if (digest == loaded_tokens_.digest) return false;
-  absl::StatusOr<Tokens> tokens = Tokens::Parse(text);
-  ABSL_RETURN_IF_ERROR(Prefixed("--token-file: ", tokens.status()));
-  loaded_tokens_.digest = digest;
-  const std::scoped_lock lock(mutex_);
-  tokens_ = *std::move(tokens);
-  return true;
+  const bool is_withdrawn = IsWithdrawn(files_.token_file);
+  const absl::StatusOr<std::string> text = ReadSecretFile("--token-file", files_.token_file);
+  if (!text.ok() && !is_withdrawn) return text.status();
+  const Tokens tokens = Tokens::Parse(text.value_or(""));
+  if (!tokens.is_foreign()) {
+    const std::scoped_lock lock(mutex_);
+    tokens_ = tokens;
+  }
+  const TokenDigest digest = DigestOf(text.value_or(""));
+  const bool has_changed = std::exchange(loaded_tokens_.digest, digest) != digest;
+  ABSL_RETURN_IF_ERROR(text.status());
+  ABSL_RETURN_IF_ERROR(Prefixed("--token-file: ", tokens.fault()));
+  return has_changed;
 }
 
 void Credentials::Reload() {
@@ -139,6 +175,7 @@ std::optional<TokenDigest> Credentials::Remember(std::string_view token) const {
 }
 
 Role Credentials::RoleOf(const std::optional<TokenDigest>& token) const {
+  if (trusts_no_authority_) return Role::kNone;
   if (files_.token_file.empty()) return Role::kReadWrite;
   const std::scoped_lock lock(mutex_);
   return token ? tokens_.RoleOf(*token) : Role::kNone;

@@ -38,8 +38,9 @@ class Credentials {
   // Fails, naming the flag, if a file cannot be read or used.
   static absl::StatusOr<std::unique_ptr<Credentials>> Load(const CredentialFiles& files);
 
-  // Takes up the files that have changed. While one is unusable, what it held before stays in
-  // force; that is logged and counted once.
+  // Takes up the files that have changed. A file of tokens or authorities that is emptied or
+  // removed admits nobody, and neither does a wrong line. While a file cannot be read or is of
+  // another kind, what it held before stays in force. Each fault is logged and counted once.
   void Reload();
 
   // For the gRPC port. New connections follow reloads.
@@ -49,6 +50,9 @@ class Credentials {
   std::optional<TokenDigest> Remember(std::string_view token) const;
   // What that caller may do now. Without a token file, everything.
   Role RoleOf(const std::optional<TokenDigest>& token) const;
+
+  // Whether --tls-client-ca has lost all its certificates. Then every caller's role is kNone.
+  bool trusts_no_authority() const { return trusts_no_authority_; }
 
   // In seconds since 1970; 0 without TLS.
   int64_t certificate_expiry() const { return certificate_expiry_; }
@@ -74,6 +78,7 @@ class Credentials {
   Loaded loaded_tokens_;
   mutable std::mutex mutex_;
   Tokens tokens_;  // Guarded by mutex_.
+  std::atomic<bool> trusts_no_authority_ = false;
   std::atomic<int64_t> certificate_expiry_ = 0;
   std::atomic<int64_t> reload_failures_ = 0;
 };

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "formats/status.h"
@@ -23,7 +24,7 @@ TokenDigest DigestOf(std::string_view token) {
   return digest;
 }
 
-absl::StatusOr<Tokens> Tokens::Parse(std::string_view text) {
+Tokens Tokens::Parse(std::string_view text) {
   Tokens tokens;
   int number = 0;
   for (const std::string_view line : absl::StrSplit(absl::StripPrefix(text, "\uFEFF"), '\n')) {
@@ -33,17 +34,23 @@ absl::StatusOr<Tokens> Tokens::Parse(std::string_view text) {
     if (words.empty() || words[0].starts_with('#')) continue;
     const bool alone = words.size() == 2 || (words.size() > 2 && words[2].starts_with('#'));
     if (!alone || (words[0] != "read-only" && words[0] != "read-write")) {
-      return InvalidArgument("line ", number, " is not `read-only TOKEN` or `read-write TOKEN`");
+      tokens.fault_.Update(
+          InvalidArgument("line ", number, " is not `read-only TOKEN` or `read-write TOKEN`"));
+      continue;
     }
     if (words[1].size() < kMinTokenBytes || !std::ranges::all_of(words[1], absl::ascii_isgraph)) {
-      return InvalidArgument("the token on line ", number, " needs at least ", kMinTokenBytes,
-                             " characters, all ASCII; `openssl rand -hex 32` makes a good one");
+      tokens.fault_.Update(
+          InvalidArgument("the token on line ", number, " needs at least ", kMinTokenBytes,
+                          " characters, all ASCII; `openssl rand -hex 32` makes a good one"));
+      continue;
     }
     tokens.entries_.push_back(
         {DigestOf(words[1]), words[0] == "read-only" ? Role::kReadOnly : Role::kReadWrite});
   }
+  tokens.is_foreign_ = !tokens.fault_.ok() && !absl::StrContains(text, "read-");
   if (tokens.entries_.empty()) {
-    return InvalidArgument("there is no token; add a line `read-write TOKEN`");
+    tokens.fault_.Update(
+        InvalidArgument("there is no token, so nobody may call; add a line `read-write TOKEN`"));
   }
   return tokens;
 }

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 
 namespace quantd::access {
 
@@ -20,9 +20,14 @@ TokenDigest DigestOf(std::string_view token);
 
 class Tokens {
  public:
-  // Each line is `read-only TOKEN`, `read-write TOKEN`, blank, or a comment from `#`. A failure
-  // names the line and quotes none of it.
-  static absl::StatusOr<Tokens> Parse(std::string_view text);
+  // Each line is `read-only TOKEN`, `read-write TOKEN`, blank, or a comment from `#`. A wrong line
+  // admits nobody.
+  static Tokens Parse(std::string_view text);
+
+  // Names the first wrong line and quotes none of it, or says that there is no token.
+  const absl::Status& fault() const { return fault_; }
+  // True if the text has wrong lines and names no role anywhere, and so is no token file at all.
+  bool is_foreign() const { return is_foreign_; }
 
   // Takes the same time whichever token matches, if any.
   Role RoleOf(const TokenDigest& digest) const;
@@ -34,6 +39,8 @@ class Tokens {
   };
 
   std::vector<Entry> entries_;
+  absl::Status fault_;
+  bool is_foreign_ = false;
 };
 
 }  // namespace quantd::access
