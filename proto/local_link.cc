@@ -34,6 +34,8 @@ struct LocalLink::Ring {
 
 namespace {
 
+constexpr size_t kInstanceIdOffset = 384;
+constexpr size_t kInstanceIdBytes = 64;
 constexpr size_t kHeaderBytes = 4096;
 constexpr size_t kMemoryBytes = kHeaderBytes + 2 * LocalLink::kRingBytes;
 constexpr size_t kMaxHandshakeBytes = 4096;
@@ -130,11 +132,13 @@ absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Connect(const std::string&
   ABSL_RETURN_IF_ERROR(
       absl::Status(static_cast<absl::StatusCode>(answer[0]), answer.substr(1, size - 1)));
   ABSL_RETURN_IF_ERROR(link->Map(memory, /*is_daemon=*/false));
+  const char* id = link->memory_ + kInstanceIdOffset;
+  link->instance_id_.assign(id, strnlen(id, kInstanceIdBytes));
   return link;
 }
 
 absl::Status LocalLink::Welcome(absl::FunctionRef<absl::Status(std::string_view token)> admit,
-                                Clock::time_point deadline) {
+                                std::string_view instance_id, Clock::time_point deadline) {
   ABSL_RETURN_IF_ERROR(AwaitSocket(deadline));
   std::array<char, kMaxHandshakeBytes> greeting{};
   const ssize_t size = recv(socket_, greeting.data(), greeting.size(), MSG_DONTWAIT);
@@ -147,6 +151,7 @@ absl::Status LocalLink::Welcome(absl::FunctionRef<absl::Status(std::string_view 
   const int memory = status.ok() ? SealedMemory() : -1;
   const absl::Cleanup closer = [memory] { close(memory); };
   if (status.ok()) status = Map(memory, /*is_daemon=*/true);
+  if (status.ok()) instance_id.copy(memory_ + kInstanceIdOffset, kInstanceIdBytes);
   const std::string code(1, static_cast<char>(status.code()));
   status.Update(
       SendPacket(socket_, absl::StrCat(code, status.message()), status.ok() ? memory : -1));

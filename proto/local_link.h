@@ -6,7 +6,10 @@
 //
 //   bytes 0 to 191     the ring of requests:  written, read, reader_asleep; a uint64 every 64 bytes
 //   bytes 192 to 383   the ring of replies, likewise
+//   bytes 384 to 447   the daemon's `instance_id`, padded with zeros
 //   from byte 4096     kRingBytes of requests, then kRingBytes of replies
+//
+// A client refuses a link whose `instance_id` is not that of GetServerInfo at its address.
 //
 // `written` and `read` count bytes since the start. A frame is a uint32 size and a
 // StreamGemmRequest or StreamGemmResponse, and passes through in pieces if it is larger than the
@@ -56,7 +59,9 @@ class LocalLink {
                                                             Clock::time_point deadline);
   // The daemon's. `admit` judges the token.
   absl::Status Welcome(absl::FunctionRef<absl::Status(std::string_view token)> admit,
-                       Clock::time_point deadline);
+                       std::string_view instance_id, Clock::time_point deadline);
+  // For the client: the `instance_id` of the daemon that answered.
+  const std::string& instance_id() const { return instance_id_; }
 
   // Failures are DeadlineExceeded, Unavailable if the other end has gone, and DataLoss if it has
   // broken the rules.
@@ -94,6 +99,7 @@ class LocalLink {
   uint64_t read_ = 0;
   uint64_t written_ = 0;
   std::string scratch_;
+  std::string instance_id_;
 };
 
 }  // namespace quantd::wire

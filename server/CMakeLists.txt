@@ -4,7 +4,11 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 
 quantd_library(quantd_store
   store/files.cc
+  store/listing.cc
+  store/names.cc
   store/store.cc
+  store/sweep.cc
+  store/weight.cc
   store/weight_file.cc
   DEPS
   quantd_formats
@@ -24,11 +28,13 @@ quantd_library(quantd_engine
   engine/memory_catalog.cc
   engine/residency.cc
   engine/store_catalog.cc
+  engine/store_sweeper.cc
   engine/weights.cc
   DEPS
   quantd_kernels
   quantd_store
   absl::flat_hash_map
+  absl::flat_hash_set
   absl::log)
 
 quantd_library(quantd_log

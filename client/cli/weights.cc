@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <iostream>
+#include <set>
 #include <tuple>
 
 #include "absl/strings/str_format.h"
@@ -20,6 +21,22 @@ namespace {
 
 using client::Weight;
 using client::WeightRef;
+
+absl::Status NoSuchWeight(const std::string& key) {
+  return absl::NotFoundError(
+      absl::StrCat("no weight has the name or id ", Quoted(key), "; `quantctl ls` lists them"));
+}
+
+// As FindWeight, but also for a weight whose file cannot be read.
+absl::StatusOr<WeightRef> FindToDelete(const client::Client& client, const std::string& key) {
+  for (const WeightRef& ref : {WeightRef::ById(key), WeightRef::ByName(key)}) {
+    const absl::StatusOr<Weight> weight = client.Get(ref);
+    if (weight.ok()) return WeightRef(*weight);
+    if (client::IsUnreadable(weight.status())) return ref;
+    if (!absl::IsNotFound(weight.status())) return weight.status();
+  }
+  return NoSuchWeight(key);
+}
 
 // The first rows and columns.
 void PrintCorner(const Tensor& y) {
@@ -50,9 +67,8 @@ void AddWeight(Table& table, const Weight& weight, const std::string& last_cell)
 absl::StatusOr<Weight> FindWeight(const client::Client& client, const std::string& key) {
   absl::StatusOr<Weight> weight = client.Get(WeightRef::ById(key));
   if (absl::IsNotFound(weight.status())) weight = client.Get(WeightRef::ByName(key));
-  if (!absl::IsNotFound(weight.status())) return weight;
-  return absl::NotFoundError(
-      absl::StrCat("no weight has the name or id ", Quoted(key), "; `quantctl ls` lists them"));
+  if (absl::IsNotFound(weight.status())) return NoSuchWeight(key);
+  return weight;
 }
 
 absl::Status List(const client::Client& client) {
@@ -70,14 +86,16 @@ absl::Status List(const client::Client& client) {
 
 absl::Status Remove(const client::Client& client, const std::vector<std::string>& weights) {
   // A slip in one name deletes nothing.
-  std::vector<Weight> found;
+  std::vector<WeightRef> found;
+  std::set<std::string> keys;
   for (const std::string& key : weights) {
-    ABSL_ASSIGN_OR_RETURN(const Weight weight, FindWeight(client, key));
-    if (std::ranges::count(found, weight.id, &Weight::id) == 0) found.push_back(weight);
+    ABSL_ASSIGN_OR_RETURN(const WeightRef weight, FindToDelete(client, key));
+    if (keys.insert(weight.key()).second) found.push_back(weight);
   }
-  for (const Weight& weight : found) {
+  for (const WeightRef& weight : found) {
     ABSL_RETURN_IF_ERROR(client.Delete(weight));
-    std::cout << "Deleted " << Printable(weight.name.empty() ? weight.id : weight.name) << '\n';
+    std::cout << "Deleted " << Printable(weight.name().empty() ? weight.key() : weight.name())
+              << '\n';
   }
   return absl::OkStatus();
 }

@@ -18,10 +18,11 @@ constexpr std::chrono::seconds kConnectTimeout(10);
 // A private daemon that has gone does not come back.
 constexpr int kMaxPrivateRetries = 2;
 
-// Calls on one weight go to one daemon. Metadata must be short and printable, which names need not.
+// Calls on one weight go to one daemon, whether they give its name or its id. Metadata must be
+// short and printable, which names need not.
 std::string RouteOf(const WeightRef& weight) {
   constexpr size_t kMaxBytes = 128;
-  std::string route = weight.key().substr(0, kMaxBytes);
+  std::string route = (weight.name().empty() ? weight.key() : weight.name()).substr(0, kMaxBytes);
   std::ranges::replace_if(route, [](char c) { return !absl::ascii_isgraph(c); }, '_');
   return route;
 }
@@ -56,6 +57,10 @@ absl::Status SendOptions(Operation& operation, const WeightOptions& options,
   message.set_name(options.name);
   message.set_request_id(request_id);
   message.set_replicas(options.replicas);
+  if (options.replaces) {
+    ABSL_RETURN_IF_ERROR(operation.connection().CheckKnowsReplaces());
+    message.set_replaces(*options.replaces);
+  }
   return options.bias ? operation.Send(*options.bias, *message.mutable_bias()) : absl::OkStatus();
 }
 
@@ -130,7 +135,7 @@ absl::Status SendGemm(Operation& operation, const Tensor& x, const GemmOptions& 
                       v1::GemmRequest& request) {
   constexpr v1::InputScaling kScalings[] = {
       v1::INPUT_SCALING_UNSPECIFIED, v1::INPUT_SCALING_PER_TOKEN, v1::INPUT_SCALING_PER_TENSOR,
-      v1::INPUT_SCALING_COMPRESSED_TENSORS};
+      v1::INPUT_SCALING_COMPRESSED_TENSORS, v1::INPUT_SCALING_TORCHAO};
   if (options.out_dtype) request.set_out_dtype(wire::ToProto(*options.out_dtype));
   if (options.input_scale) request.set_input_scale(*options.input_scale);
   if (options.out_scale) request.set_out_scale(*options.out_scale);
@@ -196,6 +201,7 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientO
   ABSL_ASSIGN_OR_RETURN(auto connection, Connection::Open(address, options, nullptr));
   ABSL_ASSIGN_OR_RETURN(const ServerInfo info, Greet(*connection));
   if (info.has_store) connection->lines().KeepRoutesApart();
+  connection->SetInstanceId(info.instance_id);
   if (!options.local_socket.empty()) {
     ABSL_RETURN_IF_ERROR(connection->lines().OpenOne(Clock::now() + kConnectTimeout));
   }
@@ -351,6 +357,11 @@ absl::StatusOr<PutReply> Client::Put(const std::vector<Quantized>& blocks,
   });
 }
 
+absl::StatusOr<PutReply> Client::Put(const FetchReply& fetched, WeightOptions options) const {
+  if (!options.bias) options.bias = fetched.bias;
+  return Put(std::vector{fetched.matrix}, options);
+}
+
 absl::StatusOr<PutReply> Client::QuantizeAndPut(const std::vector<Tensor>& sources,
                                                 const QuantizeOptions& quantize,
                                                 const WeightOptions& options) const {
@@ -432,18 +443,29 @@ absl::StatusOr<std::vector<Weight>> Client::List() const {
   });
 }
 
-// By id, since a name may have a new holder by the time of a retry.
+// By id where it can, since a name may have a new holder by the time of a retry.
 absl::Status Client::Delete(const WeightRef& weight) const {
   v1::DeleteWeightRequest request;
-  request.mutable_weight()->set_id(weight.key());
-  if (!weight.is_id()) {
-    ABSL_ASSIGN_OR_RETURN(const Weight holder, Get(weight));
-    request.mutable_weight()->set_id(holder.id);
-  }
+  v1::WeightRef& target = *request.mutable_weight();
+  if (weight.is_id()) target = ToProto(weight);
+  bool was_sent = false;  // An attempt whose reply was lost may have done it.
   return Retry(*connection_, RouteOf(weight), connection_->NewDeadline(), [&](Operation& op) {
-    const absl::Status status = op.Call(&Stub::DeleteWeight, request).status();
-    // The attempt whose reply was lost may have done it.
-    return op.is_repeat() && absl::IsNotFound(status) ? absl::OkStatus() : status;
+    for (std::string tried;; target.Clear()) {
+      if (!target.has_id()) {
+        v1::GetWeightRequest get;
+        *get.mutable_weight() = ToProto(weight);
+        const auto holder = op.Call(&Stub::GetWeight, get);
+        if (was_sent && (holder.ok() || absl::IsNotFound(holder.status()))) return absl::OkStatus();
+        if (!holder.ok() && !IsUnreadable(holder.status())) return holder.status();
+        holder.ok() ? target.set_id((*holder)->weight().id()) : target.set_name(weight.key());
+      }
+      const bool is_repeat = std::exchange(was_sent, true);
+      absl::Status status = op.Call(&Stub::DeleteWeight, request).status();
+      if (!absl::IsNotFound(status)) return status;
+      if (is_repeat) return absl::OkStatus();
+      if (weight.is_id() || std::exchange(tried, target.id()) == target.id()) return status;
+      was_sent = false;  // The name has changed hands since it was looked up.
+    }
   });
 }
 

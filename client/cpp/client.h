@@ -25,6 +25,12 @@ namespace quantd::client {
 
 class Connection;
 
+// Whether Get failed because the weight's file in the store is damaged or of a newer format. Such a
+// weight exists, and can be deleted or replaced.
+inline bool IsUnreadable(const absl::Status& status) {
+  return absl::IsDataLoss(status) || absl::IsFailedPrecondition(status);
+}
+
 // A connection to a daemon. Copies share it, and any number of threads may call at once.
 //
 // Tensors of any size may go in and out: large ones travel in chunks through buffers, which are
@@ -76,6 +82,8 @@ class Client {
   // Makes one weight of the rows of `blocks`, in order.
   absl::StatusOr<PutReply> Put(const std::vector<Quantized>& blocks,
                                const WeightOptions& options = {}) const;
+  // Copies a fetched weight, with its bias unless `options` has one.
+  absl::StatusOr<PutReply> Put(const FetchReply& fetched, WeightOptions options = {}) const;
   // The same as Quantize and Put, but the codes never leave the daemon.
   absl::StatusOr<PutReply> QuantizeAndPut(const std::vector<Tensor>& sources,
                                           const QuantizeOptions& quantize,
@@ -88,10 +96,11 @@ class Client {
                                    const WeightOptions& options = {}) const;
 
   absl::StatusOr<Weight> Get(const WeightRef& weight) const;
-  // The same with its matrix and bias.
+  // The same with its matrix and bias. Give Put the whole reply to keep both.
   absl::StatusOr<FetchReply> Fetch(const WeightRef& weight) const;
   // All weights, in the order of their ids.
   absl::StatusOr<std::vector<Weight>> List() const;
+  // Also one whose file in the store is damaged.
   absl::Status Delete(const WeightRef& weight) const;
 
  private:

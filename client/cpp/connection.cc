@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "formats/status.h"
 #include "proto/latency.h"
 #include "proto/metadata.h"
@@ -49,12 +50,53 @@ absl::StatusOr<std::string> ReadPem(std::string_view option, const std::string& 
   return InvalidArgument(option, ": ", Quoted(path), " is no PEM file");
 }
 
+bool UsesTls(const ClientOptions& options) {
+  return options.tls || !options.tls_ca.empty() || !options.tls_cert.empty() ||
+         !options.tls_server_name.empty();
+}
+
+// The cause of a failure to reach `address`, and its remedy. gRPC tells them apart only in `words`.
+std::string Diagnosis(const std::string& address, const ClientOptions& options,
+                      std::string_view words) {
+  const auto says = [&](std::initializer_list<std::string_view> phrases) {
+    return std::ranges::any_of(phrases, [&](std::string_view phrase) {
+      return absl::StrContainsIgnoreCase(words, phrase);
+    });
+  };
+  const std::string server = absl::StrCat("the server at ", Quoted(address));
+  const bool hung_up =
+      says({"failed to connect"}) && says({"socket closed", "connection reset", "broken pipe",
+                                           "end of tcp", "http1.x", "settings frame"});
+  if (says({"hostname verification", "peer name"})) {
+    return absl::StrCat("the certificate of ", server,
+                        " is for another name; give that as tls_server_name (--tls-server-name)");
+  }
+  if (says({"certificate has expired"})) {
+    return absl::StrCat("the certificate of ", server, " has expired; renew it");
+  }
+  if (says({"certificate_verify_failed", "certificate verify failed"})) {
+    return absl::StrCat("the certificate of ", server,
+                        " is from no trusted authority; give that authority as tls_ca (--tls-ca)");
+  }
+  if (says({"wrong_version_number", "wrong version number"})) {
+    return absl::StrCat(server, " does not speak TLS; leave out tls (--tls) and its other options");
+  }
+  if (hung_up && !UsesTls(options)) {
+    return absl::StrCat(
+        server, " hung up, as one that wants TLS does; set tls (--tls) or tls_ca (--tls-ca)");
+  }
+  if (UsesTls(options) && (hung_up || says({"alert", "status: 400"}))) {
+    return absl::StrCat(server,
+                        " refused this client, as one that wants a client's certificate does; give "
+                        "one that it trusts as tls_cert and tls_key (--tls-cert, --tls-key)");
+  }
+  return absl::StrCat("no quantd serves at ", Quoted(address),
+                      "; start one there, or correct the address");
+}
+
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(
     const ClientOptions& options) {
-  if (!options.tls && options.tls_ca.empty() && options.tls_cert.empty() &&
-      options.tls_server_name.empty()) {
-    return grpc::InsecureChannelCredentials();
-  }
+  if (!UsesTls(options)) return grpc::InsecureChannelCredentials();
   grpc::SslCredentialsOptions files;
   ABSL_ASSIGN_OR_RETURN(files.pem_root_certs, ReadPem("tls_ca", options.tls_ca));
   ABSL_ASSIGN_OR_RETURN(files.pem_cert_chain, ReadPem("tls_cert", options.tls_cert));
@@ -124,6 +166,33 @@ bool Connection::CannotConnect() const {
 
 bool Connection::IsInherited() const { return Generation() != generation_; }
 
+void Connection::SetInstanceId(std::string id) const {
+  const std::scoped_lock lock(mutex_);
+  instance_id_ = std::move(id);
+}
+
+absl::Status Connection::CheckSameDaemon(const std::string& instance_id,
+                                         Clock::time_point deadline) const {
+  if (const std::scoped_lock lock(mutex_); daemon_ != nullptr || instance_id_ == instance_id) {
+    return absl::OkStatus();
+  }
+  // The daemon may have started again.
+  v1::GetServerInfoResponse info;
+  const std::unique_ptr<grpc::ClientContext> context = NewContext(instance_id, deadline);
+  ABSL_RETURN_IF_ERROR(ToStatus(stub().GetServerInfo(context.get(), {}, &info), *context));
+  SetInstanceId(info.instance_id());
+  if (info.instance_id() == instance_id) return absl::OkStatus();
+  return InvalidArgument("local_socket is ", Quoted(options_.local_socket),
+                         ", which belongs to another daemon than the one at ", Quoted(address_),
+                         "; give the --local-socket of that one, or none");
+}
+
+absl::Status Connection::CheckKnowsReplaces() const {
+  if (const std::scoped_lock lock(mutex_); instance_id_ != "") return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrCat("replaces is set, but the daemon at ",
+                                               Quoted(address_), " would ignore it; upgrade that"));
+}
+
 Clock::time_point Connection::NewDeadline() const {
   const bool limited = options_.timeout && *options_.timeout < std::chrono::years(1);
   return limited ? Clock::now() + *options_.timeout : Clock::time_point::max();
@@ -163,14 +232,19 @@ std::unique_ptr<grpc::ClientContext> Connection::NewContext(const std::string& r
 absl::Status Connection::ToStatus(const grpc::Status& status,
                                   const grpc::ClientContext& context) const {
   const grpc::StatusCode code = status.error_code();
+  if (code == grpc::UNAUTHENTICATED && absl::StrContains(status.error_message(), wire::kBearer)) {
+    return absl::UnauthenticatedError(
+        "the daemon wants a token; give token or token_file (--token-file, or the variable "
+        "QUANTD_CLIENT_TOKEN)");
+  }
   const bool may_be_transport = code == grpc::UNAVAILABLE || code == grpc::INTERNAL ||
                                 code == grpc::UNKNOWN || code == grpc::CANCELLED;
   if (!may_be_transport || context.GetServerTrailingMetadata().contains(wire::kRequestIdKey)) {
     return {static_cast<absl::StatusCode>(code), status.error_message()};
   }
-  return absl::UnavailableError(absl::StrCat("no quantd serves at ", Quoted(address_),
-                                             "; start one there, or correct the address (",
-                                             status.error_message(), ")"));
+  if (daemon_ != nullptr) return absl::UnavailableError(daemon_->DescribeLoss());
+  return absl::UnavailableError(absl::StrCat(Diagnosis(address_, options_, status.error_message()),
+                                             " (", status.error_message(), ")"));
 }
 
 std::optional<bool> Connection::Await(grpc::CompletionQueue& queue,

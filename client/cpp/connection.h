@@ -41,12 +41,20 @@ class Connection {
   // Whether this process is a fork of the one that opened it.
   bool IsInherited() const;
 
+  // That of the daemon at the address. It is empty for one of release 0.1.0.
+  void SetInstanceId(std::string id) const;
+  // Refuses a local link to a daemon with this id, unless that is the one at the address.
+  absl::Status CheckSameDaemon(const std::string& instance_id, Clock::time_point deadline) const;
+  // Refuses a daemon that would ignore WeightOptions.replaces.
+  absl::Status CheckKnowsReplaces() const;
+
   // For an operation that starts now.
   Clock::time_point NewDeadline() const;
   std::string Token() const;
   std::unique_ptr<grpc::ClientContext> NewContext(const std::string& route,
                                                   Clock::time_point deadline) const;
-  // A failure of the network or of a proxy is Unavailable, whatever gRPC calls it.
+  // A failure of the network or of a proxy is Unavailable, whatever gRPC calls it. The message
+  // names the option that would mend it.
   absl::Status ToStatus(const grpc::Status& status, const grpc::ClientContext& context) const;
 
   // Whether the operation on `queue` that ends next has succeeded; nothing after `deadline`.
@@ -68,6 +76,7 @@ class Connection {
   mutable std::mutex mutex_;  // Guards what follows.
   mutable std::string token_;
   mutable Clock::time_point token_expiry_;
+  mutable std::optional<std::string> instance_id_;
 };
 
 }  // namespace quantd::client

@@ -101,11 +101,14 @@ absl::StatusOr<std::unique_ptr<GemmLine>> GemmLines::Take(const std::string& rou
   lock.unlock();
 
   if (options.local_socket.empty()) return std::make_unique<StreamLine>(connection_, stub, route);
+  deadline = std::min(deadline, Clock::now() + kHandshakeTimeout);
   auto link = wire::LocalLink::Connect(options.local_socket, connection_.Token(), options.busy_poll,
-                                       std::min(deadline, Clock::now() + kHandshakeTimeout));
-  if (link.ok()) return std::make_unique<LocalLine>(*std::move(link));
+                                       deadline);
+  const absl::Status status =
+      link.ok() ? connection_.CheckSameDaemon((*link)->instance_id(), deadline) : link.status();
+  if (status.ok()) return std::make_unique<LocalLine>(*std::move(link));
   Return(route, nullptr);
-  return link.status();
+  return status;
 }
 
 void GemmLines::Return(const std::string& route, std::unique_ptr<GemmLine> line) {

@@ -118,6 +118,7 @@ RunInfo Operation::Describe(const v1::RunInfo& run) const {
           .load_seconds = run.load_seconds(),
           .batch_calls = run.batch_calls(),
           .request_id = run.request_id(),
+          .weight_ids = {run.weight_ids().begin(), run.weight_ids().end()},
           .wire_seconds = Seconds(call_time_).count() - run.total_seconds(),
           .client_seconds = Seconds(Clock::now() - start_ - call_time_).count()};
 }

@@ -34,7 +34,7 @@ class Operation {
   Operation& operator=(const Operation&) = delete;
   ~Operation();
 
-  bool is_repeat() const { return is_repeat_; }
+  const Connection& connection() const { return connection_; }
   // Makes it use that connection alone. Call it before anything else.
   void KeepTo(int lane) { lane_ = lane; }
 

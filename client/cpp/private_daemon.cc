@@ -10,11 +10,14 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <optional>
 #include <string_view>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -26,6 +29,10 @@ namespace {
 
 // Several GPUs take a while to start and check their kernels.
 constexpr int kStartTimeoutMillis = 300'000;
+// It has no caller left when it is told to stop, and so nothing to finish.
+constexpr std::chrono::seconds kStopTimeout(2);
+// A dying process closes its sockets a little before it can be waited for.
+constexpr std::chrono::milliseconds kExitLag(500);
 constexpr std::string_view kSocketName = "/quantd.sock";
 constexpr std::string_view kLocalSocketName = "/local.sock";
 // The settings that are meant for a daemon that others reach.
@@ -61,7 +68,7 @@ std::vector<char*> ChildEnvironment() {
     const auto begins = [&](std::string_view setting) { return text.starts_with(setting); };
     if (std::ranges::none_of(kSharedSettings, begins)) kept.push_back(*entry);
   }
-  // Its log is kept in memory, and is read only if it fails to start.
+  // Its log is kept in memory, and is read only if it fails.
   static char log_level[] = "QUANTD_LOG_LEVEL=error";
   kept.push_back(log_level);
   kept.push_back(nullptr);
@@ -113,6 +120,17 @@ std::string LastWords(int log_fd) {
   return text.empty() ? "it said nothing" : text;
 }
 
+// How a child ended, if it does within `time`. It can be waited for again.
+std::optional<siginfo_t> AwaitEnd(pid_t pid, std::chrono::milliseconds time) {
+  for (const auto deadline = std::chrono::steady_clock::now() + time;
+       std::chrono::steady_clock::now() < deadline;
+       std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
+    siginfo_t end{};
+    if (waitid(P_PID, pid, &end, WEXITED | WNOHANG | WNOWAIT) != 0 || end.si_pid != 0) return end;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start(
@@ -126,9 +144,9 @@ absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start(
 
   std::array<int, 2> in = {-1, -1};
   std::array<int, 2> out = {-1, -1};
-  const int log_fd = memfd_create("quantd.log", MFD_CLOEXEC);
+  const int log_fd = daemon->log_fd_ = memfd_create("quantd.log", MFD_CLOEXEC);
   const absl::Cleanup closer = [&] {
-    for (const int fd : {in[0], out[0], out[1], log_fd}) close(fd);
+    for (const int fd : {in[0], out[0], out[1]}) close(fd);
   };
   const bool opened =
       log_fd >= 0 && pipe2(in.data(), O_CLOEXEC) == 0 && pipe2(out.data(), O_CLOEXEC) == 0;
@@ -154,14 +172,31 @@ absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start(
 
 PrivateDaemon::~PrivateDaemon() {
   close(stdin_fd_);
+  close(log_fd_);
   if (pid_ != 0) {
     kill(pid_, SIGTERM);  // A fork of this process may hold the pipe open.
+    if (!AwaitEnd(pid_, kStopTimeout)) kill(pid_, SIGKILL);
     while (waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) continue;
   }
   if (directory_.empty()) return;
   unlink(absl::StrCat(directory_, kSocketName).c_str());
   unlink(local_socket().c_str());
   rmdir(directory_.c_str());
+}
+
+std::string PrivateDaemon::DescribeLoss() const {
+  const std::optional<siginfo_t> end = AwaitEnd(pid_, kExitLag);
+  if (!end || end->si_pid == 0) return "the private daemon does not answer; try again";
+  if (end->si_code == CLD_EXITED) {
+    return absl::StrCat("the private daemon ended with status ", end->si_status, " (",
+                        LastWords(log_fd_), "); try again");
+  }
+  return absl::StrCat(
+      "the private daemon was killed by signal ", end->si_status,
+      end->si_status == SIGKILL
+          ? ", as happens when memory runs out; work on less at once (--max-memory, "
+            "--jobs), or use a daemon elsewhere (--server)"
+          : absl::StrCat(" (", LastWords(log_fd_), "); try again"));
 }
 
 std::string PrivateDaemon::address() const {

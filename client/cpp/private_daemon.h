@@ -20,17 +20,20 @@ class PrivateDaemon {
 
   PrivateDaemon(const PrivateDaemon&) = delete;
   PrivateDaemon& operator=(const PrivateDaemon&) = delete;
-  // Stops it and waits for it.
+  // Stops it and waits for it. One that does not stop is killed.
   ~PrivateDaemon();
 
   std::string address() const;
   std::string local_socket() const;
+  // For a call that has lost its connection: how the daemon ended, and what to do. Thread-safe.
+  std::string DescribeLoss() const;
 
  private:
   PrivateDaemon() = default;
 
   std::string directory_;
   int stdin_fd_ = -1;
+  int log_fd_ = -1;
   pid_t pid_ = 0;
 };
 

@@ -43,7 +43,8 @@ ServerInfo FromProto(const v1::GetServerInfoResponse& reply) {
                   .max_name_bytes = limits.max_name_bytes(),
                   .max_output_bytes = static_cast<int64_t>(limits.max_output_bytes()),
                   .buffer_lease_seconds = limits.buffer_lease_seconds(),
-                  .has_store = reply.has_store()};
+                  .has_store = reply.has_store(),
+                  .instance_id = reply.instance_id()};
   for (const v1::DeviceInfo& device : reply.devices()) {
     info.devices.push_back(
         {device.name(), device.model(), device.compute_capability(), device.kernel_capability(),

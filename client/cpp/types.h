@@ -30,6 +30,7 @@ struct RunInfo {
   double load_seconds = 0;
   int batch_calls = 0;
   std::string request_id;
+  std::vector<std::string> weight_ids;  // Which weights answered, in the order of the call.
   // As the client saw them: its calls and transfers less total_seconds, and all the rest.
   double wire_seconds = 0;
   double client_seconds = 0;
@@ -52,17 +53,22 @@ struct Weight {
 // Names a weight: for good by its id, or by the name that it holds now.
 class WeightRef {
  public:
-  WeightRef(const Weight& weight) : WeightRef(weight.id, true) {}  // Implicit, and by id.
-  static WeightRef ById(std::string id) { return {std::move(id), true}; }
-  static WeightRef ByName(std::string name) { return {std::move(name), false}; }
+  WeightRef(const Weight& weight) : WeightRef(weight.id, weight.name, true) {}  // Implicit, by id.
+  // Behind a proxy, prefer the Weight: its name leads to the daemon that has it in memory.
+  static WeightRef ById(std::string id) { return {std::move(id), "", true}; }
+  static WeightRef ByName(std::string name) { return {"", std::move(name), false}; }
 
-  const std::string& key() const { return key_; }
+  const std::string& key() const { return is_id_ ? id_ : name_; }
   bool is_id() const { return is_id_; }
+  // Empty if it has none, or only its id is known.
+  const std::string& name() const { return name_; }
 
  private:
-  WeightRef(std::string key, bool is_id) : key_(std::move(key)), is_id_(is_id) {}
+  WeightRef(std::string id, std::string name, bool is_id)
+      : id_(std::move(id)), name_(std::move(name)), is_id_(is_id) {}
 
-  std::string key_;
+  std::string id_;
+  std::string name_;
   bool is_id_;
 };
 
@@ -73,7 +79,12 @@ struct WeightOptions {
   std::string name;            // A weight that has it already is deleted.
   std::optional<Tensor> bias;  // [n], added by every Gemm that brings none.
   int replicas = 1;            // On how many devices to hold it.
+  // The id of the weight that must hold `name` now, or kFreeName if none may. Otherwise the call
+  // fails with FailedPrecondition.
+  std::optional<std::string> replaces;
 };
+
+inline constexpr char kFreeName[] = "";
 
 struct QuantizeOptions {
   SchemeSpec scheme;
@@ -129,7 +140,7 @@ struct UnpackReply {
   RunInfo run;
 };
 
-enum class InputScaling : uint8_t { kDefault, kPerToken, kPerTensor, kCompressedTensors };
+enum class InputScaling : uint8_t { kDefault, kPerToken, kPerTensor, kCompressedTensors, kTorchao };
 
 struct GemmOptions {
   std::optional<Tensor> bias;        // Takes the place of the weight's own.
@@ -205,6 +216,7 @@ struct ServerInfo {
   int64_t max_output_bytes = 0;
   double buffer_lease_seconds = 0;
   bool has_store = false;
+  std::string instance_id;
 };
 
 }  // namespace quantd::client

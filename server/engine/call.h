@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "kernels/device.h"
@@ -34,6 +35,7 @@ struct RunInfo {
   int batch_calls = 0;      // For a Gemm that ran: the calls that shared its GEMM, itself included.
   std::string_view scheme;  // The preset of the (first) matrix. Static.
   double work = 0;          // Multiply-adds for a Gemm, and otherwise the number of weights.
+  std::vector<std::string> weight_ids;  // Of the kept weights that it used, as the call lists them.
 };
 
 // One operation on behalf of one caller. The base class is a caller who waits for ever and can take

@@ -22,6 +22,19 @@ absl::Status Catalog::NoSuchWeight(WeightKey key) {
       ", which no weight has; create it, or see ListWeights for those that exist"));
 }
 
+absl::Status Catalog::OtherHolder(const WeightInfo& info, std::string_view holder) {
+  const std::string replaces = info.replaces.value_or("");
+  if (replaces.empty()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the name ", Quoted(info.name), " must be free, but the weight ", holder,
+                     " has it; choose another name, or replace that weight"));
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      "replaces is ", Quoted(replaces), ", but ",
+      holder.empty() ? "no weight" : absl::StrCat("the weight ", holder), " has the name ",
+      Quoted(info.name), " now; get the name again, and make the change to what it holds"));
+}
+
 absl::Status Catalog::CheckCount(int64_t count) const {
   if (count < max_weights_) return absl::OkStatus();
   return absl::ResourceExhaustedError(

@@ -55,7 +55,8 @@ class Catalog {
   // Refuses early a new weight that Add would find one too many.
   virtual absl::Status CheckRoom(const std::string& name, Call& call) = 0;
   // Makes `entry` live, and retires the one that had its name. If a live weight has its request
-  // id, nothing changes and that one is returned instead.
+  // id, nothing changes and that one is returned instead. FailedPrecondition if the name's holder
+  // is not the one that it `replaces`, unless an earlier try met that condition.
   virtual absl::StatusOr<EntryRef> Add(const std::shared_ptr<Entry>& entry,
                                        std::shared_ptr<const HostCopy> copy, Call& call) = 0;
   // Frees the id and the name at once, and the memory when the last call lets go.
@@ -64,9 +65,10 @@ class Catalog {
   virtual absl::StatusOr<EntryRef> Find(WeightKey key, Call& call) = 0;
   virtual absl::StatusOr<std::optional<WeightInfo>> FindRequest(const std::string& request_id,
                                                                 Call& call) = 0;
-  // The first `limit` weights whose ids sort after `id`.
+  // The first `limit` weights whose ids sort after `id`. If the call `continues` a list whose last
+  // page came from this catalog, weights that are newer than that page may be left out.
   virtual absl::StatusOr<std::vector<WeightInfo>> ListAfter(const std::string& id, size_t limit,
-                                                            Call& call) = 0;
+                                                            bool continues, Call& call) = 0;
 
   // May block on the store. NotFound if the weight has gone meanwhile.
   virtual absl::StatusOr<std::shared_ptr<const HostCopy>> Read(const Entry& entry) = 0;
@@ -80,6 +82,8 @@ class Catalog {
 
  protected:
   static absl::Status NoSuchWeight(WeightKey key);
+  // `holder` is empty for none.
+  static absl::Status OtherHolder(const WeightInfo& info, std::string_view holder);
   // Whether one more fits beside `count` others.
   absl::Status CheckCount(int64_t count) const;
   // Null is ignored.

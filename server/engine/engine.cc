@@ -1,11 +1,14 @@
 #include "server/engine/engine.h"
 
+#include <array>
 #include <utility>
 
+#include "absl/strings/str_split.h"
 #include "formats/presets.h"
 #include "formats/stack.h"
 #include "formats/status.h"
 #include "server/engine/batcher.h"
+#include "server/engine/random_id.h"
 #include "server/engine/weights.h"
 
 namespace quantd::engine {
@@ -50,10 +53,30 @@ absl::Status AdmitResult(const Limits& limits, std::string_view field, DType dty
   return call.ExpectResult(elements, bytes);
 }
 
+// What a layer's products take before its activation, which may halve it. Top-k never holds its
+// products whole.
+absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
+  for (size_t i = 0; i < plan.layers.size(); ++i) {
+    const ChainLayer& layer = plan.layers[i];
+    if (plan.Ranks(layer)) continue;
+    int64_t columns = 0;
+    for (const ChainProduct& product : layer.products) columns += product.matrix->n;
+    const std::array shape = {plan.m(), columns};
+    ABSL_ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(layer.dtype(), shape));
+    if (bytes <= std::min(limits.max_tensor_bytes, limits.max_output_bytes)) continue;
+    const std::string what = absl::StrCat("the output of layers[", i, "], ", Name(layer.dtype()),
+                                          " ", ShapeText(shape), ",");
+    ABSL_RETURN_IF_ERROR(limits.CheckTensor(what, bytes));
+    return limits.CheckOutput(what, bytes);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<ChainCall> PlanAndAdmit(const Limits& limits, std::span<const LayerOptions> layers,
                                        const Tensor& x, int64_t top_k, Call& call) {
   ABSL_ASSIGN_OR_RETURN(ChainCall plan, PlanChain(layers, x, top_k));
   ABSL_RETURN_IF_ERROR(AdmitResult(limits, "y", plan.out_dtype(), plan.y_shape, top_k > 0, call));
+  ABSL_RETURN_IF_ERROR(AdmitLayers(limits, plan));
   call.run().work = 0;
   for (const LayerOptions& layer : layers) {
     for (const Quantized* matrix : layer.matrices) Count(*matrix, plan.m(), call);
@@ -164,6 +187,7 @@ Engine::Engine(std::vector<std::unique_ptr<Device>> devices, const Limits& limit
 
 Engine::Engine(std::unique_ptr<Parts> parts, const Limits& limits)
     : limits_(limits),
+      instance_id_(RandomId()),
       parts_(std::move(parts)),
       buffers_(limits.max_buffer_bytes, limits.buffer_lease, limits.max_buffers) {}
 
@@ -353,17 +377,23 @@ absl::StatusOr<std::pair<Weight, WeightTensors>> Engine::GetTensors(WeightKey ke
   return parts_->weights->Read(key, call);
 }
 
-absl::StatusOr<std::vector<Weight>> Engine::ListWeights(const std::string& id, size_t limit,
-                                                        Call& call) {
-  if (!id.empty() && !store::IsId(id)) {
-    return InvalidArgument("page_token is ", Quoted(id),
+// A token is the id after which to go on, a dot, and the engine that gave it.
+absl::StatusOr<WeightPage> Engine::ListWeights(std::string_view token, size_t size, Call& call) {
+  const auto [id, giver] = std::pair<std::string, std::string_view>(absl::StrSplit(token, '.'));
+  if (!token.empty() && !store::IsId(id)) {
+    return InvalidArgument("page_token is ", Quoted(token),
                            "; use the next_page_token of the previous page, or leave it empty");
   }
-  ABSL_ASSIGN_OR_RETURN(const std::vector<WeightInfo> infos,
-                        parts_->weights->catalog().ListAfter(id, limit, call));
-  std::vector<Weight> page;
-  page.reserve(infos.size());
-  for (const WeightInfo& info : infos) page.push_back(parts_->weights->Describe(info));
+  ABSL_ASSIGN_OR_RETURN(
+      std::vector<WeightInfo> infos,
+      parts_->weights->catalog().ListAfter(id, size + 1, giver == instance_id_, call));
+  WeightPage page;
+  if (infos.size() > size) {
+    infos.pop_back();
+    page.next_token = absl::StrCat(store::LastIdOf(infos.back()), ".", instance_id_);
+  }
+  page.weights.reserve(infos.size());
+  for (const WeightInfo& info : infos) page.weights.push_back(parts_->weights->Describe(info));
   return page;
 }
 

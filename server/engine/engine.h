@@ -116,13 +116,15 @@ class Engine {
   absl::StatusOr<Weight> GetWeight(WeightKey key, Call& call);
   // With its description, since a name may have another holder a moment later.
   absl::StatusOr<std::pair<Weight, WeightTensors>> GetTensors(WeightKey key, Call& call);
-  // The first `limit` weights whose ids sort after `id`, which is empty or an id.
-  absl::StatusOr<std::vector<Weight>> ListWeights(const std::string& id, size_t limit, Call& call);
+  // Up to `size` weights in the order of their ids. `token` is empty, or that of the page before.
+  absl::StatusOr<WeightPage> ListWeights(std::string_view token, size_t size, Call& call);
   // Calls that hold the weight finish normally.
   absl::Status DeleteWeight(WeightKey key, Call& call);
 
   const Limits& limits() const { return limits_; }
   bool has_store() const;
+  // Random, so that no two engines have the same.
+  const std::string& instance_id() const { return instance_id_; }
   BufferTable& buffers() { return buffers_; }
   Stats stats() const;
 
@@ -132,6 +134,7 @@ class Engine {
   Engine(std::unique_ptr<Parts> parts, const Limits& limits);
 
   const Limits limits_;
+  const std::string instance_id_;
   const std::unique_ptr<Parts> parts_;
   BufferTable buffers_;
 };

@@ -1,3 +1,4 @@
+#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -7,6 +8,9 @@
 
 namespace quantd::engine {
 namespace {
+
+// How many weights that were made under a condition are remembered after they have gone.
+constexpr size_t kMaxReceipts = 1 << 16;
 
 class MemoryCatalog final : public Catalog {
  public:
@@ -27,8 +31,16 @@ class MemoryCatalog final : public Catalog {
     const WeightInfo& info = entry->info;
     std::unique_lock lock(mutex_);
     if (EntryRef earlier = Lookup(by_request_id_, info.request_id)) return earlier;
-    ABSL_RETURN_IF_ERROR(CheckRoomLocked(info.name));
     const EntryRef retired = Lookup(by_name_, info.name);
+    if (const std::string holder = retired ? retired->info.id : "";
+        info.replaces && *info.replaces != holder) {
+      const auto receipt = receipts_.find(info.request_id);
+      if (receipt == receipts_.end()) return OtherHolder(info, holder);
+      WeightInfo earlier = info;
+      earlier.id = receipt->second;
+      return std::make_shared<const Entry>(std::move(earlier));
+    }
+    ABSL_RETURN_IF_ERROR(CheckRoomLocked(info.name));
     if (retired) EraseLocked(retired->info);
     by_id_.emplace(info.id, entry);
     if (!info.name.empty()) by_name_.emplace(info.name, entry);
@@ -60,7 +72,7 @@ class MemoryCatalog final : public Catalog {
   }
 
   absl::StatusOr<std::vector<WeightInfo>> ListAfter(const std::string& id, size_t limit,
-                                                    Call& /*call*/) override {
+                                                    bool /*continues*/, Call& /*call*/) override {
     std::vector<WeightInfo> page;
     const std::scoped_lock lock(mutex_);
     for (auto next = by_id_.upper_bound(id); next != by_id_.end() && page.size() < limit; ++next) {
@@ -100,12 +112,22 @@ class MemoryCatalog final : public Catalog {
     by_id_.erase(info.id);
     by_name_.erase(info.name);
     by_request_id_.erase(info.request_id);
+    // A retry of its create must not be refused, or the caller would make the same change again.
+    if (!info.replaces || info.request_id.empty()) return;
+    const auto [receipt, is_new] = receipts_.insert_or_assign(info.request_id, info.id);
+    if (is_new) receipt_order_.push_back(receipt);
+    if (receipts_.size() <= kMaxReceipts) return;
+    receipts_.erase(receipt_order_.front());
+    receipt_order_.pop_front();
   }
 
   mutable std::mutex mutex_;  // Guards what follows.
   Index by_id_;
   Index by_name_;
   Index by_request_id_;
+  using Receipts = std::map<std::string, std::string>;  // Ids by request id.
+  Receipts receipts_;
+  std::deque<Receipts::iterator> receipt_order_;  // The oldest first.
 };
 
 }  // namespace

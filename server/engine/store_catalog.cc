@@ -1,13 +1,17 @@
 #include <algorithm>
 #include <mutex>
+#include <tuple>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/log/log.h"
 #include "formats/status.h"
 #include "server/engine/catalog.h"
 #include "server/engine/errands.h"
 #include "server/engine/lane.h"
 #include "server/engine/periodic.h"
+#include "server/engine/store_sweeper.h"
 #include "server/store/store.h"
 
 namespace quantd::engine {
@@ -19,10 +23,11 @@ constexpr int kLookupThreads = 4;
 constexpr int kWriters = 4;
 // A weight that is known stays in service if the store takes longer than this to confirm it.
 constexpr seconds kConfirmPatience(2);
-// An unused weight is confirmed this rarely: only its memory is at stake.
-constexpr seconds kUnusedRefresh(30);
-// Far more than a writer pauses between two steps, or the clocks of two machines differ.
-constexpr seconds kSweepGrace(15 * 60);
+// How often the store's files are listed, to count them and to drop unused weights that have gone.
+constexpr seconds kSurveyInterval(30);
+// Other daemons change the number of files too. Each create or delete pays for counting this many,
+// so a small store is counted every time, and a large one costs no more.
+constexpr int64_t kFilesCountedPerChange = 32;
 
 class StoreCatalog final : public Catalog {
  public:
@@ -36,20 +41,23 @@ class StoreCatalog final : public Catalog {
         refresher_(
             std::clamp<Clock::duration>(refresh / 4, std::chrono::milliseconds(25), seconds(1)),
             [this] { RefreshAhead(); }),
-        counter_(kUnusedRefresh, [this] { Recount(); }),
-        sweeper_(seconds(1), [this] { SweepIfDue(); }) {
+        surveyor_(kSurveyInterval, [this] { Survey(); }),
+        sweeper_(store_, errors_) {
     Recount();
   }
 
   bool is_durable() const override { return true; }
 
-  // Daemons that create at the same moment may pass the limit by a few.
+  // Daemons that create at the same time may each pass the limit by a thirty-second of it.
   absl::Status CheckRoom(const std::string& name, Call& call) override {
     if (CheckCount(count_).ok()) return absl::OkStatus();
     const auto replaces = [this, name](Call&) -> absl::StatusOr<bool> {
-      Recount();
       ABSL_ASSIGN_OR_RETURN(const auto holder, Noted(store_.HolderOfName(name)));
-      return holder.has_value();
+      if (holder) return true;
+      // Another daemon may have made room.
+      AddToCount(0);
+      if (Clock::now() > counted_at_.load() + refresh_) Recount();
+      return false;
     };
     ABSL_ASSIGN_OR_RETURN(const bool is_replacement, lookups_.Run<bool>({}, call, replaces));
     return is_replacement ? absl::OkStatus() : CheckCount(count_);
@@ -62,13 +70,17 @@ class StoreCatalog final : public Catalog {
     Lane::Ticket turn(writing_);
     ABSL_RETURN_IF_ERROR(turn.Await(call));
     const auto check_wanted = [&] { return call.CheckWanted(); };
-    ABSL_ASSIGN_OR_RETURN(WeightInfo live,
-                          Noted(store_.Put(entry->info, copy->tensors, check_wanted)));
-    if (live.id != entry->info.id) return std::make_shared<const Entry>(std::move(live));
-    const Clock::time_point as_of = NoteChange({WeightKey::Kind::kName, live.name});
-    Recount();
+    const WeightInfo& info = entry->info;
+    ABSL_ASSIGN_OR_RETURN(store::Store::PutOutcome put,
+                          Noted(store_.Put(info, copy->tensors, check_wanted)));
+    // Also after a refusal or a repeat, which may have come from another daemon's change.
+    const Clock::time_point as_of = NoteChange({WeightKey::Kind::kName, info.name});
+    if (!put.weight) return OtherHolder(info, put.holder);
+    if (put.weight->id != info.id) return std::make_shared<const Entry>(*std::move(put.weight));
+    Forget(put.holder);
+    AddToCount(put.holder.empty() ? 1 : 0);
     // Another writer may have replaced it already.
-    if (Noted(store_.IsLive(live)).value_or(false)) return Learn(entry, as_of);
+    if (Noted(store_.IsLive(info)).value_or(true)) return Learn(entry, as_of);
     Retire(entry);
     return entry;
   }
@@ -76,17 +88,23 @@ class StoreCatalog final : public Catalog {
   absl::Status Delete(WeightKey key, Call& call) override {
     Lane::Ticket turn(writing_);
     ABSL_RETURN_IF_ERROR(turn.Await(call));
-    const auto remove = [&]() -> absl::StatusOr<bool> {
-      if (key.kind == WeightKey::Kind::kId) return store_.Remove(key.text);
-      ABSL_ASSIGN_OR_RETURN(const std::optional<std::string> id, store_.RemoveName(key.text));
-      return id.has_value();
+    const EntryRef known = Cached(key).entry;
+    const auto remove = [&]() -> absl::StatusOr<std::optional<std::string>> {
+      if (key.kind == WeightKey::Kind::kName) return store_.RemoveName(key.text);
+      ABSL_ASSIGN_OR_RETURN(const bool was_live, store_.Remove(key.text));
+      return was_live ? std::optional<std::string>(key.text) : std::nullopt;
     };
-    const absl::StatusOr<bool> removed = Noted(remove());
+    const absl::StatusOr<std::optional<std::string>> removed = Noted(remove());
     NoteChange(key);
-    if (const EntryRef entry = Cached(key).entry) Confirm(entry);
-    Recount();
-    ABSL_RETURN_IF_ERROR(removed.status());
-    return *removed ? absl::OkStatus() : NoSuchWeight(key);
+    if (const std::optional<std::string> id = removed.value_or(std::nullopt)) {
+      // Without asking the store, which may fail now.
+      Forget(*id);
+      if (known != nullptr) Forget(known->info.id);
+      AddToCount(-1);
+      return absl::OkStatus();
+    }
+    if (known != nullptr) Confirm(known);
+    return removed.ok() ? NoSuchWeight(key) : removed.status();
   }
 
   absl::StatusOr<EntryRef> Find(WeightKey key, Call& call) override {
@@ -117,18 +135,11 @@ class StoreCatalog final : public Catalog {
   }
 
   absl::StatusOr<std::vector<WeightInfo>> ListAfter(const std::string& id, size_t limit,
-                                                    Call& call) override {
-    const auto list = [this, id, limit](Call&) -> absl::StatusOr<std::vector<WeightInfo>> {
-      ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> ids, Noted(store_.Ids()));
-      std::vector<WeightInfo> page;
-      for (auto next = std::ranges::upper_bound(ids, id); next != ids.end() && page.size() < limit;
-           ++next) {
-        // A file that cannot be understood is logged, and hides no other.
-        auto info = Noted(store_.Describe(*next));
-        if (absl::IsUnavailable(info.status())) return info.status();
-        if (info.ok() && *info) page.push_back(**std::move(info));
-      }
-      return page;
+                                                    bool continues, Call& call) override {
+    const auto list = [=, this](Call&) -> absl::StatusOr<std::vector<WeightInfo>> {
+      ABSL_ASSIGN_OR_RETURN(const auto index, IndexOfStore(/*may_be_old=*/continues));
+      return Noted(
+          store_.ListAfter(*index, id, limit, [this](const absl::Status& fault) { Note(fault); }));
     };
     return lookups_.Run<std::vector<WeightInfo>>({}, call, list);
   }
@@ -153,14 +164,17 @@ class StoreCatalog final : public Catalog {
   };
 
   // Counts and logs what the operator must hear of.
-  template <typename Result>
-  Result Noted(Result result) {
-    const absl::Status& status = result.status();
+  void Note(const absl::Status& status) {
     if (!status.ok() && !absl::IsNotFound(status) && !absl::IsCancelled(status) &&
         !absl::IsDeadlineExceeded(status)) {
       ++errors_;
       LOG_EVERY_N_SEC(WARNING, 1) << status.message();
     }
+  }
+
+  template <typename Result>
+  Result Noted(Result result) {
+    Note(result.status());
     return result;
   }
 
@@ -189,7 +203,7 @@ class StoreCatalog final : public Catalog {
     const std::scoped_lock lock(mutex_);
     Known* known = FindLocked(key);
     if (known == nullptr) return {};
-    known->used = true;
+    if (!std::exchange(known->used, true)) used_ids_.insert(known->entry->info.id);
     return *known;
   }
 
@@ -265,25 +279,64 @@ class StoreCatalog final : public Catalog {
     const Clock::time_point now = Clock::now();
     {
       const std::scoped_lock lock(mutex_);
-      for (const auto& [id, known] : by_id_) {
-        const Clock::duration age = now - known.as_of;
-        if (age > (known.used ? refresh_ / 2 : kUnusedRefresh)) due.push_back(known.entry);
-      }
+      absl::erase_if(used_ids_, [&](const std::string& id) {
+        const Known* known = FindLocked({WeightKey::Kind::kId, id});
+        if (known == nullptr || !known->used) return true;
+        if (now - known->as_of > refresh_ / 2) due.push_back(known->entry);
+        return false;
+      });
     }
     for (const EntryRef& entry : due) Confirm(entry);
   }
 
-  void Recount() {
-    const std::scoped_lock lock(counting_);
-    if (const auto ids = Noted(store_.Ids()); ids.ok()) count_ = std::ssize(*ids);
+  // The pages of one list share an index, or each would read the whole directory.
+  absl::StatusOr<std::shared_ptr<const store::Store::Index>> IndexOfStore(bool may_be_old) {
+    std::unique_lock lock(indexing_);
+    if (may_be_old && index_ != nullptr) return index_;
+    lock.unlock();
+    const Clock::time_point start = Clock::now();
+    ABSL_ASSIGN_OR_RETURN(store::Store::Index entries, Noted(store_.ReadIndex()));
+    auto index = std::make_shared<const store::Store::Index>(std::move(entries));
+    lock.lock();
+    if (start > indexed_at_) std::tie(index_, indexed_at_) = std::pair(index, start);
+    return index;
   }
 
-  void SweepIfDue() {
-    if (Clock::now() < next_sweep_) return;
-    next_sweep_ = Clock::now() + kSweepGrace;
-    if (const absl::Status swept = store_.Sweep(kSweepGrace); !swept.ok()) {
-      LOG(WARNING) << "cannot clear away what dead writers left: " << swept.message();
+  void Survey() {
+    {
+      const std::scoped_lock lock(indexing_);
+      if (Clock::now() > indexed_at_ + kSurveyInterval) index_.reset();
     }
+    std::vector<EntryRef> entries;
+    {
+      const std::scoped_lock lock(mutex_);
+      entries.reserve(by_id_.size());
+      for (const auto& [id, known] : by_id_) entries.push_back(known.entry);
+    }
+    std::unique_lock counting(counting_);
+    const absl::StatusOr<std::vector<std::string>> ids = Noted(store_.Ids());
+    if (!ids.ok()) return;
+    SetCount(std::ssize(*ids));
+    counting.unlock();
+    for (const EntryRef& entry : entries) {
+      if (!std::ranges::binary_search(*ids, entry->info.id)) Confirm(entry);
+    }
+  }
+
+  void AddToCount(int64_t change) {
+    count_ += change;
+    if ((counting_credit_ += kFilesCountedPerChange) >= count_) Recount();
+  }
+
+  void Recount() {
+    counting_credit_ = 0;
+    const std::scoped_lock lock(counting_);
+    if (const auto count = Noted(store_.CountFiles()); count.ok()) SetCount(*count);
+  }
+
+  void SetCount(int64_t count) {
+    count_ = count;
+    counted_at_ = Clock::now();
   }
 
   const store::Store store_;
@@ -291,18 +344,24 @@ class StoreCatalog final : public Catalog {
   std::atomic<int64_t> errors_ = 0;
   std::mutex counting_;  // Keeps an older count from overwriting a newer.
   std::atomic<int64_t> count_ = 0;
-  Clock::time_point next_sweep_;
+  std::atomic<int64_t> counting_credit_ = 0;  // In files.
+  std::atomic<Clock::time_point> counted_at_;
 
-  std::mutex mutex_;  // Guards the next three.
+  std::mutex indexing_;  // Guards the next two.
+  std::shared_ptr<const store::Store::Index> index_;
+  Clock::time_point indexed_at_;
+
+  std::mutex mutex_;  // Guards the next four.
   absl::flat_hash_map<std::string, Known> by_id_;
   absl::flat_hash_map<std::string, std::string> id_by_name_;
+  absl::flat_hash_set<std::string> used_ids_;  // Of at least those that are `used`.
   Clock::time_point last_change_;
 
   Lane writing_;
   Errands lookups_;
   Periodic refresher_;
-  Periodic counter_;
-  Periodic sweeper_;
+  Periodic surveyor_;
+  StoreSweeper sweeper_;
 };
 
 }  // namespace

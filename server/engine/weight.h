@@ -28,12 +28,18 @@ struct WeightOptions {
   std::optional<Tensor> bias;
   std::string request_id;
   int64_t replicas = 0;
+  std::optional<std::string> replaces;
 };
 
 // A description, as of the moment when it was asked for.
 struct Weight : WeightInfo {
   std::vector<std::string> devices;  // Empty if it is only in the store.
   std::string note;                  // From the QuantizeAndKeep that made it, as in QuantizeResult.
+};
+
+struct WeightPage {
+  std::vector<Weight> weights;
+  std::string next_token;  // Empty on the last page.
 };
 
 }  // namespace quantd::engine

@@ -43,6 +43,13 @@ absl::Status CheckOptions(const WeightOptions& options, int64_t n, int64_t max_n
     return InvalidArgument("replicas is ", options.replicas, "; use at most ", device_count,
                            ", the number of the daemon's devices");
   }
+  if (options.replaces && options.name.empty()) {
+    return InvalidArgument("replaces is set without a name; give the name that is to change hands");
+  }
+  if (options.replaces && !options.replaces->empty() && !store::IsId(*options.replaces)) {
+    return InvalidArgument("replaces is ", Quoted(*options.replaces),
+                           "; use the id of the name's holder, or the empty string for none");
+  }
   return options.bias ? PlanBias(*options.bias, n).status() : absl::OkStatus();
 }
 
@@ -79,7 +86,7 @@ absl::StatusOr<Weight> Weights::Create(const WeightOptions& options, int64_t mat
     ABSL_ASSIGN_OR_RETURN(tensors.bias, options.bias->Clone());
   }
   const auto entry = std::make_shared<Entry>(WeightInfo{
-      .id = RandomId(),
+      .id = store::IdFor(options.name, RandomId()),
       .name = options.name,
       .request_id = options.request_id,
       .create_time = std::chrono::system_clock::now(),
@@ -90,6 +97,7 @@ absl::StatusOr<Weight> Weights::Create(const WeightOptions& options, int64_t mat
       .size_bytes = tensors.size_bytes(),
       .replicas = std::max<int64_t>(options.replicas, 1),
       .losses = std::move(losses),
+      .replaces = options.replaces,
   });
   const Residency::Need need{
       entry, std::make_shared<const HostCopy>(std::move(share), std::move(tensors))};
@@ -108,8 +116,11 @@ absl::StatusOr<Lease> Weights::Acquire(std::span<const WeightKey> keys, Call& ca
   // Each further round follows a replacement or deletion between the lookup and the read.
   while (true) {
     std::vector<EntryRef> entries(keys.size());
+    std::vector<std::string>& ids = call.run().weight_ids;
+    ids.resize(keys.size());
     for (size_t i = 0; i < keys.size(); ++i) {
       ABSL_ASSIGN_OR_RETURN(entries[i], catalog_->Find(keys[i], call));
+      ids[i] = IdOf(entries[i]);
     }
     if (std::optional<Lease> lease = residency_.Acquire(entries)) return *std::move(lease);
     // One that has just been retired is not worth loading again.
@@ -176,6 +187,7 @@ absl::StatusOr<std::pair<Weight, WeightTensors>> Weights::Read(WeightKey key, Ca
     }
     if (absl::IsNotFound(copy.status())) continue;
     ABSL_RETURN_IF_ERROR(copy.status());
+    call.run().weight_ids = {IdOf(entry)};
     return std::pair(Describe(entry->info), (*copy)->tensors);
   }
 }

@@ -43,6 +43,7 @@ absl::StatusOr<engine::WeightOptions> ReadOptions(Exchange& call, const v1::Weig
                                                   std::string_view bias_field) {
   engine::WeightOptions options{
       .name = message.name(), .request_id = message.request_id(), .replicas = message.replicas()};
+  if (message.has_replaces()) options.replaces = message.replaces();
   if (message.has_bias()) {
     ABSL_ASSIGN_OR_RETURN(options.bias, call.Read(message.bias(), bias_field));
   }
@@ -255,13 +256,10 @@ absl::Status Handle(Exchange& call, const v1::ListWeightsRequest& request,
   }
   const size_t size =
       request.page_size() == 0 ? kMaxPageSize : std::min(request.page_size(), kMaxPageSize);
-  ABSL_ASSIGN_OR_RETURN(std::vector<engine::Weight> page,
-                        call.engine().ListWeights(request.page_token(), size + 1, call));
-  if (page.size() > size) {
-    page.pop_back();
-    reply.set_next_page_token(page.back().id);
-  }
-  for (const engine::Weight& weight : page) Describe(weight, *reply.add_weights());
+  ABSL_ASSIGN_OR_RETURN(const engine::WeightPage page,
+                        call.engine().ListWeights(request.page_token(), size, call));
+  reply.set_next_page_token(page.next_token);
+  for (const engine::Weight& weight : page.weights) Describe(weight, *reply.add_weights());
   return absl::OkStatus();
 }
 
@@ -310,6 +308,7 @@ absl::Status Handle(Exchange& call, const v1::DeleteBufferRequest& request,
 absl::Status Handle(Exchange& call, const v1::GetServerInfoRequest& /*request*/,
                     v1::GetServerInfoResponse& reply) {
   reply.set_version(QUANTD_VERSION);
+  reply.set_instance_id(call.engine().instance_id());
   for (const engine::DeviceStats& device : call.engine().stats().devices) {
     Describe(device, *reply.add_devices());
   }

@@ -26,7 +26,8 @@ constexpr std::string_view kRpc = "LocalGemm";
 constexpr std::chrono::milliseconds kFreshCall(1);
 // Links that have ended are cleared away this often.
 constexpr int kReapMillis = 1000;
-// When descriptors or threads have run out; and for a caller who will be refused to say hello.
+// How long to pause when descriptors or threads have run out. A link past --max-streams also gets
+// only this long to send its greeting, before it is refused.
 constexpr std::chrono::milliseconds kAcceptPause(100);
 
 pid_t PeerProcess(int socket) {
@@ -73,7 +74,8 @@ class LocalServer::Session final : public Caller {
       return status.ok() ? status : Request(backend_, kRpc, *this).Finish(status);
     };
     ABSL_RETURN_IF_ERROR(
-        link_->Welcome(admit, is_one_too_many ? Clock::now() + kAcceptPause : StallDeadline()));
+        link_->Welcome(admit, backend_.engine.instance_id(),
+                       is_one_too_many ? Clock::now() + kAcceptPause : StallDeadline()));
     while (!stopping_) {
       ABSL_RETURN_IF_ERROR(link_->AwaitFrame(Clock::time_point::max()));
       ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, link_->Receive(StallDeadline()));

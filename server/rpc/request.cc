@@ -72,6 +72,10 @@ LogLevel LevelOf(absl::StatusCode code) {
 
 absl::Status Authenticate(const Backend& backend, const Caller& caller) {
   if (backend.credentials.RoleOf(caller.token) != access::Role::kNone) return absl::OkStatus();
+  if (backend.credentials.trusts_no_authority()) {
+    return absl::UnauthenticatedError(
+        "the daemon's --tls-client-ca holds no certificate, so nobody may call; add one to it");
+  }
   return absl::UnauthenticatedError(
       caller.token ? "the token is not one of the daemon's; use one from its --token-file"
                    : "the daemon wants a token; send the metadata `authorization: Bearer TOKEN`");
@@ -182,6 +186,7 @@ absl::Status Request::Finish(const absl::Status& status, v1::RunInfo* run) {
     run->set_total_seconds(seconds);
     run->set_batch_calls(run_.batch_calls);
     run->set_request_id(id_);
+    for (std::string& id : run_.weight_ids) run->add_weight_ids(std::move(id));
   }
   return status;
 }

@@ -1,14 +1,17 @@
 #include "server/store/files.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstdio>
-#include <filesystem>
+#include <system_error>
 
+#include "absl/cleanup/cleanup.h"
 #include "formats/status.h"
 
 namespace quantd::store {
@@ -23,14 +26,24 @@ bool MeansAbsent(int error) { return error == ENOENT || error == ESTALE; }
 
 }  // namespace
 
+absl::Status VisitDirectory(const std::string& path,
+                            absl::FunctionRef<void(std::string_view name)> visit) {
+  DIR* directory = opendir(path.c_str());
+  if (directory == nullptr) return MeansAbsent(errno) ? absl::OkStatus() : Failure("list", path);
+  const absl::Cleanup closer = [directory] { closedir(directory); };
+  while (true) {
+    errno = 0;
+    const dirent* entry = readdir(directory);
+    if (entry == nullptr) break;
+    if (const std::string_view name = entry->d_name; name != "." && name != "..") visit(name);
+  }
+  return errno == 0 || MeansAbsent(errno) ? absl::OkStatus() : Failure("list", path);
+}
+
 absl::StatusOr<std::vector<std::string>> ListDirectory(const std::string& path) {
   std::vector<std::string> names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(path, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.push_back(entry->path().filename());
-  }
-  if (error && !MeansAbsent(error.value())) return Failure("list", path, error.value());
+  ABSL_RETURN_IF_ERROR(
+      VisitDirectory(path, [&](std::string_view name) { names.emplace_back(name); }));
   std::ranges::sort(names);
   return names;
 }
@@ -76,20 +89,45 @@ absl::Status RemoveFile(const std::string& path) {
   return Failure("remove", path, MeansAbsent(errno) ? ENOENT : errno);
 }
 
+absl::StatusOr<bool> MoveFile(const std::string& from, const std::string& to) {
+  if (std::rename(from.c_str(), to.c_str()) == 0) return true;
+  if (!MeansAbsent(errno)) return Failure("move", from);
+  return false;
+}
+
 absl::StatusOr<bool> MoveUnlessTaken(const std::string& from, const std::string& to) {
   if (std::rename(from.c_str(), to.c_str()) == 0) return true;
   if (errno == ENOTEMPTY || errno == EEXIST) return false;
   return Failure("create", to);
 }
 
-absl::Status SyncDirectory(const std::string& path) {
+absl::StatusOr<Directory> Directory::Open(const std::string& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return MeansAbsent(errno) ? absl::OkStatus() : Failure("open", path);
+  if (descriptor < 0 && !MeansAbsent(errno)) return Failure("open", path);
+  return Directory(path, descriptor);
+}
+
+Directory::~Directory() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+absl::Status Directory::Sync() const {
   // EINVAL comes from file systems that have nothing to sync.
-  const bool synced = fsync(descriptor) == 0 || errno == EINVAL || MeansAbsent(errno);
-  absl::Status status = synced ? absl::OkStatus() : Failure("sync", path);
-  close(descriptor);
-  return status;
+  const bool synced =
+      descriptor_ < 0 || fsync(descriptor_) == 0 || errno == EINVAL || MeansAbsent(errno);
+  return synced ? absl::OkStatus() : Failure("sync", path_);
+}
+
+absl::Status SyncDirectory(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(const Directory directory, Directory::Open(path));
+  return directory.Sync();
+}
+
+// A status keeps its errno only as text.
+bool IsOutOfDescriptors(const absl::Status& status) {
+  return std::ranges::any_of(std::array{EMFILE, ENFILE}, [&](int error) {
+    return status.message().ends_with(std::generic_category().message(error));
+  });
 }
 
 }  // namespace quantd::store

@@ -1,63 +1,34 @@
 #include "server/store/store.h"
 
-#include <openssl/sha.h>
-
 #include <algorithm>
-#include <array>
-#include <cstdint>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/escaping.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "formats/status.h"
 #include "server/store/files.h"
+#include "server/store/layout.h"
 #include "server/store/weight_file.h"
 
 namespace quantd::store {
 namespace {
 
-constexpr std::string_view kWeights = "weights";
-constexpr std::string_view kNames = "names";
-constexpr std::string_view kRequests = "requests";
-constexpr std::string_view kPending = "pending";
-constexpr std::string_view kWeightSuffix = ".safetensors";
-constexpr std::string_view kClaimSuffix = ".claim";
-
-// A bid is RANK-ID, and sorts as text.
-constexpr int kRankDigits = 16;
 // Between its request id and its name a writer has two directories to sync. One that takes longer
 // than this is taken for dead.
 constexpr std::chrono::seconds kClaimPatience(2);
 
-std::string Digest(std::string_view text) {
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
-  return absl::BytesToHexString({reinterpret_cast<const char*>(digest.data()), digest.size()});
-}
+}  // namespace
 
-// The id in a bid or a claim.
-std::string IdIn(std::string_view marker) {
-  return std::string(marker.substr(marker.find('-') + 1));
-}
-
-std::optional<uint64_t> RankOf(std::string_view bid) {
-  uint64_t rank = 0;
-  const bool is_bid = bid.find('-') == kRankDigits && IsId(IdIn(bid)) &&
-                      absl::SimpleAtoi(bid.substr(0, kRankDigits), &rank);
-  return is_bid ? std::optional(rank) : std::nullopt;
-}
-
-// Gives a failure one of the codes that the class promises, and its remedy. It may be applied
-// twice.
 absl::Status Explained(const absl::Status& status) {
   constexpr std::string_view kStart = "in the store, ";
   const auto as = [&](absl::StatusCode code, std::string_view remedy) {
     return absl::Status(code, absl::StrCat(kStart, status.message(), "; ", remedy));
   };
   if (status.message().starts_with(kStart)) return status;
+  if (IsOutOfDescriptors(status)) {
+    return as(absl::StatusCode::kResourceExhausted,
+              "try again, or raise the daemon's limit on file descriptors (ulimit -n)");
+  }
   switch (status.code()) {
     using enum absl::StatusCode;
     case kOk:
@@ -76,12 +47,10 @@ absl::Status Explained(const absl::Status& status) {
   }
 }
 
-}  // namespace
-
 absl::StatusOr<Store> Store::Open(const std::string& directory) {
   Store store(directory);
   absl::Status made = MakeDirectory(directory);
-  for (const std::string_view folder : {kNames, kRequests, kPending, kWeights}) {
+  for (const std::string_view folder : {kNames, kRequests, kReceipts, kPending, kWeights}) {
     made.Update(MakeDirectory(store.Path(folder)));
   }
   if (made.ok()) made = SyncDirectory(directory);
@@ -112,30 +81,33 @@ absl::StatusOr<bool> Store::HasFile(std::string_view id) const {
   return exists;
 }
 
-absl::StatusOr<WeightInfo> Store::Put(const WeightInfo& info, const WeightTensors& tensors,
-                                      absl::FunctionRef<absl::Status()> check_wanted) const {
-  absl::Status wanted;
-  absl::StatusOr<WeightInfo> live = Publish(info, tensors, [&] { return wanted = check_wanted(); });
-  const bool is_settled = (live.ok() && live->id == info.id) || Erase(info.id).ok();
-  if (is_settled) RemoveFile(Path(kPending, info.id)).IgnoreError();
-  ABSL_RETURN_IF_ERROR(wanted);
-  ABSL_RETURN_IF_ERROR(Explained(live.status()));
-  return live;
+absl::StatusOr<bool> Store::HasClaim(const WeightInfo& info) const {
+  if (info.request_id.empty()) return true;
+  return Exists(absl::StrCat(Path(kRequests, Digest(info.request_id)), "/", info.id));
 }
 
-absl::StatusOr<WeightInfo> Store::Publish(const WeightInfo& info, const WeightTensors& tensors,
-                                          absl::FunctionRef<absl::Status()> check_wanted) const {
+absl::StatusOr<Store::PutOutcome> Store::Put(const WeightInfo& info, const WeightTensors& tensors,
+                                             absl::FunctionRef<absl::Status()> check_wanted) const {
+  absl::Status wanted;
+  absl::StatusOr<PutOutcome> put = Publish(info, tensors, [&] { return wanted = check_wanted(); });
+  const bool is_made = put.ok() && put->weight && put->weight->id == info.id;
+  if (is_made || Erase(info.id).ok()) RemoveFile(Path(kPending, info.id)).IgnoreError();
+  ABSL_RETURN_IF_ERROR(wanted);
+  ABSL_RETURN_IF_ERROR(Explained(put.status()));
+  return put;
+}
+
+absl::StatusOr<Store::PutOutcome> Store::Publish(
+    const WeightInfo& info, const WeightTensors& tensors,
+    absl::FunctionRef<absl::Status()> check_wanted) const {
   ABSL_RETURN_IF_ERROR(AddMarker(Path(kPending), info.id));
   ABSL_RETURN_IF_ERROR(WriteWeightFile(WeightPath(info.id), info, tensors));
   ABSL_RETURN_IF_ERROR(check_wanted());
   if (!info.request_id.empty()) {
     ABSL_ASSIGN_OR_RETURN(std::optional<WeightInfo> earlier, ClaimRequest(info));
-    if (earlier) return *std::move(earlier);
+    if (earlier) return PutOutcome{std::move(earlier)};
   }
-  if (!info.name.empty()) {
-    ABSL_RETURN_IF_ERROR(ClaimName(info));
-  }
-  return info;
+  return info.name.empty() ? PutOutcome{info} : ClaimName(info);
 }
 
 absl::StatusOr<std::optional<WeightInfo>> Store::ClaimRequest(const WeightInfo& info) const {
@@ -158,70 +130,12 @@ absl::StatusOr<std::optional<WeightInfo>> Store::ClaimRequest(const WeightInfo& 
       ABSL_ASSIGN_OR_RETURN(std::optional<WeightInfo> earlier, FindRequest(info.request_id));
       if (earlier) return earlier;
       if (is_writing && now < start + kClaimPatience) continue;
-      // Without its file, a rival that was merely slow cannot take the name any more.
-      if (IsId(rival)) {
-        ABSL_RETURN_IF_ERROR(Erase(rival).status());
-      }
+      // A rival that was merely slow sees in ClaimName that it has lost its claim.
       RemoveMarker(directory, rival);
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
   return absl::UnavailableError(absl::StrCat("cannot take over ", Quoted(directory)));
-}
-
-absl::Status Store::ClaimName(const WeightInfo& info) const {
-  const std::string directory = Path(kNames, Digest(info.name));
-  ABSL_ASSIGN_OR_RETURN(const Bids before, ReadBids(directory));
-  const uint64_t rank = before.markers.empty() ? 1 : *RankOf(before.markers.back()) + 1;
-  const std::string bid = absl::StrFormat("%0*d-%s", kRankDigits, rank, info.id);
-  ABSL_RETURN_IF_ERROR(AddMarker(directory, bid));
-  ABSL_RETURN_IF_ERROR(SyncDirectory(directory));
-  ABSL_RETURN_IF_ERROR(SyncDirectory(Path(kNames)));
-
-  ABSL_ASSIGN_OR_RETURN(const Bids after, ReadBids(directory));
-  // A higher holder has replaced this weight at once, which is no failure.
-  if (std::ranges::binary_search(after.markers, bid) &&
-      (!after.holder || after.markers[*after.holder] < bid)) {
-    RemoveMarker(directory, bid);
-    return absl::UnavailableError("the new weight was removed before it had its name");
-  }
-  RetireOutbid(after).IgnoreError();  // They no longer count, and the sweep tries again.
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Store::Bids> Store::ReadBids(std::string directory) const {
-  Bids bids{.directory = std::move(directory)};
-  std::vector<std::string> seen;
-  // A file may go because a bid that is not in the list has replaced it. So an answer other than
-  // the highest bid counts only if the list is still the same afterwards.
-  while (true) {
-    ABSL_ASSIGN_OR_RETURN(bids.markers, ListDirectory(bids.directory));
-    std::erase_if(bids.markers, [](const std::string& marker) { return !RankOf(marker); });
-    if (bids.markers.empty()) {
-      ABSL_RETURN_IF_ERROR(CheckPresent());
-    }
-    if (bids.markers == seen) return bids;
-    seen = bids.markers;
-    bids.holder.reset();
-    for (size_t i = seen.size(); !bids.holder && i-- > 0;) {
-      ABSL_ASSIGN_OR_RETURN(const bool exists, HasFile(IdIn(seen[i])));
-      if (exists) bids.holder = i;
-    }
-    if (bids.holder == seen.size() - 1) return bids;
-  }
-}
-
-absl::Status Store::RetireOutbid(const Bids& bids) const {
-  const size_t outbid = bids.holder.value_or(0);
-  if (outbid == 0) return absl::OkStatus();
-  // The holder's bid may be another writer's, who has not synced it yet.
-  ABSL_RETURN_IF_ERROR(SyncDirectory(bids.directory));
-  for (size_t i = 0; i < outbid; ++i) {
-    ABSL_RETURN_IF_ERROR(Erase(IdIn(bids.markers[i])).status());
-  }
-  ABSL_RETURN_IF_ERROR(SyncDirectory(Path(kWeights)));
-  for (size_t i = 0; i < outbid; ++i) RemoveMarker(bids.directory, bids.markers[i]);
-  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Store::Erase(std::string_view id) const {
@@ -238,11 +152,10 @@ absl::StatusOr<bool> Store::Erase(std::string_view id) const {
   return true;
 }
 
-absl::StatusOr<std::optional<std::string>> Store::HolderOfName(std::string_view name) const {
-  const absl::StatusOr<Bids> bids = ReadBids(Path(kNames, Digest(name)));
-  ABSL_RETURN_IF_ERROR(Explained(bids.status()));
-  if (!bids->holder) return std::nullopt;
-  return IdIn(bids->markers[*bids->holder]);
+absl::Status Store::NotDurable(const absl::Status& synced) {
+  if (synced.ok()) return synced;
+  return absl::UnavailableError(absl::StrCat(
+      "the weight is deleted, but a loss of power could bring it back: ", synced.message()));
 }
 
 absl::StatusOr<bool> Store::IsLive(const WeightInfo& info) const {
@@ -251,9 +164,7 @@ absl::StatusOr<bool> Store::IsLive(const WeightInfo& info) const {
     return holder == info.id;
   }
   absl::StatusOr<bool> is_live = HasFile(info.id);
-  if (is_live.value_or(false) && !info.request_id.empty()) {
-    is_live = Exists(absl::StrCat(Path(kRequests, Digest(info.request_id)), "/", info.id));
-  }
+  if (is_live.value_or(false)) is_live = HasClaim(info);
   ABSL_RETURN_IF_ERROR(Explained(is_live.status()));
   return is_live;
 }
@@ -278,14 +189,18 @@ absl::StatusOr<std::optional<WeightInfo>> Store::FindRequest(std::string_view re
   for (const std::string& id : *claims) {
     ABSL_ASSIGN_OR_RETURN(std::optional<WeightInfo> info, Describe(id));
     if (!info) continue;
-    // The caller will acknowledge it, and its writer may have died short of these.
-    for (const std::string& directory :
-         {Path(kRequests), Path(kNames, Digest(info->name)), Path(kNames)}) {
-      ABSL_RETURN_IF_ERROR(Explained(SyncDirectory(directory)));
-    }
+    ABSL_RETURN_IF_ERROR(Explained(SyncMarkers(*info)));
     return info;
   }
   return std::nullopt;
+}
+
+absl::Status Store::SyncMarkers(const WeightInfo& info) const {
+  for (const std::string& directory :
+       {Path(kRequests), Path(kNames, Digest(info.name)), Path(kNames)}) {
+    ABSL_RETURN_IF_ERROR(SyncDirectory(directory));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<WeightTensors> Store::Read(const WeightInfo& info) const {
@@ -295,109 +210,43 @@ absl::StatusOr<WeightTensors> Store::Read(const WeightInfo& info) const {
   return absl::NotFoundError(absl::StrCat("the weight ", info.id, " has just been deleted"));
 }
 
+absl::Status Store::VisitIds(absl::FunctionRef<void(std::string_view id)> visit) const {
+  const absl::Status listed = VisitDirectory(Path(kWeights), [&](std::string_view name) {
+    if (absl::ConsumeSuffix(&name, kWeightSuffix) && IsId(name)) visit(name);
+  });
+  return Explained(listed.ok() ? CheckPresent() : listed);
+}
+
 absl::StatusOr<std::vector<std::string>> Store::Ids() const {
-  const auto names = ListDirectory(Path(kWeights));
-  ABSL_RETURN_IF_ERROR(Explained(names.ok() ? CheckPresent() : names.status()));
   std::vector<std::string> ids;
-  for (std::string_view name : *names) {
-    if (absl::ConsumeSuffix(&name, kWeightSuffix) && IsId(name)) ids.emplace_back(name);
-  }
+  ABSL_RETURN_IF_ERROR(VisitIds([&](std::string_view id) { ids.emplace_back(id); }));
+  std::ranges::sort(ids);
   return ids;
 }
 
-// The outbid go first, or one of them would hold the name again.
-absl::StatusOr<bool> Store::RemoveHolder(const Bids& bids) const {
-  ABSL_RETURN_IF_ERROR(RetireOutbid(bids));
-  const std::string& bid = bids.markers[*bids.holder];
-  ABSL_ASSIGN_OR_RETURN(const bool erased, Erase(IdIn(bid)));
-  ABSL_RETURN_IF_ERROR(SyncDirectory(Path(kWeights)));
-  RemoveMarker(bids.directory, bid);
-  return erased;
+absl::StatusOr<int64_t> Store::CountFiles() const {
+  int64_t count = 0;
+  ABSL_RETURN_IF_ERROR(VisitIds([&](std::string_view) { ++count; }));
+  return count;
 }
 
 absl::StatusOr<bool> Store::Remove(std::string_view id) const {
   const absl::StatusOr<std::optional<WeightInfo>> info = Describe(id);
   if (info.ok() && !*info) return false;
+  if (!info.ok() && !IsFaultOfFile(info.status())) return info.status();
   const auto remove = [&]() -> absl::StatusOr<bool> {
     if (info.ok() && !(*info)->name.empty()) {
       ABSL_ASSIGN_OR_RETURN(const Bids bids, ReadBids(Path(kNames, Digest((*info)->name))));
-      if (!bids.holder || IdIn(bids.markers[*bids.holder]) != id) return false;
-      return RemoveHolder(bids);
+      return bids.HolderId() == id ? RemoveHolder(bids) : false;
     }
+    ABSL_ASSIGN_OR_RETURN(const Directory weights, Directory::Open(Path(kWeights)));
     ABSL_ASSIGN_OR_RETURN(const bool erased, Erase(id));
-    ABSL_RETURN_IF_ERROR(SyncDirectory(Path(kWeights)));
+    ABSL_RETURN_IF_ERROR(erased ? NotDurable(weights.Sync()) : absl::OkStatus());
     return erased;
   };
   absl::StatusOr<bool> removed = remove();
   ABSL_RETURN_IF_ERROR(Explained(removed.status()));
   return removed;
-}
-
-absl::StatusOr<std::optional<std::string>> Store::RemoveName(std::string_view name) const {
-  while (true) {
-    const absl::StatusOr<Bids> bids = ReadBids(Path(kNames, Digest(name)));
-    ABSL_RETURN_IF_ERROR(Explained(bids.status()));
-    if (!bids->holder) return std::nullopt;
-    const absl::StatusOr<bool> removed = RemoveHolder(*bids);
-    ABSL_RETURN_IF_ERROR(Explained(removed.status()));
-    if (*removed) return IdIn(bids->markers[*bids->holder]);
-  }
-}
-
-absl::Status Store::Sweep(std::chrono::seconds grace) const {
-  absl::Status status = SweepUnpublished(grace);
-  status.Update(SweepMarkers(kNames, grace));
-  status.Update(SweepMarkers(kRequests, grace));
-  return Explained(status);
-}
-
-// A weight is judged only if its writer left a mark: a store that was copied without its names
-// loses no file.
-absl::Status Store::SweepUnpublished(std::chrono::seconds grace) const {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> files, ListDirectory(Path(kWeights)));
-  for (const std::string& name : files) {
-    const std::string path = Path(kWeights, name);
-    if (name.starts_with(".quantd-") && name.ends_with(".tmp") && IsOlderThan(path, grace)) {
-      RemoveFile(path).IgnoreError();
-    }
-  }
-  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> marks, ListDirectory(Path(kPending)));
-  for (const std::string& mark : marks) {
-    const std::string path = Path(kPending, mark);
-    const std::string id(absl::StripSuffix(mark, kClaimSuffix));
-    if (!IsId(id) || !IsOlderThan(path, grace)) continue;
-    if (id != mark) {
-      RemoveMarker(path, id);
-      continue;
-    }
-    if (HasFile(id).value_or(true)) {
-      const absl::StatusOr<std::optional<WeightInfo>> info = Describe(id);
-      if (!info.ok() || !IsOlderThan(WeightPath(id), grace)) continue;
-      if (!*info && !Erase(id).ok()) continue;
-    }
-    RemoveFile(path).IgnoreError();
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Store::SweepMarkers(std::string_view folder, std::chrono::seconds grace) const {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> digests, ListDirectory(Path(folder)));
-  for (const std::string& digest : digests) {
-    const std::string directory = Path(folder, digest);
-    const auto markers = ListDirectory(directory);
-    if (!markers.ok() || !IsOlderThan(directory, grace)) continue;
-    if (markers->empty()) RemoveMarker(directory, "");
-    if (folder == kNames && markers->size() > 1) {
-      ABSL_ASSIGN_OR_RETURN(const Bids bids, ReadBids(directory));
-      ABSL_RETURN_IF_ERROR(RetireOutbid(bids));
-    }
-    for (const std::string& marker : *markers) {
-      if (IsId(IdIn(marker)) && !HasFile(IdIn(marker)).value_or(true)) {
-        RemoveMarker(directory, marker);
-      }
-    }
-  }
-  return absl::OkStatus();
 }
 
 }  // namespace quantd::store

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,17 +18,33 @@ namespace quantd::store {
 // may die between any two steps. docs/store.md has the layout and the order of the steps.
 //
 // A weight is live while its file exists and it holds its name or, having none, its request id.
-// Every method blocks on I/O. A full disk is ResourceExhausted, a torn or corrupt file DataLoss,
-// a newer format or a lack of permission FailedPrecondition, and other trouble Unavailable.
+// Every method blocks on I/O. A full disk or a lack of descriptors is ResourceExhausted, a torn or
+// corrupt file DataLoss, a newer format or a lack of permission FailedPrecondition, and other
+// trouble Unavailable.
 class Store {
  public:
+  struct PutOutcome {
+    // The new weight, or the one that an earlier try with its request id made. Nothing if the
+    // name's holder was not the one in `replaces`.
+    std::optional<WeightInfo> weight;
+    // The id of the holder that the new weight retired, or that stood in its way. Empty for none.
+    std::string holder;
+  };
+  // The sorted entries of weights/ and names/ at some moment, from which pages are listed.
+  struct Index {
+    std::vector<std::string> ids;
+    std::vector<std::string> name_digests;
+  };
+  // Called between the steps of a long task, which ends early if it returns false.
+  using GoOn = absl::FunctionRef<bool()>;
+
   // Creates `directory` if its parent exists. A store that cannot be written serves what it has.
   static absl::StatusOr<Store> Open(const std::string& directory);
 
-  // Makes the weight live and durable, and retires the one that had its name. If a live weight has
-  // its request id, nothing changes and that one is returned instead. A failure changes nothing;
-  // `check_wanted` may cause one until just before the weight counts.
-  absl::StatusOr<WeightInfo> Put(const WeightInfo& info, const WeightTensors& tensors,
+  // Makes the weight live and durable, and retires the one that had its name. Any other outcome,
+  // and any failure, changes nothing. `check_wanted` may cause a failure until just before the
+  // weight counts.
+  absl::StatusOr<PutOutcome> Put(const WeightInfo& info, const WeightTensors& tensors,
                                  absl::FunctionRef<absl::Status()> check_wanted) const;
 
   // The id of the live weight with this name.
@@ -43,46 +60,80 @@ class Store {
 
   // Of all weight files, sorted. Some may not be live.
   absl::StatusOr<std::vector<std::string>> Ids() const;
+  absl::StatusOr<int64_t> CountFiles() const;
 
-  // Durably removes a live weight, also one that cannot be read. False if there was none.
+  absl::StatusOr<Index> ReadIndex() const;
+  // The first `limit` live weights whose ids sort after `id`. A name in `index` is listed with the
+  // holder that it has now. A damaged file hides no other: `on_damage` hears of it.
+  absl::StatusOr<std::vector<WeightInfo>> ListAfter(
+      const Index& index, std::string_view id, size_t limit,
+      absl::FunctionRef<void(const absl::Status&)> on_damage) const;
+
+  // Durably removes a live weight, also one that cannot be read. False if there was none. A failure
+  // leaves the weight live, unless its message says otherwise.
   absl::StatusOr<bool> Remove(std::string_view id) const;
   // The same by name; returns the id.
   absl::StatusOr<std::optional<std::string>> RemoveName(std::string_view name) const;
 
   // Removes what dead writers left more than `grace` ago. It never removes a live weight.
-  absl::Status Sweep(std::chrono::seconds grace) const;
+  absl::Status Sweep(std::chrono::seconds grace, GoOn go_on) const;
+  // The weights whose markers are missing, as after a copy that left out empty files. They are not
+  // live, and the sweep leaves them alone.
+  absl::StatusOr<std::vector<WeightInfo>> FindUnmarked(GoOn go_on) const;
 
  private:
-  // The bids for one name, lowest first. The holder is the last whose file exists.
+  // The directory of one name. Its holder is the last bid whose file exists.
   struct Bids {
     std::string directory;
-    std::vector<std::string> markers;
+    std::vector<std::string> markers;  // Lowest first.
+    std::vector<std::string> strays;   // Entries that are no bids.
     std::optional<size_t> holder;
+
+    // Empty if there is none.
+    std::string HolderId() const;
+    std::string HolderPath() const;
   };
 
   explicit Store(std::string root) : root_(std::move(root)) {}
 
+  // store.cc: the files of weights, and request ids.
   std::string Path(std::string_view folder, std::string_view name = "") const;
   std::string WeightPath(std::string_view id) const;
   // A volume that was unmounted, or whose handles are stale, says of every path that it is absent.
   // So an absence counts only if this passes afterwards.
   absl::Status CheckPresent() const;
   absl::StatusOr<bool> HasFile(std::string_view id) const;
-
-  absl::StatusOr<WeightInfo> Publish(const WeightInfo& info, const WeightTensors& tensors,
+  absl::StatusOr<bool> HasClaim(const WeightInfo& info) const;
+  absl::Status VisitIds(absl::FunctionRef<void(std::string_view id)> visit) const;
+  absl::StatusOr<PutOutcome> Publish(const WeightInfo& info, const WeightTensors& tensors,
                                      absl::FunctionRef<absl::Status()> check_wanted) const;
   // Nothing if `info` now holds its request id, or else the live weight that does.
   absl::StatusOr<std::optional<WeightInfo>> ClaimRequest(const WeightInfo& info) const;
-  absl::Status ClaimName(const WeightInfo& info) const;
-
-  absl::StatusOr<Bids> ReadBids(std::string directory) const;
-  absl::Status RetireOutbid(const Bids& bids) const;
-  absl::StatusOr<bool> RemoveHolder(const Bids& bids) const;
+  // For a weight that is about to be acknowledged, whose writer may have died short of its syncs.
+  absl::Status SyncMarkers(const WeightInfo& info) const;
   // Removes a file and its claim on a request id. False if it was absent.
   absl::StatusOr<bool> Erase(std::string_view id) const;
+  // The failure of a deletion that has taken effect.
+  static absl::Status NotDurable(const absl::Status& synced);
 
-  absl::Status SweepUnpublished(std::chrono::seconds grace) const;
-  absl::Status SweepMarkers(std::string_view folder, std::chrono::seconds grace) const;
+  // names.cc: who holds a name, and changing that.
+  absl::StatusOr<Bids> ReadBids(std::string directory) const;
+  absl::StatusOr<PutOutcome> ClaimName(const WeightInfo& info) const;
+  absl::StatusOr<PutOutcome> Refuse(const WeightInfo& info, const std::string& holder) const;
+  // Each returns false if another writer changed the name first.
+  absl::StatusOr<bool> TakeFreeName(const Bids& bids, const std::string& id) const;
+  absl::StatusOr<bool> TakeHeldName(const Bids& bids, const std::string& id) const;
+  absl::StatusOr<bool> RemoveHolder(const Bids& bids) const;
+  absl::Status LeaveReceipt(const WeightInfo& info) const;
+  absl::Status RetireOutbid(const Bids& bids) const;
+
+  // listing.cc
+  absl::StatusOr<std::optional<WeightInfo>> DescribeHolder(const std::string& name_digest) const;
+
+  // sweep.cc
+  absl::Status SweepPending(std::chrono::seconds grace, GoOn go_on) const;
+  absl::Status SweepMarkers(std::string_view folder, std::chrono::seconds grace, GoOn go_on) const;
+  absl::StatusOr<bool> IsUnmarked(const WeightInfo& info) const;
 
   std::string root_;
 };

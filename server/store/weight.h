@@ -27,6 +27,8 @@ struct WeightInfo {
   int64_t replicas = 1;    // How many devices its creator asked for.
   // If Quantize made it, what each source lost: a repeated request gets the same reply.
   std::vector<QuantizeLoss> losses;
+  // If its creator set a condition: the id that had to hold the name, or empty for none.
+  std::optional<std::string> replaces;
 };
 
 struct WeightTensors {
@@ -40,5 +42,17 @@ struct WeightTensors {
 inline bool IsId(std::string_view text) {
   return text.size() == 32 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
+
+// The SHA-256 of `text` in hexadecimal.
+std::string Digest(std::string_view text);
+
+// A named weight's id starts with so many digits of its name's digest. So a name keeps its place
+// in the order of ids when it is replaced, and a list in that order meets it once.
+inline constexpr size_t kNameDigits = 16;
+
+// The id for a new weight, from a random one.
+std::string IdFor(std::string_view name, std::string_view random_id);
+// The last id that this weight, or a later holder of its name, can have.
+std::string LastIdOf(const WeightInfo& info);
 
 }  // namespace quantd::store

@@ -89,6 +89,7 @@ SafetensorsMetadata Metadata(const WeightInfo& info, const Quantized& matrix) {
       {"n", absl::StrCat(matrix.n)},
       {"k", absl::StrCat(matrix.k)},
   };
+  if (info.replaces) metadata["replaces"] = *info.replaces;
   PutScale(metadata, "tensor_scale", matrix.tensor_scale);
   PutScale(metadata, "input_scale", matrix.input_scale);
   return metadata;
@@ -137,6 +138,7 @@ class WeightFile {
     ABSL_ASSIGN_OR_RETURN(info.k, Number<int64_t>("k"));
     ABSL_ASSIGN_OR_RETURN(info.replicas, Number<uint32_t>("replicas"));
     ABSL_ASSIGN_OR_RETURN(info.losses, ReadLosses());
+    if (reader_.metadata().contains("replaces")) info.replaces = Text("replaces");
     for (const auto& [name, entry] : reader_.entries()) info.size_bytes += entry.size_bytes;
     return info;
   }

@@ -3,12 +3,15 @@
 #include "client/cpp/client.h"
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
 
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <list>
 #include <numeric>
 #include <optional>
@@ -124,6 +127,32 @@ TEST_F(ClientTest, WeightsAreFoundListedAndDeletedByNameOrId) {
   EXPECT_TRUE(SameTensor(Ok(client.Fetch(weight)).bias.value(), bias));
   EXPECT_TRUE(client.Delete(weight).ok());
   EXPECT_TRUE(Fails(client.Get(WeightRef::ByName("größe 1")).status(), kNotFound, {"größe 1"}));
+}
+
+TEST_F(ClientTest, AFetchedWeightIsPutWithItsBiasAndReplacesOnlyTheHolderThatItNames) {
+  const Tensor bias = Random(kFloat16, {8});
+  const WeightOptions first = {.name = "w", .bias = bias, .replaces = kFreeName};
+  const FetchReply old =
+      Ok(client.Fetch(Ok(client.Put({Ok(RandomMatrix({}, 8, 64, 1))}, first)).weight));
+  EXPECT_TRUE(Fails(client.Put(old, first).status(), kFailedPrecondition, {"free"}));
+  const WeightOptions next = {.name = "w", .replaces = old.weight.id};
+  const Weight copy = Ok(client.Put(old, next)).weight;
+  EXPECT_TRUE(Fails(client.Put(old, next).status(), kFailedPrecondition, {copy.id}));
+  EXPECT_TRUE(SameTensor(Ok(client.Fetch(copy)).bias.value(), bias));
+  EXPECT_EQ(Ok(client.Gemm(Random(kFloat16, {1, 64}), WeightRef::ByName("w"))).run.weight_ids,
+            std::vector{copy.id});
+}
+
+TEST_F(ClientTest, TheLocalSocketOfAnotherDaemonIsRefused) {
+  const auto socket_of = [](const Client& owner) {
+    const std::string& address = owner.address();
+    return fs::path(address.substr(address.find(':') + 1)).replace_filename("local.sock").string();
+  };
+  const Client other = Ok(Client::StartLocal(OnReference()));
+  EXPECT_TRUE(Client::Connect(client.address(), {.local_socket = socket_of(client)}).ok());
+  EXPECT_TRUE(
+      Refused(Client::Connect(client.address(), {.local_socket = socket_of(other)}).status(),
+              {"local_socket", "another daemon"}));
 }
 
 TEST_F(ClientTest, ListFollowsPagesAndThreadsShareAClient) {
@@ -291,6 +320,17 @@ TEST(PrivateDaemonTest, OutlivesTheThreadThatStartedIt) {
   std::optional<Client> client;
   std::thread([&] { client = Ok(Client::StartLocal(OnReference())); }).join();
   EXPECT_TRUE(client->List().ok());
+}
+
+TEST(PrivateDaemonTest, OneThatWasKilledSaysSo) {
+  const Client client = Ok(Client::StartLocal(OnReference()));
+  std::ifstream children("/proc/thread-self/children");
+  pid_t daemon = 0;
+  if (!(children >> daemon)) GTEST_SKIP() << "this kernel does not list a thread's children";
+  ASSERT_EQ(kill(daemon, SIGKILL), 0);
+  siginfo_t end{};
+  ASSERT_EQ(waitid(P_PID, daemon, &end, WEXITED | WNOWAIT), 0);
+  EXPECT_TRUE(Fails(client.List().status(), kUnavailable, {"killed by signal 9", "memory"}));
 }
 
 TEST(PrivateDaemonTest, AFailureToStartSaysWhy) {

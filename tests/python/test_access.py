@@ -78,7 +78,7 @@ def test_every_method_wants_a_token_before_it_parses_but_health_does_not(guarded
         for shown in (None, "Bearer " + WRITER[:-1], "Bearer " + WRITER + "0", WRITER):
             with rpc_fails("UNAUTHENTICATED", "token"):
                 list(call(iter([b"\xff"]), metadata=[("authorization", shown)] if shown else []))
-    with fails("UNAUTHENTICATED"):
+    with fails("UNAUTHENTICATED", "token_file"):
         quantd.connect(guarded.address)
     assert guarded.is_serving()
     assert guarded.get("/readyz") == (200, "serving\n")
@@ -125,7 +125,24 @@ def test_a_withdrawn_token_stops_working_on_open_streams_and_links_too(guarded):
                 client.gemm([2], weight)
 
 
-def test_a_broken_token_file_leaves_the_old_tokens_in_force(guarded):
+@pytest.mark.parametrize(
+    "text", ["", f"\ufeff# read-write {WRITER}\r\n", f"// read-write {WRITER}", None]
+)
+def test_the_last_token_can_be_withdrawn_and_another_added(guarded, text):
+    guarded.tokens.unlink() if text is None else rewrite(guarded.tokens, text)
+    eventually(lambda: not connects(guarded, token=WRITER))
+    assert not connects(guarded)
+    rewrite(guarded.tokens, f"read-write {NEWCOMER}\n")
+    eventually(lambda: connects(guarded, token=NEWCOMER))
+
+
+def test_a_wrong_line_keeps_no_token_from_being_withdrawn(guarded):
+    rewrite(guarded.tokens, f"read-only {READER}\nread-write short\n")
+    eventually(lambda: not connects(guarded, token=WRITER))
+    assert connects(guarded, token=READER)
+
+
+def test_a_file_that_is_no_token_file_leaves_the_old_tokens_in_force(guarded):
     rewrite(guarded.tokens, f"{NEWCOMER}\n")
     eventually(lambda: guarded.metric("quantd_credential_reload_failures_total") == 1)
     assert connects(guarded, token=READER)
@@ -136,7 +153,7 @@ def test_clients_take_a_token_from_a_file_that_changes(guarded, tmp_path):
     (mine := tmp_path / "token").write_text(READER + "\n")
     assert quantctl(guarded, "--token-file", mine).returncode == 0
     assert quantctl(guarded, QUANTD_CLIENT_TOKEN=READER).returncode == 0
-    assert "wants a token" in quantctl(guarded).stderr
+    assert "--token-file" in quantctl(guarded).stderr
     with quantd.connect(guarded.address, token_file=mine) as client:
         mine.write_text(WRITER)
         time.sleep(1.1)
@@ -191,6 +208,35 @@ def test_mutual_tls_admits_only_known_certificates(pem):
         assert not connects(daemon, **trusting(pem, "server"))
         assert not connects(daemon)
         assert daemon.get("/readyz")[0] == 200
+
+
+def test_the_last_authority_can_be_withdrawn(pem, tmp_path):
+    authorities = shutil.copy(pem / "client.crt", tmp_path)
+    flags = ["--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key"]
+    own = {"tls_cert": pem / "client.crt", "tls_key": pem / "client.key"} | trusting(pem, "server")
+    with Daemon("--devices", "cpu", *flags, "--tls-client-ca", authorities) as daemon:
+        rewrite(tmp_path / "client.crt", "")
+        eventually(lambda: not connects(daemon, **own))
+        rewrite(tmp_path / "client.crt", (pem / "client.crt").read_text())
+        eventually(lambda: connects(daemon, **own))
+
+
+def test_a_failure_of_tls_names_the_option_that_mends_it(pem, daemon):
+    def expect(server, options, flag, keyword):
+        arguments = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+        said = quantctl(server, *arguments).stderr
+        assert flag in said
+        assert "start one" not in said
+        with fails("UNAVAILABLE", keyword):
+            quantd.connect(server.address, connect_timeout=1, **options)
+
+    flags = ["--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key"]
+    with Daemon("--devices", "cpu", *flags, "--tls-client-ca", pem / "client.crt") as secure:
+        expect(secure, {}, "(--tls)", "tls=True")
+        expect(secure, trusting(pem, "stranger"), "trusted authority", "trusted authority")
+        expect(secure, {"tls_ca": pem / "server.crt"}, "--tls-server-name", "tls_server_name")
+        expect(secure, trusting(pem, "server"), "--tls-cert", "tls_cert")
+    expect(daemon, trusting(pem, "server"), "does not speak TLS", "does not speak TLS")
 
 
 def test_a_renewed_certificate_is_taken_up_once_its_key_has_come_too(pem, tmp_path):

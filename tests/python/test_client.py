@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import stat
 import subprocess
@@ -72,6 +73,23 @@ def test_a_private_daemon_ends_when_its_parent_is_killed():
         parent.kill()
     eventually(lambda: not is_listening(path))
     shutil.rmtree(path.parent)
+
+
+def test_a_private_daemon_that_was_killed_says_so():
+    with quantd.local("cpu") as client:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.connect(str(socket_of(client.address)))
+            peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        os.kill(int.from_bytes(peer[:4], sys.byteorder), signal.SIGKILL)
+        with fails("UNAVAILABLE", "killed by signal 9", "quantd.local()"):
+            eventually(lambda: not client.info())
+
+
+def test_the_local_socket_of_another_daemon_is_refused(daemon):
+    with quantd.local("cpu") as other, refused("local_socket", "another daemon"):
+        quantd.connect(
+            daemon.address, local_socket=socket_of(other.address).with_name("local.sock")
+        )
 
 
 def test_a_daemon_that_cannot_start_is_an_error_with_its_reason(monkeypatch, tmp_path):

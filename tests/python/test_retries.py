@@ -134,7 +134,7 @@ def test_the_cpp_client_retries_and_deletes_by_id(client, proxy):
     proxy.lost_replies.add("DeleteWeight")
     subprocess.check_call(["quantctl", "--server", proxy.address, "rm", "w"])
     first, second = (route for rpc, route in proxy.routes if rpc == "DeleteWeight")
-    assert first == weight.id != second
+    assert first == weight.name != second
     assert client.list_weights() == []
 
 
@@ -152,10 +152,26 @@ def test_a_client_outlives_a_restart_of_its_daemon(tmp_path_factory):
                 assert client.gemm([2], weight).item() == 6
 
 
-def test_every_call_on_a_name_takes_one_route(client, proxy):
+def test_a_replacement_whose_reply_was_lost_succeeds_once(client, proxy):
+    q = client.quantize([[3]], "w16a16")
+    old = client.put(q, name="w")
+    proxy.lost_replies.add("CreateWeight")
+    assert [proxy.client.put(q, name="w", replaces=old)] == client.list_weights()
+
+
+def test_every_call_on_a_named_weight_takes_one_route(client, proxy):
     q = client.quantize([[3]], "w16a16")
     proxy.client.put(q, name="é w")
     proxy.client.delete("é w")
-    client.put(q, name="é w")
-    proxy.client.gemm([2], "é w")
+    weight = client.put(q, name="é w")
+    assert {route for _, route in proxy.routes} == {"___w"}
+    proxy.client.get(weight.id)  # Learns its name.
+    proxy.routes.clear()
+    for key in ("é w", weight, weight.id):
+        proxy.client.gemm([2], key)
+        proxy.client.gemm([2], [key, key])
+        proxy.client.chain([2], [key])
+        proxy.client.dequantize(key)
+        proxy.client.fetch(key)
+    proxy.client.delete(weight)
     assert {route for _, route in proxy.routes} == {"___w"}

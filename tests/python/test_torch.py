@@ -135,15 +135,23 @@ def test_the_report_says_what_was_left_alone_and_why(client):
     assert [report.weights["plain"]] == client.list_weights()
     reasons = {"head": "filter_fn", "wrapped": "forward", "odd": "Parameter", "scaled": "Scaled"}
     reasons["attention.out_proj"] = "MultiheadAttention"
-    assert report.skipped.keys() == reasons.keys()
+    reasons["attention.in_proj_weight"] = "[96, 32] of MultiheadAttention"
+    assert report.skipped.keys() == {*reasons, "attention.in_proj_bias"}
     for name, word in reasons.items():
         assert word in report.skipped[name]
         assert f"{name!r}, which {report.skipped[name]}" in str(report)
-        assert isinstance(model.get_submodule(name), nn.Linear)
+    assert [type(model[name]) for name in ("head", "wrapped", "odd")] == [nn.Linear] * 3
 
     again = quantize_(model, client, "w4a16")
     assert (list(again.weights), again.skipped["plain"]) == (["head"], "is in quantd already")
     assert "scheme=w8a8" in repr(model["plain"])
+
+
+def test_a_state_dict_keeps_the_bias_that_lives_with_a_weight(client):
+    q = client.quantize([[3]], "w16a16")
+    layer, other = QuantizedLinear(client, client.put(q, bias=[10])), QuantizedLinear(client, q)
+    other.load_state_dict(layer.state_dict())
+    assert other(torch.ones(1)).item() == 13
 
 
 def test_shared_and_tied_layers_have_one_weight_and_an_embedding_keeps_its_own(client):

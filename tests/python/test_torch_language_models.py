@@ -114,7 +114,7 @@ def test_logits_are_those_of_the_dequantized_model_unless_a_layer_is_wrong(
     dequantized = copy.deepcopy(model)
     linear = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)]
     report = quantd.torch.quantize_(model, client, "w4a16", group_size=64)
-    assert not report.skipped
+    assert not report.skipped.keys() & linear
     assert list(report.weights) == linear
     for name, weight in report.weights.items():
         values = torch.from_numpy(reference.dequantize(client.fetch(weight))).to(dtype)
@@ -161,3 +161,14 @@ def test_t5_which_reads_its_layers_weights_runs_and_gpt2s_layers_are_reported(cl
     report = quantd.torch.quantize_(transformers.GPT2LMHeadModel(config), client, "w8a16")
     assert list(report.weights) == ["lm_head"]
     assert "Conv1D" in report.skipped["transformer.h.0.mlp.c_fc"]
+
+
+def test_the_report_of_a_mixture_of_experts_names_every_parameter_that_is_left(client):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    config = transformers.Qwen3MoeConfig(**SIZES, **experts, num_attention_heads=4)
+    model = transformers.Qwen3MoeForCausalLM(config)
+    total = model.num_parameters()
+    report = quantd.torch.quantize_(model, client, "w8a16")
+    assert report.skipped.keys() == dict(model.named_parameters()).keys()
+    assert report.share == pytest.approx(1 - model.num_parameters() / total)
+    assert all(name in str(report) for name, each in model.named_parameters() if each.ndim > 1)

@@ -2,6 +2,7 @@ quantd_test(server_test
   batching_test.cc
   buffer_test.cc
   engine_test.cc
+  names_test.cc
   pool_test.cc
   store_test.cc
   stored_weights_test.cc

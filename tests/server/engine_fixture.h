@@ -116,6 +116,17 @@ class EngineTest : public ::testing::Test {
     return engine->Gemm(weight, input, {}, own);
   }
 
+  std::vector<Weight> List(size_t page_size = 100) {
+    std::vector<Weight> weights;
+    WeightPage page;
+    do {
+      Call own;
+      page = Ok(engine->ListWeights(page.next_token, page_size, own));
+      weights.insert(weights.end(), page.weights.begin(), page.weights.end());
+    } while (!page.next_token.empty());
+    return weights;
+  }
+
   WeightTensors TensorsOf(std::string_view id) {
     return Ok(engine->GetTensors(ById(id), call)).second;
   }

@@ -90,10 +90,7 @@ TEST_F(EngineTest, PagesListEachWeightOnceInOrderOfIds) {
   for (std::string& id : ids) id = Ok(Create()).id;
   std::ranges::sort(ids);
   std::vector<std::string> listed;
-  for (auto page = Ok(engine->ListWeights("", 3, call)); !page.empty();
-       page = Ok(engine->ListWeights(listed.back(), 3, call))) {
-    for (const Weight& weight : page) listed.push_back(weight.id);
-  }
+  for (const Weight& weight : List(/*page_size=*/3)) listed.push_back(weight.id);
   EXPECT_EQ(listed, ids);
 }
 

@@ -24,9 +24,9 @@ class ScratchStore {
     return path() + "/weights/" + id + ".safetensors";
   }
 
-  // Files and directories, without the store itself and its four folders.
+  // Files and directories, without the store itself and its five folders.
   int64_t CountEntries() const {
-    return std::distance(std::filesystem::recursive_directory_iterator(parent_), {}) - 5;
+    return std::distance(std::filesystem::recursive_directory_iterator(parent_), {}) - 6;
   }
 
   void Edit(const std::string& id, const std::function<void(std::string& bytes)>& edit) const {

@@ -32,11 +32,15 @@ constexpr std::chrono::hours kLongGrace(1);
 // Weight `i` has this id, and Matrix(i).
 std::string Id(uint64_t i) { return absl::StrFormat("%032x", i); }
 
+bool GoOn() { return true; }
+
 class StoreTest : public ::testing::Test {
  protected:
   absl::StatusOr<WeightInfo> Put(uint64_t i, const std::string& name = "",
                                  const std::string& request_id = "") {
-    return store.Put({Id(i), name, request_id}, {Matrix(i)}, absl::OkStatus);
+    const auto put = store.Put({Id(i), name, request_id}, {Matrix(i)}, absl::OkStatus);
+    if (!put.ok()) return put.status();
+    return put->weight.value();
   }
   absl::Status Read(uint64_t i) { return store.Read({Id(i)}).status(); }
   bool IsLive(uint64_t i) { return Ok(store.Describe(Id(i))).has_value(); }
@@ -169,9 +173,9 @@ TEST_F(StoreTest, AStoreThatHasGoneIsUnavailableRatherThanEmptyAndComesBackWhole
           Put(3, "up").status()}) {
       EXPECT_TRUE(Fails(status, kUnavailable, {"--store"})) << path;
     }
-    store.Sweep(kNoGrace).IgnoreError();
+    store.Sweep(kNoGrace, GoOn).IgnoreError();
     fs::rename(path + ".away", path);
-    EXPECT_TRUE(store.Sweep(kNoGrace).ok()) << path;  // The failed Put could not clear up.
+    EXPECT_TRUE(store.Sweep(kNoGrace, GoOn).ok()) << path;  // The failed Put could not clear up.
     EXPECT_TRUE(IsLive(1) && IsLive(2)) << path;
     EXPECT_EQ(scratch.CountEntries(), entries) << path;
   }
@@ -187,15 +191,64 @@ TEST_F(StoreTest, TheSweepTakesWhatDeadWritersLeftAfterTheGraceAndNothingElse) {
   ASSERT_TRUE(AddMarker(scratch.path() + "/weights", "notes.txt").ok());
   EXPECT_FALSE(IsLive(2) || IsLive(3));
   const int64_t entries = scratch.CountEntries();
-  EXPECT_TRUE(store.Sweep(kLongGrace).ok());
+  EXPECT_TRUE(store.Sweep(kLongGrace, GoOn).ok());
   EXPECT_EQ(scratch.CountEntries(), entries);
-  EXPECT_TRUE(store.Sweep(kNoGrace).ok());
+  EXPECT_TRUE(store.Sweep(kNoGrace, GoOn).ok());
   EXPECT_TRUE(IsLive(1));
   EXPECT_EQ(scratch.CountEntries(), 4);
+}
 
-  fs::remove_all(Only("names"));
-  EXPECT_TRUE(store.Sweep(kNoGrace).ok());
-  EXPECT_TRUE(Read(1).ok()) << "a store that was copied without its names lost a file";
+TEST_F(StoreTest, ACopyWithoutEmptyFilesLosesNoWeightToTheSweepAndReportsThoseNotServed) {
+  Ok(Put(1, "up", "first"));
+  Ok(Put(2, "", "second"));
+  Ok(Put(3));
+  LeaveUnpublished(4, "down");
+  EXPECT_TRUE(Ok(store.FindUnmarked(GoOn)).empty());
+  const std::vector<fs::path> paths(fs::recursive_directory_iterator(scratch.path()), {});
+  for (const fs::path& path : paths) {
+    if (fs::is_regular_file(path) && fs::is_empty(path)) fs::remove(path);
+  }
+  Ok(Put(5, "up"));
+  EXPECT_TRUE(store.Sweep(kNoGrace, GoOn).ok());
+  EXPECT_EQ(Ok(store.Ids()).size(), 5);
+  std::vector<std::string> unmarked;
+  for (const WeightInfo& info : Ok(store.FindUnmarked(GoOn))) unmarked.push_back(info.id);
+  EXPECT_EQ(unmarked, (std::vector{Id(1), Id(2), Id(4)}));
+}
+
+// Each round has one descriptor more, so each step in turn is the one that finds none.
+TEST_F(StoreTest, WithoutDescriptorsAChangeFailsOnlyIfItHasNotHappened) {
+  rlimit before{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
+  const int first_free = dup(STDERR_FILENO);
+  close(first_free);
+  int failures = 0;
+  const auto succeeds = [&](int spare, const std::function<absl::Status()>& change) {
+    const rlimit tight{static_cast<rlim_t>(first_free + spare), before.rlim_max};
+    EXPECT_EQ(setrlimit(RLIMIT_NOFILE, &tight), 0);
+    const absl::Status status = change();
+    setrlimit(RLIMIT_NOFILE, &before);
+    failures += status.ok() ? 0 : 1;
+    EXPECT_TRUE(status.ok() || Fails(status, kResourceExhausted, {"ulimit -n"})) << status;
+    return status.ok();
+  };
+  uint64_t i = 0;
+  for (int spare = 0; spare <= 3; ++spare) {
+    for (const std::string name : {"", "up"}) {
+      Ok(Put(++i, name, Id(spare) + name));
+      const bool removed = succeeds(spare, [&] { return store.Remove(Id(i)).status(); });
+      EXPECT_NE(IsLive(i), removed) << spare << name;
+    }
+    Ok(Put(++i, "up"));
+    const bool removed = succeeds(spare, [&] { return store.RemoveName("up").status(); });
+    EXPECT_NE(IsLive(i), removed) << spare;
+    Ok(Put(++i, "up"));
+    const bool replaced = succeeds(spare, [&] { return Put(i + 1, "up", Id(i + 100)).status(); });
+    EXPECT_EQ(Ok(store.HolderOfName("up")), Id(replaced ? i + 1 : i)) << spare;
+    ++i;
+  }
+  EXPECT_GE(failures, 4);
+  EXPECT_LE(failures, 12);
 }
 
 TEST_F(StoreTest, AReplacementThatDiedBeforeRetiringNeverBringsTheOldHolderBack) {
@@ -214,6 +267,7 @@ TEST_F(StoreTest, ARetryTakesOverFromAWriterThatDiedBetweenItsRequestIdAndItsNam
   ASSERT_TRUE(AddMarker(scratch.path() + "/pending", Id(1)).ok());
   EXPECT_EQ(Ok(store.FindRequest("r")), std::nullopt);
   EXPECT_EQ(Ok(Put(2, "up", "r")).id, Id(2));
+  EXPECT_TRUE(store.Sweep(kNoGrace, GoOn).ok());
   EXPECT_EQ(Ok(store.Ids()), std::vector{Id(2)});
 }
 
@@ -237,7 +291,7 @@ TEST_F(StoreTest, ANameThatWritersRaceForAlwaysHasAHolderAndEndsWithOne) {
   std::jthread reader([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
       ASSERT_TRUE(Ok(store.HolderOfName("up")));
-      ASSERT_TRUE(store.Sweep(kLongGrace).ok());
+      ASSERT_TRUE(store.Sweep(kLongGrace, GoOn).ok());
     }
   });
   std::list<std::jthread> writers;
@@ -296,7 +350,7 @@ TEST_F(StoreTest, TwoHundredKillsLoseNoAcknowledgedStepAndLeaveNoFileHalfWritten
       ASSERT_TRUE(SameMatrix(Ok(store.Read({id})).matrix, Matrix(std::stoull(id, nullptr, 16))));
     }
     if (round % 10 == 9) {
-      ASSERT_TRUE(store.Sweep(kNoGrace).ok());
+      ASSERT_TRUE(store.Sweep(kNoGrace, GoOn).ok());
     }
   }
   const auto live = std::ranges::count_if(holders, [](const auto& held) { return !!held.second; });

@@ -1,7 +1,10 @@
 // Engines as caches over a store.
 
+#include <sys/inotify.h>
+
 #include <random>
 
+#include "absl/strings/str_format.h"
 #include "formats/safetensors.h"
 #include "tests/server/engine_fixture.h"
 #include "tests/server/scratch_store.h"
@@ -55,7 +58,7 @@ TEST_F(StoredWeightsTest, TheStoreOfFormatVersionOneOpensAndServes) {
                         std::filesystem::copy_options::recursive);
   Restart();
   const SafetensorsReader expected = Ok(SafetensorsReader::Open(data + "/store_v1.safetensors"));
-  const std::vector<Weight> weights = Ok(engine->ListWeights("", 100, call));
+  const std::vector<Weight> weights = List(/*page_size=*/3);
   ASSERT_EQ(weights.size(), 8);
   for (const Weight& weight : weights) {
     EXPECT_EQ(weight.name, expected.metadata().at(weight.id));
@@ -183,7 +186,7 @@ TEST_F(StoredWeightsTest, ADamagedOrNewerFileFailsThatWeightAloneAndCanBeDeleted
   EXPECT_TRUE(Fails(Gemm(ByName("newer"), x).status(), kFailedPrecondition, {"format version 2"}));
   EXPECT_EQ(engine->stats().store_errors, 3);
   EXPECT_TRUE(Serves("0", 0));
-  EXPECT_EQ(Ok(engine->ListWeights("", 10, call)).size(), 2);  // Those whose headers are sound.
+  EXPECT_EQ(List().size(), 2);  // Those whose headers are sound.
 
   EXPECT_TRUE(engine->DeleteWeight(ById(torn), call).ok());
   EXPECT_TRUE(engine->DeleteWeight(ByName("newer"), call).ok());
@@ -247,7 +250,7 @@ TEST_F(StoredWeightsTest, ARequestRepeatedToAnotherDaemonChangesNothing) {
   const std::unique_ptr<Engine> other = StartSecond();
   const std::string id = Ok(other->CreateWeight({&matrix, 1}, {.request_id = "r"}, call)).id;
   EXPECT_EQ(Ok(Create({.request_id = "r"})).id, id);
-  EXPECT_EQ(Ok(engine->ListWeights("", 10, call)).size(), 1);
+  EXPECT_EQ(List().size(), 1);
   EXPECT_EQ(device->memory_used_bytes(), 0);
 }
 
@@ -257,6 +260,55 @@ TEST_F(StoredWeightsTest, TheLimitOnWeightsCountsTheWholeStore) {
   Restart();
   EXPECT_TRUE(Fails(Create().status(), kResourceExhausted, {"--max-weights"}));
   EXPECT_TRUE(Create({.name = "1"}).ok());
+}
+
+TEST_F(StoredWeightsTest, CreatesAndDeletesSeldomListAFullStore) {
+  for (int i = 0; i < 3200; ++i) std::ofstream(scratch.FileOf(absl::StrFormat("%032x", i))).flush();
+  Restart();
+  const int watcher = inotify_init1(IN_NONBLOCK);
+  ASSERT_GE(inotify_add_watch(watcher, (scratch.path() + "/weights").c_str(), IN_ACCESS), 0);
+  int listings = 0;
+  const auto count_listing = [&] {
+    bool was_listed = false;
+    alignas(inotify_event) std::array<char, 4096> events{};
+    for (ssize_t size = 0; (size = read(watcher, events.data(), events.size())) > 0;) {
+      for (const char* next = events.data(); next < events.data() + size;) {
+        const auto* event = reinterpret_cast<const inotify_event*>(next);
+        was_listed |= (event->mask & IN_ISDIR) != 0;
+        next += sizeof(inotify_event) + event->len;
+      }
+    }
+    listings += was_listed ? 1 : 0;
+  };
+  for (int i = 0; i < 100; ++i) {
+    Ok(Create({.name = "w", .request_id = "r"}));
+    count_listing();
+    ASSERT_TRUE(engine->DeleteWeight(ByName("w"), call).ok());
+    count_listing();
+  }
+  close(watcher);
+  EXPECT_GE(listings, 1);
+  EXPECT_LE(listings, 20);  // Two are the count's, and the sweep has a few.
+  EXPECT_EQ(engine->stats().weights, 3200);
+}
+
+TEST_F(StoredWeightsTest, WeightsWithoutTheirMarkersAreReportedAtTheStart) {
+  CreateNumbered(2);
+  Restart();
+  EXPECT_EQ(engine->stats().store_errors, 0);
+  std::filesystem::remove_all(scratch.path() + "/names");
+  Restart();
+  EXPECT_GT(engine->stats().store_errors, 0);
+}
+
+TEST_F(StoredWeightsTest, ARefusedReplacementLetsItsCallerFindAnotherDaemonsHolderAtOnce) {
+  const std::unique_ptr<Engine> other = StartSecond();
+  const std::string first = Ok(Create({.name = "w"})).id;
+  const std::string second =
+      Ok(other->CreateWeight({{Matrix(2)}}, {.name = "w", .replaces = first}, call)).id;
+  EXPECT_TRUE(
+      Fails(Create({.name = "w", .replaces = first}).status(), kFailedPrecondition, {second}));
+  EXPECT_TRUE(Serves("w", 2));
 }
 
 TEST_F(StoredWeightsTest, ThrashingCallsChainsAndReplacementsNeverFailAndStayWithinTheBudget) {

@@ -1,8 +1,18 @@
 """The calls of both clients, written once, as coroutines. _waiters.py says how they can block."""
 
+import dataclasses
 import itertools
 import weakref
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import TYPE_CHECKING, Any, SupportsFloat, TypedDict, TypeVar, cast, overload
 
 import grpc
@@ -11,7 +21,8 @@ from google.protobuf.message import Message
 from quantd import _calls as calls
 from quantd._arrays import Array, DType
 from quantd._connection import Options
-from quantd._errors import bad_value, warn
+from quantd._errors import Error, bad_value, is_unreadable, warn
+from quantd._ids import Ids
 from quantd._info import ServerInfo
 from quantd._messages import read_record
 from quantd._operation import Operation
@@ -29,6 +40,7 @@ from quantd._values import (
     Weight,
 )
 from quantd._waiters import Waiter
+from quantd.v1.service_pb2 import CreateWeightResponse, QuantizeResponse
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -62,11 +74,12 @@ class Api:
         self.address = address
         self._transport = Transport(address, options, waiter)
         self._waiter = waiter
+        self._ids = Ids()
         self._runs: weakref.WeakKeyDictionary[object, Run] = weakref.WeakKeyDictionary()
 
     @property
     def last_run(self) -> Run | None:
-        """The device, kernel and stage times of the caller's last call that computed something.
+        """The device, kernel, weights and times of the caller's last call that computed something.
 
         The caller is this thread or, for the asyncio client, this task.
         """
@@ -144,7 +157,7 @@ class Api:
 
     async def pack(self, q: Matrix, layout: str) -> dict[str, Array]:
         """Arranges a matrix as another tool stores it, or refuses if that would change a value."""
-        return await self._send(calls.pack(q, layout))
+        return await self._send(calls.pack(await self._resolve(q), layout))
 
     async def unpack(
         self,
@@ -160,7 +173,7 @@ class Api:
 
     async def dequantize(self, q: Matrix, dtype: DType = None) -> Array:
         """Returns the weights [N, K]; by default in the type that the scheme computes them in."""
-        return await self._send(calls.dequantize(q, dtype))
+        return await self._send(calls.dequantize(await self._resolve(q), dtype))
 
     async def gemm(
         self,
@@ -182,11 +195,12 @@ class Api:
             bias: [N]. It takes the place of the weight's own bias.
             out_dtype: By default the type of `x`, and float16 for e4m3.
             input_scale: A static scale, as a multiplier, for schemes that quantize `x`.
-            input_scaling: Over what to compute that scale instead; "compressed_tensors" is per
-                token, with that tool's rounding.
+            input_scaling: Over what to compute that scale instead; "compressed_tensors" and
+                "torchao" are per token, with those tools' rounding.
             out_scale: A further factor. One that `unpack` was given is part of the weight already.
             top_k: Return only so many of each row's largest values, up to 1024 and best first, and
-                their indices: two arrays [..., top_k]. Ties go to the lower index.
+                their indices: two arrays [..., top_k]. The float32 sums are ranked, and ties go to
+                the lower index.
         """
         options: dict[str, Any] = {
             "out_dtype": out_dtype,
@@ -196,13 +210,17 @@ class Api:
             "top_k": top_k,
         }
         if not isinstance(weight, list | tuple):
-            return await self._send(calls.gemm(x, cast("Matrix", weight), bias=bias, **options))
+            matrix = await self._resolve(cast("Matrix", weight))
+            return await self._send(calls.gemm(x, matrix, bias=bias, **options))
         if top_k is not None:
             raise bad_value("top_k", top_k, "it with one weight, and not with a list")
-        weights = [await self.get(each) if isinstance(each, str) else each for each in weight]
-        y = await self._send(calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options))
-        edges = itertools.accumulate((each.shape[0] for each in weights), initial=0)
-        return [y[..., begin:end] for begin, end in itertools.pairwise(edges)]
+
+        async def multiply(weights: list[Weight]) -> list[Array]:
+            y = await self._send(calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options))
+            edges = itertools.accumulate((each.shape[0] for each in weights), initial=0)
+            return [y[..., begin:end] for begin, end in itertools.pairwise(edges)]
+
+        return await self._with_holders(weight, multiply)
 
     async def chain(
         self,
@@ -225,7 +243,7 @@ class Api:
         return await self._send(
             calls.gemm(
                 x,
-                list(layers),
+                [await self._resolve_layer(layer) for layer in layers],
                 bias=None,
                 out_dtype=out_dtype,
                 input_scale=input_scale,
@@ -242,21 +260,27 @@ class Api:
         *,
         bias: Array = None,
         replicas: int = 1,
+        replaces: Weight | str | None = None,
     ) -> Weight:
         """Keeps a matrix, or a list of row blocks stacked, on `replicas` of the daemon's devices.
 
-        A weight that has the name already is deleted. A block that is itself a weight is copied,
-        with its bias unless `bias` is given.
+        A weight that has the name already is deleted. A block that is itself a weight is copied.
+        Blocks keep their biases unless `bias` is given.
+
+        Args:
+            replaces: The weight, or the id of the weight, that must hold `name` now; or "" if none
+                may. Otherwise the call raises FAILED_PRECONDITION and changes nothing.
         """
+        options = calls.WeightOptions(name, bias, replicas, replaces)
         blocks = []
         for block in q if isinstance(q, list | tuple) else [q]:
             if isinstance(block, Quantized):
-                blocks.append((block, None))
+                blocks.append(block)
             elif isinstance(block, Weight | str):
-                blocks.append(await self._send(calls.fetch(block)))
+                blocks.append(await self._fetch_block(block, options))
             else:
                 raise bad_value("q", block, "a Quantized, a Weight, or a list of them")
-        return await self._send(calls.put(blocks, name, bias, replicas))
+        return await self._send(calls.put(blocks, options))
 
     async def quantize_and_put(
         self,
@@ -266,12 +290,15 @@ class Api:
         *,
         bias: Array = None,
         replicas: int = 1,
+        replaces: Weight | str | None = None,
         **options: "Unpack[QuantizeOptions]",
     ) -> tuple[Weight, Loss]:
         """`quantize` and `put` in one call, in which the result never leaves the daemon."""
         _check_keywords(options)
         call = calls.quantize(w, scheme, **options)
-        return await self._send(calls.keep(call, name, bias, replicas))
+        return await self._send(
+            calls.keep(call, calls.WeightOptions(name, bias, replicas, replaces))
+        )
 
     async def put_rows(
         self,
@@ -281,6 +308,7 @@ class Api:
         *,
         bias: Array = None,
         replicas: int = 1,
+        replaces: Weight | str | None = None,
         **options: "Unpack[QuantizeOptions]",
     ) -> Weight:
         """Quantizes and keeps a matrix that is too large to have at once, from chunks of its rows.
@@ -293,7 +321,7 @@ class Api:
         is_async = isinstance(chunks, AsyncIterable) and not self._waiter.blocks
         if not is_async and not isinstance(chunks, Iterable):
             raise bad_value("chunks", chunks, "an iterable of matrices")
-        create = calls.put([], name, bias, replicas)
+        create = calls.put([], calls.WeightOptions(name, bias, replicas, replaces))
 
         async def build(operation: Operation) -> tuple[tuple[Message, Weight], list[str]]:
             stack = RowStack(operation, create, self._transport.buffer_lease_seconds)
@@ -312,27 +340,24 @@ class Api:
         return self._finish(*created)
 
     async def get(self, name: Weight | str) -> Weight:
-        """Describes the weight that has this name now."""
-        return await self._send(calls.get(name))
+        """Describes the weight that has this name now, or else this id."""
+        return await self._get(await self._resolve(name))
 
     async def fetch(self, weight: Weight | str) -> Quantized:
-        """Reads a weight's matrix back from the daemon."""
-        return (await self._send(calls.fetch(weight)))[0]
+        """Reads a weight's matrix and its bias back from the daemon."""
+        return await self._send(calls.fetch(await self._resolve(weight)))
 
     async def delete(self, weight: Weight | str) -> None:
-        """Deletes a weight. Calls that hold it already finish normally."""
-        # By id, since a name may have a new holder by the time of a retry.
-        call = calls.delete(await self.get(weight) if isinstance(weight, str) else weight)
-
-        async def attempt(operation: Operation) -> None:
-            try:
-                await operation.send(call)
-            except grpc.RpcError as failure:
-                # The attempt whose reply was lost may have done it.
-                if not operation.is_repeat or failure.code() != grpc.StatusCode.NOT_FOUND:
-                    raise
-
-        await self._transport.run(calls.get(weight).route(), attempt)
+        """Deletes a weight, also a damaged one. Calls that hold it already finish normally."""
+        key = await self._resolve(weight)
+        try:
+            await self._with_holders([key], lambda holders: self._delete(holders[0]))
+        except Error as error:
+            if isinstance(key, Weight) or not is_unreadable(error):
+                raise
+            await self._delete(key)
+        if isinstance(weight, str):
+            self._ids.forget(weight)
 
     async def list_weights(self) -> list[Weight]:
         """Describes every weight, in the order of their ids."""
@@ -346,10 +371,69 @@ class Api:
         """Describes the daemon's devices, schemes, kernels and limits."""
         return await self._send(calls.info())
 
+    async def _get(self, weight: Weight | str) -> Weight:
+        return await self._send(calls.get(weight))
+
+    async def _resolve(self, weight: T) -> T | Weight | str:
+        return await self._ids.resolve(weight, self._get)
+
+    async def _resolve_layer(self, layer: Layer | Weight | str) -> Layer:
+        layer = layer if isinstance(layer, Layer) else Layer(layer)
+        weights = [await self._resolve(weight) for weight in calls.weights_of(layer)]
+        return dataclasses.replace(layer, weights=weights)
+
+    async def _with_holders(
+        self, weights: Sequence[Weight | str], use: Callable[[list[Weight]], Awaitable[T]]
+    ) -> T:
+        """Looks names up for `use`, and again if one has changed hands before it was used."""
+
+        async def look_up() -> list[Weight]:
+            return [await self.get(each) if isinstance(each, str) else each for each in weights]
+
+        holders = await look_up()
+        while True:
+            try:
+                return await use(holders)
+            except Error as error:
+                if error.code != grpc.StatusCode.NOT_FOUND:
+                    raise
+                tried, holders = holders, await look_up()
+                if all(old.id == new.id for old, new in zip(tried, holders, strict=True)):
+                    raise
+
+    async def _fetch_block(self, block: Weight | str, options: calls.WeightOptions) -> Quantized:
+        try:
+            return await self.fetch(block)
+        except Error as error:
+            key = block.id if isinstance(block, Weight) else block
+            if error.code != grpc.StatusCode.NOT_FOUND or key != options.replaced_id:
+                raise
+        raise Error(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            f"replaces is {key!r}, which no longer has the name {options.name!r}; get the name "
+            "again, and make the change to what it holds",
+        )
+
+    async def _delete(self, weight: Weight | str) -> None:
+        call = calls.delete(weight)
+
+        async def attempt(operation: Operation) -> None:
+            try:
+                await operation.send(call)
+            except grpc.RpcError as failure:
+                # The attempt whose reply was lost may have done it.
+                if not operation.is_repeat or failure.code() != grpc.StatusCode.NOT_FOUND:
+                    raise
+
+        # A name may have a new holder by the time of a retry.
+        await self._transport.run(call.route(), attempt, repeatable=bool(call.request.weight.id))
+
     async def _send(self, call: calls.Call[T]) -> T:
         return self._finish(*await self._transport.run(call.route(), lambda step: step.run(call)))
 
     def _finish(self, reply: Message, value: T) -> T:
+        if isinstance(reply, CreateWeightResponse | QuantizeResponse):
+            self._ids.forget(reply.weight.name)
         if run := getattr(reply, "run", None):
             self._runs[self._waiter.caller()] = read_record(Run, run)
         for note in getattr(reply, "notes", ()):

@@ -6,7 +6,7 @@
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -30,6 +30,7 @@ _INPUT_SCALINGS = {
     "per_token": service_pb2.INPUT_SCALING_PER_TOKEN,
     "per_tensor": service_pb2.INPUT_SCALING_PER_TENSOR,
     "compressed_tensors": service_pb2.INPUT_SCALING_COMPRESSED_TENSORS,
+    "torchao": service_pb2.INPUT_SCALING_TORCHAO,
 }
 _ACTIVATIONS = {
     None: service_pb2.ACTIVATION_UNSPECIFIED,
@@ -47,12 +48,20 @@ def random_id() -> str:
 
 @dataclass
 class Call(Generic[T]):
-    """One operation. Its results are the same kind of array as `example`."""
+    """One operation.
+
+    Attributes:
+        example: Its results are the same kind of array.
+        weight: The matrix that it is about, or the name of the weight that it creates.
+        has_condition: Whether it is a create with `replaces`.
+    """
 
     request: Any
     decoder: Callable[[Any, Reader], T]
     upload: Upload = field(default_factory=Upload)
     example: Array = None
+    weight: Matrix | None = None
+    has_condition: bool = False
 
     @property
     def rpc(self) -> str:
@@ -60,15 +69,10 @@ class Call(Generic[T]):
 
     def route(self) -> str:
         """Returns what keeps this operation's RPCs on one replica behind a proxy."""
-        weight: service_pb2.WeightRef | None = getattr(self.request, "weight", None)
-        if isinstance(self.request, service_pb2.GemmRequest) and self.request.HasField("chain"):
-            weight = next((w for layer in self.request.chain.layers for w in layer.weights), None)
-        key = weight and (weight.id or weight.name)
-        if isinstance(self.request, service_pb2.CreateWeightRequest):
-            key = self.request.options.name  # Its daemon learns of the new holder at once.
-        elif isinstance(self.request, service_pb2.QuantizeRequest):
-            key = self.request.keep.name
-        if not key:
+        # A weight's name, also where the call gives its id: callers by name know nothing else.
+        weight = self.weight
+        key = (weight.name or weight.id) if isinstance(weight, Weight) else weight
+        if not isinstance(key, str) or not key:
             return random_id()
         # Metadata must be short and printable. The C++ client has the same rule.
         return key.encode()[:128].translate(_PRINTABLE).decode()
@@ -88,7 +92,7 @@ def _write_matrix(
     elif isinstance(matrix, Weight | str):
         messages.write_reference(request.weight, matrix)
     else:
-        raise bad_value("the matrix", matrix, "a Quantized, a Weight or a weight's name")
+        raise bad_value("the matrix", matrix, "a Quantized, a Weight, or a weight's name or id")
 
 
 def _is_list_of_matrices(value: object) -> bool:
@@ -154,7 +158,7 @@ def pack(matrix: Matrix, layout: str) -> Call[dict[str, Array]]:
     def decode(reply: service_pb2.PackResponse, read: Reader) -> dict[str, Array]:
         return {name: read(reply.tensors[name]) for name in sorted(reply.tensors)}
 
-    return Call(request, decode, upload, getattr(matrix, "codes", None))
+    return Call(request, decode, upload, getattr(matrix, "codes", None), matrix)
 
 
 def unpack(
@@ -189,12 +193,15 @@ def dequantize(matrix: Matrix, dtype: DType) -> Call[Array]:
     request, upload = service_pb2.DequantizeRequest(dtype=parse_dtype("dtype", dtype)), Upload()
     _write_matrix(request, matrix, upload)
     example = getattr(matrix, "codes", None)
-    return Call(request, lambda reply, read: read(reply.tensor), upload, example)
+    return Call(request, lambda reply, read: read(reply.tensor), upload, example, matrix)
 
 
-def _write_layer(message: service_pb2.Layer, layer: Layer | Weight | str, upload: Upload) -> None:
-    layer = layer if isinstance(layer, Layer) else Layer(layer)
-    for weight in layer.weights if isinstance(layer.weights, list | tuple) else [layer.weights]:
+def weights_of(layer: Layer) -> list[Any]:
+    return list(layer.weights) if isinstance(layer.weights, list | tuple) else [layer.weights]
+
+
+def _write_layer(message: service_pb2.Layer, layer: Layer, upload: Upload) -> None:
+    for weight in weights_of(layer):
         messages.write_reference(message.weights.add(), weight)
     message.activation = messages.choose("activation", layer.activation, _ACTIVATIONS)
     if layer.bias is not None:
@@ -203,7 +210,7 @@ def _write_layer(message: service_pb2.Layer, layer: Layer | Weight | str, upload
 
 def gemm(
     x: Array,
-    matrix: Matrix | list[Layer | Weight | str],
+    matrix: Matrix | list[Layer],
     *,
     bias: Array,
     out_dtype: DType,
@@ -221,79 +228,109 @@ def gemm(
     if top_k is not None and request.top_k < 1:
         raise bad_value("top_k", top_k, "at least 1, or None")
     upload.add(request.x, to_floats("x", x))
+    if bias is None and isinstance(matrix, Quantized):
+        bias = matrix.bias
     if bias is not None:
         upload.add(request.bias, to_floats("bias", bias))
     if isinstance(matrix, list):
         request.chain.SetInParent()
         for layer in matrix:
             _write_layer(request.chain.layers.add(), layer, upload)
+        first = next((weight for layer in matrix for weight in weights_of(layer)), None)
     else:
         _write_matrix(request, matrix, upload)
+        first = matrix
 
     def decode(reply: service_pb2.GemmResponse, read: Reader) -> Any:
         return read(reply.y) if top_k is None else (read(reply.y), read(reply.indices))
 
-    return Call(request, decode, upload, x)
+    return Call(request, decode, upload, x, first)
 
 
-def _write_weight_options(
-    options: service_pb2.WeightOptions, name: str | None, bias: Array, replicas: int, upload: Upload
-) -> None:
-    assign(options, name=name, replicas=replicas, request_id=random_id())
-    if bias is not None:
-        upload.add(options.bias, to_floats("bias", bias))
+@dataclass(frozen=True)
+class WeightOptions:
+    """What a new weight has besides its matrix."""
+
+    name: str | None
+    bias: Array
+    replicas: int
+    replaces: Weight | str | None
+
+    @property
+    def replaced_id(self) -> str | None:
+        return self.replaces.id if isinstance(self.replaces, Weight) else self.replaces
 
 
-def put(
-    blocks: Sequence[tuple[Quantized, Array]], name: str | None, bias: Array, replicas: int
-) -> Call[Weight]:
-    """`blocks` pairs each matrix with its own bias or None, which counts unless `bias` is given."""
+def _create(call: Call[T], message: service_pb2.WeightOptions, options: WeightOptions) -> Call[T]:
+    """Writes `options` to `message`, a part of the call's request."""
+    if not isinstance(options.replaced_id, str | None):
+        raise bad_value("replaces", options.replaces, 'a Weight, its id, or "" for a free name')
+    assign(message, name=options.name, replicas=options.replicas, replaces=options.replaced_id)
+    message.request_id = random_id()
+    if options.bias is not None:
+        call.upload.add(message.bias, to_floats("bias", options.bias))
+    # The daemon that serves the name learns of its new holder at once.
+    call.weight, call.has_condition = message.name, options.replaces is not None
+    return call
+
+
+def _stack_biases(blocks: Sequence[Quantized]) -> Array:
+    """A block without one has zeros."""
+    if len(blocks) == 1 or all(block.bias is None for block in blocks):
+        return blocks[0].bias if blocks else None
+    parts = []
+    for i, block in enumerate(blocks):
+        name, shape = f"q[{i}].bias", tuple(block.shape[:1])
+        parts.append(np.zeros(shape) if block.bias is None else to_floats(name, block.bias))
+        if parts[-1].shape != shape:
+            raise bad_value(f"the shape of {name}", parts[-1].shape, str(shape))
+    return np.concatenate([part.astype(np.float32) for part in parts])
+
+
+def put(blocks: Sequence[Quantized], options: WeightOptions) -> Call[Weight]:
+    """The blocks' own biases count unless `options` has one."""
     request, upload = service_pb2.CreateWeightRequest(), Upload()
-    for block, _ in blocks:
+    for block in blocks:
         messages.write_quantized(request.blocks.add(), block, upload)
-    if bias is None and any(own is not None for _, own in blocks):
-        parts = [np.zeros(q.shape[0]) if own is None else own for q, own in blocks]
-        bias = np.concatenate([part.astype(np.float32) for part in parts])
-    _write_weight_options(request.options, name, bias, replicas, upload)
-    return Call(request, lambda reply, _: messages.read_weight(reply.weight), upload)
+    if options.bias is None:
+        options = replace(options, bias=_stack_biases(blocks))
+    call = Call(request, lambda reply, _: messages.read_weight(reply.weight), upload)
+    return _create(call, request.options, options)
 
 
-def keep(
-    call: Call[Any], name: str | None, bias: Array, replicas: int
-) -> Call[tuple[Weight, Loss]]:
+def keep(call: Call[Any], options: WeightOptions) -> Call[tuple[Weight, Loss]]:
     """Makes the result of a Quantize call of one matrix a weight."""
     if len(call.request.sources) != 1:
         raise invalid("w is a list of matrices; give one, or use quantize and then put")
-    _write_weight_options(call.request.keep, name, bias, replicas, call.upload)
 
     def decode(reply: service_pb2.QuantizeResponse, _: Reader) -> tuple[Weight, Loss]:
         return messages.read_weight(reply.weight), messages.read_record(Loss, reply.results[0].loss)
 
-    return Call(call.request, decode, call.upload)
+    return _create(Call(call.request, decode, call.upload), call.request.keep, options)
 
 
 def get(weight: Weight | str) -> Call[Weight]:
     request = service_pb2.GetWeightRequest()
     messages.write_reference(request.weight, weight)
-    return Call(request, lambda reply, _: messages.read_weight(reply.weight))
+    return Call(request, lambda reply, _: messages.read_weight(reply.weight), weight=weight)
 
 
-def fetch(weight: Weight | str) -> Call[tuple[Quantized, Array]]:
-    """Reads a weight's matrix, and its bias or None."""
+def fetch(weight: Weight | str) -> Call[Quantized]:
     request = service_pb2.GetWeightRequest(include_tensors=True)
     messages.write_reference(request.weight, weight)
 
-    def decode(reply: service_pb2.GetWeightResponse, read: Reader) -> tuple[Quantized, Array]:
-        bias = read(reply.bias) if reply.HasField("bias") else None
-        return messages.read_quantized(reply.quantized, read), bias
+    def decode(reply: service_pb2.GetWeightResponse, read: Reader) -> Quantized:
+        matrix = messages.read_quantized(reply.quantized, read)
+        matrix.bias = read(reply.bias) if reply.HasField("bias") else None
+        return matrix
 
-    return Call(request, decode)
+    return Call(request, decode, weight=weight)
 
 
 def delete(weight: Weight | str) -> Call[None]:
     request = service_pb2.DeleteWeightRequest()
     messages.write_reference(request.weight, weight)
-    return Call(request, lambda *_: None)
+    return Call(request, lambda *_: None, weight=weight)
 
 
 def list_weights(page_token: str) -> Call[tuple[list[Weight], str]]:

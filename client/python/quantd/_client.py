@@ -66,7 +66,7 @@ class Client:
 
     @property
     def last_run(self) -> Run | None:
-        """The device, kernel and stage times of this thread's last call that computed something."""
+        """The device, kernel, weights and times of this thread's last computing call."""
         return self._api.last_run
 
     if TYPE_CHECKING:  # Overloads do not pass through a decorator.
@@ -133,7 +133,7 @@ def connect(
         tls_key: A PEM file of its key.
         tls_server_name: What the daemon's certificate names, if not the address's host.
         local_socket: The daemon's --local-socket. On x86 Linux, `gemm` and `chain` on weights then
-            pass through shared memory.
+            pass through shared memory. That of another daemon than the one at `address` is refused.
     """
     options = Options(
         timeout=timeout,

@@ -1,6 +1,7 @@
 """The channels to one daemon, and their options."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -30,7 +31,11 @@ _CONNECTIONS = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `connect`."""
+    """The keywords of `connect`.
+
+    Attributes:
+        describe_end: For a private daemon: says how it ended, or None while it runs.
+    """
 
     timeout: float | None = None
     connect_timeout: float = 5
@@ -43,6 +48,11 @@ class Options:
     tls_key: File | None = None
     tls_server_name: str | None = None
     local_socket: File | None = None
+    describe_end: Callable[[], str | None] | None = None
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls or self.tls_ca or self.tls_cert or self.tls_server_name)
 
     def __post_init__(self) -> None:
         if self.timeout is not None:
@@ -59,13 +69,18 @@ class Options:
 
 
 class Connection:
-    """Thread-safe. Each of `stubs` has a socket of its own, opened on first use."""
+    """Thread-safe. Each of `stubs` has a socket of its own, opened on first use.
+
+    Attributes:
+        instance_id: What the daemon at the address last gave as its own.
+    """
 
     def __init__(self, address: str, options: Options) -> None:
         if not isinstance(address, str) or not address or not address.isprintable():
             raise bad_value("address", address, '"HOST:PORT" or "unix:PATH"')
         self.address = address
         self.options = options
+        self.instance_id = ""
         self.token = Token(options.token, options.token_file)
         self._channels = [self._open_channel() for _ in range(_CONNECTIONS)]
         self.stubs = [QuantServiceStub(channel) for channel in self._channels]
@@ -85,7 +100,7 @@ class Connection:
         # gRPC would send even these through the proxy that http_proxy names.
         if self.address.startswith(("127.", "localhost:", "[::1]:")):
             settings.append(("grpc.enable_http_proxy", 0))
-        if not (options.tls or options.tls_ca or options.tls_cert or options.tls_server_name):
+        if not options.uses_tls:
             return grpc.insecure_channel(self.address, settings)
         if options.tls_server_name:
             settings.append(("grpc.ssl_target_name_override", str(options.tls_server_name)))

@@ -48,12 +48,6 @@ def status_code(number: int) -> grpc.StatusCode:
     return next(codes, grpc.StatusCode.UNKNOWN)
 
 
-def from_rpc(failure: grpc.RpcError, address: str) -> Error:
-    """A failure of the network or of a proxy is UNAVAILABLE, whatever gRPC calls it."""
-    code, details = failure.code(), failure.details() or "no details"
-    from_daemon = any(key == "quantd-request-id" for key, _ in failure.trailing_metadata() or ())
-    if code.name in ("INTERNAL", "UNKNOWN", "CANCELLED") and not from_daemon:
-        code = grpc.StatusCode.UNAVAILABLE
-    if code == grpc.StatusCode.UNAVAILABLE:
-        details = f"the daemon at {address} is not available: {details}"
-    return Error(code, details)
+def is_unreadable(error: Error) -> bool:
+    """Whether `get` failed on a damaged or newer file. Such a weight exists, and can be deleted."""
+    return error.code in (grpc.StatusCode.DATA_LOSS, grpc.StatusCode.FAILED_PRECONDITION)

@@ -1,5 +1,6 @@
 """The open streams and local links that carry a client's Gemm calls."""
 
+import os
 import queue
 import threading
 import time
@@ -11,7 +12,9 @@ import grpc
 
 from quantd import _local_link
 from quantd._connection import Connection, Metadata
-from quantd._errors import Error
+from quantd._credentials import File
+from quantd._diagnosis import from_rpc
+from quantd._errors import Error, invalid
 from quantd._waiters import Waiter
 from quantd.v1 import service_pb2
 
@@ -158,10 +161,33 @@ class GemmLines:
         connection, path = self._connection, self._socket
         if not path:
             return _Stream(connection.stream_gemm, connection.metadata(route))
+        return await self._waiter.offload(lambda: self._open_link(path))
+
+    def _open_link(self, path: File) -> _Carrier:
+        """Blocks. Refuses a link to another daemon than the one at the address."""
+        connection = self._connection
         seconds = min(connection.options.connect_timeout, connection.options.timeout or 1e9)
-        return await self._waiter.offload(
-            lambda: _local_link.LocalLink(path, connection.token.get(), seconds, self._waiter)
-        )
+        link = _local_link.LocalLink(path, connection.token.get(), seconds, self._waiter)
+        if link.instance_id != connection.instance_id:  # The daemon may have started again.
+            try:
+                connection.instance_id = (
+                    connection.stubs[0]
+                    .GetServerInfo(
+                        service_pb2.GetServerInfoRequest(),
+                        metadata=connection.metadata(link.instance_id),
+                        timeout=seconds,
+                    )
+                    .instance_id
+                )
+            except grpc.RpcError as failure:
+                raise from_rpc(failure, connection) from None
+        if link.instance_id != connection.instance_id:
+            link.close()
+            raise invalid(
+                f"local_socket is {os.fspath(path)!r}, which belongs to another daemon than the "
+                f"one at {connection.address}; give the --local-socket of that one, or none"
+            )
+        return link
 
     def _drop(self, line: _Line) -> None:
         self._open.discard(line)

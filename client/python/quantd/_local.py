@@ -1,9 +1,12 @@
 """A private daemon that lives as long as its client."""
 
+import dataclasses
+import functools
 import os
 import re
 import selectors
 import shutil
+import signal
 import subprocess
 import tempfile
 import weakref
@@ -28,6 +31,8 @@ _RETRIES = 2
 # Starting includes a check of every kernel on every GPU.
 _START_SECONDS = 120
 _STOP_SECONDS = 10
+# A daemon's sockets close a little before its status is known.
+_EXIT_LAG_SECONDS = 0.2
 
 
 class LocalClient(Client):
@@ -54,6 +59,8 @@ class LocalClient(Client):
         self._stop = weakref.finalize(self, _stop, daemon, directory, os.getpid())
         try:
             self.metrics_address = _wait_until_ready(daemon, log)
+            describe_end = functools.partial(_describe_end, daemon, log)
+            options = dataclasses.replace(options, describe_end=describe_end)
             super().__init__(address, _options=options)
         except BaseException:
             self._stop()
@@ -97,7 +104,7 @@ def _socket_directory() -> Path:
 
 def _spawn(flags: list[str], log: Path) -> subprocess.Popen[bytes]:
     environment = {k: v for k, v in os.environ.items() if not _SHARED_SETTING.fullmatch(k)}
-    environment.setdefault("QUANTD_LOG_LEVEL", "error")  # It is read only if the start fails.
+    environment.setdefault("QUANTD_LOG_LEVEL", "error")  # It is read only if the daemon fails.
     program = str(_BUNDLED) if _BUNDLED.exists() else "quantd"
     try:
         with log.open("wb") as stderr:
@@ -127,8 +134,22 @@ def _wait_until_ready(daemon: subprocess.Popen[bytes], log: Path) -> str | None:
     if spoke and (ready := _READY.match(daemon.stdout.readline().decode(errors="replace"))):
         return None if ready[1] == "off" else ready[1]
     what = "failed to start" if spoke else f"did not start within {_START_SECONDS} s"
-    said = log.read_text(errors="replace")[-2000:].strip()
-    raise Error(grpc.StatusCode.UNAVAILABLE, f"quantd {what}: {said}")
+    raise Error(grpc.StatusCode.UNAVAILABLE, f"quantd {what}: {_last_words(log)}")
+
+
+def _describe_end(daemon: subprocess.Popen[bytes], log: Path) -> str | None:
+    try:
+        status = daemon.wait(_EXIT_LAG_SECONDS)
+    except subprocess.TimeoutExpired:
+        return None
+    how = f"ended with status {status}" if status >= 0 else f"was killed by signal {-status}"
+    why = "as happens when memory runs out" if status == -signal.SIGKILL else _last_words(log)
+    return f"this private daemon {how} ({why}), and its weights are gone; call quantd.local() again"
+
+
+def _last_words(log: Path) -> str:
+    said = log.read_text(errors="replace")[-2000:].strip() if log.exists() else ""
+    return said or "it said nothing"
 
 
 def _stop(daemon: subprocess.Popen[bytes], directory: Path, owner: int) -> None:

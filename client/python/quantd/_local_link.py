@@ -22,13 +22,18 @@ SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 _GREETING = b"quantd-local-1 "
 _RING_BYTES = 256 << 10
 _REQUESTS, _REPLIES = 4096, 4096 + _RING_BYTES
+_INSTANCE_ID = slice(384, 448)
 # The header, as indices of uint64.
 _REQUESTS_WRITTEN, _REQUESTS_READ = 0, 8
 _REPLIES_WRITTEN, _REPLIES_READ, _CLIENT_ASLEEP = 24, 32, 40
 
 
 class LocalLink:
-    """For one caller at a time, but for `close`. A link that breaks raises OSError."""
+    """For one caller at a time, but for `close`. A link that breaks raises OSError.
+
+    Attributes:
+        instance_id: That of the daemon at the other end.
+    """
 
     def __init__(self, path: File, token: str, seconds: float, waiter: Waiter) -> None:
         """Blocks for up to `seconds`, whatever the waiter."""
@@ -39,6 +44,7 @@ class LocalLink:
         except BaseException:
             self._socket.close()
             raise
+        self.instance_id = self._memory[_INSTANCE_ID].rstrip(b"\0").decode(errors="replace")
         self._socket.setblocking(waiter.blocks)
         self._counters = memoryview(self._memory).cast("Q")
         self._counters[_CLIENT_ASLEEP] = 1

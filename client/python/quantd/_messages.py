@@ -12,7 +12,7 @@ from quantd._arrays import Array, to_indices, to_numpy
 from quantd._errors import bad_value
 from quantd._info import DeviceInfo, KernelSupport, Limits, SchemeInfo, ServerInfo
 from quantd._payload import Upload
-from quantd._values import Quantized, Sparsity, TensorScale, Weight
+from quantd._values import Id, Quantized, Sparsity, TensorScale, Weight
 from quantd.v1 import quantized_pb2, service_pb2, tensor_pb2
 
 T = TypeVar("T")
@@ -91,10 +91,12 @@ def write_quantized(message: quantized_pb2.Quantized, q: Quantized, upload: Uplo
 def write_reference(message: service_pb2.WeightRef, weight: object) -> None:
     if isinstance(weight, Weight):
         assign(message, id=weight.id)
+    elif isinstance(weight, Id):
+        assign(message, id=str(weight))
     elif isinstance(weight, str):
         assign(message, name=weight)
     else:
-        raise bad_value("weight", weight, "a Weight or a weight's name")
+        raise bad_value("weight", weight, "a Weight, or a weight's name or id")
 
 
 def read_record(kind: type[T], message: Message, **given: object) -> T:

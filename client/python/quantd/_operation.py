@@ -77,6 +77,10 @@ class Operation:
 
     async def send(self, call: Call[Any]) -> Any:
         """Returns the reply, and leaves its buffers unread."""
+        if call.has_condition and not self._connection.instance_id:
+            address = self._connection.address
+            message = f"replaces is given, but the daemon at {address} is too old; upgrade it"
+            raise Error(grpc.StatusCode.UNIMPLEMENTED, message)
         if not call.upload.size_bytes:
             reply = await self._over_line(call.request)
             return self._adopt(reply or await self._invoke(call.rpc, call.request))
@@ -133,6 +137,8 @@ class Operation:
         reply = await self._lines.exchange(self._route, request, self._deadline)
         if reply is not None and reply.HasField("failure"):
             raise Error(status_code(reply.failure.code), reply.failure.message)
+        if reply is None and self._deadline is not None and time.monotonic() >= self._deadline:
+            raise Error(grpc.StatusCode.DEADLINE_EXCEEDED, "no reply came within the timeout")
         return None if reply is None else reply.gemm
 
     async def _delete(self, buffer_id: str) -> None:

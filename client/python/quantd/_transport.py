@@ -10,7 +10,8 @@ import grpc
 
 from quantd._calls import random_id
 from quantd._connection import Connection, Options
-from quantd._errors import Error, from_rpc
+from quantd._diagnosis import cause_of, from_rpc
+from quantd._errors import Error
 from quantd._lines import GemmLines
 from quantd._operation import Operation
 from quantd._waiters import Waiter
@@ -106,13 +107,14 @@ class Transport:
             self._check_usable()
             if isinstance(failure, ValueError):
                 raise
-            raise from_rpc(failure, self._connection.address) from None
+            raise from_rpc(failure, self._connection) from None
         finally:
             operation.abandon(operation.buffers)
 
     async def _greet(self) -> None:
         info = await self._first_answer()
         self.buffer_lease_seconds = info.limits.buffer_lease_seconds
+        self._connection.instance_id = info.instance_id
         self._lines.keep_routes_apart = info.has_store
         await self._lines.check_local_socket()
         self._greeted = True
@@ -133,17 +135,20 @@ class Transport:
                 )
                 return reply
             except grpc.RpcError as failure:
-                error = from_rpc(failure, connection.address)
+                error = from_rpc(failure, connection)
                 if error.code == grpc.StatusCode.UNAVAILABLE:
-                    reason = failure.details()
+                    reason = failure.details() or "no details"
                 elif error.code != grpc.StatusCode.DEADLINE_EXCEEDED:
                     raise error from None
             await self._waiter.sleep(_pause_before(1))
-        raise Error(
-            grpc.StatusCode.UNAVAILABLE,
-            f"no daemon answered at {connection.address} within {seconds:g} s; start quantd there, "
-            f"or use quantd.local() ({reason})",
-        )
+        if cause := cause_of(reason, connection):
+            message = f"cannot connect to the server at {connection.address}: {cause}"
+        else:
+            message = (
+                f"no daemon answered at {connection.address} within {seconds:g} s; start quantd "
+                "there, or use quantd.local()"
+            )
+        raise Error(grpc.StatusCode.UNAVAILABLE, f"{message} ({reason})")
 
 
 def _pause_before(retry: int) -> float:

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from quantd._arrays import Array
 
 Sparsity: TypeAlias = Literal["2:4", "block"]
-InputScaling: TypeAlias = Literal["per_token", "per_tensor", "compressed_tensors"]
+InputScaling: TypeAlias = Literal["per_token", "per_tensor", "compressed_tensors", "torchao"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,8 @@ class Quantized:
     group_size: int | None = None
     sparsity: Sparsity | None = None
     block_size: int | None = None
+    bias: Array | None = None
+    """[N]. Set by `Client.fetch`. `put` keeps it and `gemm` adds it, unless given another."""
     loss: Loss | None = dataclasses.field(default=None, init=False)
     """Set by `Client.quantize`. `dataclasses.replace` drops it, as it may no longer hold."""
 
@@ -89,9 +91,15 @@ class Weight:
     replicas: int
 
 
+class Id(str):
+    """A string that is known to be a weight's id, and so is not taken for a name."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Run:
-    """Where a call ran, and the time of each stage inside the daemon."""
+    """Where a call ran, which weights answered, and the time of each stage inside the daemon."""
 
     device: str
     kernel: str
@@ -103,6 +111,7 @@ class Run:
     load_seconds: float
     batch_calls: int
     request_id: str
+    weight_ids: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +119,8 @@ class Layer:
     """One step of `Client.chain`.
 
     Attributes:
-        weights: A weight or its name; or a list of them that take the same input, and whose
-            outputs lie side by side.
+        weights: A weight, its name or its id; or a list of them that take the same input, and
+            whose outputs lie side by side.
         bias: One value for each output, in place of the weights' own biases.
         activation: "gated_silu" is the SiLU of the first half of each row times its second half.
     """
@@ -123,4 +132,4 @@ class Layer:
 
 
 Matrix: TypeAlias = Quantized | Weight | str
-"""A matrix in hand, a weight in the daemon, or a weight's name."""
+"""A matrix in hand, a weight in the daemon, or a weight's name or id."""

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 __all__ = ["QuantizedLinear", "RemoteWeight", "Report", "quantize_", "release_"]
 
+_NO_MATRIX = "is no matrix"
+
 
 @dataclass(frozen=True)
 class Report:
@@ -38,23 +40,33 @@ class Report:
     Attributes:
         weights: The daemon's weight for each layer that was swapped. Tied layers have the same.
         losses: How far each of these is from its source.
-        skipped: Why each other linear layer was left alone.
+        skipped: Why the rest was left alone: each other linear layer by its name, and each
+            parameter outside linear layers by its own.
+        share: The part of the model's numbers that went into the daemon, from 0 to 1.
     """
 
     weights: dict[str, Weight]
     losses: dict[str, Loss]
     skipped: dict[str, str]
+    share: float = 1
 
     def __str__(self) -> str:
         size_bytes = sum(
             {weight.id: weight.size_bytes for weight in self.weights.values()}.values()
         )
         summary = f"layers in quantd: {len(self.weights)}, in {size_bytes / 2**20:.1f} MiB"
+        summary += f", with {self.share:.0%} of the parameters"
         if self.losses:
             error, name = max((loss.relative_rms_error, name) for name, loss in self.losses.items())
             summary += f"; the largest error is {error:.1%}, in {_title(name)}"
-        skipped = (f"left alone: {_title(name)}, which {why}" for name, why in self.skipped.items())
-        return "\n".join([summary, *skipped])
+        lines = [
+            f"left alone: {repr(name) if name else _title(name)}, which {why}"
+            for name, why in self.skipped.items()
+            if why != _NO_MATRIX
+        ]
+        if vectors := len(self.skipped) - len(lines):
+            lines.append(f"left alone: {vectors} of the parameters, which are no matrices")
+        return "\n".join([summary, *lines])
 
 
 def quantize_(
@@ -105,12 +117,15 @@ def quantize_(
             made[layer.weight] = handle, loss
         undo.pop_all()
 
-    report = Report({}, {}, skipped)
+    weights, losses = {}, {}
     for name, layer in layers.items():
-        handle, report.losses[name] = made[layer.weight]
-        report.weights[name] = handle.weight
+        handle, losses[name] = made[layer.weight]
+        weights[name] = handle.weight
         QuantizedLinear._take_over(layer, handle)
-    return report
+    moved = sum(weight.numel() for weight in made)
+    left = sum(0 if nn.parameter.is_lazy(each) else each.numel() for each in model.parameters())
+    skipped |= _other_parameters(model, {*layers, *skipped})
+    return Report(weights, losses, skipped, moved / max(moved + left, 1))
 
 
 def release_(model: nn.Module) -> None:
@@ -149,6 +164,22 @@ def _choose_layers(
         else:
             layers[aliases[0]] = layer
     return layers, skipped
+
+
+def _other_parameters(model: nn.Module, layers: set[str]) -> dict[str, str]:
+    """Says of each parameter outside these layers why it stays, such as of fused experts."""
+    reasons = {}
+    for name, parameter in model.named_parameters():
+        if (owner := name.rpartition(".")[0]) in layers:
+            continue
+        if nn.parameter.is_lazy(parameter):
+            reasons[name] = "has no values yet"
+        elif parameter.ndim < 2:
+            reasons[name] = _NO_MATRIX
+        else:
+            kind = type(model.get_submodule(owner)).__name__
+            reasons[name] = f"is a parameter {list(parameter.shape)} of {kind}, and of no nn.Linear"
+    return reasons
 
 
 def _obstacle(layer: nn.Module) -> str | None:

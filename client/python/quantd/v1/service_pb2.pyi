@@ -18,6 +18,7 @@ class InputScaling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     INPUT_SCALING_PER_TOKEN: _ClassVar[InputScaling]
     INPUT_SCALING_PER_TENSOR: _ClassVar[InputScaling]
     INPUT_SCALING_COMPRESSED_TENSORS: _ClassVar[InputScaling]
+    INPUT_SCALING_TORCHAO: _ClassVar[InputScaling]
 
 class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -30,6 +31,7 @@ INPUT_SCALING_UNSPECIFIED: InputScaling
 INPUT_SCALING_PER_TOKEN: InputScaling
 INPUT_SCALING_PER_TENSOR: InputScaling
 INPUT_SCALING_COMPRESSED_TENSORS: InputScaling
+INPUT_SCALING_TORCHAO: InputScaling
 ACTIVATION_UNSPECIFIED: Activation
 ACTIVATION_RELU: Activation
 ACTIVATION_GELU: Activation
@@ -37,7 +39,7 @@ ACTIVATION_SILU: Activation
 ACTIVATION_GATED_SILU: Activation
 
 class RunInfo(_message.Message):
-    __slots__ = ("device", "kernel", "queue_seconds", "copy_in_seconds", "kernel_seconds", "copy_out_seconds", "total_seconds", "load_seconds", "batch_calls", "request_id")
+    __slots__ = ("device", "kernel", "queue_seconds", "copy_in_seconds", "kernel_seconds", "copy_out_seconds", "total_seconds", "load_seconds", "batch_calls", "request_id", "weight_ids")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +50,7 @@ class RunInfo(_message.Message):
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BATCH_CALLS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_IDS_FIELD_NUMBER: _ClassVar[int]
     device: str
     kernel: str
     queue_seconds: float
@@ -58,7 +61,8 @@ class RunInfo(_message.Message):
     load_seconds: float
     batch_calls: int
     request_id: str
-    def __init__(self, device: _Optional[str] = ..., kernel: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., copy_in_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., copy_out_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., batch_calls: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+    weight_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, device: _Optional[str] = ..., kernel: _Optional[str] = ..., queue_seconds: _Optional[float] = ..., copy_in_seconds: _Optional[float] = ..., kernel_seconds: _Optional[float] = ..., copy_out_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., batch_calls: _Optional[int] = ..., request_id: _Optional[str] = ..., weight_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WeightRef(_message.Message):
     __slots__ = ("id", "name")
@@ -91,16 +95,18 @@ class Weight(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., scheme: _Optional[_Union[_quantized_pb2.Scheme, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: _Optional[bool] = ..., size_bytes: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., create_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., replicas: _Optional[int] = ...) -> None: ...
 
 class WeightOptions(_message.Message):
-    __slots__ = ("name", "bias", "request_id", "replicas")
+    __slots__ = ("name", "bias", "request_id", "replicas", "replaces")
     NAME_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
     name: str
     bias: _tensor_pb2.Tensor
     request_id: str
     replicas: int
-    def __init__(self, name: _Optional[str] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., request_id: _Optional[str] = ..., replicas: _Optional[int] = ...) -> None: ...
+    replaces: str
+    def __init__(self, name: _Optional[str] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., request_id: _Optional[str] = ..., replicas: _Optional[int] = ..., replaces: _Optional[str] = ...) -> None: ...
 
 class QuantizeRequest(_message.Message):
     __slots__ = ("sources", "scheme", "rule", "method", "scale_dtype", "tensor_scale", "g_idx", "prune_share", "keep", "delivery", "hessian", "act_order", "damping", "input_absmax")
@@ -453,20 +459,22 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "devices", "schemes", "kernels", "limits", "has_store")
+    __slots__ = ("version", "devices", "schemes", "kernels", "limits", "has_store", "instance_id")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     SCHEMES_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     HAS_STORE_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     version: str
     devices: _containers.RepeatedCompositeFieldContainer[DeviceInfo]
     schemes: _containers.RepeatedCompositeFieldContainer[SchemeInfo]
     kernels: _containers.RepeatedCompositeFieldContainer[KernelSupport]
     limits: Limits
     has_store: bool
-    def __init__(self, version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., schemes: _Optional[_Iterable[_Union[SchemeInfo, _Mapping]]] = ..., kernels: _Optional[_Iterable[_Union[KernelSupport, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., has_store: _Optional[bool] = ...) -> None: ...
+    instance_id: str
+    def __init__(self, version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., schemes: _Optional[_Iterable[_Union[SchemeInfo, _Mapping]]] = ..., kernels: _Optional[_Iterable[_Union[KernelSupport, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., has_store: _Optional[bool] = ..., instance_id: _Optional[str] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
     __slots__ = ("name", "model", "compute_capability", "kernel_capability", "memory_total_bytes", "memory_used_bytes", "disabled_kernels", "memory_budget_bytes")
