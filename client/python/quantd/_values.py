@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from quantd._arrays import Array
 
@@ -55,10 +55,16 @@ class Quantized:
     group_size: int | None = None
     sparsity: Sparsity | None = None
     block_size: int | None = None
-    bias: Array | None = None
-    """[N]. Set by `Client.fetch`. `put` keeps it and `gemm` adds it, unless given another."""
+    if TYPE_CHECKING:
+        bias: Array | None = None
+        """[N]. Set by `Client.fetch`. `put` keeps it and `gemm` adds it, unless given another."""
+    else:  # `dataclasses.replace` keeps it, though it is no field of the plain form.
+        bias: dataclasses.InitVar[Array | None] = None
     loss: Loss | None = dataclasses.field(default=None, init=False)
     """Set by `Client.quantize`. `dataclasses.replace` drops it, as it may no longer hold."""
+
+    def __post_init__(self, bias: Array | None = None) -> None:
+        self.bias = bias
 
     @property
     def symmetric(self) -> bool:
