@@ -217,7 +217,7 @@ absl::Status Run(const Flags& flags) {
   ABSL_RETURN_IF_ERROR(
       ToStatus(cudaGetDeviceProperties(&properties, flags.gpu), "finding the GPU"));
   ABSL_ASSIGN_OR_RETURN(const std::unique_ptr<cuda::Context> context,
-                        cuda::Context::Create(flags.gpu));
+                        cuda::Context::Create(flags.gpu, /*with_pool=*/true));
   ABSL_RETURN_IF_ERROR(context->KeepBlocks());
   const DType dtype = flags.bfloat16 ? DType::kBFloat16 : DType::kFloat16;
   ABSL_ASSIGN_OR_RETURN(const Tensor source,

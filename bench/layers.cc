@@ -71,7 +71,7 @@ absl::StatusOr<double> TimeOurs(cuda::Gpu& gpu, const std::vector<Tensor>& weigh
     ABSL_ASSIGN_OR_RETURN(const GemmCall call, PlanGemm(matrix, x, {}));
     ABSL_ASSIGN_OR_RETURN(cuda::GemmJob job, cuda::GemmJob::Create(gpu, *resident[i], call));
     samples.emplace_back(matrix, call,
-                         reference::CheckOptions{kCheckedElements, job.kernel().name});
+                         reference::CheckOptions{kCheckedElements, job.kernel().fp8_sum_inputs});
     jobs.push_back(std::move(job));
     ABSL_RETURN_IF_ERROR(layer(i));
     ABSL_ASSIGN_OR_RETURN(x, jobs[i].Result());

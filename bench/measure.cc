@@ -91,7 +91,8 @@ class CaseTimer {
     cell.kernel = job.kernel().name;
     cell.key = {w.layout.slab_bytes(), w.panels(), w.places, cuda::TokenClass(call.m())};
     cell.plan = job.plan();
-    const reference::GemmSample sample(matrix_, call, {kCheckedElements, cell.kernel});
+    const reference::GemmSample sample(matrix_, call,
+                                       {kCheckedElements, job.kernel().fp8_sum_inputs});
     ABSL_RETURN_IF_ERROR(job.Prepare());
     ABSL_ASSIGN_OR_RETURN(cell.gemm, TimeAndCheck(job, sample, {}));
     ABSL_ASSIGN_OR_RETURN(cell.chained, TimeAndCheck(job, sample, {.chained = true}));

@@ -23,8 +23,7 @@ nlohmann::ordered_json JsonOf(const cuda::TilePlan& plan) {
           {"finishes_apart", plan.finishes_apart},
           {"token_stages", plan.token_stages},
           {"pairing", static_cast<int>(plan.pairing)},
-          {"stages_y", plan.stages_y},
-          {"folds_sums", plan.folds_sums}};
+          {"stages_y", plan.stages_y}};
 }
 
 }  // namespace

@@ -28,7 +28,6 @@ class Plan(NamedTuple):
     token_stages: int
     pairing: int
     stages_y: bool
-    folds_sums: bool
 
     def division(self) -> tuple[int, ...]:
         """What settles the order of a sum."""

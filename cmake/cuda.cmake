@@ -19,7 +19,7 @@ endforeach()
 list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
 
 enable_language(CUDA)
-find_package(CUDAToolkit 12.8 REQUIRED)
+find_package(CUDAToolkit 12.9 REQUIRED)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 add_compile_options(

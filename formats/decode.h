@@ -198,6 +198,22 @@ QUANTD_HD float Dequantized(const QuantizedView& w, int64_t n, uint32_t code,
   }
 }
 
+// Whether a GEMM rounds the weights once more, to the type of its activations.
+QUANTD_HD constexpr bool GemmRoundsWeights(const Scheme& scheme) {
+  return scheme.preset == Preset::kW4afp8 || (scheme.preset == Preset::kW4a8 && scheme.grouped());
+}
+
+// The weight that a GEMM multiplies by, which the loss figures describe. Where Dequantized
+// overflows, this does too.
+QUANTD_HD float EffectiveWeight(const QuantizedView& w, int64_t n, uint32_t code,
+                                const GroupParams& params) {
+  const float dequantized = Dequantized(w, n, code, params);
+  if (!GemmRoundsWeights(w.scheme) || !IsFinite(dequantized)) return dequantized;
+  const float operand = GemmOperand(w.scheme, w.float_type, code, params);
+  return w.scheme.preset == Preset::kW4a8 ? operand * w.channel_scales[n]
+                                          : w.tensor_scale.Apply(operand);
+}
+
 // The codes of the least and the greatest weight that a group with a positive scale can hold.
 struct ExtremeCodes {
   uint32_t least;

@@ -59,7 +59,7 @@ target_sources(quantd_kernels PRIVATE
   sm80/w4a8.cu
   sm80/widened.cu
   sm90/tensor_map.cc)
-target_link_libraries(quantd_kernels PUBLIC CUDA::cudart_static)
+target_link_libraries(quantd_kernels PUBLIC CUDA::cudart_static absl::hash)
 list(TRANSFORM quantd_archs PREPEND sm OUTPUT_VARIABLE built_archs)
 list(JOIN built_archs ", " built_archs)
 set_source_files_properties(cuda/gpu.cc PROPERTIES
@@ -93,8 +93,9 @@ if(90 IN_LIST quantd_archs)
     sm90/w4a16.cu sm90/w4a8.cu)
 endif()
 
+# Built for their families, which have later chips such as sm103 and sm121.
 foreach(arch 100 120)
-  if(arch IN_LIST quantd_archs)
-    quantd_add_special_kernels(sm${arch} ${arch}a-real sm100/fp4_sm${arch}.cu)
+  if(${arch}-real IN_LIST CMAKE_CUDA_ARCHITECTURES)
+    quantd_add_special_kernels(sm${arch} ${arch}f-real sm100/fp4_sm${arch}.cu)
   endif()
 endforeach()

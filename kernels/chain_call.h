@@ -6,8 +6,9 @@
 // computed in float32 and rounded to that type again. A gated one takes the first half of the
 // columns as the gate and the second as the up projection, and so yields half as many.
 //
-// With top-k, the last layer has one weight and no activation. In place of its y come the k best
-// elements of each row, in the order of kernels/rank_key.h, and their indices.
+// With top-k, the last layer has one weight and no activation. Its y is computed in float32. In its
+// place come the k best elements of each row, in the order of kernels/rank_key.h, and their
+// indices. Only then are they rounded to out_dtype.
 
 #pragma once
 
@@ -16,6 +17,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "kernels/activation.h"
 #include "kernels/gemm_call.h"
@@ -34,33 +36,60 @@ struct LayerOptions {
   Activation activation = Activation::kNone;
 };
 
-struct ChainProduct {
-  const Quantized* matrix = nullptr;
-  GemmCall call;  // After the first layer, its x has a type and a shape but no elements.
+struct ProductParams : GemmParams {
+  bool has_bias = false;  // Whether the call brings one, in the place of the weight's.
+
+  bool operator==(const ProductParams&) const = default;
 };
 
 struct ChainLayer {
-  std::vector<ChainProduct> products;
+  absl::InlinedVector<ProductParams, 1> products;  // At least one.
   Activation activation = Activation::kNone;
   int64_t columns = 0;  // Of what it yields.
 
-  DType dtype() const { return products.front().call.out_dtype; }
+  DType dtype() const { return products.front().out_dtype; }
   // False if it yields the y of its one product.
   bool joins() const { return products.size() > 1 || activation != Activation::kNone; }
+  bool operator==(const ChainLayer&) const = default;
 };
 
-// A checked request.
-struct ChainCall {
-  std::vector<ChainLayer> layers;  // At least one, each with at least one product.
+// All that the work of a call depends on, but for its weights, the elements of its tensors and the
+// number of its rows. A GPU's launches are made from this alone. So equal ones may share a graph,
+// and the rows of equal ones may share a batch.
+struct ChainParams {
+  absl::InlinedVector<ChainLayer, 1> layers;  // At least one.
   int top_k = 0;
-  Shape y_shape;  // With top-k, it ends in k.
+  DType out_dtype = DType::kFloat16;
 
-  const Tensor& x() const { return layers.front().products.front().call.x; }
-  int64_t m() const { return x().dim(0); }
-  DType out_dtype() const { return layers.back().dtype(); }
   // Whether top-k takes the place of that layer's y.
   bool Ranks(const ChainLayer& layer) const { return top_k > 0 && &layer == &layers.back(); }
+  // False if a scale is computed over all rows.
+  bool RowsAreIndependent() const;
+  // The multiply-adds for one row of x.
+  double RowWork() const;
+  bool operator==(const ChainParams&) const = default;
 };
+
+struct ChainProduct {
+  const Quantized* matrix = nullptr;
+  std::optional<Tensor> bias;  // float32 [n]
+};
+
+// A checked request. Options belong in `params`, which is what calls are compared by.
+struct ChainCall {
+  ChainParams params;
+  Tensor x;                                       // [m, k]
+  absl::InlinedVector<ChainProduct, 1> products;  // Of all layers, in their order.
+  Shape y_shape;                                  // With top-k, it ends in k.
+
+  int64_t m() const { return x.dim(0); }
+};
+
+// Whether the rows of two calls can run as those of one.
+bool DifferInRowsAlone(const ChainCall& a, const ChainCall& b);
+
+// The chain of that one GEMM.
+ChainCall ChainOf(const GemmCall& call, const Quantized* matrix = nullptr);
 
 struct ChainResult {
   Tensor y;
@@ -73,6 +102,6 @@ absl::StatusOr<ChainCall> PlanChain(std::span<const LayerOptions> layers, const 
 
 // How many rows of the weight top-k multiplies by at a time, so that their scores take 256 MiB at
 // the most (or 1 KiB for each row of x, if that is more). Unless it is all rows, a multiple of 256.
-int64_t TopKRangeRows(const GemmCall& call);
+int64_t TopKRangeRows(int64_t m, int64_t n);
 
 }  // namespace quantd

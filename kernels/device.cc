@@ -1,8 +1,11 @@
 #include "kernels/device.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "formats/parallel.h"
+#include "formats/status.h"
 #include "kernels/quantize/gptq.h"
 #include "kernels/quantize/run.h"
 
@@ -13,14 +16,6 @@ namespace {
 int64_t RowScratchBytes(int64_t n, int64_t k) {
   constexpr int64_t kBytesPerInput = 32;
   return std::min<int64_t>(n, HostThreadCount()) * k * kBytesPerInput;
-}
-
-// Besides y, the CPU holds a batch of x as floats: 8 MiB, or one row.
-int64_t ProductBytes(const Quantized& matrix, const GemmCall& call) {
-  const int64_t row_bytes = (matrix.k + 64) * int64_t{sizeof(float)};
-  const int64_t batch_bytes = std::min(call.m() * row_bytes, (int64_t{8} << 20) + row_bytes);
-  return call.m() * matrix.n * SizeOf(call.out_dtype) + batch_bytes +
-         (matrix.g_idx ? RowScratchBytes(matrix.n, matrix.k) : 0);
 }
 
 }  // namespace
@@ -47,26 +42,40 @@ LoadSize Device::LoadBytes(const Quantized& matrix, const std::optional<Tensor>&
   return {.resident_bytes = matrix.size_bytes() + (bias ? bias->size_bytes() : 0)};
 }
 
-int64_t Device::GemmBytes(const Quantized& matrix, const GemmCall& call) const {
-  return ProductBytes(matrix, call);
+// Besides y, the CPU holds a batch of x as floats: 8 MiB, or one row.
+int64_t Device::ProductBytes(const Quantized& matrix, const ProductParams& params,
+                             int64_t m) const {
+  const int64_t row_bytes = (matrix.k + 64) * int64_t{sizeof(float)};
+  const int64_t batch_bytes = std::min(m * row_bytes, (int64_t{8} << 20) + row_bytes);
+  return m * matrix.n * SizeOf(params.out_dtype) + batch_bytes +
+         (matrix.g_idx ? RowScratchBytes(matrix.n, matrix.k) : 0);
 }
 
 int64_t Device::ChainBytes(const ChainCall& call) const {
   int64_t bytes = 0;
-  for (const ChainLayer& layer : call.layers) {
-    for (const ChainProduct& product : layer.products) {
-      if (call.Ranks(layer)) {
-        Quantized range = *product.matrix;
-        range.n = TopKRangeRows(product.call);
-        bytes += GemmBytes(range, product.call);
+  const ChainProduct* next = call.products.data();
+  for (const ChainLayer& layer : call.params.layers) {
+    for (const ProductParams& product : layer.products) {
+      const Quantized& matrix = *(next++)->matrix;
+      if (call.params.Ranks(layer)) {
+        Quantized range = matrix;
+        range.n = TopKRangeRows(call.m(), matrix.n);
+        bytes += ProductBytes(range, product, call.m());
       } else {
         // Joining writes at most as much again.
-        bytes += (layer.joins() ? 2 : 1) * GemmBytes(*product.matrix, product.call);
+        bytes += (layer.joins() ? 2 : 1) * ProductBytes(matrix, product, call.m());
       }
     }
   }
   // The keys of the best, and the values and indices that they become.
-  return bytes + call.m() * call.top_k * 20;
+  return bytes + call.m() * call.params.top_k * 20;
+}
+
+absl::StatusOr<Tensor> Device::Gemm(const ResidentWeight& weight, const GemmCall& call,
+                                    Trace& trace) {
+  ABSL_ASSIGN_OR_RETURN(ChainResult result,
+                        Chain(std::array{&weight}, ChainOf(call), absl::OkStatus, trace));
+  return std::move(result.y);
 }
 
 }  // namespace quantd

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "formats/quantized.h"
 #include "kernels/chain_call.h"
@@ -38,7 +39,13 @@ struct Trace {
   double copy_in_seconds = 0;
   double kernel_seconds = 0;
   double copy_out_seconds = 0;
+  // On a GPU: whether a Chain was replayed as a graph, or Quantize or Dequantize had a kernel for
+  // the case.
+  bool took_fast_path = false;
 };
+
+// Fails once the caller of an operation has gone, and so ends it early.
+using CheckWanted = absl::FunctionRef<absl::Status()>;
 
 // A matrix and its bias in the form that one device multiplies by. It must not outlive the device,
 // and may be destroyed on any thread once no call uses it.
@@ -79,7 +86,6 @@ class Device {
   virtual int64_t QuantizeBytes(const QuantizePlan& plan) const;
   virtual int64_t DequantizeBytes(const Quantized& matrix, DType dtype) const;
   virtual LoadSize LoadBytes(const Quantized& matrix, const std::optional<Tensor>& bias) const;
-  virtual int64_t GemmBytes(const Quantized& matrix, const GemmCall& call) const;
   virtual int64_t ChainBytes(const ChainCall& call) const;
 
   // One result for each source, with the same bits on every device. Results share no memory with
@@ -95,15 +101,19 @@ class Device {
                                                                const std::optional<Tensor>& bias,
                                                                Trace& trace) = 0;
 
-  // `weight` was loaded by this device, and `call` planned for its matrix. The same call always
-  // gives the same bits.
-  virtual absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
-                                      Trace& trace) = 0;
-
-  // `weights` were loaded by this device, one for each product of `call`, layer by layer. The same
-  // call always gives the same bits.
+  // `weights` were loaded by this device, one for each product of `call`. The same call always
+  // gives the same bits. A long one asks `wanted` between its layers.
   virtual absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
-                                            const ChainCall& call, Trace& trace) = 0;
+                                            const ChainCall& call, CheckWanted wanted,
+                                            Trace& trace) = 0;
+
+  // The Chain of one GEMM, for a caller who stays.
+  absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call, Trace& trace);
+
+ protected:
+  // The part of ChainBytes that one product takes for `m` rows.
+  virtual int64_t ProductBytes(const Quantized& matrix, const ProductParams& params,
+                               int64_t m) const;
 };
 
 }  // namespace quantd

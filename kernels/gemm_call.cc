@@ -9,19 +9,20 @@
 namespace quantd {
 namespace {
 
-absl::Status CheckInput(const Quantized& matrix, const Tensor& x) {
+absl::Status CheckInput(const Quantized& matrix, DType dtype, const Shape& shape) {
   const bool takes_e4m3 = ActivationTypeOf(matrix.scheme.preset) == ActivationType::kE4m3;
-  if (!IsWideFloat(x.dtype()) && !(takes_e4m3 && x.dtype() == DType::kE4m3)) {
-    return InvalidArgument("x.dtype is ", Name(x.dtype()), ", which ", Name(matrix.scheme.preset),
+  if (!IsWideFloat(dtype) && !(takes_e4m3 && dtype == DType::kE4m3)) {
+    return InvalidArgument("x.dtype is ", Name(dtype), ", which ", Name(matrix.scheme.preset),
                            " does not take; use float16, bfloat16 or float32");
   }
-  if (x.rank() == 0 || x.shape().back() != matrix.k) {
-    return InvalidArgument("x.shape is ", ShapeText(x.shape()), ", but the weight is [", matrix.n,
-                           ", ", matrix.k, "]; the last extent of x must be ", matrix.k);
+  if (shape.empty() || shape.back() != matrix.k) {
+    return InvalidArgument("x.shape is ", ShapeText(shape), ", but the weight is [", matrix.n, ", ",
+                           matrix.k, "]; the last extent of x must be ", matrix.k);
   }
-  if (x.size() / matrix.k > kMaxRows) {
-    return InvalidArgument("x.shape is ", ShapeText(x.shape()), ", but a call takes at most ",
-                           kMaxRows, " rows; split it");
+  ABSL_ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(dtype, shape));
+  if (bytes / SizeOf(dtype) / matrix.k > kMaxRows) {
+    return InvalidArgument("x.shape is ", ShapeText(shape), ", but a call takes at most ", kMaxRows,
+                           " rows; split it");
   }
   return absl::OkStatus();
 }
@@ -70,6 +71,12 @@ absl::StatusOr<ActivationRule> PlanActivations(const Quantized& matrix, DType so
   if (rule.scaling == InputScaling::kCompressedTensors) {
     ABSL_RETURN_IF_ERROR(CheckCompressedTensorsScaling(matrix));
   }
+  if (rule.scaling == InputScaling::kTorchao && rule.type != ActivationType::kInt8) {
+    return InvalidArgument(
+        "input_scaling is torchao, which is for int8 activations; leave it out "
+        "for ",
+        Name(matrix.scheme.preset));
+  }
   if (rule.by_spans() && source == DType::kE4m3) rule.scaling = InputScaling::kPerToken;
   return rule;
 }
@@ -84,28 +91,33 @@ absl::StatusOr<Tensor> PlanBias(const Tensor& bias, int64_t n) {
   return bias.dtype() == DType::kFloat32 ? bias.Clone() : bias.Cast(DType::kFloat32);
 }
 
-absl::StatusOr<GemmCall> PlanGemm(const Quantized& matrix, const Tensor& x,
-                                  const GemmOptions& options) {
-  ABSL_RETURN_IF_ERROR(CheckInput(matrix, x));
-  GemmCall call;
-  call.x = x.Reshaped({x.size() / matrix.k, matrix.k});
-  call.out_dtype = options.out_dtype.value_or(IsWideFloat(x.dtype()) ? x.dtype() : DType::kFloat16);
-  if (!IsWideFloat(call.out_dtype)) {
-    return InvalidArgument("out_dtype is ", Name(call.out_dtype),
+absl::StatusOr<GemmParams> PlanGemmParams(const Quantized& matrix, DType x_dtype,
+                                          const Shape& x_shape, const GemmOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckInput(matrix, x_dtype, x_shape));
+  GemmParams params{.n = matrix.n, .k = matrix.k};
+  params.out_dtype = options.out_dtype.value_or(IsWideFloat(x_dtype) ? x_dtype : DType::kFloat16);
+  if (!IsWideFloat(params.out_dtype)) {
+    return InvalidArgument("out_dtype is ", Name(params.out_dtype),
                            "; use float16, bfloat16 or float32");
   }
-  call.y_shape = x.shape();
-  call.y_shape.back() = matrix.n;
-  ABSL_RETURN_IF_ERROR(Prefixed("y.", ByteSize(call.out_dtype, call.y_shape).status()));
-
-  ABSL_ASSIGN_OR_RETURN(call.activations, PlanActivations(matrix, x.dtype(), options));
-  call.marks_nonfinite_rows =
-      call.activations.type != ActivationType::kFloat || matrix.scheme.sparsity != Sparsity::kDense;
-  call.alpha = matrix.tensor_scale.value_or(TensorScale{}).Apply(options.out_scale.value_or(1));
-  if (!IsFinite(call.alpha)) {
+  ABSL_ASSIGN_OR_RETURN(params.activations, PlanActivations(matrix, x_dtype, options));
+  params.marks_nonfinite_rows = params.activations.type != ActivationType::kFloat ||
+                                matrix.scheme.sparsity != Sparsity::kDense;
+  params.alpha = matrix.tensor_scale.value_or(TensorScale{}).Apply(options.out_scale.value_or(1));
+  if (!IsFinite(params.alpha)) {
     return InvalidArgument("out_scale is ", options.out_scale.value_or(1),
                            "; it must be finite, also times the weight's tensor scale");
   }
+  return params;
+}
+
+absl::StatusOr<GemmCall> PlanGemm(const Quantized& matrix, const Tensor& x,
+                                  const GemmOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(const GemmParams params,
+                        PlanGemmParams(matrix, x.dtype(), x.shape(), options));
+  GemmCall call{params, x.Reshaped({x.size() / matrix.k, matrix.k}), x.shape()};
+  call.y_shape.back() = matrix.n;
+  ABSL_RETURN_IF_ERROR(Prefixed("y.", ByteSize(call.out_dtype, call.y_shape).status()));
   if (options.bias) {
     ABSL_ASSIGN_OR_RETURN(call.bias, PlanBias(*options.bias, matrix.n));
   }

@@ -20,22 +20,16 @@ enum class Mainloop : uint8_t {
   kPlain,      // float32 or int32 arithmetic without tensor cores, on the slab layout.
 };
 
-// Up to this many rows of x, a weight's sums are split and ordered alike on one model of GPU. So a
-// row's bits depend neither on the number of rows nor on the other rows.
-inline constexpr int kMostInvariantTokens = 32;
-
-inline constexpr int kAllInputs = INT32_MAX;
-
 // A row of the table. Its name is what replies, metrics and --disable-kernels call it.
 struct Kernel {
   std::string_view name;
-  Preset preset;
-  Sparsity sparsity;
-  Mainloop mainloop;
-  // Exact, since newer architectures drop instructions or emulate them slowly.
-  std::span<const int> capabilities;
-  bool native;           // False if quantized activations are widened to float16.
-  int least_tokens = 0;  // Fewer rows of x are left to a later row of the table.
+  Preset preset = Preset::kW4a16;
+  Sparsity sparsity = Sparsity::kDense;
+  Mainloop mainloop = Mainloop::kPlain;
+  // As FamilyOf gives them. They are listed, since newer ones drop instructions or emulate them
+  // slowly.
+  std::span<const int> families;
+  bool native = true;  // False if quantized activations are widened to float16.
   // Over at most how many inputs it leaves a sum to FP8 tensor cores, which keep fewer bits than
   // float32.
   int fp8_sum_inputs = 0;
@@ -44,16 +38,22 @@ struct Kernel {
   bool is_tiled() const { return mainloop == Mainloop::kWarp || mainloop == Mainloop::kWarpgroup; }
 };
 
+// The first compute capability of those that run the same kernels; 0 for an unknown one.
+int FamilyOf(int capability);
+
 // The tensor-core kernels, the preferred ones first.
 std::span<const Kernel> Kernels();
 
 // The kernel that serves whatever no other does.
 const Kernel& PlainKernel();
 
-// The kernel for `tokens` rows of x. `float_type` is Quantized::float_type(). Whatever `tokens` is,
-// the kernels for one matrix read the same layout.
+// `float_type` is Quantized::float_type().
 const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
-                           std::span<const std::string> disabled = {}, int64_t tokens = 1);
+                           std::span<const std::string> disabled = {});
+
+// The schemes that have a tensor-core kernel on other GPUs, but none here.
+std::vector<std::string> SchemesLeftToPlainKernel(int capability,
+                                                  std::span<const std::string> disabled);
 
 // Whether `kernel` takes x of this type. Tensor cores want both operands in one type, so other
 // activations are left to the plain kernel.

@@ -16,8 +16,8 @@
 namespace quantd {
 namespace {
 
-absl::Status CheckKernelOptions(const DeviceOptions& options) {
-  if (options.force_capability != 0 && SharedMemoryLimit(options.force_capability) == 0) {
+absl::Status CheckKernelOptions(const DeviceOptions& options, std::vector<std::string>& notes) {
+  if (options.force_capability != 0 && FamilyOf(options.force_capability) == 0) {
     return InvalidArgument("--force-arch is sm", options.force_capability,
                            "; use sm80, sm86, sm89 or sm90");
   }
@@ -25,8 +25,10 @@ absl::Status CheckKernelOptions(const DeviceOptions& options) {
   for (const Kernel& kernel : Kernels()) names.push_back(kernel.name);
   for (const std::string& name : options.disabled_kernels) {
     if (std::ranges::count(names, name) == 0) {
-      return InvalidArgument("--disable-kernels holds ", Quoted(name), "; use some of ",
-                             absl::StrJoin(names, ", "));
+      notes.push_back(absl::StrCat("--disable-kernels holds ", Quoted(name),
+                                   ", which this version does not have, so it is ignored; the "
+                                   "kernels are ",
+                                   absl::StrJoin(names, ", ")));
     }
   }
   return absl::OkStatus();
@@ -62,8 +64,8 @@ absl::StatusOr<int> ParseGpuNumber(std::string_view entry) {
 }  // namespace
 
 absl::StatusOr<OpenedDevices> OpenDevices(const DeviceOptions& options) {
-  ABSL_RETURN_IF_ERROR(CheckKernelOptions(options));
   OpenedDevices opened;
+  ABSL_RETURN_IF_ERROR(CheckKernelOptions(options, opened.notes));
   ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> entries,
                         ListDevices(options.devices, opened.notes));
   std::map<std::string, int> uses;

@@ -19,6 +19,8 @@ struct DeviceOptions {
   int force_capability = 0;
   // Names of GPU kernels to do without, as if they had failed their check.
   std::vector<std::string> disabled_kernels;
+  // If false, GPUs do without memory pools, as fractional ones must.
+  bool uses_memory_pools = true;
 };
 
 struct OpenedDevices {

@@ -61,7 +61,8 @@ absl::Status CheckGemms(Device& device, const MatrixKind& kind, Size size,
       kernels.insert(trace.kernel);
       ABSL_RETURN_IF_ERROR(Prefixed(
           absl::StrFormat("%s with M=%d, N=%d, K=%d: ", Describe(kind), m, matrix.n, matrix.k),
-          reference::CheckGemm(matrix, call, y, {products / matrix.k, trace.kernel})));
+          reference::CheckGemm(matrix, call, y,
+                               {products / matrix.k, Fp8SumInputs(trace.kernel)})));
     }
   }
   return absl::OkStatus();
@@ -104,18 +105,13 @@ absl::Status CheckKernel(Device& device, const Kernel& kernel) {
   const DeviceInfo& info = device.info();
   std::set<std::string> kernels;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
-    std::vector<int64_t> row_counts(std::begin(kShortRows), std::end(kShortRows));
-    if (kernel.least_tokens > 0) row_counts.push_back(kernel.least_tokens);
-    std::erase_if(row_counts, [&](int64_t m) {
-      return &ChooseKernel(kind.scheme, kind.float_type, info.kernel_capability,
-                           info.disabled_kernels, m) != &kernel;
-    });
-    if (row_counts.empty()) continue;
-    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, row_counts, kShortProducts, kernels));
+    if (&ChooseKernel(kind.scheme, kind.float_type, info.kernel_capability,
+                      info.disabled_kernels) != &kernel) {
+      continue;
+    }
+    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, kShortRows, kShortProducts, kernels));
     const auto [m, n, k] = kUnsplitCheck;
-    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, {n, k},
-                                    {{std::max<int64_t>(m, kernel.least_tokens)}},
-                                    kShortProducts / 8, kernels));
+    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, {n, k}, {{m}}, kShortProducts / 8, kernels));
   }
   return absl::OkStatus();
 }

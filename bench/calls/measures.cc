@@ -222,7 +222,11 @@ absl::Status MeasureTopK(const Rig& rig) {
   constexpr int kRepeats = 5;
   ABSL_ASSIGN_OR_RETURN(const Problem problem,
                         MakeProblem(rig, 10'000'000 / (rig.shrink * rig.shrink), 1024, 16));
-  ABSL_ASSIGN_OR_RETURN(const Tensor best, BestOf(problem.y));
+  GemmCall wide = problem.call;
+  wide.out_dtype = DType::kFloat32;
+  Trace unused;
+  ABSL_ASSIGN_OR_RETURN(const Tensor sums, rig.device.Gemm(*problem.resident, wide, unused));
+  ABSL_ASSIGN_OR_RETURN(const Tensor best, BestOf(sums));
   const ResidentWeight* const weights[] = {problem.resident.get()};
   const LayerOptions layers[] = {{.matrices = {&problem.matrix}}};
   for (const int64_t m : {1, 16}) {
@@ -234,7 +238,8 @@ absl::Status MeasureTopK(const Rig& rig) {
       return CheckSame(y, problem.y.Rows(0, m));
     };
     const auto search = [&](int /*i*/, Trace& trace) -> absl::Status {
-      ABSL_ASSIGN_OR_RETURN(const ChainResult found, rig.device.Chain(weights, ranked, trace));
+      ABSL_ASSIGN_OR_RETURN(const ChainResult found,
+                            rig.device.Chain(weights, ranked, absl::OkStatus, trace));
       return CheckSame(*found.indices, best.Rows(0, m));
     };
     ABSL_ASSIGN_OR_RETURN(const double without, KernelSeconds(kRepeats, multiply));

@@ -6,6 +6,7 @@
 
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -21,6 +22,7 @@ enum class InputScaling : uint8_t {
   kPerTensor,
   kStatic,
   kCompressedTensors,  // Per token, as compressed-tensors rounds.
+  kTorchao,            // Per token, with torchao's floor under the scale. Only for int8.
   kPerBlock,           // Per kFp8BlockSize inputs of a token, as vLLM rounds. Only for e4m3.
 };
 
@@ -34,6 +36,7 @@ struct ActivationRule {
   QUANTD_HD bool by_spans() const {
     return scaling == InputScaling::kCompressedTensors || scaling == InputScaling::kPerBlock;
   }
+  bool operator==(const ActivationRule&) const = default;
 };
 
 // compressed-tensors rounds a scale to the source's type, and replaces 0 by that type's epsilon.
@@ -44,8 +47,11 @@ QUANTD_HD float CompressedTensorsScale(DType type, float wanted) {
   return type == DType::kBFloat16 ? 0x1p-7F : 0x1p-23F;
 }
 
-// What vLLM multiplies a block by before it rounds it to e4m3.
-QUANTD_HD float VllmMultiplier(float largest) { return 1 / fmaxf(largest, 1e-12F) * kE4m3Max; }
+// What vLLM multiplies a block by before it rounds it to e4m3. `least` stands in for a smaller
+// magnitude.
+QUANTD_HD float VllmMultiplier(float largest, float least = 1e-12F) {
+  return 1 / fmaxf(largest, least) * kE4m3Max;
+}
 
 // The quantizer of the inputs of a row that share a scale, under kCompressedTensors and
 // kPerBlock.
@@ -59,7 +65,7 @@ class SpanQuantizer {
   QUANTD_HD SpanQuantizer(const ActivationRule& rule, float largest)
       : rule_(rule),
         factor_(rule.scaling == InputScaling::kPerBlock
-                    ? VllmMultiplier(largest)
+                    ? VllmMultiplier(largest, kLeastBlock)
                     : CompressedTensorsScale(
                           rule.source,
                           largest / (rule.type == ActivationType::kInt8 ? 127.5F : kE4m3Max))) {}
@@ -80,6 +86,9 @@ class SpanQuantizer {
   }
 
  private:
+  // vLLM's own floor would lose small activations. This one only keeps the scale a normal number.
+  static constexpr float kLeastBlock = 0x1p-117F;
+
   ActivationRule rule_;
   float factor_;
 };
@@ -128,7 +137,12 @@ class RowQuantizer {
     if (rule.scaling == InputScaling::kStatic) return rule.static_scale;
     if (rule.type == ActivationType::kFloat || rule.source == DType::kE4m3) return 1;
     if (rule.type == ActivationType::kInt8) {
-      return fmaxf(RoundTo(rule.source, largest / 127), RoundTo(rule.source, 1e-5F));
+      const float scale = RoundTo(rule.source, largest / 127);
+      const float floor = RoundTo(rule.source, 1e-5F);
+      if (scale >= floor) return scale;
+      if (rule.scaling == InputScaling::kTorchao || largest == 0) return floor;
+      // Below torchao's floor a float16 has too few bits for a scale.
+      return fmaxf(rule.source == DType::kFloat16 ? largest / 127 : scale, FLT_MIN);
     }
     if (rule.type == ActivationType::kNvfp4) return ModelOptTensorScale(largest);
     return largest == 0 ? 1 : largest / kE4m3Max;

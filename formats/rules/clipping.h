@@ -21,7 +21,8 @@ QUANTD_HD constexpr bool HasSearch(Preset preset) {
 }
 
 // Trial 0 is the range as it is. A negative factor also lets the scale be negative.
-QUANTD_HD float TrialFactor(const Scheme& scheme, int trial) {
+QUANTD_HD float TrialFactor(const Setting& setting, int trial) {
+  const Scheme& scheme = setting.scheme;
   if (trial == 0) return 1;
   const auto count = static_cast<float>(trial);
   if (scheme.preset == Preset::kMxfp4) return trial % 2 != 0 ? 0.5F : 2;
@@ -32,8 +33,8 @@ QUANTD_HD float TrialFactor(const Scheme& scheme, int trial) {
   if (CodeBits(scheme.preset) == 8) return 1 - count * (scheme.grouped() ? 0.002F : 0.015F);
   // At 1 the largest weight is half a step beyond the last level. Stretching brings it nearer.
   const float factor = scheme.grouped() ? 1.175F - count * 0.025F : 1.04F - count * 0.04F;
-  const bool may_be_negative =
-      scheme.preset == Preset::kW4a16 && scheme.symmetric && scheme.sparsity == Sparsity::kDense;
+  const bool may_be_negative = !setting.positive_scales && scheme.preset == Preset::kW4a16 &&
+                               scheme.symmetric && scheme.sparsity == Sparsity::kDense;
   return may_be_negative ? -factor : factor;
 }
 

@@ -32,6 +32,7 @@ struct Setting {
   DType source_type = DType::kFloat16;
   DType scale_type = DType::kFloat16;  // For w16a16, the type of the codes.
   TensorScale tensor_scale;
+  bool positive_scales = false;  // Whether a search must not make a scale negative.
 };
 
 enum class Rounding : uint8_t { kTiesToEven, kTiesAway, kE2m1, kE4m3 };

@@ -15,39 +15,44 @@ static_assert(kMaxLayerWeights <= kMostJoined && kMaxTopK <= kMostRanked);
 // Memory is freed in the order of the stream, so each step drops its own once it is enqueued.
 class Steps {
  public:
-  Steps(Gpu& gpu, std::span<const GpuWeight* const> weights, const ChainCall& call,
-        const ChainPlaces& places, bool starts_early)
+  Steps(Gpu& gpu, std::span<const GpuWeight* const> weights, const ChainParams& params, int64_t m,
+        const ChainPlaces& places, bool starts_early,
+        absl::FunctionRef<absl::Status(double)> proceed)
       : gpu_(gpu),
         context_(*gpu.context),
         weights_(weights),
-        call_(call),
+        params_(params),
+        m_(m),
         places_(places),
         queue_{context_.stream(), gpu.info.compute_capability >= 90},
-        starts_early_(starts_early) {}
+        starts_early_(starts_early),
+        proceed_(proceed) {}
 
   absl::StatusOr<const Kernel*> Enqueue() {
     DeviceMemory input;
     const void* x = places_.x;
-    for (const ChainLayer& layer : std::span(call_.layers).first(call_.layers.size() - 1)) {
+    for (const ChainLayer& layer : std::span(params_.layers).first(params_.layers.size() - 1)) {
       ABSL_ASSIGN_OR_RETURN(DeviceMemory output, AllocateRows(layer.columns, layer.dtype()));
       ABSL_RETURN_IF_ERROR(Layer(layer, x, output.get()));
       input = std::move(output);
       x = input.get();
     }
-    const ChainLayer& last = call_.layers.back();
-    ABSL_RETURN_IF_ERROR(call_.Ranks(last) ? TopK(last.products.front().call, x)
-                                           : Layer(last, x, places_.y));
+    const ChainLayer& last = params_.layers.back();
+    ABSL_RETURN_IF_ERROR(params_.Ranks(last) ? TopK(last.products.front(), x)
+                                             : Layer(last, x, places_.y));
     return kernel_;
   }
 
  private:
   absl::StatusOr<DeviceMemory> AllocateRows(int64_t columns, DType dtype) {
-    return context_.Allocate(call_.m() * columns * SizeOf(dtype));
+    return context_.Allocate(m_ * columns * SizeOf(dtype));
   }
 
-  absl::Status Multiply(const GpuWeight& weight, const GemmCall& call, const GemmPlaces& places,
+  absl::Status Multiply(const GpuWeight& weight, const GemmParams& params, const GemmPlaces& places,
                         bool rectifies = false) {
-    ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, weight, call, places));
+    ABSL_RETURN_IF_ERROR(
+        proceed_(static_cast<double>(m_) * static_cast<double>(weight.slabs.n * params.k)));
+    ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, weight, params, m_, places));
     if (rectifies) job.Rectify();
     kernel_ = &job.kernel();
     const bool early = std::exchange(starts_early_, true);
@@ -61,7 +66,7 @@ class Steps {
     const bool joins = layer.joins() && !rectifies;
     JoinArgs join{.dtype = layer.dtype(),
                   .activation = layer.activation,
-                  .m = static_cast<int>(call_.m()),
+                  .m = static_cast<int>(m_),
                   .columns = static_cast<int>(layer.columns),
                   .out = out};
     Arena memory;
@@ -72,29 +77,30 @@ class Steps {
         ABSL_ASSIGN_OR_RETURN(y, memory.Keep(AllocateRows(weight.slabs.n, layer.dtype())));
       }
       ABSL_RETURN_IF_ERROR(
-          Multiply(weight, layer.products[i].call, {x, places_.biases[next_], y}, rectifies));
+          Multiply(weight, layer.products[i], {x, places_.biases[next_], y}, rectifies));
       join.products[i] = y;
       join.widths[i] = static_cast<int>(weight.slabs.n);
     }
     return joins ? ToStatus(Join(join, queue_), "applying an activation") : absl::OkStatus();
   }
 
-  absl::Status TopK(const GemmCall& call, const void* x) {
+  absl::Status TopK(const GemmParams& params, const void* x) {
     const GpuWeight& weight = *weights_[next_];
     const float* bias = places_.biases[next_];
     const int64_t n = weight.slabs.n;
-    const int64_t range_rows = TopKRangeRows(call);
-    RankArgs args{.dtype = call.out_dtype, .m = static_cast<int>(call.m()), .k = call_.top_k};
+    const int64_t range_rows = TopKRangeRows(m_, n);
+    RankArgs args{.dtype = params_.out_dtype, .m = static_cast<int>(m_), .k = params_.top_k};
     Arena memory;
     ABSL_ASSIGN_OR_RETURN(args.best, memory.Keep<RankKey>(AllocateRows(args.k, DType::kInt64)));
     ABSL_ASSIGN_OR_RETURN(
         args.scratch,
         memory.Keep<RankKey>(context_.Allocate(RankScratchBytes(args.m, range_rows))));
-    ABSL_ASSIGN_OR_RETURN(void* scores, memory.Keep(AllocateRows(range_rows, args.dtype)));
+    ABSL_ASSIGN_OR_RETURN(float* scores,
+                          memory.Keep<float>(AllocateRows(range_rows, DType::kFloat32)));
     args.scores = scores;
     for (int64_t first = 0; first < n; first += range_rows) {
       const int64_t rows = std::min(range_rows, n - first);
-      ABSL_RETURN_IF_ERROR(Multiply(*weight.Rows(first, rows), call,
+      ABSL_RETURN_IF_ERROR(Multiply(*weight.Rows(first, rows), params,
                                     {x, bias != nullptr ? bias + first : nullptr, scores}));
       args.first_column = static_cast<int>(first);
       args.columns = static_cast<int>(rows);
@@ -110,10 +116,12 @@ class Steps {
   Gpu& gpu_;
   Context& context_;
   std::span<const GpuWeight* const> weights_;
-  const ChainCall& call_;
+  const ChainParams& params_;
+  int64_t m_;
   const ChainPlaces& places_;
   Queue queue_;
   bool starts_early_;
+  absl::FunctionRef<absl::Status(double)> proceed_;
   size_t next_ = 0;  // Among the products.
   const Kernel* kernel_ = nullptr;
 };
@@ -121,9 +129,10 @@ class Steps {
 }  // namespace
 
 absl::StatusOr<const Kernel*> EnqueueChain(Gpu& gpu, std::span<const GpuWeight* const> weights,
-                                           const ChainCall& call, const ChainPlaces& places,
-                                           bool starts_early) {
-  return Steps(gpu, weights, call, places, starts_early).Enqueue();
+                                           const ChainParams& params, int64_t m,
+                                           const ChainPlaces& places, bool starts_early,
+                                           absl::FunctionRef<absl::Status(double)> proceed) {
+  return Steps(gpu, weights, params, m, places, starts_early, proceed).Enqueue();
 }
 
 }  // namespace quantd::cuda

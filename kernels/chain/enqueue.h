@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "kernels/chain_call.h"
 #include "kernels/cuda/gpu_weight.h"
 
@@ -19,10 +20,12 @@ struct ChainPlaces {
   int64_t* indices = nullptr;
 };
 
-// `call` has at least one row. Returns the kernel of its last product. With `starts_early`, the
-// first kernel may start under the one ahead of it, as all later ones do.
+// For `m` > 0 rows. Returns the kernel of the last product. With `starts_early`, the first kernel
+// may start under the one ahead of it, as all later ones do. `proceed` is called before each GEMM
+// with its multiply-adds, and ends the chain if it fails.
 absl::StatusOr<const Kernel*> EnqueueChain(Gpu& gpu, std::span<const GpuWeight* const> weights,
-                                           const ChainCall& call, const ChainPlaces& places,
-                                           bool starts_early);
+                                           const ChainParams& params, int64_t m,
+                                           const ChainPlaces& places, bool starts_early,
+                                           absl::FunctionRef<absl::Status(double)> proceed);
 
 }  // namespace quantd::cuda

@@ -1,29 +1,40 @@
 #include "kernels/chain/graph_cache.h"
 
 #include <algorithm>
-#include <utility>
+
+#include "absl/hash/hash.h"
+#include "absl/types/span.h"
 
 namespace quantd::cuda {
 
 Replay::~Replay() {
-  if (graph != nullptr) cudaGraphExecDestroy(graph);
+  if (graph == nullptr) return;
+  cudaSetDevice(ordinal);
+  cudaGraphExecDestroy(graph);
 }
 
-std::shared_ptr<Replay> GraphCache::Find(std::span<const GpuWeight* const> weights,
-                                         std::string signature) {
+std::shared_ptr<Replay> GraphCache::Find(const void* runner,
+                                         std::span<const GpuWeight* const> weights, int64_t m,
+                                         const ChainParams& params) {
   constexpr size_t kMostEntries = 1024;
-  signature.append(reinterpret_cast<const char*>(weights.data()), weights.size_bytes());
+  const size_t hash = absl::HashOf(absl::MakeConstSpan(weights), m);
   const std::scoped_lock lock(mutex_);
-  Entry& entry = entries_[std::move(signature)];
-  entry.last_use = ++uses_;
-  if (entry.replay != nullptr) return entry.replay;
-  entry.replay = std::make_shared<Replay>();
-  entry.weights.assign(weights.begin(), weights.end());
+  for (auto [at, end] = entries_.equal_range(hash); at != end; ++at) {
+    Entry& entry = at->second;
+    if (entry.runner == runner && entry.m == m && std::ranges::equal(entry.weights, weights) &&
+        entry.params == params) {
+      entry.last_use = ++uses_;
+      return entry.replay;
+    }
+  }
+  auto replay = std::make_shared<Replay>(ordinal_);
+  entries_.emplace(hash,
+                   Entry{replay, runner, {weights.begin(), weights.end()}, m, params, ++uses_});
   if (entries_.size() > kMostEntries) {
     entries_.erase(std::ranges::min_element(
         entries_, {}, [](const auto& other) { return other.second.last_use; }));
   }
-  return entry.replay;
+  return replay;
 }
 
 void GraphCache::Forget(const GpuWeight* weight) {

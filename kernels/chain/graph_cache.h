@@ -8,21 +8,22 @@
 #include <memory>
 #include <mutex>
 #include <span>
-#include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "kernels/chain_call.h"
 #include "kernels/cuda/gpu_weight.h"
 
 namespace quantd::cuda {
 
 // What is known of one kind of call.
 struct Replay {
-  Replay() = default;
+  explicit Replay(int ordinal) : ordinal(ordinal) {}
   Replay(const Replay&) = delete;
   Replay& operator=(const Replay&) = delete;
   ~Replay();
 
+  int ordinal;  // Of its GPU.
   int plain_runs = 0;
   bool capturable = true;
   cudaGraphExec_t graph = nullptr;
@@ -32,20 +33,27 @@ struct Replay {
 // Thread-safe. It keeps a bounded number of entries, and drops the least recently used.
 class GraphCache {
  public:
-  // The entry for calls whose launches depend on nothing but `weights` and `signature`.
-  std::shared_ptr<Replay> Find(std::span<const GpuWeight* const> weights, std::string signature);
+  explicit GraphCache(int ordinal) : ordinal_(ordinal) {}
+
+  // The entry for calls of `m` rows that `runner` makes with these weights and parameters.
+  std::shared_ptr<Replay> Find(const void* runner, std::span<const GpuWeight* const> weights,
+                               int64_t m, const ChainParams& params);
   // Must come before the weight's address can be that of another.
   void Forget(const GpuWeight* weight);
 
  private:
   struct Entry {
     std::shared_ptr<Replay> replay;
+    const void* runner;
     std::vector<const GpuWeight*> weights;
+    int64_t m;
+    ChainParams params;
     uint64_t last_use = 0;
   };
 
+  int ordinal_;
   std::mutex mutex_;
-  std::unordered_map<std::string, Entry> entries_;
+  std::unordered_multimap<size_t, Entry> entries_;  // By a hash of their weights and rows.
   uint64_t uses_ = 0;
 };
 

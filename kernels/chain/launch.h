@@ -50,8 +50,8 @@ inline constexpr int kMostRanked = 1024;
 
 // One range of the columns of y, which come in order.
 struct RankArgs {
-  const void* scores = nullptr;  // [m, columns]
-  DType dtype = DType::kFloat16;
+  const float* scores = nullptr;  // [m, columns]
+  DType dtype = DType::kFloat16;  // Of `values`.
   int m = 0;
   int columns = 0;
   int first_column = 0;

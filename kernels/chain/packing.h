@@ -16,23 +16,19 @@ struct Packing {
   static constexpr int64_t kAlignment = 256;
 
   explicit Packing(const ChainCall& call)
-      : x_row_bytes(call.x().dim(1) * SizeOf(call.x().dtype())),
-        y_row_bytes(call.y_shape.back() * SizeOf(call.out_dtype())),
+      : x_row_bytes(call.x.dim(1) * SizeOf(call.x.dtype())),
+        y_row_bytes(call.y_shape.back() * SizeOf(call.params.out_dtype)),
         indices_offset(RoundUp(call.m() * y_row_bytes, kAlignment)),
         input_bytes(RoundUp(call.m() * x_row_bytes, kAlignment)),
         output_bytes(indices_offset +
-                     RoundUp(call.m() * call.top_k * int64_t{sizeof(int64_t)}, kAlignment)) {
-    size_t index = 0;
-    for (const ChainLayer& layer : call.layers) {
-      for (const ChainProduct& product : layer.products) {
-        if (const std::optional<Tensor>& bias = product.call.bias) {
-          biases.push_back({index, input_bytes, bias->bytes()});
-          input_bytes += RoundUp(bias->size_bytes(), kAlignment);
-        }
-        ++index;
+                     RoundUp(call.m() * call.params.top_k * int64_t{sizeof(int64_t)}, kAlignment)),
+        products(call.products.size()) {
+    for (size_t index = 0; index < products; ++index) {
+      if (const std::optional<Tensor>& bias = call.products[index].bias) {
+        biases.push_back({index, input_bytes, bias->bytes()});
+        input_bytes += RoundUp(bias->size_bytes(), kAlignment);
       }
     }
-    products = index;
   }
 
   // x and y are those of the rows from `row`.
@@ -58,7 +54,7 @@ struct Packing {
   int64_t indices_offset;
   int64_t input_bytes;
   int64_t output_bytes;
-  size_t products = 0;
+  size_t products;
   std::vector<Bias> biases;
 };
 

@@ -1,10 +1,8 @@
 #include "kernels/chain/runner.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <chrono>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -25,50 +23,15 @@ constexpr std::chrono::microseconds kLongestPoll(500);
 // A band must be worth a pass over the weights.
 constexpr int64_t kLeastBandRows = 512;
 constexpr int64_t kBandBytes = int64_t{8} << 20;
-
-// All that the launches of a call depend on, but for its weights.
-std::string SignatureOf(const ChainCall& call, const void* runner) {
-  std::string signature;
-  signature.reserve(64 * (call.layers.size() + 1));
-  const auto add = [&signature](const auto&... values) {
-    std::array<char, (sizeof values + ...)> bytes;
-    char* to = bytes.data();
-    ((to = std::copy_n(reinterpret_cast<const char*>(&values), sizeof values, to)), ...);
-    signature.append(bytes.data(), bytes.size());
-  };
-  add(runner, call.m(), call.top_k, call.layers.size());
-  for (const ChainLayer& layer : call.layers) {
-    add(layer.activation, layer.products.size());
-    for (const ChainProduct& product : layer.products) {
-      const GemmCall& gemm = product.call;
-      const auto& [type, source, scaling, static_scale] = gemm.activations;
-      add(type, source, scaling, static_scale, gemm.x.dtype(), gemm.out_dtype,
-          gemm.marks_nonfinite_rows, gemm.alpha, gemm.bias.has_value());
-    }
-  }
-  return signature;
-}
+// After this many multiply-adds, about a millisecond's, the host waits for the GPU and asks whether
+// the caller is still there.
+constexpr double kUncheckedWork = 0x1p38;
 
 int64_t BandRowsOf(const ChainCall& call, const Packing& packing) {
-  if (call.top_k > 0) return call.m();  // Its ranges bound its memory, and it has little to copy.
-  for (const ChainLayer& layer : call.layers) {
-    for (const ChainProduct& product : layer.products) {
-      if (product.call.activations.scaling == InputScaling::kPerTensor) return call.m();
-    }
-  }
+  // The ranges of top-k bound its memory, and it has little to copy.
+  if (call.params.top_k > 0 || !call.params.RowsAreIndependent()) return call.m();
   const int64_t row_bytes = std::max(packing.x_row_bytes, packing.y_row_bytes);
   return BandRows(call.m(), row_bytes, std::max(kBandBytes, kLeastBandRows * row_bytes));
-}
-
-// The same call for `rows` rows, without their elements.
-ChainCall WithRows(ChainCall call, int64_t rows) {
-  for (ChainLayer& layer : call.layers) {
-    for (ChainProduct& product : layer.products) {
-      Tensor& x = product.call.x;
-      x = Tensor::Placeholder(x.dtype(), {rows, x.dim(1)});
-    }
-  }
-  return call;
 }
 
 std::span<std::byte> BytesOf(Tensor& tensor) {
@@ -86,12 +49,13 @@ struct ChainRunner::Mailbox {
 struct ChainRunner::Work {
   std::span<const GpuWeight* const> weights;
   const ChainCall& call;
+  CheckWanted wanted;
   Packing packing;
   ChainResult result;
 
   absl::Status AllocateResult() {
-    ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(call.out_dtype(), call.y_shape));
-    if (call.top_k > 0) {
+    ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(call.params.out_dtype, call.y_shape));
+    if (call.params.top_k > 0) {
       ABSL_ASSIGN_OR_RETURN(result.indices, Tensor::Zeros(DType::kInt64, call.y_shape));
     }
     return absl::OkStatus();
@@ -99,6 +63,7 @@ struct ChainRunner::Work {
 };
 
 ChainRunner::~ChainRunner() {
+  cudaSetDevice(gpu_.context->ordinal());
   cudaStreamSynchronize(gpu_.context->stream());
   cudaFreeHost(mailbox_);
   cudaFree(mail_state_);
@@ -120,16 +85,19 @@ absl::Status ChainRunner::Open() {
 int64_t ChainRunner::ExtraBytes(const ChainCall& call) {
   const Packing packing(call);
   const int64_t ranked =
-      call.top_k > 0 ? TopKRangeRows(call.layers.back().products.front().call) : 0;
+      call.params.top_k > 0 ? TopKRangeRows(call.m(), call.params.layers.back().columns) : 0;
   return packing.input_bytes + packing.output_bytes + RankScratchBytes(call.m(), ranked);
 }
 
 absl::StatusOr<ChainResult> ChainRunner::Run(std::span<const GpuWeight* const> weights,
-                                             const ChainCall& call, Trace& trace) {
-  Work work{weights, call, Packing(call)};
+                                             const ChainCall& call, CheckWanted wanted,
+                                             Trace& trace) {
+  Work work{weights, call, wanted, Packing(call)};
+  const bool is_long =
+      weights.size() > 1 && static_cast<double>(call.m()) * call.params.RowWork() > kUncheckedWork;
   if (call.m() == 0) {
     ABSL_RETURN_IF_ERROR(work.AllocateResult());
-  } else if (work.packing.input_bytes <= kMailInBytes &&
+  } else if (!is_long && work.packing.input_bytes <= kMailInBytes &&
              work.packing.output_bytes <= kMailOutBytes) {
     ABSL_RETURN_IF_ERROR(RunSmall(work, trace));
   } else {
@@ -139,7 +107,7 @@ absl::StatusOr<ChainResult> ChainRunner::Run(std::span<const GpuWeight* const> w
 }
 
 absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
-  CopyOnHost(mailbox_->inputs, work.call.x().bytes());
+  CopyOnHost(mailbox_->inputs, work.call.x.bytes());
   for (const Packing::Bias& bias : work.packing.biases) {
     CopyOnHost(mailbox_->inputs + bias.offset, bias.bytes);
   }
@@ -168,11 +136,13 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
   ABSL_RETURN_IF_ERROR(ToStatus(
       Fetch(inputs.get(), mailbox_->inputs, packing.input_bytes, mail_state_, context.stream()),
       "copying to the GPU"));
-  // A kernel that starts early may take a bias for as old as its weights.
-  ABSL_ASSIGN_OR_RETURN(
-      const Kernel* kernel,
-      EnqueueChain(gpu_, work.weights, work.call, packing.PlacesIn(inputs.get(), outputs.get()),
-                   /*starts_early=*/packing.biases.empty()));
+  // Under PDL a GEMM may read its bias as early as its weights, before Fetch has ended. So the
+  // first may start early only if Fetch brings no bias.
+  ABSL_ASSIGN_OR_RETURN(const Kernel* kernel,
+                        EnqueueChain(gpu_, work.weights, work.call.params, work.call.m(),
+                                     packing.PlacesIn(inputs.get(), outputs.get()),
+                                     /*starts_early=*/packing.biases.empty(),
+                                     [](double) { return absl::OkStatus(); }));
   ABSL_RETURN_IF_ERROR(
       ToStatus(Deliver(mailbox_->outputs, outputs.get(), packing.output_bytes, mail_state_,
                        &mailbox_->receipt, {context.stream(), gpu_.info.compute_capability >= 90}),
@@ -182,13 +152,15 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
 
 absl::Status ChainRunner::LaunchSmall(const Work& work, Trace& trace) {
   Context& context = *gpu_.context;
-  const std::shared_ptr<Replay> replay = graphs_.Find(work.weights, SignatureOf(work.call, this));
+  const std::shared_ptr<Replay> replay =
+      graphs_.Find(this, work.weights, work.call.m(), work.call.params);
   ABSL_RETURN_IF_ERROR(context.BeginUntimed(Lifetime::kOperation));
   if (replay->capturable && replay->plain_runs == kRunsBeforeCapture) {
     replay->capturable = false;  // Where capturing fails, as on old drivers, plain launches go on.
     replay->graph = context.Capture([&] { return EnqueueSmall(work).status(); });
     ABSL_RETURN_IF_ERROR(context.BeginUntimed(Lifetime::kOperation));
   }
+  trace.took_fast_path = replay->graph != nullptr;
   if (replay->graph != nullptr) {
     ABSL_RETURN_IF_ERROR(ToStatus(cudaGraphLaunch(replay->graph, context.stream()), "multiplying"));
   } else {
@@ -240,19 +212,30 @@ absl::Status ChainRunner::EnqueueBands(Work& work, std::byte* inputs, std::byte*
   for (const Packing::Bias& bias : packing.biases) {
     ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + bias.offset, bias.bytes));
   }
+  double unchecked = 0;
+  const auto proceed = [&](double product) -> absl::Status {
+    if (unchecked > kUncheckedWork) {
+      unchecked = 0;
+      ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(context.stream()), "multiplying"));
+      ABSL_RETURN_IF_ERROR(work.wanted());
+    }
+    // The bands of one GEMM are paced by their copies.
+    if (work.weights.size() > 1 || band_rows == m) unchecked += product;
+    return absl::OkStatus();
+  };
   for (int64_t row = 0; row < m; row += band_rows) {
+    ABSL_RETURN_IF_ERROR(row > 0 ? work.wanted() : absl::OkStatus());
     const int64_t rows = std::min(band_rows, m - row);
     const ChainPlaces places = packing.PlacesIn(inputs, outputs, row);
     const auto band_of = [&](auto bytes, int64_t row_bytes) {
       return bytes.subspan(row * row_bytes, rows * row_bytes);
     };
     ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + row * packing.x_row_bytes,
-                                        band_of(work.call.x().bytes(), packing.x_row_bytes),
-                                        order));
+                                        band_of(work.call.x.bytes(), packing.x_row_bytes), order));
     context.Enter(Stage::kKernel);
     ABSL_ASSIGN_OR_RETURN(const Kernel* kernel,
-                          EnqueueChain(gpu_, work.weights, WithRows(work.call, rows), places,
-                                       /*starts_early=*/false));
+                          EnqueueChain(gpu_, work.weights, work.call.params, rows, places,
+                                       /*starts_early=*/false, proceed));
     if (row == 0) trace.kernel = kernel->name;
     context.Enter(Stage::kCopyOut);
     ABSL_RETURN_IF_ERROR(

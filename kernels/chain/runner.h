@@ -32,7 +32,7 @@ class ChainRunner {
   static int64_t ExtraBytes(const ChainCall& call);
 
   absl::StatusOr<ChainResult> Run(std::span<const GpuWeight* const> weights, const ChainCall& call,
-                                  Trace& trace);
+                                  CheckWanted wanted, Trace& trace);
 
  private:
   struct Mailbox;

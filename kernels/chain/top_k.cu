@@ -28,12 +28,10 @@ __device__ float MaxOrNan(float a, float b) {
   return a;
 }
 
-template <DType kType>
 struct alignas(16) LaneScores {
-  std::byte bytes[kLaneScores * SizeOf(kType)];
+  float values[kLaneScores];
 };
 
-template <DType kType>
 __global__ void __launch_bounds__(32 * kLeadWarps) LeadKernel(RankArgs args) {
   ptx::LetNextKernelStart();
   ptx::WaitForPreviousKernel();
@@ -49,16 +47,16 @@ __global__ void __launch_bounds__(32 * kLeadWarps) LeadKernel(RankArgs args) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunksInFlight; ++chunk) best[chunk] = -INFINITY;
     if (whole) {
-      LaneScores<kType> scores[kChunksInFlight];
+      LaneScores scores[kChunksInFlight];
 #pragma unroll
       for (int chunk = 0; chunk < kChunksInFlight; ++chunk) {
         scores[chunk] =
-            static_cast<const LaneScores<kType>*>(args.scores)[start / kLaneScores + 32 * chunk];
+            reinterpret_cast<const LaneScores*>(args.scores)[start / kLaneScores + 32 * chunk];
       }
 #pragma unroll
       for (int i = 0; i < kChunksInFlight * kLaneScores; ++i) {
         float& of_chunk = best[i / kLaneScores];
-        of_chunk = MaxOrNan(of_chunk, LoadFloat(kType, &scores[i / kLaneScores], i % kLaneScores));
+        of_chunk = MaxOrNan(of_chunk, scores[i / kLaneScores].values[i % kLaneScores]);
       }
     } else {
 #pragma unroll
@@ -66,7 +64,7 @@ __global__ void __launch_bounds__(32 * kLeadWarps) LeadKernel(RankArgs args) {
         const int offset = i / kLaneScores * kChunkScores + i % kLaneScores;
         if (first + offset >= args.columns) continue;
         float& of_chunk = best[i / kLaneScores];
-        of_chunk = MaxOrNan(of_chunk, LoadFloat(kType, args.scores, start + offset));
+        of_chunk = MaxOrNan(of_chunk, args.scores[start + offset]);
       }
     }
 #pragma unroll
@@ -167,7 +165,7 @@ __global__ void __launch_bounds__(kSelectThreads, 1) SelectKernel(RankArgs args)
     const int index = starts[i / kChunkScores] + i % kChunkScores;
     const int column = index - args.first_column;
     if (column >= args.columns) return RankKey{0};
-    return RankKeyOf(LoadFloat(args.dtype, args.scores, row * args.columns + column), index);
+    return RankKeyOf(args.scores[row * args.columns + column], index);
   });
   const int kept = scores.Sort();
   if (thread >= args.k) return;
@@ -175,11 +173,6 @@ __global__ void __launch_bounds__(kSelectThreads, 1) SelectKernel(RankArgs args)
   if (args.values == nullptr) return;
   StoreFloat(args.dtype, args.values, row * args.k + thread, ValueOfKey(key));
   args.indices[row * args.k + thread] = IndexOfKey(key);
-}
-
-auto LeadKernelFor(DType dtype) {
-  if (dtype == DType::kFloat16) return LeadKernel<DType::kFloat16>;
-  return dtype == DType::kBFloat16 ? LeadKernel<DType::kBFloat16> : LeadKernel<DType::kFloat32>;
 }
 
 }  // namespace
@@ -191,15 +184,13 @@ int64_t RankScratchBytes(int64_t m, int64_t columns) {
 cudaError_t Rank(const RankArgs& args, const Queue& queue) {
   const dim3 grid(CeilDiv(args.columns, kLeadChunks * kChunkScores),
                   std::min(args.m, kMostLeadRows));
-  const cudaError_t error = queue.Launch(LeadKernelFor(args.dtype), grid, 32 * kLeadWarps, args);
+  const cudaError_t error = queue.Launch(LeadKernel, grid, 32 * kLeadWarps, args);
   return error != cudaSuccess ? error : queue.Launch(SelectKernel, args.m, kSelectThreads, args);
 }
 
 cudaError_t LoadRankKernels() {
   cudaFuncAttributes attributes;
-  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
-    cudaFuncGetAttributes(&attributes, LeadKernelFor(dtype));
-  }
+  cudaFuncGetAttributes(&attributes, LeadKernel);
   cudaFuncGetAttributes(&attributes, SelectKernel);
   return cudaGetLastError();
 }

@@ -7,7 +7,6 @@
 #include "formats/parallel.h"
 #include "formats/stack.h"
 #include "formats/status.h"
-#include "kernels/cpu/simd.h"
 #include "kernels/rank_key.h"
 
 namespace quantd {
@@ -43,34 +42,34 @@ absl::StatusOr<Tensor> Join(const ChainLayer& layer, const std::vector<Tensor>& 
 // Takes a row of `scores`, which starts at index `first`, into a heap whose front is its worst key.
 void Offer(const Tensor& scores, int64_t row, int64_t first, std::span<RankKey> heap) {
   const int64_t columns = scores.dim(1);
-  cpu::Chunk values;
-  for (int64_t start = 0; start < columns; start += cpu::kChunkSize) {
-    const int64_t count = std::min(cpu::kChunkSize, columns - start);
-    cpu::Widen(scores.dtype(), scores.data(), row * columns + start, count, values.data());
-    const float worst = ValueOfKey(heap.front());  // NaN until the heap has filled.
-    for (int64_t i = 0; i < count; ++i) {
-      if (values[i] <= worst) continue;
-      const RankKey key = RankKeyOf(values[i], static_cast<uint32_t>(first + start + i));
-      if (key < heap.front()) continue;
-      std::ranges::pop_heap(heap, std::greater());
-      heap.back() = key;
-      std::ranges::push_heap(heap, std::greater());
-    }
+  const float* values = scores.data<float>() + row * columns;
+  float worst = ValueOfKey(heap.front());  // NaN until the heap has filled.
+  for (int64_t i = 0; i < columns; ++i) {
+    if (values[i] <= worst) continue;
+    const RankKey key = RankKeyOf(values[i], static_cast<uint32_t>(first + i));
+    if (key < heap.front()) continue;
+    std::ranges::pop_heap(heap, std::greater());
+    heap.back() = key;
+    std::ranges::push_heap(heap, std::greater());
+    worst = ValueOfKey(heap.front());
   }
 }
 
 absl::StatusOr<ChainResult> TopK(const Quantized& matrix, const GemmCall& call, int k,
-                                 HostGemm gemm) {
-  ABSL_ASSIGN_OR_RETURN(Tensor values, Tensor::Zeros(call.out_dtype, {call.m(), k}));
+                                 DType out_dtype, HostGemm gemm,
+                                 absl::FunctionRef<absl::Status()> wanted) {
+  ABSL_ASSIGN_OR_RETURN(Tensor values, Tensor::Zeros(out_dtype, {call.m(), k}));
   // Holds the keys until they are final.
   ABSL_ASSIGN_OR_RETURN(Tensor indices, Tensor::Zeros(DType::kInt64, {call.m(), k}));
   const auto heap_of = [&](int64_t row) {
     return std::span(indices.mutable_data<RankKey>() + row * k, k);
   };
-  const int64_t range_rows = TopKRangeRows(call);
+  const int64_t range_rows = TopKRangeRows(call.m(), matrix.n);
   for (int64_t first = 0; first < matrix.n; first += range_rows) {
     const int64_t rows = std::min(range_rows, matrix.n - first);
+    ABSL_RETURN_IF_ERROR(first > 0 ? wanted() : absl::OkStatus());
     GemmCall ranged = call;
+    ranged.n = rows;
     if (call.bias) ranged.bias = call.bias->Rows(first, rows);
     ABSL_ASSIGN_OR_RETURN(const Quantized range, SliceRows(matrix, first, rows));
     ABSL_ASSIGN_OR_RETURN(const Tensor scores, Multiply(range, ranged, gemm));
@@ -92,19 +91,22 @@ absl::StatusOr<ChainResult> TopK(const Quantized& matrix, const GemmCall& call, 
 
 }  // namespace
 
-absl::StatusOr<ChainResult> RunHostChain(std::span<const HostMatrix> weights, const ChainCall& call,
-                                         HostGemm gemm) {
-  Tensor input = call.x();
-  auto next = weights.begin();
-  for (const ChainLayer& layer : call.layers) {
+absl::StatusOr<ChainResult> RunHostChain(std::span<const HostMatrix* const> weights,
+                                         const ChainCall& call, HostGemm gemm,
+                                         absl::FunctionRef<absl::Status()> wanted) {
+  const ChainParams& params = call.params;
+  Tensor input = call.x;
+  size_t next = 0;
+  for (const ChainLayer& layer : params.layers) {
     std::vector<Tensor> ys;
-    for (const ChainProduct& product : layer.products) {
-      GemmCall bound = product.call;
-      bound.x = input;
-      const HostMatrix& weight = *next++;
-      if (!bound.bias) bound.bias = weight.bias;
-      if (call.Ranks(layer)) {
-        ABSL_ASSIGN_OR_RETURN(const ChainResult best, TopK(weight.matrix, bound, call.top_k, gemm));
+    for (const ProductParams& product : layer.products) {
+      ABSL_RETURN_IF_ERROR(next > 0 ? wanted() : absl::OkStatus());
+      const HostMatrix& weight = *weights[next];
+      const std::optional<Tensor>& bias = call.products[next++].bias;
+      const GemmCall bound{product, input, {call.m(), product.n}, bias ? bias : weight.bias};
+      if (params.Ranks(layer)) {
+        ABSL_ASSIGN_OR_RETURN(const ChainResult best, TopK(weight.matrix, bound, params.top_k,
+                                                           params.out_dtype, gemm, wanted));
         return ChainResult{best.y.Reshaped(call.y_shape), best.indices->Reshaped(call.y_shape)};
       }
       ABSL_ASSIGN_OR_RETURN(ys.emplace_back(), Multiply(weight.matrix, bound, gemm));

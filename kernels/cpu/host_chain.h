@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "kernels/chain_call.h"
 
@@ -21,7 +22,8 @@ struct HostMatrix {
 };
 
 // As Device::Chain.
-absl::StatusOr<ChainResult> RunHostChain(std::span<const HostMatrix> weights, const ChainCall& call,
-                                         HostGemm gemm);
+absl::StatusOr<ChainResult> RunHostChain(std::span<const HostMatrix* const> weights,
+                                         const ChainCall& call, HostGemm gemm,
+                                         absl::FunctionRef<absl::Status()> wanted);
 
 }  // namespace quantd

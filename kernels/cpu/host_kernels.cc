@@ -33,24 +33,19 @@ class KernelTimer {
   Clock::time_point start_ = Clock::now();
 };
 
-class HostWeight final : public ResidentWeight {
+class HostWeight final : public ResidentWeight, public HostMatrix {
  public:
   HostWeight(Quantized matrix, std::optional<Tensor> bias, std::atomic<int64_t>& used_bytes)
-      : matrix_(std::move(matrix)), bias_(std::move(bias)), used_bytes_(used_bytes) {
+      : HostMatrix{std::move(matrix), std::move(bias)}, used_bytes_(used_bytes) {
     used_bytes_ += SizeBytes();
   }
   HostWeight(const HostWeight&) = delete;
   HostWeight& operator=(const HostWeight&) = delete;
   ~HostWeight() override { used_bytes_ -= SizeBytes(); }
 
-  const Quantized& matrix() const { return matrix_; }
-  const std::optional<Tensor>& bias() const { return bias_; }
-
  private:
-  int64_t SizeBytes() const { return matrix_.size_bytes() + (bias_ ? bias_->size_bytes() : 0); }
+  int64_t SizeBytes() const { return matrix.size_bytes() + (bias ? bias->size_bytes() : 0); }
 
-  Quantized matrix_;
-  std::optional<Tensor> bias_;
   std::atomic<int64_t>& used_bytes_;
 };
 
@@ -84,27 +79,16 @@ class HostDevice final : public Device {
     return std::make_unique<HostWeight>(matrix, bias, used_bytes_);
   }
 
-  absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
-                              Trace& trace) override {
-    const auto& resident = static_cast<const HostWeight&>(weight);
-    const KernelTimer timer(trace, KernelName(Name(resident.matrix().scheme.preset)));
-    ABSL_ASSIGN_OR_RETURN(Tensor y, Tensor::Zeros(call.out_dtype, call.y_shape));
-    GemmCall biased = call;
-    if (!biased.bias) biased.bias = resident.bias();
-    if (call.m() > 0) kernels_.gemm(resident.matrix().View(), biased, y);
-    return y;
-  }
-
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
-                                    const ChainCall& call, Trace& trace) override {
-    const Quantized& last = *call.layers.back().products.back().matrix;
+                                    const ChainCall& call, CheckWanted wanted,
+                                    Trace& trace) override {
+    const Quantized& last = static_cast<const HostWeight*>(weights.back())->matrix;
     const KernelTimer timer(trace, KernelName(Name(last.scheme.preset)));
-    std::vector<HostMatrix> matrices;
+    std::vector<const HostMatrix*> matrices;
     for (const ResidentWeight* weight : weights) {
-      const auto& resident = static_cast<const HostWeight&>(*weight);
-      matrices.push_back({resident.matrix(), resident.bias()});
+      matrices.push_back(static_cast<const HostWeight*>(weight));
     }
-    return RunHostChain(matrices, call, kernels_.gemm);
+    return RunHostChain(matrices, call, kernels_.gemm, wanted);
   }
 
  private:

@@ -93,7 +93,7 @@ float RowDecoder::LeftOut(int64_t n) const { return Dequantized(w_, n, 0, Params
 void RowDecoder::NeedTables(int64_t n, int64_t first_group, int64_t count) {
   if (n == tables_row_ && first_group == tables_first_group_) return;
   tables_.resize(std::max<size_t>(tables_.size(), count * kTableSize));
-  BuildTables(w_, n, first_group, count, tables_.data());
+  BuildTables(w_, meaning_, n, first_group, count, tables_.data());
   tables_row_ = n;
   tables_first_group_ = first_group;
 }

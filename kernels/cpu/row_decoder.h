@@ -8,12 +8,13 @@
 
 namespace quantd::cpu {
 
-// Turns pieces of a matrix's rows into their dequantized weights. It keeps the tables of its last
+// Turns pieces of a matrix's rows into their weights. It keeps the tables of its last
 // piece, so act-order matrices, whose every piece needs all the tables of its row, are best decoded
 // row by row.
 class RowDecoder {
  public:
-  explicit RowDecoder(const QuantizedView& w) : w_(w) {}
+  explicit RowDecoder(const QuantizedView& w, WeightMeaning meaning = WeightMeaning::kDequantized)
+      : w_(w), meaning_(meaning) {}
 
   // Columns [first, first + count) of row `n`, with zeros where sparsity left weights out. `first`
   // is a multiple of kChunkSize, and `count` at most that. `out` holds a whole chunk, whose rest is
@@ -31,6 +32,7 @@ class RowDecoder {
   void NeedTables(int64_t n, int64_t first_group, int64_t count);
 
   QuantizedView w_;
+  WeightMeaning meaning_;
   std::vector<float> tables_;
   int64_t tables_row_ = -1;
   int64_t tables_first_group_ = 0;

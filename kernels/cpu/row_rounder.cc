@@ -25,7 +25,7 @@ bool SuitsFitOwnIntegers(const RoundingJob& job) {
 
 RowRounder::RowRounder(const RoundingJob& job, std::span<const float> importance)
     : job_(job),
-      decoder_(job.View()),
+      decoder_(job.View(), WeightMeaning::kEffective),
       importance_(importance.size()),
       source_(job.k),
       decoded_(SuitsRoundOwnNvfp4(job) ? job.k : 0),

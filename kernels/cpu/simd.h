@@ -33,9 +33,12 @@ inline constexpr int kTableSize = 16;
 void Widen(DType dtype, const void* data, int64_t first, int64_t count, float* out);
 void Narrow(const float* values, int64_t count, DType dtype, void* data, int64_t first);
 
+// Which function of formats/decode.h gives a code's weight.
+enum class WeightMeaning : uint8_t { kDequantized, kEffective };
+
 // The weights of all 4-bit codes in `count` groups of row `n`, one table after another.
-void BuildTables(const QuantizedView& w, int64_t n, int64_t first_group, int64_t count,
-                 float* tables);
+void BuildTables(const QuantizedView& w, WeightMeaning meaning, int64_t n, int64_t first_group,
+                 int64_t count, float* tables);
 
 // One byte for each nibble; `count` is rounded up to be even.
 void UnpackNibbles(const uint8_t* packed, int64_t count, uint8_t* codes);

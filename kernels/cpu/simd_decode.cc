@@ -52,7 +52,7 @@ HWY_FLATTEN void Narrow(const float* values, int64_t count, DType dtype, void* d
   std::copy_n(values, count, static_cast<float*>(data) + first);
 }
 
-template <Preset kPreset, DType kType>
+template <Preset kPreset, DType kType, auto kWeight = Dequantized>
 void BuildTablesAs(QuantizedView w, int64_t n, int64_t first_group, int64_t count,
                    float* HWY_RESTRICT tables) {
   w.scheme.preset = kPreset;
@@ -68,15 +68,20 @@ void BuildTablesAs(QuantizedView w, int64_t n, int64_t first_group, int64_t coun
       continue;
     }
 #pragma GCC unroll 1  // Unrolled, it would not be vectorized.
-    for (int code = 0; code < kTableSize; ++code) tables[code] = Dequantized(w, n, code, params);
+    for (int code = 0; code < kTableSize; ++code) tables[code] = kWeight(w, n, code, params);
   }
 }
 
-HWY_FLATTEN void BuildTables(const QuantizedView& w, int64_t n, int64_t first_group, int64_t count,
-                             float* tables) {
+HWY_FLATTEN void BuildTables(const QuantizedView& w, WeightMeaning meaning, int64_t n,
+                             int64_t first_group, int64_t count, float* tables) {
   using enum DType;
   using enum Preset;
-  if (w.scheme.preset == kW4a8) {
+  const bool rounds = meaning == WeightMeaning::kEffective && GemmRoundsWeights(w.scheme);
+  if (rounds && w.scheme.preset == kW4a8) {
+    BuildTablesAs<kW4a8, kFloat16, EffectiveWeight>(w, n, first_group, count, tables);
+  } else if (rounds) {
+    BuildTablesAs<kW4afp8, kFloat16, EffectiveWeight>(w, n, first_group, count, tables);
+  } else if (w.scheme.preset == kW4a8) {
     BuildTablesAs<kW4a8, kFloat16>(w, n, first_group, count, tables);
   } else if (w.scheme.preset == kW4afp8) {
     BuildTablesAs<kW4afp8, kFloat16>(w, n, first_group, count, tables);
@@ -186,9 +191,9 @@ void Narrow(const float* values, int64_t count, DType dtype, void* data, int64_t
 }
 
 HWY_EXPORT(BuildTables);
-void BuildTables(const QuantizedView& w, int64_t n, int64_t first_group, int64_t count,
-                 float* tables) {
-  HWY_DYNAMIC_DISPATCH(BuildTables)(w, n, first_group, count, tables);
+void BuildTables(const QuantizedView& w, WeightMeaning meaning, int64_t n, int64_t first_group,
+                 int64_t count, float* tables) {
+  HWY_DYNAMIC_DISPATCH(BuildTables)(w, meaning, n, first_group, count, tables);
 }
 
 HWY_EXPORT(UnpackNibbles);

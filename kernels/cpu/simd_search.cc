@@ -97,7 +97,7 @@ void SearchGroups(const RoundingJob& job, const float* values, const float* impo
                    : rules::PenalizesShrinking(scheme.preset)   ? SumSquares<false, true>
                                                                 : SumSquares<false, false>;
   ByTrial factors;
-  for (int i = 0; i < kTrials; ++i) factors[i] = rules::TrialFactor(scheme, i);
+  for (int i = 0; i < kTrials; ++i) factors[i] = rules::TrialFactor(job.setting, i);
   for (size_t group = 0; group < ranges.size(); ++group) {
     const Trials trials = fit(job.setting, ranges[group], factors);
     ByTrial costs = sum(trials, values, importance, starts[group], starts[group + 1]);

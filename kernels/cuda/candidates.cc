@@ -58,8 +58,7 @@ class Candidates {
     return counts;
   }
 
-  bool HasShortSums() const { return fp8_ && kernel_.fp8_sum_inputs < kAllInputs; }
-  int MostWorkersFor(int tokens) const { return MostWorkers(tokens, HasShortSums()); }
+  int MostWorkersFor(int tokens) const { return MostWorkers(tokens, fp8_); }
 
   std::vector<int> WorkerCounts(int tokens) const {
     if (warps_) return {4, kMostWarps};
@@ -120,7 +119,6 @@ class Candidates {
       for (plan.stages = 2; plan.stages <= 4; ++plan.stages) AddFinishes(plan);
       return;
     }
-    plan.folds_sums = HasShortSums() && !HasRoomForTotals(plan.tile_tokens, plan.workers);
     const bool can_stage = !plan.exchanges() && plan.tile_tokens >= kLeastStagedTokens;
     for (const bool stages_y : {false, true}) {
       if (stages_y && !can_stage) break;

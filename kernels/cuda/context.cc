@@ -46,24 +46,33 @@ absl::Status ToStatus(cudaError_t error, std::string_view doing) {
 void DeviceFree::operator()(std::byte* memory) const {
   if (context == nullptr) return;
   cudaSetDevice(context->pool_->ordinal);
-  cudaFreeAsync(memory, context->stream_);
+  if (context->pool_->handle != nullptr) {
+    cudaFreeAsync(memory, context->stream_);
+  } else {
+    cudaStreamSynchronize(context->stream_);
+    cudaFree(memory);
+  }
   context->pool_->used_bytes -= size_bytes;
 }
 
 Context::Pool::~Pool() {
-  if (handle != nullptr) cudaMemPoolDestroy(handle);
+  if (handle == nullptr) return;
+  cudaSetDevice(ordinal);
+  cudaMemPoolDestroy(handle);
 }
 
 void Context::Pool::LimitSpareMemory() const {
+  if (handle == nullptr) return;
   // The threshold counts live memory too, so it has to follow the resident weights.
   uint64_t threshold = used_bytes + kPooledBytes;
   cudaMemPoolSetAttribute(handle, cudaMemPoolAttrReleaseThreshold, &threshold);
 }
 
-absl::StatusOr<std::unique_ptr<Context>> Context::Create(int ordinal) {
+absl::StatusOr<std::unique_ptr<Context>> Context::Create(int ordinal, bool with_pool) {
   ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(ordinal), "opening the GPU"));
   auto pool = std::make_shared<Pool>();
   pool->ordinal = ordinal;
+  if (!with_pool) return Create(std::move(pool), /*urgent=*/true);
   cudaMemPoolProps properties{};
   properties.allocType = cudaMemAllocationTypePinned;
   properties.location = {cudaMemLocationTypeDevice, ordinal};
@@ -177,8 +186,10 @@ absl::StatusOr<DeviceMemory> Context::Allocate(int64_t size_bytes) {
   }
   if (!std::exchange(used_pool_, true)) pool_->LimitSpareMemory();
   void* memory = nullptr;
-  const cudaError_t error =
-      cudaMallocFromPoolAsync(&memory, std::max<int64_t>(size_bytes, 1), pool_->handle, stream_);
+  const int64_t taken = std::max<int64_t>(size_bytes, 1);
+  const cudaError_t error = pool_->handle != nullptr
+                                ? cudaMallocFromPoolAsync(&memory, taken, pool_->handle, stream_)
+                                : cudaMalloc(&memory, taken);
   if (error != cudaSuccess) return ToStatus(error, absl::StrCat("taking ", size_bytes, " bytes"));
   pool_->used_bytes += size_bytes;
   return DeviceMemory(static_cast<std::byte*>(memory), {this, size_bytes});

@@ -62,13 +62,16 @@ enum class Lifetime : uint8_t { kAny, kOperation };
 // Used by one thread at a time, except that DeviceMemory may be dropped on any.
 class Context {
  public:
-  static absl::StatusOr<std::unique_ptr<Context>> Create(int ordinal);
+  // Without a memory pool, memory beyond the kept blocks comes from the driver each time, and
+  // freeing it waits for the GPU.
+  static absl::StatusOr<std::unique_ptr<Context>> Create(int ordinal, bool with_pool);
   // Another stream over the same pool of memory. The GPU prefers the work of the first.
   absl::StatusOr<std::unique_ptr<Context>> NewLane() const;
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
 
+  int ordinal() const { return pool_->ordinal; }
   cudaStream_t stream() const { return capturing_ != nullptr ? capturing_ : stream_; }
   // Of all lanes, without kept blocks.
   int64_t used_bytes() const { return pool_->used_bytes; }
@@ -118,7 +121,7 @@ class Context {
     void LimitSpareMemory() const;
 
     int ordinal = 0;
-    cudaMemPool_t handle = nullptr;
+    cudaMemPool_t handle = nullptr;  // Null on a GPU that has no pools.
     std::atomic<int64_t> used_bytes = 0;
   };
 

@@ -1,5 +1,6 @@
 #include "kernels/cuda/discovery.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "formats/status.h"
@@ -25,9 +26,14 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int ordinal, const std::string& 
                                                 const DeviceOptions& options,
                                                 std::vector<std::string>& notes) {
   const auto open = [&]() -> absl::StatusOr<std::unique_ptr<Device>> {
-    ABSL_ASSIGN_OR_RETURN(Gpu gpu, Gpu::Open(ordinal, options.force_capability));
+    ABSL_ASSIGN_OR_RETURN(Gpu gpu,
+                          Gpu::Open(ordinal, options.force_capability, options.uses_memory_pools));
     gpu.info.name = name;
-    gpu.info.disabled_kernels = options.disabled_kernels;
+    for (const Kernel& kernel : Kernels()) {
+      if (std::ranges::count(options.disabled_kernels, kernel.name) > 0) {
+        gpu.info.disabled_kernels.emplace_back(kernel.name);
+      }
+    }
     return MakeGpuDevice(std::move(gpu), notes);
   };
   absl::StatusOr<std::unique_ptr<Device>> device = open();

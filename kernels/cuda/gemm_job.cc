@@ -22,28 +22,36 @@ absl::Status NotBuilt(const Kernel& kernel) {
 
 }  // namespace
 
-absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
-                                        const GemmPlaces& places) {
+absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call) {
+  Arena inputs;
+  GemmPlaces places;
+  ABSL_ASSIGN_OR_RETURN(places.x, inputs.Keep(gpu.context->Upload(call.x.bytes())));
+  if (call.bias) {
+    ABSL_ASSIGN_OR_RETURN(places.bias, inputs.Keep<float>(gpu.context->Upload(call.bias->bytes())));
+  }
+  ABSL_ASSIGN_OR_RETURN(GemmJob job, Create(gpu, weight, call, call.m(), places));
+  job.inputs_ = std::move(inputs);
+  job.y_shape_ = call.y_shape;
+  return job;
+}
+
+absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const GemmParams& params,
+                                        int64_t m, const GemmPlaces& places) {
   Context& context = *gpu.context;
   GemmJob job(gpu);
-  job.kernel_ = &gpu.KernelFor(weight.slabs, call.m(), call.x.dtype());
-  job.y_shape_ = call.y_shape;
+  job.kernel_ = &gpu.KernelFor(weight.slabs, params.activations.source);
   Epilogue& epilogue = job.epilogue_;
   epilogue = {.y = places.y,
-              .dtype = call.out_dtype,
-              .m = static_cast<int>(call.m()),
+              .dtype = params.out_dtype,
+              .m = static_cast<int>(m),
               .n = static_cast<int>(weight.slabs.n),
-              .alpha = call.alpha,
+              .alpha = params.alpha,
               .bias = places.bias};
   if (epilogue.y == nullptr) {
-    ABSL_ASSIGN_OR_RETURN(epilogue.y, job.memory_.Keep(context.Allocate(call.m() * epilogue.n *
-                                                                        SizeOf(epilogue.dtype))));
+    ABSL_ASSIGN_OR_RETURN(
+        epilogue.y, job.memory_.Keep(context.Allocate(m * epilogue.n * SizeOf(epilogue.dtype))));
   }
-  if (call.bias && epilogue.bias == nullptr) {
-    ABSL_ASSIGN_OR_RETURN(epilogue.bias,
-                          job.memory_.Keep<float>(context.Upload(call.bias->bytes())));
-  }
-  ABSL_RETURN_IF_ERROR(job.StageActivations(weight, call, places.x));
+  ABSL_RETURN_IF_ERROR(job.StageActivations(weight, params, places.x));
   if (job.kernel_->is_tiled()) {
     ABSL_RETURN_IF_ERROR(job.Replan(weight, weight.PlanFor(*job.kernel_, epilogue.m, gpu.limits)));
   }
@@ -53,17 +61,17 @@ absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const GpuWeight& weight, const
   return job;
 }
 
-int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call) {
+int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmParams& params,
+                           int64_t m) {
   const int64_t n = matrix.n;
-  const int64_t m = call.m();
+  const int x_bytes = SizeOf(params.activations.source);
   // Act-order pads each group.
   const int64_t padding = matrix.g_idx ? GroupCount(matrix.scheme, matrix.k) * kSmallestGroup : 0;
   const int64_t columns = RoundUp(matrix.k + padding, 128);
-  const bool per_block = call.activations.scaling == InputScaling::kPerBlock;
-  int64_t bytes =
-      call.x.size_bytes() + m * columns * std::max(SizeOf(call.x.dtype()), per_block ? 4 : 2) +
-      m * n * SizeOf(call.out_dtype) +
-      (m + kTokenScalePadding + kLargestParts + (call.bias ? matrix.n : 0)) * kFloatBytes;
+  const bool per_block = params.activations.scaling == InputScaling::kPerBlock;
+  int64_t bytes = m * matrix.k * x_bytes + m * columns * std::max(x_bytes, per_block ? 4 : 2) +
+                  m * n * SizeOf(params.out_dtype) +
+                  (m + kTokenScalePadding + kLargestParts + n) * kFloatBytes;
   if (per_block) bytes += SpanScaleBytes(m, matrix.k);
   if (gpu.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
     bytes += SwizzledScaleBytes(m, columns / kNvfp4GroupSize) + m * Fp4PaddedN(n) * kFloatBytes;
@@ -71,41 +79,38 @@ int64_t GemmJob::MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCa
   return bytes;
 }
 
-absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmCall& call,
+absl::Status GemmJob::StageActivations(const GpuWeight& weight, const GemmParams& params,
                                        const void* x) {
   Context& context = *gpu_->context;
-  const int64_t m = call.m();
-  const auto k = static_cast<int>(call.x.dim(1));
-  if (x == nullptr) {
-    ABSL_ASSIGN_OR_RETURN(x, memory_.Keep(context.Upload(call.x.bytes())));
-  }
+  const int64_t m = epilogue_.m;
+  const auto k = static_cast<int>(params.k);
   operands_ = {const_cast<void*>(x),
-               OperandType(*kernel_, weight.slabs.scheme.preset, call.x.dtype()), k};
-  if (call.activations.scaling == InputScaling::kPerBlock && kernel_->scales_sums) {
+               OperandType(*kernel_, weight.slabs.scheme.preset, params.activations.source), k};
+  if (params.activations.scaling == InputScaling::kPerBlock && kernel_->scales_sums) {
     ABSL_ASSIGN_OR_RETURN(operands_.span_scales,
                           memory_.Keep<float>(context.Allocate(SpanScaleBytes(m, k))));
-  } else if (call.activations.scaling == InputScaling::kPerBlock) {
+  } else if (params.activations.scaling == InputScaling::kPerBlock) {
     operands_.dtype = DType::kFloat32;
   }
   const bool aligned =
       kernel_->mainloop == Mainloop::kPlain || k * SizeOf(operands_.dtype) % 16 == 0;
   const bool rewrites =
-      call.activations.type != ActivationType::kFloat || weight.order != nullptr || !aligned;
-  if (!rewrites && !call.marks_nonfinite_rows) return absl::OkStatus();
+      params.activations.type != ActivationType::kFloat || weight.order != nullptr || !aligned;
+  if (!rewrites && !params.marks_nonfinite_rows) return absl::OkStatus();
 
   activations_ = {.x = x,
                   .m = m,
                   .k = k,
-                  .rule = call.activations,
+                  .rule = params.activations,
                   .order = weight.order,
                   .ordered_columns = weight.columns};
-  if (call.marks_nonfinite_rows) {
+  if (params.marks_nonfinite_rows) {
     ABSL_ASSIGN_OR_RETURN(
         activations_.token_scales,
         memory_.Keep<float>(context.Allocate(RoundUp(m, kTokenScalePadding) * kFloatBytes)));
     epilogue_.token_scales = activations_.token_scales;
   }
-  if (call.activations.scaling == InputScaling::kPerTensor) {
+  if (params.activations.scaling == InputScaling::kPerTensor) {
     ABSL_ASSIGN_OR_RETURN(activations_.tensor_largest,
                           memory_.Keep<uint32_t>(context.Allocate(kLargestParts * kFloatBytes)));
   }
@@ -134,7 +139,7 @@ absl::Status GemmJob::Replan(const GpuWeight& weight, const TilePlan& plan) {
     return candidate.mainloop == plan_.mainloop && candidate.decoding == weight.decoding &&
            candidate.operand == operands_.dtype && candidate.sparsity == w.scheme.sparsity &&
            candidate.strips == w.layout.strips && candidate.tile_tokens == plan_.tile_tokens &&
-           candidate.most_workers >= plan_.workers && candidate.folds_sums == plan_.folds_sums;
+           candidate.most_workers >= plan_.workers;
   });
   if (variant == gpu_->tile_kernels.end()) return NotBuilt(*kernel_);
   variant_ = &*variant;

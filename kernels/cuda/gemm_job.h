@@ -6,8 +6,8 @@
 
 namespace quantd::cuda {
 
-// The tensors of a call that are in device memory already, aligned to 256 bytes. A job takes memory
-// of its own for those that are null.
+// The tensors of a call, in device memory and aligned to 256 bytes. A null bias is the weight's,
+// and for a null y a job takes memory of its own.
 struct GemmPlaces {
   const void* x = nullptr;
   const float* bias = nullptr;
@@ -18,12 +18,15 @@ struct GemmPlaces {
 // it can be repeated, or captured in a graph.
 class GemmJob {
  public:
-  // `call` has at least one row.
-  static absl::StatusOr<GemmJob> Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call,
-                                        const GemmPlaces& places = {});
+  // For `m` > 0 rows. The N of `params` is not read, so `weight` may be a range of rows.
+  static absl::StatusOr<GemmJob> Create(Gpu& gpu, const GpuWeight& weight, const GemmParams& params,
+                                        int64_t m, const GemmPlaces& places);
+  // The same with copies of the call's tensors.
+  static absl::StatusOr<GemmJob> Create(Gpu& gpu, const GpuWeight& weight, const GemmCall& call);
 
-  // At most what Create takes.
-  static int64_t MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmCall& call);
+  // At most what Create takes, with x, a bias and y.
+  static int64_t MostBytes(const Gpu& gpu, const Quantized& matrix, const GemmParams& params,
+                           int64_t m);
 
   const Kernel& kernel() const { return *kernel_; }
   const TilePlan& plan() const { return plan_; }
@@ -49,7 +52,7 @@ class GemmJob {
  private:
   explicit GemmJob(Gpu& gpu) : gpu_(&gpu) {}
 
-  absl::Status StageActivations(const GpuWeight& weight, const GemmCall& call, const void* x);
+  absl::Status StageActivations(const GpuWeight& weight, const GemmParams& params, const void* x);
   absl::Status StageFp4(const GpuWeight& weight);
   cudaError_t LaunchFp4(const GpuWeight& weight, const Epilogue& epilogue) const;
 
@@ -62,6 +65,7 @@ class GemmJob {
   TilePlan plan_;
   const TileKernel* variant_ = nullptr;
   void* sums_ = nullptr;  // Partial ones of a tiled mainloop, or all of an FP4 kernel.
+  Arena inputs_;
   Arena memory_;
 };
 

@@ -43,10 +43,8 @@ void LayOutGroups(const SlabLayout& layout, const TilePlan& plan, TileGeometry& 
   geometry.shared_bytes = std::max(bytes, exchange_bytes) + BarrierBytes(plan);
 }
 
-// Rows of a box that lie beyond x arrive as zeros, which only folded sums need.
 int BoxTokens(int64_t m, const TilePlan& plan) {
   if (plan.pairing == Pairing::kSharesTokens) return plan.tile_tokens / 2;
-  if (plan.folds_sums) return plan.tile_tokens;
   return static_cast<int>(std::min<int64_t>(m, plan.tile_tokens));
 }
 

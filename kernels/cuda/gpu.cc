@@ -42,10 +42,10 @@ std::vector<TileKernel> LoadTileKernels(int shared_bytes) {
 
 const Fp4Kernel* FindFp4Kernel([[maybe_unused]] int capability) {
 #ifdef QUANTD_WITH_SM100
-  if (capability == 100) return &Sm100Fp4Kernel();
+  if (FamilyOf(capability) == 100) return &Sm100Fp4Kernel();
 #endif
 #ifdef QUANTD_WITH_SM120
-  if (capability == 120) return &Sm120Fp4Kernel();
+  if (FamilyOf(capability) == 120) return &Sm120Fp4Kernel();
 #endif
   return nullptr;
 }
@@ -59,8 +59,8 @@ absl::Status CheckMachineCode(const DeviceInfo& info) {
   return absl::FailedPreconditionError(
       absl::StrCat(info.model, " is sm", info.compute_capability,
                    ", but this build has kernels for ", QUANTD_BUILT_ARCHS, "; ",
-                   SharedMemoryLimit(info.compute_capability) > 0 ? "build quantd for it"
-                                                                  : "use a GPU from sm80 to sm121",
+                   FamilyOf(info.compute_capability) != 0 ? "build quantd for it"
+                                                          : "use a GPU from sm80 to sm121",
                    ", or leave it out with --devices"));
 }
 
@@ -71,7 +71,7 @@ absl::StatusOr<DeviceMemory> AllocateArrivals(const Gpu& gpu) {
 
 }  // namespace
 
-absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability) {
+absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability, bool uses_memory_pools) {
   cudaDeviceProp properties{};
   ABSL_RETURN_IF_ERROR(
       ToStatus(cudaGetDeviceProperties(&properties, ordinal), "describing the GPU"));
@@ -92,7 +92,9 @@ absl::StatusOr<Gpu> Gpu::Open(int ordinal, int force_capability) {
     gpu.limits.block_shared_bytes = std::min(shared_bytes, SharedMemoryLimit(force_capability));
   }
 
-  ABSL_ASSIGN_OR_RETURN(gpu.context, Context::Create(ordinal));
+  ABSL_ASSIGN_OR_RETURN(
+      gpu.context,
+      Context::Create(ordinal, uses_memory_pools && properties.memoryPoolsSupported != 0));
   ABSL_RETURN_IF_ERROR(CheckMachineCode(gpu.info));
   gpu.tile_kernels = LoadTileKernels(shared_bytes);
   gpu.fp4_kernel = FindFp4Kernel(gpu.info.kernel_capability);
@@ -107,10 +109,10 @@ absl::StatusOr<Gpu> Gpu::NewLane() const {
   return lane;
 }
 
-const Kernel& Gpu::KernelFor(const SlabMatrix& w, int64_t tokens, DType x_type) const {
+const Kernel& Gpu::KernelFor(const SlabMatrix& w, DType x_type) const {
   if (w.float_type == DType::kUInt8) return PlainKernel();  // MXFP4 that could not be narrowed.
   const Kernel& kernel =
-      ChooseKernel(w.scheme, w.float_type, info.kernel_capability, info.disabled_kernels, tokens);
+      ChooseKernel(w.scheme, w.float_type, info.kernel_capability, info.disabled_kernels);
   return TakesInput(kernel, w.float_type, x_type) ? kernel : PlainKernel();
 }
 

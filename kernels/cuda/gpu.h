@@ -13,14 +13,13 @@ namespace quantd::cuda {
 
 // An open GPU: its stream, its limits, and the kernels of this build that run on it.
 struct Gpu {
-  // `force_capability` is as in DeviceOptions. Fails if the build has no code for the GPU.
-  static absl::StatusOr<Gpu> Open(int ordinal, int force_capability);
+  // The options are those of DeviceOptions. Fails if the build has no code for the GPU.
+  static absl::StatusOr<Gpu> Open(int ordinal, int force_capability, bool uses_memory_pools = true);
 
   // The same GPU and pool of memory with another stream, of lower priority.
   absl::StatusOr<Gpu> NewLane() const;
 
-  // For `tokens` rows of x of that type.
-  const Kernel& KernelFor(const SlabMatrix& w, int64_t tokens, DType x_type) const;
+  const Kernel& KernelFor(const SlabMatrix& w, DType x_type) const;
 
   std::unique_ptr<Context> context;
   DeviceInfo info;

@@ -1,10 +1,10 @@
 #include "kernels/cuda/gpu_device.h"
 
 #include <algorithm>
-#include <array>
 #include <mutex>
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "formats/status.h"
 #include "kernels/chain/runner.h"
 #include "kernels/cuda/gemm_job.h"
@@ -33,13 +33,6 @@ class Resident final : public ResidentWeight {
   std::unique_ptr<GpuWeight> weight_;
   GraphCache& graphs_;
 };
-
-ChainCall ChainOf(const GemmCall& call) {
-  ChainCall chain{.y_shape = call.y_shape};
-  ChainLayer& layer = chain.layers.emplace_back(ChainLayer{.columns = call.y_shape.back()});
-  layer.products.push_back({.call = call});
-  return chain;
-}
 
 // One stream of a GPU. The first owns the second, which is its bulk().
 class GpuDevice final : public Device {
@@ -97,8 +90,9 @@ class GpuDevice final : public Device {
     return size;
   }
 
-  int64_t GemmBytes(const Quantized& matrix, const GemmCall& call) const override {
-    return GemmJob::MostBytes(gpu_, matrix, call) + kPaddingBytes;
+  int64_t ProductBytes(const Quantized& matrix, const ProductParams& params,
+                       int64_t m) const override {
+    return GemmJob::MostBytes(gpu_, matrix, params, m) + kPaddingBytes;
   }
 
   int64_t ChainBytes(const ChainCall& call) const override {
@@ -127,18 +121,13 @@ class GpuDevice final : public Device {
     return std::make_unique<Resident>(std::move(weight), *graphs_);
   }
 
-  absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
-                              Trace& trace) override {
-    ABSL_ASSIGN_OR_RETURN(ChainResult result, Chain(std::array{&weight}, ChainOf(call), trace));
-    return std::move(result.y);
-  }
-
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> residents,
-                                    const ChainCall& call, Trace& trace) override {
+                                    const ChainCall& call, CheckWanted wanted,
+                                    Trace& trace) override {
     std::vector<const GpuWeight*> weights(residents.size());
     std::ranges::transform(residents, weights.begin(), Resident::WeightOf);
     const std::scoped_lock lock(mutex_);
-    return runner_.Run(weights, call, trace);
+    return runner_.Run(weights, call, wanted, trace);
   }
 
   // The table is in order of preference, so a kernel that takes over is checked in its turn.
@@ -157,11 +146,18 @@ class GpuDevice final : public Device {
       const Scheme scheme{.preset = kernel.preset,
                           .group_size = kernel.scales_sums ? kFp8BlockSize : kPerChannel,
                           .sparsity = kernel.sparsity};
-      const Kernel next = ChooseKernel(scheme, DType::kFloat16, info.kernel_capability,
-                                       info.disabled_kernels, kernel.least_tokens);
+      const Kernel next =
+          ChooseKernel(scheme, DType::kFloat16, info.kernel_capability, info.disabled_kernels);
       notes.push_back(absl::StrCat(info.name, ": ", kernel.name,
                                    " failed its check and is switched off; ", next.name,
                                    " takes over. ", status.message()));
+    }
+    const std::vector<std::string> slow =
+        SchemesLeftToPlainKernel(info.kernel_capability, info.disabled_kernels);
+    if (!slow.empty()) {
+      notes.push_back(absl::StrCat(info.name, ": no tensor-core kernel is left for ",
+                                   absl::StrJoin(slow, ", "),
+                                   "; cuda_plain takes over, which is many times slower"));
     }
     return Prefixed("cuda_plain, which has no stand-in, failed its check: ",
                     CheckKernel(*this, PlainKernel()));
@@ -180,7 +176,8 @@ class GpuDevice final : public Device {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, std::vector<std::string>& notes) {
-  auto device = std::make_unique<GpuDevice>(std::move(gpu), std::make_shared<GraphCache>());
+  auto graphs = std::make_shared<GraphCache>(gpu.context->ordinal());
+  auto device = std::make_unique<GpuDevice>(std::move(gpu), std::move(graphs));
   ABSL_RETURN_IF_ERROR(device->Open());
   ABSL_RETURN_IF_ERROR(device->CheckKernels(notes));
   ABSL_RETURN_IF_ERROR(device->OpenBulk());

@@ -18,7 +18,7 @@ struct Chooser {
   const SlabMatrix& w;
   const GpuLimits& limits;
 
-  // A row of the table that is no longer among the candidates is passed over.
+  // A row that is no candidate, as on a slice of the GPU that it was tuned on, is passed over.
   std::optional<TilePlan> Tuned(int64_t m, const std::vector<TilePlan>& plans) const {
     for (const TunedPlan& row : limits.tuned) {
       if (row.panels != w.panels() || row.places != w.places || row.tokens != TokenClass(m) ||
@@ -85,12 +85,11 @@ std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
 
 std::string Describe(const TilePlan& plan) {
   constexpr std::array kPairings = {"", ", pairs share x", ", pairs split K"};
-  return absl::StrCat(plan.tile_tokens, " tokens, ", plan.tile_panels, " panels, ", plan.workers,
-                      " workers, ", plan.stages, "+", plan.token_stages, " stages, ", plan.blocks,
-                      " blocks", kPairings.at(static_cast<size_t>(plan.pairing)),
-                      plan.shares_tiles ? ", shared tiles" : "",
-                      plan.finishes_apart ? " finished apart" : "", plan.stages_y ? ", staged" : "",
-                      plan.folds_sums ? ", folded" : "");
+  return absl::StrCat(
+      plan.tile_tokens, " tokens, ", plan.tile_panels, " panels, ", plan.workers, " workers, ",
+      plan.stages, "+", plan.token_stages, " stages, ", plan.blocks, " blocks",
+      kPairings.at(static_cast<size_t>(plan.pairing)), plan.shares_tiles ? ", shared tiles" : "",
+      plan.finishes_apart ? " finished apart" : "", plan.stages_y ? ", staged" : "");
 }
 
 int64_t TokenClass(int64_t m) {

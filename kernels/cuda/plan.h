@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/cuda/tiling.h"
+#include "kernels/gemm_call.h"
 
 namespace quantd::cuda {
 

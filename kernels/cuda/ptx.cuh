@@ -182,6 +182,13 @@ __device__ inline uint32_t ToE4m3Quad(uint32_t low, uint32_t high) {
   return quad;
 }
 
+// A pair of float16 to e4m3 and back.
+__device__ inline uint32_t ThroughE4m3(uint32_t pair) {
+  asm("{ .reg .b16 codes; cvt.rn.satfinite.e4m3x2.f16x2 codes, %0; cvt.rn.f16x2.e4m3x2 %0, codes; }"
+      : "+r"(pair));
+  return pair;
+}
+
 __device__ inline uint32_t ToE4m3Quad(float a, float b, float c, float d) {
   uint32_t quad;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"

@@ -59,17 +59,12 @@ QUANTD_HD constexpr int MostWarpTokens(bool staged) { return staged ? 32 : 64; }
 QUANTD_HD constexpr int TokenPitch(const SlabLayout& layout) { return TokenBytes(layout) + 16; }
 
 // The warpgroup mainloop. FP8 tensor cores keep too few bits to carry a long sum, so workers add
-// them to float32 totals after each slab, if they have the registers for that.
+// their accumulators to float32 totals after each slab.
 inline constexpr int kMostGroupTokens = 256;
-QUANTD_HD constexpr bool HasRoomForTotals(int tile_tokens, int workers) {
-  return tile_tokens * workers <= kMostGroupTokens;
-}
-// Sums that are scaled after each slab need totals.
+// Sums that are scaled after each slab need registers for their scales too.
 QUANTD_HD constexpr int MostGroupTokens(bool scales_sums) {
   return scales_sums ? kMostGroupTokens / 2 : kMostGroupTokens;
 }
-// Those of the widest tile can fold their sums instead, after every so many slabs.
-inline constexpr int kFoldedSlabs = 4;
 // As many as have registers for their sums and their decoder.
 QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool with_totals) {
   return tile_tokens * (with_totals ? 2 : 1) < kMostGroupTokens ? 4 : 2;
@@ -114,7 +109,6 @@ struct TilePlan {
   int token_stages = 0;
   Pairing pairing = Pairing::kNone;
   bool stages_y = false;  // Whether results wait in shared memory for the copy engine.
-  bool folds_sums = false;
 
   int worker_warps() const { return mainloop == Mainloop::kWarp ? 1 : kGroupWarps; }
   int step_slabs() const { return workers / tile_panels; }
@@ -180,7 +174,6 @@ struct TileKernel {
   int most_workers;
   float sum_scale;       // What its decoder's sums must be multiplied by.
   const void* function;  // A __global__ void(TileArgs); warpgroups also take maps of x and y.
-  bool folds_sums = false;
 };
 
 // The __global__ void(TileArgs) of finish.cu.

@@ -281,7 +281,8 @@ absl::StatusOr<std::vector<QuantizeResult>> Quantize(Context& context, const Qua
                                                      Trace& trace) {
   trace.kernel = "cuda_quantize";
   const auto kernels = [&](const RoundingJob& band, void* scratch) {
-    return ToStatus(LaunchRounding(band, scratch, context.stream()), "quantizing");
+    return ToStatus(LaunchRounding(band, scratch, context.stream(), &trace.took_fast_path),
+                    "quantizing");
   };
   const auto round = [&](const RoundingJob& job) {
     return RoundInBands(context, job, PlainBanding(job.n, job.k, job.setting), kernels, trace);
@@ -303,8 +304,9 @@ absl::StatusOr<Tensor> Dequantize(Context& context, const Quantized& matrix, DTy
     ABSL_ASSIGN_OR_RETURN(const DeviceMatrix w, context.Upload(band));
     ABSL_ASSIGN_OR_RETURN(const DeviceMemory out, context.Allocate(band.n * row_bytes));
     context.Enter(Stage::kKernel);
-    ABSL_RETURN_IF_ERROR(
-        ToStatus(LaunchDequantize(w.view, dtype, out.get(), context.stream()), "dequantizing"));
+    ABSL_RETURN_IF_ERROR(ToStatus(
+        LaunchDequantize(w.view, dtype, out.get(), context.stream(), &trace.took_fast_path),
+        "dequantizing"));
     context.Enter(Stage::kCopyOut);
     const std::span to(result.mutable_data<std::byte>() + first * row_bytes, band.n * row_bytes);
     ABSL_RETURN_IF_ERROR(context.CopyOut(to, out.get()));

@@ -1,8 +1,8 @@
 // Quantize by our own rule, for dense schemes and 16-bit sources, at the pace of memory.
 //
 // That pace leaves some twenty instructions for a weight, its loss included. So Encoder::Code,
-// Dequantized and the fit of NVFP4's small groups are restated here, in forms that give the same
-// bits for less. A block takes a row, and a thread a piece at a time:
+// EffectiveWeight and the fit of NVFP4's small groups are restated here, in forms that give the
+// same bits for less. A block takes a row, and a thread a piece at a time:
 //
 //   integers   measure, fit and encode as in launch.cu; the second read of the row hits the cache
 //   NVFP4      a piece is a group, so one thread does all three
@@ -11,6 +11,7 @@
 #include <bit>
 
 #include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/quantize/launch.h"
 #include "kernels/quantize/level_divider.h"
 #include "kernels/quantize/pairs.cuh"
@@ -86,6 +87,15 @@ __device__ LevelDivider DividerBy(float step) {
   return LevelDivider::By(step, Divider::By(step).reciprocal);
 }
 
+// A pair of float16, each rounded to the nearest e4m3.
+__device__ uint32_t RoundedToE4m3(uint32_t pair) {
+  if constexpr (ptx::kHasFp8) return ptx::ThroughE4m3(pair);
+  const auto round = [](float value) {
+    return copysignf(NearestE4m3(fminf(fabsf(value), kE4m3Max)), value);
+  };
+  return Halves::Of(round(Halves::At(pair, 0)), round(Halves::At(pair, 1)));
+}
+
 // What encoding a piece needs of its group's fit.
 struct alignas(16) Levels {
   LevelDivider divider;  // Negated if the group is lifted.
@@ -97,7 +107,8 @@ struct alignas(16) Levels {
   uint32_t rebase;  // Added to the packed bits of levels, gives the codes.
 };
 
-template <Preset kPreset, DType kSource>
+// With kRescales, it is w4a8 in groups, whose weights a GEMM rounds to int8.
+template <Preset kPreset, DType kSource, bool kRescales>
 struct Integers {
   using Rule = std::conditional_t<
       kPreset == Preset::kW4a8, rules::OwnW4a8,
@@ -106,16 +117,14 @@ struct Integers {
   static constexpr int kHalfWordCodes = 16 / kBits;
   static constexpr bool kStepHasSourceType = std::is_same_v<Rule, rules::OwnInteger>;
   static constexpr DType kScaleType = kStepHasSourceType ? kSource : DType::kFloat16;
-  static constexpr bool kScalesInHalves = kScaleType == DType::kFloat16 && kPreset != Preset::kW4a8;
+  static constexpr bool kScalesInHalves =
+      kScaleType == DType::kFloat16 && (kPreset != Preset::kW4a8 || kRescales);
 
-  __device__ static Levels LevelsOf(const rules::GroupFit& fit, float channel_scale,
-                                    bool per_channel) {
+  __device__ static Levels LevelsOf(const rules::GroupFit& fit, float channel_scale) {
     const rules::Encoder& encoder = fit.encoder;
     const auto both = [](float value) { return Halves::Of(value, value); };
-    float scale = fit.params.scale;
-    if constexpr (kPreset == Preset::kW4a8) {
-      scale = per_channel ? 16 * channel_scale : RoundTo(DType::kFloat16, scale * channel_scale);
-    }
+    const float scale =
+        kPreset == Preset::kW4a8 && !kRescales ? 16 * channel_scale : fit.params.scale;
     // Packing sums the levels' bits, each shifted to its place, modulo 2^32.
     constexpr uint32_t kOnes = kBits == 4 ? 0x11111111 : 0x01010101;
     const uint32_t zero = kBits == 4 ? static_cast<uint32_t>(encoder.zero) : 0x80;
@@ -130,15 +139,21 @@ struct Integers {
         .rebase = (zero - kLevelBaseBits) * kOnes};
   }
 
-  // A pair of levels as a pair of kScaleType, before the tensor scale.
+  // A pair of levels as a pair of kScaleType, before the factor of the row or the tensor.
   __device__ static uint32_t Decode(uint32_t pair, const Levels& levels) {
     const uint32_t centred = Halves::Add(pair, levels.centre);
     if constexpr (!kScalesInHalves) {
       const float scale = BitsToFloat(levels.scale);
       return Pairs<kScaleType>::Of(Halves::At(centred, 0) * scale, Halves::At(centred, 1) * scale);
     }
+    if constexpr (kRescales) {
+      // Around kLevelBase a float16 holds whole numbers only. No scale is above 16, so the levels
+      // from -8 to 7 stay within int8.
+      const uint32_t base = Halves::Of(kLevelBase, kLevelBase);
+      return Halves::Add(Halves::Fma(centred, levels.scale, base), base ^ Halves::kSigns);
+    }
     const uint32_t scaled = Halves::Multiply(centred, levels.scale);
-    return kPreset == Preset::kW4afp8 ? Halves::Add(scaled, levels.offset) : scaled;
+    return kPreset == Preset::kW4afp8 ? RoundedToE4m3(Halves::Add(scaled, levels.offset)) : scaled;
   }
 
   // Two weights' levels, before they are clamped.
@@ -156,7 +171,7 @@ struct Integers {
 
   // A word of codes pairs each of its low half with the one that is 16 bits above it.
   template <bool kLifted>
-  __device__ static PieceLoss Encode(const Piece& piece, const Levels& levels, float tensor_scale,
+  __device__ static PieceLoss Encode(const Piece& piece, const Levels& levels, float factor,
                                      uint32_t (&words)[kBits / 2]) {
     constexpr float kFactor = kLifted ? -kLift : 1;
     float values[kPieceSize];
@@ -180,7 +195,7 @@ struct Integers {
 #pragma unroll
       for (int i = 0; i < 2 * kHalfWordCodes; ++i) {
         float weight = Pairs<kScaleType>::At(decoded[i % kHalfWordCodes], i / kHalfWordCodes);
-        if constexpr (kPreset == Preset::kW4afp8) weight *= tensor_scale;
+        if constexpr (kPreset == Preset::kW4afp8 || kRescales) weight *= factor;
         loss.Add(values[first + i], weight - values[first + i], /*unit=*/1);
       }
     }
@@ -245,10 +260,11 @@ __device__ rules::Range RangeOf(int group, const Grouping& grouping, const uint3
   return {P::At(range, 0) + 0.0F, 0.0F - P::At(range, 1)};
 }
 
-template <Preset kPreset, DType kSource>
-__device__ void Fit(RoundingJob job, const Grouping& grouping, const uint32_t* ranges,
-                    Levels* levels) {
-  using Scheme = Integers<kPreset, kSource>;
+// Returns the row's channel scale, if the scheme has one.
+template <Preset kPreset, DType kSource, bool kRescales>
+__device__ float Fit(RoundingJob job, const Grouping& grouping, const uint32_t* ranges,
+                     Levels* levels) {
+  using Scheme = Integers<kPreset, kSource, kRescales>;
   job.setting.scheme.preset = kPreset;  // Known to the compiler from here on.
   job.setting.scale_type = Scheme::kScaleType;
   const auto range_of = [&](int group) { return RangeOf<kSource>(group, grouping, ranges); };
@@ -264,14 +280,15 @@ __device__ void Fit(RoundingJob job, const Grouping& grouping, const uint32_t* r
   for (int group = Thread(); group < grouping.groups; group += kRowThreads) {
     const rules::GroupFit fit = Scheme::Rule::Fit(job.setting, range_of(group), channel_scale);
     job.StoreParams(int64_t{blockIdx.x} * grouping.groups + group, fit.params);
-    levels[group] = Scheme::LevelsOf(fit, channel_scale, grouping.per_channel());
+    levels[group] = Scheme::LevelsOf(fit, channel_scale);
   }
+  return channel_scale;
 }
 
-template <Preset kPreset, DType kSource>
+template <Preset kPreset, DType kSource, bool kRescales = false>
 __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
     RoundIntegers(const __grid_constant__ RoundingJob job, Grouping grouping) {
-  using Scheme = Integers<kPreset, kSource>;
+  using Scheme = Integers<kPreset, kSource, kRescales>;
   extern __shared__ Levels levels[];
   auto* ranges = reinterpret_cast<uint32_t*>(levels + grouping.groups);
   const int64_t first_piece = int64_t{blockIdx.x} * grouping.pieces;
@@ -279,7 +296,7 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
 
   Measure<kSource>(source, grouping, ranges);
   __syncthreads();
-  Fit<kPreset, kSource>(job, grouping, ranges, levels);
+  const float channel_scale = Fit<kPreset, kSource, kRescales>(job, grouping, ranges, levels);
   __syncthreads();
 
   struct alignas(2 * Scheme::kBits) Codes {
@@ -288,15 +305,15 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
   const uint4* from = Pinned(source + 2 * Thread());
   Codes* to = Pinned(static_cast<Codes*>(job.codes) + first_piece + Thread());
   RowLoss loss;
-  const float tensor_scale = job.setting.tensor_scale.value;
+  const float factor = kRescales ? channel_scale : job.setting.tensor_scale.value;
 #pragma unroll 1
   for (int index = Thread(); index < grouping.pieces; index += kRowThreads) {
     const Piece piece = LoadPiece(from, 0);
     const Levels own = levels[index >> grouping.shift];
     Codes encoded;
     loss.Add(own.divider.reciprocal < 0
-                 ? Scheme::template Encode<true>(piece, own, tensor_scale, encoded.words)
-                 : Scheme::template Encode<false>(piece, own, tensor_scale, encoded.words));
+                 ? Scheme::template Encode<true>(piece, own, factor, encoded.words)
+                 : Scheme::template Encode<false>(piece, own, factor, encoded.words));
     *to = encoded;
     from = Pinned(from + 2 * kRowThreads);
     to = Pinned(to + kRowThreads);
@@ -389,7 +406,8 @@ Kernel KernelFor(const rules::Setting& setting) {
     case kW8a8:
       return own_type ? RoundIntegers<kW8a8, kSource> : nullptr;
     case kW4a8:
-      return RoundIntegers<kW4a8, kSource>;
+      return setting.scheme.grouped() ? RoundIntegers<kW4a8, kSource, true>
+                                      : RoundIntegers<kW4a8, kSource>;
     case kW4afp8:
       // Beyond this, the rest of a step's reciprocal could underflow.
       return unit <= 0x1p80F ? RoundIntegers<kW4afp8, kSource> : nullptr;

@@ -142,7 +142,7 @@ struct RoundingJob {
   }
 
   QUANTD_HD rules::TrialLevels Trial(rules::Range range, int trial) const {
-    const rules::Range tried = rules::TrialRange(range, rules::TrialFactor(setting.scheme, trial));
+    const rules::Range tried = rules::TrialRange(range, rules::TrialFactor(setting, trial));
     return rules::TrialLevels::Of(Fit(tried, ChannelScaleFor(tried)).encoder);
   }
 

@@ -53,16 +53,21 @@ int64_t RoundingScratchBytes(int64_t n, int64_t groups) {
   return std::min(n, kMaxBlocks) * groups * int64_t{sizeof(GroupScratch)};
 }
 
-cudaError_t LaunchRounding(const RoundingJob& job, void* scratch, cudaStream_t stream) {
-  if (job.searches || !TryFastRounding(job, stream)) {
+cudaError_t LaunchRounding(const RoundingJob& job, void* scratch, cudaStream_t stream, bool* fast) {
+  const bool launched = !job.searches && TryFastRounding(job, stream);
+  if (fast != nullptr) *fast = launched;
+  if (!launched) {
     RoundingKernel<<<std::min(job.n, kMaxBlocks), kRowThreads, 0, stream>>>(
         job, static_cast<GroupScratch*>(scratch));
   }
   return cudaGetLastError();
 }
 
-cudaError_t LaunchDequantize(const QuantizedView& w, DType dtype, void* out, cudaStream_t stream) {
-  if (!TryFastDequantize(w, dtype, out, stream)) {
+cudaError_t LaunchDequantize(const QuantizedView& w, DType dtype, void* out, cudaStream_t stream,
+                             bool* fast) {
+  const bool launched = TryFastDequantize(w, dtype, out, stream);
+  if (fast != nullptr) *fast = launched;
+  if (!launched) {
     const int64_t blocks = CeilDiv(w.n * CeilDiv(w.k, kStripColumns), kRowWarps);
     DequantizeKernel<<<std::min(blocks, 2 * kMaxBlocks), kRowThreads, 0, stream>>>(w, dtype, out);
   }

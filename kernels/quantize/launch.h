@@ -12,12 +12,16 @@
 
 namespace quantd::cuda {
 
+// Where `fast` is given, these say whether they took a kernel for a common case.
+
 // The scratch needs no initial value, and its size does not grow with N.
 int64_t RoundingScratchBytes(int64_t n, int64_t groups);
-cudaError_t LaunchRounding(const RoundingJob& job, void* scratch, cudaStream_t stream);
+cudaError_t LaunchRounding(const RoundingJob& job, void* scratch, cudaStream_t stream,
+                           bool* fast = nullptr);
 
 // `out` is [n, k] of `dtype`.
-cudaError_t LaunchDequantize(const QuantizedView& w, DType dtype, void* out, cudaStream_t stream);
+cudaError_t LaunchDequantize(const QuantizedView& w, DType dtype, void* out, cudaStream_t stream,
+                             bool* fast = nullptr);
 
 // What those two try first. They return false, and launch nothing, for a case that they lack.
 bool TryFastRounding(const RoundingJob& job, cudaStream_t stream);

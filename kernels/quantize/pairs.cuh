@@ -71,6 +71,13 @@ struct Pairs {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
     return a;
   }
+
+  __device__ static uint32_t Fma(uint32_t a, uint32_t b, uint32_t c)
+    requires kHalf
+  {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+  }
 };
 
 // The low halves of two registers, or their high halves.

@@ -169,6 +169,7 @@ absl::StatusOr<SourcePlan> PlanShape(Tensor source, const std::string& field, in
   ABSL_ASSIGN_OR_RETURN(
       plan.setting.scale_type,
       ChooseScaleType(scheme->preset, Table::kInfos[rule], source.dtype(), options.scale_dtype));
+  plan.setting.positive_scales = options.positive_scales;
   plan.searches = !RoundsToNearest(options) && rules::HasSearch(scheme->preset);
   if (options.g_idx) {
     ABSL_ASSIGN_OR_RETURN(plan.act_order, PlanActOrder(*options.g_idx, *scheme, source.dim(1)));

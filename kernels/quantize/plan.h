@@ -29,6 +29,7 @@ struct QuantizeOptions {
   bool act_order = false;
   double damping = 0;
   std::optional<float> input_absmax;
+  bool positive_scales = false;
 };
 
 // The groups of an act-order matrix. All are int32.

@@ -69,7 +69,7 @@ __device__ inline void SearchGroups(const RoundingJob& job, int64_t row, int gro
     const int best = rules::BestTrial([&](int other) { return of_trial(cost, other); });
     __syncwarp();  // The whole team has read the range.
     if (group < groups && trial == best) {
-      scratch[group].range = rules::TrialRange(range, rules::TrialFactor(job.setting.scheme, best));
+      scratch[group].range = rules::TrialRange(range, rules::TrialFactor(job.setting, best));
     }
   }
 }
@@ -97,8 +97,8 @@ __device__ void StoreRow(const RoundingJob& job, int64_t row, const CodeOf& code
       const int64_t group = GroupOf(w, column);
       const float kept = job.Kept(row, column);
       const uint32_t code = code_of(column, group, kept);
-      piece.Add(job.Source(row, column), kept, Dequantized(w, row, code, ParamsOf(w, row, group)),
-                job.loss_unit);
+      piece.Add(job.Source(row, column), kept,
+                EffectiveWeight(w, row, code, ParamsOf(w, row, group)), job.loss_unit);
       return code;
     };
 #pragma unroll 1

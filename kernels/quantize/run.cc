@@ -5,6 +5,7 @@
 #include <span>
 #include <utility>
 
+#include "formats/presets.h"
 #include "formats/sparsity.h"
 #include "formats/status.h"
 
@@ -110,6 +111,24 @@ absl::StatusOr<QuantizeLoss> TotalLoss(const SourcePlan& plan, size_t source_ind
   return loss;
 }
 
+// The loss of a whole matrix hides that of rows which are small beside its largest weight.
+std::string NoteOnLostRows(const SourcePlan& plan, std::span<const RowLoss> rows) {
+  const Scheme& scheme = plan.setting.scheme;
+  if ((!plan.has_tensor_scale && !plan.shared_largest) || scheme.sparsity != Sparsity::kDense) {
+    return "";
+  }
+  const auto is_lost = [](const RowLoss& row) {
+    return 4 * row.error_squares > row.source_squares;
+  };
+  const int64_t lost = std::ranges::count_if(rows, is_lost);
+  if (lost == 0) return "";
+  return absl::StrCat(lost, " of ", rows.size(), " rows, such as row ",
+                      std::ranges::find_if(rows, is_lost) - rows.begin(),
+                      ", are more than 50% off: in ", Name(scheme.preset),
+                      " they share a scale with weights up to ", plan.largest,
+                      "; use a scheme whose rows have their own, such as w4a8 or w4a16");
+}
+
 }  // namespace
 
 int64_t RoundedRowBytes(const SourcePlan& plan) {
@@ -141,7 +160,9 @@ absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizePlan& plan
     if (scheme.sparsity != Sparsity::kDense) {
       ABSL_ASSIGN_OR_RETURN(matrix, ToSparse(matrix, scheme.sparsity, scheme.block_size));
     }
-    results.push_back({std::move(matrix), loss, prepared.note});
+    const std::string lost = NoteOnLostRows(source, rows);
+    const char* gap = prepared.note.empty() || lost.empty() ? "" : ". ";
+    results.push_back({std::move(matrix), loss, absl::StrCat(prepared.note, gap, lost)});
   }
   return results;
 }

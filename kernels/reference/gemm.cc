@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <functional>
 #include <numbers>
 #include <numeric>
 #include <span>
@@ -11,14 +10,11 @@
 
 #include "absl/strings/str_format.h"
 #include "formats/parallel.h"
-#include "kernels/kernel_table.h"
 
 namespace quantd::reference {
 namespace {
 
 constexpr double kFloat32Roundoff = 0x1p-24;
-// FP8 kernels take inputs in runs of so many. Up to as many tokens, none sums more than one run.
-constexpr int kRunInputs = 128;
 
 float LargestFinite(std::span<const float> values) {
   float largest = 0;
@@ -76,23 +72,10 @@ double Fp8Truncation(const Exact& exact, int sum_inputs) {
   const auto aligned_as = [](float operand) { return std::max(std::fabs(operand), 0x1p-6F); };
   std::array<double, 2> lost = {};  // By sign.
   double sum = 0;
-  std::array<std::vector<double>, 2> runs;  // The magnitudes of earlier runs' sums, by sign.
-  std::array<double, 2> earlier = {};       // The most that they can add to the running sum.
   for (size_t first = 0; first < exact.w.operands.size(); first += kProducts) {
     const size_t end = std::min(first + kProducts, exact.w.operands.size());
-    if (first % kRunInputs == 0 && sum_inputs > kRunInputs) {
-      // A kernel may deal the runs out in any way. Of those that it has folded, 2^-7 stays behind.
-      std::vector<double>& of_sign = runs.at(sum < 0 ? 1 : 0);
-      of_sign.insert(std::ranges::upper_bound(of_sign, std::fabs(sum), std::greater()),
-                     std::fabs(sum));
-      const auto folded =
-          of_sign.begin() + std::min<int64_t>(std::ssize(of_sign), sum_inputs / kRunInputs - 1);
-      earlier.at(sum < 0 ? 1 : 0) = std::accumulate(of_sign.begin(), folded, 0.0) +
-                                    0x1p-7 * std::accumulate(of_sign.begin(), of_sign.end(), 0.0);
-    }
-    if (first % kRunInputs == 0) sum = 0;
-    const auto running = [&] { return std::max(earlier[0] + sum, earlier[1] - sum); };
-    double largest = running();
+    if (first % sum_inputs == 0) sum = 0;
+    double largest = std::fabs(sum);
     std::array<double, kProducts> products = {};
     for (size_t k = first; k < end; ++k) {
       const float x = exact.x.CodeAt(k);
@@ -101,7 +84,8 @@ double Fp8Truncation(const Exact& exact, int sum_inputs) {
       largest = std::max<double>(largest, aligned_as(x) * aligned_as(w));
     }
     const double slack = 1 + 1.0 / 16;  // The hardware's running sum is not the exact one.
-    const double step = std::ldexp(1, std::ilogb(slack * std::max(largest, running())) - kKeptBits);
+    const double step =
+        std::ldexp(1, std::ilogb(slack * std::max(largest, std::fabs(sum))) - kKeptBits);
     const double scale = double{exact.x.ScaleAt(first)} * exact.w.ScaleAt(first);
     for (const double product : products) {
       lost.at(product * scale < 0 ? 1 : 0) +=
@@ -194,7 +178,7 @@ Exact GemmElement(const GemmCall& call, const Activations& x, int64_t m, const W
           .factor = factor};
 }
 
-double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kernel) {
+double Tolerance(const Exact& exact, const GemmCall& call, int fp8_sum_inputs) {
   // The epilogue rounds the sum and three products, and then the addition of the bias.
   double roundoffs = 4;
   if (call.activations.type != ActivationType::kInt8) {
@@ -204,8 +188,7 @@ double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kern
     roundoffs += 16 + 2 * std::sqrt(k) + k / 8;
   }
   return (roundoffs * exact.magnitude + std::fabs(exact.value)) * kFloat32Roundoff +
-         Fp8Truncation(exact, std::min(Fp8SumInputs(kernel),
-                                       call.m() <= kRunInputs ? kRunInputs : kAllInputs));
+         Fp8Truncation(exact, fp8_sum_inputs);
 }
 
 GemmSample::GemmSample(const Quantized& matrix, const GemmCall& call, const CheckOptions& options)
@@ -221,7 +204,7 @@ GemmSample::GemmSample(const Quantized& matrix, const GemmCall& call, const Chec
     for (int64_t i = begin; i < end; ++i) {
       if (row.n != indices_[i] % n_) row = WeightRow(w, indices_[i] % n_);
       const Exact exact = GemmElement(call, x, indices_[i] / n_, row);
-      bounds_[i] = {exact.value, Tolerance(exact, call, options.kernel)};
+      bounds_[i] = {exact.value, Tolerance(exact, call, options.fp8_sum_inputs)};
     }
   });
 }

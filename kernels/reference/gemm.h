@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -57,12 +56,13 @@ struct Exact {
 };
 Exact GemmElement(const GemmCall& call, const Activations& x, int64_t m, const WeightRow& w);
 
-// How far the arithmetic of the kernel of that name can move it, whatever the order of its sums.
-double Tolerance(const Exact& exact, const GemmCall& call, std::string_view kernel);
+// How far a kernel's arithmetic can move it, whatever the order of its sums. `fp8_sum_inputs` is
+// that of the kernel's row in the table.
+double Tolerance(const Exact& exact, const GemmCall& call, int fp8_sum_inputs);
 
 struct CheckOptions {
   int64_t most_elements = INT64_MAX;  // If y has more, this many are checked, spread all over it.
-  std::string_view kernel;
+  int fp8_sum_inputs = 0;
 };
 
 // Some elements of y as GemmElement gives them, to check any number of results against.

@@ -18,7 +18,7 @@ rules::Range Search(const RoundingJob& job, int64_t n, int64_t group, rules::Ran
     return rules::TrialCost(job.TrialSquares(n, group, levels), levels.reciprocal_step,
                             first_reciprocal_step);
   });
-  return rules::TrialRange(range, rules::TrialFactor(job.setting.scheme, best));
+  return rules::TrialRange(range, rules::TrialFactor(job.setting, best));
 }
 
 std::vector<rules::Encoder> FitRow(const RoundingJob& job, int64_t n) {
@@ -58,7 +58,8 @@ void Round(const RoundingJob& job) {
     for (int64_t first = 0; first < job.k; first += kPieceSize) {
       PieceLoss piece;
       for (int64_t k = first; k < std::min(first + kPieceSize, job.k); ++k) {
-        piece.Add(job.Source(n, k), job.Kept(n, k), DequantizedAt(w, n, k), job.loss_unit);
+        const float weight = EffectiveWeight(w, n, CodeAt(w, n, k), ParamsOf(w, n, GroupOf(w, k)));
+        piece.Add(job.Source(n, k), job.Kept(n, k), weight, job.loss_unit);
       }
       lanes[first / kPieceSize % kLossLanes].Add(piece);
     }

@@ -35,7 +35,6 @@ constexpr double kPerSumInPlace = 4.6e-05;
 constexpr double kFinishApart = 2;
 constexpr double kPerSumApart = 1.7e-06;
 
-constexpr double kFoldInstructions = 1.5;  // For each token.
 constexpr double kUsableL2Bytes = 24e6;
 
 struct Step {
@@ -49,14 +48,10 @@ Step StepOf(const SlabMatrix& w, int tokens, double live, const TilePlan& plan) 
   const SlabLayout& layout = w.layout;
   const int fragments = layout.slab_codes() / layout.fragment_codes();
   const int words = layout.slab_codes() * layout.code_bits / 64;
-  const bool keeps_totals = ActivationTypeOf(w.scheme.preset) == ActivationType::kE4m3 &&
-                            HasRoomForTotals(plan.tile_tokens, plan.workers);
+  const bool keeps_totals = ActivationTypeOf(w.scheme.preset) == ActivationType::kE4m3;
   const double products = live * fragments * plan.tile_tokens;
-  const double issue =
-      kPerWorkerStep + words * DecodeInstructions(w) * kPerDecodeInstruction +
-      (keeps_totals ? plan.tile_tokens * kPerTotalledToken : 0) +
-      (plan.folds_sums ? plan.tile_tokens * kFoldInstructions * kPerDecodeInstruction / kFoldedSlabs
-                       : 0);
+  const double issue = kPerWorkerStep + words * DecodeInstructions(w) * kPerDecodeInstruction +
+                       (keeps_totals ? plan.tile_tokens * kPerTotalledToken : 0);
 
   const int x_row_bytes = plan.step_slabs() * TokenBytes(layout);
   const double w_bytes = plan.workers * live * layout.slab_bytes();

@@ -105,7 +105,7 @@ __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kGroupThreads
     GroupGemm(const __grid_constant__ TileArgs args, const __grid_constant__ CUtensorMap x,
               const __grid_constant__ CUtensorMap y) {
   constexpr int kWorkers = kMostWorkers<F, kTokens>;
-  constexpr int kProducerRegisters = kFoldsSums<F> ? 24 : kWorkers == 2 ? 40 : 32;
+  constexpr int kProducerRegisters = kMultipliesInHalves<F, kTokens> ? 24 : kWorkers == 2 ? 40 : 32;
   constexpr int kEntryRegisters = 65536 / kGroupThreads / (kWorkers + 1) / 8 * 8;
   constexpr int kWorkerRegisters =
       (kEntryRegisters * (kWorkers + 1) - kProducerRegisters) / kWorkers / 8 * 8;
@@ -147,12 +147,6 @@ void CompileGroups(std::vector<TileKernel>& kernels) {
   if constexpr (HasCrampedVariant(F::Layout())) {
     kernels.push_back(F::Describe(Mainloop::kWarpgroup, kMostGroupTokens, 3,
                                   GroupGemm<Cramped<F>, kMostGroupTokens>));
-  }
-  if constexpr (F::kFp8 && !F::kScalesSums) {
-    kernels.push_back(F::Describe(Mainloop::kWarpgroup, 128, 4, GroupGemm<Cramped<F>, 128>));
-    kernels.push_back(F::Describe(Mainloop::kWarpgroup, kMostGroupTokens, 2,
-                                  GroupGemm<Folding<F>, kMostGroupTokens>));
-    kernels.back().folds_sums = true;
   }
 }
 

@@ -7,7 +7,6 @@
 
 #include "kernels/cuda/slab_scaler.cuh"
 #include "kernels/cuda/sums.cuh"
-#include "kernels/sm90/folded_sums.cuh"
 #include "kernels/sm90/rings.cuh"
 
 namespace quantd::cuda {
@@ -59,7 +58,6 @@ class GroupMultiplier {
     sums = {};
     if constexpr (kKeepsTotals) slab_sums_ = {};
     if constexpr (F::kScalesSums) scaler_.Begin(args_, first_slab, first_token);
-    if constexpr (kFoldsSums<F>) folded_.Clear();
   }
 
   // For consecutive steps in which the worker has a slab.
@@ -88,17 +86,18 @@ class GroupMultiplier {
   }
 
   // Completes `totals`.
-  __device__ void End(Sums& totals) {
-    Drain(totals);
-    if constexpr (kFoldsSums<F>) folded_.Unfold(totals);
-  }
+  __device__ void End(Sums& totals) { Drain(totals); }
 
  private:
   using D = typename F::Decoder;
+  static constexpr bool kKeepsTotals = F::kFp8;
+  static constexpr bool kInHalves = kMultipliesInHalves<F, kTokens>;
+  // Of the accumulators, which are the sums that the tensor cores add to.
+  static constexpr int kRunningTokens = kInHalves ? kTokens / 2 : kTokens;
+  using Accumulators = GroupSums<F, kRunningTokens>;
   // One instruction may not name more registers than a thread has when the kernel starts.
-  static constexpr int kMmaWidth = kMostWorkers<F, kTokens> == 3 ? kTokens / 2 : kTokens;
+  static constexpr int kMmaWidth = kMostWorkers<F, kTokens> == 3 ? kTokens / 2 : kRunningTokens;
   using Mma = ptx::GroupMma<D::kOperand, kMmaWidth, F::kTwoOfFour>;
-  static constexpr bool kKeepsTotals = kHasTotals<F, kTokens>;
   static constexpr int kParts = StepParts(F::Layout(), kTokens);
   static constexpr int kPartBytes = TokenBytes(F::Layout()) / kParts;
   static constexpr int kPartFragments = F::kFragments / kParts;
@@ -107,12 +106,13 @@ class GroupMultiplier {
   static constexpr bool kHasOneBatch = kMostWorkers<F, kTokens> == 3;
   static constexpr bool kIsCramped =
       kHasOneBatch || (kTokens == 128 && F::kTwoOfFour) || (kTokens == 64 && F::kScalesSums);
-  static constexpr int kBatch =
-      kIsCramped ? 1 : std::min(F::kFragments / 2, kTokens >= 128 ? 2 : 4);
+  static constexpr int kBatch = kInHalves    ? F::kFragments
+                                : kIsCramped ? 1
+                                             : std::min(F::kFragments / 2, kTokens >= 128 ? 2 : 4);
   // How many units of codes are loaded together: all of a slab's, if there are registers for that.
   static constexpr bool kHasRoomForCodes =
       kTokens < 128 || kKeepsTotals ||
-      (kTokens == kMostGroupTokens && F::Layout().picks_from_tables && !kFoldsSums<F>);
+      (kTokens == kMostGroupTokens && F::Layout().picks_from_tables);
   static constexpr int kUnits = D::kCodeBits == 4 && kHasRoomForCodes ? F::Layout().depth() : 1;
   // How many fragments' scales are loaded together.
   static constexpr int kBundle = F::Layout().bundles_params() ? kMaxStrips : 1;
@@ -123,14 +123,17 @@ class GroupMultiplier {
   static constexpr bool kInRuns = kParts == 1 && !F::kScalesSums;
   static constexpr uint32_t kNowhere = 1;
 
-  __device__ static auto& At(Sums& sums, int i) {
+  template <typename AnySums>
+  __device__ static auto& At(AnySums& sums, int i) {
     return reinterpret_cast<typename Mma::Register&>(sums.cells[i / 4].strips[0].value[i % 4]);
   }
 
-  // Those that the tensor cores add to.
-  __device__ Sums& Running(Sums& totals) {
-    if constexpr (kKeepsTotals) return slab_sums_;
-    return totals;
+  __device__ Accumulators& Running(Sums& totals) {
+    if constexpr (kKeepsTotals) {
+      return slab_sums_;
+    } else {
+      return totals;
+    }
   }
 
   // Issue slots are short, so no step of a run asks whether it has come to the end of a ring.
@@ -142,7 +145,11 @@ class GroupMultiplier {
       int left = run;
 #pragma unroll 1
       do {
-        MultiplySlab<kOneGroup, kInRuns>(totals);
+        if constexpr (kInHalves) {
+          MultiplySlabInHalves(totals);
+        } else {
+          MultiplySlab<kOneGroup, kInRuns>(totals);
+        }
       } while (--left > 0);
       if constexpr (kInRuns) {
         slabs_.Count(run);
@@ -155,7 +162,7 @@ class GroupMultiplier {
   // With kOneGroup, all of a row in the slab has one scale.
   template <bool kOneGroup, bool kInRun>
   __device__ void MultiplySlab(Sums& totals) {
-    Sums& sums = Running(totals);
+    Accumulators& sums = Running(totals);
     const uint32_t slab = slabs_.address();
     slabs_.WaitUntilFull();
 #pragma unroll
@@ -177,12 +184,6 @@ class GroupMultiplier {
       const bool starts_part = first % kPartFragments == 0;
       if (starts_part) tokens_.WaitUntilFull();
       if (kKeepsTotals && first == 0) Drain(totals);
-      if constexpr (kFoldsSums<F>) {
-        if (first == 0 && folded_.IsDue()) {
-          Drain(totals);
-          folded_.Fold(totals);
-        }
-      }
       StartBatch(first, a, meta, sums);
       if (first + kBatch == F::kFragments) {
         slabs_.empty().Arrive();
@@ -198,18 +199,55 @@ class GroupMultiplier {
     }
   }
 
+  // The whole slab is one batch, which meets the first half of the tokens and then the second. The
+  // other worker keeps the tensor cores busy while this one decodes or adds to its totals.
+  __device__ void MultiplySlabInHalves(Sums& totals) {
+    static_assert(kInRuns);
+    const uint32_t slab = slabs_.address();
+    slabs_.WaitUntilFull();
+    // Codes that need no decoding go straight to the fragments, which are still in use.
+    constexpr bool kLoadsAhead = D::kCodeBits == 4;
+    if (kLoadsAhead) Load<false>(slab, 0);
+    cute::warpgroup_wait<0>();
+    Fragment a[kBatch];
+    const uint32_t meta[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (!kLoadsAhead || i > 0) Load<false>(slab, i);
+      a[i] = Decode(i);
+    }
+    FreeTokens();
+    Promote(totals, kRunningTokens);
+#pragma unroll
+    for (int i = 0; i < 4 * kBatch; ++i) cute::warpgroup_fence_operand(a[i / 4].word[i % 4]);
+    tokens_.WaitUntilFull();
+    StartBatch(0, a, meta, slab_sums_);
+    slabs_.empty().Arrive();
+    slabs_.Step();
+    cute::warpgroup_wait<0>();
+    Promote(totals, 0);
+    StartBatch(0, a, meta, slab_sums_, kRunningTokens);
+    LeaveTokens</*kInRun=*/true>();
+  }
+
+  // Waits for the products under way.
   __device__ void Drain(Sums& totals) {
     cute::warpgroup_wait<0>();
     FreeTokens();
-    Sums& sums = Running(totals);
+    Promote(totals, kTokens - kRunningTokens);
+  }
+
+  // Adds finished accumulators to the totals of their tokens, unless they are the totals.
+  __device__ void Promote(Sums& totals, int first_token) {
+    Accumulators& sums = Running(totals);
 #pragma unroll
-    for (int i = 0; i < kTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
+    for (int i = 0; i < kRunningTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
     if constexpr (F::kScalesSums) {
       static_assert(kKeepsTotals);
       scaler_.Add(sums, totals);
     } else if constexpr (kKeepsTotals) {
 #pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) At(totals, i) += At(sums, i);
+      for (int i = 0; i < kRunningTokens / 2; ++i) At(totals, first_token / 2 + i) += At(sums, i);
     }
   }
 
@@ -236,15 +274,15 @@ class GroupMultiplier {
   }
 
   __device__ void StartBatch(int first, const Fragment (&a)[kBatch], const uint32_t (&meta)[kBatch],
-                             Sums& sums) const {
+                             Accumulators& sums, int first_token = 0) const {
     constexpr int kBox = BoxBytes(F::Layout());
-    const uint64_t tokens = ptx::DescribeOperand<kBox>(tokens_.address());
+    const uint64_t tokens = ptx::DescribeOperand<kBox>(tokens_.address() + first_token * kBox);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int byte = (first + i) % kPartFragments * F::kFragmentTokenBytes;
 #pragma unroll
-      for (int token = 0; token < kTokens; token += kMmaWidth) {
+      for (int token = 0; token < kRunningTokens; token += kMmaWidth) {
         Mma::Start(a[i], tokens + ((byte / kBox * kTokens + token) * kBox + byte % kBox) / 16,
                    meta[i], /*adds=*/!kKeepsTotals || first + i > 0,
                    [&sums, token](int index) -> auto& { return At(sums, token / 2 + index); });
@@ -267,7 +305,6 @@ class GroupMultiplier {
   const TileArgs& args_;
   Ring slabs_;
   Ring tokens_;
-  FoldedSums<kTokens> folded_;
   uint32_t left_ = 0;
   uint32_t to_block_;
   // Where in a slab this lane reads.
@@ -276,7 +313,7 @@ class GroupMultiplier {
   uint32_t meta_offset_;
   D decoder_;
   ptx::Words<4> codes_[kUnits];
-  Sums slab_sums_;
+  Accumulators slab_sums_;
   ScalerOf<F, kTokens> scaler_;
 };
 

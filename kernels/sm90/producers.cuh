@@ -65,7 +65,7 @@ __device__ void ProduceSlabs(const TileArgs& args, uint32_t shared, int first) {
 }
 
 // A stage holds boxes as [k_slab][box]. Tokens beyond the last copy are left as they are, since
-// each column of the product depends on its own token only. Where sums fold, copies fill the tile.
+// each column of the product depends on its own token only.
 template <typename F, int kTokens>
 __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32_t shared) {
   ptx::PrefetchMap(x);

@@ -10,24 +10,17 @@ namespace quantd::cuda {
 inline constexpr int kGroupThreads = 32 * kGroupWarps;
 using GroupRole = Role<kGroupWarps>;
 
-// Marks a format's variant with more workers than its tile usually has: three on the widest, or
-// four that keep no totals on the next.
+// Marks a format's variant with three workers on the widest tile.
 template <typename F>
 struct Cramped : F {};
 template <typename F, int kTokens>
 inline constexpr int kMostWorkers = MostWorkers(kTokens, F::kFp8);
 template <typename F, int kTokens>
-inline constexpr int kMostWorkers<Cramped<F>, kTokens> = kTokens == kMostGroupTokens ? 3 : 4;
+inline constexpr int kMostWorkers<Cramped<F>, kTokens> = 3;
 
-// Marks the variant of an FP8 format that folds its sums.
-template <typename F>
-struct Folding : F {};
-template <typename F>
-inline constexpr bool kFoldsSums = false;
-template <typename F>
-inline constexpr bool kFoldsSums<Folding<F>> = true;
+// Beside the totals of the widest FP8 tile, registers hold accumulators for only half its tokens.
 template <typename F, int kTokens>
-inline constexpr bool kHasTotals = F::kFp8 && HasRoomForTotals(kTokens, kMostWorkers<F, kTokens>);
+inline constexpr bool kMultipliesInHalves = F::kFp8 && kTokens == kMostGroupTokens;
 
 // Block-sparse panels are walked as dense ones, so that they can share their activations. A worker
 // sits out the steps in which its block is zero.

@@ -1,8 +1,6 @@
 #include "server/engine/batcher.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -17,39 +15,6 @@ constexpr int64_t kMostMergedBytes = 16 << 20;
 
 // The most calls that a thread runs after its own, whose reply waits for them.
 constexpr int kMostFollowers = 8;
-
-bool SameBits(float a, float b) { return std::bit_cast<uint32_t>(a) == std::bit_cast<uint32_t>(b); }
-
-bool SameBias(const std::optional<Tensor>& a, const std::optional<Tensor>& b) {
-  if (!a || !b) return !a && !b;
-  return std::memcmp(a->data(), b->data(), a->size_bytes()) == 0;
-}
-
-// Of two products with one weight.
-bool SameOptions(const ChainProduct& first, const ChainProduct& second) {
-  const GemmCall& a = first.call;
-  const GemmCall& b = second.call;
-  return first.matrix == second.matrix && a.x.dtype() == b.x.dtype() &&
-         a.out_dtype == b.out_dtype && a.activations.scaling == b.activations.scaling &&
-         SameBits(a.activations.static_scale, b.activations.static_scale) &&
-         SameBits(a.alpha, b.alpha) && SameBias(a.bias, b.bias);
-}
-
-bool DifferInRowsAlone(const ChainCall& a, const ChainCall& b) {
-  const auto same_layer = [](const ChainLayer& first, const ChainLayer& second) {
-    return first.activation == second.activation &&
-           std::ranges::equal(first.products, second.products, SameOptions);
-  };
-  return a.top_k == b.top_k && std::ranges::equal(a.layers, b.layers, same_layer);
-}
-
-bool RowsAreIndependent(const ChainCall& plan) {
-  return std::ranges::none_of(plan.layers, [](const ChainLayer& layer) {
-    return std::ranges::any_of(layer.products, [](const ChainProduct& product) {
-      return product.call.activations.scaling == InputScaling::kPerTensor;
-    });
-  });
-}
 
 void Add(const Trace& part, Trace& total) {
   total.kernel = part.kernel;
@@ -81,9 +46,9 @@ absl::StatusOr<ChainResult> Batcher::Run(const GemmWork& work, Call& call) {
   const ChainCall& plan = work.plan;
   DeviceLane& lane = device.LaneForGemm(plan.m(), call.run().work);
   const int64_t most_rows = std::min({max_rows_, device.device->info().most_invariant_rows,
-                                      kMostMergedBytes / (plan.x().size_bytes() / plan.m())});
+                                      kMostMergedBytes / (plan.x.size_bytes() / plan.m())});
   Job job{.work = work,
-          .most_rows = RowsAreIndependent(plan) ? most_rows : 0,
+          .most_rows = plan.params.RowsAreIndependent() ? most_rows : 0,
           .is_brief = device.IsBrief(call.run().work)};
   // A second round is for a call whose batch failed, perhaps only for being large.
   for (; !job.result; job.most_rows = 0) {
@@ -130,26 +95,34 @@ bool Batcher::RunWithCompany(DeviceLane& lane, Lane::Ticket& turn, Job& job, con
   const bool is_alone = batch.empty();
   if (!is_alone) {
     batch.push_back(&job);
-    if (RunMerged(lane, batch, rows).ok()) return false;
+    if (RunMerged(lane, batch, rows, call).ok()) return false;
   }
-  job.result = Execute(lane, job.work.lease, plan, call, job.trace);
+  job.result =
+      Execute(lane, job.work.lease, plan, call, [&] { return call.CheckWanted(); }, job.trace);
   return is_alone;
 }
 
-absl::Status Batcher::RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows) {
+absl::Status Batcher::RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows,
+                                const Call& call) {
   lane.merged_rows.clear();
   for (const Job* job : batch) {
-    const std::span<const std::byte> x = job->work.plan.x().bytes();
+    const std::span<const std::byte> x = job->work.plan.x.bytes();
     lane.merged_rows.insert(lane.merged_rows.end(), x.begin(), x.end());
   }
   const GemmWork& work = batch.back()->work;
-  const Tensor& sample = work.plan.x();
+  const Tensor& sample = work.plan.x;
   ABSL_ASSIGN_OR_RETURN(const Tensor x, Tensor::Wrap(sample.dtype(), {rows, sample.dim(1)},
                                                      lane.merged_rows, /*owner=*/nullptr));
-  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, PlanChain(work.layers, x, work.plan.top_k));
+  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, PlanChain(work.layers, x, work.plan.params.top_k));
   Trace trace;
-  // No single caller may end the batch.
-  ABSL_ASSIGN_OR_RETURN(const ChainResult all, Execute(lane, work.lease, plan, Call(), trace));
+  // The batch goes on while any of its callers waits.
+  const auto wanted = [&] {
+    const bool others_left = std::ranges::all_of(
+        batch.first(batch.size() - 1), [](const Job* job) { return job->is_abandoned.load(); });
+    return others_left ? call.CheckWanted() : absl::OkStatus();
+  };
+  ABSL_ASSIGN_OR_RETURN(const ChainResult all,
+                        Execute(lane, work.lease, plan, Call(), wanted, trace));
 
   int64_t first = 0;
   for (Job* job : batch) {
@@ -166,26 +139,17 @@ absl::Status Batcher::RunMerged(DeviceLane& lane, std::span<Job* const> batch, i
 
 absl::StatusOr<ChainResult> Batcher::Execute(DeviceLane& lane, const Lease& lease,
                                              const ChainCall& plan, const Call& call,
-                                             Trace& trace) {
+                                             CheckWanted wanted, Trace& trace) {
   Device& device = lane.handle;
-  const ChainProduct& first = plan.layers.front().products.front();
-  const bool is_plain = plan.layers.size() == 1 && !plan.layers.front().joins() && plan.top_k == 0;
   ChainResult result;
   const auto multiply = [&](Budget::Reservation&) -> absl::Status {
-    if (is_plain) {
-      ABSL_ASSIGN_OR_RETURN(result.y,
-                            device.Gemm(*lease.replicas.front()->resident, first.call, trace));
-      return absl::OkStatus();
-    }
     std::vector<const ResidentWeight*> weights;
     weights.reserve(lease.replicas.size());
     for (const auto& replica : lease.replicas) weights.push_back(replica->resident.get());
-    ABSL_ASSIGN_OR_RETURN(result, device.Chain(weights, plan, trace));
+    ABSL_ASSIGN_OR_RETURN(result, device.Chain(weights, plan, wanted, trace));
     return absl::OkStatus();
   };
-  const int64_t bytes =
-      is_plain ? device.GemmBytes(*first.matrix, first.call) : device.ChainBytes(plan);
-  ABSL_RETURN_IF_ERROR(residency_.Operate(*lease.device, bytes, call, multiply));
+  ABSL_RETURN_IF_ERROR(residency_.Operate(*lease.device, device.ChainBytes(plan), call, multiply));
   return result;
 }
 

@@ -37,8 +37,10 @@ class Batcher {
   // Runs `job` with whatever can be merged with it. False if it had company.
   bool RunWithCompany(DeviceLane& lane, Lane::Ticket& turn, Job& job, const Call& call);
   absl::StatusOr<ChainResult> Execute(DeviceLane& lane, const Lease& lease, const ChainCall& plan,
-                                      const Call& call, Trace& trace);
-  absl::Status RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows);
+                                      const Call& call, CheckWanted wanted, Trace& trace);
+  // `call` is that of the last job.
+  absl::Status RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows,
+                         const Call& call);
 
   Residency& residency_;
   const int64_t max_rows_;

@@ -56,11 +56,11 @@ absl::Status AdmitResult(const Limits& limits, std::string_view field, DType dty
 // What a layer's products take before its activation, which may halve it. Top-k never holds its
 // products whole.
 absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
-  for (size_t i = 0; i < plan.layers.size(); ++i) {
-    const ChainLayer& layer = plan.layers[i];
-    if (plan.Ranks(layer)) continue;
+  for (size_t i = 0; i < plan.params.layers.size(); ++i) {
+    const ChainLayer& layer = plan.params.layers[i];
+    if (plan.params.Ranks(layer)) continue;
     int64_t columns = 0;
-    for (const ChainProduct& product : layer.products) columns += product.matrix->n;
+    for (const ProductParams& product : layer.products) columns += product.n;
     const std::array shape = {plan.m(), columns};
     ABSL_ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(layer.dtype(), shape));
     if (bytes <= std::min(limits.max_tensor_bytes, limits.max_output_bytes)) continue;
@@ -75,7 +75,8 @@ absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
 absl::StatusOr<ChainCall> PlanAndAdmit(const Limits& limits, std::span<const LayerOptions> layers,
                                        const Tensor& x, int64_t top_k, Call& call) {
   ABSL_ASSIGN_OR_RETURN(ChainCall plan, PlanChain(layers, x, top_k));
-  ABSL_RETURN_IF_ERROR(AdmitResult(limits, "y", plan.out_dtype(), plan.y_shape, top_k > 0, call));
+  ABSL_RETURN_IF_ERROR(
+      AdmitResult(limits, "y", plan.params.out_dtype, plan.y_shape, top_k > 0, call));
   ABSL_RETURN_IF_ERROR(AdmitLayers(limits, plan));
   call.run().work = 0;
   for (const LayerOptions& layer : layers) {
@@ -86,8 +87,8 @@ absl::StatusOr<ChainCall> PlanAndAdmit(const Limits& limits, std::span<const Lay
 
 absl::StatusOr<ChainResult> NoRows(const ChainCall& plan) {
   ChainResult result;
-  ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(plan.out_dtype(), plan.y_shape));
-  if (plan.top_k > 0) {
+  ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(plan.params.out_dtype, plan.y_shape));
+  if (plan.params.top_k > 0) {
     ABSL_ASSIGN_OR_RETURN(result.indices, Tensor::Zeros(DType::kInt64, plan.y_shape));
   }
   return result;

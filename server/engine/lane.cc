@@ -41,6 +41,7 @@ absl::Status Lane::Ticket::Wait(const Call& call, std::list<Ticket*>::iterator p
     }
     absl::Status wanted = call.CheckWanted();
     if (wanted.ok()) continue;
+    if (cargo_ != nullptr) cargo_->is_abandoned = true;
     const std::scoped_lock lock(lane_.mutex_);
     if (!in_line_) continue;  // A running call is using its cargo, or its turn is on the way.
     lane_.line_.erase(place);

@@ -25,7 +25,9 @@ absl::Status QueueFull(std::string_view what, int64_t waiting);
 class Lane {
  public:
   // What a call that may be taken along shows to others.
-  struct Cargo {};
+  struct Cargo {
+    std::atomic<bool> is_abandoned = false;  // Its caller gave up after it was taken along.
+  };
 
   // A place in the line, and then the turn, which ends when this is destroyed.
   class Ticket {

@@ -1,9 +1,11 @@
 quantd_test(kernels_test
+  accuracy_test.cc
   chain_test.cc
   device_test.cc
   dispatch_test.cc
   fixture.cc
   gemm_test.cc
+  lifelike.cc
   reference_test.cc
   slab_test.cc
   vectors_test.cc
@@ -11,7 +13,11 @@ quantd_test(kernels_test
   quantd_test_vectors)
 
 if(QUANTD_CUDA_ARCHS)
-  target_sources(kernels_test PRIVATE gpu_test.cc)
+  target_sources(kernels_test PRIVATE current_device_test.cc gpu_test.cc)
+  foreach(call SetDevice Free FreeAsync FreeHost EventDestroy GraphExecDestroy MemPoolDestroy
+      StreamDestroy StreamSynchronize)
+    target_link_options(kernels_test PRIVATE LINKER:--wrap=cuda${call})
+  endforeach()
 endif()
 
 # What can be shown of architectures without a card of theirs.

@@ -41,10 +41,11 @@ class Network {
     return PlanChain(layers_, x, top_k);
   }
 
-  ChainResult Run(const Tensor& x, int top_k = 0) {
+  absl::StatusOr<ChainResult> TryRun(const Tensor& x, int top_k, CheckWanted wanted) {
     Trace trace;
-    return Ok(device_.Chain(weights_, Ok(Plan(x, top_k)), trace));
+    return device_.Chain(weights_, Ok(Plan(x, top_k)), wanted, trace);
   }
+  ChainResult Run(const Tensor& x, int top_k = 0) { return Ok(TryRun(x, top_k, absl::OkStatus)); }
 
  private:
   Device& device_;
@@ -206,27 +207,31 @@ TEST_P(ChainTest, NoRowsGiveAnEmptyResult) {
   EXPECT_EQ(result.indices.value_or(Tensor()).Describe(), "int64 [0, 7]");
 }
 
-TEST_P(ChainTest, TopKIsTheStartOfAStableSortOfY) {
+TEST_P(ChainTest, TopKIsTheStartOfAStableSortOfTheFloat32Sums) {
   for (const int64_t n : {1, 300, 5003, 9000}) {
     const Quantized w = MatrixOf(kInt4Groups, n, 32);
     Tensor x = Gaussian(kFloat16, {4, w.k});
-    std::fill_n(x.mutable_data<uint16_t>(), w.k, 0);             // All of a row tie.
-    StoreFloat(kFloat16, x.mutable_data(), w.k, QuietNan());     // All are NaN.
-    StoreFloat(kFloat16, x.mutable_data(), 2 * w.k, INFINITY);   // NaN, and both infinities.
-    for (const DType dtype : {kBFloat16, kFloat16, kFloat32}) {  // The first has many ties.
-      const Tensor y = Resident(device(), w).Times(x, {.out_dtype = dtype});
+    std::fill_n(x.mutable_data<uint16_t>(), w.k, 0);            // All of a row tie.
+    StoreFloat(kFloat16, x.mutable_data(), w.k, QuietNan());    // All are NaN.
+    StoreFloat(kFloat16, x.mutable_data(), 2 * w.k, INFINITY);  // NaN, and both infinities.
+    // Rounded to bfloat16 many of these sums would tie, and as float16 the large ones overflow.
+    const Tensor y = Resident(device(), w).Times(x, {.out_dtype = kFloat32, .out_scale = 1e5});
+    for (const DType dtype : {kBFloat16, kFloat16, kFloat32}) {
       Network network(device());
-      network.Layer(kNone, {.out_dtype = dtype}).Weight(w);
+      network.Layer(kNone, {.out_dtype = dtype, .out_scale = 1e5}).Weight(w);
       for (const int k : {1, 10, 300, kMaxTopK}) {
         SCOPED_TRACE(absl::StrCat(k, " of ", y.Describe()));
-        if (k <= n) ExpectSame(network.Run(x, k), BestOf(y, k));
+        if (k > n) continue;
+        const ChainResult best = BestOf(y, k);
+        ExpectSame(network.Run(x, k), {Ok(best.y.Cast(dtype)), best.indices});
       }
     }
   }
 }
 
 class LargeChainTest : public DeviceTest {};
-QUANTD_TEST_ON_DEVICES(LargeChainTest, (std::vector<std::string>{"cpu", "gpu", "gpu_as_sm80"}));
+QUANTD_TEST_ON_DEVICES(LargeChainTest, (std::vector<std::string>{"cpu", "gpu", "gpu_as_sm80",
+                                                                 "gpu_without_pools"}));
 
 TEST_P(LargeChainTest, TopKOverSeveralRangesOfRowsMissesNone) {
   constexpr int64_t kRows = (2 << 20) + 4096;
@@ -240,12 +245,60 @@ TEST_P(LargeChainTest, TopKOverSeveralRangesOfRowsMissesNone) {
     const Tensor x = Gaussian(kFloat16, {1, w.k});
     Network network(device());
     network.Layer(kNone, {.out_dtype = kFloat32}).Weight(w, bias);
-    ASSERT_LT(TopKRangeRows(Ok(network.Plan(x, 1)).layers[0].products[0].call), kRows);
+    ASSERT_LT(TopKRangeRows(1, kRows), kRows);
     const ChainResult best =
         BestOf(Resident(device(), w, bias).Times(x, {.out_dtype = kFloat32}), kMaxTopK);
     ExpectSame(network.Run(x, kMaxTopK), best);
     EXPECT_TRUE(SameTensor(network.Run(x, 20).y, Columns(best.y, 0, 20)));
   }
+}
+
+TEST_P(LargeChainTest, ChainStopsBetweenLayersOnceItsCallerHasGone) {
+  const bool on_gpu = GetParam() != "cpu";
+  const Quantized w = MatrixOf(kInt4Groups, on_gpu ? 8192 : 128, on_gpu ? 8192 : 128);
+  Network network(device());
+  for (int i = 0; i < 40; ++i) network.Layer(kRelu, {.out_scale = 0.1}).Weight(w);
+  const Tensor x = Gaussian(kFloat16, {512, w.k});
+  const ChainResult before = network.Run(x);
+  int asked = 0;
+  const auto gives_up = [&] {
+    return ++asked < 2 ? absl::OkStatus() : absl::CancelledError("gone");
+  };
+  EXPECT_TRUE(Fails(network.TryRun(x, 0, gives_up).status(), absl::StatusCode::kCancelled));
+  EXPECT_EQ(asked, 2);
+  ExpectSame(network.Run(x), before);
+}
+
+TEST(ChainPlanTest, CallsThatDifferInAnyOptionAreNotAlike) {
+  const Quantized w = MatrixOf({{Preset::kW8a8}}, 8, 64);
+  const Quantized twin = w;
+  const auto plan = [](const LayerOptions& layer, DType type = kFloat16, int64_t m = 1,
+                       int top_k = 0) {
+    return Ok(PlanChain({&layer, 1}, Gaussian(type, {m, 64}), top_k));
+  };
+  const std::vector<ChainCall> calls = {plan({{&w}}),
+                                        plan({{&w}}, kBFloat16),
+                                        plan({{&w}}, kFloat16, 1, 3),
+                                        plan({{&w}, {.out_dtype = kFloat32}}, kFloat16, 1, 3),
+                                        plan({{&w}, {}, kRelu}),
+                                        plan({{&w, &w}}),
+                                        plan({{&w}, {.bias = Gaussian(kFloat32, {8})}}),
+                                        plan({{&w}, {.out_dtype = kFloat32}}),
+                                        plan({{&w}, {.input_scale = 1}}),
+                                        plan({{&w}, {.input_scale = 2}}),
+                                        plan({{&w}, {.input_scaling = InputScaling::kTorchao}}),
+                                        plan({{&w}, {.out_scale = 2}})};
+  for (const ChainCall& a : calls) {
+    for (const ChainCall& b : calls) {
+      EXPECT_EQ(a.params == b.params, &a == &b);
+      EXPECT_EQ(DifferInRowsAlone(a, b), &a == &b);
+    }
+  }
+  EXPECT_TRUE(DifferInRowsAlone(calls[0], plan({{&w}}, kFloat16, 9)));
+  EXPECT_FALSE(DifferInRowsAlone(calls[0], plan({{&twin}})));
+  EXPECT_FALSE(DifferInRowsAlone(calls[6], plan({{&w}, {.bias = Gaussian(kFloat32, {8}, 2)}})));
+  const ChainCall over_all_rows = plan({{&w}, {.input_scaling = InputScaling::kPerTensor}});
+  EXPECT_FALSE(DifferInRowsAlone(over_all_rows, over_all_rows));
 }
 
 TEST(ChainPlanTest, TopKTakesBoundedMemoryWhateverTheSizeOfY) {

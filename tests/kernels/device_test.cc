@@ -107,7 +107,7 @@ TEST_P(BandTest, LargeOperationsAreRightAndStayWithinTheirBounds) {
     const Tensor x = Gaussian(kFloat16, {1100, w.k});
     const GemmOptions options{.bias = Gaussian(kFloat32, {w.n}), .out_dtype = kFloat32};
     EXPECT_LE(PeakBytesOf([&] { EXPECT_TRUE(weight->IsRight(x, options)); }),
-              device().GemmBytes(w, Ok(PlanGemm(w, x, options))));
+              device().ChainBytes(ChainOf(Ok(PlanGemm(w, x, options)), &w)));
 
     Trace trace;
     Tensor decoded;

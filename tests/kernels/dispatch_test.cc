@@ -22,7 +22,7 @@ std::vector<std::string_view> Choices(const Scheme& scheme,
                                       const std::vector<std::string>& disabled = {}) {
   std::vector<std::string_view> names;
   for (const int capability : kCapabilities)
-    names.push_back(ChooseKernel(scheme, kFloat16, capability, disabled, /*tokens=*/64).name);
+    names.push_back(ChooseKernel(scheme, kFloat16, capability, disabled).name);
   return names;
 }
 
@@ -42,14 +42,12 @@ TEST(KernelTableTest, EachArchitectureGetsItsOwnKernelWhereThereIsOne) {
               ::testing::Contains("sm90_w8a8_block"));
 }
 
-TEST(KernelTableTest, Fp8SumsRunLongOnlyFrom1024RowsAndOnlyOnTheirOwnLayout) {
-  const auto choose = [](int64_t m, const std::vector<std::string>& disabled) {
-    return ChooseKernel({kW4afp8}, kFloat16, 90, disabled, m).name;
-  };
-  EXPECT_EQ(choose(1023, {}), "sm90_w4afp8");
-  EXPECT_EQ(choose(1024, {}), "sm90_w4afp8_long_sums");
-  EXPECT_EQ(choose(1024, {"sm90_w4afp8_long_sums"}), "sm90_w4afp8");
-  EXPECT_EQ(choose(1024, {"sm90_w4afp8"}), "sm80_w4afp8");
+TEST(KernelTableTest, NoKernelLeavesMoreThan128InputsToFp8TensorCores) {
+  for (const Kernel& kernel : Kernels()) {
+    const bool on_fp8 = kernel.native && ActivationTypeOf(kernel.preset) == ActivationType::kE4m3;
+    EXPECT_EQ(kernel.fp8_sum_inputs > 0, on_fp8) << kernel.name;
+    EXPECT_LE(kernel.fp8_sum_inputs, 128) << kernel.name;
+  }
 }
 
 TEST(KernelTableTest, EverySchemeHasATensorCoreKernelOnEveryArchitecture) {
@@ -60,10 +58,20 @@ TEST(KernelTableTest, EverySchemeHasATensorCoreKernelOnEveryArchitecture) {
   }
 }
 
-TEST(KernelTableTest, CapabilitiesAreExactNotLowerBounds) {
-  EXPECT_EQ(ChooseKernel({kNvfp4}, kE4m3, 103).name, "sm80_nvfp4");
-  EXPECT_EQ(ChooseKernel({kNvfp4}, kE4m3, 121).name, "sm80_nvfp4");
-  EXPECT_EQ(ChooseKernel({kW4a16}, kFloat16, 130).name, "cuda_plain");
+TEST(KernelTableTest, LaterChipsGetTheKernelsOfTheirFamily) {
+  EXPECT_EQ(ChooseKernel({kNvfp4}, kE4m3, 103).name, "sm100_nvfp4");
+  EXPECT_EQ(ChooseKernel({kNvfp4}, kE4m3, 107).name, "sm100_nvfp4");
+  EXPECT_EQ(ChooseKernel({kNvfp4}, kE4m3, 121).name, "sm120_nvfp4");
+  EXPECT_EQ(ChooseKernel({kW4afp8}, kFloat16, 121).name, "sm89_w4afp8");
+  for (const int capability : {87, 88, 103, 107, 121}) {
+    EXPECT_THAT(SchemesLeftToPlainKernel(capability, {}), ::testing::IsEmpty()) << capability;
+  }
+}
+
+TEST(KernelTableTest, SchemesThatFallBackToThePlainKernelAreNamed) {
+  const std::vector<std::string> disabled = {"sm80_w4a16", "sm80_w8a8_2of4", "sm90_w8a8_2of4"};
+  EXPECT_THAT(SchemesLeftToPlainKernel(90, disabled), ::testing::ElementsAre("w8a8_2of4"));
+  EXPECT_THAT(SchemesLeftToPlainKernel(130, {}), ::testing::Contains("w4a16"));
 }
 
 TEST(KernelTableTest, DisabledKernelHandsOverToThePortableOneAndThatToThePlainOne) {
@@ -101,8 +109,12 @@ TEST(OpenDevicesTest, BadOptionsAreRefusedByName) {
   EXPECT_TRUE(Refused(OpenDevices({.devices = ""}).status(), {"--devices"}));
   EXPECT_TRUE(Refused(OpenDevices({.devices = "999"}).status(), {"--devices", "999"}));
   EXPECT_TRUE(Refused(OpenDevices({.force_capability = 75}).status(), {"--force-arch", "sm75"}));
-  EXPECT_TRUE(Refused(OpenDevices({.disabled_kernels = {"marlin"}}).status(),
-                      {"\"marlin\"", "sm80_w4a16"}));
+}
+
+TEST(OpenDevicesTest, UnknownKernelToDisableIsOnlyANote) {
+  const OpenedDevices opened =
+      Ok(OpenDevices({.devices = "cpu", .disabled_kernels = {"sm90_fp8_long_sums", "sm90_fp8"}}));
+  EXPECT_THAT(opened.notes, ::testing::ElementsAre(::testing::HasSubstr("\"sm90_fp8_long_sums\"")));
 }
 
 TEST(DiagnosisTest, OnlyAMachineWithoutAGpuFallsBackToTheCpu) {

@@ -44,7 +44,8 @@ Tensor Resident::Times(const Tensor& x, const GemmOptions& options) {
   const GemmCall call = Ok(PlanGemm(matrix_, x, options));
   const Tensor y = Times(x, options);
   const absl::Status status = reference::CheckGemm(
-      matrix_, call, y, {std::max(kMostProducts / matrix_.k, least_elements), kernel()});
+      matrix_, call, y,
+      {std::max(kMostProducts / matrix_.k, least_elements), Fp8SumInputs(kernel())});
   if (status.ok()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure()
          << kernel() << ", x " << x.Describe() << ", N = " << matrix_.n << ": " << status.message();

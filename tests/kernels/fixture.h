@@ -7,6 +7,7 @@
 #include <string>
 
 #include "kernels/device.h"
+#include "kernels/kernel_table.h"
 #include "kernels/reference/gemm.h"
 #include "kernels/reference/random.h"
 #include "tests/support/matchers.h"
@@ -31,6 +32,7 @@ class Resident {
 
   const Quantized& matrix() const { return matrix_; }
   // Of the latest call.
+  const Trace& trace() const { return trace_; }
   const std::string& kernel() const { return trace_.kernel; }
 
   Tensor Times(const Tensor& x, const GemmOptions& options = {});

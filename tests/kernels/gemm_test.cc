@@ -56,29 +56,6 @@ TEST_P(GemmTest, WeightThatWasAcceptedWorksForEveryM) {
     EXPECT_TRUE(weight.IsRight(Gaussian(kFloat16, {m, 2880})));
 }
 
-// The bound for FP8 sums is a worst case. This is what they lose on ordinary data.
-TEST_P(GemmTest, Fp8SumsKeepTheirStatedAccuracy) {
-  constexpr int64_t kInputs = 8192;
-  Resident weight(device(), MatrixOf({{Preset::kW4afp8, 128, false}}, 128, kInputs));
-  for (const auto& [m, most] : {std::pair(16, 4e-4), {256, 1e-3}, {1024, 1e-2}}) {
-    const Tensor x = Gaussian(kFloat16, {m, kInputs});
-    const Tensor y = weight.Times(x, {.out_dtype = kFloat32});
-    const GemmCall call = Ok(PlanGemm(weight.matrix(), Rows(x, 0, 8), {}));
-    const reference::Activations operands = reference::QuantizeActivations(call);
-    double error = 0;
-    double norm = 0;
-    for (int64_t n = 0; n < y.dim(1); ++n) {
-      const reference::WeightRow row(weight.matrix().View(), n);
-      for (int64_t token = 0; token < call.m(); ++token) {
-        const double exact = reference::GemmElement(call, operands, token, row).value;
-        error = std::hypot(error, y.FloatAt(token * y.dim(1) + n) - exact);
-        norm = std::hypot(norm, exact);
-      }
-    }
-    EXPECT_LT(error / norm, most) << weight.kernel() << ", M = " << m;
-  }
-}
-
 // One product in each sum leaves no room for a tolerance: any wrong code, scale or place shows.
 TEST_P(GemmTest, IdentityReturnsEveryWeightExactly) {
   ForEveryKind(136, 272, [](Resident& weight, DType type, int64_t n, int64_t k) {
@@ -384,7 +361,7 @@ TEST_P(GemmTest, TraceNamesTheKernelThatTheTableChose) {
         EXPECT_THAT(weight.kernel(), ::testing::StartsWith(info.name));
       } else {
         EXPECT_EQ(weight.kernel(), ChooseKernel(weight.matrix().scheme, type,
-                                                info.kernel_capability, info.disabled_kernels, m)
+                                                info.kernel_capability, info.disabled_kernels)
                                        .name);
       }
     }

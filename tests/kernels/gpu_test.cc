@@ -4,11 +4,15 @@
 #include <set>
 #include <tuple>
 
+#include "absl/strings/str_cat.h"
 #include "formats/layouts/nvfp4_swizzle.h"
+#include "formats/presets.h"
 #include "kernels/cuda/discovery.h"
 #include "kernels/cuda/gemm_job.h"
 #include "kernels/cuda/gpu_device.h"
-#include "tests/kernels/fixture.h"
+#include "kernels/quantize/cuda.h"
+#include "tests/kernels/lifelike.h"
+#include "tests/support/devices.h"
 
 namespace quantd::testing {
 namespace {
@@ -41,12 +45,12 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
     const Quantized matrix = MatrixOf(kind, 328, 1400);
     const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
-    for (const int64_t m : {5, 16, 27, 70, 270, 1030}) {
-      const Kernel& kernel = gpu.KernelFor(weight->slabs, m, kind.float_type);
-      if (!kernel.is_tiled() || (m > 270 && kernel.least_tokens == 0)) continue;
+    for (const int64_t m : {5, 16, 27, 70, 270}) {
+      const Kernel& kernel = gpu.KernelFor(weight->slabs, kind.float_type);
+      if (!kernel.is_tiled()) continue;
       const GemmCall call = Ok(PlanGemm(matrix, Gaussian(kind.float_type, {m, matrix.k}),
                                         {.bias = Gaussian(DType::kFloat32, {matrix.n})}));
-      const reference::GemmSample sample(matrix, call, {512, kernel.name});
+      const reference::GemmSample sample(matrix, call, {512, kernel.fp8_sum_inputs});
       GemmJob job = Ok(GemmJob::Create(gpu, *weight, call));
       // Plans do not depend on the decoder, so only the first kind tries them all.
       const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
@@ -71,51 +75,75 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
 TEST_F(GpuTest, EveryCandidatePlanOfItsOwnKernelsIsRight) { ExpectEveryCandidatePlanIsRight(0); }
 TEST_F(GpuTest, EveryCandidatePlanOfTheWarpMainloopIsRight) { ExpectEveryCandidatePlanIsRight(80); }
 
-// Folding mixes the sums of neighbouring tokens, also with those that lie beyond x.
-TEST_F(GpuTest, FoldedSumsAreAccurateAndTakeNoNanFromOtherRows) {
-  constexpr int64_t kTokens = 132;
+TEST_F(GpuTest, Fp8SumsOfOneSignAreWithinTwoThousandthsUnderEveryPlan) {
   Gpu gpu = Ok(Gpu::Open(0, 0));
-  if (gpu.info.kernel_capability != 90) GTEST_SKIP() << "only Hopper folds sums";
-  const Quantized matrix = MatrixOf({{Preset::kW4afp8, 128, false}}, 128, 8192);
-  const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
-  Tensor x = Gaussian(DType::kFloat16, {kTokens, matrix.k});
-  x.mutable_data<uint16_t>()[(kTokens - 4) * matrix.k] = EncodeFloat16(QuietNan());
-  const GemmCall call = Ok(PlanGemm(matrix, x, {.out_dtype = DType::kFloat32}));
-  const reference::Activations operands = reference::QuantizeActivations(call);
-  const Tensor exact = Filled(DType::kFloat32, 3, matrix.n, [&](int64_t last, int64_t n) {
-    const reference::WeightRow row(matrix.View(), n);
-    return static_cast<float>(
-        reference::GemmElement(call, operands, kTokens - 1 - last, row).value);
-  });
-
-  // As e4m3, both bytes of this float16 are NaN too.
-  Tensor nans = Ok(Tensor::Zeros(DType::kFloat16, {1024, 1024}));
-  std::fill_n(nans.mutable_data<uint8_t>(), nans.size_bytes(), 0x7F);
-  const Quantized dense = MatrixOf({{Preset::kW16a16}}, 8192, 1024);
-  const auto dense_weight = Ok(GpuWeight::Load(gpu, dense, std::nullopt));
-  const GemmCall spoiling = Ok(PlanGemm(dense, nans, {}));
-  const GemmJob spoiler = Ok(GemmJob::Create(gpu, *dense_weight, spoiling));
-
-  GemmJob job = Ok(GemmJob::Create(gpu, *weight, call));
-  FailUnlessOk(job.Prepare());
-  int folding_plans = 0;
-  for (const TilePlan& plan : CandidatePlans(job.kernel(), weight->slabs, kTokens, gpu.limits)) {
-    if (!plan.folds_sums) continue;
-    ++folding_plans;
-    FailUnlessOk(job.Replan(*weight, plan));
-    FailUnlessOk(spoiler.Multiply(*dense_weight, /*starts_early=*/false));
-    FailUnlessOk(job.Multiply(*weight, /*starts_early=*/false));
-    const Tensor y = Ok(job.Result());
-    double error = 0;
-    double norm = 0;
-    for (int64_t i = 0; i < exact.size(); ++i) {
-      const int64_t token = kTokens - 1 - i / matrix.n;
-      error = std::hypot(error, y.FloatAt(token * matrix.n + i % matrix.n) - exact.FloatAt(i));
-      norm = std::hypot(norm, exact.FloatAt(i));
+  const GemmOptions options{.out_dtype = DType::kFloat32};
+  double worst = 0;
+  for (const int64_t k : {128, 4096, 32768}) {
+    const Lifelike data = OfOneSign(256, k);
+    const Tensor x = Repeated(data.x, 4096);
+    for (const SchemeSpec& scheme : {SchemeSpec{"w4afp8"},
+                                     {"w4afp8", 128, false},
+                                     {"fp8", kPerChannel},
+                                     {"fp8", kFp8BlockSize}}) {
+      Trace trace;
+      const QuantizePlan rounding = Ok(PlanQuantize({data.w}, {.scheme = scheme}));
+      const Quantized matrix = Ok(cuda::Quantize(*gpu.context, rounding, trace)).front().matrix;
+      const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
+      const Tensor exact = ExactProduct(matrix, data.x, options);
+      for (const int64_t m : {1, 32, 64, 100, 256, 1000, 4096}) {
+        GemmJob job =
+            Ok(GemmJob::Create(gpu, *weight, Ok(PlanGemm(matrix, x.Rows(0, m), options))));
+        FailUnlessOk(job.Prepare());
+        for (const TilePlan& plan : CandidatePlans(job.kernel(), weight->slabs, m, gpu.limits)) {
+          FailUnlessOk(job.Replan(*weight, plan));
+          cudaMemsetAsync(job.y(), 0xFF, 4 * m * matrix.n, gpu.context->stream());
+          FailUnlessOk(job.Multiply(*weight));
+          const double error = WorstRowError(Ok(job.Result()), exact);
+          worst = std::max(worst, error);
+          ASSERT_LT(error, 2e-3) << job.kernel().name << ", M = " << m << ", K = " << k << ": "
+                                 << Describe(plan);
+        }
+      }
     }
-    EXPECT_LT(error / norm, 1e-3) << Describe(plan);
   }
-  EXPECT_GT(folding_plans, 0);
+  RecordProperty("worst_error", absl::StrCat(worst));
+}
+
+TEST_F(GpuTest, CommonCasesTakeTheFastKernelsOfQuantizeAndDequantize) {
+  const Gpu gpu = Ok(Gpu::Open(0, 0));
+  for (const DType type : {DType::kFloat16, DType::kBFloat16}) {
+    for (const SchemeSpec& scheme : {SchemeSpec{"w4a16"},
+                                     {"w4a16", 32, false},
+                                     {"w4a8"},
+                                     {"w4a8", kPerChannel},
+                                     {"w4afp8"},
+                                     {"nvfp4"},
+                                     {"nvfp4a16"},
+                                     {"w8a8"}}) {
+      for (const std::string method : {"rtn", "mse"}) {
+        Trace trace;
+        const QuantizePlan plan = Ok(PlanQuantize({Gaussian(type, {64, 4096}, 0.02F)},
+                                                  {.scheme = scheme, .method = method}));
+        const Quantized matrix = Ok(cuda::Quantize(*gpu.context, plan, trace)).front().matrix;
+        EXPECT_EQ(trace.took_fast_path, method == "rtn") << Describe(matrix.scheme);
+        Ok(cuda::Dequantize(*gpu.context, matrix, type, trace));
+        EXPECT_TRUE(trace.took_fast_path) << Describe(matrix.scheme);
+      }
+    }
+  }
+}
+
+TEST_F(GpuTest, SmallCallOfEveryKindIsReplayedFromItsFourthRun) {
+  for (const char* name : {"gpu", "gpu_without_pools"}) {
+    for (const MatrixKind& kind : EveryMatrixKind()) {
+      Resident weight(*TestDevice(name), MatrixOf(kind, 256, 512));
+      for (int run = 1; run <= 5; ++run) {
+        EXPECT_TRUE(weight.IsRight(Gaussian(kind.float_type, {4, 512})));
+        EXPECT_EQ(weight.trace().took_fast_path, run >= 4) << name << ", " << Describe(kind);
+      }
+    }
+  }
 }
 
 std::vector<uint8_t> Fetch(const void* data, int64_t size, cudaStream_t stream) {

@@ -27,7 +27,8 @@ bool Passes(const Quantized& right, const Quantized& wrong, DType type,
   const Tensor x = Gaussian(type, {kernel.empty() ? 16 : 130, right.k});
   const GemmOptions options{.out_dtype = DType::kFloat32};
   return reference::CheckGemm(right, Ok(PlanGemm(right, x, options)),
-                              Resident(*cpu, wrong).Times(x, options), {.kernel = kernel})
+                              Resident(*cpu, wrong).Times(x, options),
+                              {.fp8_sum_inputs = Fp8SumInputs(kernel)})
       .ok();
 }
 
@@ -55,11 +56,9 @@ TEST(CheckGemmTest, Fp8BoundsFailOneSwappedPairOfNibblesAndOneDoubledScale) {
   Quantized doubled = right;
   doubled.scales = Ok(right.scales->Clone());
   StoreFloat(right.float_type(), doubled.scales->mutable_data(), 0, 96);
-  for (const std::string_view kernel : {"sm90_w4afp8", "sm90_w4afp8_long_sums"}) {
-    EXPECT_TRUE(Passes(right, right, DType::kFloat16, kernel)) << kernel;
-    EXPECT_FALSE(Passes(right, swapped, DType::kFloat16, kernel)) << kernel;
-    EXPECT_FALSE(Passes(right, doubled, DType::kFloat16, kernel)) << kernel;
-  }
+  EXPECT_TRUE(Passes(right, right, DType::kFloat16, "sm90_w4afp8"));
+  EXPECT_FALSE(Passes(right, swapped, DType::kFloat16, "sm90_w4afp8"));
+  EXPECT_FALSE(Passes(right, doubled, DType::kFloat16, "sm90_w4afp8"));
 }
 
 TEST(CheckGemmTest, Fp8BoundForSquaresFailsOneWrongCodeAndOneScaleThatIsATenthOff) {
@@ -102,15 +101,12 @@ class FaultyDevice : public Device {
     faulty_ = matrix.scheme.preset == Preset::kW4a8;
     return cpu_->Load(matrix, bias, trace);
   }
-  absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
-                              Trace& trace) override {
-    GemmCall skewed = call;
-    if (faulty_) skewed.alpha *= 1.001F;
-    return cpu_->Gemm(weight, skewed, trace);
-  }
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
-                                    const ChainCall& call, Trace& trace) override {
-    return cpu_->Chain(weights, call, trace);
+                                    const ChainCall& call, CheckWanted wanted,
+                                    Trace& trace) override {
+    ChainCall skewed = call;
+    if (faulty_) skewed.params.layers[0].products[0].alpha *= 1.001F;
+    return cpu_->Chain(weights, skewed, wanted, trace);
   }
 
  private:

@@ -2,8 +2,10 @@
 
 #include <array>
 #include <cstring>
+#include <map>
 #include <set>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/cuda/mxfp4.h"
 #include "kernels/cuda/plan.h"
 #include "kernels/cuda/slab_plan.h"
@@ -162,13 +164,11 @@ TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
 TEST(TilePlanTest, StartUpChecksWholeTilesOfEveryHopperKernel) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
     const Quantized matrix = MatrixOf(kind, kUnsplitCheck.n, kUnsplitCheck.k);
-    for (const int64_t m : {kUnsplitCheck.m, int64_t{1024}}) {
-      const Kernel& kernel = ChooseKernel(matrix.scheme, matrix.float_type(), 90, {}, m);
-      if (kernel.mainloop != Mainloop::kWarpgroup) continue;
-      const TilePlan plan = PlanTiles(kernel, PlanFor(matrix, 90).matrix, m, {132, 232448});
-      EXPECT_FALSE(plan.exchanges() || plan.shares_tiles)
-          << Describe(kind) << ": " << Describe(plan);
-    }
+    const Kernel& kernel = ChooseKernel(matrix.scheme, matrix.float_type(), 90);
+    if (kernel.mainloop != Mainloop::kWarpgroup) continue;
+    const TilePlan plan =
+        PlanTiles(kernel, PlanFor(matrix, 90).matrix, kUnsplitCheck.m, {132, 232448});
+    EXPECT_FALSE(plan.exchanges() || plan.shares_tiles) << Describe(kind) << ": " << Describe(plan);
   }
 }
 
@@ -211,6 +211,39 @@ TEST(TilePlanTest, TableHasTheRowsOfEachGpuApart) {
   }
   EXPECT_TRUE(TunedPlansOf("NVIDIA H100").empty());
   EXPECT_TRUE(TunedPlansOf("NVIDIA H200 NVL").empty());
+}
+
+TEST(TilePlanTest, EveryRowOfTheTableIsTaken) {
+  std::map<std::pair<std::string_view, int>, SlabMatrix> layouts;
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    for (const int group_size : {kind.scheme.group_size, 128}) {
+      MatrixKind varied = kind;
+      if (kind.scheme.group_size > 0 && CodeTypeOf(kind.scheme.preset) != CodeType::kE2m1) {
+        varied.scheme.group_size = group_size;
+      }
+      Quantized matrix = MatrixOf(varied, 1, 256);
+      if (kind.scheme.preset == Preset::kMxfp4) {
+        const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix));
+        if (narrowed) matrix = narrowed->matrix;
+      }
+      const SlabMatrix w = PlanFor(matrix, 90).matrix;
+      layouts[{ChooseKernel(w.scheme, w.float_type, 90).name, w.layout.slab_bytes()}] = w;
+    }
+  }
+  for (const std::string_view model : {"NVIDIA H100 80GB HBM3", "NVIDIA H200"}) {
+    const GpuLimits gpu{132, 232448, TunedPlansOf(model)};
+    for (const TunedPlan& row : gpu.tuned) {
+      if (row.gpu != model) continue;
+      SCOPED_TRACE(absl::StrCat(model, ", ", row.kernel, ", ", row.panels, " panels of ",
+                                row.places, " slabs, ", row.tokens, " tokens"));
+      ASSERT_TRUE(layouts.contains({row.kernel, row.slab_bytes}));
+      SlabMatrix w = layouts.at({row.kernel, row.slab_bytes});
+      w.n = row.panels * w.layout.rows();
+      w.slabs_per_panel = w.places = row.places;
+      const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
+      EXPECT_EQ(Describe(PlanTiles(kernel, w, row.tokens, gpu)), Describe(row.plan));
+    }
+  }
 }
 
 TEST(TilePlanTest, H200BorrowsOnlyPlansForManyTokens) {

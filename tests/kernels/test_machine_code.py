@@ -79,7 +79,8 @@ def test_hopper_kernels_use_wgmma_and_the_copy_engine(kernels):
 def test_hopper_kernels_decode_while_they_multiply(kernels):
     """Short of registers, the assembler waits after each wgmma, and says so only in a note."""
     for name, opcodes in kernels["sm_90a"].items():
-        if not re.search("Cramped.*AsStored", name):  # These have one batch, and always wait.
+        # These have one batch, and always wait.
+        if not re.search(f"Cramped.*AsStored|{E4M3}.*Li256E", name):
             assert LEAVES_PRODUCTS_RUNNING in opcodes, name
 
 
@@ -95,8 +96,8 @@ def test_fp8_kernel_uses_fp8_tensor_cores(kernels, arch):
 @pytest.mark.parametrize(
     ("arch", "instruction"),
     [
-        ("sm_100a", r"UTCOMMA.*\.(4X|BLOCK16).*"),
-        ("sm_120a", r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X"),
+        ("sm_100f", r"UTCOMMA.*\.(4X|BLOCK16).*"),
+        ("sm_120f", r"OMMA\.SF\.16864\.F32\.E2M1\.E2M1\.UE4M3\.4X"),
     ],
 )
 def test_nvfp4_kernel_uses_block_scaled_fp4_tensor_cores(kernels, arch, instruction):

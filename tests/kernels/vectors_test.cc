@@ -81,7 +81,7 @@ TEST_P(VectorGemmTest, ProductIsThatOfTheFile) {
                                  ? 0x1p-9 * exact.magnitude
                                  : 0x1p-22 * exact.magnitude + 0x1p-24 * std::fabs(exact.value);
       ASSERT_NEAR(y.FloatAt(i), expected.FloatAt(i),
-                  reference::Tolerance(exact, call, weight.kernel()) + of_file)
+                  reference::Tolerance(exact, call, Fp8SumInputs(weight.kernel())) + of_file)
           << i;
     }
   }

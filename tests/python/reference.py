@@ -117,6 +117,14 @@ def _weight_operands(q, rows):
     return codes * _per_weight(q, q.scales, rows), float(q.tensor_scale or 1)
 
 
+def multiplied(q):
+    """Returns the W that Gemm multiplies by, which for two schemes is rounded once more."""
+    if q.scheme != "w4afp8" and not (q.scheme == "w4a8" and q.scales is not None):
+        return dequantize(q)
+    operands, factor = _weight_operands(q, np.arange(q.shape[0]))
+    return (operands.T * factor).T.astype(F32)
+
+
 def modelopt(values, tensor_scale):
     """ModelOpt's NVFP4 rule. Returns the codes' values [M, K/16, 16] and the blocks' scales."""
     blocks = values.astype(F32).reshape(len(values), -1, 16)
@@ -129,7 +137,7 @@ def _vllm_blocks(values):
     """Returns e4m3 codes times the scales of their 128 inputs."""
     parts = []
     for block in np.split(values, range(128, values.shape[1], 128), axis=1):
-        multiplier = 1 / np.maximum(abs(block).max(axis=1, keepdims=True), F32(1e-12)) * F32(448)
+        multiplier = 1 / np.maximum(abs(block).max(axis=1, keepdims=True), F32(2**-117)) * F32(448)
         parts.append(rounded(block * multiplier, E4M3) * (1 / multiplier))
     return np.hstack(parts)
 
@@ -139,6 +147,14 @@ def _compressed_tensors(values, dtype, is_e4m3):
     scale[scale == 0] = ml_dtypes.finfo(dtype).eps
     codes = rounded(values / scale, dtype)
     return rounded(codes, E4M3) if is_e4m3 else np.rint(np.clip(codes, -128, 127)), scale
+
+
+def _int8_scale(largest, dtype, input_scaling):
+    scale, floor = rounded(largest / F32(127), dtype), rounded(1e-5, dtype)
+    if input_scaling == "torchao":
+        return np.maximum(scale, floor)
+    small = np.maximum(largest / F32(127) if dtype is F16 else scale, np.finfo(F32).tiny)
+    return np.where(scale >= floor, scale, np.where(largest == 0, floor, small))
 
 
 def _input_operands(q, x, rows, input_scale, input_scaling):
@@ -165,8 +181,7 @@ def _input_operands(q, x, rows, input_scale, input_scaling):
             return rounded(values / static, E4M3), static
         largest[largest == 0] = 448
         return rounded(values * F32(448) / largest, E4M3), largest / F32(448)
-    scale = np.maximum(rounded(largest / F32(127), dtype), rounded(1e-5, dtype))
-    scale = scale if static is None else static
+    scale = _int8_scale(largest, dtype, input_scaling) if static is None else static
     kept = BF16 if dtype is BF16 and static is None else F32
     return np.clip(np.rint(rounded(values * rounded(1 / scale, kept), kept)), -127, 127), scale
 

@@ -11,6 +11,7 @@ import raw
 from checks import assert_identical, assert_same_matrix, eventually, refused
 from daemons import Daemon
 from quantd import Layer
+from reference import BF16, F16
 from samples import normal
 
 
@@ -65,13 +66,29 @@ def test_top_k_is_the_start_of_a_stable_sort(client, rng, k):
     q = client.quantize(np.tile(normal(rng, 700, 128), (2, 1)), "w4a16")  # Every score twice.
     x = normal(rng, 2, 3, 128)
     for matrix in (q, client.put(q)):
-        scores = client.gemm(x, matrix)
+        scores = client.gemm(x, matrix, out_dtype="float32")
         values, indices = client.gemm(x, matrix, top_k=k)
         assert_identical(indices, np.argsort(-scores, axis=-1, kind="stable")[..., :k])
-        assert_identical(values, np.take_along_axis(scores, indices, -1))
+        assert_identical(values, np.take_along_axis(scores, indices, -1).astype(x.dtype))
     for bad in (0, 1025):
         with refused("top_k"):
             client.gemm(x, q, top_k=bad)
+
+
+def test_top_k_ranks_sums_that_overflow_the_type_of_x(client):
+    rows = np.arange(128, dtype=F16)[:, None] * np.ones(256, F16)
+    x = np.full((1, 256), 127, F16)
+    _, indices = client.gemm(x, client.quantize(rows, "w16a16"), top_k=3)
+    assert indices.tolist() == [[127, 126, 125]]
+
+
+def test_top_k_tells_apart_rows_whose_scores_are_one_bfloat16(client, rng):
+    rows = 1 + normal(rng, 500, 384, sigma=0.05, dtype=np.float32)
+    rows = (rows / np.linalg.norm(rows, axis=1, keepdims=True)).astype(BF16)
+    x = rows[:64]
+    _, indices = client.gemm(x, client.quantize(rows, "w16a16"), top_k=1)
+    scores = x.astype(float) @ rows.astype(float).T
+    assert np.take_along_axis(scores, indices, 1)[:, 0] == pytest.approx(scores.max(1), abs=1e-5)
 
 
 def test_top_k_answers_floats_in_floats(stub):

@@ -28,7 +28,7 @@ def test_each_method_improves_on_the_one_before(client, rng, inputs, scheme):
     gptq = client.quantize(w, **scheme, method="gptq", hessian=inputs.T @ inputs)
     assert mse.loss.relative_rms_error <= rtn.loss.relative_rms_error
     assert output_error(inputs, w, gptq) < 0.9 * output_error(inputs, w, mse)
-    error = np.linalg.norm(reference.dequantize(gptq) - w) / np.linalg.norm(w)
+    error = np.linalg.norm(reference.multiplied(gptq) - w) / np.linalg.norm(w)
     assert gptq.loss.relative_rms_error == pytest.approx(error, rel=1e-4)
 
 

@@ -130,6 +130,29 @@ def test_w4afp8_is_as_accurate_at_any_magnitude(client, rng, sigma):
     assert error(w * F32(sigma)) == pytest.approx(error(w), rel=0.02)
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_loss_tells_of_weights_that_one_outlier_pushes_out_of_e4m3(client, rng, symmetric):
+    w = normal(rng, 64, 256, dtype=F32)
+    w[0, 0] = 1e6
+    with pytest.warns(quantd.Note, match="of 64 rows.*more than 50% off"):
+        q = client.quantize(w, "w4afp8", symmetric=symmetric)
+    error = client.gemm(np.eye(256, dtype=F32), q).T.astype(float) - w
+    assert q.loss.relative_rms_error == pytest.approx(np.linalg.norm(error) / 1e6, rel=0.01)
+
+
+@pytest.mark.parametrize("scheme", ["w4a8", "w8a8"])
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+@pytest.mark.parametrize("sigma", [1e-5, 1e-6])
+def test_small_activations_lose_no_more_than_large_ones(client, rng, scheme, dtype, sigma):
+    q, x = (
+        client.quantize(normal(rng, 64, 256), scheme),
+        normal(rng, 4, 256, sigma=sigma, dtype=dtype),
+    )
+    exact = x.astype(float) @ reference.multiplied(q).T
+    y = checked_gemm(client, x, q, out_dtype=F32)
+    assert np.linalg.norm(y - exact) < 0.012 * np.linalg.norm(exact)
+
+
 @every_scheme
 def test_zeros_stay_exact_zeros_with_finite_scales(client, rng, scheme):
     w, x = normal(rng, 64, 256), normal(rng, 3, 256)

@@ -14,12 +14,11 @@ from samples import SCHEMES, every_scheme, normal
 
 
 @every_scheme
-def test_dequantize_is_the_formula_and_the_loss_is_its_distance(client, rng, scheme):
+def test_dequantize_is_the_formula_and_the_loss_is_that_of_gemms_weights(client, rng, scheme):
     w = normal(rng, 96, 384)
     q = client.quantize(w, **scheme)
-    expected = reference.dequantize(q)
-    assert_same_values(client.dequantize(q, "float32"), expected)
-    error = expected.astype(float) - w
+    assert_same_values(client.dequantize(q, "float32"), reference.dequantize(q))
+    error = reference.multiplied(q).astype(float) - w
     assert q.loss.max_abs_error == pytest.approx(abs(error).max(), rel=1e-5)
     rms = np.linalg.norm(error) / np.linalg.norm(w.astype(float))
     assert q.loss.relative_rms_error == pytest.approx(rms, rel=1e-5)

@@ -54,6 +54,21 @@ TEST_P(QuantizeTest, MseLosesLessThanRoundingToNearest) {
   }
 }
 
+TEST_P(QuantizeTest, ASearchMakesNoScaleNegativeIfAskedNotTo) {
+  const Tensor source = GaussianMatrix(kFloat32, 16, 256);
+  const auto least_scale = [&](QuantizeOptions options, bool positive_scales) {
+    options.positive_scales = positive_scales;
+    const Tensor scales = QuantizeOn(device(), source, options).matrix.scales.value_or(Tensor());
+    return std::ranges::min(std::span(scales.data<float>(), scales.size()));
+  };
+  for (const QuantizeOptions& options :
+       {QuantizeOptions{{"w4a16", 32}, "", "mse"},
+        Gptq({"w4a16", 32}, HessianOf(CorrelatedInputs(300, 256)))}) {
+    EXPECT_LT(least_scale(options, false), 0);
+    EXPECT_GT(least_scale(options, true), 0);
+  }
+}
+
 // Max (1960) gives 0.1074 as the least error of 16 evenly spaced levels on a Gaussian. With zero
 // among them it is 0.1084. Not to shrink the weights costs a little more.
 TEST_P(QuantizeTest, MseNearlyReachesTheBestUniformQuantizerOfAGaussian) {

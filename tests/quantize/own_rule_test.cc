@@ -248,6 +248,29 @@ TEST_P(QuantizeTest, ActOrderFitsEachGroupToItsOwnInputs) {
   EXPECT_TRUE(SameTensor(DequantizeOn(device(), matrix, kFloat16), source));
 }
 
+// What a GEMM multiplies by, as [n, k].
+Tensor WeightsOfGemm(Device& device, const Quantized& w) {
+  const Tensor identity =
+      MatrixOf(kFloat32, w.k, w.k, [](int64_t i, int64_t j) { return i == j ? 1.0F : 0.0F; });
+  const Tensor y = GemmOn(device, w, Ok(PlanGemm(w, identity, {.input_scale = 1})));
+  return MatrixOf(kFloat32, w.n, w.k, [&](int64_t n, int64_t k) { return y.FloatAt(k * w.n + n); });
+}
+
+TEST_P(QuantizeTest, LossShowsWeightsThatAGemmRoundsAway) {
+  const Tensor noise = GaussianMatrix(kFloat32, 64, 256, 0.01F);
+  const Tensor source = MatrixOf(kFloat16, 64, 256, [&](int64_t n, int64_t k) {
+    return n + k == 0 ? 1e4F : noise.FloatAt(n * 256 + k);
+  });
+  for (const SchemeSpec& scheme : {SchemeSpec{"w4afp8", 128, false}, {"w4afp8"}, {"w4a8", 128}}) {
+    SCOPED_TRACE(Label(scheme));
+    const QuantizeResult result = QuantizeOn(device(), source, {scheme});
+    const double error = RelativeError(WeightsOfGemm(device(), result.matrix), source);
+    EXPECT_NEAR(result.loss.relative_rms_error / error, 1, 1e-5);
+    EXPECT_EQ(result.note.starts_with("63 of 64 rows"), scheme.name == "w4afp8") << result.note;
+  }
+  EXPECT_EQ(QuantizeOn(device(), noise, {{"w4afp8"}}).note, "");
+}
+
 TEST_P(QuantizeTest, LossIsMeasuredAgainstTheSourceBeforePruning) {
   const Tensor source = GaussianMatrix(kFloat32, 5, 288);
   std::vector<SchemeSpec> schemes = DenseSchemes();
@@ -255,7 +278,9 @@ TEST_P(QuantizeTest, LossIsMeasuredAgainstTheSourceBeforePruning) {
   for (const SchemeSpec& scheme : schemes) {
     SCOPED_TRACE(Label(scheme));
     const QuantizeResult result = QuantizeOn(device(), source, {scheme});
-    const Tensor decoded = DequantizeOn(device(), result.matrix);
+    const Tensor decoded = GemmRoundsWeights(result.matrix.scheme)
+                               ? WeightsOfGemm(device(), result.matrix)
+                               : DequantizeOn(device(), result.matrix);
     float largest = 0;
     for (int64_t i = 0; i < source.size(); ++i) {
       largest = std::max(largest, std::fabs(decoded.FloatAt(i) - source.FloatAt(i)));

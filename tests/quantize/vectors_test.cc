@@ -137,7 +137,7 @@ TEST(ActivationsTest, Int8OperandsAndScalesAreTorchAos) {
     const Vector vector = LoadVector(name);
     const Tensor& x = vector["x"];
     const reference::Activations actual = reference::QuantizeActivations(
-        {.x = x, .activations = {.type = ActivationType::kInt8, .source = x.dtype()}});
+        {{.activations = {.type = ActivationType::kInt8, .source = x.dtype()}}, x});
     for (int64_t i = 0; i < x.size(); ++i) {
       ASSERT_EQ(actual.operands[i], vector["x_q"].FloatAt(i)) << i;
       ASSERT_EQ(actual.scales[i / x.dim(1)], vector["x_scale"].FloatAt(i / x.dim(1))) << i;
@@ -152,7 +152,7 @@ TEST(ActivationsTest, OperandsAndScalesOfCompressedTensorsAreItsOwn) {
     const Vector vector = LoadVector(name);
     const Tensor& x = vector["x"];
     const reference::Activations actual = reference::QuantizeActivations(
-        {.x = x, .activations = {type, x.dtype(), InputScaling::kCompressedTensors}});
+        {{.activations = {type, x.dtype(), InputScaling::kCompressedTensors}}, x});
     for (int64_t i = 0; i < x.size(); ++i) {
       ASSERT_EQ(actual.operands[i], vector["x_q"].FloatAt(i)) << i;
       ASSERT_EQ(actual.scales[i / x.dim(1)], vector["x_scale"].FloatAt(i / x.dim(1))) << i;
@@ -164,7 +164,7 @@ TEST(ActivationsTest, BlocksOfE4m3AreVllms) {
   const Vector vector = LoadVector("fp8_block");
   const Tensor& x = vector["x"];
   const reference::Activations actual = reference::QuantizeActivations(
-      {.x = x, .activations = {ActivationType::kE4m3, x.dtype(), InputScaling::kPerBlock}});
+      {{.activations = {ActivationType::kE4m3, x.dtype(), InputScaling::kPerBlock}}, x});
   for (int64_t i = 0; i < x.size(); ++i) {
     ASSERT_EQ(actual.operands[i], vector["x_q"].FloatAt(i) * vector["x_scale"].FloatAt(i / 128))
         << i;
@@ -179,7 +179,7 @@ TEST(ActivationsTest, Nvfp4CodesAndScalesAreModelOpts) {
     const ActivationRule rule = {ActivationType::kNvfp4, x.dtype(), InputScaling::kStatic,
                                  vector["input_scale"].FloatAt(0)};
     const reference::Activations actual =
-        reference::QuantizeActivations({.x = x, .activations = rule});
+        reference::QuantizeActivations({{.activations = rule}, x});
     for (int64_t i = 0; i < x.size(); ++i) {
       const float code = DecodeE2m1(LoadNibble(vector["x_q"].data<uint8_t>(), i));
       ASSERT_EQ(actual.operands[i], code * vector["x_scale"].FloatAt(i / kNvfp4GroupSize)) << i;

@@ -181,5 +181,29 @@ TEST_F(BatchingTest, ACallerWhoGivesUpDuringABatchHarmsNoOther) {
   EXPECT_EQ(calls[2].run().batch_calls, 3);
 }
 
+TEST_F(BatchingTest, ABatchOfChainsStopsOnceAllItsCallersHaveGone) {
+  Ok(Create({.name = "square"}, Matrix(2, kK)));
+  const std::vector<Layer> layers(3, {{ByName("square")}});
+  std::array<CancellableCall, 3> calls;
+  std::latch release(1);
+  device->on_operation = [&, first = device->operations + 1] {
+    release.wait();
+    if (device->operations != first + 1) return;
+    for (CancellableCall& own : calls) own.cancelled = true;
+    std::this_thread::sleep_for(20 * kGiveUpPoll);
+  };
+  std::list<std::jthread> callers;
+  callers.emplace_back([&] { EXPECT_TRUE(Gemm(ByName("w"), x).ok()); });
+  for (int i = 0; i < 3; ++i) {
+    AwaitDepth(i + 1);
+    callers.emplace_back([&, i] {
+      EXPECT_TRUE(Fails(engine->Chain(layers, x, 0, calls[i]).status(), kCancelled));
+      EXPECT_LE(calls[i].run().batch_calls, 1);
+    });
+  }
+  AwaitDepth(4);
+  release.count_down();
+}
+
 }  // namespace
 }  // namespace quantd::engine

@@ -51,21 +51,16 @@ class FakeDevice : public Device {
                                       used_bytes_);
   }
 
-  absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call,
-                              Trace& trace) override {
+  absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
+                                    const ChainCall& call, CheckWanted wanted,
+                                    Trace& trace) override {
     ABSL_RETURN_IF_ERROR(Begin());
     if (call.m() > most_rows) return absl::ResourceExhaustedError("the device is full");
-    return cpu_->Gemm(*static_cast<const Resident&>(weight).loaded, call, trace);
-  }
-
-  absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
-                                    const ChainCall& call, Trace& trace) override {
-    ABSL_RETURN_IF_ERROR(Begin());
     std::vector<const ResidentWeight*> loaded;
     for (const ResidentWeight* weight : weights) {
       loaded.push_back(static_cast<const Resident*>(weight)->loaded.get());
     }
-    return cpu_->Chain(loaded, call, trace);
+    return cpu_->Chain(loaded, call, wanted, trace);
   }
 
   std::function<void()> on_operation = [] {};

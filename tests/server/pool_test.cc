@@ -192,7 +192,7 @@ TEST_F(PoolTest, ACallThatWouldNotFitTheDeviceIsRefusedBeforeItRuns) {
 
 TEST_F(PoolTest, ACallWaitsForMemoryThatARunningOperationWillGiveBack) {
   const Tensor many = Floats({200, kK});
-  const int64_t needed = device->GemmBytes(matrix, Ok(PlanGemm(matrix, many, {})));
+  const int64_t needed = device->ChainBytes(ChainOf(Ok(PlanGemm(matrix, many, {})), &matrix));
   Start(1, {}, /*memory_bytes=*/size + needed);
   Ok(Create({.name = "w"}));
   Blocker quantizing = BlockBulkLane();

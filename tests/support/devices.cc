@@ -26,6 +26,7 @@ std::unique_ptr<Device> Open(const std::string& name) {
   if (name == "gpu_plain") {
     for (const Kernel& kernel : Kernels()) options.disabled_kernels.emplace_back(kernel.name);
   }
+  options.uses_memory_pools = name != "gpu_without_pools";
   OpenedDevices opened = Ok(OpenDevices(options));
   // A kernel that was switched off would leave its tests to the plain one, and they would pass.
   if (opened.devices.front()->info().disabled_kernels != options.disabled_kernels) {

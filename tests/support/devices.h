@@ -17,7 +17,8 @@ std::vector<std::string> TestDeviceNames();
 // The same without the reference.
 std::vector<std::string> FastDeviceNames();
 
-// A device of that list, opened once; null if the machine has no GPU that can play the part.
+// A device of that list, or "gpu_without_pools", opened once; null if the machine has no GPU that
+// can play the part.
 Device* TestDevice(const std::string& name);
 
 // Tests are skipped where the device is absent.
