@@ -60,11 +60,12 @@ class Quantized:
         """[N]. Set by `Client.fetch`. `put` keeps it and `gemm` adds it, unless given another."""
     else:  # `dataclasses.replace` keeps it, though it is no field of the plain form.
         bias: dataclasses.InitVar[Array | None] = None
+
+        def __post_init__(self, bias: Array | None) -> None:
+            self.bias = bias
+
     loss: Loss | None = dataclasses.field(default=None, init=False)
     """Set by `Client.quantize`. `dataclasses.replace` drops it, as it may no longer hold."""
-
-    def __post_init__(self, bias: Array | None = None) -> None:
-        self.bias = bias
 
     @property
     def symmetric(self) -> bool:
