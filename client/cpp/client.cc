@@ -76,6 +76,7 @@ absl::StatusOr<v1::QuantizeRequest> SendQuantize(Operation& operation,
   if (options.tensor_scale) request.set_tensor_scale(*options.tensor_scale);
   request.set_act_order(options.act_order);
   request.set_damping(options.damping);
+  request.set_positive_scales(options.positive_scales);
   if (options.input_absmax) request.set_input_absmax(*options.input_absmax);
   if (options.hessian) {
     ABSL_RETURN_IF_ERROR(operation.Send(*options.hessian, *request.mutable_hessian()));

@@ -98,6 +98,7 @@ struct QuantizeOptions {
   bool act_order = false;             // For gptq: also group the inputs by it, in a g_idx.
   double damping = 0;                 // For gptq; 0 is 0.01.
   std::optional<float> input_absmax;  // Of sample inputs. It gives the result an input_scale.
+  bool positive_scales = false;       // Keeps mse and gptq from making a scale negative.
 };
 
 using ::quantd::QuantizeLoss;

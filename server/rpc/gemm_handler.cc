@@ -32,6 +32,9 @@ absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& r
     case v1::INPUT_SCALING_COMPRESSED_TENSORS:
       options.input_scaling = InputScaling::kCompressedTensors;
       break;
+    case v1::INPUT_SCALING_TORCHAO:
+      options.input_scaling = InputScaling::kTorchao;
+      break;
     default:
       return wire::UnknownEnum("input_scaling", request.input_scaling(),
                                *v1::InputScaling_descriptor());

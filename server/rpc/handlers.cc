@@ -94,7 +94,8 @@ absl::StatusOr<QuantizeOptions> ReadOptions(Exchange& call, const v1::QuantizeRe
                           .method = request.method(),
                           .prune_share = request.prune_share(),
                           .act_order = request.act_order(),
-                          .damping = request.damping()};
+                          .damping = request.damping(),
+                          .positive_scales = request.positive_scales()};
   ABSL_ASSIGN_OR_RETURN(options.scheme, wire::FromProto(request.scheme()));
   ABSL_ASSIGN_OR_RETURN(options.scale_dtype, wire::FromProto(request.scale_dtype(), "scale_dtype"));
   if (request.has_tensor_scale()) options.tensor_scale = request.tensor_scale();

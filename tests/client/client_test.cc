@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cmath>
@@ -15,6 +16,7 @@
 #include <list>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <string>
 #include <thread>
 #include <vector>
@@ -90,6 +92,24 @@ TEST_F(ClientTest, GemmTakesEveryOptionAndSaysWhatRan) {
             {.bias = bias, .out_dtype = kFloat32, .input_scale = 0.01, .out_scale = 3});
   expect_as({.input_scaling = InputScaling::kPerTensor},
             {.input_scaling = quantd::InputScaling::kPerTensor});
+}
+
+TEST_F(ClientTest, TorchaosFloorAndPositiveScalesReachTheDaemon) {
+  const Quantized matrix = Ok(RandomMatrix({.scheme = {.preset = Preset::kW8a8}}, 1, 16, 1));
+  Tensor tiny = Ok(Tensor::Zeros(kFloat32, {1, 16}));
+  std::fill_n(tiny.mutable_data<float>(), 16, 1e-6F);
+  EXPECT_NE(Ok(client.Gemm(tiny, matrix)).tensor.FloatAt(0), 0);
+  EXPECT_EQ(
+      Ok(client.Gemm(tiny, matrix, {.input_scaling = InputScaling::kTorchao})).tensor.FloatAt(0),
+      0);
+
+  for (const bool positive : {false, true}) {
+    const QuantizeOptions options = {
+        .scheme = {.name = "w4a16"}, .method = "mse", .positive_scales = positive};
+    const Quantized q = Ok(client.Quantize({Random(kFloat32, {32, 128})}, options)).matrices.at(0);
+    const std::span scales(q.scales->data<float>(), q.scales->size());
+    EXPECT_EQ(std::ranges::min(scales) > 0, positive);
+  }
 }
 
 TEST_F(ClientTest, TensorsLargerThanAMessagePassThroughEveryOperation) {

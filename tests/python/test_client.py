@@ -164,6 +164,15 @@ def test_closing_a_client_ends_the_calls_of_other_threads(tmp_path):
                     call.result(60)
 
 
+def test_torchaos_floor_and_positive_scales_apply_only_when_asked_for(client, rng):
+    q, tiny = client.quantize(np.ones((1, 16)), "w8a8"), np.full(16, 1e-6)
+    assert client.gemm(tiny, q) == pytest.approx(16e-6, rel=0.01)
+    assert client.gemm(tiny, q, input_scaling="torchao") == 0
+    w = rng.normal(size=(32, 128))
+    assert client.quantize(w, "w4a16", method="mse").scales.min() < 0
+    assert client.quantize(w, "w4a16", method="mse", positive_scales=True).scales.min() > 0
+
+
 def test_a_note_points_at_the_callers_line(client):
     tensors = client.pack(client.quantize(BIG[:8], "w4a16"), "awq")
     with pytest.warns(quantd.Note, match="spare") as notes:

@@ -65,6 +65,7 @@ class QuantizeOptions(TypedDict, total=False):
     act_order: bool | None
     damping: float | None
     input_absmax: float | None
+    positive_scales: bool | None
 
 
 class Api:
@@ -114,6 +115,7 @@ class Api:
         act_order: bool | None = None,
         damping: float | None = None,
         input_absmax: float | None = None,
+        positive_scales: bool | None = None,
     ) -> Quantized | list[Quantized]:
         """Rounds `w` [N, K] to `scheme`; or a list of matrices, which share one tensor scale.
 
@@ -133,6 +135,7 @@ class Api:
             act_order: For gptq: also group the inputs by the Hessian's diagonal, in a `g_idx`.
             damping: For gptq: the share of that diagonal's mean to add to it; by default 0.01.
             input_absmax: The largest magnitude of sample inputs, to derive an `input_scale` from.
+            positive_scales: Keeps mse and gptq from making a scale negative.
         """
         return await self._send(
             calls.quantize(
@@ -152,6 +155,7 @@ class Api:
                 act_order=act_order,
                 damping=damping,
                 input_absmax=input_absmax,
+                positive_scales=positive_scales,
             )
         )
 

@@ -109,7 +109,7 @@ class WeightOptions(_message.Message):
     def __init__(self, name: _Optional[str] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., request_id: _Optional[str] = ..., replicas: _Optional[int] = ..., replaces: _Optional[str] = ...) -> None: ...
 
 class QuantizeRequest(_message.Message):
-    __slots__ = ("sources", "scheme", "rule", "method", "scale_dtype", "tensor_scale", "g_idx", "prune_share", "keep", "delivery", "hessian", "act_order", "damping", "input_absmax")
+    __slots__ = ("sources", "scheme", "rule", "method", "scale_dtype", "tensor_scale", "g_idx", "prune_share", "keep", "delivery", "hessian", "act_order", "damping", "input_absmax", "positive_scales")
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     SCHEME_FIELD_NUMBER: _ClassVar[int]
     RULE_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +124,7 @@ class QuantizeRequest(_message.Message):
     ACT_ORDER_FIELD_NUMBER: _ClassVar[int]
     DAMPING_FIELD_NUMBER: _ClassVar[int]
     INPUT_ABSMAX_FIELD_NUMBER: _ClassVar[int]
+    POSITIVE_SCALES_FIELD_NUMBER: _ClassVar[int]
     sources: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     scheme: _quantized_pb2.Scheme
     rule: str
@@ -138,7 +139,8 @@ class QuantizeRequest(_message.Message):
     act_order: bool
     damping: float
     input_absmax: float
-    def __init__(self, sources: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., scheme: _Optional[_Union[_quantized_pb2.Scheme, _Mapping]] = ..., rule: _Optional[str] = ..., method: _Optional[str] = ..., scale_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., tensor_scale: _Optional[float] = ..., g_idx: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prune_share: _Optional[float] = ..., keep: _Optional[_Union[WeightOptions, _Mapping]] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ..., hessian: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., act_order: _Optional[bool] = ..., damping: _Optional[float] = ..., input_absmax: _Optional[float] = ...) -> None: ...
+    positive_scales: bool
+    def __init__(self, sources: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., scheme: _Optional[_Union[_quantized_pb2.Scheme, _Mapping]] = ..., rule: _Optional[str] = ..., method: _Optional[str] = ..., scale_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., tensor_scale: _Optional[float] = ..., g_idx: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., prune_share: _Optional[float] = ..., keep: _Optional[_Union[WeightOptions, _Mapping]] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ..., hessian: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., act_order: _Optional[bool] = ..., damping: _Optional[float] = ..., input_absmax: _Optional[float] = ..., positive_scales: _Optional[bool] = ...) -> None: ...
 
 class QuantizeLoss(_message.Message):
     __slots__ = ("relative_rms_error", "max_abs_error", "dropped_nonzeros", "source_norm")
