@@ -104,7 +104,7 @@ absl::StatusOr<std::unique_ptr<GemmLine>> GemmLines::Take(const std::string& rou
   deadline = std::min(deadline, Clock::now() + kHandshakeTimeout);
   auto link = wire::LocalLink::Connect(options.local_socket, connection_.Token(), options.busy_poll,
                                        deadline);
-  const absl::Status status =
+  absl::Status status =
       link.ok() ? connection_.CheckSameDaemon((*link)->instance_id(), deadline) : link.status();
   if (status.ok()) return std::make_unique<LocalLine>(*std::move(link));
   Return(route, nullptr);

@@ -325,7 +325,8 @@ class StoreCatalog final : public Catalog {
 
   void AddToCount(int64_t change) {
     count_ += change;
-    if ((counting_credit_ += kFilesCountedPerChange) >= count_) Recount();
+    counting_credit_ += kFilesCountedPerChange;
+    if (counting_credit_ >= count_) Recount();
   }
 
   void Recount() {

@@ -104,6 +104,7 @@ absl::StatusOr<Store::PutOutcome> Store::ClaimName(const WeightInfo& info) const
 // create would be refused, and the caller would make the same change a second time.
 absl::Status Store::LeaveReceipt(const WeightInfo& info) const {
   if (!info.replaces || info.request_id.empty()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(MakeDirectory(Path(kReceipts)));
   return AddMarker(Path(kReceipts, Digest(info.request_id)), info.id);
 }
 
@@ -129,7 +130,7 @@ absl::StatusOr<bool> Store::TakeFreeName(const Bids& bids, const std::string& id
   ABSL_RETURN_IF_ERROR(SyncDirectory(draft));
   ABSL_ASSIGN_OR_RETURN(const bool won, MoveUnlessTaken(draft, bids.directory));
   if (!won) return false;
-  const absl::Status synced = SyncDirectory(Path(kNames));
+  absl::Status synced = SyncDirectory(Path(kNames));
   // If the bid cannot be taken back, another writer has already replaced the weight.
   if (synced.ok() || !RemoveFile(absl::StrCat(bids.directory, "/", bid)).ok()) return true;
   return synced;

@@ -50,7 +50,7 @@ absl::Status Explained(const absl::Status& status) {
 absl::StatusOr<Store> Store::Open(const std::string& directory) {
   Store store(directory);
   absl::Status made = MakeDirectory(directory);
-  for (const std::string_view folder : {kNames, kRequests, kReceipts, kPending, kWeights}) {
+  for (const std::string_view folder : {kNames, kRequests, kPending, kWeights}) {
     made.Update(MakeDirectory(store.Path(folder)));
   }
   if (made.ok()) made = SyncDirectory(directory);

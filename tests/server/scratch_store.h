@@ -24,9 +24,9 @@ class ScratchStore {
     return path() + "/weights/" + id + ".safetensors";
   }
 
-  // Files and directories, without the store itself and its five folders.
+  // Files and directories, without the store itself and its four folders.
   int64_t CountEntries() const {
-    return std::distance(std::filesystem::recursive_directory_iterator(parent_), {}) - 6;
+    return std::distance(std::filesystem::recursive_directory_iterator(parent_), {}) - 5;
   }
 
   void Edit(const std::string& id, const std::function<void(std::string& bytes)>& edit) const {
