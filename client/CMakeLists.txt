@@ -17,22 +17,37 @@ endif()
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
+# The Python package has the table of architectures, and quantctl a copy.
+set(table ${CMAKE_CURRENT_SOURCE_DIR}/python/quantd/architectures.jsonl)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
+file(READ ${table} architecture_table)
+configure_file(checkpoint/architecture_table.cc.in architecture_table.cc @ONLY)
+
 quantd_library(quantd_checkpoint
+  ${CMAKE_CURRENT_BINARY_DIR}/architecture_table.cc
+  checkpoint/architecture.cc
   checkpoint/checkpoint.cc
   checkpoint/config_reader.cc
   checkpoint/config_writer.cc
   checkpoint/convert.cc
+  checkpoint/dequantize.cc
   checkpoint/destination.cc
-  checkpoint/family.cc
+  checkpoint/dialects.cc
   checkpoint/folder.cc
+  checkpoint/form.cc
   checkpoint/json.cc
+  checkpoint/loaders.cc
+  checkpoint/matrices.cc
+  checkpoint/names.cc
   checkpoint/pipeline.cc
   checkpoint/plan.cc
   checkpoint/quantize.cc
   checkpoint/rewrite.cc
+  checkpoint/selection.cc
   checkpoint/statistics.cc
   checkpoint/stored.cc
   checkpoint/target.cc
+  checkpoint/targets.cc
   checkpoint/transpose.cc
   checkpoint/work.cc
   DEPS
@@ -40,7 +55,10 @@ quantd_library(quantd_checkpoint
   nlohmann_json::nlohmann_json)
 # Most of these files direct the work and touch no weight. They compile much sooner this way.
 target_compile_options(quantd_checkpoint PRIVATE -O0)
-set_source_files_properties(checkpoint/json.cc checkpoint/transpose.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(checkpoint/dialects.cc checkpoint/json.cc checkpoint/names.cc
+  checkpoint/transpose.cc PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/architecture_table.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 
 quantd_library(quantd_load
   load/load.cc
@@ -53,6 +71,7 @@ add_executable(quantctl
   cli/inspect.cc
   cli/main.cc
   cli/put.cc
+  cli/python.cc
   cli/report.cc
   cli/rewrite.cc
   cli/table.cc

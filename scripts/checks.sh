@@ -101,6 +101,13 @@ check_loaders() {
   "$loaders_python" -m pytest "$root"/tests/python/test_{arrays,calibrate,docs,torch*}.py
 }
 
+# The part of `loaders` that CI runs.
+check_quick_loaders() {
+  build "$(local_archs)" quantd quantctl
+  add_loaders
+  "${loaders_python:?}" -m pytest "$root/tests/loaders" -m quick
+}
+
 # run_checks CHECK... runs each in a shell of its own, and fails at the end if any did.
 run_checks() {
   local check start status results=() failed=0 shared

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <initializer_list>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <system_error>
@@ -26,10 +27,34 @@ absl::StatusOr<Shard> OpenShard(const std::string& path) {
   return Shard{path, std::move(reader)};
 }
 
+// `config` itself, unless it holds that of a language model.
+const Json& TextConfig(const Json& config) {
+  for (const char* key : kInnerConfigKeys) {
+    if (Member(config, key).is_object()) return TextConfig(Member(config, key));
+  }
+  return config;
+}
+
+// A multimodal config may have a setting only for its language model.
+const Json& Setting(const Json& config, std::initializer_list<std::string_view> keys) {
+  for (const Json* one : {&config, &TextConfig(config)}) {
+    for (const std::string_view key : keys) {
+      if (!Member(*one, key).is_null()) return Member(*one, key);
+    }
+  }
+  return Member(config, *keys.begin());
+}
+
 absl::StatusOr<Json> FindQuantization(const fs::path& folder, const Json& config) {
-  Json found = Member(config, "quantization_config");
-  if (found.is_null()) found = Member(config, "compression_config");
-  if (found.is_null()) found = Member(Member(config, "text_config"), "quantization_config");
+  Json found = Setting(config, {"quantization_config", "compression_config"});
+  if (Member(config, "quantization").is_object() && Word(found, "quant_method").empty()) {
+    found = config["quantization"];
+    found["quant_method"] = found.contains("quant_algo") ? "modelopt" : "mlx";
+  }
+  if (Member(found, "quantization").is_object()) found.update(Json(found["quantization"]));
+  if (Word(found, "quant_method").empty() && found.contains("quant_algo")) {
+    found["quant_method"] = "modelopt";
+  }
   if (!found.is_null() && !found.is_object()) {
     return InvalidArgument("quantization_config in ", Quoted((folder / "config.json").string()),
                            " is no object; correct it or remove it");
@@ -61,6 +86,7 @@ absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& path) {
   checkpoint.is_folder_ = fs::is_directory(path, error);
   ABSL_RETURN_IF_ERROR(checkpoint.is_folder_ ? checkpoint.OpenFolder()
                                              : checkpoint.OpenOnlyShard(path));
+  checkpoint.architecture_ = std::make_shared<Architecture>(checkpoint.ReadSettings());
   return checkpoint;
 }
 
@@ -212,11 +238,16 @@ absl::Status Checkpoint::OpenIndex(const std::string& index_path, const WeightMa
   return absl::OkStatus();
 }
 
-Architecture Checkpoint::architecture() const {
-  Architecture result{.model_type = Word(config(), "model_type")};
-  const Json& text = Member(config(), "text_config");
-  const Json& hidden_size = Member(text.is_object() ? text : config(), "hidden_size");
-  if (hidden_size.is_number_integer()) result.hidden_size = hidden_size.get<int64_t>();
+ModelSettings Checkpoint::ReadSettings() const {
+  const Json& text = TextConfig(config());
+  ModelSettings result{.model_type = Word(config(), "model_type")};
+  if (&text != &config()) result.text_model_type = Word(text, "model_type");
+  if (const Json& size = Member(text, "hidden_size"); size.is_number_integer()) {
+    result.hidden_size = size.get<int64_t>();
+  }
+  if (const Json& ties = Setting(config(), {"tie_word_embeddings"}); ties.is_boolean()) {
+    result.ties_embeddings = ties.get<bool>();
+  }
   const SafetensorsMetadata& metadata = shards_[0].reader.metadata();
   if (result.model_type.empty() && metadata.contains(kModelTypeKey)) {
     result.model_type = metadata.at(kModelTypeKey);
@@ -227,8 +258,7 @@ Architecture Checkpoint::architecture() const {
 
 std::optional<DType> Checkpoint::dtype() const {
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
-    const bool has_new_key = !Word(config(), "dtype").empty();
-    if (Word(config(), has_new_key ? "dtype" : "torch_dtype") == Name(dtype)) return dtype;
+    if (Setting(config(), {"dtype", "torch_dtype"}) == Name(dtype)) return dtype;
   }
   return std::nullopt;
 }

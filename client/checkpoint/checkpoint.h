@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint/family.h"
 #include "client/checkpoint/folder.h"
 #include "client/checkpoint/json.h"
+#include "client/checkpoint/matrices.h"
 #include "formats/safetensors.h"
 
 namespace quantd::checkpoint {
@@ -23,6 +23,11 @@ inline constexpr std::string_view kOwnKeyPrefix = "quantd.";
 inline constexpr const char* kInputsKeyPrefix = "quantd.inputs.";  // K of a layer in bsr.
 inline constexpr const char* kLayoutKey = "quantd.layout";
 inline constexpr const char* kModelTypeKey = "quantd.model_type";
+inline constexpr std::string_view kStackKeyPrefix = "quantd.stack.";  // Of experts that were split.
+
+// Where the config of a multimodal model has that of its language model.
+inline constexpr const char* kInnerConfigKeys[] = {"text_config", "llm_config", "language_config",
+                                                   "thinker_config"};
 
 struct Shard {
   std::string path;
@@ -53,9 +58,9 @@ class Checkpoint {
 
   // The object in config.json; empty if there is none.
   const Json& config() const { return *config_; }
-  // Its quantization_config, or that of an older file beside it, with a quant_method; or null.
+  // Its quantization_config, or that of an older file beside it; or null.
   const Json& quantization() const { return *quantization_; }
-  Architecture architecture() const;
+  const Architecture& architecture() const { return *architecture_; }
   // The type in which the config has the model compute.
   std::optional<DType> dtype() const;
 
@@ -71,6 +76,7 @@ class Checkpoint {
   absl::Status OpenOthers(const std::vector<std::string>& names);
   absl::Status OpenOnlyShard(const std::string& path);
   void AddShard(Shard shard);
+  ModelSettings ReadSettings() const;
 
   std::string path_;
   bool is_folder_ = false;
@@ -81,6 +87,7 @@ class Checkpoint {
   std::map<std::string, size_t, std::less<>> shard_of_;
   std::shared_ptr<const Json> config_;
   std::shared_ptr<const Json> quantization_;
+  std::shared_ptr<const Architecture> architecture_;
 };
 
 }  // namespace quantd::checkpoint

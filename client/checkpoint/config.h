@@ -16,8 +16,13 @@ class Checkpoint;
 struct Work;
 
 struct Declared {
-  std::string layout;      // Empty if there is no config.
+  std::string layout;      // Empty if there is no config, or it leaves that to each layer.
   int64_t group_size = 0;  // 0 unless the tensors could leave it open.
+  int packed_bits = 0;     // Those of all packed integer codes; 0 if they differ or are not said.
+  int byte_bits = 0;       // Those of weight-only codes that have a byte each; 0 if there are none.
+  bool act_order = false;
+  // Whether layers in AWQ's layout may lie beside those in `layout`.
+  bool has_awq = false;
   std::vector<std::string> notes;
 };
 

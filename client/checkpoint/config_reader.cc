@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "client/checkpoint/config.h"
+#include "client/checkpoint/names.h"
 #include "formats/scheme.h"
 #include "formats/status.h"
 
@@ -44,6 +46,7 @@ absl::StatusOr<Declared> ReadGptq(const Json& config) {
   ABSL_RETURN_IF_ERROR(CheckBits(config, "bits"));
   const char* key = Word(config, "checkpoint_format").empty() ? "format" : "checkpoint_format";
   Declared declared{.layout = Word(config, key)};
+  declared.act_order = Member(config, "desc_act") == true;
   if (Member(config, "is_marlin_format") == true) declared.layout = "marlin";
   if (declared.layout.empty()) declared.layout = "gptq";
   constexpr std::string_view kLayouts[] = {"gptq", "gptq_v2", "marlin", "marlin_24", "qqq"};
@@ -59,10 +62,35 @@ absl::StatusOr<Declared> ReadGptq(const Json& config) {
   return declared;
 }
 
+// Intel's. It keeps the tensors of other formats, with bits and groups that may differ by layer.
+absl::StatusOr<Declared> ReadAutoRound(const Json& config) {
+  const std::string packing = Word(config, "packing_format");
+  if (IsOneOf(packing, "auto_round:llm_compressor auto_round:fp8")) return Declared{};
+  if (const std::string type = Word(config, "data_type"); !type.empty() && type != "int") {
+    return Unsupported(config, "data_type", "only int in AutoRound's own packing");
+  }
+  ABSL_RETURN_IF_ERROR(CheckBits(config, "bits"));
+  if (packing.empty() || IsOneOf(packing, "auto_round:auto_gptq auto_round:auto_awq")) {
+    return Declared{.layout = "gptq", .has_awq = true};
+  }
+  if (IsOneOf(packing, "auto_round auto_round:gptqmodel")) return Declared{.layout = "gptq_v2"};
+  return Unsupported(config, "packing_format", "AutoRound's GPTQ, AWQ, FP8 and llm_compressor");
+}
+
+absl::Status CheckAlgorithm(const Json& object) {
+  if (IsOneOf(Word(object, "quant_algo"),
+              "nvfp4 w4a16_nvfp4 fp8 w8a16_fp8 fp8_per_channel_per_token fp8_pb_wo")) {
+    return absl::OkStatus();
+  }
+  return Unsupported(object, "quant_algo", "ModelOpt's NVFP4 and FP8, and mixtures of them");
+}
+
 absl::StatusOr<Declared> ReadModelOpt(const Json& config) {
-  const std::string algorithm = Word(config, "quant_algo");
-  if (algorithm != "nvfp4" && algorithm != "w4a16_nvfp4" && algorithm != "fp8") {
-    return Unsupported(config, "quant_algo", "NVFP4, W4A16_NVFP4 and FP8");
+  if (Word(config, "quant_algo") != "mixed_precision") {
+    ABSL_RETURN_IF_ERROR(CheckAlgorithm(config));
+  }
+  for (const Json& layer : Member(config, "quantized_layers")) {
+    ABSL_RETURN_IF_ERROR(CheckAlgorithm(layer));
   }
   return Declared{.layout = "modelopt"};
 }
@@ -87,12 +115,21 @@ absl::StatusOr<Declared> ReadCompressedTensors(const Json& config) {
     return Unsupported(config, "format", "the formats whose names end in -quantized");
   }
   Declared declared{.layout = "compressed_tensors"};
+  std::set<int> packed_bits;
   for (const Json& group : Member(config, "config_groups")) {
     const Json& weights = Member(group, "weights");
     const Json& inputs = Member(group, "input_activations");
     if (!weights.is_object()) continue;
     ABSL_RETURN_IF_ERROR(CheckBits(weights, "num_bits"));
     ABSL_RETURN_IF_ERROR(CheckBlocks(weights, "block_structure"));
+    const std::string format = Word(Word(group, "format").empty() ? config : group, "format");
+    const int weight_bits = Member(weights, "num_bits") == 4 ? 4 : 8;
+    if (format == "pack-quantized") {
+      packed_bits.insert(weight_bits);
+    } else if (IsOneOf(format, "int-quantized naive-quantized") && Word(weights, "type") == "int" &&
+               (weight_bits == 4 || !inputs.is_object())) {
+      declared.byte_bits = weight_bits;
+    }
     const Json bits = inputs.is_object() ? Member(inputs, "num_bits") : Json(16);
     if (bits != NativeInputBits(weights, inputs) || Member(inputs, "symmetric") == false) {
       declared.notes = {
@@ -100,6 +137,7 @@ absl::StatusOr<Declared> ReadCompressedTensors(const Json& config) {
           "the weights are read exactly, and activations follow the scheme shown"};
     }
   }
+  if (packed_bits.size() == 1) declared.packed_bits = *packed_bits.begin();
   return declared;
 }
 
@@ -108,14 +146,21 @@ absl::StatusOr<Declared> ReadMethod(const Json& config) {
   if (method.empty()) return Declared{};
   if (method == "awq") return ReadAwq(config);
   if (method == "gptq") return ReadGptq(config);
-  if (method == "modelopt") return ReadModelOpt(config);
+  if (IsOneOf(method, "auto-round auto_round intel/auto-round")) return ReadAutoRound(config);
+  if (IsOneOf(method, "modelopt modelopt_fp4 modelopt_fp8 modelopt_mixed"))
+    return ReadModelOpt(config);
+  if (method == "fbgemm_fp8") return Declared{.layout = "compressed_tensors"};
   if (method == "compressed-tensors") return ReadCompressedTensors(config);
   if (method == "quantd") return Declared{.layout = Word(config, "layout")};
-  if (method == "fp8") {
+  if (IsOneOf(method, "mxfp4 gpt_oss_mxfp4")) return Declared{.layout = "mxfp4"};
+  if (IsOneOf(method, "fp8 deepseek_v4_fp8")) {
     ABSL_RETURN_IF_ERROR(CheckBlocks(config, "weight_block_size"));
-  } else if (method != "qqq" && method != "mxfp4") {
-    return Unsupported(config, "quant_method",
-                       "awq, gptq, compressed-tensors, modelopt, fp8, qqq and mxfp4");
+    return Declared{.layout = "fp8"};
+  }
+  if (method != "qqq") {
+    return Unsupported(
+        config, "quant_method",
+        "awq, gptq, auto-round, compressed-tensors, modelopt, fp8, fbgemm_fp8, qqq and mxfp4");
   }
   return Declared{.layout = method};
 }

@@ -1,11 +1,13 @@
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "client/checkpoint/config.h"
+#include "client/checkpoint/names.h"
+#include "client/checkpoint/targets.h"
 #include "client/checkpoint/work.h"
 #include "formats/status.h"
 
@@ -21,72 +23,83 @@ struct Group {
 };
 
 struct Model {
+  const Architecture& architecture;
+  bool needs_empty_group = false;
   std::vector<Group> groups;
-  Names ignored;  // The linear layers that stay in floats.
+  Names floats;   // The layers that stay, embeddings too. Experts that all stay have one name.
+  Names ignored;  // Those of them that a loader could take for linear layers.
+  std::set<std::string> expert_parts;
 };
 
-std::string RegexOf(std::string_view text) {
-  std::string regex;
-  for (const char c : text) {
-    if (absl::ascii_ispunct(c) && c != '_') regex += '\\';
-    regex += c;
-  }
-  return regex;
-}
+// A value of `transformers_weights` that starts so names no file, so transformers stops at it.
+constexpr std::string_view kStopPrefix = "none, says quantd: ";
 
-std::vector<Group> GroupLayers(const Work& work) {
-  int64_t usual_size = work.group_size;
-  for (const Row& row : work.rows) {
-    if (row.form && usual_size <= 0 && row.form->scheme.grouped()) {
-      usual_size = row.form->scheme.group_size;
-    }
-  }
+std::vector<Group> GroupLayers(const std::vector<Layer>& layers) {
   std::vector<Group> groups;
-  for (const Row& row : work.rows) {
-    if (!row.form) continue;
-    Form form = *row.form;
-    // A layer of a single group counts as per channel, and has the same tensors either way.
-    const bool is_one_group =
-        form.k == usual_size || (form.k < usual_size && work.layout.starts_with("gptq"));
-    if (form.scheme.group_size == kPerChannel && form.scheme.preset != Preset::kFp8 &&
-        is_one_group) {
-      form.scheme.group_size = static_cast<int>(usual_size);
-    }
+  for (const Layer& layer : layers) {
+    if (!layer.form) continue;
+    const Form& form = *layer.form;
     auto group = std::ranges::find_if(
         groups, [&](const Group& other) { return Describe(other.form) == Describe(form); });
     if (group == groups.end()) group = groups.insert(group, {form});
-    group->layers.emplace_back(SplitName(row.name).first);
+    group->layers.push_back(layer.name);
   }
   return groups;
 }
 
-Names IgnoredLayers(const Work& work, const Architecture& architecture) {
-  Names ignored;
-  std::set<std::string> seen;
-  for (const Row& row : work.rows) {
-    const auto [layer, part] = SplitName(row.name);
-    const std::string_view role = RoleOf(layer);
-    const bool is_linear = part == "weight" && row.shape.size() == 2 && role != kEmbeddingRole;
-    const bool is_experts = part.ends_with("_proj") && row.shape.size() == 3;
-    if ((is_linear || is_experts) && seen.emplace(layer).second && !row.form) {
-      ignored.emplace_back(layer);
+// Loaders make one module of a block's experts, and look for its name.
+void JoinExperts(Model& model) {
+  std::vector<Names*> lists = {&model.floats};
+  for (Group& group : model.groups) lists.push_back(&group.layers);
+  std::map<std::string, std::set<const Names*>, std::less<>> places;
+  for (const Names* list : lists) {
+    for (const std::string& layer : *list) places[std::string(ExpertsOf(layer))].insert(list);
+  }
+  for (Names* list : lists) {
+    Names joined;
+    std::set<std::string_view> seen;
+    for (const std::string& layer : *list) {
+      const std::string_view experts = ExpertsOf(layer);
+      if (experts.empty() || places.find(experts)->second.size() > 1) {
+        joined.push_back(layer);
+      } else if (seen.insert(experts).second) {
+        joined.emplace_back(experts);
+      }
+    }
+    *list = std::move(joined);
+  }
+}
+
+Model ModelOf(const Checkpoint& source, const Work& work) {
+  const Architecture& architecture = source.architecture();
+  const Offer offer = work.MakeOffer(source);
+  const std::vector<Layer>& layers = offer.layers;
+  Model model{architecture, NeedsEmptyFp8Group(offer), GroupLayers(layers)};
+  std::set<std::string> present;
+  for (const Layer& layer : layers) {
+    if (!layer.form) model.floats.push_back(layer.name);
+    if (!ExpertsOf(layer.name).empty()) model.expert_parts.emplace(SplitName(layer.name).second);
+    present.insert(architecture.Unwrapped(layer.name));
+  }
+  for (const std::string& head : architecture.ImpliedHeads()) {
+    if (present.insert(head).second) model.floats.push_back(head);
+  }
+  JoinExperts(model);
+  for (const std::string& layer : model.floats) {
+    if (architecture.RoleOf(layer) != Role::kEmbedding) model.ignored.push_back(layer);
+  }
+  return model;
+}
+
+// For the configs that can only say what stays: the ignored layers under transformers' names too.
+Names IgnoredUnderAllNames(const Model& model) {
+  Names names = model.ignored;
+  for (const std::string& layer : model.ignored) {
+    for (const std::string& renamed : model.architecture.ModuleNames(layer)) {
+      if (renamed != model.architecture.Unwrapped(layer)) names.push_back(renamed);
     }
   }
-  // vLLM makes one module of a block's experts, and looks for its name.
-  std::map<std::string, bool> all_stay;
-  for (const Row& row : work.rows) {
-    constexpr std::string_view kExperts = ".experts";
-    const size_t at = row.name.find(absl::StrCat(kExperts, "."));
-    if (at == std::string::npos) continue;
-    all_stay.try_emplace(row.name.substr(0, at + kExperts.size()), true).first->second &= !row.form;
-  }
-  for (const auto& [experts, stay] : all_stay) {
-    if (stay && !seen.contains(experts)) ignored.push_back(experts);
-  }
-  for (const std::string& head : ImpliedHeads(architecture)) {
-    if (!seen.contains(head)) ignored.push_back(head);
-  }
-  return ignored;
+  return names;
 }
 
 Json CompressedWeights(const Form& form) {
@@ -124,62 +137,77 @@ Json CompressedInputs(const Form& form) {
   return json;
 }
 
-const char* CompressedFormat(Preset preset) {
+const char* CompressedFormat(const Form& form) {
+  const Preset preset = form.scheme.preset;
   if (IsNvfp4(preset)) return "nvfp4-pack-quantized";
   if (preset == Preset::kMxfp4) return "mxfp4-pack-quantized";
   if (preset == Preset::kFp8) return "float-quantized";
-  return preset == Preset::kW8a8 ? "int-quantized" : "pack-quantized";
+  return preset == Preset::kW8a8 || form.in_bytes ? "int-quantized" : "pack-quantized";
 }
 
-// transformers renames the layers of some models as it loads them, and fuses experts.
-Names CompressedIgnores(const Model& model) {
-  std::set<std::string_view> quantized_towers;
+// Those that stay whole. transformers may have renamed all that is in them.
+Names FloatTowers(const Model& model) {
+  const Architecture& architecture = model.architecture;
+  std::set<std::string> towers;
+  for (const std::string& layer : model.floats) towers.insert(architecture.TowerOf(layer));
+  towers.erase("");
+  const bool has_any = !towers.empty();
+  bool has_quantized = false;
   for (const Group& group : model.groups) {
-    for (const std::string& layer : group.layers) quantized_towers.insert(TowerOf(layer));
-  }
-  Names names = model.ignored;
-  std::set<std::string> patterns;
-  for (const std::string& layer : model.ignored) {
-    const std::string_view tower = TowerOf(layer);
-    if (!tower.empty() && !quantized_towers.contains(tower)) {
-      patterns.insert(absl::StrCat("re:(.*\\.)?", tower, "\\..*"));
-    } else if (layer.ends_with("experts")) {
-      patterns.insert(absl::StrCat("re:", RegexOf(layer), "\\..*"));
+    for (const std::string& layer : group.layers) {
+      has_quantized |= !architecture.TowerOf(layer).empty();
+      towers.erase(architecture.TowerOf(layer));
     }
   }
-  names.insert(names.end(), patterns.begin(), patterns.end());
+  if (has_any && !has_quantized) {
+    towers.insert(architecture.towers().begin(), architecture.towers().end());
+  }
+  return {towers.begin(), towers.end()};
+}
+
+// The targets alone tell transformers and vLLM what is quantized. SGLang wants every other linear
+// layer to be ignored, and finds it by its name unless it has renamed or fused that.
+Names CompressedIgnores(const Model& model, const Names& float_targets) {
+  Names names = model.ignored;
+  const Names towers = FloatTowers(model);
+  const auto is_joined = [&](const std::string& layer) {
+    return layer.ends_with("experts") || !model.architecture.FusedNames(layer).empty();
+  };
+  if (!towers.empty() || std::ranges::any_of(model.ignored, is_joined)) {
+    std::ranges::copy_if(float_targets, std::back_inserter(names),
+                         [](const std::string& target) { return target.starts_with("re:"); });
+  }
+  for (const std::string& tower : towers) names.push_back(TowerTarget(tower, model.architecture));
   return names;
 }
 
-Json CompressedTensorsConfig(const Model& model, Names& notes) {
+Json CompressedTensorsConfig(const Model& model) {
+  std::vector<Names> lists;
+  lists.reserve(model.groups.size() + 1);
+  for (const Group& group : model.groups) lists.push_back(group.layers);
+  lists.push_back(model.floats);
+  const std::vector<Names> targets = TargetsOf(lists, model.expert_parts, model.architecture);
   Json groups = Json::object();
   std::set<std::string> formats;
-  for (const auto& [form, layers] : model.groups) {
-    Names targets = layers;
-    if (model.groups.size() == 1) {
-      std::erase_if(targets, [](const auto& layer) { return RoleOf(layer) != kEmbeddingRole; });
-      targets.insert(targets.begin(), "Linear");
-    }
-    // vLLM takes the output head for no Linear.
-    if (model.groups.size() == 1 && std::ranges::count(layers, "lm_head") > 0) {
-      targets.emplace_back("lm_head");
-    }
-    const std::string name = absl::StrCat("group_", groups.size());
-    groups[name] = {{"targets", targets},
-                    {"weights", CompressedWeights(form)},
-                    {"input_activations", CompressedInputs(form)},
-                    {"format", *formats.insert(CompressedFormat(form.scheme.preset)).first}};
+  for (size_t i = 0; i < model.groups.size(); ++i) {
+    const Form& form = model.groups[i].form;
+    groups[absl::StrCat("group_", i)] = {{"targets", targets[i]},
+                                         {"weights", CompressedWeights(form)},
+                                         {"input_activations", CompressedInputs(form)},
+                                         {"format", *formats.insert(CompressedFormat(form)).first}};
   }
-  if (std::ranges::any_of(model.groups, [](const Group& group) { return group.form.act_order; })) {
-    notes.emplace_back(
-        "compressed-tensors 0.20 no longer loads act-order layers; GPTQModel does, in the layout "
-        "gptq");
+  if (model.needs_empty_group) {
+    const Form fp8{.scheme = {Preset::kFp8}};
+    groups["floats_keep_their_names"] = {{"targets", Names{"re:no_experts_are_quantized$"}},
+                                         {"weights", CompressedWeights(fp8)},
+                                         {"input_activations", CompressedInputs(fp8)},
+                                         {"format", CompressedFormat(fp8)}};
   }
   return {{"quant_method", "compressed-tensors"},
           {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
           {"quantization_status", "compressed"},
           {"config_groups", groups},
-          {"ignore", CompressedIgnores(model)}};
+          {"ignore", CompressedIgnores(model, targets.back())}};
 }
 
 // What the other configs say of all layers at once.
@@ -213,8 +241,9 @@ Json GptqConfig(const Model& model, const Form& form, std::string_view layout) {
                {"checkpoint_format", layout},
                {"lm_head", has_head}};
   for (const std::string& layer : model.ignored) {
+    const char* below = layer.ends_with("experts") ? R"((\..*)?)" : "";
     if (layer != "lm_head")
-      AddMember(json["dynamic"], "-:^" + RegexOf(layer) + "$", Json::object());
+      AddMember(json["dynamic"], "-:^" + RegexOf(layer) + below + "$", Json::object());
   }
   return json;
 }
@@ -224,7 +253,7 @@ Json Fp8Config(const Model& model, const Form& form) {
                {"fmt", "e4m3"},
                {"activation_scheme", form.static_input ? "static" : "dynamic"},
                {"ignored_layers", model.ignored},
-               {"modules_to_not_convert", model.ignored}};
+               {"modules_to_not_convert", IgnoredUnderAllNames(model)}};
   if (form.scheme.grouped()) json["weight_block_size"] = {kFp8BlockSize, kFp8BlockSize};
   return json;
 }
@@ -260,7 +289,10 @@ absl::StatusOr<Json> ModelOptConfig(const Model& model, const Form& form, Config
 
 absl::StatusOr<Json> QuantizationConfig(const Model& model, const std::string& layout,
                                         ConfigFiles& files) {
-  if (layout == "compressed_tensors") return CompressedTensorsConfig(model, files.notes);
+  if (layout == "compressed_tensors") return CompressedTensorsConfig(model);
+  if (StacksExperts(layout, model.architecture)) {
+    return Json{{"quant_method", "mxfp4"}, {"modules_to_not_convert", model.floats}};
+  }
   constexpr std::string_view kGptqLayouts[] = {"gptq", "gptq_v2", "marlin", "marlin_24"};
   const bool is_gptq = std::ranges::count(kGptqLayouts, layout) > 0;
   if (!is_gptq && layout != "awq" && layout != "fp8" && layout != "modelopt" && layout != "qqq") {
@@ -270,11 +302,6 @@ absl::StatusOr<Json> QuantizationConfig(const Model& model, const std::string& l
   }
   ABSL_ASSIGN_OR_RETURN(const Form form, CommonForm(model, layout));
   if (is_gptq) {
-    if (form.act_order || !form.scheme.symmetric) {
-      files.notes.emplace_back(
-          form.act_order ? "vLLM 0.35 no longer loads act-order layers, though GPTQModel does"
-                         : "vLLM takes zero points in compressed_tensors, but not in this layout");
-    }
     Json json = GptqConfig(model, form, layout);
     files.texts["quantize_config.json"] = JsonText(json);
     return json;
@@ -285,10 +312,22 @@ absl::StatusOr<Json> QuantizationConfig(const Model& model, const std::string& l
   if (layout == "qqq") {
     json["wbits"] = 4;
   } else {
-    json.update(
-        {{"zero_point", true}, {"version", "gemm"}, {"modules_to_not_convert", model.ignored}});
+    json.update({{"zero_point", true},
+                 {"version", "gemm"},
+                 {"modules_to_not_convert", IgnoredUnderAllNames(model)}});
   }
   return json;
+}
+
+void EraseQuantization(Json& config) {
+  for (const char* key : {"quantization_config", "compression_config"}) config.erase(key);
+  if (Member(config, "quantization").is_object()) config.erase("quantization");
+  if (Word(config, "transformers_weights").starts_with(kStopPrefix)) {
+    config.erase("transformers_weights");
+  }
+  for (const char* key : kInnerConfigKeys) {
+    if (Member(config, key).is_object()) EraseQuantization(config[key]);
+  }
 }
 
 }  // namespace
@@ -296,13 +335,15 @@ absl::StatusOr<Json> QuantizationConfig(const Model& model, const std::string& l
 absl::StatusOr<ConfigFiles> MakeConfigFiles(const Checkpoint& source, const Work& work) {
   ConfigFiles files;
   Json config = source.config();
-  config.erase("quantization_config");
-  config.erase("compression_config");
-  if (Member(config, "text_config").is_object()) config["text_config"].erase("quantization_config");
+  EraseQuantization(config);
   if (!work.layout.empty()) {
-    const Model model{GroupLayers(work), IgnoredLayers(work, source.architecture())};
     ABSL_ASSIGN_OR_RETURN(config["quantization_config"],
-                          QuantizationConfig(model, work.layout, files));
+                          QuantizationConfig(ModelOf(source, work), work.layout, files));
+  }
+  for (const Verdict& verdict : work.verdicts) {
+    if (!verdict.needs_stopping) continue;
+    config["transformers_weights"] = absl::StrCat(kStopPrefix, Title(verdict.loader),
+                                                  " would misread them, since ", verdict.why);
   }
   files.texts["config.json"] = JsonText(config);
   return files;

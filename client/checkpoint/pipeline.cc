@@ -34,11 +34,11 @@ class Pipeline {
     for (auto& [source, shard] : shards_) shard.path = options.paths.at(source);
   }
 
-  absl::StatusOr<Written> Run(std::span<const Clients> clients) {
+  absl::StatusOr<Written> Run(std::span<const Clients* const> clients) {
     {
       std::vector<std::jthread> workers;
       try {
-        for (const Clients& one : clients) workers.emplace_back([this, &one] { Work(one); });
+        for (const Clients* one : clients) workers.emplace_back([this, one] { Work(one); });
       } catch (const std::system_error& error) {
         if (workers.empty()) return absl::ResourceExhaustedError(error.what());
       }
@@ -70,7 +70,7 @@ class Pipeline {
     changed_.notify_all();
   }
 
-  void Work(const Clients& clients) {
+  void Work(const Clients* clients) {
     while (const std::optional<size_t> index = Start()) {
       const Job& job = jobs_[*index];
       absl::Status status;
@@ -101,7 +101,7 @@ class Pipeline {
     return started_++;
   }
 
-  absl::Status Produce(size_t index, const Clients& clients) {
+  absl::Status Produce(size_t index, const Clients* clients) {
     ABSL_ASSIGN_OR_RETURN(const std::vector<Output> outputs, jobs_[index].run(clients));
     ABSL_ASSIGN_OR_RETURN(const Slots slots, Place(index, outputs));
     for (size_t i = 0; i < slots.size(); ++i) ABSL_RETURN_IF_ERROR(outputs[i].fill(slots[i]));
@@ -176,7 +176,8 @@ Output OutputOf(std::string name, const Tensor& tensor) {
           [tensor](const SafetensorsStream::Slot& slot) { return slot.Write(0, tensor.bytes()); }};
 }
 
-absl::StatusOr<Written> RunPipeline(std::span<const Job> jobs, std::span<const Clients> clients,
+absl::StatusOr<Written> RunPipeline(std::span<const Job> jobs,
+                                    std::span<const Clients* const> clients,
                                     const PipelineOptions& options) {
   return Pipeline(jobs, options).Run(clients);
 }

@@ -38,8 +38,8 @@ struct Job {
   int64_t source_bytes = 0;
   int64_t memory_bytes = 0;  // The most that it holds at a time.
   int64_t header_bytes = 0;  // The most that its outputs add to a header.
-  // Called on any thread. `Clients` outlive the outputs.
-  std::function<absl::StatusOr<std::vector<Output>>(const Clients&)> run;
+  // Called on any thread. `Clients` outlive the outputs, and are null if no job needs a daemon.
+  std::function<absl::StatusOr<std::vector<Output>>(const Clients*)> run;
 };
 
 struct PipelineOptions {
@@ -58,7 +58,8 @@ struct Written {
 };
 
 // `jobs` are in the order of their shards. There is one worker for each of `clients`.
-absl::StatusOr<Written> RunPipeline(std::span<const Job> jobs, std::span<const Clients> clients,
+absl::StatusOr<Written> RunPipeline(std::span<const Job> jobs,
+                                    std::span<const Clients* const> clients,
                                     const PipelineOptions& options);
 
 }  // namespace quantd::checkpoint

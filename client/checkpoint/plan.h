@@ -2,23 +2,18 @@
 
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/checkpoint/family.h"
+#include "client/checkpoint/loaders.h"
+#include "client/checkpoint/matrices.h"
 #include "client/cpp/types.h"
 #include "formats/safetensors.h"
 
 namespace quantd::checkpoint {
-
-// Why a tensor stays as it is by default, whatever the scheme; empty for linear layers.
-std::string ReasonToKeep(std::string_view name, const Matrices& found);
-
-// Whether a shell pattern matches a run of the dotted parts of `name`: "q_proj", "layers.0" and
-// "layers.*.mlp" all match something of "model.layers.0.mlp.q_proj.weight".
-bool Matches(std::string_view pattern, std::string_view name);
 
 // What the user asked for.
 struct Request {
@@ -30,14 +25,19 @@ struct Request {
   std::vector<std::string> exclude;
   bool static_inputs = false;
   bool has_statistics = false;
+  std::optional<Loader> loader;  // None for all of them.
 };
 
-// A tensor to keep, or matrices to quantize in one call so that they share a tensor scale.
+// What becomes of a tensor: it stays, or its matrices are quantized.
 struct Step {
   std::string tensor;
   std::string reason_to_keep;
   std::vector<Matrix> matrices;
+  std::optional<Stack> stack;  // If it holds the experts of a block.
   client::QuantizeOptions options;
+  Form form;  // Of each of its matrices, once quantized.
+
+  bool stays() const { return !reason_to_keep.empty(); }
 };
 
 struct Plan {
@@ -50,7 +50,7 @@ struct Plan {
 
 // Settles what the request leaves open: the layout, the method, the group size, the type of the
 // scales and the zero points. Fails if the layout cannot hold the scheme, statistics are needed and
-// absent, a pattern matches nothing, or nothing would be quantized.
+// absent, a pattern matches nothing, or little or nothing would be quantized.
 absl::StatusOr<Plan> MakePlan(const SafetensorsEntries& entries, const Architecture& architecture,
                               const Request& request);
 

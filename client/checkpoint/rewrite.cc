@@ -41,21 +41,22 @@ int64_t FitToLimits(int64_t asked) {
   return asked > 0 ? asked : bytes;
 }
 
+size_t WorkerCount(const RewriteOptions& options, size_t device_count, size_t job_count) {
+  const size_t usual =
+      std::max<size_t>(std::clamp(HostThreadCount(), kMinWorkers, kMaxWorkers), 2 * device_count);
+  return std::min<size_t>(options.workers > 0 ? options.workers : usual, job_count);
+}
+
 absl::StatusOr<std::vector<Clients>> ConnectWorkers(const client::Client& shared,
                                                     const RewriteOptions& options,
                                                     size_t job_count) {
   ABSL_ASSIGN_OR_RETURN(const client::ServerInfo info, shared.GetServerInfo());
-  size_t count = options.workers;
-  if (count == 0) {
-    count = std::max<size_t>(std::clamp(HostThreadCount(), kMinWorkers, kMaxWorkers),
-                             2 * info.devices.size());
-  }
   client::ClientOptions single = options.client;
   if (options.server.empty()) single = {.timeout = options.client.timeout, .retries = 2};
   single.connections = 1;
   single.local_socket.clear();
   std::vector<Clients> clients;
-  while (clients.size() < std::min(count, job_count)) {
+  while (clients.size() < WorkerCount(options, info.devices.size(), job_count)) {
     ABSL_ASSIGN_OR_RETURN(client::Client own, client::Client::Connect(shared.address(), single));
     clients.push_back({std::move(own), shared});
   }
@@ -103,6 +104,10 @@ absl::StatusOr<Written> WriteTensors(const Checkpoint& source, Work& work,
       .progress = options.progress};
   KeepFreedMemory();
   std::ranges::stable_sort(work.jobs, {}, &Job::shard);
+  if (!work.needs_daemon) {
+    const std::vector<const Clients*> none(WorkerCount(options, 0, work.jobs.size()));
+    return RunPipeline(work.jobs, none, pipeline);
+  }
   // It outlives the workers' connections, for which a private daemon would wait as it stops.
   ABSL_ASSIGN_OR_RETURN(const client::Client shared,
                         options.server.empty()
@@ -110,7 +115,10 @@ absl::StatusOr<Written> WriteTensors(const Checkpoint& source, Work& work,
                             : client::Client::Connect(options.server, options.client));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Clients> clients,
                         ConnectWorkers(shared, options, work.jobs.size()));
-  return RunPipeline(work.jobs, clients, pipeline);
+  std::vector<const Clients*> workers;
+  workers.reserve(clients.size());
+  for (const Clients& one : clients) workers.push_back(&one);
+  return RunPipeline(work.jobs, workers, pipeline);
 }
 
 // It lists the model's own shards, as the source's did.

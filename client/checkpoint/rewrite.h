@@ -21,7 +21,7 @@ struct RewriteOptions {
   bool durable = true;
   int workers = 0;           // 0 goes by the cores and the daemon's devices.
   int64_t memory_bytes = 0;  // For the tensors in flight; 0 is the default.
-  std::string server;        // Empty starts a private daemon.
+  std::string server;        // Empty starts a private daemon, if the work needs one.
   client::ClientOptions client;
   // As in PipelineOptions.
   std::function<absl::Status(int64_t done_bytes, int64_t total_bytes)> progress;

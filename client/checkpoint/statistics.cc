@@ -1,32 +1,30 @@
 #include "client/checkpoint/statistics.h"
 
 #include "absl/strings/str_replace.h"
-#include "client/checkpoint/family.h"
+#include "client/checkpoint/names.h"
 #include "formats/status.h"
 
 namespace quantd::checkpoint {
 namespace {
 
 // The file has the names of transformers' modules, which are not always those on disk.
-std::string Canonical(const std::string& layer) {
-  return absl::StrReplaceAll(absl::StrCat(".", layer, "."),
-                             {{".block_sparse_moe.", ".mlp."},
-                              {".w1.", ".gate_proj."},
-                              {".w2.", ".down_proj."},
-                              {".w3.", ".up_proj."},
-                              {".language_model.model.", ".model."},
-                              {".model.language_model.", ".model."}});
+std::string Canonical(const std::string& layer, const Architecture& architecture) {
+  return absl::StrReplaceAll(
+      absl::StrCat(".", architecture.ModuleName(layer), "."),
+      {{".w1.", ".gate_proj."}, {".w2.", ".down_proj."}, {".w3.", ".up_proj."}});
 }
 
-// Such as "transformer" or "bert", which either side may lack.
+// Either side may lack the first name of an architecture that is not known.
 std::string WithoutBase(const std::string& canonical) {
   return canonical.substr(canonical.find('.', 1));
 }
 
 }  // namespace
 
-absl::StatusOr<Statistics> Statistics::Open(const std::string& path) {
+absl::StatusOr<Statistics> Statistics::Open(const std::string& path,
+                                            const Architecture& architecture) {
   Statistics self;
+  self.architecture_ = &architecture;
   self.path_ = path;
   ABSL_ASSIGN_OR_RETURN(self.reader_, SafetensorsReader::Open(path));
   SafetensorsMetadata metadata = self.reader_.metadata();
@@ -37,7 +35,7 @@ absl::StatusOr<Statistics> Statistics::Open(const std::string& path) {
   }
   for (const auto& [name, entry] : self.reader_.entries()) {
     const std::string layer(SplitName(name).first);
-    self.layers_[Canonical(layer)] = layer;
+    self.layers_[Canonical(layer, architecture)] = layer;
   }
   for (const auto& [key, layer] : std::map(self.layers_)) {
     self.layers_.emplace(WithoutBase(key), layer);
@@ -46,8 +44,8 @@ absl::StatusOr<Statistics> Statistics::Open(const std::string& path) {
 }
 
 std::string Statistics::NameOf(const std::string& layer, std::string_view part) const {
-  auto found = layers_.find(Canonical(layer));
-  if (found == layers_.end()) found = layers_.find(WithoutBase(Canonical(layer)));
+  auto found = layers_.find(Canonical(layer, *architecture_));
+  if (found == layers_.end()) found = layers_.find(WithoutBase(Canonical(layer, *architecture_)));
   return TensorName(found == layers_.end() ? layer : found->second, part);
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "client/checkpoint/architecture.h"
 #include "formats/safetensors.h"
 
 namespace quantd::checkpoint {
@@ -13,7 +14,8 @@ namespace quantd::checkpoint {
 // What `python -m quantd.calibrate` gathered about the inputs of each layer. Thread-safe.
 class Statistics {
  public:
-  static absl::StatusOr<Statistics> Open(const std::string& path);
+  // `architecture` must outlive it.
+  static absl::StatusOr<Statistics> Open(const std::string& path, const Architecture& architecture);
 
   // Fails, with the remedy, unless the two below can serve a layer with `k` inputs.
   absl::Status Check(const std::string& layer, int64_t k, bool needs_hessian) const;
@@ -25,6 +27,7 @@ class Statistics {
   // The name of a layer's tensor in the file, whether or not it is there.
   std::string NameOf(const std::string& layer, std::string_view part) const;
 
+  const Architecture* architecture_ = nullptr;
   std::string path_;
   SafetensorsReader reader_;
   std::map<std::string, std::string> layers_;  // From the names that checkpoints may use.

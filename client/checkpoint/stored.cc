@@ -1,13 +1,20 @@
 #include "client/checkpoint/stored.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
 #include <span>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/checkpoint/config.h"
+#include "client/checkpoint/dialects.h"
+#include "client/checkpoint/names.h"
+#include "client/checkpoint/transpose.h"
 #include "formats/status.h"
 
 namespace quantd::checkpoint {
@@ -18,7 +25,34 @@ constexpr std::string_view kParts =
     "weight weight_packed weight_scale weight_scale_2 weight_scale_inv weight_scale_swizzled "
     "weight_global_scale weight_shape weight_zero_point weight_g_idx global_scale input_scale "
     "input_global_scale input_zero_point qweight qzeros scales scale zero_points out_scale g_idx "
-    "perm B B_24 B_meta s s_channel s_group values meta crow_indices col_indices blocks";
+    "perm B B_24 B_meta s s_channel s_group values meta crow_indices col_indices blocks "
+    "activation_scale qscale_weight qscale_act";
+
+// How the names of a stack's other tensors end, after that of its codes.
+constexpr std::pair<std::string_view, const char*> kStackParts[] = {
+    {"_scale_inv", "weight_scale_inv"},
+    {"_weight_scale_inv", "weight_scale_inv"},
+    {"_scale", "weight_scale"},
+    {"_weight_scale", "weight_scale"},
+    {"_weight_scale_2", "weight_scale_2"},
+    {"_input_scale", "input_scale"},
+    {"_activation_scale", "input_scale"}};
+
+// Formats that quantd does not read, by a shell pattern for one of their tensors.
+constexpr std::pair<const char*, std::string_view> kOtherFormats[] = {
+    {"*.biases", "MLX"},
+    {"*.weight.absmax", "bitsandbytes"},
+    {"*.weight.quant_state.*", "bitsandbytes"},
+    {"*.SCB", "bitsandbytes"},
+    {"*.q_invperm", "EXL2"},
+    {"*.trellis", "EXL3"},
+    {"*.W_q", "HQQ"},
+    {"*_proj.codebooks", "AQLM"},
+    {"*.weight._data*", "Quanto"},
+    {"*._weight_qdata", "torchao"},
+    {"*.pre_quant_scale", "ModelOpt's AWQ or SmoothQuant"},
+    {"*.wscales", "Nunchaku"},
+};
 
 // The first row whose two tensors a layer has tells its layout, as far as names can.
 struct Mark {
@@ -32,6 +66,8 @@ constexpr Mark kMarks[] = {
     {"weight", "weight_scale_swizzled", "trtllm"},
     {"weight", "weight_scale_inv", "fp8"},
     {"weight", "weight_scale", "compressed_tensors"},
+    {"weight", "scale", "fp8"},          // DeepSeek's own name,
+    {"weight", "qscale_weight", "fp8"},  // and Mistral's.
     {"qweight", "scale", "fastdeploy"},
     {"qweight", "qzeros", "gptq"},
     {"qweight", "qweight", "gptq_marlin"},
@@ -43,20 +79,31 @@ constexpr Mark kMarks[] = {
     {"blocks", "scales", "mxfp4"},
 };
 
-// With the layouts that their names suggest.
-std::vector<StoredLayer> FindLayers(const SafetensorsEntries& entries) {
-  const std::vector<std::string_view> parts = absl::StrSplit(kParts, ' ');
-  std::map<std::string, StoredLayer> candidates;
-  for (const auto& [name, entry] : entries) {
-    const auto [layer, part] = SplitName(name);
-    std::string_view stem = name;
-    if (std::ranges::count(parts, part) > 0) {
-      candidates[std::string(layer)].tensors.emplace(part, name);
-    } else if (entry.type == "U8" &&
-               (absl::ConsumeSuffix(&stem, "_blocks") || absl::ConsumeSuffix(&stem, "_scales"))) {
-      candidates[std::string(stem)].tensors.emplace(name.substr(stem.size() + 1), name);
+void AddCandidate(const SafetensorsEntries& entries, const std::string& name,
+                  std::map<std::string, StoredLayer>& candidates) {
+  const auto [layer, part] = SplitName(name);
+  std::string_view stem = name;
+  if (IsOneOf(part, kParts)) {
+    candidates[std::string(layer)].tensors.emplace(part, name);
+  } else if (!ExpertsOf(name).empty() && absl::StrContains(part, "_weight_")) {
+    const size_t at = name.rfind("_weight_");  // As PackLayer joins them.
+    candidates[name.substr(0, at)].tensors.emplace(name.substr(at + 1), name);
+  } else if (entries.at(name).type == "U8" &&
+             (absl::ConsumeSuffix(&stem, "_blocks") || absl::ConsumeSuffix(&stem, "_scales"))) {
+    candidates[std::string(stem)].tensors.emplace(name.substr(stem.size() + 1), name);
+  } else if (entries.at(name).shape.size() == 3) {
+    for (const auto& [ending, its_part] : kStackParts) {
+      const std::string other = absl::StrCat(name, ending);
+      if (!entries.contains(other)) continue;
+      candidates[name].tensors.insert({{"weight", name}, {its_part, other}});
     }
   }
+}
+
+// With the layouts that their names suggest.
+std::vector<StoredLayer> FindLayers(const SafetensorsEntries& entries) {
+  std::map<std::string, StoredLayer> candidates;
+  for (const auto& [name, entry] : entries) AddCandidate(entries, name, candidates);
   std::vector<StoredLayer> layers;
   for (auto& [name, layer] : candidates) {
     const auto* mark = std::ranges::find_if(kMarks, [&](const Mark& mark) {
@@ -70,24 +117,34 @@ std::vector<StoredLayer> FindLayers(const SafetensorsEntries& entries) {
     if (mark->codes == "weight" && codes.dtype() && IsWideFloat(*codes.dtype())) continue;
     layer.name = name;
     layer.layout = mark->layout;
-    if (mark->layout == "mxfp4" && codes.shape.size() == 4 && codes.size_bytes > 0) {
+    layer.float_name = TensorName(name, "weight");
+    const bool is_blocks = mark->layout == "mxfp4";
+    if (codes.size_bytes > 0 && (is_blocks ? codes.shape.size() == 4
+                                           : mark->codes == "weight" && codes.shape.size() == 3)) {
       layer.experts = codes.shape[0];
+      layer.float_name = is_blocks ? name : layer.codes;
     }
-    for (const auto& [part, tensor] : layer.tensors)
+    for (const auto& [part, tensor] : layer.tensors) {
       layer.size_bytes += entries.at(tensor).size_bytes;
+    }
     layers.push_back(std::move(layer));
   }
   std::ranges::stable_sort(layers, NaturalLess, &StoredLayer::name);
   return layers;
 }
 
+bool HasAwqShapes(const Checkpoint& checkpoint, const StoredLayer& layer) {
+  if (!layer.tensors.contains("qzeros")) return false;
+  const Shape& words = checkpoint.entries().at(layer.codes).shape;
+  const Shape& zero_words = checkpoint.entries().at(layer.tensors.at("qzeros")).shape;
+  return words.size() == 2 && zero_words.size() == 2 && words[1] == zero_words[1];
+}
+
 // AWQ and both versions of GPTQ have the same names.
 absl::StatusOr<std::string> TellAwqFromGptq(const Checkpoint& checkpoint,
                                             const StoredLayer& layer) {
-  const Shape& words = checkpoint.entries().at(layer.codes).shape;
+  if (HasAwqShapes(checkpoint, layer)) return "awq";
   const std::string& zeros_name = layer.tensors.at("qzeros");
-  const Shape& zero_words = checkpoint.entries().at(zeros_name).shape;
-  if (words.size() == 2 && zero_words.size() == 2 && words[1] == zero_words[1]) return "awq";
   ABSL_ASSIGN_OR_RETURN(const Tensor zeros, checkpoint.ReaderOf(zeros_name).Read(zeros_name));
   const auto is_all = [&](int byte) {
     return std::ranges::all_of(zeros.bytes(), [&](auto b) { return static_cast<int>(b) == byte; });
@@ -99,10 +156,48 @@ absl::StatusOr<std::string> TellAwqFromGptq(const Checkpoint& checkpoint,
                          "--from gptq or --from gptq_v2");
 }
 
+void Rename(StoredLayer& layer, const std::string& part, std::string to) {
+  if (auto node = layer.tensors.extract(part); node && !layer.tensors.contains(to)) {
+    layer.tensors.emplace(std::move(to), node.mapped());
+  } else if (node) {
+    layer.tensors.insert(std::move(node));
+  }
+}
+
+// Releases of FP8 and MXFP4 name their scales as they like, and one config may cover both. So the
+// types and shapes say what a layer is, and it gets the names that compressed-tensors has for that.
+absl::Status SettleFloatCodes(const SafetensorsEntries& entries, StoredLayer& layer) {
+  for (const char* part : {"activation_scale", "qscale_act"}) Rename(layer, part, "input_scale");
+  const bool is_inverse = layer.tensors.contains("weight_scale_inv");
+  for (const char* part : {"weight_scale_inv", "scale", "qscale_weight"}) {
+    Rename(layer, part, "weight_scale");
+  }
+  if (layer.tensors.contains("weight_scale_2")) {
+    layer.codec = "modelopt";
+    return absl::OkStatus();
+  }
+  if (!layer.tensors.contains("weight_scale")) return absl::OkStatus();
+  const SafetensorsEntry& codes = entries.at(layer.codes);
+  const SafetensorsEntry& scales = entries.at(layer.tensors.at("weight_scale"));
+  const bool has_exponents = IsOneOf(scales.type, "F8_E8M0 U8");
+  if (codes.type != "F8_E4M3") {
+    if (!has_exponents) return absl::OkStatus();
+    Rename(layer, "weight", "weight_packed");
+  } else if (has_exponents && scales.size_bytes * kMxfp4GroupSize == codes.size_bytes) {
+    return InvalidArgument("it is MXFP8, which quantd does not read");
+  } else if (is_inverse && scales.shape.size() >= 2 && codes.shape.size() >= 2 &&
+             scales.shape.back() == CeilDiv(codes.shape.back(), kFp8BlockSize) &&
+             scales.shape.rbegin()[1] == CeilDiv(codes.shape.rbegin()[1], kFp8BlockSize)) {
+    layer.options.scheme.group_size = kFp8BlockSize;
+  }
+  layer.codec = "compressed_tensors";
+  return absl::OkStatus();
+}
+
 absl::Status Settle(const Checkpoint& checkpoint, const Declared& declared, StoredLayer& layer) {
   const SafetensorsMetadata& metadata = checkpoint.ReaderOf(layer.codes).metadata();
   if (!declared.layout.empty()) {
-    layer.layout = declared.layout;
+    layer.layout = declared.has_awq && HasAwqShapes(checkpoint, layer) ? "awq" : declared.layout;
   } else if (metadata.contains(kLayoutKey)) {
     layer.layout = metadata.at(kLayoutKey);
   } else if (layer.layout == "gptq") {
@@ -114,6 +209,19 @@ absl::Status Settle(const Checkpoint& checkpoint, const Declared& declared, Stor
     layer.options.scheme.name = "nvfp4a16";
   }
   layer.options.scheme.group_size = declared.group_size;
+  layer.codec = layer.layout;
+  layer.act_order = declared.act_order;
+  const SafetensorsEntry& codes = checkpoint.entries().at(layer.codes);
+  if (has("weight") && IsOneOf(layer.layout, "fp8 modelopt compressed_tensors")) {
+    ABSL_RETURN_IF_ERROR(SettleFloatCodes(checkpoint.entries(), layer));
+    const auto stack = FindStack(checkpoint.entries(), layer.codes, checkpoint.architecture());
+    layer.transposed = stack && stack->transposed;
+    if (has("weight") && codes.type == "I8") layer.byte_bits = declared.byte_bits;
+  }
+  if (has("weight_packed") && !has("weight_shape") && codes.type == "I32" &&
+      codes.shape.size() == 2 && codes.size_bytes > 0 && declared.packed_bits > 0) {
+    layer.options.shape = {codes.shape[0], codes.shape[1] * 32 / declared.packed_bits};
+  }
   const auto inputs = metadata.find(kInputsKeyPrefix + layer.name);
   if (int64_t k = 0;
       has("crow_indices") && inputs != metadata.end() && absl::SimpleAtoi(inputs->second, &k)) {
@@ -135,44 +243,122 @@ absl::Status Survey(const Checkpoint& checkpoint, std::map<std::string, Form>& k
     absl::StrAppend(&kind, part, entry.type, ShapeText(entry.shape));
   }
   if (!known.contains(kind)) {
-    ABSL_ASSIGN_OR_RETURN(const TensorMap tensors, ReadTensors(checkpoint, layer, 0));
-    ABSL_ASSIGN_OR_RETURN(const Unpacked sample,
-                          Unpack(tensors, layer.layout, layer.options.shape, layer.options.scheme));
+    ABSL_ASSIGN_OR_RETURN(const Unpacked sample, ReadMatrix(checkpoint, layer, 0));
     known[kind] = FormOf(sample.matrix);
   }
   layer.form = known[kind];
   return absl::OkStatus();
 }
 
+// For models with GELU, AutoAWQ divides the activation by a tensor such as mlp.act.scales. The
+// layer after it is the one beside it with as many inputs.
+absl::Status AttachDivisors(const std::string& name, int64_t size,
+                            std::vector<StoredLayer>& layers) {
+  const std::string prefix = TensorName(SplitName(SplitName(name).first).first, "");
+  std::vector<StoredLayer*> found;
+  for (auto layer = std::ranges::lower_bound(layers, prefix, NaturalLess, &StoredLayer::name);
+       layer != layers.end() && layer->name.starts_with(prefix); ++layer) {
+    if (layer->form.k == size) found.push_back(&*layer);
+  }
+  if (found.size() != 1) {
+    return InvalidArgument(Quoted(name), " scales an activation, and quantd cannot tell which ",
+                           "layer takes that; start from the model's floats");
+  }
+  found[0]->input_divisors = name;
+  return absl::OkStatus();
+}
+
+// One expert's share of a tensor. Types that DType lacks come as bytes.
+absl::StatusOr<Tensor> ReadShare(const Checkpoint& checkpoint, const std::string& name,
+                                 const StoredLayer& layer, int64_t expert) {
+  const SafetensorsEntry& entry = checkpoint.entries().at(name);
+  const SafetensorsReader& reader = checkpoint.ReaderOf(name);
+  Shape shape = entry.shape;
+  const bool is_shared = layer.experts == 0 || shape.empty() || shape[0] != layer.experts;
+  if (!is_shared) shape.erase(shape.begin());
+  ABSL_ASSIGN_OR_RETURN(const int64_t elements, ByteSize(DType::kUInt8, shape));
+  const int64_t first = is_shared ? 0 : expert * elements;
+  const bool is_nibbles = name == layer.codes && entry.type == "I8" &&
+                          !layer.tensors.contains("weight") && layer.codec == "compressed_tensors";
+  Tensor tensor;
+  if (entry.type == "F8_E8M0" || is_nibbles) {
+    ABSL_ASSIGN_OR_RETURN(tensor, Tensor::Zeros(DType::kUInt8, shape));
+    ABSL_RETURN_IF_ERROR(
+        reader.ReadBytes(name, first, std::span(tensor.mutable_data<std::byte>(), elements)));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(tensor, reader.ReadPart(name, first, shape));
+  }
+  if (layer.experts > 0 && name != layer.codes && elements == 1) return tensor.Reshaped({});
+  if (layer.transposed && tensor.rank() == 2) return TransposeColumns(tensor, 0, tensor.dim(1));
+  return tensor;
+}
+
+absl::StatusOr<Tensor> PowersOfTwo(const Tensor& exponents) {
+  constexpr int kBias = 127;
+  ABSL_ASSIGN_OR_RETURN(Tensor powers, Tensor::Zeros(DType::kFloat32, exponents.shape()));
+  for (int64_t i = 0; i < powers.size(); ++i) {
+    powers.mutable_data<float>()[i] = std::ldexp(1.0F, exponents.data<uint8_t>()[i] - kBias);
+  }
+  return powers;
+}
+
+// Some writers leave g_idx all zeros, or all -1, and mean groups in order.
+absl::Status DropBlankGroupIndex(const StoredLayer& layer, TensorMap& tensors) {
+  for (const char* part : {"g_idx", "weight_g_idx"}) {
+    const auto found = tensors.find(part);
+    if (found == tensors.end() || found->second.size() == 0) continue;
+    const std::span<const std::byte> bytes = found->second.bytes();
+    if ((bytes[0] != std::byte{0} && bytes[0] != std::byte{0xFF}) ||
+        std::ranges::count(bytes, bytes[0]) != std::ssize(bytes)) {
+      continue;
+    }
+    const auto scales = tensors.find("scales");
+    if (layer.act_order && scales != tensors.end() && scales->second.rank() == 2 &&
+        scales->second.dim(0) > 1) {
+      return InvalidArgument(
+          "its g_idx is blank, but desc_act is true, so the order of its inputs ",
+          "is lost; if it had none, set desc_act to false");
+    }
+    tensors.erase(found);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
-
-Form FormOf(const Quantized& matrix) {
-  return {.scheme = matrix.scheme,
-          .n = matrix.n,
-          .k = matrix.k,
-          .act_order = matrix.g_idx.has_value(),
-          .static_input = matrix.input_scale.has_value(),
-          .float_type = matrix.float_type()};
-}
-
-std::string Describe(const Form& form) {
-  const bool says_static = form.static_input && form.scheme.preset != Preset::kNvfp4;
-  return absl::StrCat(quantd::Describe(form.scheme), form.act_order ? " act-order" : "",
-                      says_static ? " static" : "");
-}
 
 std::string StoredLayer::MatrixName(int64_t expert) const {
   return experts > 0 ? absl::StrCat(name, ".", expert) : name;
 }
 
+absl::Status CheckFormatIsRead(const Checkpoint& checkpoint) {
+  const auto refuse = [&](std::string_view format) {
+    return InvalidArgument(Quoted(checkpoint.path()), " is quantized by ", format,
+                           ", whose format quantd does not read; start from the model's floats");
+  };
+  const Json& config = checkpoint.quantization();
+  if (config.contains("load_in_4bit") || config.contains("load_in_8bit"))
+    return refuse("bitsandbytes");
+  if (Word(config, "quant_method") == "mlx") return refuse("MLX");
+  for (const auto& [name, entry] : checkpoint.entries()) {
+    for (const auto& [pattern, format] : kOtherFormats) {
+      if (fnmatch(pattern, name.c_str(), 0) == 0) return refuse(format);
+    }
+    if (entry.type == "U32" && name.ends_with(".weight")) return refuse("MLX");
+  }
+  if (config.empty() || !Word(config, "quant_method").empty()) return absl::OkStatus();
+  return refuse("a tool whose quantization_config has no quant_method");
+}
+
 bool IsQuantized(const Checkpoint& checkpoint) {
-  return !Word(checkpoint.quantization(), "quant_method").empty() ||
-         !FindLayers(checkpoint.entries()).empty();
+  return !checkpoint.quantization().empty() || !FindLayers(checkpoint.entries()).empty();
 }
 
 absl::StatusOr<Contents> Recognize(const Checkpoint& checkpoint, std::string_view layout) {
   absl::StatusOr<Declared> declared = Declared{.layout = std::string(layout)};
-  if (layout.empty()) declared = ReadDeclared(checkpoint.quantization());
+  if (layout.empty()) {
+    ABSL_RETURN_IF_ERROR(CheckFormatIsRead(checkpoint));
+    declared = ReadDeclared(checkpoint.quantization());
+  }
   ABSL_RETURN_IF_ERROR(
       Prefixed(absl::StrCat("in the quantization config of ", Quoted(checkpoint.path()), ", "),
                declared.status()));
@@ -189,6 +375,10 @@ absl::StatusOr<Contents> Recognize(const Checkpoint& checkpoint, std::string_vie
   }
   for (const auto& [name, entry] : rest) {
     contents.plain.push_back(name);
+    if (name.ends_with(".scales") && entry.shape.size() == 1 && !contents.layers.empty() &&
+        contents.layers.front().layout == "awq") {
+      contents.complete.Update(AttachDivisors(name, entry.shape[0], contents.layers));
+    }
     const bool has_codes = entry.type.starts_with("F8") ||
                            (entry.type.ends_with('8') && SplitName(name).second == "weight");
     if (has_codes) {
@@ -202,20 +392,39 @@ absl::StatusOr<Contents> Recognize(const Checkpoint& checkpoint, std::string_vie
   return contents;
 }
 
-absl::StatusOr<TensorMap> ReadTensors(const Checkpoint& checkpoint, const StoredLayer& layer,
-                                      int64_t expert) {
+absl::StatusOr<Contents> RecognizeWhole(const Checkpoint& checkpoint, std::string_view layout) {
+  ABSL_ASSIGN_OR_RETURN(Contents contents, Recognize(checkpoint, layout));
+  ABSL_RETURN_IF_ERROR(contents.complete);
+  if (!contents.layers.empty()) return contents;
+  return InvalidArgument(Quoted(checkpoint.path()),
+                         " has no quantized layer; `quantctl quantize` takes such a model");
+}
+
+absl::StatusOr<Unpacked> ReadMatrix(const Checkpoint& checkpoint, const StoredLayer& layer,
+                                    int64_t expert) {
   TensorMap tensors;
   for (const auto& [part, name] : layer.tensors) {
-    Shape shape = checkpoint.entries().at(name).shape;
-    int64_t first = 0;
-    if (layer.experts > 0 && !shape.empty() && shape[0] == layer.experts) {
-      shape.erase(shape.begin());
-      ABSL_ASSIGN_OR_RETURN(const int64_t elements, ByteSize(DType::kUInt8, shape));
-      first = expert * elements;
-    }
-    ABSL_ASSIGN_OR_RETURN(tensors[part], checkpoint.ReaderOf(name).ReadPart(name, first, shape));
+    ABSL_ASSIGN_OR_RETURN(tensors[part], ReadShare(checkpoint, name, layer, expert));
   }
-  return tensors;
+  if (const auto scales = tensors.find("weight_scale");
+      scales != tensors.end() && scales->second.dtype() == DType::kUInt8 &&
+      checkpoint.entries().at(layer.codes).type == "F8_E4M3") {
+    ABSL_ASSIGN_OR_RETURN(scales->second, PowersOfTwo(scales->second));
+  }
+  ABSL_RETURN_IF_ERROR(DropBlankGroupIndex(layer, tensors));
+  if (layer.byte_bits == 0) {
+    return Unpack(tensors, layer.codec, layer.options.shape, layer.options.scheme);
+  }
+  const Shape shape = tensors["weight"].shape();
+  ABSL_RETURN_IF_ERROR(PackBytes(layer.byte_bits, tensors));
+  return Unpack(tensors, layer.codec, shape, layer.options.scheme);
+}
+
+absl::Status CheckNoDivisors(const StoredLayer& layer) {
+  if (layer.input_divisors.empty()) return absl::OkStatus();
+  return InvalidArgument(Quoted(layer.name), " expects its inputs divided by ",
+                         Quoted(layer.input_divisors), ", which only loaders of awq do; ",
+                         "`quantctl dequantize` folds that into its weights");
 }
 
 }  // namespace quantd::checkpoint

@@ -10,29 +10,23 @@
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint/checkpoint.h"
+#include "client/checkpoint/form.h"
 #include "client/cpp/types.h"
 
 namespace quantd::checkpoint {
 
-// What a quantized matrix is, without its numbers.
-struct Form {
-  Scheme scheme;
-  int64_t n = 0;
-  int64_t k = 0;
-  bool act_order = false;
-  bool static_input = false;
-  DType float_type = DType::kFloat32;
-};
-Form FormOf(const Quantized& matrix);
-// Such as "w4a16 g128 act-order".
-std::string Describe(const Form& form);
-
 struct StoredLayer {
   std::string name;
   std::string layout;
-  std::map<std::string, std::string> tensors;  // From the layout's names to the checkpoint's.
+  std::string codec;                           // The layout in whose names `tensors` are.
+  std::map<std::string, std::string> tensors;  // From the codec's names to the checkpoint's.
   std::string codes;                           // The one of the latter that holds the codes.
-  int64_t experts = 0;                         // Above 0 if each tensor has an axis for them.
+  std::string float_name;                      // Of the tensor that it was made from.
+  int64_t experts = 0;                         // Above 0 if its tensors have an axis for them.
+  bool transposed = false;                     // Each expert's tensors are, if so.
+  int byte_bits = 0;                           // As in Declared, if its codes have a byte each.
+  bool act_order = false;                      // As the config says.
+  std::string input_divisors;                  // A plain tensor by which its inputs are divided.
   int64_t size_bytes = 0;
   client::UnpackOptions options;
   Form form;  // Of the first layer whose tensors have the same types and shapes.
@@ -45,9 +39,12 @@ struct Contents {
   std::vector<StoredLayer> layers;  // In natural order,
   std::vector<std::string> plain;   // and so are all other tensors.
   std::vector<std::string> notes;
-  // Fails if one of `plain` is quantized in a way that is not understood.
+  // Fails if one of `plain` is quantized, or changes a layer, in a way that is not understood.
   absl::Status complete;
 };
+
+// Refuses, by its name, a quantized format that quantd does not read.
+absl::Status CheckFormatIsRead(const Checkpoint& checkpoint);
 
 // Whether it has a quantization config or a quantized layer.
 bool IsQuantized(const Checkpoint& checkpoint);
@@ -56,8 +53,14 @@ bool IsQuantized(const Checkpoint& checkpoint);
 // the one that the tensors show. It unpacks one layer of each kind, so what it accepts can be read.
 absl::StatusOr<Contents> Recognize(const Checkpoint& checkpoint, std::string_view layout);
 
-// The tensors of one matrix, for Unpack.
-absl::StatusOr<TensorMap> ReadTensors(const Checkpoint& checkpoint, const StoredLayer& layer,
-                                      int64_t expert);
+// The same, but fails unless there are quantized layers and all is understood.
+absl::StatusOr<Contents> RecognizeWhole(const Checkpoint& checkpoint, std::string_view layout);
+
+// One matrix of a layer.
+absl::StatusOr<Unpacked> ReadMatrix(const Checkpoint& checkpoint, const StoredLayer& layer,
+                                    int64_t expert);
+
+// Refuses a layer that has `input_divisors`, for a command that cannot keep them.
+absl::Status CheckNoDivisors(const StoredLayer& layer);
 
 }  // namespace quantd::checkpoint

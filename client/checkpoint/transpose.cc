@@ -29,12 +29,21 @@ void Transpose(const T* from, int64_t stride, int64_t rows, int64_t columns, T* 
 absl::StatusOr<Tensor> TransposeColumns(const Tensor& matrix, int64_t first, int64_t count) {
   const int64_t rows = matrix.dim(0);
   ABSL_ASSIGN_OR_RETURN(Tensor result, Tensor::Zeros(matrix.dtype(), {count, rows}));
-  if (matrix.dtype() == DType::kFloat32) {
-    Transpose(matrix.data<float>() + first, matrix.dim(1), rows, count,
-              result.mutable_data<float>());
-  } else {
-    Transpose(matrix.data<uint16_t>() + first, matrix.dim(1), rows, count,
-              result.mutable_data<uint16_t>());
+  const auto transpose_as = [&]<typename T>(T /*element*/) {
+    Transpose(matrix.data<T>() + first, matrix.dim(1), rows, count, result.mutable_data<T>());
+  };
+  switch (SizeOf(matrix.dtype())) {
+    case 1:
+      transpose_as(uint8_t{});
+      break;
+    case 2:
+      transpose_as(uint16_t{});
+      break;
+    case 4:
+      transpose_as(uint32_t{});
+      break;
+    default:
+      return InvalidArgument("cannot transpose a tensor of ", matrix.Describe());
   }
   return result;
 }

@@ -7,7 +7,7 @@
 
 namespace quantd::checkpoint {
 
-// `count` columns of a matrix of 16- or 32-bit elements, from `first`, as the rows of a new one.
+// `count` columns of a matrix of elements of up to 32 bits, from `first`, as the rows of a new one.
 absl::StatusOr<Tensor> TransposeColumns(const Tensor& matrix, int64_t first, int64_t count);
 
 }  // namespace quantd::checkpoint

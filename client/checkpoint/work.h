@@ -4,12 +4,17 @@
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint/checkpoint.h"
+#include "client/checkpoint/dialects.h"
+#include "client/checkpoint/loaders.h"
 #include "client/checkpoint/pipeline.h"
 #include "client/checkpoint/plan.h"
 #include "client/checkpoint/statistics.h"
@@ -38,6 +43,13 @@ struct Work {
   // Adds the job of copying a tensor as it is.
   void Keep(const Checkpoint& source, const std::string& name, std::string reason);
 
+  // Notes in the metadata that these experts are written apart, for dequantize.
+  void RecordSplit(const Stack& stack);
+  // What its rows make of the layers.
+  Offer MakeOffer(const Checkpoint& source) const;
+  // Fills in `verdicts`, or fails as Judge does.
+  absl::Status AskLoaders(const Checkpoint& source);
+
   std::string layout;      // Empty if the output is not quantized.
   int64_t group_size = 0;  // As it was asked for; a narrow layer's may have become per channel.
   std::deque<Row> rows;
@@ -45,6 +57,10 @@ struct Work {
   std::vector<std::string> notes;
   std::vector<std::string> replaced;  // The files of the target that go.
   SafetensorsMetadata metadata;       // For each file, besides the source's.
+  bool needs_daemon = true;
+  std::optional<Loader> loader;   // None if it is for all of them.
+  std::vector<Verdict> verdicts;  // For a quantized folder.
+  std::set<std::string, std::less<>> split_experts;
 };
 
 // `statistics` may be null, and must outlive the work.
@@ -53,7 +69,7 @@ absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& re
 
 // `from` is the layout of the source, if it is not to be recognised.
 absl::StatusOr<Work> PrepareConvert(const Checkpoint& source, const std::string& from,
-                                    const std::string& layout);
+                                    const std::string& layout, std::optional<Loader> loader);
 // By default `dtype` is the model's.
 absl::StatusOr<Work> PrepareDequantize(const Checkpoint& source, const std::string& from,
                                        std::optional<DType> dtype);
@@ -61,12 +77,19 @@ absl::StatusOr<Work> PrepareDequantize(const Checkpoint& source, const std::stri
 // For Job::header_bytes: the most that the tensors of a layer take, in any layout.
 int64_t LayerHeaderBytes(std::string_view layer);
 
-// The outputs for a matrix that has been packed, with its row filled in.
-void AddPacked(const std::string& layer, const Quantized& matrix, const TensorMap& tensors,
-               Row& row, std::vector<Output>& outputs);
+// Adds the outputs of a matrix, and fills in its row.
+absl::Status AddPacked(const std::string& layer, const Quantized& matrix, const Dialect& dialect,
+                       Row& row, std::vector<Output>& outputs);
 
-// Why a tensor that is not quantized is not, as far as its name and shape tell.
-std::string WhyPlain(const Checkpoint& source, const Architecture& architecture,
-                     const std::string& name);
+// Tensors that stay, each with the reason.
+using Kept = std::vector<std::pair<std::string, std::string>>;
+// For the plain tensors of a quantized checkpoint, as far as their names and shapes tell.
+Kept WithReasons(const Checkpoint& source, const std::vector<std::string>& names);
+// Adds their jobs, once the other rows of `work` are there. If the work is for transformers, it
+// stacks the experts that would otherwise be dropped.
+void KeepAll(const Checkpoint& source, const Kept& kept, Work& work);
+
+// The stacks that RecordSplit noted in the files of a checkpoint.
+std::vector<Stack> RecordedStacks(const Checkpoint& source);
 
 }  // namespace quantd::checkpoint

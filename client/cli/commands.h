@@ -25,6 +25,8 @@ struct PutArguments {
   std::optional<std::string> name;
   std::string prefix;
   bool force = false;
+  bool keep_existing = false;
+  bool json = false;
   client::QuantizeOptions options;  // Without a scheme, the layers are quantized already,
   std::string from;                 // in this layout if it is not to be recognised.
 };
@@ -63,7 +65,8 @@ struct RewriteArguments {
   std::string from;
   std::optional<DType> dtype;
 };
-// Without a server they start a private daemon, once the arguments have proved sound.
+// Convert needs no daemon. Without a server the others start a private one, once the arguments
+// have proved sound.
 absl::Status Quantize(const RewriteArguments& arguments);
 absl::Status Convert(const RewriteArguments& arguments);
 absl::Status Dequantize(const RewriteArguments& arguments);
@@ -74,6 +77,18 @@ struct InspectArguments {
   bool json = false;
 };
 absl::Status Inspect(const InspectArguments& arguments);
+
+struct EvaluateArguments {
+  std::string source;
+  std::string target;
+  std::string data;  // Empty for a short text of our own.
+  int samples = 16;
+  int length = 512;
+  std::string device = "cpu";
+  bool json = false;
+};
+// Becomes the Python process that does it, and so returns only a failure.
+absl::Status Evaluate(const EvaluateArguments& arguments);
 
 // `key` is an id or a name.
 absl::StatusOr<client::Weight> FindWeight(const client::Client& client, const std::string& key);

@@ -4,8 +4,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
+#include "client/checkpoint/names.h"
 #include "client/cli/commands.h"
+#include "client/cli/python.h"
 #include "client/cli/table.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
@@ -15,6 +16,7 @@ namespace {
 
 using checkpoint::Checkpoint;
 using checkpoint::Json;
+using checkpoint::WithoutNumbers;
 
 // A quantized layer or a plain tensor.
 struct Item {
@@ -60,15 +62,6 @@ absl::StatusOr<Findings> Examine(const Checkpoint& source, const std::string& fr
   return findings;
 }
 
-// "layers.*.mlp" for "layers.12.mlp".
-std::string WithoutNumbers(const std::string& name) {
-  std::vector<std::string_view> parts = absl::StrSplit(name, '.');
-  for (std::string_view& part : parts) {
-    if (!part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos) part = "*";
-  }
-  return absl::StrJoin(parts, ".");
-}
-
 // Items that differ only in the numbers in their names share a line.
 Table ItemTable(const std::vector<Item>& items) {
   struct Line {
@@ -96,12 +89,12 @@ Table ItemTable(const std::vector<Item>& items) {
 }
 
 void PrintText(const Checkpoint& source, const Findings& findings) {
-  const checkpoint::Architecture architecture = source.architecture();
-  const std::string_view family = FamilyName(architecture);
+  const checkpoint::Architecture& architecture = source.architecture();
+  const std::string_view family = architecture.family();
   std::cout << absl::StrFormat(
       "Model:      %s (%s)\nFiles:      %s, %s\nParameters: %d, %.1f%% of them quantized\n"
       "Layout:     %s\n\n",
-      architecture.model_type.empty() ? "no model_type" : Printable(architecture.model_type),
+      architecture.model_type().empty() ? "no model_type" : Printable(architecture.model_type()),
       family.empty() ? "unknown family" : absl::StrCat(family, " family"),
       CountText(source.shards().size(), "shard"), ByteText(findings.size_bytes),
       findings.parameters,
@@ -112,9 +105,9 @@ void PrintText(const Checkpoint& source, const Findings& findings) {
 }
 
 void PrintJson(const Checkpoint& source, const Findings& findings) {
-  const checkpoint::Architecture architecture = source.architecture();
-  Json json = {{"model_type", architecture.model_type},
-               {"family", FamilyName(architecture)},
+  const checkpoint::Architecture& architecture = source.architecture();
+  Json json = {{"model_type", architecture.model_type()},
+               {"family", architecture.family()},
                {"shards", source.shards().size()},
                {"bytes", findings.size_bytes},
                {"parameters", findings.parameters},
@@ -134,7 +127,7 @@ void PrintJson(const Checkpoint& source, const Findings& findings) {
 }  // namespace
 
 absl::Status Inspect(const InspectArguments& arguments) {
-  ABSL_ASSIGN_OR_RETURN(const Checkpoint source, Checkpoint::Open(arguments.source));
+  ABSL_ASSIGN_OR_RETURN(const Checkpoint source, OpenSource(arguments.source));
   ABSL_ASSIGN_OR_RETURN(const Findings findings, Examine(source, arguments.from));
   arguments.json ? PrintJson(source, findings) : PrintText(source, findings);
   return absl::OkStatus();

@@ -8,6 +8,7 @@
 #include <exception>
 #include <functional>
 #include <iostream>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -67,7 +68,8 @@ CLI::Option* AddSchemeOptions(CLI::App& command, client::QuantizeOptions& option
   return name;
 }
 
-constexpr const char* kSourceHelp = "A .safetensors file, or a Hugging Face model folder";
+constexpr const char* kSourceHelp =
+    "A .safetensors file, a model folder, or OWNER/MODEL on the Hugging Face hub";
 
 CLI::Option* AddFrom(CLI::App& command, std::string& layout) {
   return command
@@ -85,7 +87,11 @@ CLI::App* AddPut(CLI::App& app, PutArguments& arguments) {
       ->check(CheckText);
   put->add_option("--prefix", arguments.prefix, "Put before each name, such as llama/")
       ->check(CheckText);
-  put->add_flag("--force", arguments.force, "Replace the weights that have the same names");
+  CLI::Option* force =
+      put->add_flag("--force", arguments.force, "Replace the weights that have the same names");
+  put->add_flag("--keep-existing", arguments.keep_existing, "Skip the layers whose names are taken")
+      ->excludes(force);
+  put->add_flag("--json", arguments.json, "Print one object");
   CLI::Option* scheme = AddSchemeOptions(*put, arguments.options);
   for (const char* flag : {"--group-size", "--asymmetric", "--rule", "--method", "--scale-dtype",
                            "--sparsity", "--block-size", "--prune-share"}) {
@@ -127,12 +133,19 @@ CLI::App* AddRewrite(CLI::App& app, const char* name, const char* help,
   return command;
 }
 
+void AddFor(CLI::App& command, std::optional<checkpoint::Loader>& loader) {
+  using enum checkpoint::Loader;
+  AddChoice<checkpoint::Loader>(command, "--for", {kVllm, kSglang, kTransformers, kQuantd}, loader,
+                                "The one loader to write for; by default all of them");
+}
+
 CLI::App* AddQuantize(CLI::App& app, RewriteArguments& arguments) {
   CLI::App* quantize = AddRewrite(app, "quantize", "Quantize a model's linear layers", arguments);
   checkpoint::Request& request = arguments.request;
   AddSchemeOptions(*quantize, request.options)->required();
   quantize->add_option("--layout", request.layout,
                        "Whose tensors to write; by default compressed_tensors, where it can");
+  AddFor(*quantize, request.loader);
   quantize->add_option("--include", request.include, "Only the tensors that match; may be repeated")
       ->type_name("PATTERN")
       ->allow_extra_args(false);
@@ -156,6 +169,7 @@ CLI::App* AddConvert(CLI::App& app, RewriteArguments& arguments) {
   convert->add_option("--layout", arguments.request.layout, "Whose tensors to write")
       ->check(CheckText)
       ->required();
+  AddFor(*convert, arguments.request.loader);
   AddFrom(*convert, arguments.from);
   return convert;
 }
@@ -175,6 +189,26 @@ CLI::App* AddInspect(CLI::App& app, InspectArguments& arguments) {
   inspect->add_flag("--json", arguments.json, "Print one object");
   AddFrom(*inspect, arguments.from);
   return inspect;
+}
+
+CLI::App* AddEvaluate(CLI::App& app, EvaluateArguments& arguments) {
+  CLI::App* evaluate =
+      app.add_subcommand("evaluate", "Run a quantized model beside its source, in transformers");
+  evaluate->add_option("SRC", arguments.source, "The model in floats: a folder or a hub name")
+      ->required();
+  evaluate->add_option("DST", arguments.target, "The quantized model")->required();
+  evaluate->add_option("--data", arguments.data, "UTF-8 text; by default a short one of our own")
+      ->type_name("FILE");
+  evaluate->add_option("--samples", arguments.samples, "The most windows of text")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
+  evaluate->add_option("--length", arguments.length, "The most tokens in a window")
+      ->check(CLI::Range(2, 1 << 20))
+      ->capture_default_str();
+  evaluate->add_option("--device", arguments.device, "A torch device, such as cuda")
+      ->capture_default_str();
+  evaluate->add_flag("--json", arguments.json, "Print one object");
+  return evaluate;
 }
 
 // CLI::Range lets NaN pass.
@@ -267,10 +301,9 @@ int Main(int argc, char** argv) {
   std::string server;
   app.add_option(
          "--server", server,
-         absl::StrCat(
-             "HOST:PORT or unix:PATH. Without it, quantize, convert and dequantize start a private "
-             "daemon, and the other commands use ",
-             kDefaultServer))
+         absl::StrCat("HOST:PORT or unix:PATH. Without it, quantize and dequantize start a private "
+                      "daemon, and the other commands use ",
+                      kDefaultServer))
       ->type_name("ADDRESS")
       ->envname("QUANTD_SERVER");
   client::ClientOptions options;
@@ -289,6 +322,7 @@ int Main(int argc, char** argv) {
   GemmArguments gemm;
   BenchArguments bench;
   InspectArguments inspect;
+  EvaluateArguments evaluate;
   RewriteArguments rewrite;
   const auto rewriting = [&](absl::Status (*run)(const RewriteArguments&)) {
     return [&, run] {
@@ -301,6 +335,7 @@ int Main(int argc, char** argv) {
   AddConvert(app, rewrite)->callback(rewriting(Convert));
   AddDequantize(app, rewrite)->callback(rewriting(Dequantize));
   AddInspect(app, inspect)->callback([&] { status = Inspect(inspect); });
+  AddEvaluate(app, evaluate)->callback([&] { status = Evaluate(evaluate); });
   app.add_subcommand("info", "Describe the daemon")->callback(with_client(Info));
   AddPut(app, put)->callback(with_client([&](const auto& client) { return Put(client, put); }));
   app.add_subcommand("ls", "List the daemon's weights")->callback(with_client(List));

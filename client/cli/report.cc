@@ -95,6 +95,23 @@ void PrintNotes(const Work& work) {
   }
 }
 
+void PrintVerdicts(const Work& work) {
+  using enum checkpoint::Outcome;
+  std::vector<std::string> loaders;
+  for (const checkpoint::Verdict& verdict : work.verdicts) {
+    const std::string title = Title(verdict.loader);
+    const std::string why = Printable(verdict.why);
+    if (verdict.outcome == kLoads) {
+      loaders.push_back(title);
+    } else if (verdict.outcome == kUnknown) {
+      std::cout << absl::StrFormat("Whether %s loads it is not known: %s.\n", title, why);
+    } else {
+      std::cout << absl::StrFormat("%s %s it: %s.\n", title, Name(verdict.outcome), why);
+    }
+  }
+  if (!loaders.empty()) std::cout << "It loads in " << absl::StrJoin(loaders, ", ") << ".\n";
+}
+
 Json RowJson(const Row& row, bool dry_run) {
   Json json = {{"name", row.name}, {"shape", row.shape}, {"bytes_before", row.bytes_before}};
   if (!dry_run) json["bytes_after"] = row.bytes_after;
@@ -117,6 +134,7 @@ Json RowJson(const Row& row, bool dry_run) {
 void PrintReport(const Work& work, const Summary& summary) {
   PrintTables(work, summary);
   PrintNotes(work);
+  PrintVerdicts(work);
   const Totals totals(work);
   if (totals.dropped > 0) {
     std::cout << "Pruned " << CountText(totals.dropped, "non-zero weight") << ".\n";
@@ -154,6 +172,12 @@ void PrintJsonReport(const Work& work, const Summary& summary) {
                {"share_changed", totals.share()},
                {"replaced", work.replaced},
                {"notes", work.notes}};
+  for (const checkpoint::Verdict& verdict : work.verdicts) {
+    Json& one = json["loaders"][Name(verdict.loader)];
+    one = {{"version", checkpoint::LoaderVersion(Name(verdict.loader))},
+           {"outcome", Name(verdict.outcome)}};
+    if (!verdict.why.empty()) one["why"] = verdict.why;
+  }
   Json& tensors = json["tensors"];
   for (const Row& row : work.rows) tensors.push_back(RowJson(row, summary.dry_run));
   std::cout << checkpoint::JsonText(json);

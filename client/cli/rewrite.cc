@@ -14,6 +14,7 @@
 #include "absl/strings/str_format.h"
 #include "client/checkpoint/destination.h"
 #include "client/cli/commands.h"
+#include "client/cli/python.h"
 #include "client/cli/report.h"
 #include "client/cli/table.h"
 #include "formats/byte_text.h"
@@ -77,7 +78,7 @@ std::string ProgressBar(int64_t done_bytes, int64_t total_bytes, double seconds)
 absl::Status Run(Command command, const RewriteArguments& arguments,
                  absl::FunctionRef<absl::StatusOr<Work>(const Checkpoint&)> prepare) {
   const Clock::time_point start = Clock::now();
-  ABSL_ASSIGN_OR_RETURN(const Checkpoint source, Checkpoint::Open(arguments.source));
+  ABSL_ASSIGN_OR_RETURN(const Checkpoint source, OpenSource(arguments.source));
   ABSL_ASSIGN_OR_RETURN(Work work, prepare(source));
 
   checkpoint::RewriteOptions options = arguments.options;
@@ -103,19 +104,21 @@ absl::Status Run(Command command, const RewriteArguments& arguments,
 
 absl::Status Quantize(const RewriteArguments& arguments) {
   std::optional<checkpoint::Statistics> statistics;
-  if (!arguments.statistics.empty()) {
-    ABSL_ASSIGN_OR_RETURN(statistics, checkpoint::Statistics::Open(arguments.statistics));
-  }
   checkpoint::Request request = arguments.request;
-  request.has_statistics = statistics.has_value();
-  return Run(Command::kQuantize, arguments, [&](const Checkpoint& source) {
+  request.has_statistics = !arguments.statistics.empty();
+  return Run(Command::kQuantize, arguments, [&](const Checkpoint& source) -> absl::StatusOr<Work> {
+    if (request.has_statistics) {
+      ABSL_ASSIGN_OR_RETURN(
+          statistics, checkpoint::Statistics::Open(arguments.statistics, source.architecture()));
+    }
     return PrepareQuantize(source, request, statistics ? &*statistics : nullptr);
   });
 }
 
 absl::Status Convert(const RewriteArguments& arguments) {
   return Run(Command::kConvert, arguments, [&](const Checkpoint& source) {
-    return PrepareConvert(source, arguments.from, arguments.request.layout);
+    return PrepareConvert(source, arguments.from, arguments.request.layout,
+                          arguments.request.loader);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "client/checkpoint/names.h"
 #include "tests/support/matchers.h"
 
 namespace quantd::checkpoint {
@@ -16,7 +17,7 @@ using testing::Ok;
 using testing::Refused;
 
 SafetensorsEntry Entry(const Shape& shape, const char* type = "BF16") {
-  return {.type = type, .shape = shape, .size_bytes = 1};
+  return {.type = type, .shape = shape, .size_bytes = ByteSize(DType::kUInt8, shape).value()};
 }
 
 // For layers of these shapes, named "l.0.weight" and so on.
@@ -26,12 +27,14 @@ absl::StatusOr<Plan> PlanFor(const std::vector<Shape>& shapes, const SchemeSpec&
   for (const Shape& shape : shapes) {
     entries.emplace("l." + std::to_string(entries.size()) + ".weight", Entry(shape));
   }
-  return MakePlan(entries, {"llama"},
-                  {.options = {.scheme = scheme}, .layout = std::string(layout)});
+  return MakePlan(
+      entries, Architecture({"llama"}),
+      {.options = {.scheme = scheme}, .layout = std::string(layout), .loader = Loader::kQuantd});
 }
 
 std::string ReasonFor(const std::string& name, const SafetensorsEntry& entry) {
-  return ReasonToKeep(name, ListMatrices({{name, entry}}, name, {}));
+  const Architecture unknown;
+  return ReasonToKeep(name, ListMatrices({{name, entry}}, name, unknown), unknown);
 }
 
 TEST(PlanTest, OnlyTheWeightsOfLinearLayersAreQuantized) {
@@ -66,8 +69,17 @@ TEST(PlanTest, TheGroupSizeIsTheLargestThatDividesEveryK) {
   EXPECT_EQ(size_for(384), 128);
   EXPECT_EQ(size_for(576), 64);
   EXPECT_EQ(size_for(7392), 32);
-  EXPECT_EQ(size_for(100), kPerChannel);
-  EXPECT_THAT(Ok(PlanFor({{8, 100}}, {"w4a16"})).notes.at(0), HasSubstr("K = 100"));
+}
+
+TEST(PlanTest, AKThatNoGroupSizeDividesCostsTheOtherLayersNothing) {
+  const Plan few = Ok(PlanFor({{256, 256}, {4, 4}}, {"w4a16"}));
+  EXPECT_EQ(few.steps[0].options.scheme.group_size, 128);
+  EXPECT_TRUE(few.steps[1].stays());
+  const Plan many = Ok(PlanFor({{8, 256}, {8, 100}}, {"w4a16"}));
+  EXPECT_EQ(many.steps[0].options.scheme.group_size, 128);
+  EXPECT_EQ(many.steps[1].options.scheme.group_size, kPerChannel);
+  EXPECT_THAT(many.notes.at(0), HasSubstr("K = 100"));
+  EXPECT_EQ(Ok(PlanFor({{8, 256}, {8, 100}}, {"w4a16"}, "awq")).group_size, kPerChannel);
 }
 
 TEST(PlanTest, AShortLastGroupIsRefusedOnlyWhereTheLayoutLacksIt) {
@@ -119,7 +131,9 @@ TEST(PlanTest, Fp8TakesTheFinestScalesThatItsLoadersRead) {
   EXPECT_EQ(Ok(PlanFor({{256, 128}}, {"fp8"})).group_size, kPerChannel);
   EXPECT_EQ(Ok(PlanFor({{256, 128}}, {"fp8"}, "fp8")).group_size, kFp8BlockSize);
   EXPECT_EQ(Ok(PlanFor({{192, 128}}, {"fp8"}, "fp8")).group_size, kPerTensor);
-  EXPECT_THAT(Ok(PlanFor({{192, 128}}, {"fp8", 128})).notes.at(0), HasSubstr("blocks"));
+  const Plan plan = Ok(PlanFor({{1024, 1024}, {192, 128}}, {"fp8"}, "fp8"));
+  EXPECT_EQ(plan.group_size, kFp8BlockSize);
+  EXPECT_THAT(plan.steps[1].reason_to_keep, HasSubstr("blocks"));
 }
 
 TEST(PlanTest, ThePruningOfACheckpointComesWithAWarning) {

@@ -6,12 +6,17 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Compiling a tiny model takes longer t
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import functools
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
+
+import quantd
+
+os.environ["QUANTD_PYTHON"] = sys.executable
 
 SIZES = {
     "vocab_size": 512,
@@ -29,6 +34,12 @@ CONFIGS = {
     "bert": {"is_decoder": True},
     "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
 }
+
+
+@pytest.fixture(scope="session")
+def address():
+    with quantd.local() as client:
+        yield client.address
 
 
 @pytest.fixture(scope="session")

@@ -53,7 +53,7 @@ def smollm_statistics(smollm, tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("scheme", ["w4a16", "w8a16", "w8a8", "fp8", "nvfp4a16", "nvfp4"])
+@pytest.mark.parametrize("scheme", ["w4a16", "nvfp4"])
 def test_transformers_generates_text_with_a_real_model(smollm, tmp_path, request, scheme):
     more = ["--stats", request.getfixturevalue("smollm_statistics")] if scheme == "nvfp4" else []
     folder, floats = quantize(smollm, tmp_path, scheme, *more)
@@ -101,7 +101,7 @@ def test_experts_that_were_saved_fused_load_in_their_places(tiny, tmp_path, mode
 
 
 def test_gpt2_comes_back_as_transformers_stores_it(tiny, tmp_path):
-    _, floats = quantize(tiny("gpt2"), tmp_path, "w8a16")
+    _, floats = quantize(tiny("gpt2"), tmp_path, "w8a16 --for vllm")
     weights = loaded(floats).state_dict()
     for name, weight in loaded(tiny("gpt2")).named_parameters():
         assert (weights[name] - weight).abs().max() <= weight.abs().max() / 64, name

@@ -97,7 +97,9 @@ def with_amx(flags):
 )
 def test_vllm_runs_llama(tiny, tmp_path, flags):
     stats = statistics_of(tiny("llama"), tmp_path / "stats")
-    assert distance(*quantize(tiny("llama"), tmp_path, flags, "--stats", stats)) < limit(flags)
+    assert distance(
+        *quantize(tiny("llama"), tmp_path, flags, "--for=vllm", "--stats", stats)
+    ) < limit(flags)
 
 
 @pytest.mark.parametrize("model_type", ["qwen2_moe", "qwen3_moe"])
@@ -112,4 +114,6 @@ def test_vllm_runs_llama(tiny, tmp_path, flags):
     ],
 )
 def test_vllm_runs_qwen_moe(tiny, tmp_path, model_type, flags):
-    assert distance(*quantize(tiny(model_type), tmp_path, flags)) < 0.1  # A router may flip.
+    assert (
+        distance(*quantize(tiny(model_type), tmp_path, flags, "--for=vllm")) < 0.1
+    )  # A router may flip.

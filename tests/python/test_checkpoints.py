@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import os
+import shutil
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -78,7 +81,7 @@ def test_a_sharded_folder_becomes_a_whole_folder(client, rng, tmp_path, out, dty
     rows = {row["name"]: row for row in report["tensors"]}
     for layer in linear_layers(tensors):
         w = expected.pop(layer + ".weight")
-        q = client.quantize(w, "w4a16", method="mse")
+        q = client.quantize(w, "w4a16", method="mse", positive_scales=True)
         expected |= {f"{layer}.{n}": t for n, t in client.pack(q, "compressed_tensors").items()}
         error = relative_error(client.dequantize(q, dtype="float32"), w)
         assert rows[layer + ".weight"]["relative_rms_error"] == pytest.approx(error, rel=1e-5)
@@ -135,7 +138,7 @@ def test_a_matrix_that_travels_in_bands_is_that_of_one_call(
     report = json.loads(quantctl("quantize", save({"weight": w}, tmp_path / "in"), out, *flags))
     q = client.quantize(w, scheme, group_size=group_size)
     assert contents(load(out)) == contents(client.pack(q, report["layout"]))
-    error = relative_error(client.dequantize(q, dtype="float32"), w)
+    error = q.loss.relative_rms_error
     assert report["tensors"][0]["relative_rms_error"] == pytest.approx(error, rel=1e-5)
 
     w[1080, 7] = np.inf
@@ -180,8 +183,6 @@ def test_what_is_written_is_recognised_loaded_and_expanded(
     flags = ["--layout", layout, "--stats", stats, "--json", "--scheme", *flags]
     report = json.loads(quantctl("quantize", model, out, *flags))
     assert config.items() <= config_of(out).items()
-    warns = any("vLLM" in note for note in report["notes"])
-    assert warns == (layout.startswith("gptq") and scheme.endswith(("act-order", "asymmetric")))
 
     found = json.loads(run("quantctl", "inspect", out, "--json"))
     assert (found["family"], found["layouts"]) == ("Llama", [layout])
@@ -195,7 +196,12 @@ def test_what_is_written_is_recognised_loaded_and_expanded(
     assert floats.keys() == tensors.keys()
     for row in report["tensors"]:
         error = relative_error(floats[row["name"]], tensors[row["name"]])
-        assert error == pytest.approx(row.get("relative_rms_error", 0), rel=1e-5)
+        loss = row.get("relative_rms_error", 0)
+        if "scheme" in row and scheme.startswith(("w4a8", "w4afp8")):
+            # The report counts the second rounding in Gemm too, which is at most e4m3's.
+            assert abs(loss**2 - error**2) < 2.0**-8
+        else:
+            assert error == pytest.approx(loss, rel=1e-5)
     kept = client.dequantize(client.get(UP), dtype="float32")
     np.testing.assert_array_equal(kept, floats[UP + ".weight"])
     for name in ("config.json", "tokenizer.json"):
@@ -347,6 +353,56 @@ def test_put_replaces_another_models_weights_only_on_request(quantctl, client, m
     assert client.get(UP).id != first.id
 
 
+def test_put_reports_what_became_of_each_layer_and_can_keep_what_is_there(
+    quantctl, client, rng, tmp_path, out
+):
+    layer = "model.layers.0.block_sparse_moe.experts.1.w2"
+    shapes = {layer + ".weight": (8, 128), UP + ".weight": (8, 128), UP + ".bias": (8,)}
+    model = write_model(tmp_path / "in", random_tensors(rng, shapes), model_type="mixtral")
+    quantctl("quantize", model, out, "--scheme", "fp8")
+    quantctl("put", out, UP)
+    first = client.get(UP)
+    expert, up = json.loads(quantctl("put", out, "--keep-existing", "--json"))["weights"]
+    assert (up["id"], up["kept"], up["bias"]) == (first.id, True, UP + ".bias")
+    assert expert == {
+        "name": layer,
+        "id": client.get(layer).id,
+        "kept": False,
+        "layer": layer,
+        "module": "layers.0.mlp.experts",
+        "tensors": [layer + ".weight", layer + ".weight_scale"],
+        "expert": 1,
+        "part": "w2",
+    }
+
+
+def test_convert_needs_no_daemon(quantctl, model, out, tmp_path):
+    quantctl("quantize", model, out, "--scheme", "w4a16")
+    nowhere = ["--server", f"unix:{tmp_path}/s"]
+    run("quantctl", *nowhere, "convert", out, tmp_path / "gptq", "--layout", "gptq")
+    assert UP + ".qweight" in load(tmp_path / "gptq")
+
+
+def test_a_hub_name_is_taken_from_the_hubs_cache(quantctl, model, out, tmp_path):
+    repository, commit = tmp_path / "hub/models--some-owner--model", "0" * 40
+    shutil.copytree(model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    hub = {"HF_HUB_CACHE": tmp_path / "hub", "HF_HUB_OFFLINE": "1", "QUANTD_PYTHON": sys.executable}
+    quantctl("quantize", "some-owner/model", out, "--scheme", "w8a8", **hub)
+    assert UP + ".weight_scale" in load(out)
+    assert "some-owner/other" in quantctl("inspect", "some-owner/other", status=1, **hub)
+
+
+def test_evaluate_says_what_to_install(model, tmp_path):
+    (tmp_path / "accelerate.py").write_text("raise ModuleNotFoundError(name='accelerate')")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    python = {"QUANTD_PYTHON": sys.executable, "PYTHONPATH": path}
+    assert "quantd[calibrate]" in run("quantctl", "evaluate", model, model, status=1, **python)
+    error = run("quantctl", "evaluate", model, model, status=1, QUANTD_PYTHON=tmp_path / "none")
+    assert "QUANTD_PYTHON" in error
+
+
 def test_each_command_names_the_one_that_suits_its_input(quantctl, model, out, tmp_path):
     assert "quantize" in quantctl("convert", model, out, "--layout", "awq", status=1)
     assert "--scheme" in quantctl("put", model, status=1)
@@ -384,11 +440,11 @@ def test_the_groups_of_gpt2_run_along_its_inputs(quantctl, client, rng, tmp_path
     w *= 2.0 ** (np.arange(128) % 20)  # Each output has a size of its own.
     source = tmp_path / "in"
     write_model(source, tensors, model_type="gpt2") if as_folder else save(tensors, source)
-    quantctl("quantize", source, out, "--scheme", "w4a16", "--group-size", "32")
-    q = client.quantize(w.T, "w4a16", group_size=32, method="mse")
+    quantctl("quantize", source, out, "--scheme", "w4a16", "--group-size", "32", "--for=vllm")
+    q = client.quantize(w.T, "w4a16", group_size=32, method="mse", positive_scales=True)
     assert contents(layer_of(load(out), "h.0.attn.c_proj")) == contents(client.pack(q, CT))
 
-    quantctl("convert", out, tmp_path / "gptq", "--layout", "gptq")
+    quantctl("convert", out, tmp_path / "gptq", "--layout", "gptq", "--for=vllm")
     quantctl("dequantize", tmp_path / "gptq", tmp_path / "floats")
     floats = load(tmp_path / "floats")
     np.testing.assert_array_equal(floats["h.0.attn.c_proj.weight"], client.dequantize(q).T)
@@ -415,7 +471,9 @@ def test_fused_experts_are_quantized_one_by_one_and_routers_kept(
         for name in ("gate", "up", "down")
     }
     stats = write_statistics(tmp_path / "stats", inputs)
-    report = quantctl("quantize", model, out, "--scheme", "nvfp4", "--stats", stats, "--json")
+    report = quantctl(
+        "quantize", model, out, "--scheme=nvfp4", "--stats", stats, "--json", "--for=vllm"
+    )
     assert reasons(report) == {name + ".weight": "router" for name in routers}
     assert config_of(out)["ignore"] == [*routers, "lm_head"]
 
@@ -433,26 +491,27 @@ def test_fused_experts_are_quantized_one_by_one_and_routers_kept(
 def test_experts_that_all_stay_are_also_listed_as_one_module(quantctl, rng, tmp_path, out):
     shapes = {f"l.{i}.experts.{e}.up_proj.weight": (8, 128) for i in range(2) for e in range(2)}
     model = write_model(tmp_path / "in", random_tensors(rng, shapes), model_type="qwen3_moe")
-    flags = ["--layout", "awq", "--exclude", "l.0", "--exclude", "l.1.experts.0"]
+    flags = ["--layout", "awq", "--exclude", "l.0.experts.1", "--for=vllm"]
     quantctl("quantize", model, out, "--scheme", "w4a16", *flags)
     listed = config_of(out)["modules_to_not_convert"]
     assert [name for name in listed if name.endswith("experts")] == ["l.0.experts"]
 
 
 def test_an_unknown_family_is_told_what_was_assumed(quantctl, rng, tmp_path, out):
-    shapes = {"mix.weight": (8, 128), "experts.gate_up_proj": (4, 256, 128)}
+    shapes = {"mix.weight": (8, 128)}
     model = write_model(tmp_path / "in", random_tensors(rng, shapes), model_type="novel")
     report = quantctl("quantize", model, out, "--scheme", "w4a16")
     assert '"novel" is not known' in report
     assert "[outputs, inputs]" in report
-    assert "fused experts of an unknown family" in report
-    assert "experts" in config_of(out)["ignore"]
+    assert "Whether transformers 5" in report
 
 
 def test_statistics_reach_the_daemon(quantctl, client, tensors, model, inputs, stats, out):
     quantctl("quantize", model, out, "--scheme", "w4a16", "--method", "gptq", "--stats", stats)
     hessian = load(stats)[UP + ".hessian"]
-    q = client.quantize(tensors[UP + ".weight"], "w4a16", method="gptq", hessian=hessian)
+    q = client.quantize(
+        tensors[UP + ".weight"], "w4a16", method="gptq", hessian=hessian, positive_scales=True
+    )
     assert contents(layer_of(load(out), UP)) == contents(client.pack(q, CT))
     quantctl("quantize", model, out, "--scheme", "nvfp4", "--stats", stats, "--force")
     scale = load(out)[UP + ".input_global_scale"].item()
@@ -482,7 +541,7 @@ def test_include_and_exclude_choose_the_layers(quantctl, model, out):
     assert kept["model.layers.0.self_attn.q_proj.weight"] == "not in --include"
     assert "model.layers.0.mlp.down_proj.weight" not in kept
     assert "lm_head.weight" in reasons(plan("--dry-run", "--include", "*"))
-    assert "fuses" in plan("--dry-run", "--exclude", "k_proj")
+    assert "fuses" in json.loads(plan("--dry-run", "--exclude", "k_proj"))["loaders"]["vllm"]["why"]
     assert "q_prj" in plan("--exclude", "q_prj", status=1)
     assert not out.exists()
     plan("--include", "*", "--include", "lm_head", "--exclude", "down_proj")

@@ -95,7 +95,8 @@ def test_quantize_writes_what_the_calls_give(
     save_file({"up.weight": w}, tmp_path / "in")
     quantctl("quantize", tmp_path / "in", target, "--scheme", *flags.split())
     method = "rtn" if "rule" in options else "mse"
-    expected = client.pack(client.quantize(w, flags.split()[0], method=method, **options), layout)
+    q = client.quantize(w, flags.split()[0], method=method, positive_scales=True, **options)
+    expected = client.pack(q, layout)
     assert {name: tensor.tobytes() for name, tensor in load(target).items()} == {
         "up." + name: tensor.tobytes() for name, tensor in expected.items()
     }

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from quantd._architectures import Architecture
+
 Inputs = Iterator[tuple[str, Any]]
 """Layers by name, each with some rows of its input."""
 
@@ -26,44 +28,45 @@ def _linear_site(name: str, module: Any, width: int) -> Site:
     return Site(module, {name: width}, inputs)
 
 
-def _experts_site(name: str, module: Any) -> Site:
-    """transformers keeps all of a layer's experts in two tensors. Each sees its own tokens."""
-    count, width, inner = module.down_proj.shape
-    projections = {"gate_proj": width, "up_proj": width, "down_proj": inner}
+def _experts_site(name: str, module: Any, architecture: Architecture) -> Site:
+    """transformers keeps all of a layer's experts in two stacks. Each sees its own tokens."""
+    has_gate, is_transposed = module.has_gate, module.is_transposed
+    up = "gate_up_proj" if has_gate else "up_proj"
+    up_parts, down_parts = (architecture.parts(f"{name}.{own}") for own in (up, "down_proj"))
+    count, width, inner = (module.down_proj.mT if is_transposed else module.down_proj).shape
 
-    def inputs(hidden_states: Any, top_k_index: Any, *_: Any, **__: Any) -> Inputs:
+    def inputs(hidden_states: Any, *routing: Any, **named: Any) -> Inputs:
+        picks = next(
+            value for value in (*routing, *named.values()) if not value.is_floating_point()
+        )
         for expert in range(count):
-            x = hidden_states[(top_k_index == expert).any(dim=-1)]
-            gate, up = (x @ module.gate_up_proj[expert].T).chunk(2, dim=-1)
-            yield f"{name}.{expert}.gate_proj", x
-            yield f"{name}.{expert}.up_proj", x
-            yield f"{name}.{expert}.down_proj", module.act_fn(gate) * up
+            x = hidden_states[(picks == expert).any(dim=-1)]
+            weight = getattr(module, up)[expert]
+            y = x @ (weight if is_transposed else weight.T)
+            if module.has_bias:
+                y += getattr(module, f"{up}_bias")[expert]
+            yield from ((f"{name}.{expert}.{part}", x) for part in up_parts)
+            hidden = module._apply_gate(y) if has_gate else module.act_fn(y)
+            yield f"{name}.{expert}.{down_parts[0]}", hidden
 
+    projections = dict.fromkeys(up_parts, width) | {down_parts[0]: inner}
     widths = {f"{name}.{e}.{key}": k for e in range(count) for key, k in projections.items()}
     return Site(module, widths, inputs)
 
 
-def _has_plain_experts(module: Any) -> bool:
-    own = dict(module.named_parameters(recurse=False))
-    if own.keys() != {"gate_up_proj", "down_proj"} or own["down_proj"].ndim != 3:
-        return False
-    count, width, inner = own["down_proj"].shape
-    return hasattr(module, "act_fn") and own["gate_up_proj"].shape == (count, 2 * inner, width)
-
-
 def find_sites(model: Any) -> tuple[list[Site], list[str]]:
-    """Returns the sites of all but the model's heads, and the experts of a form that we lack."""
-    body = set(model.base_model.modules())
+    """Returns the sites of the layers that quantctl takes, and experts of a form that we lack."""
+    architecture, body = Architecture.of(model.config), set(model.base_model.modules())
     sites, unknown = [], []
     for name, module in model.named_modules():
-        if module not in body:
+        if module not in body or architecture.role(name) not in (None, "linear", "transposed"):
             continue
         if isinstance(module, torch.nn.Linear):
             sites.append(_linear_site(name, module, module.in_features))
         elif type(module).__name__ == "Conv1D":  # GPT-2's linear layer, which is [K, N].
             sites.append(_linear_site(name, module, module.weight.shape[0]))
-        elif _has_plain_experts(module):
-            sites.append(_experts_site(name, module))
+        elif hasattr(module, "is_transposed") and hasattr(module, "down_proj"):
+            sites.append(_experts_site(name, module, architecture))
         elif name.endswith("experts") and list(module.parameters(recurse=False)):
             unknown.append(name)
     return sites, unknown

@@ -16,14 +16,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from quantd._models import CommandError, longest_window, model_class, read_windows
+
 if TYPE_CHECKING:
     from quantd._observers import Site
 
 _FLOAT_BYTES = 4
-
-
-class CalibrationError(Exception):
-    """A fault in the command's input, with its remedy."""
 
 
 def load_model(source: str, device: str) -> tuple[Any, Any]:
@@ -34,33 +32,15 @@ def load_model(source: str, device: str) -> tuple[Any, Any]:
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if config.is_encoder_decoder:
-            raise CalibrationError(f"{source} is an encoder-decoder; give a model with one stack")
-        # The checkpoint's own class gives the layers the names that they have in it.
-        kind: Any = getattr(transformers, (config.architectures or [""])[0], None)
-        if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-            kind = transformers.AutoModel
+            raise CommandError(f"{source} is an encoder-decoder; give a model with one stack")
+        kind = model_class(config)
         # Most CPUs emulate 16-bit products slowly.
         dtype = torch.float32 if torch.device(device).type == "cpu" else "auto"
         model = kind.from_pretrained(source, dtype=dtype, use_safetensors=True).to(device)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, RuntimeError, AssertionError) as error:
-        raise CalibrationError(f"cannot load {source} on {device}: {error}") from None
+        raise CommandError(f"cannot load {source} on {device}: {error}") from None
     return model.eval(), tokenizer
-
-
-def read_windows(path: Path, tokenizer: Any, count: int, length: int) -> list[list[int]]:
-    """Returns up to `count` runs of `length` tokens that do not overlap, spread over a text."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise CalibrationError(f"cannot read {path} as UTF-8 text: {error}") from None
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    if not tokens:
-        raise CalibrationError(f"{path} holds no text; give a sample of what the model will see")
-    count = max(min(count, len(tokens) // length), 1)
-    return [
-        tokens[start : start + length] for start in (i * len(tokens) // count for i in range(count))
-    ]
 
 
 def _passes(sites: "list[Site]", most_bytes: float) -> "Iterator[list[Site]]":
@@ -93,7 +73,7 @@ def _header(shapes: dict[str, list[int]], tokens: int) -> bytes:
 
 def _write_floats(file: BinaryIO, layer: str, tensor: Any) -> None:
     if not tensor.isfinite().all():
-        raise CalibrationError(f"the inputs of {layer} are not finite; try --device cpu")
+        raise CommandError(f"the inputs of {layer} are not finite; try --device cpu")
     file.write(tensor.cpu().numpy().astype("<f4", copy=False).data)
 
 
@@ -116,7 +96,7 @@ def gather(
 
     sites, unknown = find_sites(model)
     if not sites:
-        raise CalibrationError("the model has no linear layers that this command knows")
+        raise CommandError("the model has no linear layers that this command knows")
     for name in unknown:
         _say(f"warning: the experts {name} have an unknown form, and get no statistics")
     widths = {name: k for site in sites for name, k in site.widths.items()}
@@ -177,9 +157,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def _run(options: argparse.Namespace, file: BinaryIO) -> None:
     model, tokenizer = load_model(options.model, options.device)
     if getattr(model.config, "quantization_config", None):
-        raise CalibrationError(f"{options.model} is quantized already; give the original")
-    limits = [getattr(model.config, "max_position_embeddings", None), tokenizer.model_max_length]
-    length = min(filter(None, [options.length, *limits]))
+        raise CommandError(f"{options.model} is quantized already; give the original")
+    length = longest_window(model.config, tokenizer, options.length)
     windows = read_windows(options.text, tokenizer, options.samples, length)
     gather(
         model, windows, file, with_hessians=not options.no_hessians, most_bytes=options.memory << 20
@@ -202,7 +181,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         partial.replace(out)
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error.name} is missing; pip install torch transformers")
-    except CalibrationError as error:
+    except CommandError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
         sys.exit(f"error: cannot write {out}: {error.strerror}")

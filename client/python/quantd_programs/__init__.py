@@ -15,6 +15,7 @@ def quantd() -> NoReturn:
 
 
 def quantctl() -> NoReturn:
+    os.environ.setdefault("QUANTD_PYTHON", sys.executable)  # For evaluate, and for hub names.
     _become("quantctl")
 
 

@@ -1,0 +1,29 @@
+"""Fetches a model for quantctl, which reads its folder from stdout."""
+
+import sys
+
+from quantd._models import CommandError
+
+# Weights in other formats, and whole second copies.
+_UNUSED = "*.bin *.pt *.pth *.ckpt *.gguf *.h5 *.msgpack *.onnx* *.ot *.tflite consolidated*"
+_UNUSED_FOLDERS = "original/* onnx/* openvino/* coreml/* metal/*"
+
+
+def fetch(name: str) -> str:
+    """Returns the model's folder in the usual cache."""
+    try:
+        import huggingface_hub
+    except ModuleNotFoundError:
+        raise CommandError("hub names need huggingface_hub; pip install 'quantd[hub]'") from None
+    try:
+        unused = f"{_UNUSED} {_UNUSED_FOLDERS}".split()
+        return str(huggingface_hub.snapshot_download(name, ignore_patterns=unused))
+    except Exception as error:  # Its own, and those of its HTTP library.
+        raise CommandError(f"cannot fetch {name}: {error}") from None
+
+
+if __name__ == "__main__":
+    try:
+        print(fetch(sys.argv[1]), end="")
+    except CommandError as failure:
+        sys.exit(f"quantctl: {failure}")
