@@ -7,7 +7,7 @@ find_package(nlohmann_json CONFIG REQUIRED)
 
 add_executable(quantd_bench checks.cc cublas.cc layers.cc main.cc measure.cc probes.cu report.cc timer.cc)
 target_link_libraries(quantd_bench PRIVATE
-  absl::cleanup CLI11::CLI11 nlohmann_json::nlohmann_json quantd_kernels ${CMAKE_DL_LIBS})
+  absl::cleanup CLI11::CLI11 nlohmann_json::nlohmann_json quantd_devices ${CMAKE_DL_LIBS})
 
 add_executable(quantd_convert_bench convert.cc probes.cu timer.cc)
-target_link_libraries(quantd_convert_bench PRIVATE absl::cleanup CLI11::CLI11 quantd_kernel_basics)
+target_link_libraries(quantd_convert_bench PRIVATE absl::cleanup CLI11::CLI11 quantd_devices)

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/cuda/tiling.h"
-#include "kernels/quantize/plan.h"
+#include "kernels/cuda/plan/tiling.h"
+#include "ops/quantize_call.h"
 
 namespace quantd::bench {
 
@@ -64,7 +64,7 @@ struct Cell {
   struct {
     int slab_bytes;
     int64_t panels;
-    int places;
+    int k_slabs;
     int64_t tokens;
   } key{};
   cuda::TilePlan plan;

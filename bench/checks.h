@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "kernels/cuda/context.h"
+#include "devices/cuda/context.h"
 #include "kernels/reference/gemm.h"
 
 namespace quantd::bench {

@@ -10,12 +10,13 @@
 
 #include "absl/strings/str_format.h"
 #include "bench/timer.h"
+#include "devices/cuda/quantize.h"
+#include "devices/host/host_device.h"
 #include "formats/status.h"
-#include "kernels/cpu/cpu_device.h"
-#include "kernels/quantize/cuda.h"
-#include "kernels/quantize/launch.h"
-#include "kernels/quantize/run.h"
+#include "kernels/cpu/gptq.h"
+#include "kernels/cuda/quantize.h"
 #include "kernels/reference/random.h"
+#include "ops/quantize_run.h"
 
 namespace quantd::bench {
 namespace {
@@ -80,7 +81,7 @@ class Bench {
   // A line of the table.
   absl::StatusOr<std::string> Measure(const SchemeSpec& scheme, double copy_rate) {
     Trace trace;
-    ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize({source_}, {.scheme = scheme}));
+    ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall({source_}, {.scheme = scheme}));
     ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> on_cpu, cpu_->Quantize(plan, trace));
     const QuantizeResult& expected = on_cpu.front();
     const Quantized& matrix = expected.matrix;
@@ -110,7 +111,7 @@ class Bench {
                         [&](int /*copy*/) { return ToStatus(launch(), "launching"); });
   }
 
-  absl::StatusOr<double> TimeQuantize(const QuantizePlan& plan, const QuantizeResult& expected) {
+  absl::StatusOr<double> TimeQuantize(const QuantizeCall& plan, const QuantizeResult& expected) {
     double time = 0;
     const auto round = [&](RoundingJob job) -> absl::Status {
       const Quantized& matrix = expected.matrix;
@@ -141,7 +142,8 @@ class Bench {
       status.Update(context_.Wait());
       return status;
     };
-    ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> results, RunQuantize(plan, round));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> results,
+                          RunQuantize(plan, round, HostGptq()));
     ABSL_RETURN_IF_ERROR(CheckSame(results.front(), expected));
     return time;
   }
@@ -198,7 +200,7 @@ absl::StatusOr<std::string> MeasureGptq(cuda::Context& context, DType dtype, int
   ABSL_ASSIGN_OR_RETURN(options.hessian, SampleHessian(k));
   Trace trace;
   const Clock::time_point start = Clock::now();
-  ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize({source}, options));
+  ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall({source}, options));
   ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> actual,
                         cuda::Quantize(context, plan, trace));
   const std::chrono::duration<double> time = Clock::now() - start;

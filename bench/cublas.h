@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "kernels/cuda/context.h"
+#include "devices/cuda/context.h"
 
 namespace quantd::bench {
 

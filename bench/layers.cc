@@ -7,9 +7,9 @@
 #include "absl/strings/str_format.h"
 #include "bench/checks.h"
 #include "bench/timer.h"
+#include "devices/cuda/gemm_job.h"
+#include "devices/cuda/quantize.h"
 #include "formats/status.h"
-#include "kernels/cuda/gemm_job.h"
-#include "kernels/quantize/cuda.h"
 #include "kernels/reference/random.h"
 
 namespace quantd::bench {
@@ -60,15 +60,15 @@ absl::StatusOr<double> TimeOurs(cuda::Gpu& gpu, const std::vector<Tensor>& weigh
   std::vector<reference::GemmSample> samples;
   const auto layer = [&](int i) -> absl::Status {
     ABSL_RETURN_IF_ERROR(jobs[i].Prepare());
-    return jobs[i].Multiply(*resident[i], /*starts_early=*/true);
+    return jobs[i].Multiply(*resident[i], /*pdl=*/true);
   };
   for (int i = 0; i < kLayers; ++i) {
     Trace trace;
-    ABSL_ASSIGN_OR_RETURN(const auto plan, PlanQuantize({weights[i]}, {{"w4a8", group_size}}));
+    ABSL_ASSIGN_OR_RETURN(const auto plan, MakeQuantizeCall({weights[i]}, {{"w4a8", group_size}}));
     ABSL_ASSIGN_OR_RETURN(const auto results, cuda::Quantize(*gpu.context, plan, trace));
     const Quantized& matrix = results.front().matrix;
     ABSL_ASSIGN_OR_RETURN(resident.emplace_back(), cuda::GpuWeight::Load(gpu, matrix, {}));
-    ABSL_ASSIGN_OR_RETURN(const GemmCall call, PlanGemm(matrix, x, {}));
+    ABSL_ASSIGN_OR_RETURN(const GemmCall call, MakeGemmCall(matrix, x, {}));
     ABSL_ASSIGN_OR_RETURN(cuda::GemmJob job, cuda::GemmJob::Create(gpu, *resident[i], call));
     samples.emplace_back(matrix, call,
                          reference::CheckOptions{kCheckedElements, job.kernel().fp8_sum_inputs});

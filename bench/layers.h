@@ -3,7 +3,7 @@
 #include <string>
 
 #include "bench/cublas.h"
-#include "kernels/cuda/gpu.h"
+#include "devices/cuda/gpu.h"
 
 namespace quantd::bench {
 

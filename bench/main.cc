@@ -12,8 +12,8 @@
 #include "bench/layers.h"
 #include "bench/measure.h"
 #include "bench/report.h"
+#include "devices/cuda/discovery.h"
 #include "formats/status.h"
-#include "kernels/cuda/discovery.h"
 
 namespace quantd::bench {
 namespace {

@@ -6,10 +6,10 @@
 #include "bench/checks.h"
 #include "bench/probes.h"
 #include "bench/timer.h"
+#include "devices/cuda/gemm_job.h"
+#include "devices/cuda/quantize.h"
 #include "formats/status.h"
-#include "kernels/cuda/cost_model.h"
-#include "kernels/cuda/gemm_job.h"
-#include "kernels/quantize/cuda.h"
+#include "kernels/cuda/plan/cost_model.h"
 #include "kernels/reference/gemm.h"
 #include "kernels/reference/random.h"
 
@@ -85,11 +85,11 @@ class CaseTimer {
   }
 
   absl::Status TimeGemm(const Tensor& x, int swept_plans, Cell& cell) const {
-    ABSL_ASSIGN_OR_RETURN(const GemmCall call, PlanGemm(matrix_, x, {}));
+    ABSL_ASSIGN_OR_RETURN(const GemmCall call, MakeGemmCall(matrix_, x, {}));
     ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, *copies_[0], call));
     const cuda::SlabMatrix& w = copies_[0]->slabs;
     cell.kernel = job.kernel().name;
-    cell.key = {w.layout.slab_bytes(), w.panels(), w.places, cuda::TokenClass(call.m())};
+    cell.key = {w.layout.slab_bytes(), w.panels(), w.k_slabs, cuda::TokenClass(call.m())};
     cell.plan = job.plan();
     const reference::GemmSample sample(matrix_, call,
                                        {kCheckedElements, job.kernel().fp8_sum_inputs});
@@ -185,7 +185,7 @@ absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
   std::vector<Cell> cells;
   for (const Case& one : workload.cases) {
     Trace trace;
-    ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize({w}, one.options));
+    ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall({w}, one.options));
     ABSL_ASSIGN_OR_RETURN(const auto results, cuda::Quantize(*gpu.context, plan, trace));
     const Quantized& matrix = results.front().matrix;
     CaseTimer timer(gpu, matrix);

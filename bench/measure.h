@@ -6,7 +6,7 @@
 
 #include "bench/cases.h"
 #include "bench/cublas.h"
-#include "kernels/cuda/gpu.h"
+#include "devices/cuda/gpu.h"
 
 namespace quantd::bench {
 

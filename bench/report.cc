@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "kernels/cuda/plan.h"
+#include "kernels/cuda/plan/plan.h"
 
 namespace quantd::bench {
 
@@ -19,7 +19,7 @@ nlohmann::ordered_json JsonOf(const cuda::TilePlan& plan) {
           {"workers", plan.workers},
           {"stages", plan.stages},
           {"blocks", plan.blocks},
-          {"shares_tiles", plan.shares_tiles},
+          {"stream_k", plan.stream_k},
           {"finishes_apart", plan.finishes_apart},
           {"token_stages", plan.token_stages},
           {"pairing", static_cast<int>(plan.pairing)},
@@ -96,7 +96,7 @@ std::string Json(const DeviceInfo& gpu, const std::string& cublas_version,
         {"chained_us", cell.chained},
         {"prepare_us", cell.prepare},
         {"copy_us", cell.copy},
-        {"key", {cell.key.slab_bytes, cell.key.panels, cell.key.places, cell.key.tokens}},
+        {"key", {cell.key.slab_bytes, cell.key.panels, cell.key.k_slabs, cell.key.tokens}},
         {"plan", JsonOf(cell.plan)}};
     for (const auto& [plan, time] : cell.sweep) {
       entry["sweep"].push_back({{"plan", JsonOf(plan)}, {"gemm_us", time}});

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "bench/cases.h"
-#include "kernels/device.h"
+#include "devices/device.h"
 
 namespace quantd::bench {
 

@@ -5,8 +5,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "bench/probes.h"
+#include "devices/cuda/context.h"
 #include "formats/status.h"
-#include "kernels/cuda/context.h"
 
 namespace quantd::bench {
 namespace {

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-TABLE = Path(__file__).resolve().parents[1] / "kernels/cuda/tuned_plans.inc"
+TABLE = Path(__file__).resolve().parents[1] / "kernels/cuda/plan/tuned_plans.inc"
 HEADER = "// Written by `./dev tune`. Each line is a TunedPlan, and they are sorted by GPU.\n"
 PAIRINGS = ("kNone", "kSharesTokens", "kSplitsInputs")
 INVARIANT_TOKENS = 32
@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     workers: int
     stages: int
     blocks: int
-    shares_tiles: bool
+    stream_k: bool
     finishes_apart: bool
     token_stages: int
     pairing: int
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
     def division(self) -> tuple[int, ...]:
         """What settles the order of a sum."""
-        return self.panels, self.workers, self.blocks, self.shares_tiles, self.pairing
+        return self.panels, self.workers, self.blocks, self.stream_k, self.pairing
 
     def source(self) -> str:
         fields = {name: str(value).lower() for name, value in self._asdict().items()}

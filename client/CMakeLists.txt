@@ -2,7 +2,7 @@ quantd_library(quantd_client
   cpp/bands.cc
   cpp/client.cc
   cpp/connection.cc
-  cpp/gemm_lines.cc
+  cpp/stream_pool.cc
   cpp/operation.cc
   cpp/private_daemon.cc
   cpp/replies.cc

@@ -12,11 +12,3 @@ protobuf_generate(
   GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
   PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
 target_link_libraries(quantd_proto PUBLIC gRPC::grpc++)
-
-quantd_library(quantd_wire
-  local_link.cc
-  wire.cc
-  DEPS
-  absl::cleanup
-  quantd_formats
-  quantd_proto)

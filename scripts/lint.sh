@@ -26,6 +26,7 @@ units() {
 }
 
 check clang-format xargs -0 clang-format --dry-run --Werror < <(sources '*.cc' '*.h' '*.cu' '*.cuh')
+check layers xargs -0 python scripts/check_layers.py < <(sources '*.cc' '*.h' '*.cu' '*.cuh')
 check "ruff check" ruff check --quiet
 check "ruff format" ruff format --check --quiet
 check mypy mypy

@@ -23,15 +23,15 @@ quantd_library(quantd_engine
   engine/catalog.cc
   engine/device_pool.cc
   engine/engine.cc
-  engine/errands.cc
-  engine/lane.cc
+  engine/background_tasks.cc
+  engine/turn_queue.cc
   engine/memory_catalog.cc
   engine/residency.cc
   engine/store_catalog.cc
   engine/store_sweeper.cc
   engine/weights.cc
   DEPS
-  quantd_kernels
+  quantd_devices
   quantd_store
   absl::flat_hash_map
   absl::flat_hash_set

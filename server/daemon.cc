@@ -19,16 +19,16 @@
 #include "absl/functional/function_ref.h"
 #include "absl/log/check.h"
 #include "absl/strings/str_join.h"
+#include "devices/self_test.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
-#include "kernels/self_test.h"
-#include "proto/latency.h"
 #include "server/address.h"
 #include "server/allocator.h"
 #include "server/log.h"
 #include "server/metrics/http.h"
 #include "server/rpc/local_server.h"
 #include "server/rpc/server.h"
+#include "wire/latency.h"
 
 namespace quantd {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/open_devices.h"
+#include "devices/open_devices.h"
 #include "server/access/credentials.h"
 #include "server/engine/engine.h"
 #include "server/rpc/options.h"

@@ -14,9 +14,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "devices/host/host_device.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
-#include "kernels/cpu/cpu_device.h"
 #include "server/log.h"
 
 namespace quantd {

@@ -11,8 +11,8 @@
 #include <thread>
 #include <vector>
 
-#include "proto/wire.h"
 #include "quantd/v1/service.grpc.pb.h"
+#include "wire/wire.h"
 
 namespace quantd::bench {
 namespace {

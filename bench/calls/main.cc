@@ -8,8 +8,8 @@
 
 #include "bench/calls/echo.h"
 #include "bench/calls/measures.h"
+#include "devices/open_devices.h"
 #include "formats/parallel.h"
-#include "kernels/open_devices.h"
 
 namespace quantd::bench {
 namespace {

@@ -231,8 +231,8 @@ absl::Status MeasureTopK(const Rig& rig) {
   const LayerOptions layers[] = {{.matrices = {&problem.matrix}}};
   for (const int64_t m : {1, 16}) {
     const Tensor x = problem.call.x.Rows(0, m);
-    ABSL_ASSIGN_OR_RETURN(const GemmCall plain, PlanGemm(problem.matrix, x, {}));
-    ABSL_ASSIGN_OR_RETURN(const ChainCall ranked, PlanChain(layers, x, kTopK));
+    ABSL_ASSIGN_OR_RETURN(const GemmCall plain, MakeGemmCall(problem.matrix, x, {}));
+    ABSL_ASSIGN_OR_RETURN(const ChainCall ranked, MakeChainCall(layers, x, kTopK));
     const auto multiply = [&](int /*i*/, Trace& trace) -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(const Tensor y, rig.device.Gemm(*problem.resident, plain, trace));
       return CheckSame(y, problem.y.Rows(0, m));
@@ -257,8 +257,8 @@ absl::Status MeasureUpload(const Rig& rig) {
   ABSL_ASSIGN_OR_RETURN(const Server echo, StartEcho(EchoThreads(), 1));
   ABSL_ASSIGN_OR_RETURN(const Client client, Client::Connect(daemon.address));
   ABSL_ASSIGN_OR_RETURN(const Tensor source, reference::RandomTensor(DType::kFloat16, shape, 1));
-  ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan,
-                        PlanQuantize({source}, {.scheme = options.scheme}));
+  ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan,
+                        MakeQuantizeCall({source}, {.scheme = options.scheme}));
   Trace trace;
   ABSL_ASSIGN_OR_RETURN(const auto expected, rig.device.Quantize(plan, trace));
 

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "formats/status.h"
-#include "kernels/kernel_table.h"
+#include "kernels/cuda/plan/kernel_table.h"
 #include "kernels/reference/gemm.h"
 #include "kernels/reference/random.h"
 
@@ -44,7 +44,7 @@ absl::StatusOr<Problem> MakeProblem(const Rig& rig, Quantized matrix, int64_t m)
   ABSL_ASSIGN_OR_RETURN(const Tensor x,
                         reference::RandomTensor(DType::kFloat16, {m, problem.matrix.k}, 2));
   ABSL_ASSIGN_OR_RETURN(problem.resident, rig.device.Load(problem.matrix, std::nullopt, trace));
-  ABSL_ASSIGN_OR_RETURN(problem.call, PlanGemm(problem.matrix, x, {}));
+  ABSL_ASSIGN_OR_RETURN(problem.call, MakeGemmCall(problem.matrix, x, {}));
   ABSL_ASSIGN_OR_RETURN(problem.y, rig.device.Gemm(*problem.resident, problem.call, trace));
   ABSL_RETURN_IF_ERROR(
       reference::CheckGemm(problem.matrix, problem.call, problem.y,

@@ -11,7 +11,7 @@
 #include "bench/calls/child.h"
 #include "client/cpp/client.h"
 #include "client/load/load.h"
-#include "kernels/device.h"
+#include "devices/device.h"
 
 namespace quantd::bench {
 

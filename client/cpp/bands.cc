@@ -125,11 +125,11 @@ absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
   std::vector<QuantizeReply> bands(CeilDiv(n, rows_per_band));
   Assembly assembly(n);
   std::atomic<size_t> next = 0;
-  const auto work = [&](int lane) {
+  const auto work = [&](int index) {
     size_t i = next++;  // A retry goes on from here.
     absl::Status status =
         Retry(connection, RandomToken(), deadline, [&](Operation& operation) -> absl::Status {
-          operation.KeepTo(lane);
+          operation.KeepTo(index);
           for (; i < bands.size(); i = next++) {
             const auto first = static_cast<int64_t>(i) * rows_per_band;
             ABSL_ASSIGN_OR_RETURN(QuantizeReply band,
@@ -145,9 +145,9 @@ absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
     return status;
   };
   std::vector<std::future<absl::Status>> workers;
-  const int lanes = connection.options().connections;
-  for (int lane = 1; lane < std::min<int64_t>(lanes, std::ssize(bands)); ++lane) {
-    workers.push_back(std::async(work, lane));
+  const int connections = connection.options().connections;
+  for (int index = 1; index < std::min<int64_t>(connections, std::ssize(bands)); ++index) {
+    workers.push_back(std::async(work, index));
   }
   absl::Status status = work(0);
   for (std::future<absl::Status>& worker : workers) status.Update(worker.get());

@@ -8,8 +8,8 @@
 #include "client/cpp/operation.h"
 #include "client/cpp/replies.h"
 #include "formats/status.h"
-#include "proto/stack_arena.h"
-#include "proto/wire.h"
+#include "wire/stack_arena.h"
+#include "wire/wire.h"
 
 namespace quantd::client {
 namespace {
@@ -201,10 +201,10 @@ Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::
 absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientOptions& options) {
   ABSL_ASSIGN_OR_RETURN(auto connection, Connection::Open(address, options, nullptr));
   ABSL_ASSIGN_OR_RETURN(const ServerInfo info, Greet(*connection));
-  if (info.has_store) connection->lines().KeepRoutesApart();
+  if (info.has_store) connection->streams().KeepRoutesApart();
   connection->SetInstanceId(info.instance_id);
   if (!options.local_socket.empty()) {
-    ABSL_RETURN_IF_ERROR(connection->lines().OpenOne(Clock::now() + kConnectTimeout));
+    ABSL_RETURN_IF_ERROR(connection->streams().OpenOne(Clock::now() + kConnectTimeout));
   }
   return Client(std::move(connection));
 }

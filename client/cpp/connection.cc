@@ -11,9 +11,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "formats/status.h"
-#include "proto/latency.h"
-#include "proto/metadata.h"
-#include "proto/secret_file.h"
+#include "wire/latency.h"
+#include "wire/metadata.h"
+#include "wire/secret_file.h"
 
 namespace quantd::client {
 namespace {
@@ -141,7 +141,7 @@ Connection::Connection(std::string address, ClientOptions options,
       options_(std::move(options)),
       generation_(Generation()),
       daemon_(std::move(daemon)),
-      lines_(*this) {}
+      streams_(*this) {}
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(
     std::string address, ClientOptions options, std::unique_ptr<PrivateDaemon> daemon) {

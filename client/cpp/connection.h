@@ -15,9 +15,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/cpp/gemm_lines.h"
 #include "client/cpp/options.h"
 #include "client/cpp/private_daemon.h"
+#include "client/cpp/stream_pool.h"
 #include "quantd/v1/service.grpc.pb.h"
 
 namespace quantd::client {
@@ -36,7 +36,7 @@ class Connection {
   const ClientOptions& options() const { return options_; }
   // Each index below options().connections has a socket of its own, opened on first use.
   Stub& stub(int index = 0) const { return *stubs_[index]; }
-  GemmLines& lines() const { return lines_; }
+  StreamPool& streams() const { return streams_; }
   bool CannotConnect() const;
   // Whether this process is a fork of the one that opened it.
   bool IsInherited() const;
@@ -70,7 +70,7 @@ class Connection {
   const std::unique_ptr<PrivateDaemon> daemon_;  // Before the stubs, so that it stops after them.
   std::shared_ptr<grpc::Channel> first_channel_;
   std::vector<std::unique_ptr<Stub>> stubs_;
-  mutable GemmLines lines_;
+  mutable StreamPool streams_;
   mutable std::atomic<int> waiting_ = 0;  // Threads in Await.
 
   mutable std::mutex mutex_;  // Guards what follows.

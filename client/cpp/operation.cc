@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "proto/wire.h"
+#include "wire/wire.h"
 
 namespace quantd::client {
 namespace {
@@ -137,13 +137,13 @@ absl::Status Operation::CallUnaryGemm(const v1::GemmRequest& request,
 absl::StatusOr<const v1::GemmResponse*> Operation::CallGemm(v1::StreamGemmRequest& request) {
   const Timer timer(*this);
   const ClientOptions& options = connection_.options();
-  const bool takes_line = (options.stream || !options.local_socket.empty()) && !is_repeat_ &&
-                          input_ids_.empty() && !request.gemm().has_quantized();
+  const bool takes_stream = (options.stream || !options.local_socket.empty()) && !is_repeat_ &&
+                            input_ids_.empty() && !request.gemm().has_quantized();
   if (deadline_ != Clock::time_point::max()) {
     request.set_timeout_seconds(std::max(Seconds(deadline_ - timer.start).count(), 1e-9));
   }
   const auto reply = std::make_shared<v1::StreamGemmResponse>();
-  if (!takes_line || !connection_.lines().Exchange(route_, request, *reply, deadline_)) {
+  if (!takes_stream || !connection_.streams().Exchange(route_, request, *reply, deadline_)) {
     ABSL_RETURN_IF_ERROR(CallUnaryGemm(request.gemm(), *reply->mutable_gemm()));
   }
   if (reply->has_failure()) {
@@ -202,7 +202,7 @@ absl::StatusOr<Quantized> Operation::Receive(const v1::Quantized& message) {
 
 absl::Status Operation::MoveInParallel(size_t size, Mover move) {
   const Timer timer(*this);
-  const size_t most = is_repeat_ || lane_ ? 1 : connection_.options().connections;
+  const size_t most = is_repeat_ || connection_index_ ? 1 : connection_.options().connections;
   const size_t parts = std::clamp<size_t>(size / kMinBytesPerConnection, 1, most);
   const auto edge = [&](size_t part) {
     return part == parts ? size : size / parts * part / wire::kChunkBytes * wire::kChunkBytes;

@@ -36,7 +36,7 @@ class Operation {
 
   const Connection& connection() const { return connection_; }
   // Makes it use that connection alone. Call it before anything else.
-  void KeepTo(int lane) { lane_ = lane; }
+  void KeepTo(int index) { connection_index_ = index; }
 
   // Puts a tensor in a request, or in a buffer if the request is full.
   absl::Status Send(const Tensor& tensor, v1::Tensor& message);
@@ -85,7 +85,7 @@ class Operation {
   // Moves bytes `begin` to `end` on the connection of `stub`.
   using Mover = absl::FunctionRef<absl::Status(Stub& stub, size_t begin, size_t end)>;
 
-  Stub& stub() const { return connection_.stub(lane_.value_or(0)); }
+  Stub& stub() const { return connection_.stub(connection_index_.value_or(0)); }
   std::unique_ptr<grpc::ClientContext> NewContext() const {
     return connection_.NewContext(route_, deadline_);
   }
@@ -101,7 +101,7 @@ class Operation {
   const std::string route_;
   const Clock::time_point deadline_;
   const bool is_repeat_;
-  std::optional<int> lane_;
+  std::optional<int> connection_index_;
   const Clock::time_point start_ = Clock::now();
   Clock::duration call_time_{};
   int64_t request_bytes_ = 0;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "formats/status.h"
-#include "proto/wire.h"
+#include "wire/wire.h"
 
 namespace quantd::client {
 

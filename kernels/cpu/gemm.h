@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/decode.h"
-#include "kernels/gemm_call.h"
+#include "ops/gemm_call.h"
 
 namespace quantd::cpu {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/cpu/row_decoder.h"
-#include "kernels/quantize/job.h"
+#include "ops/quantize_job.h"
 
 namespace quantd::cpu {
 

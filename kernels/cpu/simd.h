@@ -11,7 +11,8 @@
 
 #include "formats/decode.h"
 #include "formats/rules/activations.h"
-#include "kernels/quantize/job.h"
+#include "ops/gptq_steps.h"
+#include "ops/quantize_job.h"
 
 namespace quantd::cpu {
 
@@ -88,10 +89,7 @@ void AddLoss(const float* source, const float* kept, const float* decoded, int64
 void SearchGroups(const RoundingJob& job, const float* values, const float* importance,
                   const int32_t* starts, std::span<rules::Range> ranges);
 
-// Three squares fit the first-level cache, and a row is three of the widest vectors.
-inline constexpr int kSquareSide = 3 * kMaxLanes;
-struct alignas(kMaxLanes * sizeof(float)) Square
-    : std::array<std::array<float, kSquareSide>, kSquareSide> {};
+static_assert(kSquareSide % kMaxLanes == 0 && alignof(Square) >= alignof(Chunk));
 
 // Adds a[i][r] * b[i][j] to sums[j][r], with one rounding for each i, in rising i.
 void AddProduct(const Square& a, const Square& b, Square& sums);

@@ -8,7 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "kernels/gemm_call.h"
+#include "ops/gemm_call.h"
 
 namespace quantd::reference {
 

@@ -19,8 +19,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "formats/status.h"
-#include "proto/secret_file.h"
 #include "server/log.h"
+#include "wire/secret_file.h"
 
 namespace quantd::access {
 namespace {

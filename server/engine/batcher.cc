@@ -10,7 +10,7 @@
 namespace quantd::engine {
 namespace {
 
-// The rows of a batch are gathered in memory that the lane keeps.
+// The rows of a batch are gathered in memory that the queue keeps.
 constexpr int64_t kMostMergedBytes = 16 << 20;
 
 // The most calls that a thread runs after its own, whose reply waits for them.
@@ -31,7 +31,7 @@ absl::Status CopyIfLarge(Tensor& slice) {
 
 }  // namespace
 
-struct Batcher::Job : Lane::Cargo {
+struct Batcher::Job : TurnQueue::Batchable {
   const GemmWork& work;
   int64_t most_rows;  // Of a batch that it is in. 0 if it must run alone.
   bool is_brief;
@@ -44,7 +44,7 @@ struct Batcher::Job : Lane::Cargo {
 absl::StatusOr<ChainResult> Batcher::Run(const GemmWork& work, Call& call) {
   PoolDevice& device = *work.lease.device;
   const ChainCall& plan = work.plan;
-  DeviceLane& lane = device.LaneForGemm(plan.m(), call.run().work);
+  DeviceQueue& queue = device.QueueForGemm(plan.m(), call.run().work);
   const int64_t most_rows = std::min({max_rows_, device.device->info().most_invariant_rows,
                                       kMostMergedBytes / (plan.x.size_bytes() / plan.m())});
   Job job{.work = work,
@@ -52,16 +52,16 @@ absl::StatusOr<ChainResult> Batcher::Run(const GemmWork& work, Call& call) {
           .is_brief = device.IsBrief(call.run().work)};
   // A second round is for a call whose batch failed, perhaps only for being large.
   for (; !job.result; job.most_rows = 0) {
-    Lane::Ticket turn(lane, &job);
+    TurnQueue::Ticket turn(queue, &job);
     ABSL_RETURN_IF_ERROR(turn.Await(call));
-    if (turn.served() || !RunWithCompany(lane, turn, job, call)) continue;
+    if (turn.served() || !RunBatch(queue, turn, job, call)) continue;
     // This call waits for at most half as many as one that arrives now.
-    for (int left = std::min((lane.depth() - 1) / 2, kMostFollowers); left > 0; --left) {
-      auto* next = static_cast<Job*>(
-          turn.TakeNext([](Lane::Cargo& cargo) { return static_cast<Job&>(cargo).is_brief; }));
+    for (int left = std::min((queue.depth() - 1) / 2, kMostFollowers); left > 0; --left) {
+      auto* next = static_cast<Job*>(turn.TakeNext(
+          [](TurnQueue::Batchable& batchable) { return static_cast<Job&>(batchable).is_brief; }));
       // Waking a whole batch takes long too, and is better done beside the next turn.
-      if (next == nullptr || !RunWithCompany(lane, turn, *next, Call())) break;
-      turn.ReleaseCompany();
+      if (next == nullptr || !RunBatch(queue, turn, *next, Call())) break;
+      turn.ReleaseBatch();
     }
   }
 
@@ -75,14 +75,14 @@ absl::StatusOr<ChainResult> Batcher::Run(const GemmWork& work, Call& call) {
   return result;
 }
 
-bool Batcher::RunWithCompany(DeviceLane& lane, Lane::Ticket& turn, Job& job, const Call& call) {
+bool Batcher::RunBatch(DeviceQueue& queue, TurnQueue::Ticket& turn, Job& job, const Call& call) {
   const ChainCall& plan = job.work.plan;
   std::vector<Job*> batch;
   int64_t rows = plan.m();
-  if (rows < job.most_rows && lane.depth() > 1) {
-    batch.reserve(lane.depth());
-    turn.TakeAlong([&](Lane::Cargo& cargo) {
-      Job& other = static_cast<Job&>(cargo);
+  if (rows < job.most_rows && queue.depth() > 1) {
+    batch.reserve(queue.depth());
+    turn.TakeAlong([&](TurnQueue::Batchable& batchable) {
+      Job& other = static_cast<Job&>(batchable);
       const ChainCall& other_plan = other.work.plan;
       if (rows + other_plan.m() > other.most_rows || !DifferInRowsAlone(plan, other_plan)) {
         return false;
@@ -95,25 +95,26 @@ bool Batcher::RunWithCompany(DeviceLane& lane, Lane::Ticket& turn, Job& job, con
   const bool is_alone = batch.empty();
   if (!is_alone) {
     batch.push_back(&job);
-    if (RunMerged(lane, batch, rows, call).ok()) return false;
+    if (RunMerged(queue, batch, rows, call).ok()) return false;
   }
   job.result =
-      Execute(lane, job.work.lease, plan, call, [&] { return call.CheckWanted(); }, job.trace);
+      Execute(queue, job.work.lease, plan, call, [&] { return call.CheckWanted(); }, job.trace);
   return is_alone;
 }
 
-absl::Status Batcher::RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows,
+absl::Status Batcher::RunMerged(DeviceQueue& queue, std::span<Job* const> batch, int64_t rows,
                                 const Call& call) {
-  lane.merged_rows.clear();
+  queue.merged_rows.clear();
   for (const Job* job : batch) {
     const std::span<const std::byte> x = job->work.plan.x.bytes();
-    lane.merged_rows.insert(lane.merged_rows.end(), x.begin(), x.end());
+    queue.merged_rows.insert(queue.merged_rows.end(), x.begin(), x.end());
   }
   const GemmWork& work = batch.back()->work;
   const Tensor& sample = work.plan.x;
   ABSL_ASSIGN_OR_RETURN(const Tensor x, Tensor::Wrap(sample.dtype(), {rows, sample.dim(1)},
-                                                     lane.merged_rows, /*owner=*/nullptr));
-  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, PlanChain(work.layers, x, work.plan.params.top_k));
+                                                     queue.merged_rows, /*owner=*/nullptr));
+  ABSL_ASSIGN_OR_RETURN(const ChainCall plan,
+                        MakeChainCall(work.layers, x, work.plan.params.top_k));
   Trace trace;
   // The batch goes on while any of its callers waits.
   const auto wanted = [&] {
@@ -122,7 +123,7 @@ absl::Status Batcher::RunMerged(DeviceLane& lane, std::span<Job* const> batch, i
     return others_left ? call.CheckWanted() : absl::OkStatus();
   };
   ABSL_ASSIGN_OR_RETURN(const ChainResult all,
-                        Execute(lane, work.lease, plan, Call(), wanted, trace));
+                        Execute(queue, work.lease, plan, Call(), wanted, trace));
 
   int64_t first = 0;
   for (Job* job : batch) {
@@ -137,10 +138,10 @@ absl::Status Batcher::RunMerged(DeviceLane& lane, std::span<Job* const> batch, i
   return absl::OkStatus();
 }
 
-absl::StatusOr<ChainResult> Batcher::Execute(DeviceLane& lane, const Lease& lease,
+absl::StatusOr<ChainResult> Batcher::Execute(DeviceQueue& queue, const Lease& lease,
                                              const ChainCall& plan, const Call& call,
                                              CheckWanted wanted, Trace& trace) {
-  Device& device = lane.handle;
+  Device& device = queue.handle;
   ChainResult result;
   const auto multiply = [&](Budget::Reservation&) -> absl::Status {
     std::vector<const ResidentWeight*> weights;

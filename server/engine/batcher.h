@@ -4,7 +4,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "kernels/chain_call.h"
+#include "ops/chain_call.h"
 #include "server/engine/residency.h"
 
 namespace quantd::engine {
@@ -35,11 +35,11 @@ class Batcher {
   struct Job;
 
   // Runs `job` with whatever can be merged with it. False if it had company.
-  bool RunWithCompany(DeviceLane& lane, Lane::Ticket& turn, Job& job, const Call& call);
-  absl::StatusOr<ChainResult> Execute(DeviceLane& lane, const Lease& lease, const ChainCall& plan,
+  bool RunBatch(DeviceQueue& queue, TurnQueue::Ticket& turn, Job& job, const Call& call);
+  absl::StatusOr<ChainResult> Execute(DeviceQueue& queue, const Lease& lease, const ChainCall& plan,
                                       const Call& call, CheckWanted wanted, Trace& trace);
   // `call` is that of the last job.
-  absl::Status RunMerged(DeviceLane& lane, std::span<Job* const> batch, int64_t rows,
+  absl::Status RunMerged(DeviceQueue& queue, std::span<Job* const> batch, int64_t rows,
                          const Call& call);
 
   Residency& residency_;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/device.h"
+#include "devices/device.h"
 
 namespace quantd::engine {
 

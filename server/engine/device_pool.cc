@@ -47,13 +47,13 @@ PoolDevice::PoolDevice(std::unique_ptr<Device> device, size_t index, int64_t mem
       quick(*this->device, name(), limits.max_queue),
       bulk(this->device->bulk(), "long operations on " + name(), limits.max_queue) {}
 
-DeviceLane& PoolDevice::LaneForLoad(int64_t bytes) {
+DeviceQueue& PoolDevice::QueueForLoad(int64_t bytes) {
   constexpr int64_t kQuickBytes = 4 << 20;
   // The host copies nothing.
   return IsHost(device->info()) || bytes <= kQuickBytes ? quick : bulk;
 }
 
-DeviceLane& PoolDevice::LaneForGemm(int64_t rows, double multiply_adds) {
+DeviceQueue& PoolDevice::QueueForGemm(int64_t rows, double multiply_adds) {
   // A few rows take as long as reading the weight, which is what a decode step costs anyway.
   constexpr int64_t kFewRows = 32;
   const double quick_work = IsHost(device->info()) ? 1e9 : 3e11;
@@ -75,9 +75,9 @@ DevicePool::DevicePool(std::vector<std::unique_ptr<Device>> devices, const Limit
         }
       }) {}
 
-PoolDevice& DevicePool::LeastLoaded(DeviceLane PoolDevice::* lane) {
+PoolDevice& DevicePool::LeastLoaded(DeviceQueue PoolDevice::* queue) {
   return *std::ranges::min_element(devices_, {}, [&](const PoolDevice& device) {
-    return std::pair((device.*lane).depth(), device.depth());
+    return std::pair((device.*queue).depth(), device.depth());
   });
 }
 

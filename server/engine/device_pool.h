@@ -12,18 +12,18 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/device.h"
+#include "devices/device.h"
 #include "server/engine/budget.h"
-#include "server/engine/lane.h"
 #include "server/engine/limits.h"
 #include "server/engine/periodic.h"
+#include "server/engine/turn_queue.h"
 
 namespace quantd::engine {
 
 // One of a device's two streams of work, and the calls that wait for it.
-struct DeviceLane : Lane {
-  DeviceLane(Device& handle, std::string name, int64_t max_waiting)
-      : Lane(std::move(name), max_waiting), handle(handle) {}
+struct DeviceQueue : TurnQueue {
+  DeviceQueue(Device& handle, std::string name, int64_t max_waiting)
+      : TurnQueue(std::move(name), max_waiting), handle(handle) {}
 
   Device& handle;
   std::vector<std::byte> merged_rows;  // Belongs to whoever has the turn.
@@ -37,8 +37,8 @@ struct PoolDevice {
   int depth() const { return quick.depth() + bulk.depth(); }
 
   // Work of about a millisecond or more goes to `bulk`, so that it holds up no small Gemm.
-  DeviceLane& LaneForLoad(int64_t bytes);
-  DeviceLane& LaneForGemm(int64_t rows, double multiply_adds);
+  DeviceQueue& QueueForLoad(int64_t bytes);
+  DeviceQueue& QueueForGemm(int64_t rows, double multiply_adds);
   // True for a Gemm that takes about as long as waking a thread, or a few times that.
   bool IsBrief(double multiply_adds) const;
 
@@ -46,8 +46,8 @@ struct PoolDevice {
   const size_t index;  // In the pool.
   Budget memory;       // Weights and the scratch of running operations.
   Budget weights;      // The part of that which weights may take.
-  DeviceLane quick;
-  DeviceLane bulk;                         // Takes every Quantize and Dequantize.
+  DeviceQueue quick;
+  DeviceQueue bulk;                        // Takes every Quantize and Dequantize.
   std::atomic<int64_t> scratch_bytes = 0;  // What running operations will give back to `memory`.
   std::atomic<bool> healthy = true;
 };
@@ -61,8 +61,8 @@ class DevicePool {
   DevicePool(std::vector<std::unique_ptr<Device>> devices, const Limits& limits,
              FaultHandler on_fault);
 
-  // For a call that needs no weight: the device with the fewest calls in that lane.
-  PoolDevice& LeastLoaded(DeviceLane PoolDevice::* lane);
+  // For a call that needs no weight: the device with the fewest calls in that queue.
+  PoolDevice& LeastLoaded(DeviceQueue PoolDevice::* queue);
 
   // Unavailable once any device is lost: CUDA does not promise that the others still work.
   absl::Status CheckUsable() const;

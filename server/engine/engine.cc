@@ -72,9 +72,9 @@ absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ChainCall> PlanAndAdmit(const Limits& limits, std::span<const LayerOptions> layers,
-                                       const Tensor& x, int64_t top_k, Call& call) {
-  ABSL_ASSIGN_OR_RETURN(ChainCall plan, PlanChain(layers, x, top_k));
+absl::StatusOr<ChainCall> CheckAndAdmit(const Limits& limits, std::span<const LayerOptions> layers,
+                                        const Tensor& x, int64_t top_k, Call& call) {
+  ABSL_ASSIGN_OR_RETURN(ChainCall plan, MakeChainCall(layers, x, top_k));
   ABSL_RETURN_IF_ERROR(
       AdmitResult(limits, "y", plan.params.out_dtype, plan.y_shape, top_k > 0, call));
   ABSL_RETURN_IF_ERROR(AdmitLayers(limits, plan));
@@ -139,7 +139,7 @@ struct Engine::Parts {
     PoolDevice& device = pool.LeastLoaded(&PoolDevice::bulk);
     Device& handle = device.bulk.handle;
     call.run().device = device.name();
-    Lane::Ticket turn(device.bulk);
+    TurnQueue::Ticket turn(device.bulk);
     ABSL_RETURN_IF_ERROR(turn.Await(call));
     absl::StatusOr<Result> result;
     ABSL_RETURN_IF_ERROR(residency.Operate(device, size(handle), call, [&](Budget::Reservation&) {
@@ -149,7 +149,7 @@ struct Engine::Parts {
     return result;
   }
 
-  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan, Call& call) {
+  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizeCall& plan, Call& call) {
     ABSL_ASSIGN_OR_RETURN(
         std::vector<QuantizeResult> results,
         Convert<std::vector<QuantizeResult>>(
@@ -216,14 +216,14 @@ absl::StatusOr<std::vector<QuantizeResult>> Engine::Quantize(std::vector<Tensor>
                                                              Call& call) {
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, LeastCodeBytes(sources, options.scheme));
   ABSL_RETURN_IF_ERROR(limits_.CheckOutput("the result", bytes));
-  ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize(std::move(sources), options));
+  ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall(std::move(sources), options));
   ABSL_RETURN_IF_ERROR(call.ExpectResult(/*elements=*/bytes / 2, bytes));
   return parts_->Quantize(plan, call);
 }
 
 absl::StatusOr<Tensor> Engine::Dequantize(const Quantized& matrix, std::optional<DType> dtype,
                                           Call& call) {
-  ABSL_ASSIGN_OR_RETURN(const DType planned, PlanDequantize(matrix, dtype));
+  ABSL_ASSIGN_OR_RETURN(const DType planned, ChooseDequantizedType(matrix, dtype));
   ABSL_RETURN_IF_ERROR(AdmitResult(limits_, "the result", planned, {matrix.n, matrix.k},
                                    /*with_indices=*/false, call));
   Count(matrix, 1, call);
@@ -260,7 +260,7 @@ absl::StatusOr<Tensor> Engine::Gemm(const Quantized& matrix, const Tensor& x,
 
 absl::StatusOr<ChainResult> Engine::Chain(std::span<const Layer> layers, const Tensor& x,
                                           int64_t top_k, Call& call) {
-  // PlanChain knows these limits too, but only runs once the weights are loaded.
+  // MakeChainCall knows these limits too, but only runs once the weights are loaded.
   if (layers.empty() || layers.size() > kMaxLayers) {
     return InvalidArgument("layers has ", layers.size(), " entries; give 1 to ", kMaxLayers);
   }
@@ -279,19 +279,19 @@ absl::StatusOr<ChainResult> Engine::Chain(std::span<const Layer> layers, const T
   options.reserve(layers.size());
   auto replica = lease.replicas.begin();
   for (const Layer& layer : layers) {
-    options.push_back({.options = layer.options, .activation = layer.activation});
+    options.push_back({.options = layer.options, .nonlinearity = layer.nonlinearity});
     for (size_t i = 0; i < layer.weights.size(); ++i) {
       options.back().matrices.push_back(&(*replica++)->outline);
     }
   }
-  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, PlanAndAdmit(limits_, options, x, top_k, call));
+  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, CheckAndAdmit(limits_, options, x, top_k, call));
   return parts_->Multiply({lease, options, plan}, call);
 }
 
 absl::StatusOr<ChainResult> Engine::Chain(const Quantized& matrix, const Tensor& x,
                                           const GemmOptions& options, int64_t top_k, Call& call) {
   const LayerOptions layer{{&matrix}, options};
-  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, PlanAndAdmit(limits_, {&layer, 1}, x, top_k, call));
+  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, CheckAndAdmit(limits_, {&layer, 1}, x, top_k, call));
   Lease lease{&parts_->pool.LeastLoaded(&PoolDevice::quick)};
   if (plan.m() > 0) {
     ABSL_ASSIGN_OR_RETURN(lease, parts_->residency.Borrow(*lease.device, matrix, call));
@@ -320,7 +320,7 @@ absl::StatusOr<Weight> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
                                                const WeightOptions& keep, Call& call) {
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, LeastCodeBytes(sources, options.scheme));
   ABSL_RETURN_IF_ERROR(limits_.CheckTensor("the weight", bytes));
-  ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, PlanQuantize(sources, options));
+  ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall(sources, options));
   int64_t n = 0;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i].dim(1) != sources[0].dim(1)) {

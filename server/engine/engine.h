@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "devices/device.h"
 #include "formats/layouts/layout.h"
-#include "kernels/device.h"
 #include "server/engine/buffer_table.h"
 #include "server/engine/call.h"
 #include "server/engine/limits.h"
@@ -36,11 +36,11 @@ struct EngineOptions {
   std::function<void(const absl::Status&)> on_fault;
 };
 
-// One layer of a chain; kernels/chain_call.h has its meaning.
+// One layer of a chain; ops/chain_call.h has its meaning.
 struct Layer {
   std::vector<WeightKey> weights;
   GemmOptions options;
-  Activation activation = Activation::kNone;
+  Nonlinearity nonlinearity = Nonlinearity::kNone;
 };
 
 struct DeviceStats {

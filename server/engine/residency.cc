@@ -29,7 +29,7 @@ Quantized Outline(Quantized matrix) {
 
 absl::StatusOr<std::optional<Tensor>> WideBias(const WeightTensors& tensors) {
   if (!tensors.bias) return std::nullopt;
-  return PlanBias(*tensors.bias, tensors.matrix.n);
+  return WidenBias(*tensors.bias, tensors.matrix.n);
 }
 
 bool IsAmong(const std::string& id, std::span<const Residency::Need> weights) {
@@ -40,7 +40,7 @@ bool IsAmong(const std::string& id, std::span<const Residency::Need> weights) {
 
 // What it would take to bring some weights together on one device.
 struct Residency::Offer {
-  Shelf* shelf;
+  Holdings* holdings;
   std::span<const int64_t> sizes;
   int64_t held_bytes = 0;
   int64_t missing_bytes = 0;
@@ -62,33 +62,36 @@ struct Residency::Admission {
 
 Residency::Residency(DevicePool& pool, int64_t max_queue)
     : pool_(pool), admitting_("room on a device", max_queue) {
-  for (PoolDevice& device : pool.devices()) shelves_.push_back({&device});
+  for (PoolDevice& device : pool.devices()) holdings_.push_back({&device});
 }
 
-std::shared_ptr<const Replica> Residency::Touch(Shelf& shelf, std::list<Slot>::iterator slot) {
+std::shared_ptr<const Replica> Residency::Touch(Holdings& holdings,
+                                                std::list<Slot>::iterator slot) {
   slot->last_use = ++uses_;
-  shelf.slots.splice(shelf.slots.end(), shelf.slots, slot);
+  holdings.slots.splice(holdings.slots.end(), holdings.slots, slot);
   return slot->replica;
 }
 
-void Residency::Remove(Shelf& shelf, std::list<Slot>::iterator slot, Removed& removed) {
-  shelf.bytes -= slot->bytes();
-  if (!slot->evictable) shelf.fixed_bytes -= slot->bytes();
+void Residency::Remove(Holdings& holdings, std::list<Slot>::iterator slot, Removed& removed) {
+  holdings.bytes -= slot->bytes();
+  if (!slot->evictable) holdings.fixed_bytes -= slot->bytes();
   removed.push_back(std::move(slot->replica));
-  shelf.by_id.erase(slot->id);
-  shelf.slots.erase(slot);
+  holdings.by_id.erase(slot->id);
+  holdings.slots.erase(slot);
 }
 
 std::optional<Lease> Residency::Acquire(std::span<const EntryRef> entries) {
-  const auto load = [](const Shelf& shelf) {
-    return std::pair(shelf.device->quick.depth(), shelf.device->depth());
+  const auto load = [](const Holdings& holdings) {
+    return std::pair(holdings.device->quick.depth(), holdings.device->depth());
   };
   const std::scoped_lock lock(mutex_);
-  Shelf* best = nullptr;
-  for (Shelf& shelf : shelves_) {
-    const auto holds = [&](const EntryRef& entry) { return shelf.by_id.contains(entry->info.id); };
+  Holdings* best = nullptr;
+  for (Holdings& holdings : holdings_) {
+    const auto holds = [&](const EntryRef& entry) {
+      return holdings.by_id.contains(entry->info.id);
+    };
     if (!std::ranges::all_of(entries, holds)) continue;
-    if (best == nullptr || load(shelf) < load(*best)) best = &shelf;
+    if (best == nullptr || load(holdings) < load(*best)) best = &holdings;
   }
   if (best == nullptr) return std::nullopt;
   Lease lease{best->device};
@@ -102,22 +105,24 @@ std::optional<Lease> Residency::Acquire(std::span<const EntryRef> entries) {
 std::vector<bool> Residency::Missing(std::span<const EntryRef> entries) const {
   std::vector<bool> fewest(entries.size(), true);
   const std::scoped_lock lock(mutex_);
-  for (const Shelf& shelf : shelves_) {
+  for (const Holdings& holdings : holdings_) {
     std::vector<bool> missing;
-    for (const EntryRef& entry : entries) missing.push_back(!shelf.by_id.contains(entry->info.id));
+    for (const EntryRef& entry : entries)
+      missing.push_back(!holdings.by_id.contains(entry->info.id));
     if (std::ranges::count(missing, true) < std::ranges::count(fewest, true)) fewest = missing;
   }
   return fewest;
 }
 
-Residency::Offer Residency::Appraise(Shelf& shelf, std::span<const Need> weights,
+Residency::Offer Residency::Appraise(Holdings& holdings, std::span<const Need> weights,
                                      std::span<const int64_t> sizes) {
-  const Budget& budget = shelf.device->weights;
+  const Budget& budget = holdings.device->weights;
   const auto capacity = static_cast<int64_t>(budget.capacity());
-  Offer offer{.shelf = &shelf, .sizes = sizes, .attainable_bytes = capacity - shelf.fixed_bytes};
+  Offer offer{
+      .holdings = &holdings, .sizes = sizes, .attainable_bytes = capacity - holdings.fixed_bytes};
   for (size_t i = 0; i < weights.size(); ++i) {
-    const auto held = shelf.by_id.find(weights[i].entry->info.id);
-    if (held == shelf.by_id.end()) {
+    const auto held = holdings.by_id.find(weights[i].entry->info.id);
+    if (held == holdings.by_id.end()) {
       offer.missing_bytes += sizes[i];
       offer.lacks_copy |= weights[i].copy == nullptr;
       continue;
@@ -125,10 +130,10 @@ Residency::Offer Residency::Appraise(Shelf& shelf, std::span<const Need> weights
     offer.held_bytes += held->second->bytes();
     if (held->second->evictable) offer.attainable_bytes -= held->second->bytes();
   }
-  offer.must_evict = shelf.bytes + offer.missing_bytes > capacity;
+  offer.must_evict = holdings.bytes + offer.missing_bytes > capacity;
   offer.cost = -static_cast<int64_t>(budget.free());
   if (offer.must_evict && offer.is_possible()) {
-    offer.cost = std::ranges::find(shelf.slots, true, &Slot::evictable)->last_use;
+    offer.cost = std::ranges::find(holdings.slots, true, &Slot::evictable)->last_use;
   }
   return offer;
 }
@@ -142,37 +147,37 @@ absl::Status Residency::NoRoom(std::span<const Offer> offers, std::span<const Ne
   const Offer& nearest = *std::ranges::min_element(
       offers.subspan(possible), {},
       [](const Offer& offer) { return offer.missing_bytes - offer.attainable_bytes; });
-  const PoolDevice& device = *nearest.shelf->device;
+  const PoolDevice& device = *nearest.holdings->device;
   return absl::ResourceExhaustedError(absl::StrCat(
       weights.size() > 1 ? "the weights of the call, which must share a device, need "
                          : "the weight needs ",
       ByteText(nearest.missing_bytes), " on ", device.name(), ", but ",
       ByteText(nearest.attainable_bytes), " of its ", ByteText(device.weights.capacity()),
       " budget can be had; ", demand.least_devices > 1 ? "ask for fewer replicas, " : "",
-      nearest.shelf->fixed_bytes > 0 ? "delete a weight" : "split the work",
+      nearest.holdings->fixed_bytes > 0 ? "delete a weight" : "split the work",
       ", or raise the daemon's --device-budget"));
 }
 
-// A weight that calls hold leaves the shelf like any other, and its room follows when they end.
+// A weight that calls hold leaves the holdings like any other, and its room follows when they end.
 std::optional<Residency::Admission> Residency::TryAdmit(const Offer& offer,
                                                         std::span<const Need> weights,
                                                         Removed& removed) {
-  Shelf& shelf = *offer.shelf;
-  Budget& budget = shelf.device->weights;
-  for (auto next = shelf.slots.begin();
-       std::cmp_greater(shelf.bytes + offer.missing_bytes, budget.capacity());) {
+  Holdings& holdings = *offer.holdings;
+  Budget& budget = holdings.device->weights;
+  for (auto next = holdings.slots.begin();
+       std::cmp_greater(holdings.bytes + offer.missing_bytes, budget.capacity());) {
     const auto slot = next++;
     if (!slot->evictable || IsAmong(slot->id, weights)) continue;
-    Remove(shelf, slot, removed);
+    Remove(holdings, slot, removed);
     ++evictions_;
   }
   std::optional<Budget::Reservation> room = budget.Reserve(offer.missing_bytes);
   if (!room) return std::nullopt;
-  Admission admission{{shelf.device}};
+  Admission admission{{holdings.device}};
   for (size_t i = 0; i < weights.size(); ++i) {
-    const auto held = shelf.by_id.find(weights[i].entry->info.id);
-    const bool is_held = held != shelf.by_id.end();
-    admission.lease.replicas.push_back(is_held ? Touch(shelf, held->second) : nullptr);
+    const auto held = holdings.by_id.find(weights[i].entry->info.id);
+    const bool is_held = held != holdings.by_id.end();
+    admission.lease.replicas.push_back(is_held ? Touch(holdings, held->second) : nullptr);
     admission.room.push_back(is_held ? std::nullopt : std::optional(room->Split(offer.sizes[i])));
   }
   return admission;
@@ -193,7 +198,7 @@ absl::StatusOr<std::vector<Residency::Admission>> Residency::Admit(std::span<con
     }
   }
 
-  Lane::Ticket turn(admitting_);
+  TurnQueue::Ticket turn(admitting_);
   ABSL_RETURN_IF_ERROR(turn.Await(call));
   for (bool waits = false;;) {
     if (waits) std::this_thread::sleep_for(kRoomPoll);
@@ -203,8 +208,8 @@ absl::StatusOr<std::vector<Residency::Admission>> Residency::Admit(std::span<con
     std::vector<Offer> offers;
     offers.reserve(sizes.size());
     const std::scoped_lock lock(mutex_);
-    for (Shelf& shelf : shelves_) {
-      offers.push_back(Appraise(shelf, weights, sizes[shelf.device->index]));
+    for (Holdings& holdings : holdings_) {
+      offers.push_back(Appraise(holdings, weights, sizes[holdings.device->index]));
     }
     std::ranges::stable_sort(offers, {}, &Offer::rank);
     const int64_t count =
@@ -233,13 +238,13 @@ absl::StatusOr<Lease> Residency::Place(std::span<const Need> weights, const Dema
           replica, Load(device, weights[i].copy->tensors, std::move(admission.room[i]), call));
       const Entry& entry = *weights[i].entry;
       const std::scoped_lock lock(mutex_);
-      Shelf& shelf = shelves_[device.index];
-      if (entry.gone || shelf.by_id.contains(entry.info.id)) continue;
-      const auto slot = shelf.slots.insert(shelf.slots.end(),
-                                           {entry.info.id, replica, demand.evictable, ++uses_});
-      shelf.by_id[entry.info.id] = slot;
-      shelf.bytes += slot->bytes();
-      if (!slot->evictable) shelf.fixed_bytes += slot->bytes();
+      Holdings& holdings = holdings_[device.index];
+      if (entry.gone || holdings.by_id.contains(entry.info.id)) continue;
+      const auto slot = holdings.slots.insert(holdings.slots.end(),
+                                              {entry.info.id, replica, demand.evictable, ++uses_});
+      holdings.by_id[entry.info.id] = slot;
+      holdings.bytes += slot->bytes();
+      if (!slot->evictable) holdings.fixed_bytes += slot->bytes();
     }
   }
   return std::move(admissions.front().lease);
@@ -257,13 +262,13 @@ absl::StatusOr<std::shared_ptr<const Replica>> Residency::Load(
   replica->outline = Outline(tensors.matrix);
   ABSL_ASSIGN_OR_RETURN(const std::optional<Tensor> bias, WideBias(tensors));
   const LoadSize size = device.device->LoadBytes(tensors.matrix, bias);
-  DeviceLane& lane = device.LaneForLoad(size.resident_bytes);
+  DeviceQueue& queue = device.QueueForLoad(size.resident_bytes);
   call.run().device = device.name();
-  Lane::Ticket turn(lane);
+  TurnQueue::Ticket turn(queue);
   ABSL_RETURN_IF_ERROR(turn.Await(call));
   const auto load = [&](Budget::Reservation& memory) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(replica->resident,
-                          lane.handle.Load(tensors.matrix, bias, call.run().trace));
+                          queue.handle.Load(tensors.matrix, bias, call.run().trace));
     replica->memory = memory.Split(size.resident_bytes);
     return absl::OkStatus();
   };
@@ -275,14 +280,14 @@ bool Residency::EvictIdle(PoolDevice& device, int64_t bytes, bool or_fewer) {
   Removed removed;
   std::vector<std::list<Slot>::iterator> idle;
   const std::scoped_lock lock(mutex_);
-  Shelf& shelf = shelves_[device.index];
-  for (auto slot = shelf.slots.begin(); slot != shelf.slots.end() && bytes > 0; ++slot) {
+  Holdings& holdings = holdings_[device.index];
+  for (auto slot = holdings.slots.begin(); slot != holdings.slots.end() && bytes > 0; ++slot) {
     if (!slot->evictable || slot->replica.use_count() > 1) continue;
     idle.push_back(slot);
     bytes -= slot->bytes();
   }
   if (bytes > 0 && !or_fewer) return false;
-  for (const auto slot : idle) Remove(shelf, slot, removed);
+  for (const auto slot : idle) Remove(holdings, slot, removed);
   evictions_ += std::ssize(idle);
   return !idle.empty();
 }
@@ -332,9 +337,9 @@ absl::Status Residency::Operate(PoolDevice& device, int64_t bytes, const Call& c
 void Residency::Drop(const std::string& id) {
   Removed removed;
   const std::scoped_lock lock(mutex_);
-  for (Shelf& shelf : shelves_) {
-    if (const auto held = shelf.by_id.find(id); held != shelf.by_id.end()) {
-      Remove(shelf, held->second, removed);
+  for (Holdings& holdings : holdings_) {
+    if (const auto held = holdings.by_id.find(id); held != holdings.by_id.end()) {
+      Remove(holdings, held->second, removed);
     }
   }
 }
@@ -342,8 +347,8 @@ void Residency::Drop(const std::string& id) {
 std::vector<std::string> Residency::DevicesOf(const std::string& id) const {
   std::vector<std::string> names;
   const std::scoped_lock lock(mutex_);
-  for (const Shelf& shelf : shelves_) {
-    if (shelf.by_id.contains(id)) names.push_back(shelf.device->name());
+  for (const Holdings& holdings : holdings_) {
+    if (holdings.by_id.contains(id)) names.push_back(holdings.device->name());
   }
   return names;
 }

@@ -84,8 +84,8 @@ class Residency {
     int64_t bytes() const { return static_cast<int64_t>(replica->budget->bytes()); }
   };
   // What one device offers to new calls. Its budget also counts replicas that are still loading,
-  // and those that calls hold after they left the shelf.
-  struct Shelf {
+  // and those that calls hold after they left the holdings.
+  struct Holdings {
     PoolDevice* device;
     std::list<Slot> slots;  // The least recently used first.
     absl::flat_hash_map<std::string, std::list<Slot>::iterator> by_id;
@@ -99,7 +99,7 @@ class Residency {
 
   absl::StatusOr<std::vector<Admission>> Admit(std::span<const Need> weights, const Demand& demand,
                                                Call& call);
-  static Offer Appraise(Shelf& shelf, std::span<const Need> weights,
+  static Offer Appraise(Holdings& holdings, std::span<const Need> weights,
                         std::span<const int64_t> sizes);
   static absl::Status NoRoom(std::span<const Offer> offers, std::span<const Need> weights,
                              const Demand& demand);
@@ -114,16 +114,16 @@ class Residency {
   // Evicts weights that no call holds, if they come to `bytes`, or with `or_fewer` all there are.
   bool EvictIdle(PoolDevice& device, int64_t bytes, bool or_fewer);
 
-  std::shared_ptr<const Replica> Touch(Shelf& shelf, std::list<Slot>::iterator slot);
-  static void Remove(Shelf& shelf, std::list<Slot>::iterator slot, Removed& removed);
+  std::shared_ptr<const Replica> Touch(Holdings& holdings, std::list<Slot>::iterator slot);
+  static void Remove(Holdings& holdings, std::list<Slot>::iterator slot, Removed& removed);
 
   DevicePool& pool_;
   // One admission at a time, so that small weights cannot starve a large one of the room it made.
-  Lane admitting_;
+  TurnQueue admitting_;
   std::atomic<int64_t> evictions_ = 0;
 
   mutable std::mutex mutex_;  // Guards what follows.
-  std::vector<Shelf> shelves_;
+  std::vector<Holdings> holdings_;
   uint64_t uses_ = 0;
 };
 

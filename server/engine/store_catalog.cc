@@ -7,11 +7,11 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/log/log.h"
 #include "formats/status.h"
+#include "server/engine/background_tasks.h"
 #include "server/engine/catalog.h"
-#include "server/engine/errands.h"
-#include "server/engine/lane.h"
 #include "server/engine/periodic.h"
 #include "server/engine/store_sweeper.h"
+#include "server/engine/turn_queue.h"
 #include "server/store/store.h"
 
 namespace quantd::engine {
@@ -67,7 +67,7 @@ class StoreCatalog final : public Catalog {
   // holds kWriters threads, and the calls behind them leave at their deadlines.
   absl::StatusOr<EntryRef> Add(const std::shared_ptr<Entry>& entry,
                                std::shared_ptr<const HostCopy> copy, Call& call) override {
-    Lane::Ticket turn(writing_);
+    TurnQueue::Ticket turn(writing_);
     ABSL_RETURN_IF_ERROR(turn.Await(call));
     const auto check_wanted = [&] { return call.CheckWanted(); };
     const WeightInfo& info = entry->info;
@@ -86,7 +86,7 @@ class StoreCatalog final : public Catalog {
   }
 
   absl::Status Delete(WeightKey key, Call& call) override {
-    Lane::Ticket turn(writing_);
+    TurnQueue::Ticket turn(writing_);
     ABSL_RETURN_IF_ERROR(turn.Await(call));
     const EntryRef known = Cached(key).entry;
     const auto remove = [&]() -> absl::StatusOr<std::optional<std::string>> {
@@ -114,10 +114,10 @@ class StoreCatalog final : public Catalog {
         Confirm(entry);
         return true;
       };
-      // After a change of our own, an errand that began earlier may bring old news.
-      const Errands::Options options =
-          known.doubted ? Errands::Options{}
-                        : Errands::Options{known.entry->info.id, kConfirmPatience};
+      // After a change of our own, an task that began earlier may bring old news.
+      const BackgroundTasks::Options options =
+          known.doubted ? BackgroundTasks::Options{}
+                        : BackgroundTasks::Options{known.entry->info.id, kConfirmPatience};
       const absl::Status asked = lookups_.Run<bool>(options, call, confirm).status();
       ABSL_RETURN_IF_ERROR(known.doubted ? asked : call.CheckWanted());
       if (!known.entry->gone) return known.entry;
@@ -358,8 +358,8 @@ class StoreCatalog final : public Catalog {
   absl::flat_hash_set<std::string> used_ids_;  // Of at least those that are `used`.
   Clock::time_point last_change_;
 
-  Lane writing_;
-  Errands lookups_;
+  TurnQueue writing_;
+  BackgroundTasks lookups_;
   Periodic refresher_;
   Periodic surveyor_;
   StoreSweeper sweeper_;

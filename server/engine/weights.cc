@@ -6,7 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "formats/status.h"
-#include "kernels/gemm_call.h"
+#include "ops/gemm_call.h"
 #include "server/engine/random_id.h"
 
 namespace quantd::engine {
@@ -50,7 +50,7 @@ absl::Status CheckOptions(const WeightOptions& options, int64_t n, int64_t max_n
     return InvalidArgument("replaces is ", Quoted(*options.replaces),
                            "; use the id of the name's holder, or the empty string for none");
   }
-  return options.bias ? PlanBias(*options.bias, n).status() : absl::OkStatus();
+  return options.bias ? WidenBias(*options.bias, n).status() : absl::OkStatus();
 }
 
 const std::string& IdOf(const EntryRef& entry) { return entry->info.id; }
@@ -153,7 +153,7 @@ absl::StatusOr<Lease> Weights::Load(std::span<const EntryRef> entries, Call& cal
 }
 
 absl::StatusOr<Lease> Weights::LoadDistinct(std::span<const EntryRef> entries, Call& call) {
-  // The errand before this one may have finished just after our caller had looked.
+  // The task before this one may have finished just after our caller had looked.
   if (std::optional<Lease> lease = residency_.Acquire(entries)) return *std::move(lease);
   std::vector<bool> missing = residency_.Missing(entries);
   misses_ += std::ranges::count(missing, true);

@@ -11,8 +11,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "server/engine/background_tasks.h"
 #include "server/engine/catalog.h"
-#include "server/engine/errands.h"
 #include "server/engine/residency.h"
 
 namespace quantd::engine {
@@ -51,7 +51,7 @@ class Weights {
   const int64_t device_count_;
   const int64_t max_name_bytes_;
   std::atomic<int64_t> misses_ = 0;
-  Errands loads_;
+  BackgroundTasks loads_;
 };
 
 }  // namespace quantd::engine

@@ -7,7 +7,7 @@
 
 #include "formats/byte_text.h"
 #include "formats/status.h"
-#include "proto/wire.h"
+#include "wire/wire.h"
 
 namespace quantd::rpc {
 namespace {

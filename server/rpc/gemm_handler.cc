@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "formats/status.h"
-#include "proto/wire.h"
 #include "server/rpc/handlers.h"
+#include "wire/wire.h"
 
 namespace quantd::rpc {
 namespace {
@@ -42,18 +42,18 @@ absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& r
   return options;
 }
 
-absl::StatusOr<Activation> ReadActivation(v1::Activation activation) {
+absl::StatusOr<Nonlinearity> ReadActivation(v1::Activation activation) {
   switch (activation) {
     case v1::ACTIVATION_UNSPECIFIED:
-      return Activation::kNone;
+      return Nonlinearity::kNone;
     case v1::ACTIVATION_RELU:
-      return Activation::kRelu;
+      return Nonlinearity::kRelu;
     case v1::ACTIVATION_GELU:
-      return Activation::kGelu;
+      return Nonlinearity::kGelu;
     case v1::ACTIVATION_SILU:
-      return Activation::kSilu;
+      return Nonlinearity::kSilu;
     case v1::ACTIVATION_GATED_SILU:
-      return Activation::kGatedSilu;
+      return Nonlinearity::kGatedSilu;
     default:
       return wire::UnknownEnum("activation", activation, *v1::Activation_descriptor());
   }
@@ -66,7 +66,7 @@ absl::Status ReadLayer(Exchange& call, const v1::Layer& message, engine::Layer& 
   if (message.has_bias()) {
     ABSL_ASSIGN_OR_RETURN(layer.options.bias, call.Read(message.bias(), "bias"));
   }
-  ABSL_ASSIGN_OR_RETURN(layer.activation, ReadActivation(message.activation()));
+  ABSL_ASSIGN_OR_RETURN(layer.nonlinearity, ReadActivation(message.activation()));
   return absl::OkStatus();
 }
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <utility>
 
-#include "proto/stack_arena.h"
 #include "server/rpc/methods.h"
+#include "wire/stack_arena.h"
 
 namespace quantd::rpc {
 namespace {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "formats/status.h"
-#include "kernels/kernel_table.h"
-#include "proto/wire.h"
+#include "kernels/cuda/plan/kernel_table.h"
+#include "wire/wire.h"
 
 namespace quantd::rpc {
 namespace {

@@ -12,9 +12,9 @@
 #include <utility>
 
 #include "formats/status.h"
-#include "proto/local_link.h"
-#include "proto/stack_arena.h"
 #include "server/log.h"
+#include "wire/local_link.h"
+#include "wire/stack_arena.h"
 
 namespace quantd::rpc {
 namespace {

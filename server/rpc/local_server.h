@@ -1,4 +1,4 @@
-// The daemon's side of the local path, which proto/local_link.h describes.
+// The daemon's side of the local path, which wire/local_link.h describes.
 
 #pragma once
 

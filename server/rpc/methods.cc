@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "formats/status.h"
-#include "proto/wire.h"
 #include "rpc/health.pb.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/parse.h"
+#include "wire/wire.h"
 
 namespace quantd::rpc {
 namespace {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "formats/parallel.h"
-#include "proto/latency.h"
 #include "server/log.h"
+#include "wire/latency.h"
 
 namespace quantd::rpc {
 namespace {

@@ -10,11 +10,11 @@
 
 #include "formats/byte_text.h"
 #include "formats/status.h"
-#include "proto/stack_arena.h"
 #include "server/engine/random_id.h"
 #include "server/log.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/parse.h"
+#include "wire/stack_arena.h"
 
 namespace quantd::rpc {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "proto/metadata.h"
 #include "server/log.h"
+#include "wire/metadata.h"
 
 namespace quantd::rpc {
 namespace {

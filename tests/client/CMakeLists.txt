@@ -5,5 +5,5 @@ quantd_test(client_test
   DEPS
   quantd_load
   quantd_checkpoint
-  quantd_kernels)
+  quantd_devices)
 add_dependencies(client_test quantd)

@@ -23,8 +23,8 @@
 
 #include "client/cpp/bands.h"
 #include "client/cpp/strided.h"
+#include "devices/host/host_device.h"
 #include "kernels/reference/random.h"
-#include "kernels/reference/reference_device.h"
 #include "tests/support/matchers.h"
 
 namespace quantd::client {
@@ -82,8 +82,8 @@ TEST_F(ClientTest, GemmTakesEveryOptionAndSaysWhatRan) {
     const auto device = MakeReferenceDevice();
     const auto loaded = Ok(device->Load(matrix, std::nullopt, trace));
     const TensorReply y = Ok(client.Gemm(x, matrix, ours));
-    EXPECT_TRUE(
-        SameTensor(y.tensor, Ok(device->Gemm(*loaded, Ok(PlanGemm(matrix, x, theirs)), trace))));
+    EXPECT_TRUE(SameTensor(y.tensor,
+                           Ok(device->Gemm(*loaded, Ok(MakeGemmCall(matrix, x, theirs)), trace))));
     EXPECT_EQ(y.run.device, "reference");
     EXPECT_EQ(y.run.kernel, trace.kernel);
     EXPECT_GE(y.run.total_seconds, y.run.kernel_seconds);

@@ -13,14 +13,14 @@
 #include "absl/log/check.h"
 #include "absl/log/globals.h"
 #include "absl/strings/str_cat.h"
+#include "devices/open_devices.h"
 #include "google/protobuf/text_format.h"
-#include "kernels/open_devices.h"
 #include "kernels/reference/random.h"
-#include "proto/wire.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/parse.h"
 #include "tests/fuzz/damage.h"
 #include "tests/fuzz/targets.h"
+#include "wire/wire.h"
 
 namespace quantd::fuzz {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "formats/presets.h"
-#include "kernels/kernel_table.h"
+#include "kernels/cuda/plan/kernel_table.h"
 #include "tests/kernels/lifelike.h"
 #include "tests/support/devices.h"
 
@@ -29,7 +29,7 @@ std::vector<SchemeSpec> SchemeOfEachKernel() {
 
 Quantized Rounded(const Tensor& w, const SchemeSpec& scheme) {
   Trace trace;
-  const QuantizePlan plan = Ok(PlanQuantize({w}, {.scheme = scheme}));
+  const QuantizeCall plan = Ok(MakeQuantizeCall({w}, {.scheme = scheme}));
   return Ok(TestDevice("cpu")->Quantize(plan, trace)).front().matrix;
 }
 

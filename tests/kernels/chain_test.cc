@@ -14,7 +14,7 @@
 namespace quantd::testing {
 namespace {
 
-using enum Activation;
+using enum Nonlinearity;
 using enum DType;
 
 const MatrixKind kInt4Groups = {{Preset::kW4a16, 128}};
@@ -25,8 +25,8 @@ class Network {
   explicit Network(Device& device) : device_(device) {}
 
   // Starts a layer.
-  Network& Layer(Activation activation = kNone, const GemmOptions& options = {}) {
-    layers_.push_back({.options = options, .activation = activation});
+  Network& Layer(Nonlinearity nonlinearity = kNone, const GemmOptions& options = {}) {
+    layers_.push_back({.options = options, .nonlinearity = activation});
     return *this;
   }
 
@@ -38,7 +38,7 @@ class Network {
   }
 
   absl::StatusOr<ChainCall> Plan(const Tensor& x, int top_k = 0) const {
-    return PlanChain(layers_, x, top_k);
+    return MakeChainCall(layers_, x, top_k);
   }
 
   absl::StatusOr<ChainResult> TryRun(const Tensor& x, int top_k, CheckWanted wanted) {
@@ -89,7 +89,7 @@ class ChainTest : public DeviceTest {};
 QUANTD_TEST_ON_DEVICES(ChainTest, TestDeviceNames());
 
 TEST_P(ChainTest, ActivationsFollowTheirDefinitions) {
-  const auto exact = [](Activation activation, double y, double up) {
+  const auto exact = [](Nonlinearity nonlinearity, double y, double up) {
     if (activation == kRelu) return std::max(y, 0.0);
     if (activation == kGelu) return y * std::erfc(-y / std::numbers::sqrt2) / 2;
     return y / (1 + std::exp(-y)) * (activation == kGatedSilu ? up : 1);
@@ -98,7 +98,7 @@ TEST_P(ChainTest, ActivationsFollowTheirDefinitions) {
   const Tensor x = Gaussian(kFloat16, {5, w.k});
   const GemmOptions options{.bias = Gaussian(kFloat32, {w.n}), .out_dtype = kFloat32};
   const Tensor y = Resident(device(), w).Times(x, options);
-  for (const Activation activation : {kRelu, kGelu, kSilu, kGatedSilu}) {
+  for (const Nonlinearity nonlinearity : {kRelu, kGelu, kSilu, kGatedSilu}) {
     const Tensor out = Network(device()).Layer(activation, options).Weight(w).Run(x).y;
     const int64_t columns = activation == kGatedSilu ? w.n / 2 : w.n;
     ASSERT_EQ(out.shape(), (Shape{5, columns}));
@@ -274,7 +274,7 @@ TEST(ChainPlanTest, CallsThatDifferInAnyOptionAreNotAlike) {
   const Quantized twin = w;
   const auto plan = [](const LayerOptions& layer, DType type = kFloat16, int64_t m = 1,
                        int top_k = 0) {
-    return Ok(PlanChain({&layer, 1}, Gaussian(type, {m, 64}), top_k));
+    return Ok(MakeChainCall({&layer, 1}, Gaussian(type, {m, 64}), top_k));
   };
   const std::vector<ChainCall> calls = {plan({{&w}}),
                                         plan({{&w}}, kBFloat16),
@@ -304,7 +304,7 @@ TEST(ChainPlanTest, CallsThatDifferInAnyOptionAreNotAlike) {
 TEST(ChainPlanTest, TopKTakesBoundedMemoryWhateverTheSizeOfY) {
   const Quantized w = {.scheme = kInt4Groups.scheme, .n = kMaxRows, .k = 256};
   const std::vector<LayerOptions> layers = {{{&w}}};
-  const ChainCall call = Ok(PlanChain(layers, Tensor::Placeholder(kFloat32, {4096, w.k}), 10));
+  const ChainCall call = Ok(MakeChainCall(layers, Tensor::Placeholder(kFloat32, {4096, w.k}), 10));
   for (const std::string& name : FastDeviceNames()) {
     if (const Device* device = TestDevice(name)) {
       EXPECT_LT(device->ChainBytes(call), 300 << 20) << name;
@@ -316,7 +316,7 @@ TEST(ChainPlanTest, WhatDoesNotFitTogetherIsRefusedByName) {
   const Quantized odd = MatrixOf(kInt4Groups, 65, 128);
   const Quantized square = MatrixOf(kInt4Groups, 128, 128);
   const auto plan = [](const std::vector<LayerOptions>& layers, int top_k = 0) {
-    return PlanChain(layers, Gaussian(kFloat16, {1, 128}), top_k).status();
+    return MakeChainCall(layers, Gaussian(kFloat16, {1, 128}), top_k).status();
   };
   EXPECT_TRUE(Refused(plan({}), {"layers has 0", "1 to 128"}));
   EXPECT_TRUE(Refused(plan({{{&square}}, {}}), {"layers[1]", "weights has 0"}));

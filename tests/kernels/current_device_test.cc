@@ -4,8 +4,8 @@
 #include <atomic>
 #include <thread>
 
-#include "kernels/chain/graph_cache.h"
-#include "kernels/cuda/discovery.h"
+#include "devices/cuda/discovery.h"
+#include "devices/cuda/graph_cache.h"
 #include "tests/kernels/fixture.h"
 
 namespace {

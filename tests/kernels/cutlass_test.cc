@@ -1,8 +1,8 @@
 // What the Blackwell kernels are given, against where CUTLASS will look for it. Needs no GPU.
 
 #include "formats/layouts/nvfp4_swizzle.h"
-#include "kernels/sm100/fp4_gemm.h"
-#include "kernels/sm100/fp4_operands.h"
+#include "kernels/cuda/gemm/sm100/fp4_gemm.h"
+#include "kernels/cuda/layout/fp4_operands.h"
 #include "tests/kernels/fixture.h"
 
 namespace quantd::testing {

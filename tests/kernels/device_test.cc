@@ -3,9 +3,9 @@
 #include <atomic>
 #include <thread>
 
+#include "devices/open_devices.h"
 #include "formats/stack.h"
 #include "formats/validate.h"
-#include "kernels/open_devices.h"
 #include "tests/kernels/fixture.h"
 #include "tests/support/devices.h"
 
@@ -55,8 +55,8 @@ TEST_P(DeviceContractTest, SmallCallsTakeNoMemoryFromThePool) {
 
 TEST_P(DeviceContractTest, BothHandlesShareAWeightWhileTheyQuantizeAndLoad) {
   const Quantized w = MatrixOf({{Preset::kW4a16, 128}}, 256, 2048);
-  const GemmCall call = Ok(PlanGemm(w, Gaussian(kFloat16, {3, w.k}), {}));
-  const QuantizePlan plan = Ok(PlanQuantize({Gaussian(kFloat16, {256, 1024})}, {{"w4a8"}}));
+  const GemmCall call = Ok(MakeGemmCall(w, Gaussian(kFloat16, {3, w.k}), {}));
+  const QuantizeCall plan = Ok(MakeQuantizeCall({Gaussian(kFloat16, {256, 1024})}, {{"w4a8"}}));
   Trace unused;
   const auto weight = Ok(device().bulk().Load(w, std::nullopt, unused));
   const Tensor y = Ok(device().Gemm(*weight, call, unused));
@@ -107,13 +107,13 @@ TEST_P(BandTest, LargeOperationsAreRightAndStayWithinTheirBounds) {
     const Tensor x = Gaussian(kFloat16, {1100, w.k});
     const GemmOptions options{.bias = Gaussian(kFloat32, {w.n}), .out_dtype = kFloat32};
     EXPECT_LE(PeakBytesOf([&] { EXPECT_TRUE(weight->IsRight(x, options)); }),
-              device().ChainBytes(ChainOf(Ok(PlanGemm(w, x, options)), &w)));
+              device().ChainBytes(ChainOf(Ok(MakeGemmCall(w, x, options)), &w)));
 
     Trace trace;
     Tensor decoded;
     EXPECT_LE(PeakBytesOf([&] { decoded = Ok(device().Dequantize(w, kFloat16, trace)); }),
               device().DequantizeBytes(w, kFloat16));
-    const QuantizePlan plan = Ok(PlanQuantize({decoded}, {{"w4a16", 32}}));
+    const QuantizeCall plan = Ok(MakeQuantizeCall({decoded}, {{"w4a16", 32}}));
     EXPECT_LT(device().QuantizeBytes(plan), decoded.size_bytes() / 2);
     EXPECT_LE(PeakBytesOf([&] { Ok(device().Quantize(plan, trace)); }),
               device().QuantizeBytes(plan));

@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <fstream>
 
+#include "devices/cuda/diagnosis.h"
+#include "devices/open_devices.h"
 #include "formats/presets.h"
-#include "kernels/cuda/diagnosis.h"
-#include "kernels/kernel_table.h"
-#include "kernels/open_devices.h"
+#include "kernels/cuda/plan/kernel_table.h"
 #include "tests/kernels/fixture.h"
 
 namespace quantd::testing {

@@ -35,13 +35,13 @@ Resident::Resident(Device& device, Quantized matrix, const std::optional<Tensor>
       weight_(Ok(device.Load(matrix_, bias, trace_))) {}
 
 Tensor Resident::Times(const Tensor& x, const GemmOptions& options) {
-  return Ok(device_.Gemm(*weight_, Ok(PlanGemm(matrix_, x, options)), trace_));
+  return Ok(device_.Gemm(*weight_, Ok(MakeGemmCall(matrix_, x, options)), trace_));
 }
 
 ::testing::AssertionResult Resident::IsRight(const Tensor& x, const GemmOptions& options,
                                              int64_t least_elements) {
   constexpr int64_t kMostProducts = 1 << 19;
-  const GemmCall call = Ok(PlanGemm(matrix_, x, options));
+  const GemmCall call = Ok(MakeGemmCall(matrix_, x, options));
   const Tensor y = Times(x, options);
   const absl::Status status = reference::CheckGemm(
       matrix_, call, y,

@@ -6,8 +6,8 @@
 #include <functional>
 #include <string>
 
-#include "kernels/device.h"
-#include "kernels/kernel_table.h"
+#include "devices/device.h"
+#include "kernels/cuda/plan/kernel_table.h"
 #include "kernels/reference/gemm.h"
 #include "kernels/reference/random.h"
 #include "tests/support/matchers.h"

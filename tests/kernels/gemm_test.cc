@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "formats/validate.h"
-#include "kernels/kernel_table.h"
+#include "kernels/cuda/plan/kernel_table.h"
 #include "tests/kernels/fixture.h"
 #include "tests/support/devices.h"
 
@@ -135,7 +135,7 @@ TEST_P(GemmTest, EveryFloat16ActivationIsQuantizedAsDefined) {
       Filled(kFloat16, kSide, kSide, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
   for (const char* scheme : {"w8a8", "w4afp8", "nvfp4", "fp8"}) {
     Trace trace;
-    const QuantizePlan plan = Ok(PlanQuantize({identity}, {.scheme = {.name = scheme}}));
+    const QuantizeCall plan = Ok(MakeQuantizeCall({identity}, {.scheme = {.name = scheme}}));
     Resident weight(device(), Ok(device().Quantize(plan, trace)).front().matrix);
     EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32, .input_scaling = InputScaling::kPerToken},
                                x.size()));
@@ -314,9 +314,9 @@ TEST_P(GemmTest, LargestInt8SumDoesNotOverflow) {
   const Tensor ones = Filled(kFloat16, 1, kLongest, [](int64_t, int64_t) { return 1; });
   EXPECT_TRUE(Resident(device(), matrix).IsRight(ones, {.out_dtype = kFloat32}));
   // Its activations reach -128 too.
-  EXPECT_TRUE(
-      Refused(PlanGemm(matrix, ones, {.input_scaling = InputScaling::kCompressedTensors}).status(),
-              {"input_scaling", "131071"}));
+  EXPECT_TRUE(Refused(
+      MakeGemmCall(matrix, ones, {.input_scaling = InputScaling::kCompressedTensors}).status(),
+      {"input_scaling", "131071"}));
 }
 
 TEST_P(GemmTest, RepeatedCallGivesIdenticalBytes) {

@@ -5,12 +5,12 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "devices/cuda/discovery.h"
+#include "devices/cuda/gemm_job.h"
+#include "devices/cuda/gpu_device.h"
+#include "devices/cuda/quantize.h"
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/presets.h"
-#include "kernels/cuda/discovery.h"
-#include "kernels/cuda/gemm_job.h"
-#include "kernels/cuda/gpu_device.h"
-#include "kernels/quantize/cuda.h"
 #include "tests/kernels/lifelike.h"
 #include "tests/support/devices.h"
 
@@ -48,21 +48,21 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
     for (const int64_t m : {5, 16, 27, 70, 270}) {
       const Kernel& kernel = gpu.KernelFor(weight->slabs, kind.float_type);
       if (!kernel.is_tiled()) continue;
-      const GemmCall call = Ok(PlanGemm(matrix, Gaussian(kind.float_type, {m, matrix.k}),
-                                        {.bias = Gaussian(DType::kFloat32, {matrix.n})}));
+      const GemmCall call = Ok(MakeGemmCall(matrix, Gaussian(kind.float_type, {m, matrix.k}),
+                                            {.bias = Gaussian(DType::kFloat32, {matrix.n})}));
       const reference::GemmSample sample(matrix, call, {512, kernel.fp8_sum_inputs});
       GemmJob job = Ok(GemmJob::Create(gpu, *weight, call));
       // Plans do not depend on the decoder, so only the first kind tries them all.
       const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
       std::set<std::tuple<int, bool, Pairing, bool, bool, bool>> tried;
       for (const TilePlan& plan : CandidatePlans(kernel, weight->slabs, m, gpu.limits)) {
-        const std::tuple sort(plan.tile_tokens, plan.workers > 2, plan.pairing, plan.shares_tiles,
+        const std::tuple sort(plan.tile_tokens, plan.workers > 2, plan.pairing, plan.stream_k,
                               plan.stages_y, plan.exchanges());
         if (!tried.insert(sort).second && !tries_all) continue;
         FailUnlessOk(job.Replan(*weight, plan));
         cudaMemsetAsync(job.y(), 0xFF, 2 * m * matrix.n, gpu.context->stream());
         FailUnlessOk(job.Prepare());
-        FailUnlessOk(job.Multiply(*weight, /*starts_early=*/job.prepares()));
+        FailUnlessOk(job.Multiply(*weight, /*pdl=*/job.prepares()));
         const Tensor y = Ok(job.Result());
         ASSERT_EQ(sample.Check([&](size_t i) { return y.FloatAt(sample.indices()[i]); }),
                   absl::OkStatus())
@@ -87,13 +87,13 @@ TEST_F(GpuTest, Fp8SumsOfOneSignAreWithinTwoThousandthsUnderEveryPlan) {
                                      {"fp8", kPerChannel},
                                      {"fp8", kFp8BlockSize}}) {
       Trace trace;
-      const QuantizePlan rounding = Ok(PlanQuantize({data.w}, {.scheme = scheme}));
+      const QuantizeCall rounding = Ok(MakeQuantizeCall({data.w}, {.scheme = scheme}));
       const Quantized matrix = Ok(cuda::Quantize(*gpu.context, rounding, trace)).front().matrix;
       const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
       const Tensor exact = ExactProduct(matrix, data.x, options);
       for (const int64_t m : {1, 32, 64, 100, 256, 1000, 4096}) {
         GemmJob job =
-            Ok(GemmJob::Create(gpu, *weight, Ok(PlanGemm(matrix, x.Rows(0, m), options))));
+            Ok(GemmJob::Create(gpu, *weight, Ok(MakeGemmCall(matrix, x.Rows(0, m), options))));
         FailUnlessOk(job.Prepare());
         for (const TilePlan& plan : CandidatePlans(job.kernel(), weight->slabs, m, gpu.limits)) {
           FailUnlessOk(job.Replan(*weight, plan));
@@ -123,8 +123,8 @@ TEST_F(GpuTest, CommonCasesTakeTheFastKernelsOfQuantizeAndDequantize) {
                                      {"w8a8"}}) {
       for (const std::string method : {"rtn", "mse"}) {
         Trace trace;
-        const QuantizePlan plan = Ok(PlanQuantize({Gaussian(type, {64, 4096}, 0.02F)},
-                                                  {.scheme = scheme, .method = method}));
+        const QuantizeCall plan = Ok(MakeQuantizeCall({Gaussian(type, {64, 4096}, 0.02F)},
+                                                      {.scheme = scheme, .method = method}));
         const Quantized matrix = Ok(cuda::Quantize(*gpu.context, plan, trace)).front().matrix;
         EXPECT_EQ(trace.took_fast_path, method == "rtn") << Describe(matrix.scheme);
         Ok(cuda::Dequantize(*gpu.context, matrix, type, trace));

@@ -48,7 +48,7 @@ Tensor Repeated(const Tensor& rows, int64_t m) {
 }
 
 Tensor ExactProduct(const Quantized& matrix, const Tensor& x, const GemmOptions& options) {
-  const GemmCall call = Ok(PlanGemm(matrix, x, options));
+  const GemmCall call = Ok(MakeGemmCall(matrix, x, options));
   const reference::Activations operands = reference::QuantizeActivations(call);
   Tensor exact = Ok(Tensor::Zeros(DType::kFloat32, {call.m(), matrix.n}));
   for (int64_t n = 0; n < matrix.n; ++n) {

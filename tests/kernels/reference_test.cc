@@ -2,9 +2,9 @@
 
 #include <sstream>
 
+#include "devices/host/host_device.h"
+#include "devices/self_test.h"
 #include "formats/validate.h"
-#include "kernels/cpu/cpu_device.h"
-#include "kernels/self_test.h"
 #include "tests/kernels/fixture.h"
 
 namespace quantd::testing {
@@ -26,7 +26,7 @@ bool Passes(const Quantized& right, const Quantized& wrong, DType type,
   const std::unique_ptr<Device> cpu = MakeCpuDevice();
   const Tensor x = Gaussian(type, {kernel.empty() ? 16 : 130, right.k});
   const GemmOptions options{.out_dtype = DType::kFloat32};
-  return reference::CheckGemm(right, Ok(PlanGemm(right, x, options)),
+  return reference::CheckGemm(right, Ok(MakeGemmCall(right, x, options)),
                               Resident(*cpu, wrong).Times(x, options),
                               {.fp8_sum_inputs = Fp8SumInputs(kernel)})
       .ok();
@@ -88,7 +88,7 @@ class FaultyDevice : public Device {
  public:
   const DeviceInfo& info() const override { return info_; }
   int64_t memory_used_bytes() const override { return 0; }
-  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
+  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizeCall& plan,
                                                        Trace& trace) override {
     return cpu_->Quantize(plan, trace);
   }

@@ -6,10 +6,10 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/cuda/mxfp4.h"
-#include "kernels/cuda/plan.h"
-#include "kernels/cuda/slab_plan.h"
-#include "kernels/self_test.h"
+#include "devices/self_test.h"
+#include "kernels/cuda/layout/mxfp4.h"
+#include "kernels/cuda/plan/plan.h"
+#include "kernels/cuda/plan/slab_plan.h"
 #include "tests/kernels/fixture.h"
 
 namespace quantd::testing {
@@ -139,7 +139,7 @@ void ExpectPlansFit(int capability, const SlabMatrix& w, const GpuLimits& gpu) {
     ASSERT_LE(geometry.shared_bytes, gpu.block_shared_bytes);
     ASSERT_GE(plan.stages, 2);
     ASSERT_LE(plan.blocks, std::min<int64_t>(geometry.tiles * geometry.tile_steps, INT32_MAX));
-    ASSERT_TRUE(!plan.shares_tiles ||
+    ASSERT_TRUE(!plan.stream_k ||
                 plan.blocks <= int64_t{kMaxBlocksPerMultiprocessor} * gpu.multiprocessors);
   }
 }
@@ -154,7 +154,7 @@ TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
       for (const auto& [capability, gpu] : kGpus) {
         SlabMatrix w = PlanFor(small, capability).matrix;
         w.n = n;
-        w.slabs_per_panel = w.places = slabs;
+        w.slabs_per_panel = w.k_slabs = slabs;
         ExpectPlansFit(capability, w, gpu);
       }
     }
@@ -168,18 +168,18 @@ TEST(TilePlanTest, StartUpChecksWholeTilesOfEveryHopperKernel) {
     if (kernel.mainloop != Mainloop::kWarpgroup) continue;
     const TilePlan plan =
         PlanTiles(kernel, PlanFor(matrix, 90).matrix, kUnsplitCheck.m, {132, 232448});
-    EXPECT_FALSE(plan.exchanges() || plan.shares_tiles) << Describe(kind) << ": " << Describe(plan);
+    EXPECT_FALSE(plan.exchanges() || plan.stream_k) << Describe(kind) << ": " << Describe(plan);
   }
 }
 
 TEST(TilePlanTest, TunedPlanOverridesTheModelUnlessItIsNoCandidate) {
   SlabMatrix w = PlanFor(MatrixOf({{Preset::kW4a16, 128}}, 1, 256), 90).matrix;
   w.n = 4096;
-  w.slabs_per_panel = w.places = 32;
+  w.slabs_per_panel = w.k_slabs = 32;
   const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
   GpuLimits gpu{132, 232448};
   const TilePlan modelled = PlanTiles(kernel, w, 100, gpu);
-  std::array rows = {TunedPlan{"", kernel.name, w.layout.slab_bytes(), w.panels(), w.places, 128,
+  std::array rows = {TunedPlan{"", kernel.name, w.layout.slab_bytes(), w.panels(), w.k_slabs, 128,
                                CandidatePlans(kernel, w, 100, gpu).back()}};
   ASSERT_NE(rows[0].plan, modelled);
   gpu.tuned = rows;
@@ -189,7 +189,7 @@ TEST(TilePlanTest, TunedPlanOverridesTheModelUnlessItIsNoCandidate) {
 
   // Whatever the table says of fewer tokens, they follow the division of the most.
   const auto division = [](const TilePlan& plan) {
-    return std::tuple(plan.tile_panels, plan.workers, plan.blocks, plan.shares_tiles, plan.pairing);
+    return std::tuple(plan.tile_panels, plan.workers, plan.blocks, plan.stream_k, plan.pairing);
   };
   for (const int tokens : {8, 16, 32}) {
     rows[0].tokens = tokens;
@@ -235,11 +235,11 @@ TEST(TilePlanTest, EveryRowOfTheTableIsTaken) {
     for (const TunedPlan& row : gpu.tuned) {
       if (row.gpu != model) continue;
       SCOPED_TRACE(absl::StrCat(model, ", ", row.kernel, ", ", row.panels, " panels of ",
-                                row.places, " slabs, ", row.tokens, " tokens"));
+                                row.k_slabs, " slabs, ", row.tokens, " tokens"));
       ASSERT_TRUE(layouts.contains({row.kernel, row.slab_bytes}));
       SlabMatrix w = layouts.at({row.kernel, row.slab_bytes});
       w.n = row.panels * w.layout.rows();
-      w.slabs_per_panel = w.places = row.places;
+      w.slabs_per_panel = w.k_slabs = row.k_slabs;
       const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
       EXPECT_EQ(Describe(PlanTiles(kernel, w, row.tokens, gpu)), Describe(row.plan));
     }
@@ -267,7 +267,7 @@ TEST(ScheduleTest, TileOrderVisitsEveryTileOnceAndPairsHaveTheSameTokens) {
   for (const bool pairs : {false, true}) {
     for (int token_tiles = 1; token_tiles < 40; ++token_tiles) {
       constexpr int kRowTiles = 6;
-      const TileOrder order(kRowTiles, token_tiles, /*most_band_width=*/4, pairs);
+      const TileOrder order(kRowTiles, token_tiles, /*most_width=*/4, pairs);
       std::set<std::pair<uint32_t, uint32_t>> places;
       for (int tile = 0; tile < kRowTiles * token_tiles; ++tile) {
         const auto [row_tile, token_tile] = order.PlaceOf(tile);
@@ -283,7 +283,7 @@ TEST(ScheduleTest, TileOrderVisitsEveryTileOnceAndPairsHaveTheSameTokens) {
 TEST(ScheduleTest, SharedTilesKnowTheirBlocksAndUseDistinctSlotsAndCounters) {
   for (const auto& [tiles, steps, blocks] :
        {std::tuple(1, 128, 128), {32, 16, 132}, {168, 32, 264}, {1000, 3, 132}, {5, 7, 35}}) {
-    const Schedule schedule = Schedule::Of(tiles, steps, blocks, /*shares_tiles=*/true);
+    const Schedule schedule = Schedule::Of(tiles, steps, blocks, /*stream_k=*/true);
     ASSERT_EQ(schedule.FirstStep(blocks), tiles * steps);
     std::vector<std::set<uint32_t>> blocks_of(tiles);
     for (int block = 0; block < blocks; ++block) {

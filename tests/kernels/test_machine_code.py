@@ -80,7 +80,7 @@ def test_hopper_kernels_decode_while_they_multiply(kernels):
     """Short of registers, the assembler waits after each wgmma, and says so only in a note."""
     for name, opcodes in kernels["sm_90a"].items():
         # These have one batch, and always wait.
-        if not re.search(f"Cramped.*AsStored|{E4M3}.*Li256E", name):
+        if not re.search(f"LowRegisters.*AsStored|{E4M3}.*Li256E", name):
             assert LEAVES_PRODUCTS_RUNNING in opcodes, name
 
 

@@ -71,7 +71,7 @@ TEST_P(VectorGemmTest, ProductIsThatOfTheFile) {
     const Tensor y = weight.Times(x, options);
 
     const QuantizedView w = weight.matrix().View();
-    const GemmCall call = Ok(PlanGemm(weight.matrix(), x, options));
+    const GemmCall call = Ok(MakeGemmCall(weight.matrix(), x, options));
     const reference::Activations operands = reference::QuantizeActivations(call);
     for (int64_t i = 0; i < y.size(); ++i) {
       const reference::WeightRow row(w, i % w.n);

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not TUNE.exists(), reason="needs a checkout")
 
 def plan(tokens, panels):
     fixed = {"workers": 4, "stages": 6, "blocks": 128, "token_stages": 6, "pairing": 2}
-    flags = dict.fromkeys(["shares_tiles", "finishes_apart", "stages_y"], False)
+    flags = dict.fromkeys(["stream_k", "finishes_apart", "stages_y"], False)
     return {"tokens": tokens, "panels": panels, **fixed, **flags}
 
 

@@ -21,7 +21,7 @@ def _fresh_torch(client):
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
-    client._loans.end_all()  # Or the collector would delete weights while the fixture does.
+    client._owned_weights.end_all()  # Or the collector would delete weights while the fixture does.
 
 
 def array(tensor):

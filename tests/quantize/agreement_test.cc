@@ -199,7 +199,7 @@ class GpuGptqTest : public DeviceTest {
   // Returns the note.
   static std::string ExpectCpusBits(const std::vector<Tensor>& sources, QuantizeOptions options) {
     options.method = "gptq";
-    const QuantizePlan plan = Ok(PlanQuantize(sources, options));
+    const QuantizeCall plan = Ok(MakeQuantizeCall(sources, options));
     Trace trace;
     const std::vector<QuantizeResult> expected = Ok(TestDevice("cpu")->Quantize(plan, trace));
     const std::vector<QuantizeResult> actual = Ok(device().bulk().Quantize(plan, trace));
@@ -273,7 +273,7 @@ TEST_P(GpuGptqTest, TwoBandsGiveTheCpusBitsWithinTheMemoryThatWasReserved) {
     });
     ExpectCpusBits({source}, options);
   }
-  EXPECT_LE(peak - before, device().QuantizeBytes(Ok(PlanQuantize({source}, options))));
+  EXPECT_LE(peak - before, device().QuantizeBytes(Ok(MakeQuantizeCall({source}, options))));
   EXPECT_EQ(device().memory_used_bytes(), before);
 }
 
@@ -304,8 +304,8 @@ TEST(CpuTest, EveryInstructionSetMultipliesRightly) {
         QuantizeOn(cpu, AwkwardSource(options.scheme, kFloat16, 11, 2051), options).matrix;
     SCOPED_TRACE(Describe(w.scheme));
     const Tensor bias = GaussianMatrix(kFloat32, 1, w.n).Reshaped({w.n});
-    const GemmCall call = Ok(PlanGemm(w, GaussianMatrix(kBFloat16, 5, w.k),
-                                      {.bias = bias, .out_dtype = kFloat32, .out_scale = 0.3}));
+    const GemmCall call = Ok(MakeGemmCall(w, GaussianMatrix(kBFloat16, 5, w.k),
+                                          {.bias = bias, .out_dtype = kFloat32, .out_scale = 0.3}));
     // A few rows decode the weights inside their loop, and must sum as many do.
     GemmCall few = call;
     few.x = call.x.Rows(0, 2);
@@ -330,9 +330,9 @@ TEST(CpuTest, RowIsBitIdenticalAloneAndInSeveralBatches) {
   for (int64_t m = 0; m < kRows; ++m) {
     std::memcpy(x.mutable_data<float>() + m * kInputs, row.data(), row.size_bytes());
   }
-  const Tensor alone = GemmOn(cpu, w, Ok(PlanGemm(w, row, {})));
+  const Tensor alone = GemmOn(cpu, w, Ok(MakeGemmCall(w, row, {})));
   ExpectSameBits(
-      GemmOn(cpu, w, Ok(PlanGemm(w, x, {}))),
+      GemmOn(cpu, w, Ok(MakeGemmCall(w, x, {}))),
       MatrixOf(kFloat32, kRows, w.n, [&](int64_t, int64_t n) { return alone.FloatAt(n); }));
 }
 
@@ -346,7 +346,7 @@ TEST(CpuTest, Int8SumsAreExactWhereFloat32WouldRound) {
                        .codes = MatrixOf(kInt8, 1, 2 * kHalf + 1,
                                          [](int64_t, int64_t k) { return k < kHalf ? 127 : -127; }),
                        .scales = ConstantMatrix(kFloat32, 1, 1, 1)};
-  const GemmCall call = Ok(PlanGemm(w, ConstantMatrix(kFloat32, 1, w.k, 127), {}));
+  const GemmCall call = Ok(MakeGemmCall(w, ConstantMatrix(kFloat32, 1, w.k, 127), {}));
   EXPECT_EQ(GemmOn(cpu, w, call).FloatAt(0), -127 * 127);
 }
 

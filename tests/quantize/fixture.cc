@@ -81,7 +81,7 @@ std::vector<SchemeSpec> DenseSchemes() {
 
 absl::StatusOr<std::vector<QuantizeResult>> TryQuantize(Device& device, std::vector<Tensor> sources,
                                                         const QuantizeOptions& options) {
-  const absl::StatusOr<QuantizePlan> plan = PlanQuantize(std::move(sources), options);
+  const absl::StatusOr<QuantizeCall> plan = MakeQuantizeCall(std::move(sources), options);
   if (!plan.ok()) return plan.status();
   Trace trace;
   return device.Quantize(*plan, trace);
@@ -95,7 +95,7 @@ QuantizeResult QuantizeOn(Device& device, const Tensor& source, const QuantizeOp
 
 Tensor DequantizeOn(Device& device, const Quantized& matrix, DType dtype) {
   Trace trace;
-  return Ok(device.Dequantize(matrix, Ok(PlanDequantize(matrix, dtype)), trace));
+  return Ok(device.Dequantize(matrix, Ok(ChooseDequantizedType(matrix, dtype)), trace));
 }
 
 Tensor GemmOn(Device& device, const Quantized& matrix, const GemmCall& call) {

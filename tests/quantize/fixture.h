@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "devices/device.h"
 #include "tests/support/devices.h"
 #include "tests/support/matchers.h"
 

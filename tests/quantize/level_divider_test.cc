@@ -1,4 +1,4 @@
-#include "kernels/quantize/level_divider.h"
+#include "kernels/cuda/quantize/level_divider.h"
 
 #include <gtest/gtest.h>
 

@@ -79,7 +79,7 @@ TEST_P(QuantizeTest, OnesTimesOnesGivesK) {
     const Quantized w = QuantizeOn(device(), ConstantMatrix(kFloat16, 64, 128, 1), {scheme}).matrix;
     const Tensor x = ConstantMatrix(kFloat32, 4, 128, 1);
     const double tolerance = scheme.name == "fp8" ? 128 * 0x1p-11 : 1e-4;  // Its float16 scale.
-    EXPECT_NEAR(GemmOn(device(), w, Ok(PlanGemm(w, x, {}))).FloatAt(255), 128, tolerance)
+    EXPECT_NEAR(GemmOn(device(), w, Ok(MakeGemmCall(w, x, {}))).FloatAt(255), 128, tolerance)
         << Label(scheme);
   }
 }
@@ -136,7 +136,7 @@ TEST_P(QuantizeTest, RelativeErrorOfAProductDoesNotDependOnTheWeightsMagnitude) 
       const Tensor source = GaussianMatrix(kFloat32, 16, 256, sigma);
       const Quantized w = QuantizeOn(device(), source, {scheme}).matrix;
       const Tensor identity = MatrixOf(kFloat32, 256, 256, std::equal_to<>());
-      const Tensor y = GemmOn(device(), w, Ok(PlanGemm(w, identity, {})));
+      const Tensor y = GemmOn(device(), w, Ok(MakeGemmCall(w, identity, {})));
       const auto transposed = [&](int64_t n, int64_t k) { return y.FloatAt(k * 16 + n); };
       return RelativeError(MatrixOf(kFloat32, 16, 256, transposed), source);
     };
@@ -252,7 +252,7 @@ TEST_P(QuantizeTest, ActOrderFitsEachGroupToItsOwnInputs) {
 Tensor WeightsOfGemm(Device& device, const Quantized& w) {
   const Tensor identity =
       MatrixOf(kFloat32, w.k, w.k, [](int64_t i, int64_t j) { return i == j ? 1.0F : 0.0F; });
-  const Tensor y = GemmOn(device, w, Ok(PlanGemm(w, identity, {.input_scale = 1})));
+  const Tensor y = GemmOn(device, w, Ok(MakeGemmCall(w, identity, {.input_scale = 1})));
   return MatrixOf(kFloat32, w.n, w.k, [&](int64_t n, int64_t k) { return y.FloatAt(k * w.n + n); });
 }
 

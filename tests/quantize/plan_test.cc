@@ -14,7 +14,7 @@ using ::testing::ElementsAre;
 
 absl::Status PlanOf(const QuantizeOptions& options,
                     const Tensor& source = ConstantMatrix(kFloat16, 64, 64, 1)) {
-  return PlanQuantize({source}, options).status();
+  return MakeQuantizeCall({source}, options).status();
 }
 
 Quantized OnReference(const Tensor& source, const QuantizeOptions& options) {
@@ -41,14 +41,15 @@ TEST(PlanQuantizeTest, NanAndInfinityAreRefusedWithTheirPosition) {
       const Tensor source = MatrixOf(dtype, 8, 128, [&](int64_t n, int64_t k) {
         return (n == 5 && k == 77) || n == 7 ? bad : 1;
       });
-      EXPECT_TRUE(Refused(PlanQuantize({GaussianMatrix(dtype, 1, 8), source}, {{"w8a8"}}).status(),
-                          {"sources[1][5, 77]", "finite"}));
+      EXPECT_TRUE(
+          Refused(MakeQuantizeCall({GaussianMatrix(dtype, 1, 8), source}, {{"w8a8"}}).status(),
+                  {"sources[1][5, 77]", "finite"}));
     }
   }
 }
 
 TEST(PlanQuantizeTest, SourcesMustBeFloatMatricesThatFitTheScheme) {
-  EXPECT_TRUE(Refused(PlanQuantize({}, {{"w4a16"}}).status(), {"sources is empty"}));
+  EXPECT_TRUE(Refused(MakeQuantizeCall({}, {{"w4a16"}}).status(), {"sources is empty"}));
   EXPECT_TRUE(Refused(PlanOf({{"w4a16"}}, ConstantMatrix(kInt8, 2, 2, 1)), {"sources[0]", "int8"}));
   EXPECT_TRUE(Refused(PlanOf({{"w4a16"}}, RowOf({}, 8).Reshaped({8})), {"sources[0]", "[8]"}));
   EXPECT_TRUE(Refused(PlanOf({{"w4a16"}}, RowOf({}, 0)), {"sources[0].shape", "[1, 0]"}));
@@ -89,7 +90,7 @@ TEST(PlanQuantizeTest, OptionsOfGptqAreRefusedWithoutItOrOutOfPlace) {
   EXPECT_TRUE(Refused(PlanOf({.scheme = {"w4a16"}, .act_order = true}), {"act_order", "gptq"}));
   EXPECT_TRUE(Refused(PlanOf({.scheme = {"w4a16"}, .damping = 0.1}), {"damping", "gptq"}));
   QuantizeOptions options{.scheme = {"nvfp4"}, .method = "gptq", .hessian = identity};
-  EXPECT_TRUE(Refused(PlanQuantize({RowOf({}, 64), RowOf({}, 32)}, options).status(),
+  EXPECT_TRUE(Refused(MakeQuantizeCall({RowOf({}, 64), RowOf({}, 32)}, options).status(),
                       {"sources[1]", "K = 64"}));
   options.act_order = true;
   EXPECT_TRUE(Refused(PlanOf(options), {"act_order", "nvfp4"}));
@@ -171,7 +172,7 @@ TEST_P(QuantizeTest, OverflowUnderAForeignRuleIsRefusedAndTheNextCallSucceeds) {
 
 TEST(PlanDequantizeTest, DefaultIsTheTypeThatTheSchemeComputesIn) {
   const auto default_of = [](const char* scheme) {
-    return Ok(PlanDequantize(OnReference(GaussianMatrix(kBFloat16, 1, 32), {{scheme}}), {}));
+    return Ok(ChooseDequantizedType(OnReference(GaussianMatrix(kBFloat16, 1, 32), {{scheme}}), {}));
   };
   EXPECT_EQ(default_of("w4a16"), kBFloat16);
   EXPECT_EQ(default_of("w16a16"), kBFloat16);
@@ -186,11 +187,11 @@ TEST(PlanDequantizeTest, TypeIsRefusedExactlyIfAWeightOverflowsIt) {
     return OnReference(MatrixOf(kBFloat16, 2, 16, value), {{scheme}});
   };
   for (const char* scheme : {"w4a16", "w4afp8", "nvfp4", "w8a8", "w16a16", "w8a16", "fp8"}) {
-    EXPECT_TRUE(Refused(PlanDequantize(with_weight(scheme, -7e4), kFloat16).status(),
+    EXPECT_TRUE(Refused(ChooseDequantizedType(with_weight(scheme, -7e4), kFloat16).status(),
                         {"dtype is float16", "[1, 0]", "float32"}));
     // Here some codes that are not in use would overflow.
-    EXPECT_EQ(Ok(PlanDequantize(with_weight(scheme, 6e4), kFloat16)), kFloat16);
-    EXPECT_TRUE(Refused(PlanDequantize(with_weight(scheme, 1), kE4m3).status(), {"dtype"}));
+    EXPECT_EQ(Ok(ChooseDequantizedType(with_weight(scheme, 6e4), kFloat16)), kFloat16);
+    EXPECT_TRUE(Refused(ChooseDequantizedType(with_weight(scheme, 1), kE4m3).status(), {"dtype"}));
   }
 }
 

@@ -36,7 +36,7 @@ class BatchingTest : public EngineTest {
     std::vector<Call> calls(requests.size());
     {
       std::list<std::jthread> callers;
-      const Blocker busy = BlockQuickLane();
+      const Blocker busy = BlockQuickQueue();
       for (size_t i = 0; i < requests.size(); ++i) {
         callers.emplace_back([&, i] { results[i] = run(i, calls[i]); });
         AwaitDepth(static_cast<int>(i) + 2);
@@ -137,17 +137,17 @@ TEST_F(BatchingTest, ANanReachesNoOtherCallerAndNoRowsJoinNoBatch) {
   Request poisoned = Row(2);
   StoreFloat(DType::kFloat16, poisoned.x.mutable_data(), 77, NAN);
   EXPECT_THAT(RunTogether({Row(1), poisoned, Row(3)}), ElementsAre(3, 3, 3));
-  const Blocker busy = BlockQuickLane();
+  const Blocker busy = BlockQuickQueue();
   EXPECT_EQ(Ok(Gemm(ByName("w"), Floats({0, kK}))).shape(), (Shape{0, kN}));
 }
 
 TEST_F(BatchingTest, ChainsAndSearchesAreMergedWithTheirOwnKind) {
   Ok(Create({.name = "square"}, Matrix(2, kK)));
-  const auto chain = [](uint64_t seed, Activation activation, int64_t top_k) {
+  const auto chain = [](uint64_t seed, Nonlinearity nonlinearity, int64_t top_k) {
     return Request{
         Floats({2, kK}, seed), {{{ByName("square")}, {}, activation}, {{ByName("w")}}}, top_k};
   };
-  using enum Activation;
+  using enum Nonlinearity;
   EXPECT_THAT(RunTogether({chain(1, kRelu, 0), chain(2, kRelu, 3), chain(3, kSilu, 0),
                            chain(4, kRelu, 0), chain(5, kRelu, 4), chain(6, kRelu, 3), Row(7)}),
               ElementsAre(2, 2, 1, 2, 1, 2, 1));

@@ -141,11 +141,11 @@ class EngineTest : public ::testing::Test {
   void AwaitDepth(int depth) {
     Await([&] { return engine->stats().devices[0].queue_depth == depth; });
   }
-  // These keep one lane of the first device busy.
-  Blocker BlockQuickLane() {
+  // These keep one queue of the first device busy.
+  Blocker BlockQuickQueue() {
     return {*device, [this] { EXPECT_TRUE(Gemm(matrix, x).ok()); }};
   }
-  Blocker BlockBulkLane() {
+  Blocker BlockBulkQueue() {
     return {*device, [this] {
               Call own;
               EXPECT_TRUE(engine->Quantize({x}, {.scheme = {.name = "w4a16"}}, own).ok());

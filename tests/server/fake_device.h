@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
+#include "devices/device.h"
+#include "devices/host/host_device.h"
 #include "formats/status.h"
-#include "kernels/cpu/cpu_device.h"
-#include "kernels/device.h"
 
 namespace quantd::testing {
 
@@ -29,7 +29,7 @@ class FakeDevice : public Device {
     return is_lost ? absl::UnavailableError("an illegal memory access") : absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan,
+  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizeCall& plan,
                                                        Trace& trace) override {
     ABSL_RETURN_IF_ERROR(Begin());
     return cpu_->Quantize(plan, trace);

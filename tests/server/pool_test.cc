@@ -3,10 +3,10 @@
 #include <map>
 #include <numeric>
 
-#include "kernels/cuda/discovery.h"
-#include "kernels/open_devices.h"
-#include "server/engine/errands.h"
-#include "server/engine/lane.h"
+#include "devices/cuda/discovery.h"
+#include "devices/open_devices.h"
+#include "server/engine/background_tasks.h"
+#include "server/engine/turn_queue.h"
 #include "tests/server/engine_fixture.h"
 
 namespace quantd::engine {
@@ -14,8 +14,8 @@ namespace {
 
 class PoolTest : public EngineTest {};
 
-TEST(LaneTest, CallsRunOneAtATimeInOrderOfArrival) {
-  Lane lane("a test", 100);
+TEST(TurnQueueTest, CallsRunOneAtATimeInOrderOfArrival) {
+  TurnQueue queue("a test", 100);
   std::latch release(1);
   std::vector<int> order;
   std::vector<int> expected(20);
@@ -24,20 +24,20 @@ TEST(LaneTest, CallsRunOneAtATimeInOrderOfArrival) {
   for (const int i : expected) {
     callers.emplace_back([&, i] {
       Call call;
-      Lane::Ticket turn(lane);
+      TurnQueue::Ticket turn(queue);
       EXPECT_TRUE(turn.Await(call).ok());
       release.wait();
       order.push_back(i);
     });
-    Await([&] { return lane.depth() > i; });
+    Await([&] { return queue.depth() > i; });
   }
   release.count_down();
   callers.clear();
   EXPECT_EQ(order, expected);
-  EXPECT_EQ(lane.depth(), 0);
+  EXPECT_EQ(queue.depth(), 0);
 }
 
-TEST(ErrandsTest, CallersLeaveAnErrandThatHangsAndOneThatNobodyAwaitsNeverRuns) {
+TEST(BackgroundTasksTest, CallersLeaveAnErrandThatHangsAndOneThatNobodyAwaitsNeverRuns) {
   std::latch release(1);
   std::atomic<int> runs = 0;
   const auto hang = [&](Call&) -> absl::StatusOr<int> {
@@ -45,22 +45,22 @@ TEST(ErrandsTest, CallersLeaveAnErrandThatHangsAndOneThatNobodyAwaitsNeverRuns) 
     release.wait();
     return run;
   };
-  Errands errands("a test", /*threads=*/1, /*max_waiting=*/8);
-  EXPECT_TRUE(Fails(errands.Run<int>({"a", std::chrono::milliseconds(1)}, Call(), hang).status(),
+  BackgroundTasks tasks("a test", /*threads=*/1, /*max_waiting=*/8);
+  EXPECT_TRUE(Fails(tasks.Run<int>({"a", std::chrono::milliseconds(1)}, Call(), hang).status(),
                     kDeadlineExceeded, {"does not answer"}));
   Await([&] { return runs == 1; });
   for (const char* key : {"a", "b"}) {
     CancellableCall hurried;
     hurried.deadline = Clock::now() + std::chrono::milliseconds(10);
-    EXPECT_TRUE(Fails(errands.Run<int>({key}, hurried, hang).status(), kDeadlineExceeded));
+    EXPECT_TRUE(Fails(tasks.Run<int>({key}, hurried, hang).status(), kDeadlineExceeded));
   }
   release.count_down();
-  EXPECT_EQ(Ok(errands.Run<int>({"c"}, Call(), hang)), 2);
+  EXPECT_EQ(Ok(tasks.Run<int>({"c"}, Call(), hang)), 2);
 }
 
 TEST_F(PoolTest, ACancelledCallLeavesABusyQueueAndNeverRuns) {
   Ok(Create({.name = "w"}));
-  Blocker busy = BlockQuickLane();
+  Blocker busy = BlockQuickQueue();
   CancellableCall waiting;
   std::jthread caller(
       [&] { EXPECT_TRUE(Fails(engine->Gemm(ByName("w"), x, {}, waiting).status(), kCancelled)); });
@@ -84,7 +84,7 @@ TEST_F(PoolTest, AFullQueueRefusesWithoutWaiting) {
   Start(1, {.limits = {.max_queue = 8}});
   Ok(Create({.name = "w"}));
   std::list<std::jthread> callers;
-  const Blocker busy = BlockQuickLane();
+  const Blocker busy = BlockQuickQueue();
   for (int i = 0; i < 8; ++i) callers.emplace_back([&] { Gemm(ByName("w"), x).IgnoreError(); });
   AwaitDepth(9);
   EXPECT_TRUE(Fails(Gemm(ByName("w"), x).status(), kResourceExhausted, {"8 calls", "--max-queue"}));
@@ -94,7 +94,7 @@ TEST_F(PoolTest, FiveHundredCallsWithDeadlinesOnAQueueOfEightLeaveNoTrace) {
   Start(1, {.limits = {.max_queue = 8}});
   Ok(Create({.name = "w"}));
   const Tensor expected = Ok(Gemm(ByName("w"), x));
-  Blocker busy = BlockQuickLane();
+  Blocker busy = BlockQuickQueue();
   const int operations = device->operations;
   std::list<std::jthread> callers;
   for (int thread = 0; thread < 50; ++thread) {
@@ -117,7 +117,7 @@ TEST_F(PoolTest, FiveHundredCallsWithDeadlinesOnAQueueOfEightLeaveNoTrace) {
 }
 
 TEST_F(PoolTest, ALongQuantizeHoldsUpNoSmallGemm) {
-  const Blocker quantizing = BlockBulkLane();
+  const Blocker quantizing = BlockBulkQueue();
   Ok(Create({.name = "w"}));
   EXPECT_TRUE(SameTensor(Ok(Gemm(ByName("w"), x)), Ok(Gemm(matrix, x))));
 }
@@ -132,7 +132,7 @@ TEST_F(PoolTest, ALongGemmHoldsUpNoSmallOne) {
 
 TEST_F(PoolTest, ACallWithoutAWeightGoesToTheLeastLoadedDevice) {
   Start(2);
-  const Blocker busy = BlockBulkLane();
+  const Blocker busy = BlockBulkQueue();
   EXPECT_TRUE(engine->Gemm(matrix, x, {}, call).ok());
   EXPECT_EQ(call.run().device, "1");
   EXPECT_TRUE(engine->Dequantize(matrix, std::nullopt, call).ok());
@@ -144,7 +144,7 @@ TEST_F(PoolTest, ACallGoesToTheLeastLoadedOfItsWeightsHolders) {
   EXPECT_EQ(Ok(Create({.name = "w", .replicas = 2})).devices, (std::vector<std::string>{"0", "1"}));
   const Tensor expected = Ok(engine->Gemm(ByName("w"), x, {}, call));
   EXPECT_EQ(call.run().device, "0");
-  const Blocker busy = BlockQuickLane();
+  const Blocker busy = BlockQuickQueue();
   EXPECT_TRUE(SameTensor(Ok(engine->Gemm(ByName("w"), x, {}, call)), expected));
   EXPECT_EQ(call.run().device, "1");
 }
@@ -192,10 +192,10 @@ TEST_F(PoolTest, ACallThatWouldNotFitTheDeviceIsRefusedBeforeItRuns) {
 
 TEST_F(PoolTest, ACallWaitsForMemoryThatARunningOperationWillGiveBack) {
   const Tensor many = Floats({200, kK});
-  const int64_t needed = device->ChainBytes(ChainOf(Ok(PlanGemm(matrix, many, {})), &matrix));
+  const int64_t needed = device->ChainBytes(ChainOf(Ok(MakeGemmCall(matrix, many, {})), &matrix));
   Start(1, {}, /*memory_bytes=*/size + needed);
   Ok(Create({.name = "w"}));
-  Blocker quantizing = BlockBulkLane();
+  Blocker quantizing = BlockBulkQueue();
   EXPECT_TRUE(Fails(Gemm(ByName("w"), Floats({201, kK})).status(), kResourceExhausted));
   const std::jthread caller([&] { EXPECT_TRUE(Gemm(ByName("w"), many).ok()); });
   AwaitDepth(2);
@@ -231,7 +231,7 @@ TEST_F(PoolTest, AChainBorrowsWeightsFromOtherDevicesUntilTheRoomIsNeeded) {
 TEST_F(PoolTest, CallsQueuedOnADeletedWeightAreRightAndThenItsMemoryIsFree) {
   Ok(Create({.name = "w"}));
   const Tensor expected = Ok(Gemm(ByName("w"), x));
-  Blocker busy = BlockQuickLane();
+  Blocker busy = BlockQuickQueue();
   std::list<std::jthread> callers;
   for (int i = 0; i < 100; ++i) {
     callers.emplace_back([&] { EXPECT_TRUE(SameTensor(Ok(Gemm(ByName("w"), x)), expected)); });

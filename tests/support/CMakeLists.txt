@@ -2,5 +2,5 @@ quantd_library(quantd_test_support
   devices.cc
   matchers.cc
   DEPS
-  quantd_kernels
+  quantd_devices
   GTest::gmock)

@@ -4,9 +4,9 @@
 #include <memory>
 
 #include "absl/base/no_destructor.h"
-#include "kernels/cuda/discovery.h"
-#include "kernels/kernel_table.h"
-#include "kernels/open_devices.h"
+#include "devices/cuda/discovery.h"
+#include "devices/open_devices.h"
+#include "kernels/cuda/plan/kernel_table.h"
 #include "tests/support/matchers.h"
 
 namespace quantd::testing {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "devices/device.h"
 
 namespace quantd::testing {
 

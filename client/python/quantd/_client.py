@@ -8,7 +8,7 @@ from quantd._api import Api, QuantizeOptions
 from quantd._arrays import Array
 from quantd._connection import Options, address_or_default
 from quantd._credentials import File
-from quantd._loans import Loans
+from quantd._owned_weights import OwnedWeights
 from quantd._values import Quantized, Run
 from quantd._waiters import BlockingWaiter, run_blocking
 
@@ -48,7 +48,7 @@ class Client:
         self.address = address
         self._options = _options or Options(timeout=timeout, connect_timeout=connect_timeout)
         self._api = Api(address, self._options, BlockingWaiter())
-        self._loans = Loans()
+        self._owned_weights = OwnedWeights()
         run_blocking(self._api._transport.open())
 
     def __enter__(self: C) -> C:
@@ -60,7 +60,7 @@ class Client:
     def close(self) -> None:
         """Deletes the weights of `quantd.torch`, cancels the calls in flight and disconnects."""
         try:
-            self._loans.end_all()
+            self._owned_weights.end_all()
         finally:
             self._api._transport.close()
 

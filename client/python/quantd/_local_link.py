@@ -1,4 +1,4 @@
-"""The client's end of the local path, which proto/local_link.h describes.
+"""The client's end of the local path, which wire/local_link.h describes.
 
 Python has no memory fences. So this end counts as asleep at all times, wakes the daemon after each
 step, and runs only on x86, which keeps loads in order and stores in order.

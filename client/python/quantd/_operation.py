@@ -13,8 +13,8 @@ from google.protobuf.message import Message
 from quantd._calls import Call
 from quantd._connection import Connection
 from quantd._errors import Error, status_code
-from quantd._lines import GemmLines
 from quantd._payload import Download, Results, Upload, buffered_tensors
+from quantd._streams import StreamPool
 from quantd._waiters import Waiter, start_thread
 from quantd.v1 import service_pb2, tensor_pb2
 
@@ -37,7 +37,7 @@ class Operation:
     def __init__(
         self,
         connection: Connection,
-        lines: GemmLines,
+        streams: StreamPool,
         waiter: Waiter,
         route: str,
         deadline: float | None,
@@ -46,7 +46,7 @@ class Operation:
         self.is_repeat = is_repeat
         self.buffers: set[str] = set()
         self._connection = connection
-        self._lines = lines
+        self._streams = streams
         self._waiter = waiter
         self._route = route
         self._deadline = deadline
@@ -82,7 +82,7 @@ class Operation:
             message = f"replaces is given, but the daemon at {address} is too old; upgrade it"
             raise Error(grpc.StatusCode.UNIMPLEMENTED, message)
         if not call.upload.size_bytes:
-            reply = await self._over_line(call.request)
+            reply = await self._over_stream(call.request)
             return self._adopt(reply or await self._invoke(call.rpc, call.request))
         request = service_pb2.CreateBufferRequest(size_bytes=call.upload.size_bytes)
         buffer_id = (await self._invoke("CreateBuffer", request)).id
@@ -129,12 +129,12 @@ class Operation:
         else:
             self.abandon({tensor.buffer.id for tensor in buffered_tensors(reply)})
 
-    async def _over_line(self, request: Message) -> Message | None:
+    async def _over_stream(self, request: Message) -> Message | None:
         if not isinstance(request, service_pb2.GemmRequest):
             return None
         if self.is_repeat or request.HasField("quantized"):
             return None
-        reply = await self._lines.exchange(self._route, request, self._deadline)
+        reply = await self._streams.exchange(self._route, request, self._deadline)
         if reply is not None and reply.HasField("failure"):
             raise Error(status_code(reply.failure.code), reply.failure.message)
         if reply is None and self._deadline is not None and time.monotonic() >= self._deadline:

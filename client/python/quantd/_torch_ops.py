@@ -34,7 +34,7 @@ class Handle:
         self.client, self.weight, self.options = client, weight, options
         self._owns_weight = owns_weight
         if owns_weight:
-            client._loans.add(weight, self, client.delete)
+            client._owned_weights.add(weight, self, client.delete)
         # Random, so that a graph that was saved by another process finds nothing.
         self._number = secrets.randbits(63)
         _HANDLES[self._number] = self
@@ -50,7 +50,7 @@ class Handle:
     def release(self) -> None:
         _HANDLES.pop(self._number, None)
         if self._owns_weight:
-            self.client._loans.end(self.weight.id)
+            self.client._owned_weights.end(self.weight.id)
 
     def __deepcopy__(self, _: object) -> "Handle":
         return self

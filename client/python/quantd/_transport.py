@@ -12,8 +12,8 @@ from quantd._calls import random_id
 from quantd._connection import Connection, Options
 from quantd._diagnosis import cause_of, from_rpc
 from quantd._errors import Error
-from quantd._lines import GemmLines
 from quantd._operation import Operation
+from quantd._streams import StreamPool
 from quantd._waiters import Waiter
 from quantd.v1 import service_pb2
 
@@ -36,7 +36,7 @@ class Transport:
     def __init__(self, address: str, options: Options, waiter: Waiter) -> None:
         self.buffer_lease_seconds = 0.0
         self._connection = Connection(address, options)
-        self._lines = GemmLines(self._connection, waiter)
+        self._streams = StreamPool(self._connection, waiter)
         self._waiter = waiter
         self._greeted = self._closed = False
         self._owner = os.getpid()
@@ -55,7 +55,7 @@ class Transport:
         self._closed = True
         if os.getpid() != self._owner:
             return  # The sockets are the parent's too.
-        self._lines.close()
+        self._streams.close()
         self._connection.close()
 
     async def run(
@@ -84,7 +84,7 @@ class Transport:
     def _check_usable(self) -> None:
         if self._closed:
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed") from None
-        if os.getpid() != self._owner:  # Two processes on one line would swap replies.
+        if os.getpid() != self._owner:  # Two processes on one stream would swap replies.
             message = "the client was made before a fork; connect in the child"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
 
@@ -96,7 +96,7 @@ class Transport:
         is_repeat: bool,
     ) -> T:
         operation = Operation(
-            self._connection, self._lines, self._waiter, route, deadline, is_repeat
+            self._connection, self._streams, self._waiter, route, deadline, is_repeat
         )
         try:
             value = await body(operation)
@@ -115,8 +115,8 @@ class Transport:
         info = await self._first_answer()
         self.buffer_lease_seconds = info.limits.buffer_lease_seconds
         self._connection.instance_id = info.instance_id
-        self._lines.keep_routes_apart = info.has_store
-        await self._lines.check_local_socket()
+        self._streams.keep_routes_apart = info.has_store
+        await self._streams.check_local_socket()
         self._greeted = True
 
     async def _first_answer(self) -> service_pb2.GetServerInfoResponse:

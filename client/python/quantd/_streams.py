@@ -1,0 +1,208 @@
+"""The open streams and local links that carry a client's Gemm calls."""
+
+import os
+import queue
+import threading
+import time
+import weakref
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import grpc
+
+from quantd import _local_link
+from quantd._connection import Connection, Metadata
+from quantd._credentials import File
+from quantd._diagnosis import from_rpc
+from quantd._errors import Error, invalid
+from quantd._waiters import Waiter
+from quantd.v1 import service_pb2
+
+# Proxies allow 100 or 128 streams on a connection, and other calls need some.
+_MAX_STREAMS = 80
+# Only a stream that has been idle this long makes way for another route's. A client that goes round
+# more weights than there are streams would otherwise reopen one for every call.
+_IDLE_SECONDS = 10
+# A daemon that stops, or that has withdrawn the stream's token, ends the stream.
+_ENDING_CODES = (grpc.StatusCode.UNAVAILABLE.value[0], grpc.StatusCode.UNAUTHENTICATED.value[0])
+
+
+class _Carrier(Protocol):
+    async def exchange(self, request: bytes) -> bytes: ...
+    def close(self) -> None: ...
+
+
+class _GrpcStream:
+    def __init__(self, method: Any, metadata: Metadata) -> None:
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._replies = method(iter(self._requests.get, None), metadata=metadata)
+        weakref.finalize(self, self._requests.put, None)  # gRPC has a thread that waits on it.
+
+    async def exchange(self, request: bytes) -> bytes:
+        self._requests.put(request)
+        reply: bytes | None = next(self._replies, None)
+        if reply is None:
+            raise ConnectionResetError
+        return reply
+
+    def close(self) -> None:
+        self._replies.cancel()
+        self._requests.put(None)
+
+
+@dataclass(eq=False)
+class _PooledStream:
+    route: str
+    carrier: _Carrier | None = None  # Until its first call has connected it.
+    last_use: float = 0
+    deadline: float | None = None  # Of the call that is on it.
+
+    def close(self) -> None:
+        if self.carrier:
+            self.carrier.close()
+
+
+class StreamPool:
+    """A caller has a stream to itself until its reply has come. Thread-safe.
+
+    Attributes:
+        keep_routes_apart: A proxy ties a stream to one daemon. Set this if there may be several
+            that share a store: each stream then serves one route.
+    """
+
+    def __init__(self, connection: Connection, waiter: Waiter) -> None:
+        self.keep_routes_apart = False
+        self._connection = connection
+        self._waiter = waiter
+        self._socket = connection.options.local_socket if _local_link.SUPPORTED else None
+        self._lock = threading.Lock()
+        self._open: set[_PooledStream] = set()
+        self._idle: list[_PooledStream] = []  # The longest idle first.
+        self._closed = threading.Event()
+        if timeout := connection.options.timeout:
+            arguments = (self._open, timeout, self._closed)
+            threading.Thread(target=_end_late_calls, args=arguments, daemon=True).start()
+            weakref.finalize(self, self._closed.set)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._lock:
+            streams = list(self._open)
+        for stream in streams:
+            self._drop(stream)
+
+    async def check_local_socket(self) -> None:
+        """Raises what a call would pass over in silence."""
+        if self._socket and (stream := self._take("")):
+            await self._connect(stream)
+            self._put_back(stream)
+
+    async def exchange(
+        self, route: str, gemm: service_pb2.GemmRequest, deadline: float | None
+    ) -> service_pb2.StreamGemmResponse | None:
+        """Returns None if no stream could carry the request, or the one that did broke."""
+        if (stream := self._take(route)) is None:
+            return None
+        reply = None
+        try:
+            carrier = stream.carrier or await self._connect(stream)
+            stream.deadline = deadline
+            timeout = 0 if deadline is None else deadline - time.monotonic()
+            if deadline is not None and timeout <= 0:
+                return None
+            request = service_pb2.StreamGemmRequest(gemm=gemm, timeout_seconds=timeout)
+            answer = await carrier.exchange(request.SerializeToString())
+            reply = service_pb2.StreamGemmResponse.FromString(answer)
+            if reply.failure.code in _ENDING_CODES:
+                reply = None
+        except (grpc.RpcError, Error, OSError):
+            pass
+        finally:
+            if reply is None:
+                self._drop(stream)
+            else:
+                self._put_back(stream)
+        return reply
+
+    def _take(self, route: str) -> _PooledStream | None:
+        # Only a thread can wait on one of gRPC's streams, so tasks make unary calls.
+        if not (self._socket or self._waiter.blocks):
+            return None
+        any_will_do = self._socket or not self.keep_routes_apart
+        with self._lock:
+            if self._closed.is_set():
+                return None
+            for i in reversed(range(len(self._idle))):
+                if any_will_do or self._idle[i].route == route:
+                    return self._idle.pop(i)
+            if len(self._open) >= _MAX_STREAMS:
+                if not self._idle or time.monotonic() - self._idle[0].last_use < _IDLE_SECONDS:
+                    return None
+                self._drop(self._idle.pop(0))
+            stream = _PooledStream(route)
+            self._open.add(stream)
+            return stream
+
+    def _put_back(self, stream: _PooledStream) -> None:
+        stream.deadline, stream.last_use = None, time.monotonic()
+        with self._lock:
+            self._idle.append(stream)
+
+    async def _connect(self, stream: _PooledStream) -> _Carrier:
+        """Gives a stream its carrier, or else drops it."""
+        try:
+            stream.carrier = stream.carrier or await self._new_carrier(stream.route)
+            return stream.carrier
+        finally:
+            if stream.carrier is None or self._closed.is_set():
+                self._drop(stream)
+
+    async def _new_carrier(self, route: str) -> _Carrier:
+        connection, path = self._connection, self._socket
+        if not path:
+            return _GrpcStream(connection.stream_gemm, connection.metadata(route))
+        return await self._waiter.offload(lambda: self._open_link(path))
+
+    def _open_link(self, path: File) -> _Carrier:
+        """Blocks. Refuses a link to another daemon than the one at the address."""
+        connection = self._connection
+        seconds = min(connection.options.connect_timeout, connection.options.timeout or 1e9)
+        link = _local_link.LocalLink(path, connection.token.get(), seconds, self._waiter)
+        if link.instance_id != connection.instance_id:  # The daemon may have started again.
+            try:
+                connection.instance_id = (
+                    connection.stubs[0]
+                    .GetServerInfo(
+                        service_pb2.GetServerInfoRequest(),
+                        metadata=connection.metadata(link.instance_id),
+                        timeout=seconds,
+                    )
+                    .instance_id
+                )
+            except grpc.RpcError as failure:
+                raise from_rpc(failure, connection) from None
+        if link.instance_id != connection.instance_id:
+            link.close()
+            raise invalid(
+                f"local_socket is {os.fspath(path)!r}, which belongs to another daemon than the "
+                f"one at {connection.address}; give the --local-socket of that one, or none"
+            )
+        return link
+
+    def _drop(self, stream: _PooledStream) -> None:
+        self._open.discard(stream)
+        stream.close()
+
+
+def _end_late_calls(streams: set[_PooledStream], timeout: float, closed: threading.Event) -> None:
+    """Every call has the same timeout, so one that starts meanwhile ends after the pause."""
+    pause = timeout
+    while not closed.wait(pause):
+        now, pause = time.monotonic(), timeout
+        for stream in list(streams):
+            if (deadline := stream.deadline) is None:
+                continue
+            if deadline <= now:
+                stream.close()
+            else:
+                pause = min(pause, deadline - now)

@@ -1,0 +1,60 @@
+// The CUDA graphs of calls that keep coming back.
+
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "devices/cuda/gpu_weight.h"
+#include "ops/chain_call.h"
+
+namespace quantd::cuda {
+
+// What is known of one kind of call.
+struct Replay {
+  explicit Replay(int ordinal) : ordinal(ordinal) {}
+  Replay(const Replay&) = delete;
+  Replay& operator=(const Replay&) = delete;
+  ~Replay();
+
+  int ordinal;  // Of its GPU.
+  int plain_runs = 0;
+  bool capturable = true;
+  cudaGraphExec_t graph = nullptr;
+  const Kernel* kernel = nullptr;
+};
+
+// Thread-safe. It keeps a bounded number of entries, and drops the least recently used.
+class GraphCache {
+ public:
+  explicit GraphCache(int ordinal) : ordinal_(ordinal) {}
+
+  // The entry for calls of `m` rows that `runner` makes with these weights and parameters.
+  std::shared_ptr<Replay> Find(const void* runner, std::span<const GpuWeight* const> weights,
+                               int64_t m, const ChainParams& params);
+  // Must come before the weight's address can be that of another.
+  void Forget(const GpuWeight* weight);
+
+ private:
+  struct Entry {
+    std::shared_ptr<Replay> replay;
+    const void* runner;
+    std::vector<const GpuWeight*> weights;
+    int64_t m;
+    ChainParams params;
+    uint64_t last_use = 0;
+  };
+
+  int ordinal_;
+  std::mutex mutex_;
+  std::unordered_multimap<size_t, Entry> entries_;  // By a hash of their weights and rows.
+  uint64_t uses_ = 0;
+};
+
+}  // namespace quantd::cuda

@@ -1,0 +1,252 @@
+#include "devices/cuda/runner.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <utility>
+#include <vector>
+
+#include "devices/cuda/enqueue.h"
+#include "devices/cuda/packing.h"
+#include "formats/stack.h"
+#include "formats/status.h"
+#include "kernels/cuda/chain/steps.h"
+
+namespace quantd::cuda {
+namespace {
+
+constexpr int64_t kStagedInBytes = int64_t{1} << 20;
+constexpr int64_t kStagedOutBytes = int64_t{4} << 20;
+// Making a graph takes as long as several calls, so one is made only for a call that has recurred.
+constexpr int kRunsBeforeCapture = 3;
+// Only the driver can tell of a fault, so a longer wait is left to it.
+constexpr std::chrono::microseconds kLongestPoll(500);
+// A band must be worth a pass over the weights.
+constexpr int64_t kLeastBandRows = 512;
+constexpr int64_t kInputBandBytes = int64_t{8} << 20;
+// After this many multiply-adds, about a millisecond's, the host waits for the GPU and asks whether
+// the caller is still there.
+constexpr double kUncheckedWork = 0x1p38;
+
+int64_t BandRowsOf(const ChainCall& call, const Packing& packing) {
+  // The ranges of top-k bound its memory, and it has little to copy.
+  if (call.params.top_k > 0 || !call.params.RowsAreIndependent()) return call.m();
+  const int64_t row_bytes = std::max(packing.x_row_bytes, packing.y_row_bytes);
+  return BandRows(call.m(), row_bytes, std::max(kInputBandBytes, kLeastBandRows * row_bytes));
+}
+
+std::span<std::byte> BytesOf(Tensor& tensor) {
+  return {tensor.mutable_data<std::byte>(), tensor.bytes().size()};
+}
+
+}  // namespace
+
+struct ChainRunner::PinnedStaging {
+  std::byte inputs[kStagedInBytes];
+  std::byte outputs[kStagedOutBytes];
+  Completion completion;
+};
+
+struct ChainRunner::Work {
+  std::span<const GpuWeight* const> weights;
+  const ChainCall& call;
+  CheckWanted wanted;
+  Packing packing;
+  ChainResult result;
+
+  absl::Status AllocateResult() {
+    ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(call.params.out_dtype, call.y_shape));
+    if (call.params.top_k > 0) {
+      ABSL_ASSIGN_OR_RETURN(result.indices, Tensor::Zeros(DType::kInt64, call.y_shape));
+    }
+    return absl::OkStatus();
+  }
+};
+
+ChainRunner::~ChainRunner() {
+  cudaSetDevice(gpu_.context->ordinal());
+  cudaStreamSynchronize(gpu_.context->stream());
+  cudaFreeHost(staging_);
+  cudaFree(staging_state_);
+}
+
+absl::Status ChainRunner::Open() {
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMallocHost(reinterpret_cast<void**>(&staging_), sizeof(PinnedStaging)),
+               "pinning host memory"));
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMalloc(reinterpret_cast<void**>(&staging_state_), sizeof(StagingState)),
+               "taking its scratch memory"));
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(cudaMemsetAsync(staging_state_, 0, sizeof(StagingState), gpu_.context->stream()),
+               "clearing memory"));
+  ABSL_RETURN_IF_ERROR(ToStatus(LoadJoinKernels(), "loading a kernel"));
+  return ToStatus(LoadRankKernels(), "loading a kernel");
+}
+
+int64_t ChainRunner::ExtraBytes(const ChainCall& call) {
+  const Packing packing(call);
+  const int64_t ranked =
+      call.params.top_k > 0 ? TopKRangeRows(call.m(), call.params.layers.back().columns) : 0;
+  return packing.input_bytes + packing.output_bytes + RankScratchBytes(call.m(), ranked);
+}
+
+absl::StatusOr<ChainResult> ChainRunner::Run(std::span<const GpuWeight* const> weights,
+                                             const ChainCall& call, CheckWanted wanted,
+                                             Trace& trace) {
+  Work work{weights, call, wanted, Packing(call)};
+  const bool is_long =
+      weights.size() > 1 && static_cast<double>(call.m()) * call.params.RowWork() > kUncheckedWork;
+  if (call.m() == 0) {
+    ABSL_RETURN_IF_ERROR(work.AllocateResult());
+  } else if (!is_long && work.packing.input_bytes <= kStagedInBytes &&
+             work.packing.output_bytes <= kStagedOutBytes) {
+    ABSL_RETURN_IF_ERROR(RunSmall(work, trace));
+  } else {
+    ABSL_RETURN_IF_ERROR(RunLarge(work, trace));
+  }
+  return std::move(work.result);
+}
+
+absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
+  CopyOnHost(staging_->inputs, work.call.x.bytes());
+  for (const Packing::Bias& bias : work.packing.biases) {
+    CopyOnHost(staging_->inputs + bias.offset, bias.bytes);
+  }
+  std::atomic_ref(staging_->completion.delivered).store(0, std::memory_order_release);
+  absl::Status status = LaunchSmall(work, trace);
+  if (status.ok()) status = work.AllocateResult();
+  if (!status.ok()) {
+    gpu_.context->Wait().IgnoreError();  // What was enqueued uses the weights and the staging area.
+    return status;
+  }
+  ABSL_RETURN_IF_ERROR(AwaitCompletion(trace));
+  const auto take = [this](Tensor& tensor, int64_t offset) {
+    CopyOnHost(tensor.mutable_data<std::byte>(),
+               {staging_->outputs + offset, tensor.bytes().size()});
+  };
+  take(work.result.y, 0);
+  if (work.result.indices) take(*work.result.indices, work.packing.indices_offset);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
+  Context& context = *gpu_.context;
+  const Packing& packing = work.packing;
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory inputs, context.Allocate(packing.input_bytes));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory outputs, context.Allocate(packing.output_bytes));
+  ABSL_RETURN_IF_ERROR(ToStatus(
+      Fetch(inputs.get(), staging_->inputs, packing.input_bytes, staging_state_, context.stream()),
+      "copying to the GPU"));
+  // Under PDL a GEMM may read its bias as early as its weights, before Fetch has ended. So the
+  // first has PDL only if Fetch brings no bias.
+  ABSL_ASSIGN_OR_RETURN(
+      const Kernel* kernel,
+      EnqueueChain(gpu_, work.weights, work.call.params, work.call.m(),
+                   packing.PointersIn(inputs.get(), outputs.get()),
+                   /*pdl=*/packing.biases.empty(), [](double) { return absl::OkStatus(); }));
+  ABSL_RETURN_IF_ERROR(ToStatus(
+      Deliver(staging_->outputs, outputs.get(), packing.output_bytes, staging_state_,
+              &staging_->completion, {context.stream(), gpu_.info.compute_capability >= 90}),
+      "copying from the GPU"));
+  return kernel;
+}
+
+absl::Status ChainRunner::LaunchSmall(const Work& work, Trace& trace) {
+  Context& context = *gpu_.context;
+  const std::shared_ptr<Replay> replay =
+      graphs_.Find(this, work.weights, work.call.m(), work.call.params);
+  ABSL_RETURN_IF_ERROR(context.BeginUntimed(Lifetime::kOperation));
+  if (replay->capturable && replay->plain_runs == kRunsBeforeCapture) {
+    replay->capturable = false;  // Where capturing fails, as on old drivers, plain launches go on.
+    replay->graph = context.Capture([&] { return EnqueueSmall(work).status(); });
+    ABSL_RETURN_IF_ERROR(context.BeginUntimed(Lifetime::kOperation));
+  }
+  trace.took_fast_path = replay->graph != nullptr;
+  if (replay->graph != nullptr) {
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaGraphLaunch(replay->graph, context.stream()), "multiplying"));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(replay->kernel, EnqueueSmall(work));
+    replay->capturable = replay->capturable && !context.used_pool();
+    if (replay->capturable) ++replay->plain_runs;
+  }
+  trace.kernel = replay->kernel->name;
+  return absl::OkStatus();
+}
+
+absl::Status ChainRunner::AwaitCompletion(Trace& trace) {
+  const Completion& completion = staging_->completion;
+  const std::atomic_ref delivered(staging_->completion.delivered);
+  const auto limit = std::chrono::steady_clock::now() + kLongestPoll;
+  while (delivered.load(std::memory_order_acquire) == 0) {
+    if (std::chrono::steady_clock::now() < limit) continue;
+    ABSL_RETURN_IF_ERROR(gpu_.context->Wait());
+    break;
+  }
+  trace.copy_in_seconds += 1e-9 * completion.copy_in_ns;
+  trace.kernel_seconds += 1e-9 * completion.kernel_ns;
+  trace.copy_out_seconds += 1e-9 * completion.copy_out_ns;
+  return absl::OkStatus();
+}
+
+absl::Status ChainRunner::RunLarge(Work& work, Trace& trace) {
+  Context& context = *gpu_.context;
+  ABSL_RETURN_IF_ERROR(work.AllocateResult());
+  ABSL_RETURN_IF_ERROR(context.Begin(Lifetime::kOperation));
+  TouchPages(BytesOf(work.result.y));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory inputs, context.Allocate(work.packing.input_bytes));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory outputs, context.Allocate(work.packing.output_bytes));
+  absl::Status status = EnqueueBands(work, inputs.get(), outputs.get(), trace);
+  status.Update(context.Finish(trace));  // Also after a failure, since copies may be under way.
+  return status;
+}
+
+absl::Status ChainRunner::EnqueueBands(Work& work, std::byte* inputs, std::byte* outputs,
+                                       Trace& trace) {
+  Context& context = *gpu_.context;
+  const Packing& packing = work.packing;
+  const int64_t m = work.call.m();
+  const int64_t band_rows = BandRowsOf(work.call, packing);
+  const Order order = band_rows < m ? Order::kAside : Order::kInTurn;
+  if (order == Order::kAside) {
+    ABSL_RETURN_IF_ERROR(context.Wait());  // From here on, other streams can use the two blocks.
+  }
+  for (const Packing::Bias& bias : packing.biases) {
+    ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + bias.offset, bias.bytes));
+  }
+  double unchecked = 0;
+  const auto proceed = [&](double product) -> absl::Status {
+    if (unchecked > kUncheckedWork) {
+      unchecked = 0;
+      ABSL_RETURN_IF_ERROR(ToStatus(cudaStreamSynchronize(context.stream()), "multiplying"));
+      ABSL_RETURN_IF_ERROR(work.wanted());
+    }
+    // The bands of one GEMM are paced by their copies.
+    if (work.weights.size() > 1 || band_rows == m) unchecked += product;
+    return absl::OkStatus();
+  };
+  for (int64_t row = 0; row < m; row += band_rows) {
+    ABSL_RETURN_IF_ERROR(row > 0 ? work.wanted() : absl::OkStatus());
+    const int64_t rows = std::min(band_rows, m - row);
+    const ChainPointers pointers = packing.PointersIn(inputs, outputs, row);
+    const auto band_of = [&](auto bytes, int64_t row_bytes) {
+      return bytes.subspan(row * row_bytes, rows * row_bytes);
+    };
+    ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + row * packing.x_row_bytes,
+                                        band_of(work.call.x.bytes(), packing.x_row_bytes), order));
+    context.Enter(Stage::kKernel);
+    ABSL_ASSIGN_OR_RETURN(const Kernel* kernel,
+                          EnqueueChain(gpu_, work.weights, work.call.params, rows, pointers,
+                                       /*pdl=*/false, proceed));
+    if (row == 0) trace.kernel = kernel->name;
+    context.Enter(Stage::kCopyOut);
+    ABSL_RETURN_IF_ERROR(
+        context.CopyOut(band_of(BytesOf(work.result.y), packing.y_row_bytes), pointers.y, order));
+    if (row + rows < m) context.Enter(Stage::kCopyIn);
+  }
+  std::optional<Tensor>& indices = work.result.indices;
+  return indices ? context.CopyOut(BytesOf(*indices), outputs + packing.indices_offset)
+                 : absl::OkStatus();
+}
+
+}  // namespace quantd::cuda

@@ -1,0 +1,33 @@
+// The first and last kernel of a small call.
+
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/common/launch.h"
+
+namespace quantd::cuda {
+
+// What Fetch leaves in device memory for Deliver.
+struct StagingState {
+  uint64_t started_ns;
+  uint64_t fetched_ns;
+  uint32_t delivered_blocks;  // 0 between calls.
+};
+
+// What Deliver writes to the host last, in one piece.
+struct alignas(16) Completion {
+  uint32_t copy_in_ns;
+  uint32_t kernel_ns;
+  uint32_t copy_out_ns;
+  uint32_t delivered;  // Becomes 1.
+};
+
+// Copy from and to pinned host memory. Both sides are aligned, and have room, for multiples of 16
+// bytes.
+cudaError_t Fetch(void* to, const void* from, int64_t size_bytes, StagingState* state,
+                  cudaStream_t stream);
+cudaError_t Deliver(void* to, const void* from, int64_t size_bytes, StagingState* state,
+                    Completion* completion, const Launcher& launcher);
+
+}  // namespace quantd::cuda

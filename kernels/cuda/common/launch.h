@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace quantd::cuda {
+
+// Programmatic dependent launch (PDL), from sm90: a kernel may start before the one ahead of it has
+// ended. It must call ptx::WaitForPreviousKernel before it reads that one's results, and before it
+// writes anything.
+inline cudaLaunchAttribute PdlAttribute() {
+  return {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+          .val = {.programmaticStreamSerializationAllowed = 1}};
+}
+
+// Where a kernel goes, and whether with PDL.
+struct Launcher {
+  cudaStream_t stream;
+  bool pdl;
+
+  template <typename... Parameters, typename... Arguments>
+  cudaError_t Launch(void (*kernel)(Parameters...), dim3 grid, int threads,
+                     const Arguments&... arguments) const {
+    cudaLaunchAttribute attribute = PdlAttribute();
+    const cudaLaunchConfig_t config{grid, dim3(threads), 0, stream, &attribute, pdl ? 1U : 0U};
+    return cudaLaunchKernelEx(&config, kernel, arguments...);
+  }
+};
+
+}  // namespace quantd::cuda

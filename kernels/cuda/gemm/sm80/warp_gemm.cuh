@@ -1,0 +1,201 @@
+// Y = X * W^T on mma.sync, for every format and for every GPU from sm80.
+//
+// We compute Y^T: weights are the A operand, decoded straight into registers, and tokens take the
+// instruction's narrow side, in steps of 8.
+//
+//   HBM --loader.cuh--> ring of stages --Decoder--> A fragments --mma--> sums --reduce.cuh--> Y
+//
+// A stage holds a slab for each warp, and the activations that meet them. A warp multiplies its
+// slab by all the tile's tokens, so a weight is decoded once and a fragment of X serves every
+// strip. The ring runs on across the ends of tiles.
+//
+// Decoding and mma.sync compete for issue slots, and with 4-bit weights they need most of those
+// that the memory's pace leaves. So a step is long, and does next to no arithmetic on addresses.
+//
+// Only the format and the number of tokens are compiled in. The shape of the tile, the depth of the
+// ring, the group size and the split of K come from the plan.
+
+#pragma once
+
+#include <vector>
+
+#include "kernels/cuda/gemm/slab_scaler.cuh"
+#include "kernels/cuda/gemm/sm80/loader.cuh"
+#include "kernels/cuda/gemm/sm80/reduce.cuh"
+
+namespace quantd::cuda {
+
+// Multiplies this warp's slab of a stage.
+template <typename F, int kTokens>
+class Multiplier {
+ public:
+  __device__ Multiplier(const TileArgs& args, const Role<1>& role, uint32_t ring) : args_(args) {
+    const uint32_t slab = ring + role.worker * args.slab_bytes;
+    codes_offset_ = ptx::KeepInRegister(slab + 16 * role.lane);
+    meta_offset_ = ptx::KeepInRegister(slab + F::Layout().meta_offset() + role.lane * sizeof(Meta));
+    params_offset_ =
+        ptx::KeepInRegister(slab + role.lane / 4 * F::Layout().lane_rows() * D::kParamBytes);
+    const int matrix = role.lane / 8 % (kGroupsPerLoad * kOperandWords);
+    const int token = role.k_slab * kTokens + matrix / kOperandWords * kMmaTokens + role.lane % 8;
+    tokens_offset_ = ptx::KeepInRegister(ring + args.tokens_offset + token * kPitch +
+                                         16 * (matrix % kOperandWords));
+  }
+
+  // Before the first step of a segment.
+  __device__ void Begin(int first_slab, int first_token) {
+    if constexpr (F::kScalesSums) scaler_.Begin(args_, first_slab, first_token);
+  }
+
+  // Multiplies the `part`-th of kParts parts of the slab.
+  template <int kParts>
+  __device__ void MultiplyPart(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
+    if constexpr (F::kScalesSums) {
+      WorkerSums<F, kTokens> unscaled{};
+      AddProducts<kParts>(part, stage, unscaled);
+      if (part == 0) scaler_.Advance(args_, decoder_.scale);
+      scaler_.Add(unscaled, sums);
+    } else {
+      AddProducts<kParts>(part, stage, sums);
+    }
+  }
+
+ private:
+  template <int kParts>
+  __device__ void AddProducts(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
+    constexpr int kPartFragments = F::kFragments / kParts;
+#pragma unroll
+    for (int fragment = part * kPartFragments; fragment < (part + 1) * kPartFragments; ++fragment) {
+      const int in_unit = fragment % F::kUnitFragments;
+#pragma unroll
+      for (int strip = 0; strip < F::kStrips && in_unit == 0; ++strip) {
+        const int unit = fragment / F::kUnitFragments * F::kStrips + strip;
+        codes_[strip] = ptx::LoadShared<4>(stage + codes_offset_ + unit * kUnitBytes);
+      }
+      if (F::StartsGroup(fragment)) {
+        decoder_.LoadParams(stage + params_offset_ + F::ParamOffset(args_, fragment),
+                            args_.has_second_plane);
+      }
+      Meta meta;
+      if constexpr (F::kTwoOfFour) {
+        meta = ptx::LoadShared<kMetaWords>(stage + meta_offset_ + fragment * F::kFragmentMetaBytes);
+      }
+      Fragment a[F::kStrips];
+#pragma unroll
+      for (int strip = 0; strip < F::kStrips; ++strip) {
+        a[strip] = decoder_.Decode(&codes_[strip][in_unit * 4 / F::kUnitFragments], strip);
+      }
+      // The compiler runs so far ahead with the longest decoders that registers spill. This stops
+      // it.
+      if constexpr (D::kDecoding == Decoding::kInt4ToE4m3 ||
+                    (D::kDecoding == Decoding::kE2m1 && kTokens == 64)) {
+        __syncwarp();
+      }
+      MultiplyFragments(a, meta, stage + tokens_offset_ + fragment * F::kFragmentTokenBytes, sums);
+    }
+  }
+
+  using D = typename F::Decoder;
+  static constexpr int kOperandWords = F::kFragmentTokenBytes / 16;
+  // One ldmatrix fetches four words: two groups of 8 tokens if the operand is dense.
+  static constexpr int kGroups = kTokens / kMmaTokens;
+  static constexpr int kGroupsPerLoad = kGroups == 1 ? 1 : 4 / kOperandWords;
+  static constexpr int kPitch = TokenPitch(F::Layout());
+  static constexpr int kMetaWords = kMaxStrips / SizeOf(D::kOperand);
+  using Meta = ptx::Words<kMetaWords>;
+
+  __device__ static void MultiplyFragments(const Fragment (&a)[F::kStrips], const Meta& meta,
+                                           uint32_t tokens, WorkerSums<F, kTokens>& sums) {
+#pragma unroll
+    for (int first = 0; first < kGroups; first += kGroupsPerLoad) {
+      const auto b =
+          ptx::LoadMatrices<kGroupsPerLoad * kOperandWords>(tokens + first * kMmaTokens * kPitch);
+#pragma unroll
+      for (int group = 0; group < kGroupsPerLoad; ++group) {
+#pragma unroll
+        for (int strip = 0; strip < F::kStrips; ++strip) {
+          auto& totals = sums.cells[first + group].strips[strip].value;
+          const uint32_t* operand = &b[group * kOperandWords];
+          const int word = strip * kMetaWords / kMaxStrips;
+          if constexpr (!F::kTwoOfFour) {
+            Mma<D::kOperand>(totals, a[strip], operand);
+          } else if (strip % 2 == 0) {
+            SparseMma<D::kOperand, 0>(totals, a[strip], operand, meta[word]);
+          } else {
+            SparseMma<D::kOperand, 1>(totals, a[strip], operand, meta[word]);
+          }
+        }
+      }
+    }
+  }
+
+  const TileArgs& args_;
+  D decoder_;
+  ScalerOf<F, kTokens> scaler_;
+  ptx::Words<4> codes_[F::kStrips];
+  // Where this lane reads in the first stage.
+  uint32_t codes_offset_;
+  uint32_t meta_offset_;
+  uint32_t params_offset_;
+  uint32_t tokens_offset_;
+};
+
+template <typename F, int kTokens>
+__global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constant__ TileArgs args) {
+  extern __shared__ uint4 ring[];
+  // Stages are named by their offset in it.
+  const uint32_t last_stage = (args.stages - 1) * args.stage_bytes;
+  const Role<1> role(args);
+  Segment<F, kTokens> segment(args);
+
+  Loader<F, kTokens> loader(args, role, ptx::SharedAddress(ring), segment);
+#pragma unroll 1
+  for (uint32_t stage = 0; stage != last_stage; stage += args.stage_bytes) {
+    loader.LoadStep(stage);
+  }
+
+  Multiplier<F, kTokens> multiplier(args, role, ptx::SharedAddress(ring));
+  // A large stage takes long to issue. The two warps of a scheduler do it at different points of
+  // the step, so that one of them can always multiply. Sums are scaled part by part, so then all
+  // tiles need the same parts to give the same bits.
+  constexpr int kParts = kTokens >= 2 * kMmaTokens || F::kScalesSums ? 2 : 1;
+  uint32_t stage = 0;
+  uint32_t free_stage = last_stage;
+  do {
+    const Tile<F, kTokens> tile(args, segment.tile);
+    tile.PrefetchFactors(args);
+    WorkerSums<F, kTokens> sums{};
+    multiplier.Begin(segment.FirstSlab(args, role), tile.first_token);
+    // The last step of a tile may have no slab for this warp, and the last tile no panel.
+    const int idle_steps = segment.steps - segment.StepsWithSlab(args, role, tile);
+#pragma unroll 1
+    for (int steps = segment.steps; steps > 0; --steps) {
+      // Past this barrier the stage has landed, and every warp has left the one before it.
+      ptx::WaitForCopies(args.stages - 2);
+      __syncthreads();
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        if (kParts == 1 || part == role.worker / 4) loader.LoadStep(free_stage);
+        if (steps > idle_steps) multiplier.template MultiplyPart<kParts>(part, stage, sums);
+      }
+      free_stage = stage;
+      stage = stage == last_stage ? 0 : stage + args.stage_bytes;
+    }
+    FinishTile(args, role, segment, tile, sums, ring + free_stage / sizeof(uint4));
+  } while (segment.Next(args));
+  FinishSharedTiles<F, kTokens>(args, role, ring);
+}
+
+// Compiles a format for the sizes of tile that plan.cc may choose.
+template <typename F>
+void Compile(std::vector<TileKernel>& kernels) {
+  kernels.push_back(F::Describe(Mainloop::kWarp, 16, kMostWarps, WarpGemm<F, 16>));
+  if constexpr (MostWarpTokens(F::kFp8 || F::kScalesSums) == 64) {
+    kernels.push_back(F::Describe(Mainloop::kWarp, 64, kMostWarps, WarpGemm<F, 64>));
+  }
+  if constexpr (!F::kBlockSparse) {
+    kernels.push_back(F::Describe(Mainloop::kWarp, 8, kMostWarps, WarpGemm<F, 8>));
+    kernels.push_back(F::Describe(Mainloop::kWarp, 32, kMostWarps, WarpGemm<F, 32>));
+  }
+}
+
+}  // namespace quantd::cuda

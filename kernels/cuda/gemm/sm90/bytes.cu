@@ -1,0 +1,17 @@
+// w8a16, and fp8 on FP8 tensor cores.
+
+#include "kernels/cuda/gemm/byte_decoders.cuh"
+#include "kernels/cuda/gemm/sm90/wgmma_gemm.cuh"
+
+namespace quantd::cuda {
+
+void AddByteWgmmaKernels(std::vector<TileKernel>& kernels) {
+  CompileWgmma<UInt8Scaled<DType::kFloat16>>(kernels);
+  CompileWgmma<UInt8Scaled<DType::kBFloat16>>(kernels);
+  CompileWgmma<UInt8Scaled<DType::kFloat16>, Sparsity::kTwoOfFour>(kernels);
+  CompileWgmma<UInt8Scaled<DType::kBFloat16>, Sparsity::kTwoOfFour>(kernels);
+  CompileWgmma<E4m3Codes<DType::kE4m3>>(kernels);
+  CompileWgmma<E4m3Blocks<DType::kE4m3>>(kernels);
+}
+
+}  // namespace quantd::cuda

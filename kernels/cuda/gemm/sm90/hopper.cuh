@@ -1,0 +1,188 @@
+// Named wrappers for what Hopper adds: barriers that count bytes, TMA, and wgmma.
+
+#pragma once
+
+#include <cuda.h>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "kernels/cuda/common/mma.cuh"
+
+namespace quantd::cuda::ptx {
+
+// An mbarrier in shared memory.
+struct Barrier {
+  uint32_t address;
+
+  __device__ void Init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
+  }
+  __device__ void Arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  // For an address that InBlock made. A branch here would make the compiler doubt that the lanes of
+  // the mainloop stay together.
+  __device__ void ArriveInClusterIf(bool arrives) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+            "r"(address),
+        "r"(static_cast<uint32_t>(arrives))
+        : "memory");
+  }
+  // The phase then also waits for copies of exactly this many bytes.
+  __device__ void ArriveExpecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+  // Until the phase of that parity has ended.
+  __device__ void Wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        " @!done bra AGAIN; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ inline void PublishBarriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// A barrier for the threads of a cluster, in two halves. It orders only shared memory, which saves
+// most of a microsecond.
+__device__ inline void ArriveWithCluster() {
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;" ::
+          : "memory");
+}
+__device__ inline void WaitForCluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Shows what this thread wrote to shared memory to TMA.
+__device__ inline void FenceForTma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// True in one lane of a warp, always the same. All must call it.
+__device__ inline bool Elected() { return cute::elect_one_sync() != 0; }
+
+// The same place in the shared memory of the cluster's `rank`-th block.
+__device__ inline uint32_t InBlock(uint32_t address, uint32_t rank) {
+  return cute::set_block_rank(address, rank);
+}
+
+__device__ inline void CopyBulk(uint32_t destination, const void* source, int bytes,
+                                Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(landed.address)
+      : "memory");
+}
+
+// Copies the box at [row, column] of a matrix. What lies outside it arrives as zeros.
+__device__ inline void CopyBox(uint32_t destination, const CUtensorMap& map, int row, int column,
+                               Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
+      "%3}], [%4];" ::"r"(destination),
+      "l"(&map), "r"(column), "r"(row), "r"(landed.address)
+      : "memory");
+}
+
+// The same into the blocks of a pair whose bits are set, counted on each one's own barrier.
+__device__ inline void CopyBoxToPair(uint32_t destination, const CUtensorMap& map, int row,
+                                     int column, Barrier landed, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(column), "r"(row), "r"(landed.address), "h"(blocks)
+      : "memory");
+}
+
+// Starts copying a box out. What lies outside the matrix is dropped.
+__device__ inline void StoreBox(uint32_t source, const CUtensorMap& map, int row, int column) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%2, %3}], [%0];"
+      " cp.async.bulk.commit_group;" ::"r"(source),
+      "l"(&map), "r"(column), "r"(row)
+      : "memory");
+}
+
+// Until this thread's stores have left shared memory.
+__device__ inline void WaitForStores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void StoreShared(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+__device__ inline void PrefetchMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// All four warps of a warpgroup call these together.
+template <int kCount>
+__device__ inline void LowerRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+__device__ inline void RaiseRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Describes rows of kRowBytes, as CopyBox swizzled them, as the B operand of wgmma. `address` may
+// point into the first row.
+template <int kRowBytes>
+__device__ inline uint64_t DescribeOperand(uint32_t address) {
+  static_assert(kRowBytes == 64 || kRowBytes == 128);
+  constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2;
+  constexpr uint64_t kEightRows = 8 * kRowBytes / 16;
+  return kSwizzle << 62 | kEightRows << 32 | (address / 16 + (1U << 16));
+}
+
+// wgmma with 64 rows of weights from registers, by kTokens from shared memory. It only starts the
+// product: the sums and the fragment are off limits until cute::warpgroup_wait.
+template <DType kType, int kTokens, bool kTwoOfFour>
+class Wgmma {
+ public:
+  using Sum = SumOf<kType>;
+  using Register = std::conditional_t<kType == DType::kInt8, uint32_t, float>;
+
+  // sum(i) is a reference to the i-th of this lane's kTokens / 2 sums. Unless `adds`, the product
+  // takes their place.
+  template <typename SumAt>
+  __device__ static void Start(const Fragment& a, uint64_t b, uint32_t meta, bool adds,
+                               const SumAt& sum) {
+    using cute::SM90::GMMA::ScaleOut;
+    Start(a, b, meta, adds ? ScaleOut::One : ScaleOut::Zero, sum,
+          std::make_integer_sequence<int, kTokens / 2>());
+  }
+
+ private:
+  using Element = std::conditional_t<
+      SizeOf(kType) == 1, std::conditional_t<kType == DType::kInt8, int8_t, cute::float_e4m3_t>,
+      std::conditional_t<kType == DType::kFloat16, cute::half_t, cute::bfloat16_t>>;
+  using Shape =
+      cute::Shape<cute::_64, cute::Int<kTokens>, cute::Int<(kTwoOfFour ? 64 : 32) / SizeOf(kType)>>;
+
+  template <typename SumAt, int... kIndices>
+  __device__ static void Start(const Fragment& a, uint64_t b, uint32_t meta,
+                               cute::SM90::GMMA::ScaleOut scale, const SumAt& sum,
+                               std::integer_sequence<int, kIndices...>) {
+    if constexpr (kTwoOfFour) {
+      using Op = decltype(cute::SM90::GMMA::rs_op_selector_sparse<Element, Element, Sum, Shape>());
+      Op::fma(a[0], a[1], a[2], a[3], b, sum(kIndices)..., meta, scale);
+    } else {
+      using Op = decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, Sum, Shape>());
+      Op::fma(a[0], a[1], a[2], a[3], b, sum(kIndices)..., scale);
+    }
+  }
+};
+
+}  // namespace quantd::cuda::ptx

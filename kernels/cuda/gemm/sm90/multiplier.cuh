@@ -1,0 +1,321 @@
+// A warp's part in multiplying the slabs of its warpgroup.
+//
+// A slab goes in batches of fragments. While the tensor cores work on one batch the warp decodes
+// the next, also across the ends of steps.
+
+#pragma once
+
+#include "kernels/cuda/gemm/slab_scaler.cuh"
+#include "kernels/cuda/gemm/sm90/rings.cuh"
+#include "kernels/cuda/gemm/sums.cuh"
+
+namespace quantd::cuda {
+
+template <typename F, int kTokens>
+using WgmmaSums = WarpSums<typename F::Sum, 1, kTokens>;
+
+// The two rows of a panel that a lane has. Taking them from all four strips gives each warp 16
+// consecutive rows, so that its results are whole sectors of Y.
+struct LaneRows {
+  int strip;
+  int lane;  // That which has them in the slabs and in a Cell.
+
+  __device__ explicit LaneRows(const WarpgroupRole& role)
+      : strip(role.lane / 8), lane(8 * role.warp + role.lane % 8) {}
+  __device__ int first() const { return lane / 4 * 2 * kMaxStrips + 2 * strip; }
+};
+
+template <typename F, int kTokens>
+class WgmmaMultiplier {
+ public:
+  using Sums = WgmmaSums<F, kTokens>;
+
+  __device__ WgmmaMultiplier(const TileArgs& args, const WarpgroupRole& role, uint32_t shared)
+      : args_(args),
+        slabs_(Ring::OfSlabs(args, shared, role.worker)),
+        tokens_(Ring::OfTokens(args, shared, role.k_slab * kTokens * kPartBytes)) {
+    constexpr SlabLayout kLayout = F::Layout();
+    const LaneRows rows(role);
+    const int row = rows.first();
+    codes_offset_ = ptx::KeepInRegister(rows.strip * kUnitBytes + 16 * rows.lane);
+    params_offset_ = ptx::KeepInRegister(row * D::kParamBytes * kBundle);
+    // The word that mma.sp would take from this lane, or from the other lane pair for odd strips.
+    const int quads = kLayout.fragment_codes() / 4;
+    const int bit = kLayout.operand_bytes == 2
+                        ? kLayout.MetaBit(row, role.lane % 2 * quads)
+                        : kLayout.MetaBit(row + role.lane % 2, role.lane % 4 / 2 * quads);
+    meta_offset_ = ptx::KeepInRegister(bit / 8);
+    // Lane 0 frees tokens in its own block, and lane 1 in the other of a pair.
+    to_block_ = role.lane == 0 ? 0 : kNowhere;
+    if (role.lane == 1 && args.wgmma.pairing == Pairing::kSharesTokens) {
+      to_block_ = ptx::InBlock(shared, ~blockIdx.x % 2) - shared;
+    }
+    to_block_ = ptx::KeepInRegister(to_block_);
+  }
+
+  // Before the first step of a segment.
+  __device__ void Begin(int first_slab, int first_token, Sums& sums) {
+    sums = {};
+    if constexpr (kKeepsTotals) slab_sums_ = {};
+    if constexpr (F::kScalesSums) scaler_.Begin(args_, first_slab, first_token);
+  }
+
+  // For consecutive steps in which the worker has a slab.
+  __device__ void Multiply(int steps, Sums& totals) {
+    if constexpr (kHasSmallGroups) {
+      if (args_.param_offsets[0] == args_.param_offsets[kMaxSlabGroups - 1]) {
+        return MultiplyInRuns</*kOneGroup=*/true>(steps, totals);
+      }
+    }
+    MultiplyInRuns<false>(steps, totals);
+  }
+
+  // For one such step.
+  __device__ void Multiply(Sums& totals) { MultiplySlab<false, /*kInRun=*/false>(totals); }
+
+  // For a step in which the worker has no slab.
+  __device__ void Pass() {
+    cute::warpgroup_wait<0>();
+    FreeTokens();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      tokens_.WaitUntilFull();
+      LeaveTokens</*kInRun=*/false>();
+      FreeTokens();
+    }
+  }
+
+  // Completes `totals`.
+  __device__ void End(Sums& totals) { Drain(totals); }
+
+ private:
+  using D = typename F::Decoder;
+  static constexpr bool kKeepsTotals = F::kFp8;
+  static constexpr bool kInHalves = kMultipliesInHalves<F, kTokens>;
+  // Of the accumulators, which are the sums that the tensor cores add to.
+  static constexpr int kRunningTokens = kInHalves ? kTokens / 2 : kTokens;
+  using Accumulators = WgmmaSums<F, kRunningTokens>;
+  // One instruction may not name more registers than a thread has when the kernel starts.
+  static constexpr int kMmaWidth = kMostWorkers<F, kTokens> == 3 ? kTokens / 2 : kRunningTokens;
+  using Mma = ptx::Wgmma<D::kOperand, kMmaWidth, F::kTwoOfFour>;
+  static constexpr int kParts = StepParts(F::Layout(), kTokens);
+  static constexpr int kPartBytes = TokenBytes(F::Layout()) / kParts;
+  static constexpr int kPartFragments = F::kFragments / kParts;
+  // Two batches are in registers at once, except where three workers have no room for that and
+  // cover each other's waits instead.
+  static constexpr bool kHasOneBatch = kMostWorkers<F, kTokens> == 3;
+  static constexpr bool kIsLowOnRegisters =
+      kHasOneBatch || (kTokens == 128 && F::kTwoOfFour) || (kTokens == 64 && F::kScalesSums);
+  static constexpr int kBatch = kInHalves ? F::kFragments
+                                : kIsLowOnRegisters
+                                    ? 1
+                                    : std::min(F::kFragments / 2, kTokens >= 128 ? 2 : 4);
+  // How many units of codes are loaded together: all of a slab's, if there are registers for that.
+  static constexpr bool kHasRoomForCodes =
+      kTokens < 128 || kKeepsTotals ||
+      (kTokens == kMostWgmmaTokens && F::Layout().picks_from_tables);
+  static constexpr int kUnits = D::kCodeBits == 4 && kHasRoomForCodes ? F::Layout().depth() : 1;
+  // How many fragments' scales are loaded together.
+  static constexpr int kBundle = F::Layout().bundles_params() ? kMaxStrips : 1;
+  // Whether slabs with one scale a row have a loop of their own. It pays where decoding is the
+  // limit.
+  static constexpr bool kHasSmallGroups =
+      D::kCodeBits == 4 && D::kParamInputs == kSmallestGroup && kTokens < 128;
+  static constexpr bool kInRuns = kParts == 1 && !F::kScalesSums;
+  static constexpr uint32_t kNowhere = 1;
+
+  template <typename AnySums>
+  __device__ static auto& At(AnySums& sums, int i) {
+    return reinterpret_cast<typename Mma::Register&>(sums.cells[i / 4].strips[0].value[i % 4]);
+  }
+
+  __device__ Accumulators& Running(Sums& totals) {
+    if constexpr (kKeepsTotals) {
+      return slab_sums_;
+    } else {
+      return totals;
+    }
+  }
+
+  // Issue slots are short, so no step of a run asks whether it has come to the end of a ring.
+  template <bool kOneGroup>
+  __device__ void MultiplyInRuns(int steps, Sums& totals) {
+#pragma unroll 1
+    while (steps > 0) {
+      const int run = kInRuns ? min(steps, min(slabs_.room(), tokens_.room())) : 1;
+      int left = run;
+#pragma unroll 1
+      do {
+        if constexpr (kInHalves) {
+          MultiplySlabInHalves(totals);
+        } else {
+          MultiplySlab<kOneGroup, kInRuns>(totals);
+        }
+      } while (--left > 0);
+      if constexpr (kInRuns) {
+        slabs_.Count(run);
+        tokens_.Count(run);
+      }
+      steps -= run;
+    }
+  }
+
+  // With kOneGroup, all of a row in the slab has one scale.
+  template <bool kOneGroup, bool kInRun>
+  __device__ void MultiplySlab(Sums& totals) {
+    Accumulators& sums = Running(totals);
+    const uint32_t slab = slabs_.address();
+    slabs_.WaitUntilFull();
+#pragma unroll
+    for (int first = 0; first < F::kFragments; first += kBatch) {
+      Fragment a[kBatch];
+      uint32_t meta[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        Load<kOneGroup>(slab, first + i);
+        a[i] = Decode(first + i);
+        if constexpr (F::kTwoOfFour) {
+          meta[i] =
+              ptx::LoadShared<1>(slab + meta_offset_ + (first + i) * F::kFragmentMetaBytes)[0];
+        }
+        // Or the compiler may sink the decoding between the products, which then run one by one.
+#pragma unroll
+        for (uint32_t& word : a[i].word) cute::warpgroup_fence_operand(word);
+      }
+      const bool starts_part = first % kPartFragments == 0;
+      if (starts_part) tokens_.WaitUntilFull();
+      if (kKeepsTotals && first == 0) Drain(totals);
+      StartBatch(first, a, meta, sums);
+      if (first + kBatch == F::kFragments) {
+        slabs_.empty().Arrive();
+        kInRun ? slabs_.Step() : slabs_.Advance();
+        if constexpr (F::kScalesSums) scaler_.Advance(args_, decoder_.scale);
+      }
+      cute::warpgroup_wait<kHasOneBatch ? 0 : 1>();
+      if (starts_part && !kHasOneBatch && !(kKeepsTotals && first == 0)) FreeTokens();
+      if ((first + kBatch) % kPartFragments == 0) {
+        LeaveTokens<kInRun>();
+        if (kHasOneBatch) FreeTokens();
+      }
+    }
+  }
+
+  // The whole slab is one batch, which meets the first half of the tokens and then the second. The
+  // other worker keeps the tensor cores busy while this one decodes or adds to its totals.
+  __device__ void MultiplySlabInHalves(Sums& totals) {
+    static_assert(kInRuns);
+    const uint32_t slab = slabs_.address();
+    slabs_.WaitUntilFull();
+    // Codes that need no decoding go straight to the fragments, which are still in use.
+    constexpr bool kLoadsAhead = D::kCodeBits == 4;
+    if (kLoadsAhead) Load<false>(slab, 0);
+    cute::warpgroup_wait<0>();
+    Fragment a[kBatch];
+    const uint32_t meta[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (!kLoadsAhead || i > 0) Load<false>(slab, i);
+      a[i] = Decode(i);
+    }
+    FreeTokens();
+    Promote(totals, kRunningTokens);
+#pragma unroll
+    for (int i = 0; i < 4 * kBatch; ++i) cute::warpgroup_fence_operand(a[i / 4].word[i % 4]);
+    tokens_.WaitUntilFull();
+    StartBatch(0, a, meta, slab_sums_);
+    slabs_.empty().Arrive();
+    slabs_.Step();
+    cute::warpgroup_wait<0>();
+    Promote(totals, 0);
+    StartBatch(0, a, meta, slab_sums_, kRunningTokens);
+    LeaveTokens</*kInRun=*/true>();
+  }
+
+  // Waits for the products under way.
+  __device__ void Drain(Sums& totals) {
+    cute::warpgroup_wait<0>();
+    FreeTokens();
+    Promote(totals, kTokens - kRunningTokens);
+  }
+
+  // Adds finished accumulators to the totals of their tokens, unless they are the totals.
+  __device__ void Promote(Sums& totals, int first_token) {
+    Accumulators& sums = Running(totals);
+#pragma unroll
+    for (int i = 0; i < kRunningTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
+    if constexpr (F::kScalesSums) {
+      static_assert(kKeepsTotals);
+      scaler_.Add(sums, totals);
+    } else if constexpr (kKeepsTotals) {
+#pragma unroll
+      for (int i = 0; i < kRunningTokens / 2; ++i) At(totals, first_token / 2 + i) += At(sums, i);
+    }
+  }
+
+  // The codes and scales that start with a fragment.
+  template <bool kOneGroup>
+  __device__ void Load(uint32_t slab, int fragment) {
+    const int unit = fragment / F::kUnitFragments;
+    if (fragment % (kUnits * F::kUnitFragments) == 0) {
+#pragma unroll
+      for (int i = 0; i < kUnits; ++i) {
+        codes_[i] = ptx::LoadShared<4>(slab + codes_offset_ + (unit + i) * kMaxStrips * kUnitBytes);
+      }
+    }
+    if (F::StartsGroup(fragment) && fragment % (kOneGroup ? F::kFragments : kBundle) == 0) {
+      decoder_.LoadStripParams(slab + params_offset_ + F::ParamOffset(args_, fragment),
+                               args_.has_second_plane);
+    }
+  }
+
+  __device__ Fragment Decode(int fragment) const {
+    const int unit = fragment / F::kUnitFragments;
+    const int word = fragment % F::kUnitFragments * 4 / F::kUnitFragments;
+    return decoder_.Decode(&codes_[unit % kUnits][word], fragment % kBundle);
+  }
+
+  __device__ void StartBatch(int first, const Fragment (&a)[kBatch], const uint32_t (&meta)[kBatch],
+                             Accumulators& sums, int first_token = 0) const {
+    constexpr int kBox = BoxBytes(F::Layout());
+    const uint64_t tokens = ptx::DescribeOperand<kBox>(tokens_.address() + first_token * kBox);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int byte = (first + i) % kPartFragments * F::kFragmentTokenBytes;
+#pragma unroll
+      for (int token = 0; token < kRunningTokens; token += kMmaWidth) {
+        Mma::Start(a[i], tokens + ((byte / kBox * kTokens + token) * kBox + byte % kBox) / 16,
+                   meta[i], /*adds=*/!kKeepsTotals || first + i > 0,
+                   [&sums, token](int index) -> auto& { return At(sums, token / 2 + index); });
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // A stage of tokens is freed later than it is left, once the last products that read it are done.
+  template <bool kInRun>
+  __device__ void LeaveTokens() {
+    left_ = tokens_.empty().address;
+    kInRun ? tokens_.Step() : tokens_.Advance();
+  }
+  __device__ void FreeTokens() {
+    ptx::Barrier{left_ + to_block_}.ArriveInClusterIf(left_ != 0 && to_block_ != kNowhere);
+    left_ = 0;
+  }
+
+  const TileArgs& args_;
+  Ring slabs_;
+  Ring tokens_;
+  uint32_t left_ = 0;
+  uint32_t to_block_;
+  // Where in a slab this lane reads.
+  uint32_t codes_offset_;
+  uint32_t params_offset_;
+  uint32_t meta_offset_;
+  D decoder_;
+  ptx::Words<4> codes_[kUnits];
+  Accumulators slab_sums_;
+  ScalerOf<F, kTokens> scaler_;
+};
+
+}  // namespace quantd::cuda

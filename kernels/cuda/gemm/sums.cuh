@@ -1,0 +1,96 @@
+// Sums on their way from the tensor cores to Y.
+//
+// They keep the arrangement that the instruction gave them until the very end, so that every access
+// on the way is 16 bytes a lane and contiguous across the warp.
+
+#pragma once
+
+#include "kernels/cuda/gemm/epilogue.cuh"
+#include "kernels/cuda/plan/tiling.h"
+
+namespace quantd::cuda {
+
+// The first of the two tokens that a lane has of a group of 8.
+__device__ inline int LaneToken(int group) { return group * kMmaTokens + 2 * (threadIdx.x % 4); }
+
+// A lane's part of the result of one instruction: value[2 * row + token].
+template <typename Sum>
+struct alignas(16) StripSums {
+  Sum value[4];
+};
+
+// A lane's part of one panel by one group of tokens: consecutive rows, for two tokens.
+template <typename Sum, int kStrips>
+struct Cell {
+  using Strip = StripSums<Sum>;
+  Strip strips[kStrips];
+
+  // This lane's part of the `index`-th of the warp's cells in `memory`, each of them [strip][lane].
+  __device__ static Strip* At(void* memory, uint32_t index) {
+    return static_cast<Strip*>(memory) + index * 32 * kStrips + threadIdx.x % 32;
+  }
+  __device__ static Cell Load(const Strip* from) {
+    Cell cell;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) cell.strips[strip] = from[32 * strip];
+    return cell;
+  }
+  __device__ void Store(Strip* to) const {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) to[32 * strip] = strips[strip];
+  }
+  __device__ void operator+=(const Cell& other) {
+#pragma unroll
+    for (int i = 0; i < 4 * kStrips; ++i)
+      strips[i / 4].value[i % 4] += other.strips[i / 4].value[i % 4];
+  }
+
+  // Adds up the `cell`-th cell of a shared tile, first block to last. This is all latency, so it
+  // starts several loads before it adds any.
+  template <int kAtOnce>
+  __device__ static Cell AddSharers(const TileArgs& args, const Sharers& sharers, int cell) {
+    Cell sum{};
+#pragma unroll 1
+    for (uint32_t first = 0; first < sharers.count; first += kAtOnce) {
+      Cell parts[kAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i >= sharers.count) continue;
+        parts[i] = Load(At(args.partial_sums, sharers.Slot(first + i) * args.tile_cells + cell));
+      }
+#pragma unroll
+      for (const Cell& part : parts) sum += part;
+    }
+    return sum;
+  }
+
+  static constexpr int kRows = 2 * kStrips;
+  __device__ static RowWriter<kRows> WriterOf(const TileArgs& args, int panel) {
+    return {args.epilogue, static_cast<int>(panel * 8 + threadIdx.x % 32 / 4) * kRows};
+  }
+
+  // `token` is this lane's first. Tokens and rows beyond Y are dropped.
+  __device__ void Write(const TileArgs& args, int panel, int token) const {
+    Write(args, WriterOf(args, panel), token);
+  }
+  __device__ void Write(const TileArgs& args, const RowWriter<kRows>& writer, int token) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (token + i >= args.epilogue.m) break;
+      float sums[kRows];
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        sums[row] = static_cast<float>(strips[row / 2].value[2 * (row % 2) + i]) * args.sum_scale;
+      }
+      writer.Write(token + i, sums);
+    }
+  }
+};
+
+// A warp's share of its worker's sums.
+template <typename Sum, int kStrips, int kTokens>
+struct WarpSums {
+  Cell<Sum, kStrips> cells[kTokens / kMmaTokens];
+};
+
+}  // namespace quantd::cuda

@@ -1,0 +1,276 @@
+#include "kernels/cuda/plan/kernel_table.h"
+
+#include <algorithm>
+
+#include "formats/presets.h"
+
+namespace quantd {
+namespace {
+
+using enum Preset;
+using enum Sparsity;
+using enum Mainloop;
+
+constexpr int kFromAmpere[] = {80, 86, 89, 90, 100, 120};
+// Hopper and sm100 accept FP8 mma.sync, but expand it to conversions and float16 products.
+constexpr int kWithFp8Mma[] = {89, 120};
+constexpr int kSm90[] = {90};
+constexpr int kSm100[] = {100};
+constexpr int kSm120[] = {120};
+
+constexpr int kTestedCapability = 90;
+
+constexpr int kWarpgroupRows = 64;
+
+constexpr Kernel kKernels[] = {
+    {.name = "sm100_nvfp4", .preset = kNvfp4, .mainloop = kFp4, .families = kSm100},
+    {.name = "sm120_nvfp4", .preset = kNvfp4, .mainloop = kFp4, .families = kSm120},
+    {.name = "sm90_w4a16", .preset = kW4a16, .mainloop = kWarpgroup, .families = kSm90},
+    {.name = "sm90_w4a16_2of4",
+     .preset = kW4a16,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarpgroup,
+     .families = kSm90},
+    {.name = "sm90_w4a8", .preset = kW4a8, .mainloop = kWarpgroup, .families = kSm90},
+    {.name = "sm90_w4afp8",
+     .preset = kW4afp8,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .fp8_sum_inputs = 128},
+    {.name = "sm90_fp8",
+     .preset = kFp8,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .fp8_sum_inputs = 128},
+    {.name = "sm90_fp8_squares",
+     .preset = kFp8,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .fp8_sum_inputs = 128,
+     .scales_sums = true},
+    {.name = "sm90_w8a16", .preset = kW8a16, .mainloop = kWarpgroup, .families = kSm90},
+    {.name = "sm90_w8a16_2of4",
+     .preset = kW8a16,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarpgroup,
+     .families = kSm90},
+    {.name = "sm90_mxfp4", .preset = kMxfp4, .mainloop = kWarpgroup, .families = kSm90},
+    {.name = "sm90_nvfp4",
+     .preset = kNvfp4,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .native = false},
+    {.name = "sm90_nvfp4a16", .preset = kNvfp4a16, .mainloop = kWarpgroup, .families = kSm90},
+    {.name = "sm90_w8a8", .preset = kW8a8, .mainloop = kWarpgroup, .families = kSm90},
+    {.name = "sm90_w8a8_2of4",
+     .preset = kW8a8,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarpgroup,
+     .families = kSm90},
+    {.name = "sm90_w8a8_block",
+     .preset = kW8a8,
+     .sparsity = kBlock,
+     .mainloop = kWarpgroup,
+     .families = kSm90},
+    {.name = "sm90_w16a16", .preset = kW16a16, .mainloop = kWarpgroup, .families = kSm90},
+    {.name = "sm90_w16a16_2of4",
+     .preset = kW16a16,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarpgroup,
+     .families = kSm90},
+    {.name = "sm90_w16a16_block",
+     .preset = kW16a16,
+     .sparsity = kBlock,
+     .mainloop = kWarpgroup,
+     .families = kSm90},
+    {.name = "sm89_w4afp8",
+     .preset = kW4afp8,
+     .mainloop = kWarp,
+     .families = kWithFp8Mma,
+     .fp8_sum_inputs = 32},
+    {.name = "sm89_fp8",
+     .preset = kFp8,
+     .mainloop = kWarp,
+     .families = kWithFp8Mma,
+     .fp8_sum_inputs = 32},
+    {.name = "sm80_w4a16", .preset = kW4a16, .mainloop = kWarp, .families = kFromAmpere},
+    {.name = "sm80_w4a16_2of4",
+     .preset = kW4a16,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarp,
+     .families = kFromAmpere},
+    {.name = "sm80_w4a8", .preset = kW4a8, .mainloop = kWarp, .families = kFromAmpere},
+    {.name = "sm80_w4afp8",
+     .preset = kW4afp8,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .native = false},
+    {.name = "sm80_fp8",
+     .preset = kFp8,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .native = false},
+    {.name = "sm80_fp8_squares",
+     .preset = kFp8,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .native = false,
+     .scales_sums = true},
+    {.name = "sm80_w8a16", .preset = kW8a16, .mainloop = kWarp, .families = kFromAmpere},
+    {.name = "sm80_w8a16_2of4",
+     .preset = kW8a16,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarp,
+     .families = kFromAmpere},
+    {.name = "sm80_mxfp4", .preset = kMxfp4, .mainloop = kWarp, .families = kFromAmpere},
+    {.name = "sm80_nvfp4",
+     .preset = kNvfp4,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .native = false},
+    {.name = "sm80_nvfp4a16", .preset = kNvfp4a16, .mainloop = kWarp, .families = kFromAmpere},
+    {.name = "sm80_w8a8", .preset = kW8a8, .mainloop = kWarp, .families = kFromAmpere},
+    {.name = "sm80_w8a8_2of4",
+     .preset = kW8a8,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarp,
+     .families = kFromAmpere},
+    {.name = "sm80_w8a8_block",
+     .preset = kW8a8,
+     .sparsity = kBlock,
+     .mainloop = kWarp,
+     .families = kFromAmpere},
+    {.name = "sm80_w16a16", .preset = kW16a16, .mainloop = kWarp, .families = kFromAmpere},
+    {.name = "sm80_w16a16_2of4",
+     .preset = kW16a16,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarp,
+     .families = kFromAmpere},
+    {.name = "sm80_w16a16_block",
+     .preset = kW16a16,
+     .sparsity = kBlock,
+     .mainloop = kWarp,
+     .families = kFromAmpere},
+};
+
+// It serves every scheme, so its preset and sparsity mean nothing.
+constexpr Kernel kPlainKernel = {.name = "cuda_plain", .native = false};
+
+// Those that some size of group or block leads to.
+std::vector<const Kernel*> KernelsFor(Preset preset, Sparsity sparsity, int capability) {
+  std::vector<const Kernel*> kernels;
+  for (const int group_size : {kFp8BlockSize, kPerChannel}) {
+    for (const int block_size : {0, kWarpgroupRows}) {
+      const Scheme scheme{preset, group_size, true, sparsity, block_size};
+      const Kernel* kernel = &ChooseKernel(scheme, DType::kFloat16, capability);
+      if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(kernel);
+    }
+  }
+  return kernels;
+}
+
+}  // namespace
+
+int FamilyOf(int capability) {
+  if (capability == 86 || capability == 89) return capability;
+  const int major = capability / 10 * 10;
+  return std::ranges::count(kFromAmpere, major) > 0 ? major : 0;
+}
+
+std::span<const Kernel> Kernels() { return kKernels; }
+
+const Kernel& PlainKernel() { return kPlainKernel; }
+
+const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
+                           std::span<const std::string> disabled) {
+  // These weights are float32 numbers, which tensor cores would have to round.
+  if (IsWeightOnlyInteger(scheme.preset) && float_type == DType::kFloat32) return kPlainKernel;
+  const auto serves = [&](const Kernel& kernel) {
+    const bool too_fine = scheme.sparsity == kBlock && kernel.mainloop == kWarpgroup &&
+                          scheme.block_size < kWarpgroupRows;
+    return kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity && !too_fine &&
+           kernel.scales_sums == (scheme.preset == kFp8 && scheme.grouped()) &&
+           std::ranges::count(kernel.families, FamilyOf(capability)) > 0 &&
+           std::ranges::count(disabled, kernel.name) == 0;
+  };
+  const Kernel* kernel = std::ranges::find_if(kKernels, serves);
+  return kernel != std::end(kKernels) ? *kernel : kPlainKernel;
+}
+
+std::vector<std::string> SchemesLeftToPlainKernel(int capability,
+                                                  std::span<const std::string> disabled) {
+  std::vector<std::string> schemes;
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.families.data() != kFromAmpere) continue;  // These name each scheme once.
+    const Scheme scheme{.preset = kernel.preset,
+                        .group_size = kernel.scales_sums ? kFp8BlockSize : kPerChannel,
+                        .sparsity = kernel.sparsity};
+    if (&ChooseKernel(scheme, DType::kFloat16, capability, disabled) == &kPlainKernel) {
+      schemes.emplace_back(kernel.name.substr(kernel.name.find('_') + 1));
+    }
+  }
+  return schemes;
+}
+
+bool TakesInput(const Kernel& kernel, DType float_type, DType x_type) {
+  if (kernel.mainloop == kPlain || ActivationTypeOf(kernel.preset) != ActivationType::kFloat)
+    return true;
+  // An e2m1 code times its scale is exact in both 16-bit types.
+  if (CodeTypeOf(kernel.preset) == CodeType::kE2m1) return x_type != DType::kFloat32;
+  return x_type == float_type;
+}
+
+DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {
+  switch (ActivationTypeOf(preset)) {
+    case ActivationType::kInt8:
+      return DType::kInt8;
+    case ActivationType::kE4m3:
+      return kernel.native ? DType::kE4m3 : DType::kFloat16;
+    case ActivationType::kNvfp4:
+      return kernel.native ? DType::kUInt8 : DType::kFloat16;
+    default:
+      return x_type;
+  }
+}
+
+int Fp8SumInputs(std::string_view name) {
+  const Kernel* kernel = std::ranges::find(kKernels, name, &Kernel::name);
+  return kernel != std::end(kKernels) ? kernel->fp8_sum_inputs : 0;
+}
+
+int SharedMemoryLimit(int capability) {
+  constexpr int kKiB = 1024;
+  switch (FamilyOf(capability)) {
+    case 80:
+      return 163 * kKiB;
+    case 86:
+    case 89:
+    case 120:
+      return 99 * kKiB;
+    case 90:
+    case 100:
+      return 227 * kKiB;
+    default:
+      return 0;
+  }
+}
+
+std::vector<KernelSupport> SupportMatrix() {
+  std::vector<KernelSupport> cells;
+  for (const PresetInfo& info : Presets()) {
+    std::vector<Sparsity> sparsities = {kDense};
+    sparsities.insert(sparsities.end(), info.sparsities.begin(), info.sparsities.end());
+    for (const Sparsity sparsity : sparsities) {
+      for (const int capability : kFromAmpere) {
+        const bool has_run = capability == kTestedCapability;
+        for (const Kernel* kernel : KernelsFor(info.preset, sparsity, capability)) {
+          cells.push_back(
+              {info.preset, sparsity, capability, kernel->name, kernel->native, has_run});
+        }
+      }
+    }
+  }
+  return cells;
+}
+
+}  // namespace quantd

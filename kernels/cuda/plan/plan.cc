@@ -1,0 +1,106 @@
+#include "kernels/cuda/plan/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <iterator>
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/plan/cost_model.h"
+
+namespace quantd::cuda {
+namespace {
+
+// Chooses among the plans for one weight.
+struct Chooser {
+  const Kernel& kernel;
+  const SlabMatrix& w;
+  const GpuLimits& limits;
+
+  // A row that is no candidate, as on a slice of the GPU that it was tuned on, is passed over.
+  std::optional<TilePlan> Tuned(int64_t m, const std::vector<TilePlan>& plans) const {
+    for (const TunedPlan& row : limits.tuned) {
+      if (row.panels != w.panels() || row.k_slabs != w.k_slabs || row.tokens != TokenClass(m) ||
+          row.slab_bytes != w.layout.slab_bytes() || row.kernel != kernel.name) {
+        continue;
+      }
+      const auto match = std::ranges::find_if(plans, [&row](TilePlan plan) {
+        if (!plan.stream_k) plan.blocks = row.plan.blocks;  // They follow from M.
+        return plan == row.plan;
+      });
+      if (match != plans.end()) return *match;
+    }
+    return std::nullopt;
+  }
+
+  double Estimate(int64_t m, const TilePlan& plan) const {
+    return EstimateMicroseconds(w, m, plan, limits);
+  }
+
+  TilePlan Best(int64_t m, const std::vector<TilePlan>& plans) const {
+    if (const std::optional<TilePlan> tuned = Tuned(m, plans)) return *tuned;
+    return std::ranges::min(plans, {}, [&](const TilePlan& plan) { return Estimate(m, plan); });
+  }
+
+  TilePlan Narrowed(int64_t m, const TilePlan& division) const {
+    return Best(m, NarrowedPlans(kernel, w, m, division, limits));
+  }
+
+  // One must serve all small M. What fits the most tokens fits fewer, and few are commonest.
+  TilePlan InvariantDivision() const {
+    const std::vector<TilePlan> plans = CandidatePlans(kernel, w, kMostInvariantTokens, limits);
+    if (const std::optional<TilePlan> tuned = Tuned(kMostInvariantTokens, plans)) return *tuned;
+    return std::ranges::min(plans, {}, [this](const TilePlan& plan) {
+      const auto at = [&](int64_t m) { return Estimate(m, Narrowed(m, plan)); };
+      return 2 * at(1) + 2 * at(16) + at(kMostInvariantTokens);
+    });
+  }
+};
+
+std::span<const TunedPlan> RowsOf(std::string_view gpu) {
+  using enum Mainloop;
+  using enum Pairing;
+  static const std::vector<TunedPlan> rows = {
+#include "kernels/cuda/plan/tuned_plans.inc"
+  };
+  return std::ranges::equal_range(rows, gpu, {}, &TunedPlan::gpu);
+}
+
+// An H200 is an H100's chip with faster memory, which makes no difference to many tokens.
+std::vector<TunedPlan> WithH100sForManyTokens(std::span<const TunedPlan> own) {
+  std::vector<TunedPlan> rows(own.begin(), own.end());  // The first that fits is taken.
+  std::ranges::copy_if(RowsOf("NVIDIA H100 80GB HBM3"), std::back_inserter(rows),
+                       [](const TunedPlan& row) { return row.tokens >= 1024; });
+  return rows;
+}
+
+}  // namespace
+
+std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
+  if (gpu != "NVIDIA H200") return RowsOf(gpu);
+  static const std::vector<TunedPlan> rows = WithH100sForManyTokens(RowsOf(gpu));
+  return rows;
+}
+
+std::string Describe(const TilePlan& plan) {
+  constexpr std::array kPairings = {"", ", pairs share x", ", pairs split K"};
+  return absl::StrCat(
+      plan.tile_tokens, " tokens, ", plan.tile_panels, " panels, ", plan.workers, " workers, ",
+      plan.stages, "+", plan.token_stages, " stages, ", plan.blocks, " blocks",
+      kPairings.at(static_cast<size_t>(plan.pairing)), plan.stream_k ? ", shared tiles" : "",
+      plan.finishes_apart ? " finished apart" : "", plan.stages_y ? ", staged" : "");
+}
+
+int64_t TokenClass(int64_t m) {
+  if (m > kMostWgmmaTokens) return RoundUp(m, kMostWgmmaTokens);
+  return static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(m, kMmaTokens)));
+}
+
+TilePlan PlanTiles(const Kernel& kernel, const SlabMatrix& w, int64_t m, const GpuLimits& limits) {
+  const Chooser chooser{kernel, w, limits};
+  if (m > kMostInvariantTokens) return chooser.Best(m, CandidatePlans(kernel, w, m, limits));
+  return chooser.Narrowed(m, chooser.InvariantDivision());
+}
+
+}  // namespace quantd::cuda

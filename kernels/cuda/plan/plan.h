@@ -1,0 +1,78 @@
+// Cutting a GEMM up for a tiled mainloop. Pure functions, which need no GPU.
+
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/cuda/plan/tiling.h"
+#include "ops/gemm_call.h"
+
+namespace quantd::cuda {
+
+// A plan that a benchmark found to be faster than the cost model's choice.
+struct TunedPlan {
+  std::string_view gpu;  // As DeviceInfo::model.
+  std::string_view kernel;
+  int slab_bytes;
+  int64_t panels;
+  int k_slabs;
+  int64_t tokens;  // As TokenClass gives it.
+  TilePlan plan;
+};
+// The rows of tuned_plans.inc for a model of GPU. An H200 may get some of an H100's too.
+std::span<const TunedPlan> TunedPlansOf(std::string_view gpu);
+// Numbers of tokens in one class share a row.
+int64_t TokenClass(int64_t m);
+
+struct GpuLimits {
+  int multiprocessors = 0;
+  int block_shared_bytes = 0;
+  std::span<const TunedPlan> tuned;
+};
+
+// Plans that share tiles have at most this many blocks for each multiprocessor.
+inline constexpr int kMaxBlocksPerMultiprocessor = 3;
+
+// What follows from a plan.
+struct TileGeometry {
+  int threads = 0;
+  int stage_bytes = 0;  // With warpgroups, of the activations' ring.
+  int scratch_bytes = 0;
+  int shared_bytes = 0;
+  int64_t row_tiles = 0;
+  int64_t token_tiles = 0;
+  int64_t tiles = 0;
+  int tile_steps = 0;             // For block sparsity in the warp mainloop, the mean.
+  int64_t partial_sum_bytes = 0;  // 0 if no tile is shared.
+};
+TileGeometry GeometryOf(const SlabMatrix& w, int64_t m, const TilePlan& plan);
+
+// How many blocks fit on a multiprocessor.
+int ResidentBlocks(const TilePlan& plan, const TileGeometry& geometry, const GpuLimits& limits);
+
+// For TileOrder.
+int64_t MostSwizzleWidth(const SlabMatrix& w, const TilePlan& plan);
+
+std::string Describe(const TilePlan& plan);
+
+// The arguments of a launch, but for the pointers to x, y and scratch.
+TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan, const TileGeometry& geometry);
+
+// The plans worth trying for `m` > 0 tokens. All fit `limits`, and there is at least one.
+std::vector<TilePlan> CandidatePlans(const Kernel& kernel, const SlabMatrix& w, int64_t m,
+                                     const GpuLimits& limits);
+
+// Those that divide the work as `division` does, and so give the same bits, for no more tokens than
+// it was made for. There is at least one.
+std::vector<TilePlan> NarrowedPlans(const Kernel& kernel, const SlabMatrix& w, int64_t m,
+                                    TilePlan division, const GpuLimits& limits);
+
+// The tuned plan, or else the one that the cost model expects to be fastest. Either keeps the
+// promise of kMostInvariantTokens.
+TilePlan PlanTiles(const Kernel& kernel, const SlabMatrix& w, int64_t m, const GpuLimits& limits);
+
+}  // namespace quantd::cuda

@@ -1,0 +1,148 @@
+#include "kernels/cuda/plan/slab_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <utility>
+
+#include "formats/parallel.h"
+
+namespace quantd::cuda {
+namespace {
+
+// Whether a code in row `n` of grouped w4a8 leaves int8 when it is rescaled.
+bool RowSaturates(const QuantizedView& w, int64_t n) {
+  const auto* codes = static_cast<const uint8_t*>(w.codes) + n * CeilDiv(w.k, 2);
+  for (int64_t k = 0; k < w.k; k += w.scheme.group_size) {
+    const float scale = ParamsOf(w, n, GroupOf(w, k)).scale;
+    if (std::fabs(scale) * kInt4Zero <= 127) continue;
+    const auto leaves = [scale](uint32_t code) {
+      const float value = rintf((static_cast<float>(code) - kInt4Zero) * scale);
+      return value < -128 || value > 127;
+    };
+    uint32_t lowest = kInt4Zero;
+    uint32_t highest = kInt4Zero;
+    for (int64_t i = k; i < std::min(w.k, k + w.scheme.group_size); ++i) {
+      const uint32_t code = LoadNibble(codes, i);
+      lowest = std::min(lowest, code);
+      highest = std::max(highest, code);
+    }
+    if (leaves(lowest) || leaves(highest)) return true;
+  }
+  return false;
+}
+
+// Quantizers aim at 127, so this is rare, and worth a decoder that does without the clamp.
+bool Saturates(const Quantized& matrix) {
+  const QuantizedView w = matrix.View();
+  return FindFirst(w.n, w.k, [&w](int64_t n) { return RowSaturates(w, n); }).has_value();
+}
+
+Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
+  const bool has_tables = kernel.mainloop == Mainloop::kWarpgroup;
+  switch (matrix.scheme.preset) {
+    case Preset::kW4a16:
+      return Decoding::kInt4Scaled;
+    case Preset::kW4a8:
+      if (matrix.scheme.group_size == kPerChannel) return Decoding::kInt4Shifted;
+      if (has_tables) return Decoding::kInt4Table;
+      return Saturates(matrix) ? Decoding::kInt4RescaledClamped : Decoding::kInt4Rescaled;
+    case Preset::kW4afp8:
+      return has_tables ? Decoding::kInt4Table : Decoding::kInt4ToE4m3;
+    case Preset::kNvfp4:
+    case Preset::kNvfp4a16:
+    case Preset::kMxfp4:
+      return Decoding::kE2m1;
+    case Preset::kW8a16:
+      return Decoding::kUInt8Scaled;
+    case Preset::kFp8:
+      return kernel.scales_sums ? Decoding::kE4m3Blocks : Decoding::kE4m3;
+    default:
+      return Decoding::kAsStored;
+  }
+}
+
+// Sorts the inputs by group, and pads each group to whole runs of `run` inputs.
+std::vector<int32_t> SortByGroup(const Quantized& matrix, int run) {
+  const std::span groups(matrix.g_idx->data<int32_t>(), static_cast<size_t>(matrix.k));
+  std::vector<int32_t> next(GroupCount(matrix.scheme, matrix.k));
+  for (const int32_t group : groups) ++next[group];
+  int32_t columns = 0;
+  for (int32_t& entry : next) columns += RoundUp(std::exchange(entry, columns), run);
+  std::vector<int32_t> order(columns, -1);
+  for (int32_t k = 0; k < matrix.k; ++k) order[next[groups[k]]++] = k;
+  return order;
+}
+
+// Returns how many consecutive columns are sure to share a group.
+int OrderInputs(const Quantized& matrix, SlabPlan& plan) {
+  plan.columns = static_cast<int>(matrix.k);
+  const int slab_inputs = plan.matrix.layout.slab_inputs();
+  if (!matrix.scheme.grouped()) return slab_inputs;
+  int run = std::min(matrix.scheme.group_size, slab_inputs);
+  if (!matrix.g_idx) return run;
+  plan.order = SortByGroup(matrix, run);
+  if (std::ssize(plan.order) > RoundUp(matrix.k, run)) {  // Uneven groups: pad them less.
+    run = kSmallestGroup;
+    plan.order = SortByGroup(matrix, run);
+  }
+  plan.columns = static_cast<int>(plan.order.size());
+  return run;
+}
+
+void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
+  const SlabLayout& layout = plan.matrix.layout;
+  const int side = matrix.scheme.block_size;
+  const int slab_runs = layout.slab_inputs() / kRunInputs;
+  const auto* starts = matrix.block_row_starts->data<int64_t>();
+  const auto* columns = matrix.block_columns->data<int64_t>();
+  plan.panel_starts = {0};
+  for (int64_t row = 0; row < matrix.n; row += layout.rows()) {
+    for (int64_t block = starts[row / side]; block < starts[row / side + 1]; ++block) {
+      for (int input = 0; input < side; input += kRunInputs) {
+        plan.runs.push_back(static_cast<int32_t>((columns[block] * side + input) / kRunInputs));
+      }
+    }
+    plan.runs.resize(RoundUp(plan.runs.size(), slab_runs), -1);
+    plan.panel_starts.push_back(static_cast<int32_t>(plan.runs.size() / slab_runs));
+  }
+  plan.slabs = plan.panel_starts.back();
+  plan.matrix.slabs_per_panel = static_cast<int>(CeilDiv(plan.slabs, plan.matrix.panels()));
+}
+
+}  // namespace
+
+SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
+  const Scheme& scheme = matrix.scheme;
+  SlabPlan plan{.matrix = {.scheme = scheme, .float_type = matrix.float_type(), .n = matrix.n},
+                .decoding = ChooseDecoding(matrix, kernel)};
+  SlabLayout& layout = plan.matrix.layout;
+  layout.code_bits = CodeBits(scheme.preset);
+  layout.operand_bytes = SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
+  layout.picks_from_tables = plan.decoding == Decoding::kInt4Table;
+  layout.splits_signs = plan.decoding == Decoding::kE2m1;
+  layout.for_warpgroups = kernel.mainloop == Mainloop::kWarpgroup;
+  layout.block_sparse = scheme.sparsity == Sparsity::kBlock;
+  layout.two_of_four = scheme.sparsity == Sparsity::kTwoOfFour;
+
+  const int run = OrderInputs(matrix, plan);
+  // Unless the only scales are those of the epilogue.
+  if (matrix.scales && (scheme.grouped() || !HasChannelScales(scheme))) {
+    layout.param_bytes = SizeOf(kernel.scales_sums ? DType::kFloat32 : matrix.float_type());
+    layout.param_planes = scheme.symmetric ? 1 : 2;
+    layout.param_shift = std::countr_zero(static_cast<unsigned>(run));
+  }
+
+  plan.matrix.k_slabs = CeilDiv(plan.columns, layout.slab_inputs());
+  if (layout.block_sparse) {
+    // A panel no taller than a block holds no zero block at all.
+    layout.strips = std::min(scheme.block_size / kStripRows, kMaxStrips);
+    ListLiveRuns(matrix, plan);
+  } else {
+    plan.matrix.slabs_per_panel = plan.matrix.k_slabs;
+    plan.slabs = plan.matrix.panels() * plan.matrix.slabs_per_panel;
+  }
+  return plan;
+}
+
+}  // namespace quantd::cuda

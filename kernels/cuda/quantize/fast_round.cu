@@ -1,0 +1,447 @@
+// Quantize by our own rule, for dense schemes and 16-bit sources, at the pace of memory.
+//
+// That pace leaves some twenty instructions for a weight, its loss included. So Encoder::Code,
+// EffectiveWeight and the fit of NVFP4's small groups are restated here, in forms that give the
+// same bits for less. A block takes a row, and a thread a piece at a time:
+//
+//   integers   measure, fit and encode as in launch.cu; the second read of the row hits the cache
+//   NVFP4      a piece is a group, so one thread does all three
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/cuda/common/arithmetic.cuh"
+#include "kernels/cuda/common/half2.cuh"
+#include "kernels/cuda/common/ptx.cuh"
+#include "kernels/cuda/quantize.h"
+#include "kernels/cuda/quantize/level_divider.h"
+#include "kernels/cuda/quantize/row_block.cuh"
+
+namespace quantd::cuda {
+namespace {
+
+constexpr int kResidentBlocks = 8;
+constexpr int kPiecesInFlight = 4;
+constexpr int kLargestGroup = 128;
+constexpr int kMostSharedBytes = 47 << 10;
+
+struct Piece {
+  uint32_t pairs[kPieceSize / 2];
+};
+
+__device__ Piece LoadPiece(const uint4* row, int index) {
+  const uint4 first = __ldg(row + 2 * index);
+  const uint4 second = __ldg(row + 2 * index + 1);
+  return {{first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w}};
+}
+
+// Keeps the compiler from working an address out anew for each piece, to save its registers.
+template <typename T>
+__device__ T* KeepInRegister(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
+// A range as a pair: the least weight, and the greatest negated. Half2::Min merges two.
+template <DType kType>
+__device__ Half2<kType> PackedRange(const Piece& piece) {
+  using P = Half2<kType>;
+  P low{piece.pairs[0]};
+  P high = low;
+#pragma unroll
+  for (int i = 1; i < kPieceSize / 2; ++i) {
+    low = low.Min({piece.pairs[i]});
+    high = high.Max({piece.pairs[i]});
+  }
+  high.bits ^= P::kSigns;
+  return P{LowHalves(low.bits, high.bits)}.Min({HighHalves(low.bits, high.bits)});
+}
+
+template <DType kType>
+__device__ float Largest(const Piece& piece) {
+  using P = Half2<kType>;
+  P largest = P{piece.pairs[0]}.Abs();
+#pragma unroll
+  for (int i = 1; i < kPieceSize / 2; ++i) largest = largest.Max(P{piece.pairs[i]}.Abs());
+  return fmaxf(largest.At(0), largest.At(1));
+}
+
+template <DType kType>
+__device__ void Widen(const Piece& piece, float (&values)[kPieceSize]) {
+#pragma unroll
+  for (int i = 0; i < kPieceSize; ++i) values[i] = Half2<kType>{piece.pairs[i / 2]}.At(i % 2);
+}
+
+// Adding kRounder to a quotient rounds it to a whole number of steps, and leaves in the low half of
+// the sum's bits the float16 that is kLevelBase plus that number.
+constexpr float kLevelBase = 1536;
+constexpr uint32_t kLevelBaseBits = 0x6600;
+constexpr float kRounder = 0x1.8p23F + kLevelBaseBits;
+
+// A group whose step is below Divider::kLeastStep is divided as if it were this much larger.
+constexpr float kLift = 0x1p100F;
+
+__device__ LevelDivider DividerBy(float step) {
+  return LevelDivider::By(step, Divider::By(step).reciprocal);
+}
+
+// A pair of float16, each rounded to the nearest e4m3.
+__device__ Halves RoundedToE4m3(Halves pair) {
+  if constexpr (ptx::kHasFp8) return {ptx::ThroughE4m3(pair.bits)};
+  const auto round = [](float value) {
+    return copysignf(NearestE4m3(fminf(fabsf(value), kE4m3Max)), value);
+  };
+  return Halves::Of(round(pair.At(0)), round(pair.At(1)));
+}
+
+// What encoding a piece needs of its group's fit.
+struct alignas(16) Levels {
+  LevelDivider divider;  // Negated if the group is lifted.
+  Halves lowest;         // The least and greatest level, plus kLevelBase.
+  Halves highest;
+  uint32_t scale;  // Halves, or a float32.
+  Halves offset;
+  Halves centre;    // Added to a level, gives what is scaled.
+  uint32_t rebase;  // Added to the packed bits of levels, gives the codes.
+};
+
+// With kRescales, it is w4a8 in groups, whose weights a GEMM rounds to int8.
+template <Preset kPreset, DType kSource, bool kRescales>
+struct Integers {
+  using Rule = std::conditional_t<
+      kPreset == Preset::kW4a8, rules::OwnW4a8,
+      std::conditional_t<kPreset == Preset::kW4afp8, rules::OwnW4afp8, rules::OwnInteger>>;
+  static constexpr int kBits = CodeBits(kPreset);
+  static constexpr int kHalfWordCodes = 16 / kBits;
+  static constexpr bool kStepHasSourceType = std::is_same_v<Rule, rules::OwnInteger>;
+  static constexpr DType kScaleType = kStepHasSourceType ? kSource : DType::kFloat16;
+  static constexpr bool kScalesInHalves =
+      kScaleType == DType::kFloat16 && (kPreset != Preset::kW4a8 || kRescales);
+
+  __device__ static Levels LevelsOf(const rules::GroupFit& fit, float channel_scale) {
+    const rules::Encoder& encoder = fit.encoder;
+    const float scale =
+        kPreset == Preset::kW4a8 && !kRescales ? 16 * channel_scale : fit.params.scale;
+    // Packing sums the levels' bits, each shifted to its place, modulo 2^32.
+    constexpr uint32_t kOnes = kBits == 4 ? 0x11111111 : 0x01010101;
+    const uint32_t zero = kBits == 4 ? static_cast<uint32_t>(encoder.zero) : 0x80;
+    const bool lifted = encoder.step < Divider::kLeastStep;
+    return {.divider = DividerBy(lifted ? -kLift * encoder.step : encoder.step),
+            .lowest = Halves::Of(kLevelBase + encoder.low - encoder.zero),
+            .highest = Halves::Of(kLevelBase + encoder.high - encoder.zero),
+            .scale = kScalesInHalves ? Halves::Of(scale).bits : FloatToBits(scale),
+            .offset = Halves::Of(fit.params.offset),
+            .centre = Halves::Of((kPreset == Preset::kW4afp8 ? encoder.zero - kInt4Zero : 0) -
+                                 kLevelBase),
+            .rebase = (zero - kLevelBaseBits) * kOnes};
+  }
+
+  // A pair of levels as a pair of kScaleType, before the factor of the row or the tensor.
+  __device__ static Half2<kScaleType> Decode(Halves pair, const Levels& levels) {
+    const Halves centred = pair + levels.centre;
+    if constexpr (!kScalesInHalves) {
+      const float scale = BitsToFloat(levels.scale);
+      return Half2<kScaleType>::Of(centred.At(0) * scale, centred.At(1) * scale);
+    } else if constexpr (kRescales) {
+      // Around kLevelBase a float16 holds whole numbers only. No scale is above 16, so the levels
+      // from -8 to 7 stay within int8.
+      const Halves base = Halves::Of(kLevelBase);
+      return centred.Fma({levels.scale}, base) - base;
+    } else {
+      const Halves scaled = centred * Halves{levels.scale};
+      return kPreset == Preset::kW4afp8 ? RoundedToE4m3(scaled + levels.offset) : scaled;
+    }
+  }
+
+  // Two weights' levels, before they are clamped.
+  __device__ static Halves Round(float first, float second, const LevelDivider& divider) {
+    if constexpr (kStepHasSourceType) {
+      // A quotient of two 16-bit floats is either halfway between whole numbers or 2^-12 from that.
+      // The sum's grid of 2^-13 tells the two apart, and hides the error of the reciprocal.
+      return Halves::Of(fmaf(first, divider.reciprocal, kLevelBase),
+                        fmaf(second, divider.reciprocal, kLevelBase));
+    }
+    static_assert(kStepHasSourceType || kBits == 4);
+    return {LowHalves(FloatToBits(divider.Divide(first) + kRounder),
+                      FloatToBits(divider.Divide(second) + kRounder))};
+  }
+
+  // A word of codes pairs each of its low half with the one that is 16 bits above it.
+  template <bool kLifted>
+  __device__ static PieceLoss Encode(const Piece& piece, const Levels& levels, float factor,
+                                     uint32_t (&words)[kBits / 2]) {
+    constexpr float kFactor = kLifted ? -kLift : 1;
+    float values[kPieceSize];
+    Widen<kSource>(piece, values);
+    PieceLoss loss;
+#pragma unroll
+    for (int word = 0; word < kBits / 2; ++word) {
+      const int first = word * 2 * kHalfWordCodes;
+      Half2<kScaleType> decoded[kHalfWordCodes];
+      uint32_t codes = levels.rebase;
+#pragma unroll
+      for (int i = 0; i < kHalfWordCodes; ++i) {
+        const Halves rounded = Round(kFactor * values[first + i],
+                                     kFactor * values[first + i + kHalfWordCodes], levels.divider);
+        const Halves pair = rounded.Max(levels.lowest).Min(levels.highest);
+        codes += pair.bits << (kBits * i);
+        decoded[i] = Decode(pair, levels);
+      }
+      words[word] = kBits == 4 ? codes : codes ^ 0x80808080;
+#pragma unroll
+      for (int i = 0; i < 2 * kHalfWordCodes; ++i) {
+        float weight = decoded[i % kHalfWordCodes].At(i / kHalfWordCodes);
+        if constexpr (kPreset == Preset::kW4afp8 || kRescales) weight *= factor;
+        loss.Add(values[first + i], weight - values[first + i], /*unit=*/1);
+      }
+    }
+    return loss;
+  }
+};
+
+// How the pieces of a row fall into groups.
+struct Grouping {
+  int pieces;
+  int groups;
+  int shift;  // A piece's group is its index shifted by this.
+
+  QUANTD_HD bool per_channel() const { return groups == 1; }
+  // One for each piece of whole groups, or for each warp's share of the row.
+  QUANTD_HD int ranges() const { return per_channel() ? kRowWarps : groups << shift; }
+};
+
+template <DType kSource>
+__device__ void Measure(const uint4* source, const Grouping& grouping, uint32_t* ranges) {
+  using P = Half2<kSource>;
+  P of_row{P::kInfinities};
+  const auto note = [&](int index, const Piece& piece) {
+    const P range = PackedRange<kSource>(piece);
+    of_row = of_row.Min(range);
+    if (!grouping.per_channel()) ranges[index] = range.bits;
+  };
+  int index = Thread();
+#pragma unroll 1
+  for (; index + (kPiecesInFlight - 1) * kRowThreads < grouping.pieces;
+       index += kPiecesInFlight * kRowThreads) {
+    Piece pieces[kPiecesInFlight];
+#pragma unroll
+    for (int i = 0; i < kPiecesInFlight; ++i)
+      pieces[i] = LoadPiece(source + 2 * index, i * kRowThreads);
+#pragma unroll
+    for (int i = 0; i < kPiecesInFlight; ++i) note(index + i * kRowThreads, pieces[i]);
+  }
+#pragma unroll 1
+  for (; index < grouping.pieces; index += kRowThreads) note(index, LoadPiece(source, index));
+  if (grouping.per_channel()) {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      of_row = of_row.Min({__shfl_xor_sync(kWholeWarp, of_row.bits, distance)});
+    }
+    if (Lane() == 0) ranges[Warp()] = of_row.bits;
+  } else if (const int padding = grouping.pieces + Thread(); padding < grouping.ranges()) {
+    ranges[padding] = P::kInfinities;
+  }
+}
+
+template <DType kSource>
+__device__ rules::Range RangeOf(int group, const Grouping& grouping, const uint32_t* ranges) {
+  using P = Half2<kSource>;
+  const int count = grouping.per_channel() ? kRowWarps : 1 << grouping.shift;
+  const auto* pairs = reinterpret_cast<const uint2*>(ranges + group * count);
+  P range{P::kInfinities};
+#pragma unroll
+  for (int i = 0; i < kLargestGroup / kPieceSize / 2; ++i) {
+    if (2 * i < count) range = range.Min(P{pairs[i].x}.Min({pairs[i].y}));
+  }
+  return {range.At(0) + 0.0F, 0.0F - range.At(1)};
+}
+
+// Returns the row's channel scale, if the scheme has one.
+template <Preset kPreset, DType kSource, bool kRescales>
+__device__ float Fit(RoundingJob job, const Grouping& grouping, const uint32_t* ranges,
+                     Levels* levels) {
+  using Scheme = Integers<kPreset, kSource, kRescales>;
+  job.setting.scheme.preset = kPreset;  // Known to the compiler from here on.
+  job.setting.scale_type = Scheme::kScaleType;
+  const auto range_of = [&](int group) { return RangeOf<kSource>(group, grouping, ranges); };
+  float channel_scale = 0;
+  if constexpr (kPreset == Preset::kW4a8) {
+    for (int group = Thread(); group < grouping.groups; group += kRowThreads) {
+      channel_scale =
+          fmaxf(channel_scale, Scheme::Rule::ChannelScaleFor(job.setting, range_of(group)));
+    }
+    channel_scale = LargestInBlock(channel_scale);
+    if (Thread() == 0) job.channel_scales[blockIdx.x] = channel_scale;
+  }
+  for (int group = Thread(); group < grouping.groups; group += kRowThreads) {
+    const rules::GroupFit fit = Scheme::Rule::Fit(job.setting, range_of(group), channel_scale);
+    job.StoreParams(int64_t{blockIdx.x} * grouping.groups + group, fit.params);
+    levels[group] = Scheme::LevelsOf(fit, channel_scale);
+  }
+  return channel_scale;
+}
+
+template <Preset kPreset, DType kSource, bool kRescales = false>
+__global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
+    RoundIntegers(const __grid_constant__ RoundingJob job, Grouping grouping) {
+  using Scheme = Integers<kPreset, kSource, kRescales>;
+  extern __shared__ Levels levels[];
+  auto* ranges = reinterpret_cast<uint32_t*>(levels + grouping.groups);
+  const int64_t first_piece = int64_t{blockIdx.x} * grouping.pieces;
+  const uint4* source = static_cast<const uint4*>(job.source) + 2 * first_piece;
+
+  Measure<kSource>(source, grouping, ranges);
+  __syncthreads();
+  const float channel_scale = Fit<kPreset, kSource, kRescales>(job, grouping, ranges, levels);
+  __syncthreads();
+
+  struct alignas(2 * Scheme::kBits) Codes {
+    uint32_t words[Scheme::kBits / 2];
+  };
+  const uint4* from = KeepInRegister(source + 2 * Thread());
+  Codes* to = KeepInRegister(static_cast<Codes*>(job.codes) + first_piece + Thread());
+  RowLoss loss;
+  const float factor = kRescales ? channel_scale : job.setting.tensor_scale.value;
+#pragma unroll 1
+  for (int index = Thread(); index < grouping.pieces; index += kRowThreads) {
+    const Piece piece = LoadPiece(from, 0);
+    const Levels own = levels[index >> grouping.shift];
+    Codes encoded;
+    loss.Add(own.divider.reciprocal < 0
+                 ? Scheme::template Encode<true>(piece, own, factor, encoded.words)
+                 : Scheme::template Encode<false>(piece, own, factor, encoded.words));
+    *to = encoded;
+    from = KeepInRegister(from + 2 * kRowThreads);
+    to = KeepInRegister(to + kRowThreads);
+  }
+  StoreRowLoss(loss, job.losses + blockIdx.x);
+}
+
+// The scale that OwnNvfp4 fits.
+__device__ float FitNvfp4(float largest, float unit, const Divider& by_widest) {
+  const float wanted =
+      largest == 0 ? 1 : fminf(fmaxf(by_widest.Divide(largest), 0x1p-9F), kE4m3Max);
+  const float scale = NearestE4m3(wanted);
+  const bool clips = scale < kE4m3Max && largest > rules::OwnNvfp4::kReach * scale * unit;
+  return clips ? scale + Binade(wanted, 0x1p-6F) / 8 : scale;
+}
+
+// `step` is also what a code decodes by.
+template <DType kSource>
+__device__ PieceLoss EncodeE2m1Piece(const Piece& piece, float step, uint2& codes) {
+  // The grid of e2m1 has two points in each binade, and below 1 is that of the binade of 1. So a
+  // sum with 2^22 times the binade rounds to it. The 3 more make the code appear, in the sum's last
+  // three bits, when twice its exponent is added.
+  constexpr float kAligner = 0x1p22F + 3;
+  float values[kPieceSize];
+  float quotients[kPieceSize];
+  Widen<kSource>(piece, values);
+  const LevelDivider divider = DividerBy(step);
+#pragma unroll
+  for (int i = 0; i < kPieceSize; ++i) quotients[i] = divider.Divide(values[i]);
+  PieceLoss loss;
+  uint32_t words[2];
+#pragma unroll
+  for (int word = 0; word < 2; ++word) {
+    uint32_t magnitudes = 0;
+    uint32_t signs = 0;
+#pragma unroll
+    for (int i = 8 * word; i < 8 * word + 8; ++i) {
+      const float magnitude = fminf(fabsf(quotients[i]), kE2m1Max);
+      const float binade = Binade(magnitude, 1);
+      const float sum = fmaf(binade, kAligner, magnitude);
+      magnitudes = __funnelshift_r(magnitudes, FloatToBits(sum) + (FloatToBits(sum) >> 22), 4);
+      signs = __funnelshift_l(FloatToBits(quotients[i ^ 7]), signs, 4);
+      loss.Add(values[i], fmaf(binade, -kAligner, sum) * step - fabsf(values[i]), /*unit=*/1);
+    }
+    words[word] = (magnitudes & 0x77777777) | (signs & 0x88888888);
+  }
+  codes = {words[0], words[1]};
+  return loss;
+}
+
+template <DType kSource>
+__global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
+    RoundNvfp4(const __grid_constant__ RoundingJob job, Grouping grouping) {
+  static_assert(kPieceSize == kNvfp4GroupSize);
+  const int64_t first_piece = int64_t{blockIdx.x} * grouping.pieces;
+  const uint4* source = static_cast<const uint4*>(job.source) + 2 * first_piece;
+  const float unit = job.setting.tensor_scale.value;
+  const Divider by_widest = Divider::By(kE2m1Max * unit);
+  RowLoss loss;
+  Piece next = LoadPiece(source, min(Thread(), grouping.pieces - 1));
+  const uint4* from = source + 2 * Thread();
+  uint8_t* scale_to = static_cast<uint8_t*>(job.scales) + first_piece + Thread();
+  uint2* codes_to = static_cast<uint2*>(job.codes) + first_piece + Thread();
+  for (int index = Thread(); index < grouping.pieces; index += kRowThreads) {
+    const Piece piece = next;
+    from = KeepInRegister(from + 2 * kRowThreads);
+    if (index + kRowThreads < grouping.pieces) next = LoadPiece(from, 0);
+    const float scale = FitNvfp4(Largest<kSource>(piece), unit, by_widest);
+    // The scale is an e4m3, whose bits are those of a float16 that is 2^8 times smaller.
+    *scale_to = static_cast<uint8_t>(Halves::Of(scale * 0x1p-8F, 0).bits >> 7);
+    uint2 codes;
+    loss.Add(EncodeE2m1Piece<kSource>(piece, scale * unit, codes));
+    *codes_to = codes;
+    scale_to = KeepInRegister(scale_to + kRowThreads);
+    codes_to = KeepInRegister(codes_to + kRowThreads);
+  }
+  StoreRowLoss(loss, job.losses + blockIdx.x);
+}
+
+using Kernel = void (*)(RoundingJob, Grouping);
+
+template <DType kSource>
+Kernel KernelFor(const rules::Setting& setting) {
+  using enum Preset;
+  const bool own_type = setting.scale_type == kSource;
+  const float unit = setting.tensor_scale.value;
+  switch (setting.scheme.preset) {
+    case kW4a16:
+      return own_type ? RoundIntegers<kW4a16, kSource> : nullptr;
+    case kW8a8:
+      return own_type ? RoundIntegers<kW8a8, kSource> : nullptr;
+    case kW4a8:
+      return setting.scheme.grouped() ? RoundIntegers<kW4a8, kSource, true>
+                                      : RoundIntegers<kW4a8, kSource>;
+    case kW4afp8:
+      // Beyond this, the rest of a step's reciprocal could underflow.
+      return unit <= 0x1p80F ? RoundIntegers<kW4afp8, kSource> : nullptr;
+    case kNvfp4:
+    case kNvfp4a16:
+      // Within these bounds Divider takes every step, and no quotient underflows and loses its
+      // sign.
+      return unit >= 0x1p9F * Divider::kLeastStep && unit <= 2 ? RoundNvfp4<kSource> : nullptr;
+    default:
+      return nullptr;
+  }
+}
+
+}  // namespace
+
+bool TryFastRounding(const RoundingJob& job, cudaStream_t stream) {
+  const Scheme& scheme = job.setting.scheme;
+  if (!job.ByOwnRule() || scheme.sparsity != Sparsity::kDense || job.members != nullptr ||
+      job.k % kPieceSize != 0 || job.loss_unit != 1 || job.setting.source_type == DType::kFloat32 ||
+      scheme.group_size > kLargestGroup) {
+    return false;
+  }
+  const Kernel kernel = job.setting.source_type == DType::kFloat16
+                            ? KernelFor<DType::kFloat16>(job.setting)
+                            : KernelFor<DType::kBFloat16>(job.setting);
+  const Grouping grouping{
+      .pieces = static_cast<int>(job.k / kPieceSize),
+      .groups = static_cast<int>(job.groups()),
+      .shift = scheme.group_size == kPerChannel
+                   ? 31
+                   : std::countr_zero(unsigned{1} * scheme.group_size / kPieceSize)};
+  const size_t shared_bytes =
+      CodeTypeOf(scheme.preset) == CodeType::kE2m1
+          ? 0
+          : grouping.groups * sizeof(Levels) + grouping.ranges() * sizeof(uint32_t);
+  if (kernel == nullptr || shared_bytes > kMostSharedBytes) return false;
+  kernel<<<job.n, kRowThreads, shared_bytes, stream>>>(job, grouping);
+  return true;
+}
+
+}  // namespace quantd::cuda

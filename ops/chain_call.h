@@ -1,0 +1,107 @@
+// The step from a Gemm request with several weights, an activation or top-k to work that any device
+// can do.
+//
+// A chain is a list of layers. A layer multiplies its input by one or more weights, each exactly as
+// a Gemm would, and puts the results, rounded to out_dtype, side by side. Its activation is then
+// computed in float32 and rounded to that type again. A gated one takes the first half of the
+// columns as the gate and the second as the up projection, and so yields half as many.
+//
+// With top-k, the last layer has one weight and no activation. Its y is computed in float32. In its
+// place come the k best elements of each row, in the order of ops/rank_key.h, and their
+// indices. Only then are they rounded to out_dtype.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "ops/gemm_call.h"
+#include "ops/nonlinearity.h"
+
+namespace quantd {
+
+inline constexpr int kMaxTopK = 1024;
+inline constexpr int kMaxLayers = 128;
+inline constexpr int kMaxLayerWeights = 16;
+
+// A request as the caller spelled it. The matrices must outlive the ChainCall, but
+// their elements are never read.
+struct LayerOptions {
+  std::vector<const Quantized*> matrices;
+  GemmOptions options;  // Its bias spans the rows of all the matrices.
+  Nonlinearity nonlinearity = Nonlinearity::kNone;
+};
+
+struct ProductParams : GemmParams {
+  bool has_bias = false;  // Whether the call brings one, in the place of the weight's.
+
+  bool operator==(const ProductParams&) const = default;
+};
+
+struct ChainLayer {
+  absl::InlinedVector<ProductParams, 1> products;  // At least one.
+  Nonlinearity nonlinearity = Nonlinearity::kNone;
+  int64_t columns = 0;  // Of what it yields.
+
+  DType dtype() const { return products.front().out_dtype; }
+  // False if it yields the y of its one product.
+  bool joins() const { return products.size() > 1 || nonlinearity != Nonlinearity::kNone; }
+  bool operator==(const ChainLayer&) const = default;
+};
+
+// All that the work of a call depends on, but for its weights, the elements of its tensors and the
+// number of its rows. A GPU's launches are made from this alone. So equal ones may share a graph,
+// and the rows of equal ones may share a batch.
+struct ChainParams {
+  absl::InlinedVector<ChainLayer, 1> layers;  // At least one.
+  int top_k = 0;
+  DType out_dtype = DType::kFloat16;
+
+  // Whether top-k takes the place of that layer's y.
+  bool Ranks(const ChainLayer& layer) const { return top_k > 0 && &layer == &layers.back(); }
+  // False if a scale is computed over all rows.
+  bool RowsAreIndependent() const;
+  // The multiply-adds for one row of x.
+  double RowWork() const;
+  bool operator==(const ChainParams&) const = default;
+};
+
+struct ChainProduct {
+  const Quantized* matrix = nullptr;
+  std::optional<Tensor> bias;  // float32 [n]
+};
+
+// A checked request. Options belong in `params`, which is what calls are compared by.
+struct ChainCall {
+  ChainParams params;
+  Tensor x;                                       // [m, k]
+  absl::InlinedVector<ChainProduct, 1> products;  // Of all layers, in their order.
+  Shape y_shape;                                  // With top-k, it ends in k.
+
+  int64_t m() const { return x.dim(0); }
+};
+
+// Whether the rows of two calls can run as those of one.
+bool DifferInRowsAlone(const ChainCall& a, const ChainCall& b);
+
+// The chain of that one GEMM.
+ChainCall ChainOf(const GemmCall& call, const Quantized* matrix = nullptr);
+
+struct ChainResult {
+  Tensor y;
+  std::optional<Tensor> indices;  // With top-k: int64, in the shape of y.
+};
+
+// `top_k` is 0 for none.
+absl::StatusOr<ChainCall> MakeChainCall(std::span<const LayerOptions> layers, const Tensor& x,
+                                        int64_t top_k = 0);
+
+// How many rows of the weight top-k multiplies by at a time, so that their scores take 256 MiB at
+// the most (or 1 KiB for each row of x, if that is more). Unless it is all rows, a multiple of 256.
+int64_t TopKRangeRows(int64_t m, int64_t n);
+
+}  // namespace quantd

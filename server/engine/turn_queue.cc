@@ -1,0 +1,115 @@
+#include "server/engine/turn_queue.h"
+
+#include "formats/status.h"
+
+namespace quantd::engine {
+
+absl::Status QueueFull(std::string_view what, int64_t waiting) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the queue for ", what, " is full, with ", waiting,
+                   " calls waiting; try again later, or raise the daemon's --max-queue"));
+}
+
+absl::Status TurnQueue::Ticket::Await(Call& call) {
+  ABSL_RETURN_IF_ERROR(call.CheckWanted());
+  std::unique_lock lock(queue_.mutex_);
+  if (queue_.free_turns_ > 0) {
+    --queue_.free_turns_;
+    ++queue_.depth_;
+    state_ = State::kHasTurn;
+    return absl::OkStatus();
+  }
+  if (std::ssize(queue_.line_) >= queue_.max_waiting_) {
+    return QueueFull(queue_.name_, queue_.max_waiting_);
+  }
+  const auto place = queue_.line_.insert(queue_.line_.end(), this);
+  in_line_ = true;
+  ++queue_.depth_;
+  const Clock::time_point start = Clock::now();
+  lock.unlock();
+
+  absl::Status status = Wait(call, place);
+  call.run().queue_seconds += std::chrono::duration<double>(left_at_ - start).count();
+  return status.ok() ? call.CheckWanted() : status;
+}
+
+absl::Status TurnQueue::Ticket::Wait(const Call& call, std::list<Ticket*>::iterator place) {
+  while (true) {
+    if (std::unique_lock lock(mutex_);
+        changed_.wait_for(lock, kGiveUpPoll, [&] { return state_ != State::kWaiting; })) {
+      return absl::OkStatus();
+    }
+    absl::Status wanted = call.CheckWanted();
+    if (wanted.ok()) continue;
+    if (batchable_ != nullptr) batchable_->is_abandoned = true;
+    const std::scoped_lock lock(queue_.mutex_);
+    if (!in_line_) continue;  // A running call is using its batchable, or its turn is on the way.
+    queue_.line_.erase(place);
+    --queue_.depth_;
+    LeaveLine(Clock::now());
+    return wanted;
+  }
+}
+
+void TurnQueue::Ticket::LeaveLine(Clock::time_point now) {
+  in_line_ = false;
+  left_at_ = now;
+}
+
+// Notifies under the lock, since the ticket may be gone as soon as that is released.
+void TurnQueue::Ticket::Wake(State state) {
+  const std::scoped_lock lock(mutex_);
+  state_ = state;
+  changed_.notify_one();
+}
+
+void TurnQueue::Ticket::TakeAlong(absl::FunctionRef<bool(Batchable&)> takes) {
+  const std::scoped_lock lock(queue_.mutex_);
+  if (queue_.line_.empty()) return;
+  const Clock::time_point now = Clock::now();
+  taken_.reserve(queue_.line_.size());
+  queue_.line_.remove_if([&](Ticket* other) {
+    if (other->batchable_ == nullptr || !takes(*other->batchable_)) return false;
+    other->LeaveLine(now);
+    taken_.push_back(other);
+    return true;
+  });
+}
+
+TurnQueue::Batchable* TurnQueue::Ticket::TakeNext(absl::FunctionRef<bool(Batchable&)> takes) {
+  const std::scoped_lock lock(queue_.mutex_);
+  if (queue_.line_.empty()) return nullptr;
+  Ticket* next = queue_.line_.front();
+  if (next->batchable_ == nullptr || !takes(*next->batchable_)) return nullptr;
+  taken_.push_back(next);
+  queue_.line_.pop_front();
+  next->LeaveLine(Clock::now());
+  return next->batchable_;
+}
+
+void TurnQueue::Ticket::ReleaseBatch() {
+  queue_.depth_ -= static_cast<int>(taken_.size());
+  for (Ticket* other : taken_) other->Wake(State::kServed);
+  taken_.clear();
+}
+
+TurnQueue::Ticket::~Ticket() {
+  if (state_ != State::kHasTurn) return;
+  Ticket* next = nullptr;
+  {
+    const std::scoped_lock lock(queue_.mutex_);
+    --queue_.depth_;
+    if (queue_.line_.empty()) {
+      ++queue_.free_turns_;
+    } else {
+      next = queue_.line_.front();
+      queue_.line_.pop_front();
+      next->LeaveLine(Clock::now());
+    }
+  }
+  // The next turn first: it runs while the company wakes.
+  if (next != nullptr) next->Wake(State::kHasTurn);
+  ReleaseBatch();
+}
+
+}  // namespace quantd::engine

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <list>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "server/engine/call.h"
+
+namespace quantd::engine {
+
+// The refusal of a call that finds `waiting` others in the queue for `what`.
+absl::Status QueueFull(std::string_view what, int64_t waiting);
+
+// Gives calls their turn in order of arrival, `width` at a time. It has no thread: each call runs
+// on the one that brought it, so an idle queue costs no hand-over. A call that has its turn may
+// take waiting ones along and do their work too. Thread-safe.
+class TurnQueue {
+ public:
+  // What a call that may be taken along shows to others.
+  struct Batchable {
+    std::atomic<bool> is_abandoned = false;  // Its caller gave up after it was taken along.
+  };
+
+  // A place in the line, and then the turn, which ends when this is destroyed.
+  class Ticket {
+   public:
+    explicit Ticket(TurnQueue& queue, Batchable* batchable = nullptr)
+        : queue_(queue), batchable_(batchable) {}
+    Ticket(const Ticket&) = delete;
+    Ticket& operator=(const Ticket&) = delete;
+    ~Ticket();
+
+    // Waits until the call has its turn or was served. A full line refuses at once, and a call
+    // whose caller gives up leaves it.
+    absl::Status Await(Call& call);
+    // True if another call took this one along, and has finished.
+    bool served() const { return state_ == State::kServed; }
+
+    // During the turn: offers each waiting batchable to `takes`, oldest first. Those that it takes
+    // stay valid until ReleaseBatch, or the end of the turn.
+    void TakeAlong(absl::FunctionRef<bool(Batchable&)> takes);
+    // The same for the oldest alone. Null if none was taken.
+    Batchable* TakeNext(absl::FunctionRef<bool(Batchable&)> takes);
+    void ReleaseBatch();
+
+   private:
+    enum class State : uint8_t { kWaiting, kHasTurn, kServed };
+
+    absl::Status Wait(const Call& call, std::list<Ticket*>::iterator place);
+    void Wake(State state);
+    void LeaveLine(Clock::time_point now);
+
+    TurnQueue& queue_;
+    Batchable* const batchable_;
+    std::vector<Ticket*> taken_;
+    bool in_line_ = false;       // Guarded by the queue's mutex, as is the next.
+    Clock::time_point left_at_;  // When it left the line.
+
+    // Its own, so that a batch does not wake up to contend for the queue's.
+    std::mutex mutex_;
+    std::condition_variable changed_;
+    State state_ = State::kWaiting;
+  };
+
+  // `name` completes "the queue for".
+  TurnQueue(std::string name, int64_t max_waiting, int width = 1)
+      : name_(std::move(name)), max_waiting_(max_waiting), free_turns_(width) {}
+
+  // The calls that are running or waiting.
+  int depth() const { return depth_; }
+
+ private:
+  const std::string name_;
+  const int64_t max_waiting_;
+  std::atomic<int> depth_ = 0;
+
+  std::mutex mutex_;  // Guards what follows.
+  int free_turns_;    // 0 whenever a call waits.
+  std::list<Ticket*> line_;
+};
+
+}  // namespace quantd::engine

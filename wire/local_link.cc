@@ -1,0 +1,298 @@
+#include "wire/local_link.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <climits>
+#include <cstring>
+#include <system_error>
+#include <tuple>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/strip.h"
+#include "formats/status.h"
+#include "google/protobuf/message_lite.h"
+#include "wire/latency.h"
+
+namespace quantd::wire {
+
+struct LocalLink::Ring {
+  alignas(64) std::atomic<uint64_t> written;
+  alignas(64) std::atomic<uint64_t> read;
+  alignas(64) std::atomic<uint64_t> reader_asleep;
+};
+
+namespace {
+
+constexpr size_t kInstanceIdOffset = 384;
+constexpr size_t kInstanceIdBytes = 64;
+constexpr size_t kHeaderBytes = 4096;
+constexpr size_t kMemoryBytes = kHeaderBytes + 2 * LocalLink::kRingBytes;
+constexpr size_t kMaxHandshakeBytes = 4096;
+
+absl::Status Unavailable(std::string_view what) {
+  return absl::UnavailableError(absl::StrCat(what, ": ", std::generic_category().message(errno)));
+}
+
+absl::Status Gone() { return absl::UnavailableError("the other end has closed the local link"); }
+absl::Status Broken() { return absl::DataLossError("the local link's ring makes no sense"); }
+
+// A packet with room for one descriptor.
+struct Packet {
+  explicit Packet(std::string& text) : part{text.data(), text.size()} {}
+  Packet(const Packet&) = delete;
+  Packet& operator=(const Packet&) = delete;
+
+  iovec part;
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{.msg_iov = &part,
+                .msg_iovlen = 1,
+                .msg_control = control.data(),
+                .msg_controllen = control.size()};
+};
+
+// `descriptor` goes along unless it is negative.
+absl::Status SendPacket(int socket, std::string text, int descriptor) {
+  Packet packet(text);
+  cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
+  rights->cmsg_len = CMSG_LEN(sizeof(int));
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(rights), &descriptor, sizeof(int));
+  if (descriptor < 0) packet.header.msg_controllen = 0;
+  return sendmsg(socket, &packet.header, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 ? Gone()
+                                                                          : absl::OkStatus();
+}
+
+// -1 if it cannot be made.
+int SealedMemory() {
+  const int memory = memfd_create("quantd-local", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (memory < 0 || (ftruncate(memory, kMemoryBytes) == 0 &&
+                     fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)) {
+    return memory;
+  }
+  close(memory);
+  return -1;
+}
+
+// The next frame is likely to be as long as the last. Its cache lines were last read by the other
+// end's core, and taking them back can be done now, while nobody waits for this end.
+void ClaimLines(const char* ring, uint64_t start, size_t size) {
+  constexpr size_t kLineBytes = 64;
+  constexpr size_t kMostBytes = 32 << 10;
+  // The first line holds the end of the frame that is being read.
+  for (size_t offset = kLineBytes; offset < std::min(size, kMostBytes); offset += kLineBytes) {
+    asm("prefetchw %0" : : "m"(ring[(start + offset) % LocalLink::kRingBytes]));
+  }
+}
+
+}  // namespace
+
+LocalLink::~LocalLink() {
+  if (memory_ != nullptr) munmap(memory_, kMemoryBytes);
+  close(socket_);
+}
+
+absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Connect(const std::string& path,
+                                                              std::string_view token,
+                                                              std::chrono::nanoseconds spin,
+                                                              Clock::time_point deadline) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  if (path.size() >= sizeof(address.sun_path)) {
+    return InvalidArgument("local_socket is ", Quoted(path), ", too long for a socket's path");
+  }
+  path.copy(address.sun_path, path.size());
+  const int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  auto link = std::make_unique<LocalLink>(fd, spin);
+  if (fd < 0 || connect(fd, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
+    return Unavailable(absl::StrCat("no daemon has ", Quoted(path), " as its --local-socket"));
+  }
+  ABSL_RETURN_IF_ERROR(SendPacket(fd, absl::StrCat(kLocalGreeting, token), /*descriptor=*/-1));
+  ABSL_RETURN_IF_ERROR(link->AwaitSocket(deadline));
+
+  std::string answer(kMaxHandshakeBytes, '\0');
+  Packet packet(answer);
+  const ssize_t size = recvmsg(fd, &packet.header, MSG_CMSG_CLOEXEC);
+  if (size <= 0) return Gone();
+  int memory = -1;
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) {
+    std::memcpy(&memory, CMSG_DATA(rights), sizeof(int));
+  }
+  const absl::Cleanup closer = [memory] { close(memory); };
+  ABSL_RETURN_IF_ERROR(
+      absl::Status(static_cast<absl::StatusCode>(answer[0]), answer.substr(1, size - 1)));
+  ABSL_RETURN_IF_ERROR(link->Map(memory, /*is_daemon=*/false));
+  const char* id = link->memory_ + kInstanceIdOffset;
+  link->instance_id_.assign(id, strnlen(id, kInstanceIdBytes));
+  return link;
+}
+
+absl::Status LocalLink::Welcome(absl::FunctionRef<absl::Status(std::string_view token)> admit,
+                                std::string_view instance_id, Clock::time_point deadline) {
+  ABSL_RETURN_IF_ERROR(AwaitSocket(deadline));
+  std::array<char, kMaxHandshakeBytes> greeting{};
+  const ssize_t size = recv(socket_, greeting.data(), greeting.size(), MSG_DONTWAIT);
+  if (size <= 0) return Gone();
+  std::string_view token(greeting.data(), size);
+  absl::Status status = absl::ConsumePrefix(&token, kLocalGreeting)
+                            ? admit(token)
+                            : absl::UnimplementedError(absl::StrCat(
+                                  "the greeting does not start with ", Quoted(kLocalGreeting)));
+  const int memory = status.ok() ? SealedMemory() : -1;
+  const absl::Cleanup closer = [memory] { close(memory); };
+  if (status.ok()) status = Map(memory, /*is_daemon=*/true);
+  if (status.ok()) instance_id.copy(memory_ + kInstanceIdOffset, kInstanceIdBytes);
+  const std::string code(1, static_cast<char>(status.code()));
+  status.Update(
+      SendPacket(socket_, absl::StrCat(code, status.message()), status.ok() ? memory : -1));
+  return status;
+}
+
+absl::Status LocalLink::Map(int memory, bool is_daemon) {
+  struct stat file{};
+  void* mapped = fstat(memory, &file) == 0 && file.st_size == kMemoryBytes
+                     ? mmap(nullptr, kMemoryBytes, PROT_READ | PROT_WRITE,
+                            MAP_SHARED | MAP_POPULATE, memory, 0)
+                     : MAP_FAILED;
+  if (mapped == MAP_FAILED) return Unavailable("cannot map the memory of a local link");
+  memory_ = static_cast<char*>(mapped);
+  const int in = is_daemon ? 0 : 1;
+  in_ = static_cast<Ring*>(mapped) + in;
+  out_ = static_cast<Ring*>(mapped) + (1 - in);
+  in_bytes_ = memory_ + kHeaderBytes + in * kRingBytes;
+  out_bytes_ = memory_ + kHeaderBytes + (1 - in) * kRingBytes;
+  return absl::OkStatus();
+}
+
+char* LocalLink::Scratch(size_t size) {
+  // A link that has sent its frame keeps no more than a ring's worth.
+  if (size > scratch_.size() || (scratch_.size() > kRingBytes && size <= kRingBytes)) {
+    std::string(size, '\0').swap(scratch_);
+  }
+  return scratch_.data();
+}
+
+absl::Status LocalLink::Send(const google::protobuf::MessageLite& message,
+                             Clock::time_point deadline) {
+  const auto size = static_cast<uint32_t>(message.ByteSizeLong());
+  size_t left = sizeof(size) + size;
+  const auto write_frame = [&](char* to) {
+    std::memcpy(to, &size, sizeof(size));
+    std::ignore =
+        message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(to + sizeof(size)));
+  };
+  // Most frames find the ring empty, and room before its end. Serializing reads nothing back.
+  if (out_->read == written_ && left <= kRingBytes - written_ % kRingBytes) {
+    write_frame(out_bytes_ + written_ % kRingBytes);
+    Publish(left);
+    ClaimLines(out_bytes_, written_, left);
+    Scratch(0);
+    return absl::OkStatus();
+  }
+  char* bytes = Scratch(left);
+  write_frame(bytes);
+  while (left > 0) {
+    uint64_t unread = 0;
+    ABSL_RETURN_IF_ERROR(Await(
+        [&] {
+          unread = written_ - out_->read;
+          return unread != kRingBytes;
+        },
+        deadline));
+    if (unread > kRingBytes) return Broken();
+    const size_t start = written_ % kRingBytes;
+    const size_t piece = std::min({left, kRingBytes - unread, kRingBytes - start});
+    std::memcpy(out_bytes_ + start, bytes, piece);
+    bytes += piece;
+    left -= piece;
+    Publish(piece);
+  }
+  Scratch(0);
+  return absl::OkStatus();
+}
+
+void LocalLink::Publish(size_t size) {
+  out_->written = written_ += size;
+  Wake();
+}
+
+absl::Status LocalLink::AwaitFrame(Clock::time_point deadline) {
+  return Await([&] { return in_->written != read_; }, deadline);
+}
+
+absl::Status LocalLink::Read(char* bytes, size_t size, Clock::time_point deadline) {
+  while (size > 0) {
+    ABSL_RETURN_IF_ERROR(AwaitFrame(deadline));
+    const uint64_t unread = in_->written - read_;
+    if (unread > kRingBytes) return Broken();
+    const size_t start = read_ % kRingBytes;
+    const size_t piece = std::min({size, unread, kRingBytes - start});
+    std::memcpy(bytes, in_bytes_ + start, piece);
+    bytes += piece;
+    size -= piece;
+    const uint64_t previous = std::exchange(read_, read_ + piece);
+    in_->read = read_;
+    // Only a writer that has filled the ring waits for this.
+    if (in_->written - previous == kRingBytes) Wake();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string_view> LocalLink::Receive(Clock::time_point deadline) {
+  uint32_t size = 0;
+  ABSL_RETURN_IF_ERROR(Read(reinterpret_cast<char*>(&size), sizeof(size), deadline));
+  if (size > kMaxFrameBytes) return Broken();
+  char* bytes = Scratch(size);
+  ABSL_RETURN_IF_ERROR(Read(bytes, size, deadline));
+  return std::string_view(bytes, size);
+}
+
+// Either the other end sees that we sleep, or we see what it has done: both store, then load.
+absl::Status LocalLink::Await(absl::FunctionRef<bool()> ready, Clock::time_point deadline) {
+  if (ready() || SpinUntil(spin_, ready)) return absl::OkStatus();
+  in_->reader_asleep = 1;
+  const absl::Cleanup awake = [&] { in_->reader_asleep = 0; };
+  while (!ready()) {
+    ABSL_RETURN_IF_ERROR(AwaitSocket(deadline));
+    char bell = 0;
+    const ssize_t size = recv(socket_, &bell, 1, MSG_DONTWAIT);
+    const bool ended = size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR);
+    if (ended && !ready()) return Gone();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LocalLink::AwaitSocket(Clock::time_point deadline) const {
+  for (pollfd source{.fd = socket_, .events = POLLIN};;) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+    if (left <= 0) return absl::DeadlineExceededError("the other end of the local link is late");
+    if (poll(&source, 1, static_cast<int>(std::min<int64_t>(left, INT_MAX))) > 0) break;
+  }
+  return absl::OkStatus();
+}
+
+// If the socket is full, the other end has bytes enough to wake it.
+void LocalLink::Wake() const {
+  if (out_->reader_asleep != 0) send(socket_, "!", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+bool LocalLink::OtherEndHasGone() const {
+  pollfd source{.fd = socket_};
+  return poll(&source, 1, /*timeout=*/0) > 0;
+}
+
+void LocalLink::Interrupt() const { shutdown(socket_, SHUT_RD); }
+
+void LocalLink::Close() const { shutdown(socket_, SHUT_RDWR); }
+
+}  // namespace quantd::wire
