@@ -16,7 +16,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 add_compile_definitions(NDEBUG)
 # Rounding rules are exact only if a multiply and an add are never fused behind their back.
 add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wno-missing-field-initializers>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Werror=switch;-Wno-missing-field-initializers>")
 
 find_program(QUANTD_CCACHE ccache)
 if(QUANTD_CCACHE)

@@ -152,11 +152,12 @@ QUANTD_HD float GemmOperand(const Scheme& scheme, DType float_type, uint32_t cod
       return DecodeE4m3(static_cast<uint8_t>(code)) * (scheme.grouped() ? params.scale : 1);
     case Preset::kW8a8:
       return static_cast<int8_t>(code);
-    default: {
+    case Preset::kW16a16: {
       const auto bits = static_cast<uint16_t>(code);
       return float_type == DType::kBFloat16 ? DecodeBFloat16(bits) : DecodeFloat16(bits);
     }
   }
+  __builtin_unreachable();
 }
 
 QUANTD_HD float GemmOperandAt(const QuantizedView& w, int64_t n, int64_t k) {
@@ -193,9 +194,13 @@ QUANTD_HD float Dequantized(const QuantizedView& w, int64_t n, uint32_t code,
       return RoundTo(w.float_type, static_cast<float>(static_cast<int8_t>(code)) * params.scale);
     case Preset::kFp8:
       return DecodeE4m3(static_cast<uint8_t>(code)) * params.scale;
-    default:
-      return GemmOperand(w.scheme, w.float_type, code, params);
+    case Preset::kW4a16:
+    case Preset::kW8a16:
+    case Preset::kW16a16:
+    case Preset::kMxfp4:
+      break;
   }
+  return GemmOperand(w.scheme, w.float_type, code, params);
 }
 
 // Whether a GEMM rounds the weights once more, to the type of its activations.
@@ -231,10 +236,11 @@ QUANTD_HD constexpr ExtremeCodes ExtremeCodesOf(Preset preset, DType float_type)
       return {0, 255};
     case CodeType::kE4m3:
       return {0xFE, 0x7E};
-    default:
+    case CodeType::kHalf:
       if (float_type == DType::kBFloat16) return {0xFF7F, 0x7F7F};
       return {0xFBFF, 0x7BFF};
   }
+  __builtin_unreachable();
 }
 
 QUANTD_HD float DequantizedAt(const QuantizedView& w, int64_t n, int64_t k) {

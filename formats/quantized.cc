@@ -21,9 +21,19 @@ int64_t Quantized::size_bytes() const {
 }
 
 DType CodesType(Preset preset, DType float_type) {
-  if (CodeBits(preset) == 4 || preset == Preset::kW8a16) return DType::kUInt8;
-  if (preset == Preset::kFp8) return DType::kE4m3;
-  return CodeBits(preset) == 8 ? DType::kInt8 : float_type;
+  switch (CodeTypeOf(preset)) {
+    case CodeType::kInt4:
+    case CodeType::kE2m1:
+    case CodeType::kUInt8:
+      return DType::kUInt8;
+    case CodeType::kInt8:
+      return DType::kInt8;
+    case CodeType::kE4m3:
+      return DType::kE4m3;
+    case CodeType::kHalf:
+      break;
+  }
+  return float_type;
 }
 
 Shape CodesShape(const Scheme& scheme, int64_t n, int64_t k) {

@@ -48,53 +48,71 @@ struct Scheme {
   bool operator==(const Scheme&) const = default;
 };
 
-QUANTD_HD constexpr CodeType CodeTypeOf(Preset preset) {
+enum class Presence : uint8_t { kNever, kOptional, kAlways };
+
+// What sets a preset apart. Its name and the choices that it offers are in presets.cc.
+struct PresetTraits {
+  CodeType codes;
+  ActivationType activations;
+  Presence tensor_scale = Presence::kNever;
+  bool has_zero_points = false;  // Whether it may have them, and act-order.
+};
+
+// No switch over these enums has a `default`, so the compiler lists what a new value must decide.
+QUANTD_HD constexpr PresetTraits TraitsOf(Preset preset) {
+  using enum Presence;
   switch (preset) {
+    case Preset::kW4a16:
+      return {CodeType::kInt4, ActivationType::kFloat, kNever, /*has_zero_points=*/true};
+    case Preset::kW4a8:
+      return {CodeType::kInt4, ActivationType::kInt8};
+    case Preset::kW4afp8:
+      return {CodeType::kInt4, ActivationType::kE4m3, kOptional};
     case Preset::kNvfp4:
+      return {CodeType::kE2m1, ActivationType::kNvfp4, kAlways};
     case Preset::kNvfp4a16:
-    case Preset::kMxfp4:
-      return CodeType::kE2m1;
-    case Preset::kW8a16:
-      return CodeType::kUInt8;
-    case Preset::kFp8:
-      return CodeType::kE4m3;
+      return {CodeType::kE2m1, ActivationType::kFloat, kAlways};
     case Preset::kW8a8:
-      return CodeType::kInt8;
+      return {CodeType::kInt8, ActivationType::kInt8};
     case Preset::kW16a16:
-      return CodeType::kHalf;
-    default:
-      return CodeType::kInt4;
+      return {CodeType::kHalf, ActivationType::kFloat};
+    case Preset::kW8a16:
+      return {CodeType::kUInt8, ActivationType::kFloat, kNever, /*has_zero_points=*/true};
+    case Preset::kFp8:
+      return {CodeType::kE4m3, ActivationType::kE4m3};
+    case Preset::kMxfp4:
+      return {CodeType::kE2m1, ActivationType::kFloat};
   }
+  __builtin_unreachable();
 }
 
+QUANTD_HD constexpr CodeType CodeTypeOf(Preset preset) { return TraitsOf(preset).codes; }
+
 QUANTD_HD constexpr ActivationType ActivationTypeOf(Preset preset) {
-  switch (preset) {
-    case Preset::kW4a8:
-    case Preset::kW8a8:
-      return ActivationType::kInt8;
-    case Preset::kW4afp8:
-    case Preset::kFp8:
-      return ActivationType::kE4m3;
-    case Preset::kNvfp4:
-      return ActivationType::kNvfp4;
-    default:
-      return ActivationType::kFloat;
-  }
+  return TraitsOf(preset).activations;
 }
 
 QUANTD_HD constexpr int CodeBits(Preset preset) {
-  const CodeType type = CodeTypeOf(preset);
-  if (type == CodeType::kHalf) return 16;
-  return type == CodeType::kInt4 || type == CodeType::kE2m1 ? 4 : 8;
+  switch (CodeTypeOf(preset)) {
+    case CodeType::kInt4:
+    case CodeType::kE2m1:
+      return 4;
+    case CodeType::kInt8:
+    case CodeType::kUInt8:
+    case CodeType::kE4m3:
+      return 8;
+    case CodeType::kHalf:
+      return 16;
+  }
+  __builtin_unreachable();
 }
 
 QUANTD_HD constexpr bool IsNvfp4(Preset preset) {
   return preset == Preset::kNvfp4 || preset == Preset::kNvfp4a16;
 }
 
-// Whether it may have zero points and act-order.
 QUANTD_HD constexpr bool IsWeightOnlyInteger(Preset preset) {
-  return preset == Preset::kW4a16 || preset == Preset::kW8a16;
+  return TraitsOf(preset).has_zero_points;
 }
 
 // The number of groups in a row of `k` weights.

@@ -38,9 +38,10 @@ std::vector<DType> ScaleTypes(const Scheme& scheme) {
       return {kE4m3};
     case Preset::kMxfp4:
       return {kUInt8};
-    default:
-      return {};
+    case Preset::kW16a16:
+      break;
   }
+  return {};
 }
 
 absl::Status CheckTensor(const Quantized& m, std::string_view name,
@@ -105,13 +106,13 @@ absl::Status CheckTensorScale(const Quantized& m, std::string_view name,
 
 absl::Status CheckTensorScales(const Quantized& m) {
   const Preset preset = m.scheme.preset;
-  const bool nvfp4 = IsNvfp4(preset);
-  if (nvfp4 && !m.tensor_scale) {
+  const Presence presence = TraitsOf(preset).tensor_scale;
+  if (presence == Presence::kAlways && !m.tensor_scale) {
     return InvalidArgument("tensor_scale is missing, but ", Name(preset),
                            " needs one; give 1 if the block scales are the whole scale");
   }
   ABSL_RETURN_IF_ERROR(
-      CheckTensorScale(m, "tensor_scale", m.tensor_scale, nvfp4 || preset == Preset::kW4afp8));
+      CheckTensorScale(m, "tensor_scale", m.tensor_scale, presence != Presence::kNever));
   return CheckTensorScale(m, "input_scale", m.input_scale,
                           ActivationTypeOf(preset) != ActivationType::kFloat);
 }

@@ -111,8 +111,8 @@ int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& op
   const absl::StatusOr<Scheme> scheme = ResolveScheme(options.scheme, n, k);
   // gptq would send its hessian with each band.
   if (!scheme.ok() || options.method == "gptq" || scheme->sparsity == Sparsity::kBlock) return n;
-  const bool has_tensor_scale = IsNvfp4(scheme->preset) || scheme->preset == Preset::kW4afp8 ||
-                                scheme->group_size == kPerTensor;
+  const bool has_tensor_scale =
+      TraitsOf(scheme->preset).tensor_scale != Presence::kNever || scheme->group_size == kPerTensor;
   if (has_tensor_scale) return n;
   const int64_t multiple = int64_t{1} << ScaleRowShift(*scheme);
   return std::min(n, std::max<int64_t>(kBandBytes / (k * SizeOf(dtype)) / multiple, 1) * multiple);

@@ -21,7 +21,7 @@ class GemmStream {
 namespace {
 
 // Proxies allow 100 or 128 streams on a connection, and other calls need some.
-constexpr int kMaxLines = 80;
+constexpr int kMaxStreams = 80;
 // Only a stream that has been idle this long makes way for another route's. A client that goes
 // round more weights than there are streams would otherwise reopen one for every call.
 constexpr std::chrono::seconds kIdleLife(10);
@@ -91,7 +91,7 @@ absl::StatusOr<std::unique_ptr<GemmStream>> StreamPool::Take(const std::string& 
     idle_.erase(std::next(found).base());
     return stream;
   }
-  if (open_ == kMaxLines) {
+  if (open_ == kMaxStreams) {
     if (idle_.empty() || Clock::now() - idle_.front().since < kIdleLife) return nullptr;
     stream = std::move(idle_.front().stream);  // To be closed without the lock.
     idle_.erase(idle_.begin());

@@ -151,9 +151,15 @@ absl::Status PackAny(const Quantized& m, TensorMap& out) {
       return PackFp8(kFp8Dialect, m, out);
     case Preset::kMxfp4:
       return PackMxfp4(m, out);
-    default:
+    case Preset::kNvfp4:
+    case Preset::kNvfp4a16:
       return PackNvfp4(kNvfp4Dialect, m, out);
+    case Preset::kW4a8:
+    case Preset::kW4afp8:
+    case Preset::kW16a16:
+      break;
   }
+  return absl::InternalError("the layout's capacity let a scheme through that it does not hold");
 }
 
 absl::StatusOr<Quantized> UnpackAny(Source& in) {

@@ -66,28 +66,39 @@ class StripReader {
 
   template <typename Sums>
   void Read(Sums& sums) {
-    if (CodeTypeOf(w_.scheme.preset) == CodeType::kE2m1) {
-      ReadE2m1(sums);
-    } else if (w_.scheme.preset == Preset::kW4a8) {
-      ReadInt4<Preset::kW4a8, DType::kFloat16>(sums);
-    } else if (w_.scheme.preset == Preset::kW4afp8) {
-      ReadInt4<Preset::kW4afp8, DType::kFloat16>(sums);
-    } else if (w_.scheme.preset == Preset::kW4a16) {
-      w_.float_type == DType::kFloat16    ? ReadInt4<Preset::kW4a16, DType::kFloat16>(sums)
-      : w_.float_type == DType::kBFloat16 ? ReadInt4<Preset::kW4a16, DType::kBFloat16>(sums)
-                                          : ReadInt4<Preset::kW4a16, DType::kFloat32>(sums);
-    } else if (w_.scheme.preset == Preset::kW8a8) {
-      ReadWideCodes<DType::kInt8>(sums);
-    } else if (w_.scheme.preset == Preset::kFp8) {
-      ReadScaledBytes<DType::kE4m3>(sums);
-    } else if (w_.scheme.preset == Preset::kW8a16) {
-      w_.float_type == DType::kFloat16    ? ReadScaledBytes<DType::kFloat16>(sums)
-      : w_.float_type == DType::kBFloat16 ? ReadScaledBytes<DType::kBFloat16>(sums)
-                                          : ReadScaledBytes<DType::kFloat32>(sums);
-    } else if (w_.float_type == DType::kFloat16) {
-      ReadWideCodes<DType::kFloat16>(sums);
-    } else {
-      ReadWideCodes<DType::kBFloat16>(sums);
+    using enum DType;
+    const DType type = w_.float_type;
+    switch (w_.scheme.preset) {
+      case Preset::kNvfp4:
+      case Preset::kNvfp4a16:
+      case Preset::kMxfp4:
+        ReadE2m1(sums);
+        break;
+      case Preset::kW4a8:
+        ReadInt4<Preset::kW4a8, kFloat16>(sums);
+        break;
+      case Preset::kW4afp8:
+        ReadInt4<Preset::kW4afp8, kFloat16>(sums);
+        break;
+      case Preset::kW4a16:
+        type == kFloat16    ? ReadInt4<Preset::kW4a16, kFloat16>(sums)
+        : type == kBFloat16 ? ReadInt4<Preset::kW4a16, kBFloat16>(sums)
+                            : ReadInt4<Preset::kW4a16, kFloat32>(sums);
+        break;
+      case Preset::kW8a8:
+        ReadWideCodes<kInt8>(sums);
+        break;
+      case Preset::kFp8:
+        ReadScaledBytes<kE4m3>(sums);
+        break;
+      case Preset::kW8a16:
+        type == kFloat16    ? ReadScaledBytes<kFloat16>(sums)
+        : type == kBFloat16 ? ReadScaledBytes<kBFloat16>(sums)
+                            : ReadScaledBytes<kFloat32>(sums);
+        break;
+      case Preset::kW16a16:
+        type == kFloat16 ? ReadWideCodes<kFloat16>(sums) : ReadWideCodes<kBFloat16>(sums);
+        break;
     }
     if (whole_columns_ < w_.k) ReadRest(sums);
   }

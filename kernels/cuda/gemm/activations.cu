@@ -401,9 +401,10 @@ cudaError_t Prepare(const ActivationArgs& args, Pdl use, cudaStream_t stream) {
       return Prepare<kSource, ActivationType::kE4m3>(args, use, stream);
     case ActivationType::kNvfp4:
       return Prepare<kSource, ActivationType::kNvfp4>(args, use, stream);
-    default:
-      return Prepare<kSource, ActivationType::kFloat>(args, use, stream);
+    case ActivationType::kFloat:
+      break;
   }
+  return Prepare<kSource, ActivationType::kFloat>(args, use, stream);
 }
 
 }  // namespace

@@ -39,9 +39,11 @@ int DecodeInstructions(const SlabMatrix& w) {
       return w.float_type == DType::kFloat16 ? 6 : 11;
     case Preset::kFp8:
       return w.layout.operand_bytes == 1 ? 0 : 9;
-    default:
-      return 0;
+    case Preset::kW8a8:
+    case Preset::kW16a16:
+      break;
   }
+  return 0;
 }
 
 double Overlapped(int power, std::initializer_list<double> parts) {

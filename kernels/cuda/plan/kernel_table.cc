@@ -228,9 +228,10 @@ DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {
       return kernel.native ? DType::kE4m3 : DType::kFloat16;
     case ActivationType::kNvfp4:
       return kernel.native ? DType::kUInt8 : DType::kFloat16;
-    default:
-      return x_type;
+    case ActivationType::kFloat:
+      break;
   }
+  return x_type;
 }
 
 int Fp8SumInputs(std::string_view name) {

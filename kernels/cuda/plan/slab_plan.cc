@@ -57,9 +57,11 @@ Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
       return Decoding::kUInt8Scaled;
     case Preset::kFp8:
       return kernel.scales_sums ? Decoding::kE4m3Blocks : Decoding::kE4m3;
-    default:
-      return Decoding::kAsStored;
+    case Preset::kW8a8:
+    case Preset::kW16a16:
+      break;
   }
+  return Decoding::kAsStored;
 }
 
 // Sorts the inputs by group, and pads each group to whole runs of `run` inputs.

@@ -136,9 +136,13 @@ Kernel KernelFor(const QuantizedView& w) {
     case kNvfp4:
     case kNvfp4a16:
       return DequantizeRuns<kNvfp4, DType::kE4m3>;
-    default:
-      return nullptr;
+    case kW16a16:
+    case kW8a16:
+    case kFp8:
+    case kMxfp4:
+      break;
   }
+  return nullptr;
 }
 
 }  // namespace

@@ -412,9 +412,13 @@ Kernel KernelFor(const rules::Setting& setting) {
       // Within these bounds Divider takes every step, and no quotient underflows and loses its
       // sign.
       return unit >= 0x1p9F * Divider::kLeastStep && unit <= 2 ? RoundNvfp4<kSource> : nullptr;
-    default:
-      return nullptr;
+    case kW16a16:
+    case kW8a16:
+    case kFp8:
+    case kMxfp4:
+      break;
   }
+  return nullptr;
 }
 
 }  // namespace
