@@ -14,6 +14,11 @@ option(QUANTD_CLIENT_ONLY "Build the C++ client and nothing else" OFF)
 include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
 
+# The C header alone, for the C++ client, which leaves it to its users to link the library.
+add_library(quantd_kernels_header INTERFACE)
+target_include_directories(quantd_kernels_header INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/library/include>)
+
 add_subdirectory(formats)
 if(QUANTD_CLIENT_ONLY)
   add_subdirectory(proto)
@@ -32,6 +37,7 @@ if(QUANTD_SANITIZERS AND NOT QUANTD_FUZZERS)
 endif()
 add_subdirectory(proto)
 add_subdirectory(wire)
+add_subdirectory(library)
 add_subdirectory(server)
 add_subdirectory(client)
 add_subdirectory(bench)

@@ -23,7 +23,7 @@ ADD dist/quantd-*-linux-x86_64.tar.xz /package/
 FROM ${PACKAGE} AS chosen
 RUN set -- /package/*; [ $# = 1 ] || { echo "dist/ holds $# versions; keep one" >&2; exit 1; }; \
     cd "$1" && mkdir -p /opt/quantd/bin \
- && mv bin/quantd bin/quantctl /opt/quantd/bin && mv lib licenses LICENSE proto /opt/quantd
+ && mv bin/quantd bin/quantctl /opt/quantd/bin && mv include lib licenses LICENSE proto /opt/quantd
 
 FROM ${BASE}
 LABEL org.opencontainers.image.title=quantd \

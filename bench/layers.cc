@@ -8,6 +8,7 @@
 #include "bench/checks.h"
 #include "bench/timer.h"
 #include "devices/cuda/gemm_job.h"
+#include "devices/cuda/gpu_weight.h"
 #include "devices/cuda/quantize.h"
 #include "formats/status.h"
 #include "kernels/reference/random.h"
@@ -98,7 +99,7 @@ absl::StatusOr<std::string> MeasureLayers(cuda::Gpu& gpu, const Cublas& cublas) 
                         reference::RandomTensor(DType::kFloat16, {kTokens, kWidths[0]}, kLayers));
   ABSL_ASSIGN_OR_RETURN(const double baseline, TimeCublas(*gpu.context, cublas, weights, x));
   std::string report = absl::StrFormat("%s, four layers on %d tokens: cuBLAS float16 %.0f us\n",
-                                       gpu.info.model, kTokens, baseline);
+                                       gpu.caps.model, kTokens, baseline);
   for (const int group_size : {kPerChannel, 128}) {
     ABSL_ASSIGN_OR_RETURN(const double time, TimeOurs(gpu, weights, x, group_size));
     absl::StrAppendFormat(&report, "w4a8 %s: %.0f us, %.2f of cuBLAS's time\n",

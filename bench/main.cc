@@ -62,7 +62,7 @@ absl::Status Run(const Flags& flags) {
   }
   ABSL_ASSIGN_OR_RETURN(cuda::Gpu gpu, cuda::Gpu::Open(flags.gpu, flags.force_capability));
   ABSL_ASSIGN_OR_RETURN(const auto cublas, Cublas::Load(*gpu.context, flags.cublas));
-  if (flags.sweep) gpu.limits.tuned = {};  // A sweep is held against the cost model.
+  if (flags.sweep) gpu.caps.limits.tuned = {};  // A sweep is held against the cost model.
   if (flags.layers) {
     ABSL_ASSIGN_OR_RETURN(const std::string report, MeasureLayers(gpu, *cublas));
     std::cout << report;
@@ -77,12 +77,12 @@ absl::Status Run(const Flags& flags) {
     std::cout << CellTable(more) << '\n' << std::flush;
     cells.insert(cells.end(), more.begin(), more.end());
   }
-  std::cout << gpu.info.model << ": time of cuBLAS " << cublas->version() << " "
+  std::cout << gpu.caps.model << ": time of cuBLAS " << cublas->version() << " "
             << Name(workload.baseline) << " over ours, geometric mean of " << shapes.size()
             << " shapes\n\n"
             << SummaryTable(cells, &Cell::gemm) << "\nThe same for chained launches\n\n"
             << SummaryTable(cells, &Cell::chained);
-  json << Json(gpu.info, cublas->version(), cells) << std::flush;
+  json << Json(gpu.caps, cublas->version(), cells) << std::flush;
   return json ? absl::OkStatus() : absl::DataLossError("writing the JSON report failed");
 }
 

@@ -7,6 +7,7 @@
 #include "bench/probes.h"
 #include "bench/timer.h"
 #include "devices/cuda/gemm_job.h"
+#include "devices/cuda/gpu_weight.h"
 #include "devices/cuda/quantize.h"
 #include "formats/status.h"
 #include "kernels/cuda/plan/cost_model.h"
@@ -79,7 +80,7 @@ class CaseTimer {
                           gpu_.context->AllocateZeros(bytes * std::ssize(copies_)));
     return Time([&](int copy) {
       return cuda::ToStatus(StreamingRead(memory.get() + copy * bytes, bytes,
-                                          gpu_.limits.multiprocessors, gpu_.context->stream()),
+                                          gpu_.caps.limits.multiprocessors, gpu_.context->stream()),
                             "reading");
     });
   }
@@ -105,7 +106,7 @@ class CaseTimer {
     if (swept_plans == 0 || !job.kernel().is_tiled()) return absl::OkStatus();
 
     for (const cuda::TilePlan& plan : PlansToSweep(job.kernel(), call.m(), swept_plans)) {
-      ABSL_RETURN_IF_ERROR(job.Replan(*copies_[0], plan));
+      ABSL_RETURN_IF_ERROR(job.Replan(plan));
       ABSL_ASSIGN_OR_RETURN(const double time, TimeAndCheck(job, sample, {.replays = 1}),
                             _ << " under the plan " << Describe(plan));
       cell.sweep.push_back({plan, time});
@@ -123,10 +124,10 @@ class CaseTimer {
   // Those that the cost model expects most of. Small M must share a division, so it sweeps all.
   std::vector<cuda::TilePlan> PlansToSweep(const Kernel& kernel, int64_t m, int most) const {
     const cuda::SlabMatrix& w = copies_[0]->slabs;
-    std::vector<cuda::TilePlan> plans = cuda::CandidatePlans(kernel, w, m, gpu_.limits);
+    std::vector<cuda::TilePlan> plans = cuda::CandidatePlans(kernel, w, m, gpu_.caps.limits);
     if (m <= kMostInvariantTokens || std::ssize(plans) <= most) return plans;
     std::ranges::stable_sort(plans, {}, [&](const cuda::TilePlan& plan) {
-      return cuda::EstimateMicroseconds(w, m, plan, gpu_.limits);
+      return cuda::EstimateMicroseconds(w, m, plan, gpu_.caps.limits);
     });
     plans.resize(most);
     return plans;

@@ -75,7 +75,7 @@ std::string SummaryTable(std::span<const Cell> cells, double Cell::* time) {
   return text;
 }
 
-std::string Json(const DeviceInfo& gpu, const std::string& cublas_version,
+std::string Json(const cuda::GpuCaps& gpu, const std::string& cublas_version,
                  std::span<const Cell> cells) {
   nlohmann::ordered_json report = {{"gpu", gpu.model},
                                    {"compute_capability", gpu.compute_capability},

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "bench/cases.h"
-#include "devices/device.h"
+#include "kernels/cuda/caps.h"
 
 namespace quantd::bench {
 
@@ -14,7 +14,7 @@ std::string CellTable(std::span<const Cell> cells);
 // The ratio to cuBLAS for each case and M, as the geometric mean over the shapes, in Markdown.
 std::string SummaryTable(std::span<const Cell> cells, double Cell::* time);
 
-std::string Json(const DeviceInfo& gpu, const std::string& cublas_version,
+std::string Json(const cuda::GpuCaps& gpu, const std::string& cublas_version,
                  std::span<const Cell> cells);
 
 }  // namespace quantd::bench

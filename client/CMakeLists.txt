@@ -1,15 +1,18 @@
 quantd_library(quantd_client
+  cpp/attached.cc
   cpp/bands.cc
   cpp/client.cc
   cpp/connection.cc
-  cpp/stream_pool.cc
   cpp/operation.cc
   cpp/private_daemon.cc
   cpp/replies.cc
+  cpp/stream_pool.cc
   cpp/strided.cc
   DEPS
+  quantd_kernels_header
   quantd_wire
   absl::cleanup)
+set_source_files_properties(cpp/attached.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(QUANTD_CLIENT_ONLY)
   return()
 endif()

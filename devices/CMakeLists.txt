@@ -16,17 +16,14 @@ target_sources(quantd_devices PRIVATE
   cuda/context.cc
   cuda/copier.cc
   cuda/discovery.cc
-  cuda/enqueue.cc
   cuda/gemm_job.cc
   cuda/gpu.cc
   cuda/gpu_device.cc
   cuda/gpu_weight.cc
   cuda/graph_cache.cc
+  cuda/kernel_check.cc
   cuda/quantize.cc
   cuda/runner.cc
+  cuda/shared_block.cc
   cuda/staging.cu)
 target_link_libraries(quantd_devices PUBLIC absl::hash)
-list(TRANSFORM quantd_archs PREPEND sm OUTPUT_VARIABLE built_archs)
-list(JOIN built_archs ", " built_archs)
-set_source_files_properties(cuda/gpu.cc PROPERTIES
-  COMPILE_DEFINITIONS "QUANTD_BUILT_ARCHS=\"${built_archs}\"")

@@ -18,6 +18,8 @@ int64_t RowScratchBytes(int64_t n, int64_t k) {
   return std::min<int64_t>(n, HostThreadCount()) * k * kBytesPerInput;
 }
 
+absl::Status CannotShare() { return absl::UnimplementedError("this device shares no weights"); }
+
 }  // namespace
 
 int64_t Device::QuantizeBytes(const QuantizeCall& call) const {
@@ -69,6 +71,19 @@ int64_t Device::ChainBytes(const ChainCall& call) const {
   }
   // The keys of the best, and the values and indices that they become.
   return bytes + call.m() * call.params.top_k * 20;
+}
+
+absl::StatusOr<int64_t> Device::SharedBytes(int64_t /*resident_bytes*/) const {
+  return CannotShare();
+}
+
+absl::StatusOr<std::unique_ptr<ResidentWeight>> Device::CopyToShare(
+    const ResidentWeight& /*weight*/) {
+  return CannotShare();
+}
+
+absl::StatusOr<ExportedWeight> Device::Export(const ResidentWeight& /*weight*/) const {
+  return CannotShare();
 }
 
 absl::StatusOr<Tensor> Device::Gemm(const ResidentWeight& weight, const GemmCall& call,

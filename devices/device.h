@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "formats/quantized.h"
+#include "formats/unique_fd.h"
 #include "ops/chain_call.h"
 #include "ops/gemm_call.h"
 #include "ops/quantize_call.h"
@@ -31,6 +32,8 @@ struct DeviceInfo {
   // the other rows, unless activations are scaled per tensor.
   int64_t most_invariant_rows = 0;
   std::vector<std::string> disabled_kernels;  // Those that failed their check at start-up.
+  // Equal in the processes that can map its weights. Empty if none can.
+  std::string sharing_key;
 };
 
 // What a device did for a call. Operations add to the times, so one trace can span several.
@@ -58,6 +61,12 @@ class ResidentWeight {
 struct LoadSize {
   int64_t resident_bytes = 0;  // Until the weight is destroyed.
   int64_t scratch_bytes = 0;   // Besides, until Load returns.
+};
+
+// What another process needs to map a weight.
+struct ExportedWeight {
+  UniqueFd memory;
+  std::string layout;  // Private to the kernels of one DeviceInfo::sharing_key.
 };
 
 // Operations take checked input, run on the calling thread, and return when the result is in host
@@ -106,6 +115,14 @@ class Device {
   virtual absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
                                             const ChainCall& call, CheckWanted wanted,
                                             Trace& trace) = 0;
+
+  // The next three are for devices with a sharing_key. A weight of so many resident bytes takes
+  // this much once it is shared.
+  virtual absl::StatusOr<int64_t> SharedBytes(int64_t resident_bytes) const;
+  // A copy in memory that holds nothing else, and that other processes can map.
+  virtual absl::StatusOr<std::unique_ptr<ResidentWeight>> CopyToShare(const ResidentWeight& weight);
+  // Of such a copy. It waits for no operation.
+  virtual absl::StatusOr<ExportedWeight> Export(const ResidentWeight& weight) const;
 
   // The Chain of one GEMM, for a caller who stays.
   absl::StatusOr<Tensor> Gemm(const ResidentWeight& weight, const GemmCall& call, Trace& trace);

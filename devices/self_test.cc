@@ -43,12 +43,12 @@ std::vector<DType> InputTypes(const MatrixKind& kind) {
 
 // Checks as many results of each call as take `products` products. Adds the kernels that ran to
 // `kernels`.
-absl::Status CheckGemms(Device& device, const MatrixKind& kind, Size size,
+absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, Size size,
                         std::span<const int64_t> row_counts, int64_t products,
                         std::set<std::string>& kernels) {
   ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomMatrix(kind, size.n, size.k, 1));
   Trace trace;
-  ABSL_ASSIGN_OR_RETURN(const auto weight, device.Load(matrix, std::nullopt, trace));
+  ABSL_ASSIGN_OR_RETURN(const Multiplier multiply, load(matrix));
   GemmOptions options;
   ABSL_ASSIGN_OR_RETURN(options.bias, reference::RandomTensor(DType::kFloat32, {matrix.n}, 2));
   for (const DType type : InputTypes(kind)) {
@@ -57,7 +57,7 @@ absl::Status CheckGemms(Device& device, const MatrixKind& kind, Size size,
       options.out_dtype = m < 100 ? DType::kFloat32 : DType::kBFloat16;
       ABSL_ASSIGN_OR_RETURN(const Tensor x, reference::RandomTensor(type, {m, matrix.k}, m));
       ABSL_ASSIGN_OR_RETURN(const GemmCall call, MakeGemmCall(matrix, x, options));
-      ABSL_ASSIGN_OR_RETURN(const Tensor y, device.Gemm(*weight, call, trace));
+      ABSL_ASSIGN_OR_RETURN(const Tensor y, multiply(call, trace));
       kernels.insert(trace.kernel);
       ABSL_RETURN_IF_ERROR(Prefixed(
           absl::StrFormat("%s with M=%d, N=%d, K=%d: ", Describe(kind), m, matrix.n, matrix.k),
@@ -101,17 +101,27 @@ absl::Status CheckRounding(Device& device, const MatrixKind& kind, const std::st
 
 }  // namespace
 
-absl::Status CheckKernel(Device& device, const Kernel& kernel) {
-  const DeviceInfo& info = device.info();
+MatrixLoader LoaderOf(Device& device) {
+  return [&device](const Quantized& matrix) -> absl::StatusOr<Multiplier> {
+    Trace unused;
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<ResidentWeight> weight,
+                          device.Load(matrix, std::nullopt, unused));
+    return [&device, weight](const GemmCall& call, Trace& trace) {
+      return device.Gemm(*weight, call, trace);
+    };
+  };
+}
+
+absl::Status CheckKernel(const Kernel& kernel, int capability,
+                         std::span<const std::string> disabled, const MatrixLoader& load) {
   std::set<std::string> kernels;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
-    if (&ChooseKernel(kind.scheme, kind.float_type, info.kernel_capability,
-                      info.disabled_kernels) != &kernel) {
+    if (&ChooseKernel(kind.scheme, kind.float_type, capability, disabled) != &kernel) {
       continue;
     }
-    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, kShortSize, kShortRows, kShortProducts, kernels));
+    ABSL_RETURN_IF_ERROR(CheckGemms(load, kind, kShortSize, kShortRows, kShortProducts, kernels));
     const auto [m, n, k] = kUnsplitCheck;
-    ABSL_RETURN_IF_ERROR(CheckGemms(device, kind, {n, k}, {{m}}, kShortProducts / 8, kernels));
+    ABSL_RETURN_IF_ERROR(CheckGemms(load, kind, {n, k}, {{m}}, kShortProducts / 8, kernels));
   }
   return absl::OkStatus();
 }
@@ -128,16 +138,17 @@ bool RunSelfTest(Device& device, std::ostream& report) {
     report << "  switched off at start-up: " << absl::StrJoin(info.disabled_kernels, ", ") << "\n";
   }
   const std::vector<MatrixKind> kinds = reference::EveryMatrixKind();
+  const MatrixLoader load = LoaderOf(device);
   int failures = 0;
   for (const MatrixKind& kind : kinds) {
     std::set<std::string> kernels;
     absl::Status status = CheckRounding(device, kind, "rtn");
     if (status.ok()) status = CheckRounding(device, kind, "mse");
     for (const Size size : kLongSizes) {
-      if (status.ok()) status = CheckGemms(device, kind, size, kLongRows, kLongProducts, kernels);
+      if (status.ok()) status = CheckGemms(load, kind, size, kLongRows, kLongProducts, kernels);
     }
     if (status.ok())
-      status = CheckGemms(device, kind, kManyRowsSize, kManyRows, kLongProducts, kernels);
+      status = CheckGemms(load, kind, kManyRowsSize, kManyRows, kLongProducts, kernels);
     report << absl::StrFormat("  %-42s %-33s %s\n", Describe(kind), absl::StrJoin(kernels, ","),
                               status.ok() ? "ok" : absl::StrCat("FAILED: ", status.message()))
            << std::flush;

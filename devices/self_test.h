@@ -2,7 +2,10 @@
 
 #pragma once
 
+#include <functional>
 #include <ostream>
+#include <span>
+#include <string>
 
 #include "absl/status/status.h"
 #include "devices/device.h"
@@ -16,9 +19,15 @@ inline constexpr struct {
   int64_t m, n, k;
 } kUnsplitCheck = {150, 200, 64};
 
-// The short check for start-up: every kind of matrix for which `device` chooses `kernel`, on small
-// ones with several numbers of tokens.
-absl::Status CheckKernel(Device& device, const Kernel& kernel);
+// What a check drives: it loads a matrix, and gives what multiplies by that.
+using Multiplier = std::function<absl::StatusOr<Tensor>(const GemmCall& call, Trace& trace)>;
+using MatrixLoader = std::function<absl::StatusOr<Multiplier>(const Quantized& matrix)>;
+MatrixLoader LoaderOf(Device& device);
+
+// The short check before a kernel's first use: every kind of matrix for which such a GPU chooses
+// it, on small ones with several numbers of tokens.
+absl::Status CheckKernel(const Kernel& kernel, int capability,
+                         std::span<const std::string> disabled, const MatrixLoader& load);
 
 // Runs every scheme through `device` over many shapes, compares with the reference, and writes a
 // report that stands on its own. True if everything agreed.

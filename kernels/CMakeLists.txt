@@ -43,6 +43,7 @@ file(GLOB_RECURSE cuda_sources *.cu)
 set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(quantd_cuda_kernels OBJECT
+  cuda/chain/copy.cu
   cuda/chain/join.cu
   cuda/chain/top_k.cu
   cuda/common/status.cc
@@ -66,6 +67,28 @@ target_link_libraries(quantd_cuda_kernels PUBLIC quantd_ops CUDA::cudart_static)
 target_sources(quantd_kernels PRIVATE $<TARGET_OBJECTS:quantd_cuda_kernels>)
 target_link_libraries(quantd_kernels PUBLIC CUDA::cudart_static)
 
+file(GLOB_RECURSE hashed_sources CONFIGURE_DEPENDS
+  cuda/* ${PROJECT_SOURCE_DIR}/formats/*.h ${PROJECT_SOURCE_DIR}/ops/*.h)
+list(JOIN hashed_sources "\n" hashed_lines)
+file(CONFIGURE OUTPUT hashed_sources.txt CONTENT "${hashed_lines}\n")
+add_custom_command(OUTPUT build_id.cc
+  COMMAND ${CMAKE_COMMAND} -Dlist=hashed_sources.txt -Doutput=build_id.cc
+    -P ${PROJECT_SOURCE_DIR}/cmake/build_id.cmake
+  DEPENDS ${hashed_sources})
+
+target_sources(quantd_kernels PRIVATE
+  build_id.cc
+  cuda/caps.cc
+  cuda/chain.cc
+  cuda/gemm.cc
+  cuda/gemm/variants.cc
+  cuda/weight.cc)
+list(TRANSFORM quantd_archs PREPEND sm OUTPUT_VARIABLE built_archs)
+list(JOIN built_archs ", " built_archs)
+set_source_files_properties(cuda/caps.cc PROPERTIES
+  COMPILE_DEFINITIONS "QUANTD_BUILT_ARCHS=\"${built_archs}\"")
+set_source_files_properties(build_id.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 # Adds files that only some architectures can run, and defines QUANTD_WITH_<NAME>.
 function(quantd_add_special_kernels name archs)
   find_path(QUANTD_CUTLASS_INCLUDE cutlass/cutlass.h REQUIRED)
@@ -75,7 +98,8 @@ function(quantd_add_special_kernels name archs)
   set_target_properties(quantd_${name} PROPERTIES CUDA_ARCHITECTURES "${archs}")
   target_sources(quantd_kernels PRIVATE $<TARGET_OBJECTS:quantd_${name}>)
   string(TOUPPER ${name} upper)
-  set_property(TARGET quantd_kernels APPEND PROPERTY INTERFACE_COMPILE_DEFINITIONS QUANTD_WITH_${upper})
+  set_property(SOURCE cuda/caps.cc cuda/gemm/variants.cc APPEND PROPERTY
+    COMPILE_DEFINITIONS QUANTD_WITH_${upper})
 endfunction()
 
 # Later architectures get the FP8 kernel too, so that it can be forced and tested on them.

@@ -19,11 +19,10 @@ USES = {
     f"{CUDA}/quantize": [f"{CUDA}/common"],
     CUDA: [f"{CUDA}/gemm", f"{CUDA}/chain", f"{CUDA}/quantize"],
     "devices": [CUDA, "kernels/cpu", "kernels/reference"],
-    "library": ["devices"],
+    "library": ["devices", "wire"],
     "wire": ["formats"],
     "server": ["devices", "wire"],
-    "client": ["wire", "library/include"],
-    "library/include": [],
+    "client": ["wire"],
 }
 # These drive every layer.
 FREE = ("bench/", "tests/", "cmake/")

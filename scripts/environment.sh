@@ -149,6 +149,17 @@ install_loaders() {
   "${pip[@]}" --no-deps --requirement "$root/tests/loaders/requirements-bare.txt"
 }
 
+# Sets jobs_python to a Python that has PyTorch with CUDA, and transformers.
+add_jobs() {
+  add_prefix jobs install_jobs "$root/bench/jobs/requirements.txt"
+  export jobs_python=$env_home/jobs/bin/python
+}
+
+install_jobs() {
+  "$1/bin/python" -m pip install --quiet --root-user-action=ignore \
+    --requirement "$root/bench/jobs/requirements.txt"
+}
+
 # Puts Go and protoc's plugins for it on PATH, and sets QUANTD_GO_SOURCES to a GOPATH with gRPC.
 add_go() {
   local prefix=$env_home/go

@@ -15,17 +15,20 @@ from wheels import write_client_wheel, write_linux_wheel
 
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = Path(os.environ["CONDA_PREFIX"])
-DOCUMENTS = ["LICENSE", "README.md", "VERSION", "docs", "proto/quantd"]
+DOCUMENTS = ["CHANGELOG.md", "LICENSE", "README.md", "VERSION", "docs", "proto/quantd"]
 TEST_FILES = [
     "client/python",
     "client/examples",
+    "library/include",
     "tests/data",
     "tests/python",
     "tests/system",
     "bench/checkpoint.py",
     "bench/cpu.py",
+    "bench/jobs",
     "scripts/sanitize-gpu.sh",
 ]
+KERNELS = "libquantd_kernels.so"
 GLIBC = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|util|mvec)|ld-linux-x86-64)\.so\.\d+")
 # That of the sysroot in environment.yml.
 OLDEST_GLIBC = (2, 28)
@@ -52,7 +55,7 @@ def copy_binary(source: Path, target: Path, search_path: str) -> None:
 
 def check_portable(tree: Path) -> None:
     """Fails unless the programs need only OLDEST_GLIBC of a host, as the wheel's tag says."""
-    programs = list(tree.glob("bin/*"))
+    programs = [*tree.glob("bin/*"), tree / "lib" / KERNELS]
     for program in programs:
         for name, path in libraries_of(program).items():
             if not path.is_relative_to(tree):
@@ -79,6 +82,14 @@ def copy_licences(libraries: set[Path], packages: set[str], target: Path) -> Non
             shutil.copytree(texts, folder, dirs_exist_ok=True)
 
 
+def copy_kernel_interface(build_dir: Path, tree: Path) -> None:
+    """What a C program needs besides the library: its header, and CMake's files."""
+    shutil.copytree(ROOT / "library/include", tree / "include")
+    (package := tree / "lib/cmake/quantd").mkdir(parents=True)
+    for path in build_dir.glob("quantd-config*.cmake"):
+        shutil.copy(path, package)
+
+
 def assemble(build_dir: Path, tree: Path, with_tests: bool) -> None:
     built = build_dir / "bin"
     programs = [built / "quantd", built / "quantctl"]
@@ -86,13 +97,15 @@ def assemble(build_dir: Path, tree: Path, with_tests: bool) -> None:
         programs += [*built.glob("quantd_*"), *built.glob("*_test")]
         shutil.copy(ROOT / "scripts/run-tests.sh", tree / "run-tests")
 
-    libraries: dict[str, Path] = {}
+    libraries = libraries_of(kernels := build_dir / "lib" / KERNELS) | {KERNELS: kernels.resolve()}
     for program in programs:
         libraries |= libraries_of(program)
         copy_binary(program, tree / "bin" / program.name, "$ORIGIN/../lib")
     for name, path in libraries.items():
         copy_binary(path, tree / "lib" / name, "$ORIGIN")
+    del libraries[KERNELS]
     check_portable(tree)
+    copy_kernel_interface(build_dir, tree)
     has_cuda = re.search(r"QUANTD_CUDA_ARCHS:\w+=\w", (build_dir / "CMakeCache.txt").read_text())
     packages = COMPILED_IN | (COMPILED_IN_WITH_CUDA if has_cuda else set())
     copy_licences(set(libraries.values()), packages, tree / "licenses")

@@ -7,6 +7,7 @@
 #   ./run-tests sanitizer [TOOL]    the GPU's tests under compute-sanitizer
 #   ./run-tests demo [MODEL]        the demo
 #   ./run-tests soak [ARGS...]      five minutes of mixed load from 64 clients
+#   ./run-tests jobs [ARGS...]      the benchmark of whole jobs beside PyTorch
 #   ./run-tests calls [ARGS...]     the benchmark of what a call costs
 #   ./run-tests convert [ARGS...]   that of Quantize and Dequantize on a GPU
 #   ./run-tests cpu [ARGS...]       that of the CPU device
@@ -43,6 +44,7 @@ case ${1-} in
   sanitizer) "$top/scripts/sanitize-gpu.sh" "$top/bin" "${@:2}" ;;
   demo) python3 "$top/client/examples/demo.py" "${@:2}" ;;
   soak) PYTHONPATH=$top/tests/python:$PYTHONPATH python3 "$top/tests/system/soak.py" "${@:2}" ;;
+  jobs) PYTHONPATH=$top/bench:$PYTHONPATH python3 -m jobs "${@:2}" ;;
   calls) quantd_call_bench "${@:2}" ;;
   convert) quantd_convert_bench "${@:2}" ;;
   cpu) python3 "$top/bench/cpu.py" "${@:2}" ;;
@@ -52,5 +54,5 @@ case ${1-} in
     cpp_status=$?
     "$0" python && exit $cpp_status
     ;;
-  *) echo "usage: $0 [cpp|python|sanitizer|demo|soak|calls|convert|cpu|checkpoint] [ARGS...]" >&2 && exit 2 ;;
+  *) echo "usage: $0 [cpp|python|sanitizer|demo|soak|jobs|calls|convert|cpu|checkpoint] [ARGS...]" >&2 && exit 2 ;;
 esac

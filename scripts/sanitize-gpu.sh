@@ -19,11 +19,13 @@ memcheck() {
   done
   start rest kernels_test '-*/gpu*'
   start quantize quantize_test '*'
+  start library library_test '*'
 }
 
 # It is far slower, so it gets fewer tests. With --kernel-name it faults in sm90 kernels that it skips.
 racecheck() {
   start own kernels_test '*AnyShapeIsRight/gpu:*Fp8*/gpu:*TopKIsTheStart*/gpu'
+  start streams library_test '*ShareAWeight'
   start sm89 kernels_test '*AnyShapeIsRight/gpu_as_sm89'
   start quantize quantize_test '*PoorHessians*/gpu:*MseLoses*/gpu'
 }

@@ -39,7 +39,7 @@ def write_linux_wheel(python: Path, client: Path, archive: Path, glibc: tuple[in
     (info,) = tree.glob("*.dist-info")
 
     shutil.copytree(folder / "client" / LAUNCHERS, tree / LAUNCHERS)
-    for name in ("bin", "lib"):
+    for name in ("bin", "include", "lib"):
         shutil.copytree(archive / name, tree / LAUNCHERS / name)
     shutil.copytree(archive / "licenses", info / "licenses/bundled")
     (info / "entry_points.txt").write_text(ENTRY_POINTS)

@@ -151,6 +151,10 @@ class Daemon {
   absl::Status CheckAddresses() {
     ABSL_RETURN_IF_ERROR(CheckExposure(options_));
     ABSL_ASSIGN_OR_RETURN(address_, FreeAddress("--listen", options_.listen));
+    if (options_.rpc.share_weights && options_.local_socket.empty()) {
+      return InvalidArgument(
+          "--share-weights needs --local-socket, over which weights are mapped; add it");
+    }
     if (!options_.local_socket.empty()) {
       ABSL_RETURN_IF_ERROR(
           Prefixed("--local-socket: ", Address{.path = options_.local_socket}.CheckFree()));

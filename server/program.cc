@@ -166,6 +166,9 @@ void AddAccessFlags(CLI::App& app, DaemonOptions& options) {
            "Where to serve /metrics, /healthz and /readyz: HOST:PORT, or off");
   add.Text("--local-socket", "PATH", options.local_socket,
            "Where clients on this machine may ask for shared memory, to skip gRPC in Gemm");
+  add.Switch(
+      "--share-weights", options.rpc.share_weights,
+      "Let read-write callers on that socket map weights, which they could then also change");
   access::CredentialFiles& files = options.credentials;
   add.Text("--tls-cert", "FILE", files.tls_cert, "The daemon's certificate chain, in PEM");
   add.Text("--tls-key", "FILE", files.tls_key, "Its private key");

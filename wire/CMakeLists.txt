@@ -1,7 +1,12 @@
+quantd_library(quantd_packets
+  packets.cc
+  DEPS
+  quantd_formats)
+
 quantd_library(quantd_wire
   local_link.cc
   wire.cc
   DEPS
   absl::cleanup
-  quantd_formats
+  quantd_packets
   quantd_proto)

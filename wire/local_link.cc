@@ -5,14 +5,11 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cerrno>
-#include <climits>
 #include <cstring>
 #include <system_error>
 #include <tuple>
@@ -23,6 +20,7 @@
 #include "formats/status.h"
 #include "google/protobuf/message_lite.h"
 #include "wire/latency.h"
+#include "wire/packets.h"
 
 namespace quantd::wire {
 
@@ -38,7 +36,6 @@ constexpr size_t kInstanceIdOffset = 384;
 constexpr size_t kInstanceIdBytes = 64;
 constexpr size_t kHeaderBytes = 4096;
 constexpr size_t kMemoryBytes = kHeaderBytes + 2 * LocalLink::kRingBytes;
-constexpr size_t kMaxHandshakeBytes = 4096;
 
 absl::Status Unavailable(std::string_view what) {
   return absl::UnavailableError(absl::StrCat(what, ": ", std::generic_category().message(errno)));
@@ -47,42 +44,13 @@ absl::Status Unavailable(std::string_view what) {
 absl::Status Gone() { return absl::UnavailableError("the other end has closed the local link"); }
 absl::Status Broken() { return absl::DataLossError("the local link's ring makes no sense"); }
 
-// A packet with room for one descriptor.
-struct Packet {
-  explicit Packet(std::string& text) : part{text.data(), text.size()} {}
-  Packet(const Packet&) = delete;
-  Packet& operator=(const Packet&) = delete;
-
-  iovec part;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr header{.msg_iov = &part,
-                .msg_iovlen = 1,
-                .msg_control = control.data(),
-                .msg_controllen = control.size()};
-};
-
-// `descriptor` goes along unless it is negative.
-absl::Status SendPacket(int socket, std::string text, int descriptor) {
-  Packet packet(text);
-  cmsghdr* rights = CMSG_FIRSTHDR(&packet.header);
-  rights->cmsg_len = CMSG_LEN(sizeof(int));
-  rights->cmsg_level = SOL_SOCKET;
-  rights->cmsg_type = SCM_RIGHTS;
-  std::memcpy(CMSG_DATA(rights), &descriptor, sizeof(int));
-  if (descriptor < 0) packet.header.msg_controllen = 0;
-  return sendmsg(socket, &packet.header, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 ? Gone()
-                                                                          : absl::OkStatus();
-}
-
-// -1 if it cannot be made.
-int SealedMemory() {
-  const int memory = memfd_create("quantd-local", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-  if (memory < 0 || (ftruncate(memory, kMemoryBytes) == 0 &&
-                     fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)) {
-    return memory;
-  }
-  close(memory);
-  return -1;
+// None if it cannot be made.
+UniqueFd SealedMemory() {
+  UniqueFd memory(memfd_create("quantd-local", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  const bool is_sealed =
+      memory.get() >= 0 && ftruncate(memory.get(), kMemoryBytes) == 0 &&
+      fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0;
+  return is_sealed ? std::move(memory) : UniqueFd();
 }
 
 // The next frame is likely to be as long as the last. Its cache lines were last read by the other
@@ -100,62 +68,40 @@ void ClaimLines(const char* ring, uint64_t start, size_t size) {
 
 LocalLink::~LocalLink() {
   if (memory_ != nullptr) munmap(memory_, kMemoryBytes);
-  close(socket_);
 }
 
 absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Connect(const std::string& path,
                                                               std::string_view token,
                                                               std::chrono::nanoseconds spin,
                                                               Clock::time_point deadline) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  if (path.size() >= sizeof(address.sun_path)) {
-    return InvalidArgument("local_socket is ", Quoted(path), ", too long for a socket's path");
-  }
-  path.copy(address.sun_path, path.size());
-  const int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  auto link = std::make_unique<LocalLink>(fd, spin);
-  if (fd < 0 || connect(fd, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
-    return Unavailable(absl::StrCat("no daemon has ", Quoted(path), " as its --local-socket"));
-  }
-  ABSL_RETURN_IF_ERROR(SendPacket(fd, absl::StrCat(kLocalGreeting, token), /*descriptor=*/-1));
-  ABSL_RETURN_IF_ERROR(link->AwaitSocket(deadline));
-
-  std::string answer(kMaxHandshakeBytes, '\0');
-  Packet packet(answer);
-  const ssize_t size = recvmsg(fd, &packet.header, MSG_CMSG_CLOEXEC);
-  if (size <= 0) return Gone();
-  int memory = -1;
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&packet.header)) {
-    std::memcpy(&memory, CMSG_DATA(rights), sizeof(int));
-  }
-  const absl::Cleanup closer = [memory] { close(memory); };
+  ABSL_ASSIGN_OR_RETURN(UniqueFd socket, ConnectToLocalSocket(path));
+  auto link = std::make_unique<LocalLink>(std::move(socket), spin);
   ABSL_RETURN_IF_ERROR(
-      absl::Status(static_cast<absl::StatusCode>(answer[0]), answer.substr(1, size - 1)));
-  ABSL_RETURN_IF_ERROR(link->Map(memory, /*is_daemon=*/false));
+      SendPacket(link->socket(), absl::StrCat(kLocalGreeting, token), /*attached=*/-1, deadline));
+  ABSL_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(link->socket(), deadline));
+  ABSL_ASSIGN_OR_RETURN(const Packet answer, ReadAnswer(std::move(packet)));
+  ABSL_RETURN_IF_ERROR(link->Map(answer.attached.get(), /*is_daemon=*/false));
   const char* id = link->memory_ + kInstanceIdOffset;
   link->instance_id_.assign(id, strnlen(id, kInstanceIdBytes));
   return link;
 }
 
-absl::Status LocalLink::Welcome(absl::FunctionRef<absl::Status(std::string_view token)> admit,
+absl::Status LocalLink::Welcome(std::string_view greeting,
+                                absl::FunctionRef<absl::Status(std::string_view token)> admit,
                                 std::string_view instance_id, Clock::time_point deadline) {
-  ABSL_RETURN_IF_ERROR(AwaitSocket(deadline));
-  std::array<char, kMaxHandshakeBytes> greeting{};
-  const ssize_t size = recv(socket_, greeting.data(), greeting.size(), MSG_DONTWAIT);
-  if (size <= 0) return Gone();
-  std::string_view token(greeting.data(), size);
-  absl::Status status = absl::ConsumePrefix(&token, kLocalGreeting)
-                            ? admit(token)
-                            : absl::UnimplementedError(absl::StrCat(
-                                  "the greeting does not start with ", Quoted(kLocalGreeting)));
-  const int memory = status.ok() ? SealedMemory() : -1;
-  const absl::Cleanup closer = [memory] { close(memory); };
-  if (status.ok()) status = Map(memory, /*is_daemon=*/true);
-  if (status.ok()) instance_id.copy(memory_ + kInstanceIdOffset, kInstanceIdBytes);
-  const std::string code(1, static_cast<char>(status.code()));
-  status.Update(
-      SendPacket(socket_, absl::StrCat(code, status.message()), status.ok() ? memory : -1));
-  return status;
+  const absl::StatusOr<Packet> answer = [&]() -> absl::StatusOr<Packet> {
+    if (!absl::ConsumePrefix(&greeting, kLocalGreeting)) {
+      return absl::UnimplementedError(
+          absl::StrCat("the greeting does not start with ", Quoted(kLocalGreeting)));
+    }
+    ABSL_RETURN_IF_ERROR(admit(greeting));
+    UniqueFd memory = SealedMemory();
+    ABSL_RETURN_IF_ERROR(Map(memory.get(), /*is_daemon=*/true));
+    instance_id.copy(memory_ + kInstanceIdOffset, kInstanceIdBytes);
+    return Packet{.attached = std::move(memory)};
+  }();
+  const absl::Status sent = SendAnswer(socket(), answer, deadline);
+  return answer.ok() ? sent : answer.status();
 }
 
 absl::Status LocalLink::Map(int memory, bool is_daemon) {
@@ -263,36 +209,27 @@ absl::Status LocalLink::Await(absl::FunctionRef<bool()> ready, Clock::time_point
   in_->reader_asleep = 1;
   const absl::Cleanup awake = [&] { in_->reader_asleep = 0; };
   while (!ready()) {
-    ABSL_RETURN_IF_ERROR(AwaitSocket(deadline));
+    ABSL_RETURN_IF_ERROR(AwaitSocket(socket(), deadline));
     char bell = 0;
-    const ssize_t size = recv(socket_, &bell, 1, MSG_DONTWAIT);
+    const ssize_t size = recv(socket(), &bell, 1, MSG_DONTWAIT);
     const bool ended = size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR);
     if (ended && !ready()) return Gone();
   }
   return absl::OkStatus();
 }
 
-absl::Status LocalLink::AwaitSocket(Clock::time_point deadline) const {
-  for (pollfd source{.fd = socket_, .events = POLLIN};;) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
-    if (left <= 0) return absl::DeadlineExceededError("the other end of the local link is late");
-    if (poll(&source, 1, static_cast<int>(std::min<int64_t>(left, INT_MAX))) > 0) break;
-  }
-  return absl::OkStatus();
-}
-
 // If the socket is full, the other end has bytes enough to wake it.
 void LocalLink::Wake() const {
-  if (out_->reader_asleep != 0) send(socket_, "!", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+  if (out_->reader_asleep != 0) send(socket(), "!", 1, MSG_NOSIGNAL | MSG_DONTWAIT);
 }
 
 bool LocalLink::OtherEndHasGone() const {
-  pollfd source{.fd = socket_};
+  pollfd source{.fd = socket()};
   return poll(&source, 1, /*timeout=*/0) > 0;
 }
 
-void LocalLink::Interrupt() const { shutdown(socket_, SHUT_RD); }
+void LocalLink::Interrupt() const { shutdown(socket(), SHUT_RD); }
 
-void LocalLink::Close() const { shutdown(socket_, SHUT_RDWR); }
+void LocalLink::Close() const { shutdown(socket(), SHUT_RDWR); }
 
 }  // namespace quantd::wire

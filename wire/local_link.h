@@ -1,8 +1,7 @@
 // The local path: messages between two processes of one machine, through shared memory.
 //
-// A client connects to a SOCK_SEQPACKET Unix socket and sends kLocalGreeting followed by its token,
-// if it has one. The answer is one byte, a gRPC status code, and that status's message. With OK
-// comes a memfd that the daemon made and sealed against resizing:
+// A client sends a packet (packets.h) of kLocalGreeting and its token, if it has one. With the
+// answer OK comes a memfd that the daemon made and sealed against resizing:
 //
 //   bytes 0 to 191     the ring of requests:  written, read, reader_asleep; a uint64 every 64 bytes
 //   bytes 192 to 383   the ring of replies, likewise
@@ -25,9 +24,11 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "formats/unique_fd.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -47,7 +48,8 @@ class LocalLink {
   static constexpr size_t kMaxFrameBytes = 4 << 20;
 
   // Takes over a connected socket. Waits begin with `spin` of spinning.
-  LocalLink(int socket, std::chrono::nanoseconds spin) : socket_(socket), spin_(spin) {}
+  LocalLink(UniqueFd socket, std::chrono::nanoseconds spin)
+      : socket_(std::move(socket)), spin_(spin) {}
   LocalLink(const LocalLink&) = delete;
   LocalLink& operator=(const LocalLink&) = delete;
   ~LocalLink();
@@ -57,9 +59,11 @@ class LocalLink {
                                                             std::string_view token,
                                                             std::chrono::nanoseconds spin,
                                                             Clock::time_point deadline);
-  // The daemon's. `admit` judges the token.
-  absl::Status Welcome(absl::FunctionRef<absl::Status(std::string_view token)> admit,
+  // The daemon's, once it has read `greeting` from socket(). `admit` judges the token.
+  absl::Status Welcome(std::string_view greeting,
+                       absl::FunctionRef<absl::Status(std::string_view token)> admit,
                        std::string_view instance_id, Clock::time_point deadline);
+  int socket() const { return socket_.get(); }
   // For the client: the `instance_id` of the daemon that answered.
   const std::string& instance_id() const { return instance_id_; }
 
@@ -84,12 +88,11 @@ class LocalLink {
   absl::Status Map(int memory, bool is_daemon);
   absl::Status Read(char* bytes, size_t size, Clock::time_point deadline);
   absl::Status Await(absl::FunctionRef<bool()> ready, Clock::time_point deadline);
-  absl::Status AwaitSocket(Clock::time_point deadline) const;
   void Publish(size_t size);
   void Wake() const;
   char* Scratch(size_t size);
 
-  const int socket_;
+  const UniqueFd socket_;
   const std::chrono::nanoseconds spin_;
   char* memory_ = nullptr;
   Ring* in_ = nullptr;

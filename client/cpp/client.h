@@ -18,6 +18,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "client/cpp/attached.h"
 #include "client/cpp/options.h"
 #include "client/cpp/types.h"
 
@@ -98,6 +99,11 @@ class Client {
   absl::StatusOr<Weight> Get(const WeightRef& weight) const;
   // The same with its matrix and bias. Give Put the whole reply to keep both.
   absl::StatusOr<FetchReply> Fetch(const WeightRef& weight) const;
+  // Brings a weight into this process, on the GPU of that number or on QUANTD_CPU; by default on
+  // GPU 0 if there is one. It is mapped where the daemon allows that, and else copied. A program
+  // that calls this also links quantd::kernels.
+  absl::StatusOr<Attached> Attach(const WeightRef& weight,
+                                  std::optional<int> device = std::nullopt) const;
   // All weights, in the order of their ids.
   absl::StatusOr<std::vector<Weight>> List() const;
   // Also one whose file in the store is damaged.

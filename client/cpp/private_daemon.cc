@@ -71,6 +71,9 @@ std::vector<char*> ChildEnvironment() {
   // Its log is kept in memory, and is read only if it fails.
   static char log_level[] = "QUANTD_LOG_LEVEL=error";
   kept.push_back(log_level);
+  // A variable, which an older daemon ignores. One that the user has set comes first, and counts.
+  static char share_weights[] = "QUANTD_SHARE_WEIGHTS=1";
+  kept.push_back(share_weights);
   kept.push_back(nullptr);
   return kept;
 }

@@ -6,15 +6,13 @@
 #include <utility>
 
 #include "formats/status.h"
+#include "kernels/cuda/common/block_layout.h"
 
 namespace quantd::cuda {
 namespace {
 
 // Freed memory up to this much stays in the pool, so that steady calls never ask the driver.
 constexpr uint64_t kPooledBytes = uint64_t{1} << 30;
-constexpr int64_t kWorkspaceBytes = int64_t{64} << 20;
-constexpr int64_t kKeptBytes = int64_t{64} << 20;
-constexpr int64_t kAlignment = 256;
 // Up to this size the driver's own staging is as fast as ours.
 constexpr size_t kMostUnpinnedBytes = 64 << 10;
 
@@ -86,10 +84,13 @@ Context::~Context() {
   if (stream_ != nullptr) cudaStreamDestroy(stream_);
 }
 
+void Context::ReleaseSpareMemory() const {
+  if (pool_->handle != nullptr) cudaMemPoolTrimTo(pool_->handle, 0);
+}
+
 absl::Status Context::KeepBlocks() {
   void* memory = nullptr;
-  ABSL_RETURN_IF_ERROR(
-      ToStatus(cudaMalloc(&memory, kWorkspaceBytes + kKeptBytes), "taking its scratch memory"));
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaMalloc(&memory, kKeptBytes), "taking its scratch memory"));
   kept_ = static_cast<std::byte*>(memory);
   copier_ = std::make_unique<Copier>(stream_);
   return ToStatus(copier_->Open(), "pinning host memory");
@@ -158,8 +159,8 @@ absl::Status Context::Finish(Trace& trace) {
 
 absl::StatusOr<DeviceMemory> Context::Allocate(int64_t size_bytes) {
   if (size_bytes < kept_free_bytes_) {
-    kept_free_bytes_ -= RoundUp(size_bytes, kAlignment);
-    return DeviceMemory(kept_ + kWorkspaceBytes + kept_free_bytes_);
+    kept_free_bytes_ -= RoundUp(size_bytes, kBlockAlignment);
+    return DeviceMemory(kept_ + kept_free_bytes_);
   }
   if (!std::exchange(used_pool_, true)) pool_->LimitSpareMemory();
   void* memory = nullptr;
@@ -177,11 +178,6 @@ absl::StatusOr<DeviceMemory> Context::AllocateZeros(int64_t size_bytes) {
   ABSL_RETURN_IF_ERROR(
       ToStatus(cudaMemsetAsync(memory.get(), 0, size_bytes, stream()), "clearing memory"));
   return memory;
-}
-
-absl::StatusOr<DeviceMemory> Context::Workspace(int64_t size_bytes) {
-  if (kept_ != nullptr && size_bytes <= kWorkspaceBytes) return DeviceMemory(kept_);
-  return Allocate(size_bytes);
 }
 
 absl::StatusOr<DeviceMemory> Context::Upload(std::span<const std::byte> bytes) {

@@ -73,8 +73,14 @@ class Context {
   // Of all streams, without kept blocks.
   int64_t used_bytes() const { return pool_->used_bytes; }
 
-  // Takes the blocks that Workspace and Lifetime::kOperation are served from while they have room,
-  // and the pinned memory that large copies go through.
+  // Null on a GPU that has none.
+  cudaMemPool_t pool() const { return pool_->handle; }
+  // Gives the driver back what the pool holds in reserve.
+  void ReleaseSpareMemory() const;
+
+  // Takes the block that Lifetime::kOperation is served from while it has room, and the pinned
+  // memory that large copies go through.
+  static constexpr int64_t kKeptBytes = int64_t{128} << 20;
   absl::Status KeepBlocks();
 
   // Makes this GPU the calling thread's, and starts timing an operation at Stage::kCopyIn.
@@ -93,8 +99,6 @@ class Context {
   // The contents are undefined.
   absl::StatusOr<DeviceMemory> Allocate(int64_t size_bytes);
   absl::StatusOr<DeviceMemory> AllocateZeros(int64_t size_bytes);
-  // Memory for one launch alone, which the next call may hand out again.
-  absl::StatusOr<DeviceMemory> Workspace(int64_t size_bytes);
   // The host bytes may change as soon as these return.
   absl::StatusOr<DeviceMemory> Upload(std::span<const std::byte> bytes);
   absl::StatusOr<DeviceMatrix> Upload(const Quantized& matrix);
@@ -130,7 +134,7 @@ class Context {
   cudaStream_t capturing_ = nullptr;  // Not stream_, on which other threads free weights.
   bool used_pool_ = false;
   std::unique_ptr<Copier> copier_;
-  std::byte* kept_ = nullptr;  // The workspace, and then the block of Allocate.
+  std::byte* kept_ = nullptr;
   int64_t kept_free_bytes_ = 0;
   std::vector<Mark> marks_;  // Reused; the first mark_count_ belong to the current operation.
   size_t mark_count_ = 0;

@@ -28,13 +28,12 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int ordinal, const std::string& 
   const auto open = [&]() -> absl::StatusOr<std::unique_ptr<Device>> {
     ABSL_ASSIGN_OR_RETURN(Gpu gpu,
                           Gpu::Open(ordinal, options.force_capability, options.uses_memory_pools));
-    gpu.info.name = name;
     for (const Kernel& kernel : Kernels()) {
       if (std::ranges::count(options.disabled_kernels, kernel.name) > 0) {
-        gpu.info.disabled_kernels.emplace_back(kernel.name);
+        gpu.caps.disabled_kernels.emplace_back(kernel.name);
       }
     }
-    return MakeGpuDevice(std::move(gpu), notes);
+    return MakeGpuDevice(std::move(gpu), name, notes);
   };
   absl::StatusOr<std::unique_ptr<Device>> device = open();
   ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat(name, " cannot be used: "), device.status()));

@@ -1,17 +1,14 @@
 #pragma once
 
 #include <memory>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "devices/cuda/context.h"
-#include "devices/device.h"
-#include "kernels/cuda/gemm/sm100/fp4_gemm.h"
-#include "kernels/cuda/plan/plan.h"
+#include "kernels/cuda/caps.h"
 
 namespace quantd::cuda {
 
-// An open GPU: its stream, its limits, and the kernels of this build that run on it.
+// An open GPU, and one stream of it.
 struct Gpu {
   // The options are those of DeviceOptions. Fails if the build has no code for the GPU.
   static absl::StatusOr<Gpu> Open(int ordinal, int force_capability, bool uses_memory_pools = true);
@@ -19,14 +16,12 @@ struct Gpu {
   // The same GPU and pool of memory with another stream, of lower priority.
   absl::StatusOr<Gpu> NewStream() const;
 
-  const Kernel& KernelFor(const SlabMatrix& w, DType x_type) const;
+  // For the Workspace of launches on this stream.
+  uint32_t* counters() const { return reinterpret_cast<uint32_t*>(counter_memory.get()); }
 
+  GpuCaps caps;
   std::unique_ptr<Context> context;
-  DeviceInfo info;
-  GpuLimits limits;
-  std::vector<TileKernel> tile_kernels;  // Loaded, so that no call waits for that.
-  const Fp4Kernel* fp4_kernel = nullptr;
-  DeviceMemory arrivals;  // For TileArgs.
+  DeviceMemory counter_memory;
 };
 
 }  // namespace quantd::cuda

@@ -5,16 +5,17 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "devices/cuda/gemm_job.h"
+#include "devices/cuda/gpu_weight.h"
+#include "devices/cuda/kernel_check.h"
 #include "devices/cuda/quantize.h"
 #include "devices/cuda/runner.h"
-#include "devices/self_test.h"
 #include "formats/status.h"
 
 namespace quantd::cuda {
 namespace {
 
 constexpr int64_t kPaddingBytes = 1024;  // Of x, a bias and y, where a call packs them.
+constexpr int64_t kMostPartialSumBytes = int64_t{64} << 20;  // Two tiles for each multiprocessor.
 
 // A weight that takes its graphs with it.
 class Resident final : public ResidentWeight {
@@ -37,8 +38,17 @@ class Resident final : public ResidentWeight {
 // One stream of a GPU. The first owns the second, which is its bulk().
 class GpuDevice final : public Device {
  public:
-  GpuDevice(Gpu gpu, std::shared_ptr<GraphCache> graphs)
-      : gpu_(std::move(gpu)), graphs_(std::move(graphs)), runner_(gpu_, *graphs_) {}
+  GpuDevice(Gpu gpu, const std::string& name, std::shared_ptr<GraphCache> graphs)
+      : gpu_(std::move(gpu)),
+        info_{.name = name,
+              .model = gpu_.caps.model,
+              .compute_capability = gpu_.caps.compute_capability,
+              .kernel_capability = gpu_.caps.kernel_capability,
+              .memory_total_bytes = gpu_.caps.memory_bytes,
+              .most_invariant_rows = kMostInvariantTokens,
+              .sharing_key = gpu_.caps.SharingKey()},
+        graphs_(std::move(graphs)),
+        runner_(gpu_, *graphs_) {}
 
   absl::Status Open() {
     ABSL_ASSIGN_OR_RETURN(probe_, gpu_.context->NewStream());
@@ -49,18 +59,18 @@ class GpuDevice final : public Device {
   // Call it last, since the second stream copies what is known of the GPU.
   absl::Status OpenBulk() {
     ABSL_ASSIGN_OR_RETURN(Gpu stream, gpu_.NewStream());
-    bulk_ = std::make_unique<GpuDevice>(std::move(stream), graphs_);
+    bulk_ = std::make_unique<GpuDevice>(std::move(stream), info_.name, graphs_);
     ABSL_RETURN_IF_ERROR(bulk_->Open());
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     ABSL_RETURN_IF_ERROR(ToStatus(cudaMemGetInfo(&free_bytes, &total_bytes), "describing the GPU"));
-    gpu_.info.memory_free_bytes = static_cast<int64_t>(free_bytes);
-    gpu_.info.most_invariant_rows = kMostInvariantTokens;
-    bulk_->gpu_.info = gpu_.info;
+    info_.memory_free_bytes = static_cast<int64_t>(free_bytes);
+    info_.disabled_kernels = gpu_.caps.disabled_kernels;
+    bulk_->info_ = info_;
     return absl::OkStatus();
   }
 
-  const DeviceInfo& info() const override { return gpu_.info; }
+  const DeviceInfo& info() const override { return info_; }
   int64_t memory_used_bytes() const override { return gpu_.context->used_bytes(); }
 
   Device& bulk() override { return bulk_ != nullptr ? *bulk_ : *this; }
@@ -70,7 +80,7 @@ class GpuDevice final : public Device {
     const std::scoped_lock lock(probe_mutex_);
     absl::Status status = probe_->Begin();
     if (status.ok()) {
-      status = probe_->Download(gpu_.arrivals.get(), DType::kInt32, {1}).status();
+      status = probe_->Download(gpu_.counters(), DType::kInt32, {1}).status();
     }
     if (status.ok() || absl::IsResourceExhausted(status)) return absl::OkStatus();
     return absl::UnavailableError(status.message());
@@ -85,18 +95,22 @@ class GpuDevice final : public Device {
   }
 
   LoadSize LoadBytes(const Quantized& matrix, const std::optional<Tensor>& bias) const override {
-    LoadSize size = GpuWeight::SizeOfLoad(gpu_, matrix);
-    if (bias) size.resident_bytes += bias->size_bytes();
-    return size;
+    return GpuWeight::SizeOfLoad(gpu_.caps, matrix, bias.has_value());
   }
 
   int64_t ProductBytes(const Quantized& matrix, const ProductParams& params,
                        int64_t m) const override {
-    return GemmJob::MostBytes(gpu_, matrix, params, m) + kPaddingBytes;
+    return MostScratchBytes(gpu_.caps, matrix, params, m) +
+           m * (matrix.k * SizeOf(params.activations.source) +
+                matrix.n * SizeOf(params.out_dtype)) +
+           matrix.n * SizeOf(DType::kFloat32) + kPaddingBytes;
   }
 
   int64_t ChainBytes(const ChainCall& call) const override {
-    return Device::ChainBytes(call) + ChainRunner::ExtraBytes(call);
+    const int64_t bytes = Device::ChainBytes(call) + ChainRunner::ExtraBytes(call);
+    // The partial sums of stream-K count only where they may not fit into the kept block.
+    return bytes + kMostPartialSumBytes <= Context::kKeptBytes ? bytes
+                                                               : bytes + kMostPartialSumBytes;
   }
 
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizeCall& call,
@@ -124,47 +138,52 @@ class GpuDevice final : public Device {
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> residents,
                                     const ChainCall& call, CheckWanted wanted,
                                     Trace& trace) override {
-    std::vector<const GpuWeight*> weights(residents.size());
+    std::vector<const PackedWeight*> weights(residents.size());
     std::ranges::transform(residents, weights.begin(), Resident::WeightOf);
     const std::scoped_lock lock(mutex_);
     return runner_.Run(weights, call, wanted, trace);
   }
 
+  absl::StatusOr<int64_t> SharedBytes(int64_t resident_bytes) const override {
+    return SharedBlock::PaddedSize(gpu_.context->ordinal(), resident_bytes);
+  }
+
+  absl::StatusOr<std::unique_ptr<ResidentWeight>> CopyToShare(
+      const ResidentWeight& resident) override {
+    const std::scoped_lock lock(mutex_);
+    Context& context = *gpu_.context;
+    ABSL_RETURN_IF_ERROR(context.BeginUntimed(Lifetime::kAny));
+    context.ReleaseSpareMemory();  // Such as what earlier weights have left for their copies.
+    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> copy,
+                          Resident::WeightOf(&resident)->CopyToShare(context));
+    return std::make_unique<Resident>(std::move(copy), *graphs_);
+  }
+
+  absl::StatusOr<ExportedWeight> Export(const ResidentWeight& resident) const override {
+    ABSL_RETURN_IF_ERROR(ToStatus(cudaSetDevice(gpu_.context->ordinal()), "selecting the GPU"));
+    return Resident::WeightOf(&resident)->Export();
+  }
+
   // The table is in order of preference, so a kernel that takes over is checked in its turn.
   absl::Status CheckKernels(std::vector<std::string>& notes) {
-    DeviceInfo& info = gpu_.info;
+    std::vector<std::string> lines;
+    const MatrixLoader load = quantd::LoaderOf(*this);
     for (const Kernel& kernel : Kernels()) {
-      absl::Status status = CheckKernel(*this, kernel);
-      if (status.ok()) continue;
-      if (cudaDeviceSynchronize() != cudaSuccess) {
-        return absl::FailedPreconditionError(absl::StrCat(
-            kernel.name, " faulted in its check, which leaves the GPU unusable: ", status.message(),
-            "; start with --disable-kernels ", kernel.name));
-      }
-      if (absl::IsResourceExhausted(status)) return status;
-      info.disabled_kernels.emplace_back(kernel.name);
-      const Scheme scheme{.preset = kernel.preset,
-                          .group_size = kernel.scales_sums ? kFp8BlockSize : kPerChannel,
-                          .sparsity = kernel.sparsity};
-      const Kernel next =
-          ChooseKernel(scheme, DType::kFloat16, info.kernel_capability, info.disabled_kernels);
-      notes.push_back(absl::StrCat(info.name, ": ", kernel.name,
-                                   " failed its check and is switched off; ", next.name,
-                                   " takes over. ", status.message()));
+      ABSL_RETURN_IF_ERROR(CheckOrDisable(gpu_, kernel, load, lines));
     }
     const std::vector<std::string> slow =
-        SchemesLeftToPlainKernel(info.kernel_capability, info.disabled_kernels);
+        SchemesLeftToPlainKernel(gpu_.caps.kernel_capability, gpu_.caps.disabled_kernels);
     if (!slow.empty()) {
-      notes.push_back(absl::StrCat(info.name, ": no tensor-core kernel is left for ",
-                                   absl::StrJoin(slow, ", "),
+      lines.push_back(absl::StrCat("no tensor-core kernel is left for ", absl::StrJoin(slow, ", "),
                                    "; cuda_plain takes over, which is many times slower"));
     }
-    return Prefixed("cuda_plain, which has no stand-in, failed its check: ",
-                    CheckKernel(*this, PlainKernel()));
+    for (const std::string& line : lines) notes.push_back(absl::StrCat(info_.name, ": ", line));
+    return CheckOrDisable(gpu_, PlainKernel(), load, lines);
   }
 
  private:
   Gpu gpu_;
+  DeviceInfo info_;
   std::shared_ptr<GraphCache> graphs_;  // Of both streams.
   ChainRunner runner_;
   std::mutex mutex_;  // Held by each operation.
@@ -175,9 +194,10 @@ class GpuDevice final : public Device {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, std::vector<std::string>& notes) {
+absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, const std::string& name,
+                                                      std::vector<std::string>& notes) {
   auto graphs = std::make_shared<GraphCache>(gpu.context->ordinal());
-  auto device = std::make_unique<GpuDevice>(std::move(gpu), std::move(graphs));
+  auto device = std::make_unique<GpuDevice>(std::move(gpu), name, std::move(graphs));
   ABSL_RETURN_IF_ERROR(device->Open());
   ABSL_RETURN_IF_ERROR(device->CheckKernels(notes));
   ABSL_RETURN_IF_ERROR(device->OpenBulk());

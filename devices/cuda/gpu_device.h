@@ -11,6 +11,7 @@ namespace quantd::cuda {
 // Makes a Device of an open GPU. Each kernel that the GPU would use is checked against the
 // reference first; one that fails is switched off, with a line in `notes`, and the next in the
 // table takes over.
-absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, std::vector<std::string>& notes);
+absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, const std::string& name,
+                                                      std::vector<std::string>& notes);
 
 }  // namespace quantd::cuda

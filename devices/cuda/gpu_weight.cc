@@ -1,25 +1,17 @@
 #include "devices/cuda/gpu_weight.h"
 
 #include <algorithm>
+#include <cstring>
 #include <span>
-#include <vector>
+#include <utility>
 
-#include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/stack.h"
 #include "formats/status.h"
 #include "kernels/cuda/layout/fp4_operands.h"
-#include "kernels/cuda/layout/mxfp4.h"
 #include "kernels/cuda/layout/pack.h"
-#include "kernels/cuda/plan/slab_plan.h"
 
 namespace quantd::cuda {
 namespace {
-
-template <typename T>
-absl::StatusOr<T*> KeepCopy(Context& context, const std::vector<T>& values, GpuWeight& weight) {
-  if (values.empty()) return nullptr;
-  return weight.memory.Keep<T>(context.Upload(std::as_bytes(std::span(values))));
-}
 
 // The plain form goes to the GPU in bands of this many rows.
 int64_t PackedRows(const Quantized& matrix) {
@@ -27,145 +19,106 @@ int64_t PackedRows(const Quantized& matrix) {
   return BandRows(matrix.n, CeilDiv(matrix.k * CodeBits(matrix.scheme.preset), 8), kBandBytes);
 }
 
-SlabMatrix RowsOf(SlabMatrix w, int64_t first, int64_t count) {
-  const int64_t panel = first / w.layout.rows();
-  w.n = count;
-  if (w.panel_starts != nullptr) {
-    w.panel_starts += panel;
-    if (w.live != nullptr) w.live += panel * CeilDiv(w.k_slabs, 32);
-  } else if (w.words != nullptr) {
-    w.words = w.Slab(panel, 0);
+// `block` is zeros.
+absl::Status FillBlock(Context& context, const WeightPlan& plan, const std::optional<Tensor>& bias,
+                       void* block) {
+  const WeightLayout& layout = plan.layout;
+  const auto copy = [&](Part part, const auto& values) {
+    return part ? context.CopyIn(part.In(block), std::as_bytes(std::span(values)))
+                : absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(copy(layout.channel_scales, plan.channel_scales));
+  ABSL_RETURN_IF_ERROR(bias ? copy(layout.bias, bias->bytes()) : absl::OkStatus());
+  if (layout.fp4_codes) {
+    ABSL_ASSIGN_OR_RETURN(const Fp4Operands operands, ArrangeFp4(plan.matrix));
+    ABSL_RETURN_IF_ERROR(copy(layout.fp4_codes, operands.codes.bytes()));
+    return copy(layout.fp4_scales, operands.scales.bytes());
   }
-  return w;
-}
+  ABSL_RETURN_IF_ERROR(copy(layout.panel_starts, plan.slabs.panel_starts));
+  ABSL_RETURN_IF_ERROR(copy(layout.runs, plan.slabs.runs));
+  ABSL_RETURN_IF_ERROR(copy(layout.order, plan.slabs.order));
 
-absl::Status LoadSlabs(Context& context, const Quantized& matrix, const Kernel& kernel,
-                       GpuWeight& weight) {
-  const SlabPlan plan = PlanSlabs(matrix, kernel);
-  SlabMatrix& slabs = weight.slabs = plan.matrix;
-  weight.decoding = plan.decoding;
-  weight.columns = plan.columns;
-  ABSL_ASSIGN_OR_RETURN(slabs.words,
-                        weight.memory.Keep<uint32_t>(context.AllocateZeros(plan.size_bytes())));
-  ABSL_ASSIGN_OR_RETURN(slabs.panel_starts, KeepCopy(context, plan.panel_starts, weight));
-  ABSL_ASSIGN_OR_RETURN(slabs.runs, KeepCopy(context, plan.runs, weight));
-  if (plan.live_bytes() > 0) {
-    ABSL_ASSIGN_OR_RETURN(auto* live,
-                          weight.memory.Keep<LiveSlabs>(context.AllocateZeros(plan.live_bytes())));
-    ABSL_RETURN_IF_ERROR(ToStatus(MarkLiveSlabs(slabs, live, context.stream()), "listing blocks"));
-    slabs.live = live;
+  const PackedWeight weight = layout.In(block);
+  if (layout.live) {
+    ABSL_RETURN_IF_ERROR(
+        ToStatus(MarkLiveSlabs(weight.slabs, layout.live.In<LiveSlabs>(block), context.stream()),
+                 "listing blocks"));
   }
-  ABSL_ASSIGN_OR_RETURN(weight.order, KeepCopy(context, plan.order, weight));
+  const Quantized& matrix = plan.matrix;
   const int64_t rows = PackedRows(matrix);
   for (int64_t first = 0; first < matrix.n; first += rows) {
     ABSL_ASSIGN_OR_RETURN(const Quantized band,
                           SliceRows(matrix, first, std::min(rows, matrix.n - first)));
     ABSL_ASSIGN_OR_RETURN(const DeviceMatrix plain, context.Upload(band));
     ABSL_RETURN_IF_ERROR(
-        ToStatus(PackSlabs({plain.view, weight.order, plan.columns}, RowsOf(slabs, first, band.n),
-                           plan.slabs, context.stream()),
+        ToStatus(PackSlabs({plain.view, weight.order, weight.columns},
+                           weight.Rows(first, band.n).slabs, plan.slabs.slabs, context.stream()),
                  "arranging a weight"));
   }
   return absl::OkStatus();
 }
 
-absl::Status LoadFp4(Context& context, const Quantized& matrix, GpuWeight& weight) {
-  weight.slabs = {.scheme = matrix.scheme, .float_type = matrix.float_type(), .n = matrix.n};
-  weight.columns = static_cast<int>(matrix.k);
-  ABSL_ASSIGN_OR_RETURN(const Fp4Operands operands, ArrangeFp4(matrix));
-  ABSL_ASSIGN_OR_RETURN(weight.fp4_codes,
-                        weight.memory.Keep(context.Upload(operands.codes.bytes())));
-  ABSL_ASSIGN_OR_RETURN(weight.fp4_scales,
-                        weight.memory.Keep(context.Upload(operands.scales.bytes())));
-  return absl::OkStatus();
-}
-
-// Empty for the schemes that have none.
-std::vector<float> ChannelScales(const Quantized& matrix) {
-  if (!HasChannelScales(matrix.scheme)) return {};
-  const QuantizedView view = matrix.View();
-  std::vector<float> scales(matrix.n);
-  for (int64_t n = 0; n < matrix.n; ++n) scales[n] = ChannelScale(view, n);
-  return scales;
-}
-
-absl::Status LoadMatrix(Context& context, const Quantized& matrix, const Kernel& kernel,
-                        GpuWeight& weight) {
-  if (matrix.scheme.preset == Preset::kMxfp4) {
-    ABSL_ASSIGN_OR_RETURN(const std::optional<NarrowedMxfp4> narrowed, NarrowMxfp4(matrix));
-    if (!narrowed) return LoadSlabs(context, matrix, PlainKernel(), weight);
-    ABSL_ASSIGN_OR_RETURN(weight.channel_scales, KeepCopy(context, narrowed->row_scales, weight));
-    return LoadSlabs(context, narrowed->matrix, kernel, weight);
-  }
-  ABSL_ASSIGN_OR_RETURN(weight.channel_scales, KeepCopy(context, ChannelScales(matrix), weight));
-  return kernel.mainloop == Mainloop::kFp4 ? LoadFp4(context, matrix, weight)
-                                           : LoadSlabs(context, matrix, kernel, weight);
-}
-
-const Kernel& KernelOf(const Gpu& gpu, const Quantized& matrix) {
-  return ChooseKernel(matrix.scheme, matrix.float_type(), gpu.info.kernel_capability,
-                      gpu.info.disabled_kernels);
-}
-
 }  // namespace
+
+GpuWeight::GpuWeight(const WeightLayout& layout, DeviceMemory own,
+                     std::unique_ptr<SharedBlock> shared)
+    : layout_(layout),
+      own_(std::move(own)),
+      shared_(std::move(shared)),
+      block_(shared_ != nullptr ? shared_->data() : own_.get()) {
+  static_cast<PackedWeight&>(*this) = layout.In(block_);
+}
 
 absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quantized& matrix,
                                                            const std::optional<Tensor>& bias) {
-  Context& context = *gpu.context;
-  auto weight = std::make_unique<GpuWeight>();
-  ABSL_RETURN_IF_ERROR(LoadMatrix(context, matrix, KernelOf(gpu, matrix), *weight));
-  if (bias) {
-    ABSL_ASSIGN_OR_RETURN(weight->bias, weight->memory.Keep<float>(context.Upload(bias->bytes())));
-  }
-  return weight;
+  ABSL_ASSIGN_OR_RETURN(const WeightPlan plan, PlanWeight(gpu.caps, matrix, bias.has_value()));
+  ABSL_RETURN_IF_ERROR(plan.layout.LoadKernels(gpu.caps));
+  ABSL_ASSIGN_OR_RETURN(DeviceMemory block, gpu.context->AllocateZeros(plan.layout.size_bytes));
+  ABSL_RETURN_IF_ERROR(FillBlock(*gpu.context, plan, bias, block.get()));
+  return std::unique_ptr<GpuWeight>(new GpuWeight(plan.layout, std::move(block), nullptr));
 }
 
-LoadSize GpuWeight::SizeOfLoad(const Gpu& gpu, const Quantized& matrix) {
-  const Kernel& kernel = KernelOf(gpu, matrix);
-  if (kernel.mainloop == Mainloop::kFp4) {
-    const int64_t k = Fp4PaddedK(matrix.k);
-    return {Fp4PaddedN(matrix.n) * k / 2 + SwizzledScaleBytes(matrix.n, k / kNvfp4GroupSize)};
-  }
-  const SlabPlan plan = PlanSlabs(matrix, kernel);
-  if (matrix.scheme.preset ==
-      Preset::kMxfp4) {  // Narrowing doubles its scales, and adds the rows'.
-    const SlabLayout& layout = plan.matrix.layout;
-    const int64_t rows = PackedRows(matrix);
-    return {plan.slabs * (2 * layout.slab_bytes() - layout.params_offset()) + 4 * matrix.n,
-            LargestSliceBytes(matrix, rows) + rows * matrix.k / kMxfp4GroupSize};
-  }
-  const int64_t words = std::ssize(plan.panel_starts) + std::ssize(plan.runs) +
-                        std::ssize(plan.order) + (HasChannelScales(matrix.scheme) ? matrix.n : 0);
-  return {plan.size_bytes() + plan.live_bytes() + 4 * words,
-          LargestSliceBytes(matrix, PackedRows(matrix))};
+LoadSize GpuWeight::SizeOfLoad(const GpuCaps& caps, const Quantized& matrix, bool has_bias) {
+  const absl::StatusOr<WeightPlan> plan = PlanWeight(caps, matrix, has_bias);
+  if (!plan.ok()) return {matrix.size_bytes()};  // The host is out of memory, as Load will say.
+  return {plan->layout.size_bytes,
+          plan->layout.fp4_codes ? 0 : LargestSliceBytes(plan->matrix, PackedRows(matrix))};
 }
 
-std::unique_ptr<const GpuWeight> GpuWeight::Rows(int64_t first, int64_t count) const {
-  const auto from = []<typename T>(const T* values, int64_t offset) {
-    return values != nullptr ? values + offset : nullptr;
-  };
-  const int64_t fp4_k = Fp4PaddedK(columns);
-  auto range = std::make_unique<GpuWeight>();
-  range->slabs = RowsOf(slabs, first, count);
-  range->decoding = decoding;
-  range->fp4_codes = from(static_cast<const std::byte*>(fp4_codes), first * fp4_k / 2);
-  range->fp4_scales = from(static_cast<const std::byte*>(fp4_scales),
-                           SwizzledScaleBytes(first, fp4_k / kNvfp4GroupSize));
-  range->order = order;
-  range->columns = columns;
-  range->channel_scales = from(channel_scales, first);
-  range->bias = from(bias, first);
-  range->whole_ = whole_;
-  return range;
+absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::CopyToShare(Context& context) const {
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<SharedBlock> shared,
+                        SharedBlock::Create(context.ordinal(), layout_.size_bytes));
+  // The padding may hold what other callers left there.
+  cudaError_t error = cudaMemsetAsync(shared->data() + layout_.size_bytes, 0,
+                                      shared->size_bytes() - layout_.size_bytes, context.stream());
+  if (error == cudaSuccess) {
+    error = cudaMemcpyAsync(shared->data(), block_, layout_.size_bytes, cudaMemcpyDeviceToDevice,
+                            context.stream());
+  }
+  absl::Status status = ToStatus(error, "copying a weight");
+  status.Update(context.Wait());
+  ABSL_RETURN_IF_ERROR(status);
+  return std::unique_ptr<GpuWeight>(new GpuWeight(layout_, nullptr, std::move(shared)));
 }
 
-TilePlan GpuWeight::PlanFor(const Kernel& kernel, int m, const GpuLimits& limits) const {
-  constexpr size_t kMostPlans = 256;
-  const std::scoped_lock lock(whole_->plans_mutex_);
-  auto& plans = whole_->plans_;
-  if (const auto known = plans.find({slabs.n, m}); known != plans.end()) return known->second;
-  if (plans.size() == kMostPlans) plans.clear();
-  return plans[{slabs.n, m}] = PlanTiles(kernel, slabs, m, limits);
+absl::StatusOr<ExportedWeight> GpuWeight::Export() const {
+  ABSL_ASSIGN_OR_RETURN(UniqueFd memory, shared_->Export());
+  return ExportedWeight{std::move(memory),
+                        std::string(reinterpret_cast<const char*>(&layout_), sizeof(layout_))};
+}
+
+absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Import(const Gpu& gpu,
+                                                             const ExportedWeight& exported) {
+  WeightLayout layout;
+  if (exported.layout.size() != sizeof(layout)) {
+    return absl::DataLossError("the daemon's description of the weight makes no sense");
+  }
+  std::memcpy(&layout, exported.layout.data(), sizeof(layout));
+  ABSL_RETURN_IF_ERROR(layout.LoadKernels(gpu.caps));
+  ABSL_ASSIGN_OR_RETURN(
+      std::unique_ptr<SharedBlock> shared,
+      SharedBlock::Import(gpu.context->ordinal(), layout.size_bytes, exported.memory));
+  return std::unique_ptr<GpuWeight>(new GpuWeight(layout, nullptr, std::move(shared)));
 }
 
 }  // namespace quantd::cuda

@@ -14,7 +14,7 @@ Replay::~Replay() {
 }
 
 std::shared_ptr<Replay> GraphCache::Find(const void* runner,
-                                         std::span<const GpuWeight* const> weights, int64_t m,
+                                         std::span<const PackedWeight* const> weights, int64_t m,
                                          const ChainParams& params) {
   constexpr size_t kMostEntries = 1024;
   const size_t hash = absl::HashOf(absl::MakeConstSpan(weights), m);
@@ -37,7 +37,7 @@ std::shared_ptr<Replay> GraphCache::Find(const void* runner,
   return replay;
 }
 
-void GraphCache::Forget(const GpuWeight* weight) {
+void GraphCache::Forget(const PackedWeight* weight) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(entries_, [weight](const auto& entry) {
     return std::ranges::count(entry.second.weights, weight) > 0;

@@ -11,7 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "devices/cuda/gpu_weight.h"
+#include "kernels/cuda/weight.h"
 #include "ops/chain_call.h"
 
 namespace quantd::cuda {
@@ -36,16 +36,16 @@ class GraphCache {
   explicit GraphCache(int ordinal) : ordinal_(ordinal) {}
 
   // The entry for calls of `m` rows that `runner` makes with these weights and parameters.
-  std::shared_ptr<Replay> Find(const void* runner, std::span<const GpuWeight* const> weights,
+  std::shared_ptr<Replay> Find(const void* runner, std::span<const PackedWeight* const> weights,
                                int64_t m, const ChainParams& params);
   // Must come before the weight's address can be that of another.
-  void Forget(const GpuWeight* weight);
+  void Forget(const PackedWeight* weight);
 
  private:
   struct Entry {
     std::shared_ptr<Replay> replay;
     const void* runner;
-    std::vector<const GpuWeight*> weights;
+    std::vector<const PackedWeight*> weights;
     int64_t m;
     ChainParams params;
     uint64_t last_use = 0;

@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "devices/cuda/enqueue.h"
 #include "devices/cuda/packing.h"
 #include "formats/stack.h"
 #include "formats/status.h"
@@ -48,7 +47,7 @@ struct ChainRunner::PinnedStaging {
 };
 
 struct ChainRunner::Work {
-  std::span<const GpuWeight* const> weights;
+  ChainWeights weights;
   const ChainCall& call;
   CheckWanted wanted;
   Packing packing;
@@ -91,9 +90,8 @@ int64_t ChainRunner::ExtraBytes(const ChainCall& call) {
   return packing.input_bytes + packing.output_bytes + RankScratchBytes(call.m(), ranked);
 }
 
-absl::StatusOr<ChainResult> ChainRunner::Run(std::span<const GpuWeight* const> weights,
-                                             const ChainCall& call, CheckWanted wanted,
-                                             Trace& trace) {
+absl::StatusOr<ChainResult> ChainRunner::Run(ChainWeights weights, const ChainCall& call,
+                                             CheckWanted wanted, Trace& trace) {
   Work work{weights, call, wanted, Packing(call)};
   const bool is_long =
       weights.size() > 1 && static_cast<double>(call.m()) * call.params.RowWork() > kUncheckedWork;
@@ -135,21 +133,24 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
   const Packing& packing = work.packing;
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory inputs, context.Allocate(packing.input_bytes));
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory outputs, context.Allocate(packing.output_bytes));
+  const ChainParams& params = work.call.params;
+  ABSL_ASSIGN_OR_RETURN(const ChainLaunch launch,
+                        PlanChain(gpu_.caps, work.weights, params, work.call.m()));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory scratch, context.Allocate(launch.scratch_bytes));
   ABSL_RETURN_IF_ERROR(ToStatus(
       Fetch(inputs.get(), staging_->inputs, packing.input_bytes, staging_state_, context.stream()),
       "copying to the GPU"));
   // Under PDL a GEMM may read its bias as early as its weights, before Fetch has ended. So the
   // first has PDL only if Fetch brings no bias.
-  ABSL_ASSIGN_OR_RETURN(
-      const Kernel* kernel,
-      EnqueueChain(gpu_, work.weights, work.call.params, work.call.m(),
-                   packing.PointersIn(inputs.get(), outputs.get()),
-                   /*pdl=*/packing.biases.empty(), [](double) { return absl::OkStatus(); }));
+  ABSL_RETURN_IF_ERROR(Enqueue(
+      launch, work.weights, params, packing.PointersIn(inputs.get(), outputs.get()),
+      {scratch.get(), gpu_.counters()}, packing.biases.empty() ? Pdl::kAll : Pdl::kAllButFirst,
+      context.stream(), [](double) { return absl::OkStatus(); }));
   ABSL_RETURN_IF_ERROR(ToStatus(
       Deliver(staging_->outputs, outputs.get(), packing.output_bytes, staging_state_,
-              &staging_->completion, {context.stream(), gpu_.info.compute_capability >= 90}),
+              &staging_->completion, {context.stream(), gpu_.caps.compute_capability >= 90}),
       "copying from the GPU"));
-  return kernel;
+  return &launch.last_kernel();
 }
 
 absl::Status ChainRunner::LaunchSmall(const Work& work, Trace& trace) {
@@ -208,6 +209,14 @@ absl::Status ChainRunner::EnqueueBands(Work& work, std::byte* inputs, std::byte*
   const int64_t m = work.call.m();
   const int64_t band_rows = BandRowsOf(work.call, packing);
   const Order order = band_rows < m ? Order::kAside : Order::kInTurn;
+  const ChainParams& params = work.call.params;
+  ABSL_ASSIGN_OR_RETURN(const ChainLaunch whole,
+                        PlanChain(gpu_.caps, work.weights, params, band_rows));
+  ABSL_ASSIGN_OR_RETURN(const ChainLaunch last,
+                        PlanChain(gpu_.caps, work.weights, params, (m - 1) % band_rows + 1));
+  ABSL_ASSIGN_OR_RETURN(const DeviceMemory scratch,
+                        context.Allocate(std::max(whole.scratch_bytes, last.scratch_bytes)));
+  trace.kernel = whole.last_kernel().name;
   if (order == Order::kAside) {
     ABSL_RETURN_IF_ERROR(context.Wait());  // From here on, other streams can use the two blocks.
   }
@@ -235,10 +244,9 @@ absl::Status ChainRunner::EnqueueBands(Work& work, std::byte* inputs, std::byte*
     ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + row * packing.x_row_bytes,
                                         band_of(work.call.x.bytes(), packing.x_row_bytes), order));
     context.Enter(Stage::kKernel);
-    ABSL_ASSIGN_OR_RETURN(const Kernel* kernel,
-                          EnqueueChain(gpu_, work.weights, work.call.params, rows, pointers,
-                                       /*pdl=*/false, proceed));
-    if (row == 0) trace.kernel = kernel->name;
+    ABSL_RETURN_IF_ERROR(Enqueue(rows == band_rows ? whole : last, work.weights, params, pointers,
+                                 {scratch.get(), gpu_.counters()}, Pdl::kAllButFirst,
+                                 context.stream(), proceed));
     context.Enter(Stage::kCopyOut);
     ABSL_RETURN_IF_ERROR(
         context.CopyOut(band_of(BytesOf(work.result.y), packing.y_row_bytes), pointers.y, order));

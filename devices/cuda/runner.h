@@ -1,9 +1,8 @@
 // Gemm and Chain of the CUDA device, from host memory to host memory. A Gemm is a chain of one.
 //
-//   small calls   The host writes the inputs into a pinned staging area and polls it for the
-//   completion.
-//                 Only kernels are enqueued, each under the last, and their memory is the context's
-//                 kept block. So they are alike from call to call, and are replayed as a graph.
+//   small calls   The host writes the inputs into pinned memory, and polls that for completion.
+//                 Only kernels are enqueued, with PDL, and their memory is the context's kept
+//                 block. So they are alike from call to call, and are replayed as a graph.
 //   large calls   Bands of rows go through the pinned chunks. While one is multiplied, the next is
 //                 copied in and the last out.
 
@@ -11,11 +10,11 @@
 
 #include <cstddef>
 #include <memory>
-#include <span>
 
+#include "devices/cuda/gpu.h"
 #include "devices/cuda/graph_cache.h"
 #include "devices/cuda/staging.h"
-#include "ops/chain_call.h"
+#include "kernels/cuda/chain.h"
 
 namespace quantd::cuda {
 
@@ -32,8 +31,8 @@ class ChainRunner {
   // What Run takes besides the memory of its products and of joining them.
   static int64_t ExtraBytes(const ChainCall& call);
 
-  absl::StatusOr<ChainResult> Run(std::span<const GpuWeight* const> weights, const ChainCall& call,
-                                  CheckWanted wanted, Trace& trace);
+  absl::StatusOr<ChainResult> Run(ChainWeights weights, const ChainCall& call, CheckWanted wanted,
+                                  Trace& trace);
 
  private:
   struct PinnedStaging;

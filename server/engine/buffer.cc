@@ -55,15 +55,23 @@ absl::StatusOr<Range> Buffer::Claim(uint64_t offset, uint64_t size,
 }
 
 absl::Status Buffer::Write(uint64_t offset, std::span<const std::byte> bytes) {
+  return Write(offset, bytes.size(), [bytes](std::span<std::byte> range) {
+    std::ranges::copy(bytes, range.begin());
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Buffer::Write(uint64_t offset, uint64_t size_bytes,
+                           absl::FunctionRef<absl::Status(std::span<std::byte>)> fill) {
   if (kind_ == Kind::kResult) {
     return absl::FailedPreconditionError(
         "id names a buffer from a reply, which is read-only; write to one from CreateBuffer");
   }
   std::unique_lock lock(mutex_);
-  ABSL_ASSIGN_OR_RETURN(const Range range, Claim(offset, bytes.size(), lock));
+  ABSL_ASSIGN_OR_RETURN(const Range range, Claim(offset, size_bytes, lock));
   if (std::ranges::any_of(uses_, [&](const Use& use) { return use.range.Overlaps(range); })) {
     return absl::FailedPreconditionError(
-        absl::StrCat("offset is ", offset, ", and a running call uses some of the ", bytes.size(),
+        absl::StrCat("offset is ", offset, ", and a running call uses some of the ", size_bytes,
                      " bytes from there; wait for its reply, or write elsewhere"));
   }
   if (written_.range_count() >= MaxWrittenRanges(size()) && !written_.Touches(range)) {
@@ -75,8 +83,7 @@ absl::Status Buffer::Write(uint64_t offset, std::span<const std::byte> bytes) {
   written_.Add(range);
   const Hold hold(shared_from_this(), {range, /*writes=*/true});
   lock.unlock();
-  std::ranges::copy(bytes, memory_.mutable_data<std::byte>() + offset);
-  return absl::OkStatus();
+  return fill({memory_.mutable_data<std::byte>() + offset, size_bytes});
 }
 
 absl::StatusOr<Tensor> Buffer::View(uint64_t offset, DType dtype, const Shape& shape) {

@@ -245,19 +245,6 @@ absl::StatusOr<Unpacked> Engine::Unpack(const TensorMap& tensors, std::string_vi
   return unpacked;
 }
 
-absl::StatusOr<Tensor> Engine::Gemm(WeightKey weight, const Tensor& x, const GemmOptions& options,
-                                    Call& call) {
-  const Layer layer{{weight}, options};
-  ABSL_ASSIGN_OR_RETURN(ChainResult result, Chain({&layer, 1}, x, /*top_k=*/0, call));
-  return std::move(result.y);
-}
-
-absl::StatusOr<Tensor> Engine::Gemm(const Quantized& matrix, const Tensor& x,
-                                    const GemmOptions& options, Call& call) {
-  ABSL_ASSIGN_OR_RETURN(ChainResult result, Chain(matrix, x, options, /*top_k=*/0, call));
-  return std::move(result.y);
-}
-
 absl::StatusOr<ChainResult> Engine::Chain(std::span<const Layer> layers, const Tensor& x,
                                           int64_t top_k, Call& call) {
   // MakeChainCall knows these limits too, but only runs once the weights are loaded.
@@ -376,6 +363,10 @@ absl::StatusOr<Weight> Engine::GetWeight(WeightKey key, Call& call) {
 
 absl::StatusOr<std::pair<Weight, WeightTensors>> Engine::GetTensors(WeightKey key, Call& call) {
   return parts_->weights->Read(key, call);
+}
+
+absl::StatusOr<Mapping> Engine::Map(WeightKey key, std::string_view sharing_key, Call& call) {
+  return parts_->weights->Map(key, sharing_key, call);
 }
 
 // A token is the id after which to go on, a dot, and the engine that gave it.

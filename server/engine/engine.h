@@ -91,11 +91,6 @@ class Engine {
   static absl::StatusOr<Unpacked> Unpack(const TensorMap& tensors, std::string_view layout,
                                          const Shape& shape, const SchemeSpec& scheme, Call& call);
 
-  absl::StatusOr<Tensor> Gemm(WeightKey weight, const Tensor& x, const GemmOptions& options,
-                              Call& call);
-  // Loads `matrix` for this call alone.
-  absl::StatusOr<Tensor> Gemm(const Quantized& matrix, const Tensor& x, const GemmOptions& options,
-                              Call& call);
   // Runs on one device, to which weights from others are copied. `top_k` is 0 for none.
   absl::StatusOr<ChainResult> Chain(std::span<const Layer> layers, const Tensor& x, int64_t top_k,
                                     Call& call);
@@ -116,6 +111,8 @@ class Engine {
   absl::StatusOr<Weight> GetWeight(WeightKey key, Call& call);
   // With its description, since a name may have another holder a moment later.
   absl::StatusOr<std::pair<Weight, WeightTensors>> GetTensors(WeightKey key, Call& call);
+  // For a process with that DeviceInfo::sharing_key. The weight is loaded on its device if need be.
+  absl::StatusOr<Mapping> Map(WeightKey key, std::string_view sharing_key, Call& call);
   // Up to `size` weights in the order of their ids. `token` is empty, or that of the page before.
   absl::StatusOr<WeightPage> ListWeights(std::string_view token, size_t size, Call& call);
   // Calls that hold the weight finish normally.

@@ -61,7 +61,9 @@ struct Residency::Admission {
 };
 
 Residency::Residency(DevicePool& pool, int64_t max_queue)
-    : pool_(pool), admitting_("room on a device", max_queue) {
+    : pool_(pool),
+      admitting_("room on a device", max_queue),
+      sharing_("sharing weights", max_queue) {
   for (PoolDevice& device : pool.devices()) holdings_.push_back({&device});
 }
 
@@ -74,10 +76,22 @@ std::shared_ptr<const Replica> Residency::Touch(Holdings& holdings,
 
 void Residency::Remove(Holdings& holdings, std::list<Slot>::iterator slot, Removed& removed) {
   holdings.bytes -= slot->bytes();
-  if (!slot->evictable) holdings.fixed_bytes -= slot->bytes();
+  if (!slot->evictable()) holdings.fixed_bytes -= slot->bytes();
   removed.push_back(std::move(slot->replica));
-  holdings.by_id.erase(slot->id);
+  if (!slot->is_dropped) holdings.by_id.erase(slot->id);
   holdings.slots.erase(slot);
+}
+
+void Residency::Update(Holdings& holdings, Slot& slot, int holds,
+                       std::shared_ptr<const Replica> replica) {
+  const auto count = [&](int sign) {
+    holdings.bytes += sign * slot.bytes();
+    if (!slot.evictable()) holdings.fixed_bytes += sign * slot.bytes();
+  };
+  count(-1);
+  slot.holds = holds;
+  slot.replica = std::move(replica);
+  count(+1);
 }
 
 std::optional<Lease> Residency::Acquire(std::span<const EntryRef> entries) {
@@ -128,7 +142,7 @@ Residency::Offer Residency::Appraise(Holdings& holdings, std::span<const Need> w
       continue;
     }
     offer.held_bytes += held->second->bytes();
-    if (held->second->evictable) offer.attainable_bytes -= held->second->bytes();
+    if (held->second->evictable()) offer.attainable_bytes -= held->second->bytes();
   }
   offer.must_evict = holdings.bytes + offer.missing_bytes > capacity;
   offer.cost = -static_cast<int64_t>(budget.free());
@@ -167,7 +181,7 @@ std::optional<Residency::Admission> Residency::TryAdmit(const Offer& offer,
   for (auto next = holdings.slots.begin();
        std::cmp_greater(holdings.bytes + offer.missing_bytes, budget.capacity());) {
     const auto slot = next++;
-    if (!slot->evictable || IsAmong(slot->id, weights)) continue;
+    if (!slot->evictable() || IsAmong(slot->id, weights)) continue;
     Remove(holdings, slot, removed);
     ++evictions_;
   }
@@ -209,6 +223,7 @@ absl::StatusOr<std::vector<Residency::Admission>> Residency::Admit(std::span<con
     offers.reserve(sizes.size());
     const std::scoped_lock lock(mutex_);
     for (Holdings& holdings : holdings_) {
+      if (demand.device != nullptr && demand.device != holdings.device) continue;
       offers.push_back(Appraise(holdings, weights, sizes[holdings.device->index]));
     }
     std::ranges::stable_sort(offers, {}, &Offer::rank);
@@ -244,7 +259,7 @@ absl::StatusOr<Lease> Residency::Place(std::span<const Need> weights, const Dema
                                               {entry.info.id, replica, demand.evictable, ++uses_});
       holdings.by_id[entry.info.id] = slot;
       holdings.bytes += slot->bytes();
-      if (!slot->evictable) holdings.fixed_bytes += slot->bytes();
+      if (!slot->evictable()) holdings.fixed_bytes += slot->bytes();
     }
   }
   return std::move(admissions.front().lease);
@@ -258,7 +273,8 @@ absl::StatusOr<Lease> Residency::Borrow(PoolDevice& device, const Quantized& mat
 absl::StatusOr<std::shared_ptr<const Replica>> Residency::Load(
     PoolDevice& device, const WeightTensors& tensors, std::optional<Budget::Reservation> budget,
     Call& call) {
-  auto replica = std::make_shared<Replica>(std::move(budget));
+  auto replica = std::make_shared<Replica>();
+  if (budget) replica->budget = std::make_shared<Budget::Reservation>(*std::move(budget));
   replica->outline = Outline(tensors.matrix);
   ABSL_ASSIGN_OR_RETURN(const std::optional<Tensor> bias, WideBias(tensors));
   const LoadSize size = device.device->LoadBytes(tensors.matrix, bias);
@@ -276,13 +292,80 @@ absl::StatusOr<std::shared_ptr<const Replica>> Residency::Load(
   return replica;
 }
 
+PoolDevice* Residency::FindDevice(std::string_view sharing_key, const std::string& id) const {
+  PoolDevice* found = nullptr;
+  const std::scoped_lock lock(mutex_);
+  for (const Holdings& holdings : holdings_) {
+    if (sharing_key.empty() || holdings.device->device->info().sharing_key != sharing_key) continue;
+    if (found == nullptr || holdings.by_id.contains(id)) found = holdings.device;
+  }
+  return found;
+}
+
+absl::StatusOr<MappedReplica> Residency::Share(PoolDevice& device, const std::string& id,
+                                               Call& call) {
+  TurnQueue::Ticket turn(sharing_);
+  ABSL_RETURN_IF_ERROR(turn.Await(call));
+  Holdings& holdings = holdings_[device.index];
+  std::unique_lock lock(mutex_);
+  const auto held = holdings.by_id.find(id);
+  if (held == holdings.by_id.end()) return absl::AbortedError("a weight left its device");
+  const auto slot = held->second;
+  std::shared_ptr<const Replica> replica = Touch(holdings, slot);
+  Update(holdings, *slot, slot->holds + 1, replica);
+  lock.unlock();
+  const std::shared_ptr<void> ender(nullptr,
+                                    [this, &holdings, slot](void*) { EndHold(holdings, slot); });
+
+  if (!replica->padding) {
+    const std::shared_ptr<const Replica> original = std::move(replica);
+    ABSL_ASSIGN_OR_RETURN(replica, CopyToShare(device, *original, call));
+    lock.lock();
+    Update(holdings, *slot, slot->holds, replica);
+    lock.unlock();
+  }
+  return MappedReplica(ender, replica.get());  // The slot keeps it.
+}
+
+absl::StatusOr<std::shared_ptr<const Replica>> Residency::CopyToShare(PoolDevice& device,
+                                                                      const Replica& original,
+                                                                      Call& call) {
+  const auto own_bytes = static_cast<int64_t>(original.budget->bytes());
+  ABSL_ASSIGN_OR_RETURN(const int64_t bytes, device.device->SharedBytes(own_bytes));
+  auto copy = std::make_shared<Replica>();
+  copy->budget = original.budget;
+  copy->outline = original.outline;
+  while (!(copy->padding = device.weights.Reserve(bytes - own_bytes))) {
+    if (EvictIdle(device, bytes - own_bytes, /*or_fewer=*/true)) continue;
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "a shared weight needs ", ByteText(bytes - own_bytes), " more on ", device.name(),
+        ", whose budget is full; delete a weight, or raise the daemon's --device-budget"));
+  }
+  TurnQueue::Ticket turn(device.bulk);
+  ABSL_RETURN_IF_ERROR(turn.Await(call));
+  ABSL_RETURN_IF_ERROR(
+      Operate(device, bytes, call, [&](Budget::Reservation& memory) -> absl::Status {
+        ABSL_ASSIGN_OR_RETURN(copy->resident, device.bulk.handle.CopyToShare(*original.resident));
+        copy->memory = memory.Split(bytes);
+        return absl::OkStatus();
+      }));
+  return copy;
+}
+
+void Residency::EndHold(Holdings& holdings, std::list<Slot>::iterator slot) {
+  Removed removed;
+  const std::scoped_lock lock(mutex_);
+  Update(holdings, *slot, slot->holds - 1, slot->replica);
+  if (slot->holds == 0 && slot->is_dropped) Remove(holdings, slot, removed);
+}
+
 bool Residency::EvictIdle(PoolDevice& device, int64_t bytes, bool or_fewer) {
   Removed removed;
   std::vector<std::list<Slot>::iterator> idle;
   const std::scoped_lock lock(mutex_);
   Holdings& holdings = holdings_[device.index];
   for (auto slot = holdings.slots.begin(); slot != holdings.slots.end() && bytes > 0; ++slot) {
-    if (!slot->evictable || slot->replica.use_count() > 1) continue;
+    if (!slot->evictable() || slot->replica.use_count() > 1) continue;
     idle.push_back(slot);
     bytes -= slot->bytes();
   }
@@ -338,9 +421,12 @@ void Residency::Drop(const std::string& id) {
   Removed removed;
   const std::scoped_lock lock(mutex_);
   for (Holdings& holdings : holdings_) {
-    if (const auto held = holdings.by_id.find(id); held != holdings.by_id.end()) {
-      Remove(holdings, held->second, removed);
-    }
+    const auto held = holdings.by_id.find(id);
+    if (held == holdings.by_id.end()) continue;
+    const auto slot = held->second;
+    holdings.by_id.erase(held);
+    slot->is_dropped = true;
+    if (slot->holds == 0) Remove(holdings, slot, removed);
   }
 }
 

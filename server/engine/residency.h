@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -22,7 +23,9 @@ namespace quantd::engine {
 
 // A weight on one device.
 struct Replica {
-  std::optional<Budget::Reservation> budget;  // None for the matrix of a single call.
+  // None for the matrix of a single call. A shared copy takes it over from the original.
+  std::shared_ptr<const Budget::Reservation> budget;
+  std::optional<Budget::Reservation> padding;  // What such a copy takes besides. Only it has this.
   std::optional<Budget::Reservation> memory;
   Quantized outline;  // For planning. Its tensors have no elements.
   std::unique_ptr<ResidentWeight> resident;
@@ -33,6 +36,9 @@ struct Lease {
   PoolDevice* device = nullptr;
   std::vector<std::shared_ptr<const Replica>> replicas;
 };
+
+// Keeps a weight's room for another process that has mapped it, also after it was deleted.
+using MappedReplica = std::shared_ptr<const Replica>;
 
 // Places weights, evicts the least recently used of those that can be loaded again, and reserves
 // device memory before anything takes it. Thread-safe. It must outlive its leases.
@@ -47,6 +53,7 @@ class Residency {
     int64_t least_devices = 1;
     int64_t most_devices = 1;
     bool evictable = true;
+    const PoolDevice* device = nullptr;  // If only that one will do.
   };
 
   Residency(DevicePool& pool, int64_t max_queue);
@@ -65,6 +72,12 @@ class Residency {
   // Loads a matrix for one call.
   absl::StatusOr<Lease> Borrow(PoolDevice& device, const Quantized& matrix, Call& call);
 
+  // The device with that DeviceInfo::sharing_key; one that holds the weight, if several have it.
+  PoolDevice* FindDevice(std::string_view sharing_key, const std::string& id) const;
+  // Moves a weight into memory that other processes can map, unless it is there already. Aborted if
+  // the device does not hold it.
+  absl::StatusOr<MappedReplica> Share(PoolDevice& device, const std::string& id, Call& call);
+
   // Runs `operation`, whose caller has its turn, with `bytes` of the device's memory reserved. It
   // may run twice. Unavailable from it loses the device.
   absl::Status Operate(PoolDevice& device, int64_t bytes, const Call& call,
@@ -78,10 +91,16 @@ class Residency {
   struct Slot {
     std::string id;
     std::shared_ptr<const Replica> replica;
-    bool evictable;
+    bool can_be_reloaded;
     uint64_t last_use;
+    int holds = 0;
+    bool is_dropped = false;  // It is no longer in by_id, and goes with its last hold.
 
-    int64_t bytes() const { return static_cast<int64_t>(replica->budget->bytes()); }
+    bool evictable() const { return can_be_reloaded && holds == 0; }
+    int64_t bytes() const {
+      return static_cast<int64_t>(replica->budget->bytes() +
+                                  (replica->padding ? replica->padding->bytes() : 0));
+    }
   };
   // What one device offers to new calls. Its budget also counts replicas that are still loading,
   // and those that calls hold after they left the holdings.
@@ -109,17 +128,24 @@ class Residency {
                                                       const WeightTensors& tensors,
                                                       std::optional<Budget::Reservation> budget,
                                                       Call& call);
+  absl::StatusOr<std::shared_ptr<const Replica>> CopyToShare(PoolDevice& device,
+                                                             const Replica& original, Call& call);
   absl::StatusOr<Budget::Reservation> ReserveMemory(PoolDevice& device, int64_t bytes,
                                                     const Call& call);
   // Evicts weights that no call holds, if they come to `bytes`, or with `or_fewer` all there are.
   bool EvictIdle(PoolDevice& device, int64_t bytes, bool or_fewer);
 
   std::shared_ptr<const Replica> Touch(Holdings& holdings, std::list<Slot>::iterator slot);
+  // Changes a slot, and the sums of its holdings with it.
+  static void Update(Holdings& holdings, Slot& slot, int holds,
+                     std::shared_ptr<const Replica> replica);
+  void EndHold(Holdings& holdings, std::list<Slot>::iterator slot);
   static void Remove(Holdings& holdings, std::list<Slot>::iterator slot, Removed& removed);
 
   DevicePool& pool_;
   // One admission at a time, so that small weights cannot starve a large one of the room it made.
   TurnQueue admitting_;
+  TurnQueue sharing_;  // One move at a time, so that a weight gets one shared copy.
   std::atomic<int64_t> evictions_ = 0;
 
   mutable std::mutex mutex_;  // Guards what follows.

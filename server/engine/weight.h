@@ -3,11 +3,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "devices/device.h"
 #include "formats/tensor.h"
 #include "server/store/weight.h"
 
@@ -35,6 +37,13 @@ struct WeightOptions {
 struct Weight : WeightInfo {
   std::vector<std::string> devices;  // Empty if it is only in the store.
   std::string note;                  // From the QuantizeAndKeep that made it, as in QuantizeResult.
+};
+
+// A weight for another process. The device keeps it, and counts it, as long as `hold` lives, which
+// must not be longer than the engine.
+struct Mapping {
+  ExportedWeight exported;
+  std::shared_ptr<const void> hold;
 };
 
 struct WeightPage {

@@ -174,6 +174,32 @@ absl::StatusOr<Lease> Weights::LoadDistinct(std::span<const EntryRef> entries, C
   }
 }
 
+absl::StatusOr<Mapping> Weights::Map(WeightKey key, std::string_view sharing_key, Call& call) {
+  // Each further round follows a load, or an eviction just after it.
+  for (std::optional<Lease> loaded;;) {
+    ABSL_ASSIGN_OR_RETURN(const EntryRef entry, catalog_->Find(key, call));
+    PoolDevice* device = residency_.FindDevice(sharing_key, IdOf(entry));
+    if (device == nullptr) {
+      return absl::FailedPreconditionError(
+          "the daemon does not have the caller's GPU, or has other kernels than its library; use "
+          "the library that came with the daemon, on one of its --devices");
+    }
+    call.run().device = device->name();
+    absl::StatusOr<MappedReplica> hold = residency_.Share(*device, IdOf(entry), call);
+    if (hold.ok()) {
+      ABSL_ASSIGN_OR_RETURN(ExportedWeight exported, device->device->Export(*(*hold)->resident));
+      return Mapping{std::move(exported), *std::move(hold)};
+    }
+    if (!absl::IsAborted(hold.status())) return hold.status();
+    loaded.reset();
+    ABSL_RETURN_IF_ERROR(call.CheckWanted());
+    Residency::Need need{entry};
+    ABSL_ASSIGN_OR_RETURN(need.copy, catalog_->Read(*entry));
+    ++misses_;
+    ABSL_ASSIGN_OR_RETURN(loaded, residency_.Place({&need, 1}, {.device = device}, call));
+  }
+}
+
 absl::StatusOr<std::pair<Weight, WeightTensors>> Weights::Read(WeightKey key, Call& call) {
   using Copy = std::shared_ptr<const HostCopy>;
   while (true) {

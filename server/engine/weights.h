@@ -36,6 +36,8 @@ class Weights {
 
   // The weights on one device, in the order of `keys`. They are loaded there if need be.
   absl::StatusOr<Lease> Acquire(std::span<const WeightKey> keys, Call& call);
+  // As Engine::Map.
+  absl::StatusOr<Mapping> Map(WeightKey key, std::string_view sharing_key, Call& call);
   absl::StatusOr<std::pair<Weight, WeightTensors>> Read(WeightKey key, Call& call);
 
   Weight Describe(const WeightInfo& info) const;

@@ -90,18 +90,12 @@ absl::StatusOr<std::vector<engine::Layer>> ReadLayers(Exchange& call, const v1::
   return layers;
 }
 
-absl::StatusOr<ChainResult> Alone(absl::StatusOr<Tensor> y) {
-  if (!y.ok()) return y.status();
-  return ChainResult{.y = *std::move(y)};
-}
-
 absl::StatusOr<ChainResult> Multiply(Exchange& call, const v1::GemmRequest& request,
                                      const Tensor& x, const GemmOptions& options) {
   engine::Engine& engine = call.engine();
   const int top_k = request.top_k();
   if (request.has_weight()) {
     ABSL_ASSIGN_OR_RETURN(const engine::WeightKey key, ReadKey(request.weight()));
-    if (top_k == 0) return Alone(engine.Gemm(key, x, options, call));
     const engine::Layer layer{.weights = {key}, .options = options};
     return engine.Chain({&layer, 1}, x, top_k, call);
   }
@@ -113,7 +107,6 @@ absl::StatusOr<ChainResult> Multiply(Exchange& call, const v1::GemmRequest& requ
     return InvalidArgument("matrix is not set; set one of quantized, weight and chain");
   }
   ABSL_ASSIGN_OR_RETURN(const Quantized matrix, call.Read(request.quantized(), "quantized"));
-  if (top_k == 0) return Alone(engine.Gemm(matrix, x, options, call));
   return engine.Chain(matrix, x, options, top_k, call);
 }
 

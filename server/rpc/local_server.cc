@@ -13,6 +13,7 @@
 
 #include "formats/status.h"
 #include "server/log.h"
+#include "server/rpc/local_requests.h"
 #include "wire/local_link.h"
 #include "wire/stack_arena.h"
 
@@ -68,14 +69,35 @@ class LocalServer::Session final : public Caller {
   absl::Status Serve() {
     const metrics::Share slot(backend_.traffic.open_streams, 1);
     const bool is_one_too_many = slot.Exceeds(backend_.options.max_streams);
+    ABSL_ASSIGN_OR_RETURN(
+        wire::Packet first,
+        wire::ReceivePacket(link_->socket(),
+                            is_one_too_many ? Clock::now() + kAcceptPause : StallDeadline()));
+    return LocalRequests::IsRequest(first.text) ? ServePackets(std::move(first), slot)
+                                                : ServeRing(first.text, slot);
+  }
+
+  absl::Status ServePackets(wire::Packet packet, const metrics::Share& slot) {
+    LocalRequests requests(backend_, *this, slot);
+    while (!stopping_) {
+      arrival_ = Clock::now();
+      if (const auto answer = requests.Serve(std::exchange(packet, {}))) {
+        ABSL_RETURN_IF_ERROR(wire::SendAnswer(link_->socket(), *answer, StallDeadline()));
+      }
+      if (!requests.is_admitted()) break;
+      ABSL_ASSIGN_OR_RETURN(packet, wire::ReceivePacket(link_->socket(), Clock::time_point::max()));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ServeRing(std::string_view greeting, const metrics::Share& slot) {
     const auto admit = [&](std::string_view shown) {
       token = backend_.credentials.Remember(shown);
       const absl::Status status = AdmitStream(backend_, *this, slot);
       return status.ok() ? status : Request(backend_, kRpc, *this).Finish(status);
     };
     ABSL_RETURN_IF_ERROR(
-        link_->Welcome(admit, backend_.engine.instance_id(),
-                       is_one_too_many ? Clock::now() + kAcceptPause : StallDeadline()));
+        link_->Welcome(greeting, admit, backend_.engine.instance_id(), StallDeadline()));
     while (!stopping_) {
       ABSL_RETURN_IF_ERROR(link_->AwaitFrame(Clock::time_point::max()));
       ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, link_->Receive(StallDeadline()));
@@ -143,7 +165,8 @@ void LocalServer::AcceptAll() {
     try {
       const int fd = accept4(socket_, nullptr, nullptr, SOCK_CLOEXEC);
       if (fd < 0) throw std::system_error(errno, std::generic_category());
-      sessions.emplace_back(std::make_unique<wire::LocalLink>(fd, spin), PeerProcess(fd), backend_);
+      sessions.emplace_back(std::make_unique<wire::LocalLink>(UniqueFd(fd), spin), PeerProcess(fd),
+                            backend_);
     } catch (const std::system_error& error) {
       LogThrottled(LogLevel::kWarning, "local_link_refused", {{"message", error.what()}});
       std::this_thread::sleep_for(kAcceptPause);

@@ -1,4 +1,4 @@
-// The daemon's side of the local path, which wire/local_link.h describes.
+// The daemon's side of the local path, which wire/packets.h and wire/local_link.h describe.
 
 #pragma once
 

@@ -14,6 +14,7 @@ struct Options {
   std::chrono::duration<double> stall_timeout = std::chrono::seconds(60);
   std::chrono::duration<double> slow_call = std::chrono::seconds(1);
   std::chrono::duration<double> busy_poll = std::chrono::milliseconds(1);
+  bool share_weights = false;
 };
 
 }  // namespace quantd::rpc

@@ -3,6 +3,7 @@ quantd_test(client_test
   load_test.cc
   plan_test.cc
   DEPS
+  quantd::kernels
   quantd_load
   quantd_checkpoint
   quantd_devices)

@@ -24,6 +24,7 @@
 #include "client/cpp/bands.h"
 #include "client/cpp/strided.h"
 #include "devices/host/host_device.h"
+#include "kernels/reference/gemm.h"
 #include "kernels/reference/random.h"
 #include "tests/support/matchers.h"
 
@@ -285,6 +286,29 @@ TEST(ClientBandsTest, AFullDaemonDoesNotMakeQuantizeRowsReadTheWholeMatrix) {
   };
   EXPECT_EQ(client.QuantizeRows(kFloat32, 1100, 4096, read, kW4a16).status().code(),
             absl::StatusCode::kResourceExhausted);
+}
+
+TEST_F(ClientTest, AnAttachedWeightIsRightAndOutlivesTheDaemons) {
+  const bool on_gpu = Ok(client.GetServerInfo()).devices.front().compute_capability > 0;
+  for (const reference::MatrixKind& kind : reference::EveryMatrixKind()) {
+    const Quantized matrix = Ok(RandomMatrix(kind, 64, 128, 1));
+    const Tensor bias = Random(kFloat16, {matrix.n});
+    const Weight weight = Ok(client.Put({matrix}, {.bias = bias})).weight;
+    EXPECT_EQ(Ok(client.Attach(weight)).shared(), on_gpu);
+    const Attached attached = Ok(client.Attach(weight, QUANTD_CPU));
+    EXPECT_FALSE(attached.shared());
+    ASSERT_EQ(client.Delete(weight), absl::OkStatus());
+
+    Tensor x = Random(kFloat32, {2, matrix.k});
+    Tensor y = Ok(Tensor::Zeros(kFloat32, {2, matrix.n}));
+    ASSERT_EQ(attached.Gemm({.x = {x.mutable_data(), QUANTD_FLOAT32, 2, matrix.k},
+                             .y = {y.mutable_data(), QUANTD_FLOAT32, 2, matrix.n}}),
+              absl::OkStatus());
+    EXPECT_EQ(reference::CheckGemm(matrix, Ok(MakeGemmCall(matrix, x, {.bias = bias})), y),
+              absl::OkStatus());
+    EXPECT_TRUE(Refused(attached.Gemm({}), {"x.dtype"}));
+  }
+  EXPECT_TRUE(Fails(client.Attach(WeightRef::ByName("absent")).status(), kNotFound));
 }
 
 TEST_F(ClientTest, AChainIsItsLayersAndTopKItsLargestValues) {

@@ -8,6 +8,7 @@
 #include "devices/cuda/discovery.h"
 #include "devices/cuda/gemm_job.h"
 #include "devices/cuda/gpu_device.h"
+#include "devices/cuda/gpu_weight.h"
 #include "devices/cuda/quantize.h"
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/presets.h"
@@ -31,23 +32,23 @@ class GpuTest : public ::testing::Test {
   static std::unique_ptr<Device> AsBlackwell(const Fp4Kernel& kernel,
                                              std::vector<std::string>& notes) {
     Gpu gpu = Ok(Gpu::Open(0, 0));
-    gpu.info.kernel_capability = 100;
-    gpu.fp4_kernel = &kernel;
-    return Ok(MakeGpuDevice(std::move(gpu), notes));
+    gpu.caps.kernel_capability = 100;
+    gpu.caps.fp4_kernel = &kernel;
+    return Ok(MakeGpuDevice(std::move(gpu), "cuda:0", notes));
   }
 };
 
 // The cost model picks one plan, and a different GPU may pick any of the others.
 void ExpectEveryCandidatePlanIsRight(int force_capability) {
   Gpu gpu = Ok(Gpu::Open(0, 0));
-  if (force_capability != 0) gpu.info.kernel_capability = force_capability;
-  gpu.limits.multiprocessors = 7;  // So that blocks run on from tile to tile.
+  if (force_capability != 0) gpu.caps.kernel_capability = force_capability;
+  gpu.caps.limits.multiprocessors = 7;  // So that blocks run on from tile to tile.
   for (const MatrixKind& kind : EveryMatrixKind()) {
     const Quantized matrix = MatrixOf(kind, 328, 1400);
     const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
     for (const int64_t m : {5, 16, 27, 70, 270}) {
-      const Kernel& kernel = gpu.KernelFor(weight->slabs, kind.float_type);
-      if (!kernel.is_tiled()) continue;
+      const Kernel& kernel = *weight->kernel;
+      if (!kernel.is_tiled() || !TakesInput(kernel, matrix.float_type(), kind.float_type)) continue;
       const GemmCall call = Ok(MakeGemmCall(matrix, Gaussian(kind.float_type, {m, matrix.k}),
                                             {.bias = Gaussian(DType::kFloat32, {matrix.n})}));
       const reference::GemmSample sample(matrix, call, {512, kernel.fp8_sum_inputs});
@@ -55,11 +56,11 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
       // Plans do not depend on the decoder, so only the first kind tries them all.
       const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
       std::set<std::tuple<int, bool, Pairing, bool, bool, bool>> tried;
-      for (const TilePlan& plan : CandidatePlans(kernel, weight->slabs, m, gpu.limits)) {
+      for (const TilePlan& plan : CandidatePlans(kernel, weight->slabs, m, gpu.caps.limits)) {
         const std::tuple sort(plan.tile_tokens, plan.workers > 2, plan.pairing, plan.stream_k,
                               plan.stages_y, plan.exchanges());
         if (!tried.insert(sort).second && !tries_all) continue;
-        FailUnlessOk(job.Replan(*weight, plan));
+        FailUnlessOk(job.Replan(plan));
         cudaMemsetAsync(job.y(), 0xFF, 2 * m * matrix.n, gpu.context->stream());
         FailUnlessOk(job.Prepare());
         FailUnlessOk(job.Multiply(*weight, /*pdl=*/job.prepares()));
@@ -94,9 +95,9 @@ TEST_F(GpuTest, Fp8SumsOfOneSignAreWithinTwoThousandthsUnderEveryPlan) {
       for (const int64_t m : {1, 32, 64, 100, 256, 1000, 4096}) {
         GemmJob job =
             Ok(GemmJob::Create(gpu, *weight, Ok(MakeGemmCall(matrix, x.Rows(0, m), options))));
-        FailUnlessOk(job.Prepare());
-        for (const TilePlan& plan : CandidatePlans(job.kernel(), weight->slabs, m, gpu.limits)) {
-          FailUnlessOk(job.Replan(*weight, plan));
+        for (const TilePlan& plan :
+             CandidatePlans(job.kernel(), weight->slabs, m, gpu.caps.limits)) {
+          FailUnlessOk(job.Replan(plan));
           cudaMemsetAsync(job.y(), 0xFF, 4 * m * matrix.n, gpu.context->stream());
           FailUnlessOk(job.Multiply(*weight));
           const double error = WorstRowError(Ok(job.Result()), exact);

@@ -118,7 +118,8 @@ class FaultyDevice : public Device {
 TEST(SelfTestTest, StartUpCheckFailsTheFaultyKernelAlone) {
   FaultyDevice device;
   for (const Kernel& kernel : Kernels()) {
-    EXPECT_EQ(CheckKernel(device, kernel).ok(), kernel.name != "sm80_w4a8") << kernel.name;
+    EXPECT_EQ(CheckKernel(kernel, 80, {}, LoaderOf(device)).ok(), kernel.name != "sm80_w4a8")
+        << kernel.name;
   }
 }
 

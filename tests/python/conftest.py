@@ -13,6 +13,7 @@ import pytest
 
 import quantd
 from daemons import Daemon
+from frameworks import framework  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):

@@ -4,6 +4,7 @@ quantd_test(server_test
   engine_test.cc
   names_test.cc
   pool_test.cc
+  sharing_test.cc
   store_test.cc
   stored_weights_test.cc
   DEPS

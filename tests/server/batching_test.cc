@@ -171,7 +171,7 @@ TEST_F(BatchingTest, ACallerWhoGivesUpDuringABatchHarmsNoOther) {
   callers.emplace_back([&] { EXPECT_TRUE(Gemm(ByName("w"), x).ok()); });
   for (int i = 0; i < 3; ++i) {
     AwaitDepth(i + 1);
-    callers.emplace_back([&, i] { results[i] = engine->Gemm(ByName("w"), x, {}, calls[i]); });
+    callers.emplace_back([&, i] { results[i] = GemmOn(*engine, ByName("w"), x, {}, calls[i]); });
   }
   AwaitDepth(4);
   release.count_down();

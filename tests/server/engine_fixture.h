@@ -41,6 +41,18 @@ inline Tensor Floats(const Shape& shape, uint64_t seed = 2) {
 inline WeightKey ByName(std::string_view name) { return {WeightKey::Kind::kName, name}; }
 inline WeightKey ById(std::string_view id) { return {WeightKey::Kind::kId, id}; }
 
+inline absl::StatusOr<Tensor> GemmOn(Engine& engine, WeightKey weight, const Tensor& x,
+                                     const GemmOptions& options, Call& call) {
+  const Layer layer{{weight}, options};
+  ABSL_ASSIGN_OR_RETURN(const ChainResult result, engine.Chain({&layer, 1}, x, 0, call));
+  return result.y;
+}
+inline absl::StatusOr<Tensor> GemmOn(Engine& engine, const Quantized& matrix, const Tensor& x,
+                                     const GemmOptions& options, Call& call) {
+  ABSL_ASSIGN_OR_RETURN(const ChainResult result, engine.Chain(matrix, x, options, 0, call));
+  return result.y;
+}
+
 // A test that waits in vain ends the program, since its threads could not be joined.
 inline void Await(const std::function<bool()>& condition) {
   const Clock::time_point start = Clock::now();
@@ -113,7 +125,7 @@ class EngineTest : public ::testing::Test {
   template <typename KeyOrMatrix>
   absl::StatusOr<Tensor> Gemm(const KeyOrMatrix& weight, const Tensor& input) {
     Call own;
-    return engine->Gemm(weight, input, {}, own);
+    return GemmOn(*engine, weight, input, {}, own);
   }
 
   std::vector<Weight> List(size_t page_size = 100) {

@@ -11,7 +11,7 @@ namespace {
 TEST_F(EngineTest, AnIdleDeviceRunsTheCallOnItsOwnThreadAndSaysWhatRan) {
   std::thread::id runner;
   device->on_operation = [&] { runner = std::this_thread::get_id(); };
-  EXPECT_EQ(Ok(engine->Gemm(matrix, Floats({2, 3, kK}), {}, call)).shape(), (Shape{2, 3, kN}));
+  EXPECT_EQ(Ok(GemmOn(*engine, matrix, Floats({2, 3, kK}), {}, call)).shape(), (Shape{2, 3, kN}));
   EXPECT_EQ(runner, std::this_thread::get_id());
   EXPECT_EQ(call.run().device, "0");
   EXPECT_NE(call.run().trace.kernel, "");
@@ -19,7 +19,7 @@ TEST_F(EngineTest, AnIdleDeviceRunsTheCallOnItsOwnThreadAndSaysWhatRan) {
 }
 
 TEST_F(EngineTest, NoRowsGiveAnEmptyResultWithoutALaunch) {
-  EXPECT_EQ(Ok(engine->Gemm(matrix, Floats({0, kK}), {}, call)).shape(), (Shape{0, kN}));
+  EXPECT_EQ(Ok(GemmOn(*engine, matrix, Floats({0, kK}), {}, call)).shape(), (Shape{0, kN}));
   EXPECT_EQ(device->operations, 0);
 }
 
@@ -70,7 +70,8 @@ TEST_F(EngineTest, AWeightSharesNoMemoryWithItsRequest) {
   EXPECT_TRUE(SameMatrix(kept.matrix, matrix));
   EXPECT_NE(kept.matrix.codes.data(), matrix.codes.data());
   EXPECT_NE(kept.bias->data(), bias.data());
-  EXPECT_TRUE(SameTensor(Ok(Gemm(ById(id), x)), Ok(engine->Gemm(matrix, x, {.bias = bias}, call))));
+  EXPECT_TRUE(
+      SameTensor(Ok(Gemm(ById(id), x)), Ok(GemmOn(*engine, matrix, x, {.bias = bias}, call))));
 }
 
 TEST_F(EngineTest, KeepingStacksWhatQuantizeWouldReturn) {
@@ -131,14 +132,14 @@ TEST_F(EngineTest, PlainFormsPastTheHostLimitAreRefusedBeforeTheDeviceIsUsed) {
 TEST_F(EngineTest, ResultsPastTheOutputLimitAreRefusedBeforeTheyRun) {
   Start(1, {.limits = {.max_output_bytes = 3 * kN * 2}});
   for (const absl::Status& status :
-       {engine->Gemm(matrix, Floats({4, kK}), {}, call).status(),
+       {GemmOn(*engine, matrix, Floats({4, kK}), {}, call).status(),
         engine->Chain(matrix, x, {}, /*top_k=*/4, call).status(),
         engine->Dequantize(matrix, std::nullopt, call).status(),
         engine->Quantize({x}, {.scheme = {.name = "w4a16"}}, call).status()}) {
     EXPECT_TRUE(Fails(status, kResourceExhausted, {"--max-output-bytes"}));
   }
   EXPECT_EQ(device->operations, 0);
-  EXPECT_TRUE(engine->Gemm(matrix, x, {}, call).ok());
+  EXPECT_TRUE(GemmOn(*engine, matrix, x, {}, call).ok());
 }
 
 TEST_F(EngineTest, BuffersAreLimitedInNumberAndThoseOfVanishedClientsExpire) {
@@ -221,12 +222,12 @@ TEST_F(EngineTest, DequantizeOfAHugeEmptyBlockSparseMatrixIsRefusedBeforeItRuns)
 
 TEST_F(EngineTest, ResultsAndStacksPastTheLimitAreRefusedBeforeTheyRun) {
   Start(1, {.limits = {.max_tensor_bytes = kN * kK / 2}});
-  EXPECT_TRUE(Fails(engine->Gemm(matrix, Floats({33, kK}), {}, call).status(), kResourceExhausted,
-                    {"y, float16 [33, 16]"}));
+  EXPECT_TRUE(Fails(GemmOn(*engine, matrix, Floats({33, kK}), {}, call).status(),
+                    kResourceExhausted, {"y, float16 [33, 16]"}));
   EXPECT_TRUE(
       Fails(engine->CreateWeight({{matrix, matrix}}, {}, call).status(), kResourceExhausted));
   EXPECT_EQ(device->operations, 0);
-  EXPECT_TRUE(engine->Gemm(matrix, Floats({32, kK}), {}, call).ok());
+  EXPECT_TRUE(GemmOn(*engine, matrix, Floats({32, kK}), {}, call).ok());
 }
 
 TEST_F(EngineTest, AResultThatTheCallerCannotTakeIsNotComputed) {
@@ -235,7 +236,8 @@ TEST_F(EngineTest, AResultThatTheCallerCannotTakeIsNotComputed) {
       return absl::ResourceExhaustedError(absl::StrCat(elements, " in ", bytes));
     }
   } full;
-  EXPECT_TRUE(Fails(engine->Gemm(matrix, x, {}, full).status(), kResourceExhausted, {"48 in 96"}));
+  EXPECT_TRUE(
+      Fails(GemmOn(*engine, matrix, x, {}, full).status(), kResourceExhausted, {"48 in 96"}));
   EXPECT_EQ(device->operations, 0);
 }
 

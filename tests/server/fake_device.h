@@ -16,11 +16,12 @@ namespace quantd::testing {
 // The CPU device with a memory of a given size, a hook that runs before each operation, and faults.
 class FakeDevice : public Device {
  public:
-  FakeDevice(std::string name, int64_t memory_bytes)
-      : info_{.name = std::move(name),
+  FakeDevice(const std::string& name, int64_t memory_bytes)
+      : info_{.name = name,
               .memory_total_bytes = memory_bytes,
               .memory_free_bytes = memory_bytes,
-              .most_invariant_rows = 32} {}
+              .most_invariant_rows = 32,
+              .sharing_key = "key of " + name} {}
 
   const DeviceInfo& info() const override { return info_; }
   int64_t memory_used_bytes() const override { return used_bytes_; }
@@ -63,6 +64,23 @@ class FakeDevice : public Device {
     return cpu_->Chain(loaded, call, wanted, trace);
   }
 
+  absl::StatusOr<int64_t> SharedBytes(int64_t resident_bytes) const override {
+    return resident_bytes + sharing_padding;
+  }
+
+  absl::StatusOr<std::unique_ptr<ResidentWeight>> CopyToShare(
+      const ResidentWeight& weight) override {
+    ABSL_RETURN_IF_ERROR(Begin());
+    const auto& original = static_cast<const Resident&>(weight);
+    return std::make_unique<Resident>(original.loaded, original.bytes + sharing_padding,
+                                      used_bytes_);
+  }
+
+  absl::StatusOr<ExportedWeight> Export(const ResidentWeight& /*weight*/) const override {
+    return ExportedWeight{.layout = info_.name};
+  }
+
+  int64_t sharing_padding = 0;
   std::function<void()> on_operation = [] {};
   std::atomic<int> operations = 0;
   std::atomic<bool> is_lost = false;
@@ -71,13 +89,13 @@ class FakeDevice : public Device {
 
  private:
   struct Resident : ResidentWeight {
-    Resident(std::unique_ptr<ResidentWeight> loaded, int64_t bytes, std::atomic<int64_t>& used)
+    Resident(std::shared_ptr<ResidentWeight> loaded, int64_t bytes, std::atomic<int64_t>& used)
         : loaded(std::move(loaded)), bytes(bytes), used(used) {
       used += bytes;
     }
     ~Resident() override { used -= bytes; }
 
-    std::unique_ptr<ResidentWeight> loaded;
+    std::shared_ptr<ResidentWeight> loaded;
     int64_t bytes;
     std::atomic<int64_t>& used;
   };

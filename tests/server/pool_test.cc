@@ -62,8 +62,9 @@ TEST_F(PoolTest, ACancelledCallLeavesABusyQueueAndNeverRuns) {
   Ok(Create({.name = "w"}));
   Blocker busy = BlockQuickQueue();
   CancellableCall waiting;
-  std::jthread caller(
-      [&] { EXPECT_TRUE(Fails(engine->Gemm(ByName("w"), x, {}, waiting).status(), kCancelled)); });
+  std::jthread caller([&] {
+    EXPECT_TRUE(Fails(GemmOn(*engine, ByName("w"), x, {}, waiting).status(), kCancelled));
+  });
   AwaitDepth(2);
   waiting.cancelled = true;
   caller.join();
@@ -102,7 +103,7 @@ TEST_F(PoolTest, FiveHundredCallsWithDeadlinesOnAQueueOfEightLeaveNoTrace) {
       for (int i = 0; i < 10; ++i) {
         CancellableCall own;
         own.deadline = Clock::now() + std::chrono::milliseconds(50);
-        const absl::Status status = engine->Gemm(ByName("w"), x, {}, own).status();
+        const absl::Status status = GemmOn(*engine, ByName("w"), x, {}, own).status();
         EXPECT_TRUE(absl::IsResourceExhausted(status) || absl::IsDeadlineExceeded(status))
             << status;
         EXPECT_LE(engine->stats().devices[0].queue_depth, 9);
@@ -133,7 +134,7 @@ TEST_F(PoolTest, ALongGemmHoldsUpNoSmallOne) {
 TEST_F(PoolTest, ACallWithoutAWeightGoesToTheLeastLoadedDevice) {
   Start(2);
   const Blocker busy = BlockBulkQueue();
-  EXPECT_TRUE(engine->Gemm(matrix, x, {}, call).ok());
+  EXPECT_TRUE(GemmOn(*engine, matrix, x, {}, call).ok());
   EXPECT_EQ(call.run().device, "1");
   EXPECT_TRUE(engine->Dequantize(matrix, std::nullopt, call).ok());
   EXPECT_EQ(call.run().device, "1");
@@ -142,10 +143,10 @@ TEST_F(PoolTest, ACallWithoutAWeightGoesToTheLeastLoadedDevice) {
 TEST_F(PoolTest, ACallGoesToTheLeastLoadedOfItsWeightsHolders) {
   Start(3);
   EXPECT_EQ(Ok(Create({.name = "w", .replicas = 2})).devices, (std::vector<std::string>{"0", "1"}));
-  const Tensor expected = Ok(engine->Gemm(ByName("w"), x, {}, call));
+  const Tensor expected = Ok(GemmOn(*engine, ByName("w"), x, {}, call));
   EXPECT_EQ(call.run().device, "0");
   const Blocker busy = BlockQuickQueue();
-  EXPECT_TRUE(SameTensor(Ok(engine->Gemm(ByName("w"), x, {}, call)), expected));
+  EXPECT_TRUE(SameTensor(Ok(GemmOn(*engine, ByName("w"), x, {}, call)), expected));
   EXPECT_EQ(call.run().device, "1");
 }
 
@@ -301,7 +302,7 @@ TEST_P(RealPoolTest, ADeviceListedTwiceServesMergedCallsBesideQuantizingWithUnch
       const Tensor input = Floats({1 + i % 3, kK}, i);
       while (!stop.stop_requested()) {
         Call own;
-        EXPECT_TRUE(SameTensor(Ok(engine->Gemm(ByName("w"), input, {}, own)), alone[i]));
+        EXPECT_TRUE(SameTensor(Ok(GemmOn(*engine, ByName("w"), input, {}, own)), alone[i]));
         merged += own.run().batch_calls > 1 ? 1 : 0;
         on_second += own.run().device == idle[1].info->name ? 1 : 0;
       }

@@ -37,7 +37,7 @@ class StoredWeightsTest : public EngineTest {
     const absl::StatusOr<Tensor> y = Gemm(ByName(name), x);
     if (!y.ok()) return ::testing::AssertionFailure() << y.status();
     Call own;
-    return SameTensor(*y, Ok(oracle.Gemm(Matrix(seed), x, {}, own)));
+    return SameTensor(*y, Ok(GemmOn(oracle, Matrix(seed), x, {}, own)));
   }
 
   static std::vector<std::unique_ptr<Device>> OneCpu() {
@@ -67,8 +67,8 @@ TEST_F(StoredWeightsTest, TheStoreOfFormatVersionOneOpensAndServes) {
     EXPECT_TRUE(SameTensor(Ok(engine->Dequantize(tensors.matrix, DType::kFloat32, call)),
                            Ok(expected.Read(weight.id))));
     const Tensor input = Floats({1, weight.k});
-    EXPECT_TRUE(SameTensor(Ok(Gemm(key, input)),
-                           Ok(oracle.Gemm(tensors.matrix, input, {.bias = tensors.bias}, call))));
+    EXPECT_TRUE(SameTensor(Ok(Gemm(key, input)), Ok(GemmOn(oracle, tensors.matrix, input,
+                                                           {.bias = tensors.bias}, call))));
   }
   const Weight repeated = Ok(engine->FindRepeated("request 1", call)).value();
   EXPECT_EQ(repeated.name, "layers/0/größe");
@@ -90,7 +90,7 @@ TEST_F(StoredWeightsTest, AfterALostDeviceAndARestartAWeightIsLoadedByItsFirstCa
   EXPECT_EQ(DevicesOf("w"), "");
   for (const bool is_miss : {true, false}) {
     Call own;
-    EXPECT_TRUE(engine->Gemm(ById(id), x, {}, own).ok());
+    EXPECT_TRUE(GemmOn(*engine, ById(id), x, {}, own).ok());
     EXPECT_EQ(own.run().load_seconds > 0, is_miss);
   }
   EXPECT_TRUE(Serves("w", 1));
@@ -138,7 +138,7 @@ TEST_F(StoredWeightsTest, AMissIsLoadedOnceAndOutlastsTheCallerWhoCausedIt) {
   CancellableCall first;
   std::atomic<bool> has_left = false;
   Blocker loading(*device, [&] {
-    EXPECT_TRUE(Fails(engine->Gemm(ByName("0"), x, {}, first).status(), kCancelled));
+    EXPECT_TRUE(Fails(GemmOn(*engine, ByName("0"), x, {}, first).status(), kCancelled));
     has_left = true;
   });
   first.cancelled = true;
@@ -334,7 +334,7 @@ TEST_F(StoredWeightsTest, ThrashingCallsChainsAndReplacementsNeverFailAndStayWit
         const Layer both{{ByName(name), ByName(other)}};
         Call own;
         const Tensor y = Ok(engine->Chain({&both, 1}, row, 0, own)).y.Reshaped({2, kN});
-        EXPECT_TRUE(SameTensor(y.Rows(0, 1), Ok(oracle.Gemm(Matrix(i), row, {}, own))));
+        EXPECT_TRUE(SameTensor(y.Rows(0, 1), Ok(GemmOn(oracle, Matrix(i), row, {}, own))));
       }
     });
   }

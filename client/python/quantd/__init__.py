@@ -10,6 +10,7 @@
 import importlib
 from types import ModuleType
 
+from quantd._attached import Attached
 from quantd._client import Client, connect
 from quantd._errors import Error, Note
 from quantd._info import DeviceInfo, KernelSupport, Limits, SchemeInfo, ServerInfo
@@ -18,6 +19,7 @@ from quantd._values import Layer, Loss, Quantized, Run, TensorScale, Weight
 from quantd._version import __version__
 
 __all__ = [
+    "Attached",
     "Client",
     "DeviceInfo",
     "Error",

@@ -1,5 +1,6 @@
 """The calls of both clients, written once, as coroutines. _waiters.py says how they can block."""
 
+import contextlib
 import dataclasses
 import itertools
 import weakref
@@ -20,10 +21,12 @@ from google.protobuf.message import Message
 
 from quantd import _calls as calls
 from quantd._arrays import Array, DType
+from quantd._attached import Attached, device_number
 from quantd._connection import Options
 from quantd._errors import Error, bad_value, is_unreadable, warn
 from quantd._ids import Ids
 from quantd._info import ServerInfo
+from quantd._library import CPU, LibraryWeight, library
 from quantd._messages import read_record
 from quantd._operation import Operation
 from quantd._rows import RowStack
@@ -351,6 +354,28 @@ class Api:
         """Reads a weight's matrix and its bias back from the daemon."""
         return await self._send(calls.fetch(await self._resolve(weight)))
 
+    async def attach(self, weight: Weight | str, device: object = None) -> Attached:
+        """Brings a weight into this process, to multiply arrays where they are.
+
+        It is mapped if the daemon shares its weights and has the same GPU, and else copied.
+
+        Args:
+            device: "cuda:0" and so on, or "cpu". By default a GPU if there is one.
+        """
+        library()
+        number = device_number(device)
+
+        async def bring(holders: list[Weight]) -> Attached:
+            with contextlib.suppress(Error):
+                return await self._map(holders[0], number)
+            q = await self.fetch(holders[0])
+            handle = await self._waiter.offload(lambda: LibraryWeight.load(q, number))
+            return Attached(handle, holders[0], number, shared=False)
+
+        if not isinstance(weight, Weight | str):
+            raise bad_value("weight", weight, "a Weight, or a weight's name or id")
+        return await self._with_holders([weight], bring)
+
     async def delete(self, weight: Weight | str) -> None:
         """Deletes a weight, also a damaged one. Calls that hold it already finish normally."""
         key = await self._resolve(weight)
@@ -374,6 +399,17 @@ class Api:
     async def info(self) -> ServerInfo:
         """Describes the daemon's devices, schemes, kernels and limits."""
         return await self._send(calls.info())
+
+    async def _map(self, weight: Weight, device: int) -> Attached:
+        connection = self._transport.usable_connection()
+        socket, timeout = connection.options.local_socket, connection.options.timeout
+        if socket is None or device == CPU:
+            message = "mapping a weight takes a GPU, and the daemon's local_socket"
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
+        handle = await self._waiter.offload(
+            lambda: LibraryWeight.map(socket, connection.token.get(), weight.id, device, timeout)
+        )
+        return Attached(handle, weight, device, shared=True)
 
     async def _get(self, weight: Weight | str) -> Weight:
         return await self._send(calls.get(weight))

@@ -1,5 +1,6 @@
 """Turns the caller's arrays into the bytes of the wire, and back. Never imports torch."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -46,7 +47,7 @@ def parse_dtype(name: str, dtype: DType) -> tensor_pb2.DataType:
         raise bad_value(name, dtype, "float16, bfloat16 or float32") from None
 
 
-def data_type_of(array: NDArray[Any]) -> "tensor_pb2.DataType | None":
+def data_type_of(array: "Source") -> "tensor_pb2.DataType | None":
     dtype = array.dtype
     return _DATA_TYPES.get(dtype if dtype.isnative else dtype.newbyteorder())
 
@@ -97,6 +98,41 @@ def to_floats(name: str, value: Array) -> NDArray[Any]:
     return array.astype(np.float32) if is_int_list else array
 
 
+class GpuTensor:
+    """A torch tensor that leaves its GPU piece by piece, and looks like NumPy's array till then."""
+
+    def __init__(self, tensor: Array) -> None:
+        self._tensor = tensor
+        self.dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+        self.shape = tuple(tensor.shape)
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: int | slice) -> "GpuTensor":
+        return GpuTensor(self._tensor[rows])
+
+    def copy_to(self, target: NDArray[np.uint8]) -> None:
+        on_host = sys.modules["torch"].from_numpy(target)
+        on_host.view(self._tensor.dtype).view(self.shape).copy_(self._tensor)
+
+
+Source: TypeAlias = NDArray[Any] | GpuTensor
+
+
+def to_source(name: str, value: Array) -> Source:
+    """`to_floats` for a matrix that may be large."""
+    if not (_is_torch(value) and value.is_cuda and value.ndim == 2):
+        return to_floats(name, value)
+    torch = sys.modules["torch"]
+    is_float = value.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    if not is_float or value.layout != torch.strided or value.numel() == 0:
+        return to_floats(name, value)
+    torch.cuda.current_stream(value.device).synchronize()  # Another thread may do the copying.
+    return GpuTensor(value.detach())
+
+
 def to_indices(name: str, value: Array) -> NDArray[Any]:
     """`to_numpy` for int32 indices, which NumPy and torch make as int64."""
     array = to_numpy(name, value)
@@ -122,17 +158,38 @@ def like(example: Array) -> Callable[[NDArray[Any]], Array]:
     return to_torch
 
 
-def chunks_of(array: NDArray[Any], max_bytes: int) -> Iterator[bytes]:
-    """Yields the row-major little-endian bytes of `array`, copying only one chunk at a time."""
-    if array.flags.c_contiguous:
+def pieces_of(array: Source, max_bytes: int) -> Iterator[Source]:
+    """Cuts `array` into views that follow one another in row-major order."""
+    if isinstance(array, np.ndarray) and array.flags.c_contiguous:
         array = array.reshape(-1)
     if array.nbytes <= max_bytes:
-        # As plain integers, which NumPy gathers and swaps faster than extension types.
-        bits = array.view(f"{'=' if array.dtype.isnative else '>'}u{array.itemsize}")
-        yield np.ascontiguousarray(bits, dtype=f"<u{array.itemsize}").tobytes()
+        yield array
     elif rows := max_bytes // (array.nbytes // len(array)):
         for start in range(0, len(array), rows):
-            yield from chunks_of(array[start : start + rows], max_bytes)
+            yield array[start : start + rows]
     else:
-        for row in array:
-            yield from chunks_of(row, max_bytes)
+        for row in range(len(array)):
+            yield from pieces_of(array[row], max_bytes)
+
+
+def _bits_of(array: NDArray[Any]) -> NDArray[Any]:
+    """As plain integers, which NumPy gathers and swaps faster than extension types."""
+    return array.view(f"{'=' if array.dtype.isnative else '>'}u{array.itemsize}")
+
+
+def copy_bytes(piece: Source, target: NDArray[np.uint8]) -> None:
+    """Fills `target` with the row-major little-endian bytes of `piece`."""
+    if isinstance(piece, GpuTensor):
+        piece.copy_to(target)
+    else:
+        target.view(f"<u{piece.itemsize}").reshape(piece.shape)[...] = _bits_of(piece)
+
+
+def chunks_of(array: Source, max_bytes: int) -> Iterator[bytes]:
+    """Yields those bytes of `array`, copying only one chunk at a time."""
+    for piece in pieces_of(array, max_bytes):
+        if isinstance(piece, GpuTensor):
+            piece.copy_to(on_host := np.empty(piece.nbytes, np.uint8))
+            yield on_host.tobytes()
+        else:
+            yield np.ascontiguousarray(_bits_of(piece), dtype=f"<u{piece.itemsize}").tobytes()

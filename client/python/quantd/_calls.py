@@ -13,7 +13,16 @@ import numpy as np
 from google.protobuf.message import Message
 
 from quantd import _messages as messages
-from quantd._arrays import Array, DType, like, parse_dtype, to_floats, to_indices, to_numpy
+from quantd._arrays import (
+    Array,
+    DType,
+    like,
+    parse_dtype,
+    to_floats,
+    to_indices,
+    to_numpy,
+    to_source,
+)
 from quantd._errors import bad_value, invalid
 from quantd._info import ServerInfo
 from quantd._messages import Reader, assign
@@ -134,7 +143,7 @@ def quantize(
     )
     many = _is_list_of_matrices(w)
     for i, source in enumerate(w if many else [w]):
-        upload.add(request.sources.add(), to_floats(f"w[{i}]" if many else "w", source))
+        upload.add(request.sources.add(), to_source(f"w[{i}]" if many else "w", source))
     if g_idx is not None:
         upload.add(request.g_idx, to_indices("g_idx", g_idx))
     if hessian is not None:
@@ -208,25 +217,27 @@ def _write_layer(message: service_pb2.Layer, layer: Layer, upload: Upload) -> No
         upload.add(message.bias, to_floats("a layer's bias", layer.bias))
 
 
-def gemm(
-    x: Array,
-    matrix: Matrix | list[Layer],
+def gemm_options(
     *,
-    bias: Array,
-    out_dtype: DType,
-    input_scaling: str | None,
-    top_k: int | None,
+    out_dtype: DType = None,
+    input_scaling: str | None = None,
+    top_k: int | None = None,
     **scalars: object,
-) -> Call[Any]:
-    """A list in place of a matrix is a chain."""
+) -> service_pb2.GemmRequest:
+    """A request that lacks only its tensors and weights."""
     request = service_pb2.GemmRequest(
         out_dtype=parse_dtype("out_dtype", out_dtype),
         input_scaling=messages.choose("input_scaling", input_scaling, _INPUT_SCALINGS),
     )
-    upload = Upload()
     assign(request, top_k=top_k, **scalars)
     if top_k is not None and request.top_k < 1:
         raise bad_value("top_k", top_k, "at least 1, or None")
+    return request
+
+
+def gemm(x: Array, matrix: Matrix | list[Layer], *, bias: Array, **options: Any) -> Call[Any]:
+    """A list in place of a matrix is a chain."""
+    request, upload = gemm_options(**options), Upload()
     upload.add(request.x, to_floats("x", x))
     if bias is None and isinstance(matrix, Quantized):
         bias = matrix.bias
@@ -242,7 +253,7 @@ def gemm(
         first = matrix
 
     def decode(reply: service_pb2.GemmResponse, read: Reader) -> Any:
-        return read(reply.y) if top_k is None else (read(reply.y), read(reply.indices))
+        return (read(reply.y), read(reply.indices)) if request.top_k else read(reply.y)
 
     return Call(request, decode, upload, x, first)
 

@@ -35,6 +35,9 @@ class Client:
 
     Arrays are NumPy's or torch's, with any strides, and a result is of the same kind as the call's
     first array. Every failure raises `Error`.
+
+    Attributes:
+        address: With `local_socket`, what another process gives to `connect`.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class Client:
     ) -> None:
         self.address = address
         self._options = _options or Options(timeout=timeout, connect_timeout=connect_timeout)
+        self.local_socket = self._options.local_socket
         self._api = Api(address, self._options, BlockingWaiter())
         self._owned_weights = OwnedWeights()
         run_blocking(self._api._transport.open())
@@ -97,6 +101,7 @@ class Client:
     put_rows = _blocking(Api.put_rows)
     get = _blocking(Api.get)
     fetch = _blocking(Api.fetch)
+    attach = _blocking(Api.attach)
     delete = _blocking(Api.delete)
     list_weights = _blocking(Api.list_weights)
     info = _blocking(Api.info)
@@ -132,8 +137,9 @@ def connect(
         tls_cert: A PEM file of this client's certificate, for mutual TLS.
         tls_key: A PEM file of its key.
         tls_server_name: What the daemon's certificate names, if not the address's host.
-        local_socket: The daemon's --local-socket. On x86 Linux, `gemm` and `chain` on weights then
-            pass through shared memory. That of another daemon than the one at `address` is refused.
+        local_socket: The daemon's --local-socket. On x86 Linux, `gemm` and `chain` on weights and
+            large uploads then pass through shared memory, and `attach` can map. That of another
+            daemon than the one at `address` is refused.
     """
     options = Options(
         timeout=timeout,

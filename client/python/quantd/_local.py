@@ -15,6 +15,7 @@ from pathlib import Path
 
 import grpc
 
+from quantd import _programs
 from quantd._client import Client
 from quantd._connection import Options
 from quantd._errors import Error, bad_value
@@ -24,8 +25,6 @@ _READY = re.compile(r"quantd ready: grpc=.* metrics=(\S+)")
 _SHARED_SETTING = re.compile(
     r"QUANTD_(LISTEN|METRICS_LISTEN|LOCAL_SOCKET|STORE|PRELOAD|TLS_\w+|TOKEN_FILE|DRAIN_DELAY)"
 )
-# Where the Linux wheel puts the daemon.
-_BUNDLED = Path(__file__).absolute().parents[1] / "quantd_programs/bin/quantd"
 # A private daemon that has gone does not come back.
 _RETRIES = 2
 # Starting includes a check of every kernel on every GPU.
@@ -105,7 +104,8 @@ def _socket_directory() -> Path:
 def _spawn(flags: list[str], log: Path) -> subprocess.Popen[bytes]:
     environment = {k: v for k, v in os.environ.items() if not _SHARED_SETTING.fullmatch(k)}
     environment.setdefault("QUANTD_LOG_LEVEL", "error")  # It is read only if the daemon fails.
-    program = str(_BUNDLED) if _BUNDLED.exists() else "quantd"
+    environment.setdefault("QUANTD_SHARE_WEIGHTS", "1")  # An older daemon would refuse the flag.
+    program = _programs.program("quantd")
     try:
         with log.open("wb") as stderr:
             # In its own session, Ctrl-C reaches only the caller, who may want to go on.

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from quantd._calls import Call
 from quantd._connection import Connection
 from quantd._errors import Error, status_code
+from quantd._local_upload import Windows
 from quantd._payload import Download, Results, Upload, buffered_tensors
 from quantd._streams import StreamPool
 from quantd._waiters import Waiter, start_thread
@@ -38,6 +39,7 @@ class Operation:
         self,
         connection: Connection,
         streams: StreamPool,
+        windows: Windows,
         waiter: Waiter,
         route: str,
         deadline: float | None,
@@ -47,6 +49,7 @@ class Operation:
         self.buffers: set[str] = set()
         self._connection = connection
         self._streams = streams
+        self._windows = windows
         self._waiter = waiter
         self._route = route
         self._deadline = deadline
@@ -155,6 +158,9 @@ class Operation:
 
     async def _upload(self, upload: Upload, buffer_id: str) -> None:
         upload.bind(buffer_id)
+        write = functools.partial(self._windows.write, upload, buffer_id, self._deadline)
+        if self._windows.can_be_used and not self.is_repeat and await self._waiter.offload(write):
+            return
         chunks, lock = upload.chunks(), threading.Lock()
         with contextlib.ExitStack() as streams:
             writes = []

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
-from quantd._arrays import DTYPES, chunks_of, data_type_of
+from quantd._arrays import DTYPES, Source, chunks_of, data_type_of, pieces_of
 from quantd._errors import Error
 from quantd.v1 import service_pb2, tensor_pb2
 
@@ -26,10 +26,10 @@ class Upload:
 
     size_bytes: int = 0
     _inline_bytes: int = 0
-    _parts: list[tuple[tensor_pb2.Tensor, NDArray[Any]]] = field(default_factory=list)
+    _parts: list[tuple[tensor_pb2.Tensor, Source]] = field(default_factory=list)
 
-    def add(self, tensor: tensor_pb2.Tensor, array: NDArray[Any]) -> None:
-        """Makes `tensor`, a part of the request, stand for a result of `to_numpy`."""
+    def add(self, tensor: tensor_pb2.Tensor, array: Source) -> None:
+        """Makes `tensor`, a part of the request, stand for a result of `to_numpy` or the like."""
         tensor.dtype = data_type_of(array) or tensor_pb2.DATA_TYPE_UNSPECIFIED
         tensor.shape.extend(array.shape)
         if self._inline_bytes + array.nbytes <= _INLINE_BYTES:
@@ -45,12 +45,19 @@ class Upload:
         for tensor, _ in self._parts:
             tensor.buffer.id = buffer_id
 
-    def chunks(self) -> Iterator[service_pb2.WriteBufferRequest]:
+    def pieces(self, max_bytes: int) -> Iterator[tuple[int, Source]]:
+        """Yields those tensors in pieces, each after its offset in the buffer."""
         for tensor, array in self._parts:
             offset = tensor.buffer.offset
-            for data in chunks_of(array, CHUNK_BYTES):
-                yield service_pb2.WriteBufferRequest(id=tensor.buffer.id, offset=offset, data=data)
-                offset += len(data)
+            for piece in pieces_of(array, max_bytes):
+                yield offset, piece
+                offset += piece.nbytes
+
+    def chunks(self) -> Iterator[service_pb2.WriteBufferRequest]:
+        buffer_id = self._parts[0][0].buffer.id
+        for offset, piece in self.pieces(CHUNK_BYTES):
+            (data,) = chunks_of(piece, CHUNK_BYTES)
+            yield service_pb2.WriteBufferRequest(id=buffer_id, offset=offset, data=data)
 
 
 class Download:

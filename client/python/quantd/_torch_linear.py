@@ -7,15 +7,18 @@ import torch
 from torch import nn
 
 from quantd import _torch_state as state
+from quantd._attached import Attached
 from quantd._client import Client
 from quantd._errors import Error, bad_value, invalid
-from quantd._torch_ops import Handle
+from quantd._torch_inputs import sharing_an_input
+from quantd._torch_ops import Attachment, Handle, autocast
+from quantd._torch_siblings import MOST_SIBLINGS, Siblings
 from quantd._values import InputScaling, Matrix, Quantized
 
 
 class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
-    """`x @ weight.T + bias`, with the weight in a daemon. The result has the type and the device of
-    `x`, and no gradient.
+    """`x @ weight.T + bias`, with a daemon's weight. The result has the type and the device of `x`,
+    and no gradient.
 
     Attributes:
         bias: An ordinary parameter, which travels with each call; or None.
@@ -29,12 +32,13 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
         *,
         input_scale: SupportsFloat | None = None,
         input_scaling: InputScaling | None = None,
+        attach: bool | None = None,
     ) -> None:
         """A `Quantized` is kept in the daemon for as long as the layer needs it. A `Weight` or a
-        name stays the caller's to delete. The keywords are those of `Client.gemm`.
+        name stays the caller's to delete. The keywords are those of `quantize_`.
         """
         super().__init__()
-        check_client(client)
+        check_arguments(client, attach)
         if not isinstance(bias, torch.Tensor | None):
             raise bad_value("bias", bias, "a tensor, or None")
         options = {"input_scale": input_scale, "input_scaling": input_scaling}
@@ -47,27 +51,21 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(bias, requires_grad=False)
         self.register_parameter("bias", bias)
-        self._attach(handle, torch.empty(0) if bias is None else bias)
+        self._start(handle, torch.empty(0) if bias is None else bias, attach)
 
-    @classmethod
-    def _take_over(cls, layer: Any, handle: Handle) -> None:
-        """Changes the class of an `nn.Linear`, so that its parents and its hooks keep it."""
-        weight = layer.weight
-        del layer.weight
-        layer.__class__ = cls
-        layer._attach(handle, weight)
-
-    def _attach(self, handle: Handle, example: torch.Tensor) -> None:
-        self._handle = handle
-        self._key = handle.key  # No buffer, so that it stays on the CPU.
-        self.register_buffer("_like_weight", example.new_empty(0), persistent=False)
+    @property
+    def attached(self) -> Attached | None:
+        """The weight inside this process, or None if the layer calls the daemon."""
+        return self._attachment and self._attachment.attached
 
     @property
     def weight(self) -> "RemoteWeight":
         return RemoteWeight(self)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self._multiply(input, self.bias)
+        siblings = self._siblings
+        y = None if siblings is None else siblings.result(self._sibling_index, input)
+        return self._multiply(input, self.bias) if y is None else y
 
     def extra_repr(self) -> str:
         weight = self._handle.weight
@@ -77,10 +75,51 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
             + (f", sparsity={weight.sparsity}" if weight.sparsity else "")
         )
 
+    @classmethod
+    def _take_over(
+        cls, layer: Any, handle: Handle, example: torch.Tensor, attach: bool | None
+    ) -> None:
+        """Changes the class of a linear layer, so that its parents and its hooks keep it."""
+        del layer.weight
+        layer.__class__ = cls
+        layer.out_features, layer.in_features = handle.weight.shape
+        layer._start(handle, example, attach)
+
+    def _start(self, handle: Handle, example: torch.Tensor, attach: bool | None) -> None:
+        self._attach = attach
+        self._siblings: Siblings | None = None
+        self._sibling_index = -1
+        self.register_buffer("_like_weight", example.new_empty(0), persistent=False)
+        self._use(handle, example.device)
+
+    def _use(self, handle: Handle, device: torch.device) -> None:
+        self._attachment: Attachment | None = handle.attach(device, self._attach)
+        self._handle, self._device = handle, device
+        self._key = handle.key  # No buffer, so that it stays on the CPU.
+        if self._siblings is not None:
+            self._siblings.set_part(self._sibling_index, self._attachment)
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+        """An attached weight moves with the layer."""
+        before = self._like_weight.device
+        super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call, unused-ignore]
+        if self._like_weight.device not in (before, self._device):
+            self._use(self._handle, self._like_weight.device)
+        return self
+
+    def _release(self) -> None:
+        self._handle.release()
+        self._use(self._handle, self._device)
+
     def _multiply(self, x: torch.Tensor, bias: Any) -> torch.Tensor:
-        kind = x.device.type
-        if kind in ("cpu", "cuda") and x.dtype != torch.float64 and torch.is_autocast_enabled(kind):
-            x = x.to(torch.get_autocast_dtype(kind))
+        x, device = autocast(x), x.device
+        if device != self._device and x.is_cuda and not torch.compiler.is_compiling():
+            self._use(self._handle, device)  # A layer without a bias is in no place of its own.
+        attachment = self._attachment
+        if attachment is not None and device == self._device:
+            if bias is not None and bias.device != device:
+                bias = bias.to(device)
+            return attachment.multiply(x, bias)
         y: torch.Tensor = torch.ops.quantd.linear.default(x, self._key, bias, self.out_features)
         return y
 
@@ -122,7 +161,7 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
         weight = old.client.put(q, replicas=old.weight.replicas)
         handle = Handle(old.client, weight, old.options, owns_weight=True)
         handle.check_options()
-        self._attach(handle, self._like_weight)
+        self._use(handle, self._device)
 
 
 class RemoteWeight:
@@ -181,6 +220,36 @@ def _not_a_tensor(use: str) -> Error:
     )
 
 
-def check_client(client: object) -> None:
+def find_siblings(model: nn.Module) -> None:
+    """Lets the model's layers that share an input run as one launch whenever they are attached."""
+    parents: dict[nn.Module, int] = {}
+    for module in model.modules():
+        for child in module._modules.values():
+            parents[child] = parents.get(child, 0) + 1
+    for parent in model.modules():
+        free = frozenset(
+            name
+            for name, child in parent._modules.items()
+            if isinstance(child, QuantizedLinear)
+            and child._siblings is None
+            and child._attach is not False
+            and parents[child] == 1
+        )
+        if len(free) < 2 or "forward" in vars(parent):
+            continue
+        for names in sharing_an_input(type(parent).forward, free):
+            count = -(-len(names) // MOST_SIBLINGS)
+            for i in range(count):
+                siblings = Siblings(names[i * len(names) // count : (i + 1) * len(names) // count])
+                parent.register_forward_pre_hook(siblings)
+                for index, name in enumerate(siblings.names):
+                    layer = parent._modules[name]
+                    layer._siblings, layer._sibling_index = siblings, index
+                    siblings.set_part(index, layer._attachment)
+
+
+def check_arguments(client: object, attach: object) -> None:
+    if not isinstance(attach, bool | None):
+        raise bad_value("attach", attach, "True, False or None")
     if not isinstance(client, Client):
         raise bad_value("client", client, "a blocking one, from quantd.connect() or quantd.local()")

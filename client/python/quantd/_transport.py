@@ -12,6 +12,7 @@ from quantd._calls import random_id
 from quantd._connection import Connection, Options
 from quantd._diagnosis import cause_of, from_rpc
 from quantd._errors import Error
+from quantd._local_upload import Windows
 from quantd._operation import Operation
 from quantd._streams import StreamPool
 from quantd._waiters import Waiter
@@ -37,6 +38,7 @@ class Transport:
         self.buffer_lease_seconds = 0.0
         self._connection = Connection(address, options)
         self._streams = StreamPool(self._connection, waiter)
+        self._windows = Windows(self._connection)
         self._waiter = waiter
         self._greeted = self._closed = False
         self._owner = os.getpid()
@@ -56,6 +58,7 @@ class Transport:
         if os.getpid() != self._owner:
             return  # The sockets are the parent's too.
         self._streams.close()
+        self._windows.close()
         self._connection.close()
 
     async def run(
@@ -81,6 +84,10 @@ class Transport:
             # A new route leads past a daemon that is stopping, which a proxy still takes for sound.
             retry, route = retry + 1, random_id()
 
+    def usable_connection(self) -> Connection:
+        self._check_usable()
+        return self._connection
+
     def _check_usable(self) -> None:
         if self._closed:
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, "the client is closed") from None
@@ -96,7 +103,7 @@ class Transport:
         is_repeat: bool,
     ) -> T:
         operation = Operation(
-            self._connection, self._streams, self._waiter, route, deadline, is_repeat
+            self._connection, self._streams, self._windows, self._waiter, route, deadline, is_repeat
         )
         try:
             value = await body(operation)

@@ -1,7 +1,8 @@
-"""Runs the linear layers of a PyTorch model in quantd. For inference; needs torch 2.6 or later.
+"""Runs a PyTorch model's linear layers on quantd's kernels. For inference, with torch 2.6 or later.
 
 >>> report = quantd.torch.quantize_(model, client, "w4a16", group_size=128)
 >>> logits = torch.compile(model, fullgraph=True)(tokens).logits
+>>> model = quantd.torch.load("a-quantized-checkpoint", client)
 """
 
 try:
@@ -21,14 +22,16 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 from quantd._api import QuantizeOptions
 from quantd._client import Client
 from quantd._errors import Error, bad_value
-from quantd._torch_linear import QuantizedLinear, RemoteWeight, check_client
+from quantd._torch_experts import ExpertStack
+from quantd._torch_linear import QuantizedLinear, RemoteWeight, check_arguments, find_siblings
+from quantd._torch_load import load
 from quantd._torch_ops import Handle
 from quantd._values import InputScaling, Loss, Weight
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["QuantizedLinear", "RemoteWeight", "Report", "quantize_", "release_"]
+__all__ = ["QuantizedLinear", "RemoteWeight", "Report", "load", "quantize_", "release_"]
 
 _NO_MATRIX = "is no matrix"
 
@@ -78,6 +81,7 @@ def quantize_(
     input_scale: SupportsFloat | None = None,
     input_scaling: InputScaling | None = None,
     replicas: int = 1,
+    attach: bool | None = None,
     **options: "Unpack[QuantizeOptions]",
 ) -> Report:
     """Turns the `nn.Linear` layers of `model` into `QuantizedLinear`s, in place.
@@ -87,12 +91,15 @@ def quantize_(
 
     Args:
         filter_fn: Gets each linear layer and its name, and says whether to swap it.
+        attach: Whether the kernels run in this process. By default they do where the model is on a
+            GPU and the weights can be mapped. True copies the weights if need be, and False always
+            calls the daemon.
     """
     if not isinstance(model, nn.Module):
         raise bad_value("model", model, "a torch.nn.Module")
     if filter_fn is not None and not callable(filter_fn):
         raise bad_value("filter_fn", filter_fn, "a function of a layer and its name")
-    check_client(client)
+    check_arguments(client, attach)
     layers, skipped = _choose_layers(model, filter_fn)
     gemm_options = {"input_scale": input_scale, "input_scaling": input_scaling}
 
@@ -115,13 +122,17 @@ def quantize_(
                     "(the model is unchanged; filter_fn can leave a layer out)",
                 ) from None
             made[layer.weight] = handle, loss
+        # Attaching can fail too, so it comes before the model changes. The layers take these up.
+        attachments = [handle.attach(old.device, attach) for old, (handle, _) in made.items()]
         undo.pop_all()
 
     weights, losses = {}, {}
     for name, layer in layers.items():
         handle, losses[name] = made[layer.weight]
         weights[name] = handle.weight
-        QuantizedLinear._take_over(layer, handle)
+        QuantizedLinear._take_over(layer, handle, layer.weight, attach)
+    del attachments
+    find_siblings(model)
     moved = sum(weight.numel() for weight in made)
     left = sum(0 if nn.parameter.is_lazy(each) else each.numel() for each in model.parameters())
     skipped |= _other_parameters(model, {*layers, *skipped})
@@ -136,9 +147,12 @@ def release_(model: nn.Module) -> None:
     """
     if not isinstance(model, nn.Module):
         raise bad_value("model", model, "a torch.nn.Module")
-    for layer in model.modules():
-        if isinstance(layer, QuantizedLinear):
-            layer._handle.release()
+    for module in model.modules():
+        if isinstance(module, QuantizedLinear):
+            module._release()
+        for stack in vars(module).values():
+            if isinstance(stack, ExpertStack):
+                stack.release()
 
 
 def _choose_layers(

@@ -11,8 +11,16 @@
 #include "kernels/cuda/common/launch.h"
 #include "ops/nonlinearity.h"
 #include "ops/rank_key.h"
+#include "ops/strided.h"
 
 namespace quantd::cuda {
+
+// copy.cu
+
+// The two have one shape, with at least one element. Those of `to` may be the narrower integers.
+cudaError_t CopyStrided(const Strided& to, const Strided& from, cudaStream_t stream);
+// `from` is one row of a wide float type.
+cudaError_t WidenRow(float* to, const Strided& from, cudaStream_t stream);
 
 // join.cu
 

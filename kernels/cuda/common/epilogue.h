@@ -13,7 +13,7 @@ QUANTD_HD constexpr int64_t SpanScaleIndex(int64_t token, int64_t span, int64_t 
 }
 
 // The last step of every GEMM kernel: scale the sums, add the bias, and narrow once. Null pointers
-// stand for factors of 1 and a bias of 0. All are aligned to 32 bytes.
+// stand for factors of 1 and a bias of 0. All are aligned to 16 bytes.
 struct Epilogue {
   void* y = nullptr;  // [m, n]
   DType dtype = DType::kFloat16;

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
+
 namespace quantd::cuda {
 
 // Programmatic dependent launch (PDL), from sm90: a kernel may start before the one ahead of it has
@@ -11,6 +13,12 @@ inline cudaLaunchAttribute PdlAttribute() {
   return {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
           .val = {.programmaticStreamSerializationAllowed = 1}};
 }
+
+// Which of an operation's kernels have PDL.
+enum class Pdl : uint8_t { kNone, kAllButFirst, kAll };
+
+// That of the operation which follows one with `pdl`.
+constexpr Pdl After(Pdl pdl) { return pdl == Pdl::kNone ? Pdl::kNone : Pdl::kAll; }
 
 // Where a kernel goes, and whether with PDL.
 struct Launcher {

@@ -8,6 +8,7 @@
 
 #include "formats/rules/activations.h"
 #include "kernels/cuda/common/epilogue.h"
+#include "kernels/cuda/common/launch.h"
 
 namespace quantd::cuda {
 
@@ -37,16 +38,7 @@ struct ActivationArgs {
   // [m]: each row's factor, or NaN for a row that is not finite. Null if neither is needed.
   float* token_scales = nullptr;
   uint32_t* tensor_largest = nullptr;  // [kLargestParts]: scratch for scaling per tensor.
-
-  int64_t MovedBytes() const {
-    const int reads = rule.scaling == InputScaling::kPerTensor ? 2 : 1;
-    return m * (int64_t{reads} * k * SizeOf(rule.source) +
-                int64_t{operands.columns} * SizeOf(operands.dtype));
-  }
 };
-
-// Which of an operation's kernels have PDL.
-enum class Pdl : uint8_t { kNone, kAllButFirst, kAll };
 
 // Orders, pads and quantizes the activations.
 cudaError_t PrepareActivations(const ActivationArgs& args, Pdl use, cudaStream_t stream);

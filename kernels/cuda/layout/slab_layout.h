@@ -155,6 +155,20 @@ struct alignas(8) LiveSlabs {
   uint32_t first;  // The index of the first of them in the matrix.
 };
 
+// The most weights that one launch multiplies by.
+inline constexpr int kMostStacked = 3;
+
+// Lets several weights of one layout pass for one, though each has its own memory. From the first
+// panel of each later one on, slabs lie so many bytes from where a single weight would have them.
+struct PanelGaps {
+  int panels[kMostStacked - 1] = {INT32_MAX, INT32_MAX};
+  int64_t bytes[kMostStacked - 1] = {};
+
+  QUANTD_HD int64_t At(int panel) const {
+    return panel >= panels[1] ? bytes[1] : panel >= panels[0] ? bytes[0] : 0;
+  }
+};
+
 // A matrix in slabs, in device memory (or in host memory, for tests).
 struct SlabMatrix {
   SlabLayout layout;
@@ -170,6 +184,7 @@ struct SlabMatrix {
   const int32_t* runs = nullptr;
   // For warpgroups, whose blocks hold whole slabs: the same again by place, [panel][place / 32].
   const LiveSlabs* live = nullptr;
+  PanelGaps gaps;  // None under block sparsity.
 
   QUANTD_HD int64_t panels() const { return CeilDiv(n, layout.rows()); }
   QUANTD_HD int64_t FirstSlab(int64_t panel) const {
@@ -179,7 +194,8 @@ struct SlabMatrix {
     return static_cast<int>(FirstSlab(panel + 1) - FirstSlab(panel));
   }
   QUANTD_HD uint32_t* Slab(int64_t panel, int slab) const {
-    return words + (FirstSlab(panel) + slab) * (layout.slab_bytes() / 4);
+    return words + (FirstSlab(panel) + slab) * (layout.slab_bytes() / 4) +
+           gaps.At(static_cast<int>(panel)) / 4;
   }
   // The column of the activations that meets an input of a slab; negative for padding.
   QUANTD_HD int ColumnOf(int64_t panel, int slab, int input) const {

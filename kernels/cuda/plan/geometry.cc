@@ -100,7 +100,8 @@ TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
                          shares_tokens),
       .schedule = Schedule::Of(geometry.tiles, geometry.tile_steps, plan.blocks, plan.stream_k),
       .panel_starts = w.panel_starts,
-      .runs = w.runs};
+      .runs = w.runs,
+      .gaps = w.gaps};
   for (int group = 0; group < kMaxSlabGroups; ++group) {
     args.param_offsets[group] = w.layout.ParamOffset(group * kSmallestGroup);
   }

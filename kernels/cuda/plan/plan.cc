@@ -88,7 +88,7 @@ std::string Describe(const TilePlan& plan) {
   return absl::StrCat(
       plan.tile_tokens, " tokens, ", plan.tile_panels, " panels, ", plan.workers, " workers, ",
       plan.stages, "+", plan.token_stages, " stages, ", plan.blocks, " blocks",
-      kPairings.at(static_cast<size_t>(plan.pairing)), plan.stream_k ? ", shared tiles" : "",
+      kPairings.at(static_cast<size_t>(plan.pairing)), plan.stream_k ? ", stream-K" : "",
       plan.finishes_apart ? " finished apart" : "", plan.stages_y ? ", staged" : "");
 }
 

@@ -160,6 +160,7 @@ struct TileArgs {
   // As in SlabMatrix.
   const int32_t* panel_starts = nullptr;
   const int32_t* runs = nullptr;
+  PanelGaps gaps;
   const float* span_scales = nullptr;  // As in Operands.
 };
 

@@ -58,6 +58,7 @@ class Loader {
     const int64_t index =
         (F::kBlockSparse ? args_.panel_starts[panel] : int64_t{panel} * args_.panel_slabs) + slab;
     w_ = args_.slabs + index * args_.slab_bytes + 16 * role_.lane;
+    if constexpr (!F::kBlockSparse) w_ += args_.gaps.At(panel);
     steps_ = segment_.steps;
     idle_steps_ = steps_ - segment_.StepsWithSlab(args_, role_, tile);
 

@@ -30,7 +30,8 @@ __device__ void ProduceSlabs(const TileArgs& args, uint32_t shared, int first) {
       const int k_slab = segment.first_step * args.step_slabs + (worker >> args.panel_shift);
       walks[i] = {panel, k_slab,
                   worker < args.workers && panel < args.panels ? args.panel_slabs - k_slab : 0,
-                  args.slabs + (int64_t{panel} * args.panel_slabs + k_slab) * args.slab_bytes};
+                  args.slabs + args.gaps.At(panel) +
+                      (int64_t{panel} * args.panel_slabs + k_slab) * args.slab_bytes};
     }
   };
   begin_segment();

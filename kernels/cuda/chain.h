@@ -1,0 +1,48 @@
+// The kernels of a chain, on the terms of gemm.h.
+
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
+#include "kernels/cuda/gemm.h"
+#include "ops/chain_call.h"
+
+namespace quantd::cuda {
+
+// One for each product of a chain.
+using ChainWeights = std::span<const PackedWeight* const>;
+
+// The addresses of a call's tensors, as in GemmPointers; null for those that it lacks.
+struct ChainPointers {
+  const void* x = nullptr;
+  absl::InlinedVector<const float*, 1> biases;  // The call's own, one for each product.
+  void* y = nullptr;
+  int64_t* indices = nullptr;
+};
+
+struct ChainLaunch {
+  const Kernel& last_kernel() const { return *gemms.back().kernel; }
+
+  // One for each product. Top-k has one for a whole range of rows, and one for the last range.
+  absl::InlinedVector<GemmLaunch, 1> gemms;
+  Part gemm_scratch;
+  Part outputs[2];  // Of the layers but the last, in turn.
+  Part products;    // Of a layer, until they are joined.
+  Part scores, best, rank_scratch;
+  int64_t scratch_bytes = 0;
+};
+
+// For `m` > 0 rows.
+absl::StatusOr<ChainLaunch> PlanChain(const GpuCaps& caps, ChainWeights weights,
+                                      const ChainParams& params, int64_t m);
+
+// `weights` and `params` are those that were planned for. `proceed` is called before each GEMM with
+// its multiply-adds, and ends the chain if it fails.
+absl::Status Enqueue(const ChainLaunch& launch, ChainWeights weights, const ChainParams& params,
+                     const ChainPointers& pointers, Workspace workspace, Pdl pdl,
+                     cudaStream_t stream, absl::FunctionRef<absl::Status(double)> proceed);
+
+}  // namespace quantd::cuda

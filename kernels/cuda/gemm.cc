@@ -1,0 +1,187 @@
+#include "kernels/cuda/gemm.h"
+
+#include <algorithm>
+
+#include "formats/layouts/nvfp4_swizzle.h"
+#include "formats/status.h"
+#include "kernels/cuda/common/status.h"
+#include "kernels/cuda/gemm/plain.h"
+#include "kernels/cuda/gemm/tile_launch.h"
+#include "kernels/cuda/gemm/variants.h"
+#include "kernels/cuda/layout/fp4_operands.h"
+
+namespace quantd::cuda {
+namespace {
+
+constexpr int64_t kFloatBytes = sizeof(float);
+
+int64_t SpanScaleBytes(int64_t m, int64_t k) {
+  return SpanScaleIndex(0, CeilDiv(k, kFp8BlockSize), m) * kFloatBytes;
+}
+
+int64_t BlockScaleBytes(int64_t m, int64_t columns) {
+  return SwizzledScaleBytes(m, columns / kNvfp4GroupSize);
+}
+
+absl::Status NotBuilt(const Kernel& kernel) {
+  return absl::UnimplementedError(absl::StrCat("this build has no ", kernel.name, " for this GPU"));
+}
+
+void PlanOperands(const PackedWeight& weight, GemmLaunch& launch, BlockLayout& scratch) {
+  const Kernel& kernel = *launch.kernel;
+  const ActivationRule& rule = launch.params.activations;
+  const int64_t m = launch.m;
+  const auto k = static_cast<int>(launch.params.k);
+  launch.operand_type = OperandType(kernel, weight.slabs.scheme.preset, rule.source);
+  launch.operand_columns = k;
+  if (rule.scaling == InputScaling::kPerBlock && kernel.scales_sums) {
+    launch.span_scales = scratch.Add(SpanScaleBytes(m, k));
+  } else if (rule.scaling == InputScaling::kPerBlock) {
+    launch.operand_type = DType::kFloat32;
+  }
+  if (launch.params.marks_nonfinite_rows) {
+    launch.token_scales = scratch.Add(RoundUp(m, kTokenScalePadding) * kFloatBytes);
+  }
+  if (rule.scaling == InputScaling::kPerTensor) {
+    launch.tensor_largest = scratch.Add(kLargestParts * kFloatBytes);
+  }
+
+  const bool aligned =
+      kernel.mainloop == Mainloop::kPlain || k * SizeOf(launch.operand_type) % 16 == 0;
+  if (rule.type == ActivationType::kFloat && weight.order == nullptr && aligned) return;
+  if (kernel.mainloop == Mainloop::kFp4) {
+    launch.operand_columns = static_cast<int>(Fp4PaddedK(k));
+    launch.block_scales = scratch.Add(BlockScaleBytes(m, launch.operand_columns));
+    launch.operands = scratch.Add(m * launch.operand_columns / 2);
+  } else {
+    launch.operand_columns = RoundUp(weight.columns, 16);
+    launch.operands = scratch.Add(m * launch.operand_columns * SizeOf(launch.operand_type));
+  }
+}
+
+// Without data if x needs no rewriting.
+Operands OperandsIn(const GemmLaunch& launch, void* scratch) {
+  return {launch.operands.In(scratch), launch.operand_type, launch.operand_columns,
+          launch.block_scales.In<uint8_t>(scratch), launch.span_scales.In<float>(scratch)};
+}
+
+cudaError_t LaunchFp4(const Fp4Kernel& kernel, const PackedWeight& weight, const Operands& x,
+                      const Epilogue& epilogue, float* sums, cudaStream_t stream) {
+  const Fp4Problem problem{.m = epilogue.m,
+                           .n = static_cast<int>(Fp4PaddedN(epilogue.n)),
+                           .k = x.columns,
+                           .x_codes = x.data,
+                           .x_scales = x.block_scales,
+                           .w_codes = weight.fp4_codes,
+                           .w_scales = weight.fp4_scales,
+                           .sums = sums};
+  const cudaError_t error = kernel.launch(problem, stream);
+  return error != cudaSuccess ? error : FinishSums(sums, problem.n, epilogue, stream);
+}
+
+}  // namespace
+
+absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& weight,
+                                      const GemmParams& params, int64_t m,
+                                      const std::optional<TilePlan>& plan) {
+  const SlabMatrix& w = weight.slabs;
+  const bool takes_x = TakesInput(*weight.kernel, w.float_type, params.activations.source);
+  const Kernel& kernel = takes_x ? *weight.kernel : PlainKernel();
+  GemmLaunch launch{.params = params,
+                    .m = static_cast<int>(m),
+                    .kernel = &kernel,
+                    .fp4_kernel = caps.fp4_kernel,
+                    .has_pdl = caps.compute_capability >= 90};
+  BlockLayout scratch;
+  PlanOperands(weight, launch, scratch);
+  if (kernel.is_tiled()) {
+    launch.plan = plan ? *plan : caps.PlanFor(kernel, w, launch.m);
+    launch.variant = FindVariant(w, weight.decoding, launch.operand_type, launch.plan);
+    if (launch.variant == nullptr) return NotBuilt(kernel);
+    launch.sums = scratch.Add(GeometryOf(w, m, launch.plan).partial_sum_bytes);
+  } else if (kernel.mainloop == Mainloop::kFp4) {
+    if (launch.fp4_kernel == nullptr) return NotBuilt(kernel);
+    launch.sums = scratch.Add(m * Fp4PaddedN(w.n) * kFloatBytes);
+  }
+  launch.scratch_bytes = scratch.size_bytes();
+  return launch;
+}
+
+int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const GemmParams& params,
+                         int64_t m) {
+  constexpr int kParts = 6;
+  // Act-order pads each group.
+  const int64_t padding = matrix.g_idx ? GroupCount(matrix.scheme, matrix.k) * kSmallestGroup : 0;
+  const int64_t columns = RoundUp(matrix.k + padding, 128);
+  const bool per_block = params.activations.scaling == InputScaling::kPerBlock;
+  int64_t bytes = m * columns * std::max(SizeOf(params.activations.source), per_block ? 4 : 2) +
+                  (m + kTokenScalePadding + kLargestParts) * kFloatBytes + kParts * kBlockAlignment;
+  if (per_block) bytes += SpanScaleBytes(m, matrix.k);
+  if (caps.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
+    bytes += BlockScaleBytes(m, columns) + m * Fp4PaddedN(matrix.n) * kFloatBytes;
+  }
+  return bytes;
+}
+
+absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
+                            Workspace workspace, Pdl pdl, cudaStream_t stream) {
+  if (!launch.prepares()) return absl::OkStatus();
+  const ActivationArgs args{
+      .x = x,
+      .m = launch.m,
+      .k = static_cast<int>(launch.params.k),
+      .rule = launch.params.activations,
+      .order = weight.order,
+      .ordered_columns = weight.columns,
+      .operands = launch.operands ? OperandsIn(launch, workspace.scratch) : Operands(),
+      .token_scales = launch.token_scales.In<float>(workspace.scratch),
+      .tensor_largest = launch.tensor_largest.In<uint32_t>(workspace.scratch)};
+  if (launch.block_scales) {
+    ABSL_RETURN_IF_ERROR(
+        ToStatus(cudaMemsetAsync(args.operands.block_scales, 0,
+                                 BlockScaleBytes(launch.m, launch.operand_columns), stream),
+                 "clearing memory"));
+  }
+  return ToStatus(PrepareActivations(args, launch.has_pdl ? pdl : Pdl::kNone, stream),
+                  "preparing x");
+}
+
+absl::Status EnqueueMultiply(const GemmLaunch& launch, const PackedWeight& weight,
+                             const GemmPointers& pointers, Workspace workspace, bool pdl,
+                             cudaStream_t stream) {
+  Operands x = OperandsIn(launch, workspace.scratch);
+  if (!launch.operands) x.data = const_cast<void*>(pointers.x);
+  const Epilogue epilogue{.y = pointers.y,
+                          .dtype = launch.params.out_dtype,
+                          .m = launch.m,
+                          .n = static_cast<int>(weight.slabs.n),
+                          .channel_scales = weight.channel_scales,
+                          .token_scales = launch.token_scales.In<float>(workspace.scratch),
+                          .alpha = launch.params.alpha,
+                          .bias = pointers.bias != nullptr ? pointers.bias : weight.bias,
+                          .rectifies = launch.rectifies};
+  auto* sums = launch.sums.In<float>(workspace.scratch);
+  switch (launch.kernel->mainloop) {
+    case Mainloop::kWarp:
+    case Mainloop::kWarpgroup:
+      return LaunchTiles(
+          {*launch.variant, launch.plan, weight.slabs, x, epilogue, sums, workspace.counters, pdl},
+          stream);
+    case Mainloop::kFp4:
+      return ToStatus(LaunchFp4(*launch.fp4_kernel, weight, x, epilogue, sums, stream),
+                      "multiplying");
+    case Mainloop::kPlain:
+      break;
+  }
+  return ToStatus(PlainGemm(weight.slabs, x, epilogue, stream), "multiplying");
+}
+
+absl::Status Enqueue(const GemmLaunch& launch, const PackedWeight& weight,
+                     const GemmPointers& pointers, Workspace workspace, Pdl pdl,
+                     cudaStream_t stream) {
+  ABSL_RETURN_IF_ERROR(EnqueuePrepare(launch, weight, pointers.x, workspace, pdl, stream));
+  if (launch.prepares()) pdl = After(pdl);
+  return EnqueueMultiply(launch, weight, pointers, workspace, pdl == Pdl::kAll, stream);
+}
+
+}  // namespace quantd::cuda

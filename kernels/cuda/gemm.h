@@ -1,0 +1,78 @@
+// One GEMM on the current GPU. Planning is host code. Enqueuing takes pointers, a workspace and a
+// stream; it allocates nothing and waits for nothing, so it can be captured in a graph.
+
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "kernels/cuda/common/launch.h"
+#include "kernels/cuda/weight.h"
+#include "ops/gemm_call.h"
+
+namespace quantd::cuda {
+
+inline constexpr int64_t kTensorAlignment = 16;
+
+// Row-major, aligned to kTensorAlignment, and apart. A null bias is the weight's.
+struct GemmPointers {
+  const void* x = nullptr;
+  const float* bias = nullptr;
+  void* y = nullptr;
+};
+
+// Launches that may run at once must not share either.
+struct Workspace {
+  void* scratch = nullptr;  // Aligned to kBlockAlignment. Its contents do not matter.
+  // For stream-K: GpuCaps::counter_bytes of zeros. A launch leaves them zero again.
+  uint32_t* counters = nullptr;
+};
+
+struct GemmLaunch {
+  // False if the kernel takes x as it came.
+  bool prepares() const { return operands || token_scales; }
+
+  GemmParams params;
+  int m = 0;
+  bool rectifies = false;  // Set it to have the kernel apply ReLU to y.
+  const Kernel* kernel = nullptr;
+  TilePlan plan;  // Of a tiled kernel, as is its variant.
+  const TileKernel* variant = nullptr;
+  const Fp4Kernel* fp4_kernel = nullptr;
+  bool has_pdl = false;  // Whether the GPU has.
+
+  // As in Operands and ActivationArgs.
+  DType operand_type = DType::kFloat16;
+  int operand_columns = 0;
+  Part operands, block_scales, span_scales, token_scales, tensor_largest;
+  Part sums;  // Partial ones of a tiled mainloop, or all of an FP4 kernel.
+  int64_t scratch_bytes = 0;
+};
+
+// For `m` > 0 rows. The N of `params` is not read, so `weight` may be a range of rows. A `plan`,
+// which is one of the kernel's CandidatePlans, takes the place of the best.
+absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& weight,
+                                      const GemmParams& params, int64_t m,
+                                      const std::optional<TilePlan>& plan = std::nullopt);
+
+// At most the scratch of such a launch, without the partial sums of stream-K.
+int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const GemmParams& params,
+                         int64_t m);
+
+// `weight` is the one that was planned for, or another copy of its matrix. Under Pdl::kAll the
+// weight and the bias may be read while the kernel ahead still runs, so that must not write them.
+absl::Status Enqueue(const GemmLaunch& launch, const PackedWeight& weight,
+                     const GemmPointers& pointers, Workspace workspace, Pdl pdl,
+                     cudaStream_t stream);
+
+// The two halves of Enqueue, for benchmarks.
+absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
+                            Workspace workspace, Pdl pdl, cudaStream_t stream);
+absl::Status EnqueueMultiply(const GemmLaunch& launch, const PackedWeight& weight,
+                             const GemmPointers& pointers, Workspace workspace, bool pdl,
+                             cudaStream_t stream);
+
+}  // namespace quantd::cuda

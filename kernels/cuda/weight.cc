@@ -1,0 +1,170 @@
+#include "kernels/cuda/weight.h"
+
+#include <type_traits>
+#include <utility>
+
+#include "formats/layouts/nvfp4_swizzle.h"
+#include "formats/status.h"
+#include "kernels/cuda/gemm/variants.h"
+#include "kernels/cuda/layout/fp4_operands.h"
+#include "kernels/cuda/layout/mxfp4.h"
+
+namespace quantd::cuda {
+namespace {
+
+static_assert(std::is_trivially_copyable_v<WeightLayout>);
+
+const Kernel& KernelAt(int place) {
+  return place < std::ssize(Kernels()) ? Kernels()[place] : PlainKernel();
+}
+
+int PlaceOf(const Kernel& kernel) {
+  return static_cast<int>(&kernel == &PlainKernel() ? std::ssize(Kernels())
+                                                    : &kernel - Kernels().data());
+}
+
+// Empty for the schemes that have none.
+std::vector<float> ChannelScales(const Quantized& matrix) {
+  if (!HasChannelScales(matrix.scheme)) return {};
+  const QuantizedView view = matrix.View();
+  std::vector<float> scales(matrix.n);
+  for (int64_t n = 0; n < matrix.n; ++n) scales[n] = ChannelScale(view, n);
+  return scales;
+}
+
+template <typename T>
+int64_t BytesOf(const std::vector<T>& values) {
+  return std::ssize(values) * int64_t{sizeof(T)};
+}
+
+bool IsLaidOutAlike(const PackedWeight& a, const PackedWeight& b) {
+  return a.kernel == b.kernel && a.decoding == b.decoding && a.columns == b.columns &&
+         a.slabs.scheme == b.slabs.scheme && a.slabs.float_type == b.slabs.float_type;
+}
+
+}  // namespace
+
+PackedWeight PackedWeight::Rows(int64_t first, int64_t count) const {
+  const auto from = []<typename T>(T* values, int64_t offset) {
+    return values != nullptr ? values + offset : nullptr;
+  };
+  PackedWeight range = *this;
+  SlabMatrix& w = range.slabs;
+  const auto panel = static_cast<int>(first / w.layout.rows());
+  w.n = count;
+  if (w.panel_starts != nullptr) {
+    w.panel_starts += panel;
+    w.live = from(w.live, int64_t{panel} * CeilDiv(w.k_slabs, 32));
+  } else {
+    w.words = from(w.words, w.FirstSlab(panel) * (w.layout.slab_bytes() / 4));
+    for (int& start : w.gaps.panels) start -= panel;
+  }
+  const int64_t fp4_k = Fp4PaddedK(columns);
+  range.fp4_codes = from(fp4_codes, first * fp4_k / 2);
+  range.fp4_scales = from(fp4_scales, SwizzledScaleBytes(first, fp4_k / kNvfp4GroupSize));
+  range.channel_scales = from(channel_scales, first);
+  range.bias = from(bias, first);
+  return range;
+}
+
+PackedWeight WeightLayout::In(void* block) const {
+  PackedWeight weight{.kernel = &KernelAt(kernel),
+                      .slabs = slabs,
+                      .decoding = decoding,
+                      .fp4_codes = fp4_codes.In<std::byte>(block),
+                      .fp4_scales = fp4_scales.In<std::byte>(block),
+                      .order = order.In<int32_t>(block),
+                      .columns = columns,
+                      .channel_scales = channel_scales.In<float>(block),
+                      .bias = bias.In<float>(block)};
+  weight.slabs.words = words.In<uint32_t>(block);
+  weight.slabs.panel_starts = panel_starts.In<int32_t>(block);
+  weight.slabs.runs = runs.In<int32_t>(block);
+  weight.slabs.live = live.In<LiveSlabs>(block);
+  return weight;
+}
+
+Quantized WeightLayout::Outline() const {
+  return {.scheme = scheme,
+          .n = slabs.n,
+          .k = k,
+          .tensor_scale = tensor_scale,
+          .input_scale = input_scale};
+}
+
+absl::Status WeightLayout::LoadKernels(const GpuCaps& caps) const {
+  return LoadVariants(KernelAt(kernel), slabs, decoding, caps.most_shared_bytes);
+}
+
+absl::StatusOr<WeightPlan> PlanWeight(const GpuCaps& caps, const Quantized& matrix, bool has_bias) {
+  WeightPlan plan{.layout = {.scheme = matrix.scheme,
+                             .k = matrix.k,
+                             .tensor_scale = matrix.tensor_scale,
+                             .input_scale = matrix.input_scale},
+                  .matrix = matrix,
+                  .channel_scales = ChannelScales(matrix)};
+  const Kernel* kernel = &caps.KernelFor(matrix);
+  if (matrix.scheme.preset == Preset::kMxfp4) {
+    ABSL_ASSIGN_OR_RETURN(std::optional<NarrowedMxfp4> narrowed, NarrowMxfp4(matrix));
+    if (narrowed) {
+      plan.matrix = std::move(narrowed->matrix);
+      plan.channel_scales = std::move(narrowed->row_scales);
+    } else {
+      kernel = &PlainKernel();
+    }
+  }
+
+  WeightLayout& layout = plan.layout;
+  layout.kernel = PlaceOf(*kernel);
+  BlockLayout block;
+  if (kernel->mainloop == Mainloop::kFp4) {
+    const int64_t k = Fp4PaddedK(matrix.k);
+    layout.slabs = {.scheme = matrix.scheme, .float_type = matrix.float_type(), .n = matrix.n};
+    layout.columns = static_cast<int>(matrix.k);
+    layout.fp4_codes = block.Add(Fp4PaddedN(matrix.n) * k / 2);
+    layout.fp4_scales = block.Add(SwizzledScaleBytes(matrix.n, k / kNvfp4GroupSize));
+  } else {
+    const SlabPlan& slabs = plan.slabs = PlanSlabs(plan.matrix, *kernel);
+    layout.slabs = slabs.matrix;
+    layout.decoding = slabs.decoding;
+    layout.columns = slabs.columns;
+    layout.words = block.Add(slabs.size_bytes());
+    layout.panel_starts = block.Add(BytesOf(slabs.panel_starts));
+    layout.runs = block.Add(BytesOf(slabs.runs));
+    layout.live = block.Add(slabs.live_bytes());
+    layout.order = block.Add(BytesOf(slabs.order));
+  }
+  layout.channel_scales = block.Add(BytesOf(plan.channel_scales));
+  layout.bias = block.Add(has_bias ? matrix.n * SizeOf(DType::kFloat32) : 0);
+  layout.size_bytes = block.size_bytes();
+  return plan;
+}
+
+absl::StatusOr<PackedWeight> Stack(std::span<const PackedWeight> weights) {
+  PackedWeight stack = weights.front();
+  stack.channel_scales = stack.bias = nullptr;
+  SlabMatrix& w = stack.slabs;
+  w.n = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const PackedWeight& weight = weights[i];
+    const bool is_plain_order = weight.order == nullptr && !weight.slabs.layout.block_sparse;
+    if (!IsLaidOutAlike(weight, stack) || !is_plain_order || weight.fp4_codes != nullptr ||
+        weight.slabs.gaps.panels[0] != PanelGaps().panels[0] || w.n % w.layout.rows() != 0) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "weights[", i, "] cannot be stacked; that takes one scheme, type of scales and K, no ",
+          "act-order or block sparsity, and N in multiples of ", w.layout.rows(),
+          " in all but the last; multiply by each on its own"));
+    }
+    if (i > 0) {
+      const int64_t panel = w.panels();
+      w.gaps.panels[i - 1] = static_cast<int>(panel);
+      w.gaps.bytes[i - 1] = reinterpret_cast<intptr_t>(weight.slabs.words) -
+                            reinterpret_cast<intptr_t>(w.words) -
+                            w.FirstSlab(panel) * w.layout.slab_bytes();
+    }
+    w.n += weight.slabs.n;
+  }
+  return stack;
+}
+
+}  // namespace quantd::cuda

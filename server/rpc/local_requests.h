@@ -1,0 +1,51 @@
+// The daemon's side of the requests in wire/packets.h.
+
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "server/rpc/request.h"
+#include "wire/packets.h"
+
+namespace quantd::rpc {
+
+// Those of one connection. Its end lets go of all the weights that it has mapped.
+class LocalRequests {
+ public:
+  // `slot` counts the connection among the streams.
+  LocalRequests(const Backend& backend, Caller& caller, const metrics::Share& slot)
+      : backend_(backend), caller_(caller), slot_(slot) {}
+
+  static bool IsRequest(std::string_view text);
+
+  // Nothing for a request that has no answer.
+  std::optional<absl::StatusOr<wire::Packet>> Serve(const wire::Packet& packet);
+  // False until the caller has been let in. Its connection is not worth keeping before.
+  bool is_admitted() const { return is_admitted_; }
+
+ private:
+  using Words = std::span<const std::string_view>;
+
+  absl::Status Admit(const Request& request, std::string_view token);
+  absl::Status Map(Request& request, Words words, wire::Packet& answer);
+  absl::Status Write(Request& request, Words words, const UniqueFd& file);
+
+  const Backend& backend_;
+  Caller& caller_;
+  const metrics::Share& slot_;
+  bool is_admitted_ = false;
+
+  struct Holds {
+    std::shared_ptr<const void> hold;
+    int64_t count = 0;
+  };
+  std::map<std::pair<std::string, std::string>, Holds> holds_;  // By sharing key and weight id.
+};
+
+}  // namespace quantd::rpc

@@ -1,0 +1,9 @@
+quantd_test(library_test
+  library_test.cc
+  ${PROJECT_SOURCE_DIR}/tests/kernels/fixture.cc
+  DEPS
+  quantd::kernels)
+if(QUANTD_CUDA_ARCHS)
+  target_sources(library_test PRIVATE streams_test.cc)
+  target_compile_definitions(library_test PRIVATE QUANTD_WITH_CUDA)
+endif()

@@ -1,0 +1,243 @@
+"""Requests on the local socket: mapping weights, and uploads through shared memory."""
+
+import contextlib
+import gc
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import quantd
+from checks import assert_identical, assert_same_matrix, eventually, fails
+from daemons import Daemon, refusal_to_start
+from quantd import _programs
+from quantd.v1 import service_pb2
+from samples import ROOT, SCHEMES, every_scheme, normal
+
+WRITER, READER = "w" * 32, "r" * 32
+
+
+@contextlib.contextmanager
+def sharing(folder, *flags, token=None):
+    with (
+        Daemon("--local-socket", link := folder / "local", *flags) as daemon,
+        quantd.connect(daemon.address, local_socket=link, token=token) as daemon.client,
+    ):
+        daemon.link = link
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def _sharer(tmp_path_factory):
+    with sharing(tmp_path_factory.mktemp("s"), "--share-weights") as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def sharer(_sharer):
+    yield _sharer
+    for weight in _sharer.client.list_weights():
+        _sharer.client.delete(weight)
+    gc.collect()
+    eventually(lambda: used(_sharer) == 0)
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("g")
+    (folder / "tokens").write_text(f"read-write {WRITER}\nread-only {READER}\n")
+    flags = "--share-weights", "--token-file", folder / "tokens"
+    with sharing(folder, *flags, token=WRITER) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def torch(on_gpu):
+    module = pytest.importorskip("torch")
+    if not (on_gpu and module.cuda.is_available()):
+        pytest.skip("needs a GPU")
+    return module
+
+
+def used(daemon):
+    return daemon.metric("quantd_device_budget_used_bytes")
+
+
+def open_files(daemon):
+    return len(list(Path(f"/proc/{daemon.process.pid}/fd").iterdir()))
+
+
+def ask(daemon, *requests, descriptors=()):
+    """Returns the status and the text of the answer to each, or None once the daemon hangs up."""
+    answers = []
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
+        link.settimeout(60)
+        link.connect(str(daemon.link))
+        for request in requests:
+            answer = attached = None
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(link, [request.encode()], list(descriptors))
+                answer, attached, _, _ = socket.recv_fds(link, 4096, 1)
+            assert not attached
+            answers.append((answer[0], answer[1:].decode()) if answer else None)
+    return answers
+
+
+def test_only_a_writer_on_a_daemon_that_shares_may_ask_for_a_mapping(guarded, tmp_path):
+    weight = guarded.client.put(guarded.client.quantize([[3]], "w16a16"))
+    request = f"quantd-map-1 another-gpu {weight.id} "
+    (code, words), again = ask(guarded, request + "a-stranger", request + WRITER)
+    assert (code, again) == (16, None)
+    (denied, words), (unfit, reason) = ask(guarded, request + READER, request + WRITER)
+    assert (denied, unfit) == (7, 9)
+    assert "read-only" in words
+    assert "the caller's GPU" in reason
+    with sharing(tmp_path, "--devices", "cpu") as plain:
+        ((code, words),) = ask(plain, request)
+    assert code == 9
+    assert "--share-weights" in words
+    assert "--local-socket" in refusal_to_start("--share-weights")
+
+
+def test_a_bad_write_is_refused_and_leaks_no_descriptor(sharer):
+    buffer = sharer.stub.CreateBuffer(service_pb2.CreateBufferRequest(size_bytes=100)).id
+    write, before = f"quantd-write-1 {buffer}", open_files(sharer)
+    with os.fdopen(os.memfd_create("test"), "r+b") as memory:
+        memory.truncate(50)
+        mistakes = ["0 0 101 ", "0 0 60 ", "0 -1 5 ", "0 0 "]
+        requests = [f"{write} 0 0 50 ", *(f"{write} {words}" for words in mistakes), "what"]
+        answers = ask(sharer, *requests, descriptors=[memory.fileno()] * 3)
+    assert [code for code, _ in answers] == [0, 3, 3, 3, 3, 3]
+    for pipe in os.pipe():
+        assert "memfd" in ask(sharer, requests[0], descriptors=[pipe])[0][1]
+        os.close(pipe)
+    eventually(lambda: open_files(sharer) <= before)
+
+
+def test_a_large_upload_passes_through_shared_memory_in_any_order_of_bytes(sharer, rng):
+    w, before = normal(rng, 4100, 4096), sharer.metric("quantd_calls_total", rpc="WriteBuffer")
+    with quantd.connect(sharer.address) as remote:
+        expected = remote.quantize(w, "w4a16")
+    assert sharer.metric("quantd_calls_total", rpc="WriteBuffer") > before
+    before = sharer.metric("quantd_calls_total", rpc="WriteBuffer")
+    for same in (w, np.asfortranarray(w), w.astype(">f2")):
+        assert_same_matrix(sharer.client.quantize(same, "w4a16"), expected)
+    assert sharer.metric("quantd_calls_total", rpc="WriteBuffer") == before
+
+
+def test_a_tensor_on_a_gpu_is_quantized_as_on_the_host(sharer, torch):
+    w = torch.randn(4096, 4200, device="cuda", dtype=torch.bfloat16)
+    with quantd.connect(sharer.address) as remote:
+        for view in (w, w.T, w[:8], w[:, :256].float()):
+            expected = remote.quantize(view.cpu(), "w4a16")
+            for client in (sharer.client, remote):
+                assert torch.equal(client.quantize(view, "w4a16").codes.cpu(), expected.codes)
+
+
+@every_scheme
+@pytest.mark.parametrize("framework", ["torch", "cupy"], indirect=True)
+def test_a_mapped_weight_has_the_daemons_bits(sharer, torch, framework, rng, scheme):
+    client, x = sharer.client, normal(rng, 32, 512)
+    weight = client.put(client.quantize(normal(rng, 320, 512), **scheme), bias=normal(rng, 320))
+    expected = client.gemm(x, weight)
+    with client.attach(weight) as attached:
+        assert (attached.shared, attached.device) == (True, "cuda:0")
+        assert_identical(framework.to_host(attached.gemm(framework.make(x))), expected)
+    assert_identical(client.gemm(x, weight), expected)
+
+
+def test_a_c_program_maps_every_scheme_and_gets_the_daemons_bits(sharer, on_gpu, rng, tmp_path):
+    if not (on_gpu and shutil.which("nvcc")):
+        pytest.skip("needs a GPU and nvcc")
+    library, program = Path(_programs.kernel_library()), tmp_path / "caller"
+    sources = [Path(__file__).with_name("caller.c"), f"-I{ROOT}/library/include"]
+    linking = [f"-L{library.parent}", "-lquantd_kernels", f"-Xlinker=-rpath={library.parent}"]
+    subprocess.check_call(["nvcc", *sources, *linking, "-o", program])
+    client, x = sharer.client, normal(rng, 7, 512)
+    for scheme in {options["scheme"] for options in SCHEMES.values()}:
+        weight, _ = client.quantize_and_put(normal(rng, 320, 512), scheme)
+        command = [program, sharer.link, weight.id, "7", "320", "512"]
+        assert (
+            subprocess.check_output(command, input=x.tobytes()) == client.gemm(x, weight).tobytes()
+        )
+
+
+def test_a_read_only_caller_gets_a_copy(guarded, torch, rng):
+    weight, _ = guarded.client.quantize_and_put(normal(rng, 64, 128), "w4a16")
+    with quantd.connect(guarded.address, local_socket=guarded.link, token=READER) as reader:
+        copy, mapped = reader.attach(weight), guarded.client.attach(weight)
+    assert (copy.shared, mapped.shared) == (False, True)
+    x = torch.randn(3, 128, device="cuda").half()
+    assert torch.equal(copy.gemm(x), mapped.gemm(x))
+
+
+def test_a_deleted_weight_counts_until_its_last_user_closes_it_or_is_killed(sharer, torch, rng):
+    weight, _ = sharer.client.quantize_and_put(normal(rng, 2048, 4096), "w4a16")
+    program = (
+        "import quantd, sys; c = quantd.connect(sys.argv[1], local_socket=sys.argv[2])\n"
+        "a = c.attach(sys.argv[3]); print(a.shared, flush=True); input()"
+    )
+    command = [sys.executable, "-c", program, sharer.address, sharer.link, weight.id]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+        assert caller.stdout.readline() == b"True\n"
+        x = torch.randn(3, 4096, device="cuda").half()
+        with sharer.client.attach(weight) as attached:
+            expected = sharer.client.gemm(x, weight)
+            sharer.client.delete(weight)
+            sharer.client.delete(
+                sharer.client.quantize_and_put(normal(rng, 2048, 4096), "w4a16")[0]
+            )
+            assert torch.equal(attached.gemm(x), expected)
+        assert weight.size_bytes <= used(sharer) < 2 * weight.size_bytes
+        caller.kill()
+    eventually(lambda: used(sharer) == 0)
+
+
+def test_a_graph_keeps_a_weight_mapped_until_it_is_destroyed(sharer, torch, rng):
+    weight, _ = sharer.client.quantize_and_put(normal(rng, 512, 1024), "w4a8")
+    attached, graph = sharer.client.attach(weight), torch.cuda.CUDAGraph()
+    x, bias = torch.zeros(5, 1024, device="cuda").half(), torch.randn(512, device="cuda").half()
+    with torch.cuda.graph(graph):
+        y = attached.gemm(x * 2, bias)
+    expected = sharer.client.gemm(x.normal_() * 2, weight, bias=bias)
+    del attached
+    sharer.client.delete(weight)
+    graph.replay()
+    assert torch.equal(y, expected)
+    assert used(sharer) > 0
+    del graph
+    eventually(lambda: used(sharer) == 0)
+
+
+def test_a_call_runs_on_the_current_stream(sharer, torch, rng):
+    weight, _ = sharer.client.quantize_and_put(normal(rng, 512, 1024), "w4a16")
+    attached, x = sharer.client.attach(weight), torch.zeros(5, 1024, device="cuda").half()
+    expected = attached.gemm(x + 1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        y = attached.gemm(x.add_(1))
+    assert not stream.query()
+    stream.synchronize()
+    assert torch.equal(y, expected)
+
+
+def test_an_attached_model_goes_on_after_its_daemon_is_killed(torch, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.Linear(512, 64)).cuda().half()
+    x = torch.randn(4, 256, device="cuda").half()
+    with sharing(tmp_path, "--share-weights") as daemon, torch.no_grad():
+        quantd.torch.quantize_(model, daemon.client, "w4a16")
+        assert all(layer.attached.shared for layer in model)
+        expected = model(x)
+        daemon.process.kill()
+        daemon.exit_status = daemon.process.wait()
+        with fails("UNAVAILABLE"):
+            daemon.client.info()
+        litter = torch.full((1 << 28,), 7, device="cuda")
+        assert torch.equal(model(x), expected)
+        del litter

@@ -1,0 +1,49 @@
+// Packets on the daemon's --local-socket, which is of the type SOCK_SEQPACKET. Needs no protobuf.
+//
+// The daemon's answer to a packet is one byte, a gRPC status code, and then that status's message
+// or, with OK, what was asked for. Either may bring one descriptor along.
+//
+// A connection that starts with kLocalGreeting is a ring of Gemm calls (local_link.h). Any other
+// takes the requests below, one after another. Their words have a space between them, and the token
+// is empty if the caller has none.
+
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "formats/unique_fd.h"
+
+namespace quantd::wire {
+
+// SHARING_KEY WEIGHT_ID TOKEN. The answer is an ExportedWeight. The daemon holds the weight for the
+// caller until an unmap, or the end of the connection.
+inline constexpr std::string_view kMapRequest = "quantd-map-1";
+// SHARING_KEY WEIGHT_ID. It ends one hold, and has no answer.
+inline constexpr std::string_view kUnmapRequest = "quantd-unmap-1";
+// BUFFER_ID OFFSET START SIZE TOKEN, with a memfd. As WriteBuffer, for SIZE bytes from START of
+// that.
+inline constexpr std::string_view kWriteRequest = "quantd-write-1";
+
+using Deadline = std::chrono::steady_clock::time_point;
+
+struct Packet {
+  std::string text;
+  UniqueFd attached;
+};
+
+// Failures are DeadlineExceeded, or Unavailable if there is no other end.
+absl::StatusOr<UniqueFd> ConnectToLocalSocket(const std::string& path);
+// Returns when there is something to read, or the other end has gone.
+absl::Status AwaitSocket(int socket, Deadline deadline);
+// `attached` goes along unless it is negative.
+absl::Status SendPacket(int socket, std::string text, int attached, Deadline deadline);
+absl::StatusOr<Packet> ReceivePacket(int socket, Deadline deadline);
+
+absl::Status SendAnswer(int socket, const absl::StatusOr<Packet>& answer, Deadline deadline);
+// What a packet from the daemon says.
+absl::StatusOr<Packet> ReadAnswer(Packet packet);
+
+}  // namespace quantd::wire
