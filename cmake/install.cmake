@@ -13,6 +13,9 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/quantd)
 
 set_target_properties(quantd_client PROPERTIES EXPORT_NAME client)
 target_compile_features(quantd_client INTERFACE cxx_std_20)
+# For Client::Attach. The package's config defines it, if it is installed.
+target_link_libraries(quantd_client INTERFACE
+  $<INSTALL_INTERFACE:$<TARGET_NAME_IF_EXISTS:quantd::kernels>>)
 set(libraries quantd_client)
 foreach(part formats kernels_header packets proto wire)
   set_target_properties(quantd_${part} PROPERTIES EXPORT_NAME internal_${part})

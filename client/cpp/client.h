@@ -100,8 +100,8 @@ class Client {
   // The same with its matrix and bias. Give Put the whole reply to keep both.
   absl::StatusOr<FetchReply> Fetch(const WeightRef& weight) const;
   // Brings a weight into this process, on the GPU of that number or on QUANTD_CPU; by default on
-  // GPU 0 if there is one. It is mapped where the daemon allows that, and else copied. A program
-  // that calls this also links quantd::kernels.
+  // GPU 0 if there is one. It is mapped where the daemon allows that, and else copied. It needs
+  // libquantd_kernels.so.
   absl::StatusOr<Attached> Attach(const WeightRef& weight,
                                   std::optional<int> device = std::nullopt) const;
   // All weights, in the order of their ids.

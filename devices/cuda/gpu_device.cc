@@ -1,6 +1,7 @@
 #include "devices/cuda/gpu_device.h"
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <utility>
 
@@ -17,14 +18,27 @@ namespace {
 constexpr int64_t kPaddingBytes = 1024;  // Of x, a bias and y, where a call packs them.
 constexpr int64_t kMostPartialSumBytes = int64_t{64} << 20;  // Two tiles for each multiprocessor.
 
+// What a GPU's two streams have in common.
+struct Common {
+  explicit Common(int ordinal) : graphs(ordinal) {}
+
+  GraphCache graphs;
+  std::atomic<int64_t> shared_bytes = 0;  // Of weights that other processes can map.
+};
+
 // A weight that takes its graphs with it.
 class Resident final : public ResidentWeight {
  public:
-  Resident(std::unique_ptr<GpuWeight> weight, GraphCache& graphs)
-      : weight_(std::move(weight)), graphs_(graphs) {}
+  Resident(std::unique_ptr<GpuWeight> weight, Common& common)
+      : weight_(std::move(weight)), common_(common) {
+    common_.shared_bytes += weight_->shared_bytes();
+  }
   Resident(const Resident&) = delete;
   Resident& operator=(const Resident&) = delete;
-  ~Resident() override { graphs_.Forget(weight_.get()); }
+  ~Resident() override {
+    common_.graphs.Forget(weight_.get());
+    common_.shared_bytes -= weight_->shared_bytes();
+  }
 
   static const GpuWeight* WeightOf(const ResidentWeight* resident) {
     return static_cast<const Resident*>(resident)->weight_.get();
@@ -32,13 +46,13 @@ class Resident final : public ResidentWeight {
 
  private:
   std::unique_ptr<GpuWeight> weight_;
-  GraphCache& graphs_;
+  Common& common_;
 };
 
 // One stream of a GPU. The first owns the second, which is its bulk().
 class GpuDevice final : public Device {
  public:
-  GpuDevice(Gpu gpu, const std::string& name, std::shared_ptr<GraphCache> graphs)
+  GpuDevice(Gpu gpu, const std::string& name, std::shared_ptr<Common> common)
       : gpu_(std::move(gpu)),
         info_{.name = name,
               .model = gpu_.caps.model,
@@ -47,8 +61,8 @@ class GpuDevice final : public Device {
               .memory_total_bytes = gpu_.caps.memory_bytes,
               .most_invariant_rows = kMostInvariantTokens,
               .sharing_key = gpu_.caps.SharingKey()},
-        graphs_(std::move(graphs)),
-        runner_(gpu_, *graphs_) {}
+        common_(std::move(common)),
+        runner_(gpu_, common_->graphs) {}
 
   absl::Status Open() {
     ABSL_ASSIGN_OR_RETURN(probe_, gpu_.context->NewStream());
@@ -59,7 +73,7 @@ class GpuDevice final : public Device {
   // Call it last, since the second stream copies what is known of the GPU.
   absl::Status OpenBulk() {
     ABSL_ASSIGN_OR_RETURN(Gpu stream, gpu_.NewStream());
-    bulk_ = std::make_unique<GpuDevice>(std::move(stream), info_.name, graphs_);
+    bulk_ = std::make_unique<GpuDevice>(std::move(stream), info_.name, common_);
     ABSL_RETURN_IF_ERROR(bulk_->Open());
     size_t free_bytes = 0;
     size_t total_bytes = 0;
@@ -71,7 +85,9 @@ class GpuDevice final : public Device {
   }
 
   const DeviceInfo& info() const override { return info_; }
-  int64_t memory_used_bytes() const override { return gpu_.context->used_bytes(); }
+  int64_t memory_used_bytes() const override {
+    return gpu_.context->used_bytes() + common_->shared_bytes;
+  }
 
   Device& bulk() override { return bulk_ != nullptr ? *bulk_ : *this; }
 
@@ -132,7 +148,7 @@ class GpuDevice final : public Device {
     ABSL_RETURN_IF_ERROR(context.Begin());
     ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> weight, GpuWeight::Load(gpu_, matrix, bias));
     ABSL_RETURN_IF_ERROR(context.Finish(trace));
-    return std::make_unique<Resident>(std::move(weight), *graphs_);
+    return std::make_unique<Resident>(std::move(weight), *common_);
   }
 
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> residents,
@@ -156,7 +172,7 @@ class GpuDevice final : public Device {
     context.ReleaseSpareMemory();  // Such as what earlier weights have left for their copies.
     ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> copy,
                           Resident::WeightOf(&resident)->CopyToShare(context));
-    return std::make_unique<Resident>(std::move(copy), *graphs_);
+    return std::make_unique<Resident>(std::move(copy), *common_);
   }
 
   absl::StatusOr<ExportedWeight> Export(const ResidentWeight& resident) const override {
@@ -184,7 +200,7 @@ class GpuDevice final : public Device {
  private:
   Gpu gpu_;
   DeviceInfo info_;
-  std::shared_ptr<GraphCache> graphs_;  // Of both streams.
+  std::shared_ptr<Common> common_;
   ChainRunner runner_;
   std::mutex mutex_;  // Held by each operation.
   std::unique_ptr<Context> probe_;
@@ -196,8 +212,8 @@ class GpuDevice final : public Device {
 
 absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, const std::string& name,
                                                       std::vector<std::string>& notes) {
-  auto graphs = std::make_shared<GraphCache>(gpu.context->ordinal());
-  auto device = std::make_unique<GpuDevice>(std::move(gpu), name, std::move(graphs));
+  auto common = std::make_shared<Common>(gpu.context->ordinal());
+  auto device = std::make_unique<GpuDevice>(std::move(gpu), name, std::move(common));
   ABSL_RETURN_IF_ERROR(device->Open());
   ABSL_RETURN_IF_ERROR(device->CheckKernels(notes));
   ABSL_RETURN_IF_ERROR(device->OpenBulk());

@@ -3,8 +3,9 @@ quantd_test(client_test
   load_test.cc
   plan_test.cc
   DEPS
-  quantd::kernels
   quantd_load
   quantd_checkpoint
-  quantd_devices)
+  quantd_devices
+  quantd_client
+  quantd::kernels)
 add_dependencies(client_test quantd)

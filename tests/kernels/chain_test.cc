@@ -26,7 +26,7 @@ class Network {
 
   // Starts a layer.
   Network& Layer(Nonlinearity nonlinearity = kNone, const GemmOptions& options = {}) {
-    layers_.push_back({.options = options, .nonlinearity = activation});
+    layers_.push_back({.options = options, .nonlinearity = nonlinearity});
     return *this;
   }
 
@@ -90,22 +90,22 @@ QUANTD_TEST_ON_DEVICES(ChainTest, TestDeviceNames());
 
 TEST_P(ChainTest, ActivationsFollowTheirDefinitions) {
   const auto exact = [](Nonlinearity nonlinearity, double y, double up) {
-    if (activation == kRelu) return std::max(y, 0.0);
-    if (activation == kGelu) return y * std::erfc(-y / std::numbers::sqrt2) / 2;
-    return y / (1 + std::exp(-y)) * (activation == kGatedSilu ? up : 1);
+    if (nonlinearity == kRelu) return std::max(y, 0.0);
+    if (nonlinearity == kGelu) return y * std::erfc(-y / std::numbers::sqrt2) / 2;
+    return y / (1 + std::exp(-y)) * (nonlinearity == kGatedSilu ? up : 1);
   };
   const Quantized w = MatrixOf(kInt4Groups, 74, 200);
   const Tensor x = Gaussian(kFloat16, {5, w.k});
   const GemmOptions options{.bias = Gaussian(kFloat32, {w.n}), .out_dtype = kFloat32};
   const Tensor y = Resident(device(), w).Times(x, options);
   for (const Nonlinearity nonlinearity : {kRelu, kGelu, kSilu, kGatedSilu}) {
-    const Tensor out = Network(device()).Layer(activation, options).Weight(w).Run(x).y;
-    const int64_t columns = activation == kGatedSilu ? w.n / 2 : w.n;
+    const Tensor out = Network(device()).Layer(nonlinearity, options).Weight(w).Run(x).y;
+    const int64_t columns = nonlinearity == kGatedSilu ? w.n / 2 : w.n;
     ASSERT_EQ(out.shape(), (Shape{5, columns}));
     for (int64_t i = 0; i < out.size(); ++i) {
       const int64_t at = i / columns * w.n + i % columns;
       const double gate = y.FloatAt(at);
-      const double wanted = exact(activation, gate, y.FloatAt(at + w.n - columns));
+      const double wanted = exact(nonlinearity, gate, y.FloatAt(at + w.n - columns));
       // erfc is good to 4 units of the last place, and magnifies its argument's roundings by y^2.
       ASSERT_NEAR(out.FloatAt(i), wanted,
                   (12 + 2 * gate * gate) * 0x1p-24 * std::fabs(wanted) + 1e-30);

@@ -219,6 +219,7 @@ def test_the_manuals_c_program_prints_what_the_manual_says(tmp_path):
     (tmp_path / "main.c").write_text(re.search(r"```c\n(.*?)```", manual, re.DOTALL)[1])
     strict = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-Wno-missing-field-initializers"]
     places = [f"-I{ROOT}/library/include", f"-Wl,-rpath,{LIBRARY.parent}"]
+    places += os.environ.get("LDFLAGS", "").split()
     subprocess.check_call([compiler, *strict, "main.c", LIBRARY, *places], cwd=tmp_path)
     printed = subprocess.check_output([tmp_path / "a.out"], text=True)
     assert f"prints `{printed.strip()}`" in manual

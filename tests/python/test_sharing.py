@@ -16,6 +16,7 @@ import quantd
 from checks import assert_identical, assert_same_matrix, eventually, fails
 from daemons import Daemon, refusal_to_start
 from quantd import _programs
+from quantd._local_upload import memory_file
 from quantd.v1 import service_pb2
 from samples import ROOT, SCHEMES, every_scheme, normal
 
@@ -28,7 +29,7 @@ def sharing(folder, *flags, token=None):
         Daemon("--local-socket", link := folder / "local", *flags) as daemon,
         quantd.connect(daemon.address, local_socket=link, token=token) as daemon.client,
     ):
-        daemon.link = link
+        daemon.link, daemon.idle_bytes = link, daemon.metric("quantd_device_memory_used_bytes")
         yield daemon
 
 
@@ -65,7 +66,7 @@ def torch(on_gpu):
 
 
 def used(daemon):
-    return daemon.metric("quantd_device_budget_used_bytes")
+    return daemon.metric("quantd_device_memory_used_bytes") - daemon.idle_bytes
 
 
 def open_files(daemon):
@@ -107,7 +108,7 @@ def test_only_a_writer_on_a_daemon_that_shares_may_ask_for_a_mapping(guarded, tm
 def test_a_bad_write_is_refused_and_leaks_no_descriptor(sharer):
     buffer = sharer.stub.CreateBuffer(service_pb2.CreateBufferRequest(size_bytes=100)).id
     write, before = f"quantd-write-1 {buffer}", open_files(sharer)
-    with os.fdopen(os.memfd_create("test"), "r+b") as memory:
+    with memory_file() as memory:
         memory.truncate(50)
         mistakes = ["0 0 101 ", "0 0 60 ", "0 -1 5 ", "0 0 "]
         requests = [f"{write} 0 0 50 ", *(f"{write} {words}" for words in mistakes), "what"]

@@ -120,7 +120,7 @@ def test_siblings_that_are_unlike_take_a_launch_each(client, launches):
     quantize_(block, client, "w4a16", attach=True, filter_fn=lambda _, name: name == "k")
     quantize_(block, client, "w8a8", attach=True)
     assert_right(client, block, x := inputs(3, 128), block(x))
-    assert sorted(launches) == [64, 192]
+    assert launches == [128, 64, 64]
 
 
 def test_threads_share_a_model_and_even_its_input(client):

@@ -145,7 +145,7 @@ TEST_F(BatchingTest, ChainsAndSearchesAreMergedWithTheirOwnKind) {
   Ok(Create({.name = "square"}, Matrix(2, kK)));
   const auto chain = [](uint64_t seed, Nonlinearity nonlinearity, int64_t top_k) {
     return Request{
-        Floats({2, kK}, seed), {{{ByName("square")}, {}, activation}, {{ByName("w")}}}, top_k};
+        Floats({2, kK}, seed), {{{ByName("square")}, {}, nonlinearity}, {{ByName("w")}}}, top_k};
   };
   using enum Nonlinearity;
   EXPECT_THAT(RunTogether({chain(1, kRelu, 0), chain(2, kRelu, 3), chain(3, kSilu, 0),

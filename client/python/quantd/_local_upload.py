@@ -1,10 +1,12 @@
 """Fills a buffer of a daemon on this machine through shared memory; see wire/packets.h."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import socket
 import time
+from typing import BinaryIO
 
 import numpy as np
 
@@ -16,10 +18,19 @@ from quantd._payload import Upload
 # While the daemon reads one half of a window, the client fills the other.
 _HALF_BYTES = 16 << 20
 _UNIMPLEMENTED = 12
+_CLOSE_ON_EXEC = 1
 
 
 class _RefusedError(Exception):
     """Its argument is the status code."""
+
+
+def memory_file() -> BinaryIO:
+    """Many builds of Python, conda's among them, lack os.memfd_create."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create is None or (descriptor := create(b"quantd-upload", _CLOSE_ON_EXEC)) < 0:
+        raise OSError("cannot make a memfd")
+    return os.fdopen(descriptor, "r+b")
 
 
 class _Window:
@@ -30,7 +41,7 @@ class _Window:
             self.link = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             self.link.setblocking(False)  # A daemon that takes no connection must not hold us up.
             self.link.connect(path)
-            self._file = undo.enter_context(os.fdopen(os.memfd_create("quantd-upload"), "r+b"))
+            self._file = undo.enter_context(memory_file())
             self._file.truncate(2 * _HALF_BYTES)
             self._bytes = np.frombuffer(mmap.mmap(self._file.fileno(), 0), np.uint8)
             self.close = undo.pop_all().close

@@ -227,17 +227,24 @@ def find_siblings(model: nn.Module) -> None:
         for child in module._modules.values():
             parents[child] = parents.get(child, 0) + 1
     for parent in model.modules():
-        free = frozenset(
-            name
+        linear = {
+            name: child
             for name, child in parent._modules.items()
+            if type(child) in (nn.Linear, QuantizedLinear)
+        }
+        free = {
+            name
+            for name, child in linear.items()
             if isinstance(child, QuantizedLinear)
             and child._siblings is None
             and child._attach is not False
             and parents[child] == 1
-        )
+        }
         if len(free) < 2 or "forward" in vars(parent):
             continue
-        for names in sharing_an_input(type(parent).forward, free):
+        for group in sharing_an_input(type(parent).forward, frozenset(linear)):
+            if len(names := [name for name in group if name in free]) < 2:
+                continue
             count = -(-len(names) // MOST_SIBLINGS)
             for i in range(count):
                 siblings = Siblings(names[i * len(names) // count : (i + 1) * len(names) // count])

@@ -71,6 +71,7 @@ def load(
         ) from None
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+        vars(part).pop("transformers_weights", None)  # How quantctl keeps transformers off a file.
     entries = _put(path, client)
 
     floats: dict[str, torch.Tensor] = {}
