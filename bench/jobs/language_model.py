@@ -15,8 +15,6 @@ import quantd
 from jobs.timing import check_close, note, once, race, row
 
 _CONTEXT = 256
-# Compiling changes roundings, and a random model makes much of them.
-_COMPILED_ERROR = 0.2
 _SECOND_PROCESS = """
 import sys, time, torch, quantd
 torch.zeros(1, device="cuda")
@@ -96,6 +94,10 @@ def _compiled(model: Any, batch: int, length: int) -> Callable[[], object]:
     def run_block(block: Any, hidden: Any, angles: Any, cache: Any) -> Any:
         return block(hidden, position_embeddings=angles, past_key_values=cache)
 
+    def run_both(*arguments: Any) -> Any:
+        check_close("a compiled block", hidden := compiled(*arguments), run_block(*arguments), 0.05)
+        return hidden
+
     tokens, places = _tokens(batch, length), torch.arange(length, device="cuda")[None]
     caches = [_Cache(batch) if length == 1 else None for _ in model.model.layers]
     for block in model.model.layers:
@@ -105,11 +107,11 @@ def _compiled(model: Any, batch: int, length: int) -> Callable[[], object]:
         torch.compile(run_block, fullgraph=True, dynamic=False),
         torch.cuda.CUDAGraph(),
     )
-    step(compiled)
+    expected = step(run_both)
     with torch.cuda.graph(graph):
         logits = step(compiled)
     graph.replay()
-    check_close("compiling", logits, step(run_block), _COMPILED_ERROR)
+    check_close("a CUDA graph", logits, expected, 0.05)
     for index, block in enumerate(model.model.layers):
         block.self_attn.layer_idx = index
     return functools.partial(lambda *_: graph.replay(), tokens, places, caches)

@@ -28,6 +28,17 @@ def test_the_client_claims_one_name_on_the_include_path_and_refers_to_no_checkou
     assert "CMAKE_CUDA_COMPILER:" not in (BUILD / "CMakeCache.txt").read_text()
 
 
+def test_a_c_project_finds_the_kernels_in_the_archive_and_needs_nothing_else(stranger, archive):
+    manual = (ROOT / "docs/library.md").read_text()
+    for language, name in (("cmake", "CMakeLists.txt"), ("c", "main.c")):
+        (block,) = re.findall(rf"```{language}\n(.*?)```", manual, re.DOTALL)
+        (stranger.home / name).write_text(block)
+    build = stranger.home / "build"
+    run("cmake", "-G", "Ninja", "-S", stranger.home, "-B", build, f"-DCMAKE_PREFIX_PATH={archive}")
+    run("cmake", "--build", build)
+    assert f"prints `{stranger.run(build / 'example').strip()}`" in manual
+
+
 def test_a_separate_project_finds_the_client_and_makes_a_call(stranger, archive, prefix):
     for language, name in (("cmake", "CMakeLists.txt"), ("cpp", "main.cc")):
         (block,) = re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
