@@ -15,6 +15,7 @@ namespace quantd::bench {
 struct Case {
   std::string name;
   QuantizeOptions options;
+  DType x_type = DType::kFloat16;
 };
 
 inline std::vector<Case> AllCases() {
@@ -25,6 +26,7 @@ inline std::vector<Case> AllCases() {
     return QuantizeOptions{.scheme = {.name = preset, .sparsity = Sparsity::kBlock},
                            .prune_share = 0.5};
   };
+  const QuantizeOptions float32_scales{.scheme = {"w4a16", 128}, .scale_dtype = DType::kFloat32};
   return {
       {"w4a16", {{"w4a16", 128}}},
       {"w4a16-zeros", {{"w4a16", 128, false}}},
@@ -44,6 +46,10 @@ inline std::vector<Case> AllCases() {
       {"w16a16", {{"w16a16"}}},
       {"w16a16-2of4", two_of_four("w16a16")},
       {"w16a16-block", half_the_blocks("w16a16")},
+      {"x-bfloat16", {{"w4a16", 128}}, DType::kBFloat16},
+      {"x-float32", {{"w4a16", 128}}, DType::kFloat32},
+      {"scale-float32", float32_scales},
+      {"all-float32", float32_scales, DType::kFloat32},
   };
 }
 

@@ -103,7 +103,7 @@ class CaseTimer {
       ABSL_ASSIGN_OR_RETURN(cell.prepare, Time([&](int) { return job.Prepare(); }));
       ABSL_ASSIGN_OR_RETURN(cell.copy, TimeCopy(job.prepared_bytes()));
     }
-    if (swept_plans == 0 || !job.kernel().is_tiled()) return absl::OkStatus();
+    if (swept_plans == 0 || !job.kernel().is_tiled() || job.splits_x()) return absl::OkStatus();
 
     for (const cuda::TilePlan& plan : PlansToSweep(job.kernel(), call.m(), swept_plans)) {
       ABSL_RETURN_IF_ERROR(job.Replan(plan));
@@ -200,9 +200,10 @@ absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
                 .weight_bytes = matrix.size_bytes(),
                 .cublas = baseline[i],
                 .read = read};
+      ABSL_ASSIGN_OR_RETURN(const Tensor x, inputs[i].Cast(one.x_type));
       ABSL_RETURN_IF_ERROR(
           Prefixed(absl::StrCat(one.name, " with M=", cell.m, ", N=", n, ", K=", k, ": "),
-                   timer.TimeGemm(inputs[i], workload.swept_plans, cell)));
+                   timer.TimeGemm(x, workload.swept_plans, cell)));
       cells.push_back(std::move(cell));
     }
   }

@@ -75,6 +75,8 @@ def tune(sweeps: list[Sweep]) -> dict[int, Plan]:
 def rows_of(gpu: str, cells: Iterable[dict[str, Any]]) -> list[str]:
     weights: dict[tuple[Any, ...], list[Sweep]] = defaultdict(list)
     for cell in cells:
+        if not cell["sweep"]:
+            continue
         *weight, tokens = cell["key"]
         times = {Plan(**entry["plan"]): entry["gemm_us"] for entry in cell["sweep"]}
         weights[(cell["kernel"], *weight)].append(Sweep(tokens, Plan(**cell["plan"]), times))

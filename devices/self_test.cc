@@ -33,7 +33,7 @@ constexpr Size kManyRowsSize = {136, 256};
 constexpr int64_t kManyRows[] = {1030};
 constexpr int64_t kLongProducts = 1 << 18;
 
-// The types of x that keep `kind` on its tensor-core kernel.
+// The types of x that reach each decoder of `kind`.
 std::vector<DType> InputTypes(const MatrixKind& kind) {
   if (kind.scheme.preset == Preset::kNvfp4a16 || kind.scheme.preset == Preset::kMxfp4) {
     return {DType::kFloat16, DType::kBFloat16};
@@ -43,15 +43,14 @@ std::vector<DType> InputTypes(const MatrixKind& kind) {
 
 // Checks as many results of each call as take `products` products. Adds the kernels that ran to
 // `kernels`.
-absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, Size size,
-                        std::span<const int64_t> row_counts, int64_t products,
-                        std::set<std::string>& kernels) {
-  ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomMatrix(kind, size.n, size.k, 1));
+absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, const Quantized& matrix,
+                        std::span<const DType> types, std::span<const int64_t> row_counts,
+                        int64_t products, std::set<std::string>& kernels) {
   Trace trace;
   ABSL_ASSIGN_OR_RETURN(const Multiplier multiply, load(matrix));
   GemmOptions options;
   ABSL_ASSIGN_OR_RETURN(options.bias, reference::RandomTensor(DType::kFloat32, {matrix.n}, 2));
-  for (const DType type : InputTypes(kind)) {
+  for (const DType type : types) {
     for (const int64_t m : row_counts) {
       // Float32 shows the smallest errors, and 16 bits leave large tiles by another way.
       options.out_dtype = m < 100 ? DType::kFloat32 : DType::kBFloat16;
@@ -66,6 +65,24 @@ absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, Size s
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, Size size,
+                        std::span<const int64_t> row_counts, int64_t products,
+                        std::set<std::string>& kernels) {
+  ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomMatrix(kind, size.n, size.k, 1));
+  return CheckGemms(load, kind, matrix, InputTypes(kind), row_counts, products, kernels);
+}
+
+// Tensor cores take some types only in limbs. The plain kernel gets the matrix that only it serves.
+absl::Status CheckEveryType(const MatrixLoader& load, const MatrixKind& kind, bool is_for_plain,
+                            std::set<std::string>& kernels) {
+  if (ActivationTypeOf(kind.scheme.preset) != ActivationType::kFloat) return absl::OkStatus();
+  constexpr DType kTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32};
+  const auto [m, n, k] = kUnsplitCheck;
+  ABSL_ASSIGN_OR_RETURN(Quantized matrix, RandomMatrix(kind, n, k, 1));
+  if (is_for_plain) matrix.scales->mutable_data<uint8_t>()[0] = 60;
+  return CheckGemms(load, kind, matrix, kTypes, {{3}}, kShortProducts / 8, kernels);
 }
 
 absl::Status CheckSameValues(std::string_view what, const Tensor& actual, const Tensor& expected) {
@@ -116,12 +133,16 @@ absl::Status CheckKernel(const Kernel& kernel, int capability,
                          std::span<const std::string> disabled, const MatrixLoader& load) {
   std::set<std::string> kernels;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
+    if (&kernel == &PlainKernel() && kind.scheme.preset == Preset::kMxfp4) {
+      ABSL_RETURN_IF_ERROR(CheckEveryType(load, kind, /*is_for_plain=*/true, kernels));
+    }
     if (&ChooseKernel(kind.scheme, kind.float_type, capability, disabled) != &kernel) {
       continue;
     }
     ABSL_RETURN_IF_ERROR(CheckGemms(load, kind, kShortSize, kShortRows, kShortProducts, kernels));
     const auto [m, n, k] = kUnsplitCheck;
     ABSL_RETURN_IF_ERROR(CheckGemms(load, kind, {n, k}, {{m}}, kShortProducts / 8, kernels));
+    ABSL_RETURN_IF_ERROR(CheckEveryType(load, kind, /*is_for_plain=*/false, kernels));
   }
   return absl::OkStatus();
 }
@@ -149,6 +170,7 @@ bool RunSelfTest(Device& device, std::ostream& report) {
     }
     if (status.ok())
       status = CheckGemms(load, kind, kManyRowsSize, kManyRows, kLongProducts, kernels);
+    if (status.ok()) status = CheckEveryType(load, kind, /*is_for_plain=*/false, kernels);
     report << absl::StrFormat("  %-42s %-33s %s\n", Describe(kind), absl::StrJoin(kernels, ","),
                               status.ok() ? "ok" : absl::StrCat("FAILED: ", status.message()))
            << std::flush;

@@ -49,9 +49,11 @@ add_library(quantd_cuda_kernels OBJECT
   cuda/common/status.cc
   cuda/gemm/activations.cu
   cuda/gemm/finish.cu
+  cuda/gemm/limbs.cu
   cuda/gemm/plain.cu
   cuda/gemm/sm80/block_sparse.cu
   cuda/gemm/sm80/bytes.cu
+  cuda/gemm/sm80/centred.cu
   cuda/gemm/sm80/unpacked.cu
   cuda/gemm/sm80/w4a16.cu
   cuda/gemm/sm80/w4a8.cu

@@ -70,18 +70,22 @@ absl::StatusOr<ProcessGpu*> ProcessGpu::Get(int ordinal) {
   return (*opened)[ordinal] = new ProcessGpu(std::move(gpu), std::move(second));
 }
 
-// Any weight may meet the plain kernel. One that takes over from a failed one is checked in turn.
+// A kernel that takes over from a failed one is checked in turn. MXFP4 may meet the plain one
+// anyway.
 absl::Status ProcessGpu::CheckKernelsFor(const Quantized& matrix) {
-  for (const Kernel* kernel = &PlainKernel();; kernel = &gpu_.caps.KernelFor(matrix)) {
-    if (checked_.contains(kernel)) {
-      if (kernel == &gpu_.caps.KernelFor(matrix)) return absl::OkStatus();
-      continue;
-    }
+  const auto check = [this](const Kernel& kernel) -> absl::Status {
+    if (checked_.contains(&kernel)) return absl::OkStatus();
     std::vector<std::string> notes;
-    ABSL_RETURN_IF_ERROR(cuda::CheckOrDisable(gpu_, *kernel, cuda::LoaderOf(gpu_), notes));
+    ABSL_RETURN_IF_ERROR(cuda::CheckOrDisable(gpu_, kernel, cuda::LoaderOf(gpu_), notes));
     for (const std::string& note : notes) std::fprintf(stderr, "quantd: %s\n", note.c_str());
-    checked_.insert(kernel);
+    if (!notes.empty()) checked_.erase(&PlainKernel());  // It may have more to serve now.
+    checked_.insert(&kernel);
+    return absl::OkStatus();
+  };
+  while (!checked_.contains(&gpu_.caps.KernelFor(matrix))) {
+    ABSL_RETURN_IF_ERROR(check(gpu_.caps.KernelFor(matrix)));
   }
+  return matrix.scheme.preset == Preset::kMxfp4 ? check(PlainKernel()) : absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<cuda::GpuWeight>> ProcessGpu::Load(

@@ -45,12 +45,17 @@ def search(client: quantd.Client) -> Iterator[str]:
 
     rows = normalize(_random(1_000_000, 384, dtype=torch.float32))
     weight, halves = client.quantize_and_put(rows, "w4a16")[0], rows.half()
-    for count in (1, 128):
+    of_halves = client.quantize_and_put(halves, "w4a16")[0]
+    for count in (1, 16, 128):
         job, x = f"Top-10 over 1Mx384 float32, {count} queries", rows[:count].cpu().numpy()
         ours = functools.partial(client.gemm, x, weight, top_k=10)
         check_close(job, torch.from_numpy(ours()[0]), by_torch(x)[0], _ROUNDING)
-        yield row(job, *race(ours, functools.partial(by_torch, x)))
-    client.delete(weight)
+        in_halves = functools.partial(client.gemm, x.astype("float16"), of_halves, top_k=10)
+        times = race(ours, functools.partial(by_torch, x), in_halves)
+        yield row(job, times[0], times[1])
+        yield row("  beside quantd on float16 rows and queries", times[0], times[2])
+    for each in (weight, of_halves):
+        client.delete(each)
 
 
 def experts(client: quantd.Client) -> Iterator[str]:

@@ -1,5 +1,7 @@
 #include "devices/cuda/gemm_job.h"
 
+#include <algorithm>
+
 #include "formats/status.h"
 
 namespace quantd::cuda {
@@ -31,7 +33,8 @@ absl::Status GemmJob::Plan(const GemmParams& params, int64_t m,
 int64_t GemmJob::prepared_bytes() const {
   const ActivationRule& rule = launch_.params.activations;
   const int reads = rule.scaling == InputScaling::kPerTensor ? 2 : 1;
-  const int64_t written = launch_.operands ? launch_.operand_columns : 0;
+  const int64_t written =
+      launch_.operands ? launch_.operand_columns * std::max(launch_.limbs, 1) : 0;
   return launch_.m *
          (reads * launch_.params.k * SizeOf(rule.source) + written * SizeOf(launch_.operand_type));
 }

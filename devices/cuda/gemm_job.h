@@ -14,6 +14,8 @@ class GemmJob {
 
   const Kernel& kernel() const { return *launch_.kernel; }
   const TilePlan& plan() const { return launch_.plan; }
+  bool splits_x() const { return launch_.limbs > 0; }
+  int kernel_rows() const { return launch_.kernel_rows(); }
   void* y() const { return pointers_.y; }
   bool prepares() const { return launch_.prepares(); }
   // What that must read and write.

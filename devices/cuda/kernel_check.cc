@@ -20,11 +20,7 @@ absl::Status CheckOrDisable(Gpu& gpu, const Kernel& kernel, const MatrixLoader& 
         "; start with --disable-kernels ", kernel.name, ", or name it in QUANTD_DISABLE_KERNELS"));
   }
   caps.disabled_kernels.emplace_back(kernel.name);
-  const Scheme scheme{.preset = kernel.preset,
-                      .group_size = kernel.scales_sums ? kFp8BlockSize : kPerChannel,
-                      .sparsity = kernel.sparsity};
-  const Kernel& next =
-      ChooseKernel(scheme, DType::kFloat16, caps.kernel_capability, caps.disabled_kernels);
+  const Kernel& next = ChooseKernelLike(kernel, caps.kernel_capability, caps.disabled_kernels);
   notes.push_back(absl::StrCat(kernel.name, " failed its check and is switched off; ", next.name,
                                " takes over. ", status.message()));
   return absl::OkStatus();

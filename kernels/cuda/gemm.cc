@@ -5,6 +5,7 @@
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/status.h"
 #include "kernels/cuda/common/status.h"
+#include "kernels/cuda/gemm/limbs.h"
 #include "kernels/cuda/gemm/plain.h"
 #include "kernels/cuda/gemm/tile_launch.h"
 #include "kernels/cuda/gemm/variants.h"
@@ -27,12 +28,34 @@ absl::Status NotBuilt(const Kernel& kernel) {
   return absl::UnimplementedError(absl::StrCat("this build has no ", kernel.name, " for this GPU"));
 }
 
+// Few tokens must keep their bits, so their limbs stay within kMostInvariantTokens rows. Many are
+// held back by the memory for their sums.
+int64_t MostPassTokens(int64_t m, int64_t n, int limbs) {
+  constexpr int64_t kMostSumBytes = int64_t{256} << 20;
+  const int64_t rows = m <= kMostInvariantTokens ? 0 : kMostSumBytes / kFloatBytes / n;
+  return std::min(std::max<int64_t>(rows, kMostInvariantTokens) / limbs, m);
+}
+
+void PlanLimbs(const PackedWeight& weight, GemmLaunch& launch, BlockLayout& scratch) {
+  const int64_t m = launch.m;
+  const int64_t passes = CeilDiv(m, MostPassTokens(m, weight.slabs.n, launch.limbs));
+  launch.pass_tokens = static_cast<int>(CeilDiv(m, passes));
+  launch.operand_columns = RoundUp(weight.columns, 16);
+  launch.operands =
+      scratch.Add(m * launch.limbs * launch.operand_columns * SizeOf(launch.operand_type));
+  launch.limb_scales = scratch.Add(m * int64_t{sizeof(LimbScale)});
+  launch.limb_sums = scratch.Add(launch.kernel_rows() * weight.slabs.n * kFloatBytes);
+}
+
 void PlanOperands(const PackedWeight& weight, GemmLaunch& launch, BlockLayout& scratch) {
   const Kernel& kernel = *launch.kernel;
   const ActivationRule& rule = launch.params.activations;
   const int64_t m = launch.m;
   const auto k = static_cast<int>(launch.params.k);
-  launch.operand_type = OperandType(kernel, weight.slabs.scheme.preset, rule.source);
+  const SlabMatrix& w = weight.slabs;
+  launch.operand_type = OperandType(kernel, w.scheme.preset, w.float_type, rule.source);
+  launch.limbs = LimbCount(kernel, w.scheme.preset, w.float_type, rule.source);
+  if (launch.limbs > 0) return PlanLimbs(weight, launch, scratch);
   launch.operand_columns = k;
   if (rule.scaling == InputScaling::kPerBlock && kernel.scales_sums) {
     launch.span_scales = scratch.Add(SpanScaleBytes(m, k));
@@ -65,6 +88,47 @@ Operands OperandsIn(const GemmLaunch& launch, void* scratch) {
           launch.block_scales.In<uint8_t>(scratch), launch.span_scales.In<float>(scratch)};
 }
 
+ActivationArgs ActivationsOf(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
+                             void* scratch) {
+  return {.x = x,
+          .m = launch.m,
+          .k = static_cast<int>(launch.params.k),
+          .rule = launch.params.activations,
+          .order = weight.order,
+          .ordered_columns = weight.columns,
+          .operands = launch.operands ? OperandsIn(launch, scratch) : Operands(),
+          .token_scales = launch.token_scales.In<float>(scratch),
+          .tensor_largest = launch.tensor_largest.In<uint32_t>(scratch)};
+}
+
+LimbArgs LimbsOf(const GemmLaunch& launch, const PackedWeight& weight, void* scratch) {
+  return {launch.limbs, launch.params.marks_nonfinite_rows, weight.largest_operand,
+          launch.limb_scales.In<LimbScale>(scratch)};
+}
+
+// All passes have one plan, so the last may go over some tokens again.
+absl::Status MultiplyLimbs(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
+                           const Epilogue& epilogue, Workspace workspace, Launcher launcher) {
+  const ActivationArgs args = ActivationsOf(launch, weight, x, workspace.scratch);
+  const LimbArgs limbs = LimbsOf(launch, weight, workspace.scratch);
+  auto* sums = launch.limb_sums.In<float>(workspace.scratch);
+  const Epilogue to_sums{
+      .y = sums, .dtype = DType::kFloat32, .m = launch.kernel_rows(), .n = epilogue.n};
+  for (int next = 0; next < launch.m; next += launch.pass_tokens) {
+    const int first = std::min(next, launch.m - launch.pass_tokens);
+    Operands rows = args.operands;
+    rows.data = static_cast<uint16_t*>(rows.data) + int64_t{first} * launch.limbs * rows.columns;
+    ABSL_RETURN_IF_ERROR(
+        LaunchTiles({*launch.variant, launch.plan, weight.slabs, rows, to_sums,
+                     launch.sums.In<float>(workspace.scratch), workspace.counters, launcher.pdl},
+                    launcher.stream));
+    ABSL_RETURN_IF_ERROR(ToStatus(AddLimbSums({sums, first, launch.pass_tokens}, args, limbs,
+                                              weight.slabs, epilogue, launcher),
+                                  "adding the sums of limbs"));
+  }
+  return absl::OkStatus();
+}
+
 cudaError_t LaunchFp4(const Fp4Kernel& kernel, const PackedWeight& weight, const Operands& x,
                       const Epilogue& epilogue, float* sums, cudaStream_t stream) {
   const Fp4Problem problem{.m = epilogue.m,
@@ -85,8 +149,7 @@ absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& w
                                       const GemmParams& params, int64_t m,
                                       const std::optional<TilePlan>& plan) {
   const SlabMatrix& w = weight.slabs;
-  const bool takes_x = TakesInput(*weight.kernel, w.float_type, params.activations.source);
-  const Kernel& kernel = takes_x ? *weight.kernel : PlainKernel();
+  const Kernel& kernel = *weight.kernel;
   GemmLaunch launch{.params = params,
                     .m = static_cast<int>(m),
                     .kernel = &kernel,
@@ -95,10 +158,10 @@ absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& w
   BlockLayout scratch;
   PlanOperands(weight, launch, scratch);
   if (kernel.is_tiled()) {
-    launch.plan = plan ? *plan : caps.PlanFor(kernel, w, launch.m);
+    launch.plan = plan ? *plan : caps.PlanFor(kernel, w, launch.kernel_rows());
     launch.variant = FindVariant(w, weight.decoding, launch.operand_type, launch.plan);
     if (launch.variant == nullptr) return NotBuilt(kernel);
-    launch.sums = scratch.Add(GeometryOf(w, m, launch.plan).partial_sum_bytes);
+    launch.sums = scratch.Add(GeometryOf(w, launch.kernel_rows(), launch.plan).partial_sum_bytes);
   } else if (kernel.mainloop == Mainloop::kFp4) {
     if (launch.fp4_kernel == nullptr) return NotBuilt(kernel);
     launch.sums = scratch.Add(m * Fp4PaddedN(w.n) * kFloatBytes);
@@ -117,6 +180,11 @@ int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const Gem
   int64_t bytes = m * columns * std::max(SizeOf(params.activations.source), per_block ? 4 : 2) +
                   (m + kTokenScalePadding + kLargestParts) * kFloatBytes + kParts * kBlockAlignment;
   if (per_block) bytes += SpanScaleBytes(m, matrix.k);
+  if (const int limbs = LimbCount(caps.KernelFor(matrix), matrix.scheme.preset, matrix.float_type(),
+                                  params.activations.source)) {
+    bytes += m * (columns * 2 + kFloatBytes) +
+             MostPassTokens(m, matrix.n, limbs) * limbs * matrix.n * kFloatBytes;
+  }
   if (caps.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
     bytes += BlockScaleBytes(m, columns) + m * Fp4PaddedN(matrix.n) * kFloatBytes;
   }
@@ -126,16 +194,12 @@ int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const Gem
 absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
                             Workspace workspace, Pdl pdl, cudaStream_t stream) {
   if (!launch.prepares()) return absl::OkStatus();
-  const ActivationArgs args{
-      .x = x,
-      .m = launch.m,
-      .k = static_cast<int>(launch.params.k),
-      .rule = launch.params.activations,
-      .order = weight.order,
-      .ordered_columns = weight.columns,
-      .operands = launch.operands ? OperandsIn(launch, workspace.scratch) : Operands(),
-      .token_scales = launch.token_scales.In<float>(workspace.scratch),
-      .tensor_largest = launch.tensor_largest.In<uint32_t>(workspace.scratch)};
+  const ActivationArgs args = ActivationsOf(launch, weight, x, workspace.scratch);
+  if (launch.limbs > 0) {
+    return ToStatus(SplitIntoLimbs(args, LimbsOf(launch, weight, workspace.scratch),
+                                   {stream, launch.has_pdl && pdl == Pdl::kAll}),
+                    "splitting x");
+  }
   if (launch.block_scales) {
     ABSL_RETURN_IF_ERROR(
         ToStatus(cudaMemsetAsync(args.operands.block_scales, 0,
@@ -160,6 +224,10 @@ absl::Status EnqueueMultiply(const GemmLaunch& launch, const PackedWeight& weigh
                           .alpha = launch.params.alpha,
                           .bias = pointers.bias != nullptr ? pointers.bias : weight.bias,
                           .rectifies = launch.rectifies};
+  if (launch.limbs > 0) {
+    return MultiplyLimbs(launch, weight, pointers.x, epilogue, workspace,
+                         {stream, pdl && launch.has_pdl});
+  }
   auto* sums = launch.sums.In<float>(workspace.scratch);
   switch (launch.kernel->mainloop) {
     case Mainloop::kWarp:

@@ -34,6 +34,8 @@ struct Workspace {
 struct GemmLaunch {
   // False if the kernel takes x as it came.
   bool prepares() const { return operands || token_scales; }
+  // Those that `plan` is for.
+  int kernel_rows() const { return limbs > 0 ? limbs * pass_tokens : m; }
 
   GemmParams params;
   int m = 0;
@@ -49,6 +51,12 @@ struct GemmLaunch {
   int operand_columns = 0;
   Part operands, block_scales, span_scales, token_scales, tensor_largest;
   Part sums;  // Partial ones of a tiled mainloop, or all of an FP4 kernel.
+
+  // As in limbs.h; 0 if x is not split. The kernel then runs in passes over so many tokens each.
+  int limbs = 0;
+  int pass_tokens = 0;
+  Part limb_scales, limb_sums;
+
   int64_t scratch_bytes = 0;
 };
 

@@ -1,9 +1,14 @@
 #include "kernels/cuda/weight.h"
 
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <mutex>
 #include <type_traits>
 #include <utility>
 
 #include "formats/layouts/nvfp4_swizzle.h"
+#include "formats/parallel.h"
 #include "formats/status.h"
 #include "kernels/cuda/gemm/variants.h"
 #include "kernels/cuda/layout/fp4_operands.h"
@@ -30,6 +35,34 @@ std::vector<float> ChannelScales(const Quantized& matrix) {
   std::vector<float> scales(matrix.n);
   for (int64_t n = 0; n < matrix.n; ++n) scales[n] = ChannelScale(view, n);
   return scales;
+}
+
+// Magnitudes are in the order of their bits.
+template <typename Bits>
+float LargestMagnitude(const Tensor& tensor) {
+  const auto* values = reinterpret_cast<const Bits*>(tensor.bytes().data());
+  std::mutex mutex;
+  Bits largest = 0;
+  ParallelFor(tensor.size(), 1, [&](int64_t begin, int64_t end) {
+    Bits own = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      own = std::max<Bits>(own, values[i] & (std::numeric_limits<Bits>::max() >> 1));
+    }
+    const std::scoped_lock lock(mutex);
+    largest = std::max(largest, own);
+  });
+  return LoadFloat(tensor.dtype(), &largest, 0);
+}
+
+float LargestOperand(const Quantized& matrix) {
+  const Scheme& scheme = matrix.scheme;
+  if (ActivationTypeOf(scheme.preset) != ActivationType::kFloat) return 0;
+  if (CodeTypeOf(scheme.preset) == CodeType::kE2m1) return kE2m1Max * kE4m3Max;
+  const Tensor& floats = matrix.scales ? *matrix.scales : matrix.codes;
+  const float largest = SizeOf(floats.dtype()) == 2 ? LargestMagnitude<uint16_t>(floats)
+                                                    : LargestMagnitude<uint32_t>(floats);
+  if (!matrix.scales) return largest;
+  return std::ldexp(largest, CodeBits(scheme.preset) - (scheme.symmetric ? 1 : 0));
 }
 
 template <typename T>
@@ -75,6 +108,7 @@ PackedWeight WeightLayout::In(void* block) const {
                       .fp4_scales = fp4_scales.In<std::byte>(block),
                       .order = order.In<int32_t>(block),
                       .columns = columns,
+                      .largest_operand = largest_operand,
                       .channel_scales = channel_scales.In<float>(block),
                       .bias = bias.In<float>(block)};
   weight.slabs.words = words.In<uint32_t>(block);
@@ -100,7 +134,8 @@ absl::StatusOr<WeightPlan> PlanWeight(const GpuCaps& caps, const Quantized& matr
   WeightPlan plan{.layout = {.scheme = matrix.scheme,
                              .k = matrix.k,
                              .tensor_scale = matrix.tensor_scale,
-                             .input_scale = matrix.input_scale},
+                             .input_scale = matrix.input_scale,
+                             .largest_operand = LargestOperand(matrix)},
                   .matrix = matrix,
                   .channel_scales = ChannelScales(matrix)};
   const Kernel* kernel = &caps.KernelFor(matrix);
@@ -163,6 +198,7 @@ absl::StatusOr<PackedWeight> Stack(std::span<const PackedWeight> weights) {
                             w.FirstSlab(panel) * w.layout.slab_bytes();
     }
     w.n += weight.slabs.n;
+    stack.largest_operand = std::max(stack.largest_operand, weight.largest_operand);
   }
   return stack;
 }

@@ -29,6 +29,7 @@ struct PackedWeight {
   // The input in each of the `columns` columns of the activations, if they must be reordered.
   const int32_t* order = nullptr;
   int columns = 0;
+  float largest_operand = 0;  // No GemmOperand exceeds it, if activations are not quantized.
   const float* channel_scales = nullptr;
   const float* bias = nullptr;
 };
@@ -51,6 +52,7 @@ struct WeightLayout {
   SlabMatrix slabs;  // Without its pointers.
   Decoding decoding = Decoding::kAsStored;
   int columns = 0;
+  float largest_operand = 0;
   Part words, panel_starts, runs, live, fp4_codes, fp4_scales, order, channel_scales, bias;
   int64_t size_bytes = 0;
 };

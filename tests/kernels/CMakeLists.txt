@@ -6,6 +6,7 @@ quantd_test(kernels_test
   fixture.cc
   gemm_test.cc
   lifelike.cc
+  mixed_types_test.cc
   reference_test.cc
   slab_test.cc
   vectors_test.cc

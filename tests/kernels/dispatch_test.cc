@@ -81,20 +81,30 @@ TEST(KernelTableTest, DisabledKernelHandsOverToThePortableOneAndThatToThePlainOn
               ::testing::Each("cuda_plain"));
 }
 
-TEST(KernelTableTest, Float32AndMixedTypesTakeThePlainKernel) {
-  const auto choose = [](Preset preset, DType weights, DType x) {
-    const Scheme scheme{preset};
-    const Kernel& kernel = ChooseKernel(scheme, weights, 80);
-    return TakesInput(kernel, weights, x) ? kernel.name : PlainKernel().name;
+TEST(KernelTableTest, Float32ScalesHaveTensorCoreKernelsOfTheirOwn) {
+  for (const int capability : kCapabilities) {
+    EXPECT_EQ(ChooseKernel({kW4a16}, kFloat32, capability).name, "sm80_w4a16_float32");
+    EXPECT_EQ(ChooseKernel({kW8a16, 64, true, kTwoOfFour}, kFloat32, capability).name,
+              "sm80_w8a16_float32_2of4");
+  }
+  EXPECT_EQ(ChooseKernel({kW8a8}, kFloat32, 80).name, "sm80_w8a8");
+}
+
+TEST(KernelTableTest, ActivationsOfAnotherTypeAreSplitIntoEnoughLimbs) {
+  const auto limbs = [](Preset preset, DType weights) {
+    std::vector<int> counts;
+    for (const DType x : {kFloat16, kBFloat16, kFloat32}) {
+      counts.push_back(LimbCount(ChooseKernel({preset}, weights, 80), preset, weights, x));
+    }
+    return counts;
   };
-  EXPECT_EQ(choose(kW4a16, kBFloat16, kBFloat16), "sm80_w4a16");
-  EXPECT_EQ(choose(kW4a16, kFloat16, kBFloat16), "cuda_plain");
-  EXPECT_EQ(choose(kW4a16, kFloat32, kFloat32), "cuda_plain");
-  EXPECT_EQ(choose(kW8a16, kFloat32, kFloat32), "cuda_plain");
-  EXPECT_EQ(choose(kMxfp4, kE4m3, kFloat16), "sm80_mxfp4");
-  EXPECT_EQ(choose(kNvfp4a16, kE4m3, kBFloat16), "sm80_nvfp4a16");
-  EXPECT_EQ(choose(kNvfp4a16, kE4m3, kFloat32), "cuda_plain");
-  EXPECT_EQ(choose(kW8a8, kFloat32, kFloat32), "sm80_w8a8");
+  using ::testing::ElementsAre;
+  EXPECT_THAT(limbs(kW4a16, kFloat16), ElementsAre(0, 1, 2));
+  EXPECT_THAT(limbs(kW16a16, kBFloat16), ElementsAre(2, 0, 3));
+  EXPECT_THAT(limbs(kW8a16, kFloat32), ElementsAre(0, 1, 2));
+  EXPECT_THAT(limbs(kNvfp4a16, kE4m3), ElementsAre(0, 0, 2));
+  EXPECT_THAT(limbs(kW8a8, kFloat16), ElementsAre(0, 0, 0));
+  EXPECT_EQ(LimbCount(PlainKernel(), kW4a16, kFloat16, kFloat32), 0);
 }
 
 TEST(OpenDevicesTest, RepeatedDevicesGetDistinctNames) {

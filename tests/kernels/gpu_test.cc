@@ -48,7 +48,7 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
     const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
     for (const int64_t m : {5, 16, 27, 70, 270}) {
       const Kernel& kernel = *weight->kernel;
-      if (!kernel.is_tiled() || !TakesInput(kernel, matrix.float_type(), kind.float_type)) continue;
+      if (!kernel.is_tiled()) continue;
       const GemmCall call = Ok(MakeGemmCall(matrix, Gaussian(kind.float_type, {m, matrix.k}),
                                             {.bias = Gaussian(DType::kFloat32, {matrix.n})}));
       const reference::GemmSample sample(matrix, call, {512, kernel.fp8_sum_inputs});
@@ -56,7 +56,8 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
       // Plans do not depend on the decoder, so only the first kind tries them all.
       const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
       std::set<std::tuple<int, bool, Pairing, bool, bool, bool>> tried;
-      for (const TilePlan& plan : CandidatePlans(kernel, weight->slabs, m, gpu.caps.limits)) {
+      for (const TilePlan& plan :
+           CandidatePlans(kernel, weight->slabs, job.kernel_rows(), gpu.caps.limits)) {
         const std::tuple sort(plan.tile_tokens, plan.workers > 2, plan.pairing, plan.stream_k,
                               plan.stages_y, plan.exchanges());
         if (!tried.insert(sort).second && !tries_all) continue;

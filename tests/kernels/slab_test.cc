@@ -146,7 +146,6 @@ void ExpectPlansFit(int capability, const SlabMatrix& w, const GpuLimits& gpu) {
 
 TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
-    if (!ChooseKernel(kind.scheme, kind.float_type, 80).is_tiled()) continue;
     const Quantized small = MatrixOf(kind, 1, 256);
     for (const auto& [n, slabs] :
          {std::pair(1, 1), {4096, 32}, {28672, 64}, {10'000'000, 3}, {1 << 30, 1024}}) {

@@ -24,6 +24,7 @@ std::vector<TileKernel> ListVariants() {
   AddW4a8Kernels(kernels);
   AddWidenedKernels(kernels);
   AddByteKernels(kernels);
+  AddCentredKernels(kernels);
   AddUnpackedKernels(kernels);
   AddBlockSparseKernels(kernels);
 #ifdef QUANTD_WITH_SM89

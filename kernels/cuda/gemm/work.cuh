@@ -22,6 +22,8 @@ struct Format {
   static constexpr bool kBlockSparse = kSparsity == Sparsity::kBlock;
   static constexpr bool kFp8 = D::kOperand == DType::kE4m3;
   static constexpr bool kScalesSums = D::kDecoding == Decoding::kE4m3Blocks;
+  static constexpr bool kHasFloat32Scales =
+      D::kDecoding == Decoding::kInt4Centred || D::kDecoding == Decoding::kUInt8Centred;
   static_assert(kStrips == kMaxStrips || (D::kParamBytes == 0 && !kTwoOfFour));
 
   // The layout with the smallest groups and the most planes that the decoder takes.

@@ -51,7 +51,8 @@ class Candidates {
   std::vector<int> TokenCounts() const {
     if (lists_runs_) return {m_ <= 16 ? 16 : 64};
     const auto [least, most] =
-        warps_ ? std::pair(kMmaTokens, MostWarpTokens(fp8_ || kernel_.scales_sums))
+        warps_ ? std::pair(kMmaTokens, MostWarpTokens(fp8_ || kernel_.scales_sums ||
+                                                      kernel_.has_float32_scales))
                : std::pair(16, MostWgmmaTokens(kernel_.scales_sums));
     std::vector counts = {static_cast<int>(std::bit_ceil(std::clamp<uint64_t>(m_, least, most)))};
     while (counts.back() > 32 && counts.size() < 3) counts.push_back(counts.back() / 2);

@@ -36,7 +36,7 @@ int DecodeInstructions(const SlabMatrix& w) {
     case Preset::kMxfp4:
       return 15;
     case Preset::kW8a16:
-      return w.float_type == DType::kFloat16 ? 6 : 11;
+      return w.float_type == DType::kBFloat16 ? 11 : 6;
     case Preset::kFp8:
       return w.layout.operand_bytes == 1 ? 0 : 9;
     case Preset::kW8a8:

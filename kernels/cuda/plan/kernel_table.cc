@@ -99,6 +99,17 @@ constexpr Kernel kKernels[] = {
      .sparsity = kTwoOfFour,
      .mainloop = kWarp,
      .families = kFromAmpere},
+    {.name = "sm80_w4a16_float32",
+     .preset = kW4a16,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .has_float32_scales = true},
+    {.name = "sm80_w4a16_float32_2of4",
+     .preset = kW4a16,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .has_float32_scales = true},
     {.name = "sm80_w4a8", .preset = kW4a8, .mainloop = kWarp, .families = kFromAmpere},
     {.name = "sm80_w4afp8",
      .preset = kW4afp8,
@@ -122,6 +133,17 @@ constexpr Kernel kKernels[] = {
      .sparsity = kTwoOfFour,
      .mainloop = kWarp,
      .families = kFromAmpere},
+    {.name = "sm80_w8a16_float32",
+     .preset = kW8a16,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .has_float32_scales = true},
+    {.name = "sm80_w8a16_float32_2of4",
+     .preset = kW8a16,
+     .sparsity = kTwoOfFour,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .has_float32_scales = true},
     {.name = "sm80_mxfp4", .preset = kMxfp4, .mainloop = kWarp, .families = kFromAmpere},
     {.name = "sm80_nvfp4",
      .preset = kNvfp4,
@@ -156,14 +178,16 @@ constexpr Kernel kKernels[] = {
 // It serves every scheme, so its preset and sparsity mean nothing.
 constexpr Kernel kPlainKernel = {.name = "cuda_plain", .native = false};
 
-// Those that some size of group or block leads to.
+// Those that some size of group or block, or some type of scales, leads to.
 std::vector<const Kernel*> KernelsFor(Preset preset, Sparsity sparsity, int capability) {
   std::vector<const Kernel*> kernels;
   for (const int group_size : {kFp8BlockSize, kPerChannel}) {
     for (const int block_size : {0, kWarpgroupRows}) {
       const Scheme scheme{preset, group_size, true, sparsity, block_size};
-      const Kernel* kernel = &ChooseKernel(scheme, DType::kFloat16, capability);
-      if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(kernel);
+      for (const DType float_type : {DType::kFloat16, DType::kFloat32}) {
+        const Kernel* kernel = &ChooseKernel(scheme, float_type, capability);
+        if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(kernel);
+      }
     }
   }
   return kernels;
@@ -183,13 +207,14 @@ const Kernel& PlainKernel() { return kPlainKernel; }
 
 const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
                            std::span<const std::string> disabled) {
-  // These weights are float32 numbers, which tensor cores would have to round.
-  if (IsWeightOnlyInteger(scheme.preset) && float_type == DType::kFloat32) return kPlainKernel;
+  const bool has_float32_scales =
+      IsWeightOnlyInteger(scheme.preset) && float_type == DType::kFloat32;
   const auto serves = [&](const Kernel& kernel) {
     const bool too_fine = scheme.sparsity == kBlock && kernel.mainloop == kWarpgroup &&
                           scheme.block_size < kWarpgroupRows;
     return kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity && !too_fine &&
            kernel.scales_sums == (scheme.preset == kFp8 && scheme.grouped()) &&
+           kernel.has_float32_scales == has_float32_scales &&
            std::ranges::count(kernel.families, FamilyOf(capability)) > 0 &&
            std::ranges::count(disabled, kernel.name) == 0;
   };
@@ -197,30 +222,28 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
   return kernel != std::end(kKernels) ? *kernel : kPlainKernel;
 }
 
+const Kernel& ChooseKernelLike(const Kernel& kernel, int capability,
+                               std::span<const std::string> disabled) {
+  const Scheme scheme{.preset = kernel.preset,
+                      .group_size = kernel.scales_sums ? kFp8BlockSize : kPerChannel,
+                      .sparsity = kernel.sparsity};
+  return ChooseKernel(scheme, kernel.has_float32_scales ? DType::kFloat32 : DType::kFloat16,
+                      capability, disabled);
+}
+
 std::vector<std::string> SchemesLeftToPlainKernel(int capability,
                                                   std::span<const std::string> disabled) {
   std::vector<std::string> schemes;
   for (const Kernel& kernel : kKernels) {
     if (kernel.families.data() != kFromAmpere) continue;  // These name each scheme once.
-    const Scheme scheme{.preset = kernel.preset,
-                        .group_size = kernel.scales_sums ? kFp8BlockSize : kPerChannel,
-                        .sparsity = kernel.sparsity};
-    if (&ChooseKernel(scheme, DType::kFloat16, capability, disabled) == &kPlainKernel) {
+    if (&ChooseKernelLike(kernel, capability, disabled) == &kPlainKernel) {
       schemes.emplace_back(kernel.name.substr(kernel.name.find('_') + 1));
     }
   }
   return schemes;
 }
 
-bool TakesInput(const Kernel& kernel, DType float_type, DType x_type) {
-  if (kernel.mainloop == kPlain || ActivationTypeOf(kernel.preset) != ActivationType::kFloat)
-    return true;
-  // An e2m1 code times its scale is exact in both 16-bit types.
-  if (CodeTypeOf(kernel.preset) == CodeType::kE2m1) return x_type != DType::kFloat32;
-  return x_type == float_type;
-}
-
-DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {
+DType OperandType(const Kernel& kernel, Preset preset, DType float_type, DType x_type) {
   switch (ActivationTypeOf(preset)) {
     case ActivationType::kInt8:
       return DType::kInt8;
@@ -231,7 +254,16 @@ DType OperandType(const Kernel& kernel, Preset preset, DType x_type) {
     case ActivationType::kFloat:
       break;
   }
-  return x_type;
+  if (kernel.mainloop == kPlain) return x_type;
+  // An e2m1 code times its scale is exact in both 16-bit types.
+  const DType type = CodeTypeOf(preset) == CodeType::kE2m1 ? x_type : float_type;
+  return type == DType::kFloat32 ? DType::kFloat16 : type;
+}
+
+int LimbCount(const Kernel& kernel, Preset preset, DType float_type, DType x_type) {
+  const DType limb = OperandType(kernel, preset, float_type, x_type);
+  if (ActivationTypeOf(preset) != ActivationType::kFloat || limb == x_type) return 0;
+  return (limb == DType::kFloat16 ? 1 : 2) + (x_type == DType::kFloat32 ? 1 : 0);
 }
 
 int Fp8SumInputs(std::string_view name) {

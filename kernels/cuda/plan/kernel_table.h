@@ -34,6 +34,7 @@ struct Kernel {
   // float32.
   int fp8_sum_inputs = 0;
   bool scales_sums = false;  // Whether it is for fp8 in square blocks, which have a scale each.
+  bool has_float32_scales = false;  // Whether it is for w4a16 or w8a16 with those.
 
   bool is_tiled() const { return mainloop == Mainloop::kWarp || mainloop == Mainloop::kWarpgroup; }
 };
@@ -51,16 +52,21 @@ const Kernel& PlainKernel();
 const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
                            std::span<const std::string> disabled = {});
 
+// The choice for the weights that `kernel` is for.
+const Kernel& ChooseKernelLike(const Kernel& kernel, int capability,
+                               std::span<const std::string> disabled);
+
 // The schemes that have a tensor-core kernel on other GPUs, but none here.
 std::vector<std::string> SchemesLeftToPlainKernel(int capability,
                                                   std::span<const std::string> disabled);
 
-// Whether `kernel` takes x of this type. Tensor cores want both operands in one type, so other
-// activations are left to the plain kernel.
-bool TakesInput(const Kernel& kernel, DType float_type, DType x_type);
-
 // The type in which `kernel` takes activations of type `x_type`. For NVFP4 codes it is kUInt8.
-DType OperandType(const Kernel& kernel, Preset preset, DType x_type);
+DType OperandType(const Kernel& kernel, Preset preset, DType float_type, DType x_type);
+
+// Tensor cores want both operands in one type. This is into how many numbers of that type they
+// need each activation split; 0 if it is of that type, or is quantized.
+int LimbCount(const Kernel& kernel, Preset preset, DType float_type, DType x_type);
+inline constexpr int kMostLimbs = 3;
 
 // Kernel::fp8_sum_inputs of the kernel of that name; 0 for one that is not in the table.
 int Fp8SumInputs(std::string_view name);

@@ -42,7 +42,7 @@ Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
   const bool has_tables = kernel.mainloop == Mainloop::kWarpgroup;
   switch (matrix.scheme.preset) {
     case Preset::kW4a16:
-      return Decoding::kInt4Scaled;
+      return kernel.has_float32_scales ? Decoding::kInt4Centred : Decoding::kInt4Scaled;
     case Preset::kW4a8:
       if (matrix.scheme.group_size == kPerChannel) return Decoding::kInt4Shifted;
       if (has_tables) return Decoding::kInt4Table;
@@ -54,7 +54,7 @@ Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
     case Preset::kMxfp4:
       return Decoding::kE2m1;
     case Preset::kW8a16:
-      return Decoding::kUInt8Scaled;
+      return kernel.has_float32_scales ? Decoding::kUInt8Centred : Decoding::kUInt8Scaled;
     case Preset::kFp8:
       return kernel.scales_sums ? Decoding::kE4m3Blocks : Decoding::kE4m3;
     case Preset::kW8a8:
@@ -120,7 +120,8 @@ SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
                 .decoding = ChooseDecoding(matrix, kernel)};
   SlabLayout& layout = plan.matrix.layout;
   layout.code_bits = CodeBits(scheme.preset);
-  layout.operand_bytes = SizeOf(OperandType(kernel, scheme.preset, DType::kFloat16));
+  layout.operand_bytes =
+      SizeOf(OperandType(kernel, scheme.preset, matrix.float_type(), DType::kFloat16));
   layout.picks_from_tables = plan.decoding == Decoding::kInt4Table;
   layout.splits_signs = plan.decoding == Decoding::kE2m1;
   layout.for_warpgroups = kernel.mainloop == Mainloop::kWarpgroup;

@@ -17,7 +17,7 @@
 
 namespace quantd::cuda {
 
-// The decoders of decoders.cuh, byte_decoders.cuh and kernels/cuda/gemm/sm90/table_decoder.cuh.
+// The decoders, which are in kernels/cuda/gemm.
 enum class Decoding : uint8_t {
   kAsStored,
   kInt4Scaled,
@@ -30,6 +30,8 @@ enum class Decoding : uint8_t {
   kUInt8Scaled,
   kE4m3,
   kE4m3Blocks,
+  kInt4Centred,
+  kUInt8Centred,
 };
 
 inline constexpr int kMmaTokens = 8;
@@ -187,6 +189,7 @@ void AddWidenedKernels(std::vector<TileKernel>& kernels);
 void AddUnpackedKernels(std::vector<TileKernel>& kernels);
 void AddBlockSparseKernels(std::vector<TileKernel>& kernels);
 void AddByteKernels(std::vector<TileKernel>& kernels);
+void AddCentredKernels(std::vector<TileKernel>& kernels);
 void AddFp8Kernels(std::vector<TileKernel>& kernels);
 void AddW4a16WgmmaKernels(std::vector<TileKernel>& kernels);
 void AddW4a8WgmmaKernels(std::vector<TileKernel>& kernels);

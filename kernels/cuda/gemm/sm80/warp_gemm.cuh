@@ -54,36 +54,38 @@ class Multiplier {
       AddProducts<kParts>(part, stage, unscaled);
       if (part == 0) scaler_.Advance(args_, decoder_.scale);
       scaler_.Add(unscaled, sums);
+    } else if constexpr (F::kHasFloat32Scales) {
+      constexpr int kPartGroups = F::Layout().slab_inputs() / kSmallestGroup / kParts;
+#pragma unroll
+      for (int group = 0; group < kPartGroups; ++group) {
+        // The offset is never zero. Without a branch, the compiler would start on the next products
+        // before it scales these, and registers would spill.
+        const int index = part * kPartGroups + group;
+        if (kTokens > kMmaTokens && args_.param_offsets[index] == 0) break;
+        AddScaledProducts(index, stage, sums);
+      }
     } else {
       AddProducts<kParts>(part, stage, sums);
     }
   }
 
  private:
+  using D = typename F::Decoder;
+  static constexpr int kOperandWords = F::kFragmentTokenBytes / 16;
+  // One ldmatrix fetches four words: two groups of 8 tokens if the operand is dense.
+  static constexpr int kGroupsPerLoad = kTokens == kMmaTokens ? 1 : 4 / kOperandWords;
+  static constexpr int kPitch = TokenPitch(F::Layout());
+  static constexpr int kMetaWords = kMaxStrips / SizeOf(D::kOperand);
+  using Meta = ptx::Words<kMetaWords>;
+
   template <int kParts>
   __device__ void AddProducts(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
     constexpr int kPartFragments = F::kFragments / kParts;
 #pragma unroll
     for (int fragment = part * kPartFragments; fragment < (part + 1) * kPartFragments; ++fragment) {
-      const int in_unit = fragment % F::kUnitFragments;
-#pragma unroll
-      for (int strip = 0; strip < F::kStrips && in_unit == 0; ++strip) {
-        const int unit = fragment / F::kUnitFragments * F::kStrips + strip;
-        codes_[strip] = ptx::LoadShared<4>(stage + codes_offset_ + unit * kUnitBytes);
-      }
-      if (F::StartsGroup(fragment)) {
-        decoder_.LoadParams(stage + params_offset_ + F::ParamOffset(args_, fragment),
-                            args_.has_second_plane);
-      }
       Meta meta;
-      if constexpr (F::kTwoOfFour) {
-        meta = ptx::LoadShared<kMetaWords>(stage + meta_offset_ + fragment * F::kFragmentMetaBytes);
-      }
       Fragment a[F::kStrips];
-#pragma unroll
-      for (int strip = 0; strip < F::kStrips; ++strip) {
-        a[strip] = decoder_.Decode(&codes_[strip][in_unit * 4 / F::kUnitFragments], strip);
-      }
+      Decode(fragment, stage, a, meta);
       // The compiler runs so far ahead with the longest decoders that registers spill. This stops
       // it.
       if constexpr (D::kDecoding == Decoding::kInt4ToE4m3 ||
@@ -94,19 +96,57 @@ class Multiplier {
     }
   }
 
-  using D = typename F::Decoder;
-  static constexpr int kOperandWords = F::kFragmentTokenBytes / 16;
-  // One ldmatrix fetches four words: two groups of 8 tokens if the operand is dense.
-  static constexpr int kGroups = kTokens / kMmaTokens;
-  static constexpr int kGroupsPerLoad = kGroups == 1 ? 1 : 4 / kOperandWords;
-  static constexpr int kPitch = TokenPitch(F::Layout());
-  static constexpr int kMetaWords = kMaxStrips / SizeOf(D::kOperand);
-  using Meta = ptx::Words<kMetaWords>;
-
-  __device__ static void MultiplyFragments(const Fragment (&a)[F::kStrips], const Meta& meta,
-                                           uint32_t tokens, WorkerSums<F, kTokens>& sums) {
+  // Those of the slab's `index`-th kSmallestGroup inputs. A few tokens at a time, so that the sums
+  // which wait for their scales take few registers.
+  __device__ void AddScaledProducts(int index, uint32_t stage, WorkerSums<F, kTokens>& sums) {
+    constexpr int kCount = kSmallestGroup / F::kFragmentInputs;
+    Meta meta[kCount];
+    Fragment a[kCount][F::kStrips];
 #pragma unroll
-    for (int first = 0; first < kGroups; first += kGroupsPerLoad) {
+    for (int i = 0; i < kCount; ++i) Decode(index * kCount + i, stage, a[i], meta[i]);
+    const uint32_t tokens = stage + tokens_offset_ + index * kCount * F::kFragmentTokenBytes;
+#pragma unroll
+    for (int first = 0; first < kTokens / kMmaTokens; first += kGroupsPerLoad) {
+      WorkerSums<F, kGroupsPerLoad * kMmaTokens> unscaled{};
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        MultiplyFragments(a[i], meta[i],
+                          tokens + first * kMmaTokens * kPitch + i * F::kFragmentTokenBytes,
+                          unscaled);
+      }
+#pragma unroll
+      for (int group = 0; group < kGroupsPerLoad; ++group) {
+        decoder_.AddScaled(unscaled.cells[group], sums.cells[first + group]);
+      }
+    }
+  }
+
+  // Fragments must be taken in their order.
+  __device__ void Decode(int fragment, uint32_t stage, Fragment (&a)[F::kStrips], Meta& meta) {
+    const int in_unit = fragment % F::kUnitFragments;
+#pragma unroll
+    for (int strip = 0; strip < F::kStrips && in_unit == 0; ++strip) {
+      const int unit = fragment / F::kUnitFragments * F::kStrips + strip;
+      codes_[strip] = ptx::LoadShared<4>(stage + codes_offset_ + unit * kUnitBytes);
+    }
+    if (F::StartsGroup(fragment)) {
+      decoder_.LoadParams(stage + params_offset_ + F::ParamOffset(args_, fragment),
+                          args_.has_second_plane);
+    }
+    if constexpr (F::kTwoOfFour) {
+      meta = ptx::LoadShared<kMetaWords>(stage + meta_offset_ + fragment * F::kFragmentMetaBytes);
+    }
+#pragma unroll
+    for (int strip = 0; strip < F::kStrips; ++strip) {
+      a[strip] = decoder_.Decode(&codes_[strip][in_unit * 4 / F::kUnitFragments], strip);
+    }
+  }
+
+  template <int kSumTokens>
+  __device__ static void MultiplyFragments(const Fragment (&a)[F::kStrips], const Meta& meta,
+                                           uint32_t tokens, WorkerSums<F, kSumTokens>& sums) {
+#pragma unroll
+    for (int first = 0; first < kSumTokens / kMmaTokens; first += kGroupsPerLoad) {
       const auto b =
           ptx::LoadMatrices<kGroupsPerLoad * kOperandWords>(tokens + first * kMmaTokens * kPitch);
 #pragma unroll
@@ -189,7 +229,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
 template <typename F>
 void Compile(std::vector<TileKernel>& kernels) {
   kernels.push_back(F::Describe(Mainloop::kWarp, 16, kMostWarps, WarpGemm<F, 16>));
-  if constexpr (MostWarpTokens(F::kFp8 || F::kScalesSums) == 64) {
+  if constexpr (MostWarpTokens(F::kFp8 || F::kScalesSums || F::kHasFloat32Scales) == 64) {
     kernels.push_back(F::Describe(Mainloop::kWarp, 64, kMostWarps, WarpGemm<F, 64>));
   }
   if constexpr (!F::kBlockSparse) {

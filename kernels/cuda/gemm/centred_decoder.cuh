@@ -1,0 +1,84 @@
+// The decoder of integer codes with float32 scales, under the contract of decoders.cuh.
+
+#pragma once
+
+#include "kernels/cuda/gemm/byte_decoders.cuh"
+#include "kernels/cuda/gemm/sums.cuh"
+
+namespace quantd::cuda {
+
+// No tensor-core type holds a code times such a scale. But a code less its zero point is exact in
+// float16, so that is multiplied, and the scale goes on the sums of each kParamInputs.
+template <DType kType, int kBits>
+struct Centred {
+  static constexpr Decoding kDecoding =
+      kBits == 4 ? Decoding::kInt4Centred : Decoding::kUInt8Centred;
+  static constexpr DType kOperand = kType;
+  static constexpr int kCodeBits = kBits;
+  static constexpr int kParamBytes = 4;
+  static constexpr int kParamInputs = kSmallestGroup;
+  static constexpr int kParamPlanes = 2;
+  static constexpr int kPlaneBytes = kMaxStrips * kStripRows * kParamBytes;
+  static constexpr float kSumScale = 1;
+  using P = Half2<kType>;
+
+  // Of this lane's eight rows.
+  struct Plane {
+    ptx::Words<4> halves[2];
+
+    __device__ static Plane Load(uint32_t address) {
+      return {{ptx::LoadShared<4>(address), ptx::LoadShared<4>(address + 16)}};
+    }
+    __device__ float operator[](int row) const { return __uint_as_float(halves[row / 4][row % 4]); }
+  };
+
+  Plane scales;
+  P zeros[kMaxStrips];
+
+  __device__ Centred() {
+#pragma unroll
+    for (P& of_strip : zeros) of_strip = Biases() + P::Of(kBits == 4 ? kInt4Zero : kUInt8Zero);
+  }
+
+  __device__ void LoadParams(uint32_t address, bool has_second) {
+    scales = Plane::Load(address);
+    if (!has_second) return;
+    const Plane points = Plane::Load(address + kPlaneBytes);
+#pragma unroll
+    for (int strip = 0; strip < kMaxStrips; ++strip) {
+      zeros[strip] = Biases() + P::Of(points[2 * strip], points[2 * strip + 1]);
+    }
+  }
+  // Only the warp mainloop has it.
+  __device__ void LoadStripParams(uint32_t, bool);
+
+  __device__ Fragment Decode(const uint32_t* words, int strip) const {
+    Fragment a;
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      if constexpr (kBits == 4) {
+        a[reg] = Centre<kType>(words[0], reg, zeros[strip]).bits;
+      } else {
+        a[reg] =
+            (UInt8Scaled<kType>::Biased(words[reg / 2], reg % 2) - zeros[strip].Both(reg % 2)).bits;
+      }
+    }
+    return a;
+  }
+
+  // `sums` are those of the inputs whose parameters it holds.
+  __device__ void AddScaled(const Cell<float, kMaxStrips>& sums,
+                            Cell<float, kMaxStrips>& totals) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kMaxStrips; ++i) {
+      float& total = totals.strips[i / 4].value[i % 4];
+      total = fmaf(sums.strips[i / 4].value[i % 4], scales[i / 2], total);
+    }
+  }
+
+  __device__ static P Biases() {
+    return kBits == 4 ? P::Of(CodeBias(kType, 0), CodeBias(kType, 1)) : P::Of(ByteBias(kType));
+  }
+};
+
+}  // namespace quantd::cuda
