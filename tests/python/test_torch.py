@@ -12,6 +12,7 @@ import pytest
 import quantd
 import reference
 from checks import assert_identical, assert_same_matrix, eventually, fails, refused
+from daemons import Daemon
 from samples import every_scheme
 from torch_checks import (
     DEVICE,
@@ -244,6 +245,16 @@ def test_a_failure_midway_names_the_layer_and_changes_nothing(client):
     assert [type(layer) for layer in model] == [nn.Linear] * 2
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert client.list_weights() == []
+
+
+def test_layers_that_fit_the_daemon_only_one_at_a_time_are_all_quantized():
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(6))).half()
+    with (
+        Daemon("--devices", "cpu", "--max-buffer-bytes", "12MiB") as daemon,
+        quantd.connect(daemon.address) as client,
+    ):
+        assert list(quantize_(model, client, "w4a16").weights) == list("012345")
+        assert len(client.list_weights()) == 6
 
 
 MISTAKES = {

@@ -89,6 +89,14 @@ def test_every_layout_loads_and_generates(daemon, client, tmp_path, flags, bound
     assert model.generate(prompt, min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
 
 
+def test_a_bfloat16_model_keeps_its_range_under_float16_scales(daemon, client, tmp_path):
+    flags = ("--scheme", "w4a16", "--layout", "gptq", "--scale-dtype", "float16")
+    expected = checkpoint(daemon, tmp_path, "llama", *flags, dtype=torch.bfloat16)
+    model = quantd.torch.load(tmp_path / "quantized", client)
+    assert model.dtype == torch.bfloat16
+    assert error_of(model, expected) < 0.03
+
+
 def test_a_second_load_uses_the_same_weights_unless_the_files_have_changed(
     daemon, client, tmp_path
 ):

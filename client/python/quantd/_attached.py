@@ -154,10 +154,10 @@ class Attached:
             workspace = arrays.empty(x, (workspace_bytes,), "uint8")
         is_on_gpu = self._number != CPU
         args = GEMM_ARGS.pack(
-            *(of_x[1], x_rows, y_address, y_rows, of_bias[1], bias_rows, indices[1], index_rows),
-            *(options.packed, workspace[1], workspace_bytes),
+            of_x[1], x_rows, y_address, y_rows, of_bias[1], bias_rows, indices[1], index_rows,
+            options.packed, workspace[1], workspace_bytes,
             arrays.stream(self._number) if is_on_gpu else 0,
-        )
+        )  # fmt: skip
         if status := handle.gemm(handle.pointer, args):
             _library.check(status)
         if is_on_gpu and not arrays.has_streams:

@@ -191,7 +191,8 @@ class _Torch(Framework):
             raise invalid(f"{name} is not a dense array: {error}") from None
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> tuple[Array, int]:
-        array = self._torch.empty(shape, dtype=getattr(self._torch, dtype), device=like.device)
+        # Torch parses the keyword faster than a tuple in its place.
+        array = self._torch.empty(size=shape, dtype=getattr(self._torch, dtype), device=like.device)
         return array, array.data_ptr()
 
     def index_type(self, like: Array) -> str:

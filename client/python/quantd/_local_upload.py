@@ -17,6 +17,7 @@ from quantd._payload import Upload
 
 # While the daemon reads one half of a window, the client fills the other.
 _HALF_BYTES = 16 << 20
+KEPT_WINDOWS = 4
 _UNIMPLEMENTED = 12
 _CLOSE_ON_EXEC = 1
 
@@ -69,7 +70,7 @@ class _Window:
 
 
 class Windows:
-    """Those of one client. It keeps one between uploads, since fresh pages are slow. Thread-safe.
+    """Those of one client. It keeps a few between uploads, since fresh pages are slow. Thread-safe.
 
     Attributes:
         can_be_used: False without a local socket, or once its daemon has proved too old.
@@ -104,6 +105,6 @@ class Windows:
             return False
         finally:
             self._open.discard(window)
-        if self.can_be_used and not self._idle:
+        if self.can_be_used and len(self._idle) < KEPT_WINDOWS:
             self._idle.append(window)
         return True

@@ -51,8 +51,7 @@ def load(
     Args:
         folder: Or a name on the hub.
         device: By default torch's GPU, or else the CPU.
-        dtype: By default the type of the weights' scales if that decides the kernel, and else the
-            checkpoint's.
+        dtype: By default the checkpoint's. The type of its scales is the fastest.
         attach: As in `quantize_`.
     """
     check_arguments(client, attach)
@@ -77,7 +76,6 @@ def load(
     floats: dict[str, torch.Tensor] = {}
     for shard in _shards(path):
         floats |= safetensors.torch.load_file(shard)  # Mapped, and not read.
-    dtype = dtype or _scale_type(entries, floats)
     for name in {name for entry in entries for name in entry["tensors"]}:
         floats.pop(name, None)
 
@@ -249,17 +247,6 @@ def _shards(path: Path) -> list[Path]:
         if (single := path / "model.safetensors").exists()
         else sorted(path.glob("*.safetensors"))
     )
-
-
-def _scale_type(entries: list[Entry], tensors: dict[str, torch.Tensor]) -> Any:
-    """Integer weights are on tensor cores only for activations of their scales' type."""
-    types = {
-        tensors[name].dtype
-        for entry in entries
-        for name in entry["tensors"]
-        if entry["weight"].scheme in ("w4a16", "w8a16") and "scale" in name.rpartition(".")[2]
-    }
-    return types.pop() if types in ({torch.float16}, {torch.bfloat16}) else None
 
 
 def _put(path: Path, client: Client) -> list[Entry]:

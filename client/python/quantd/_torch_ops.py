@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import grpc
 import numpy as np
 import torch
+from torch.compiler import is_compiling
 
 from quantd._attached import Attached, GemmOptions, device_number
 from quantd._client import Client
@@ -48,7 +49,7 @@ class Attachment:
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """Passes by torch's dispatcher where that has nothing to add, which halves the overhead."""
-        if torch.compiler.is_compiling() or _is_watched(x, bias):
+        if is_compiling() or _is_watched(x, bias):
             y: torch.Tensor = torch.ops.quantd.attached_linear.default(
                 x, self.key, bias, self.out_features
             )

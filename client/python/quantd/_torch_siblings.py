@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from quantd._attached import Attached
 from quantd._errors import Error
@@ -70,7 +71,7 @@ class Siblings:
     def __call__(self, parent: Any, _: object) -> None:
         if self._stack is None:
             return
-        state = self._traced if torch.compiler.is_compiling() else self._eager
+        state = self._traced if is_compiling() else self._eager
         state.x = state.results = state.biases = None
         biases = []
         for index, name in enumerate(self.names):
@@ -86,7 +87,7 @@ class Siblings:
         """None if the layer must work by itself."""
         if (stack := self._stack) is None:
             return None
-        is_traced = torch.compiler.is_compiling()
+        is_traced = is_compiling()
         state = self._traced if is_traced else self._eager
         version = 0 if is_traced or x.is_inference() else x._version
         if (results := state.results) is None:
@@ -95,7 +96,7 @@ class Siblings:
                 return None
             if not is_traced and x.numel() > _MOST_EAGER_ROWS * stack.attached.shape[1]:
                 return None
-            results = dict(enumerate(self._multiply(stack, x, biases)))
+            results = dict(enumerate(self._multiply(stack, x, biases, is_traced)))
             state.x, state.version, state.results = x, version, results
         elif state.x is not x or state.version != version or index not in results:
             return None
@@ -105,13 +106,16 @@ class Siblings:
         return y
 
     def _multiply(
-        self, stack: Attachment, x: torch.Tensor, biases: list[Any]
-    ) -> list[torch.Tensor]:
+        self, stack: Attachment, x: torch.Tensor, biases: list[Any], is_traced: bool
+    ) -> Sequence[torch.Tensor]:
         bias = None
-        if any(each is not None for each in biases):
-            widths = zip(biases, self._widths, strict=True)
-            bias = torch.cat([x.new_zeros(n) if b is None else b.to(x.device) for b, n in widths])
+        for each in biases:
+            if each is not None:
+                bias = self._joined(x, biases)
+                break
         y = stack.multiply(autocast(x), bias)
+        if not is_traced and not y.requires_grad and y.numel() == stack.out_features:
+            return y.unsafe_split_with_sizes(self._widths, -1)  # One row needs no copies.
         parts = y.split_with_sizes(self._widths, -1)
         # Autograd forbids changing one of several views in place.
         return [
@@ -120,3 +124,7 @@ class Siblings:
             else part.contiguous()
             for part in parts
         ]
+
+    def _joined(self, x: torch.Tensor, biases: list[Any]) -> torch.Tensor:
+        widths = zip(biases, self._widths, strict=True)
+        return torch.cat([x.new_zeros(n) if b is None else b.to(x.device) for b, n in widths])

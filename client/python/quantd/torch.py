@@ -6,7 +6,7 @@
 """
 
 try:
-    from torch import nn
+    from torch import cuda, nn
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
@@ -16,12 +16,16 @@ except ModuleNotFoundError as error:
 
 import contextlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, SupportsFloat
+
+import grpc
 
 from quantd._api import QuantizeOptions
 from quantd._client import Client
 from quantd._errors import Error, bad_value
+from quantd._local_upload import KEPT_WINDOWS
 from quantd._torch_experts import ExpertStack
 from quantd._torch_linear import QuantizedLinear, RemoteWeight, check_arguments, find_siblings
 from quantd._torch_load import load
@@ -103,25 +107,15 @@ def quantize_(
     layers, skipped = _choose_layers(model, filter_fn)
     gemm_options = {"input_scale": input_scale, "input_scaling": input_scaling}
 
-    made: dict[nn.Parameter, tuple[Handle, Loss]] = {}
+    def quantize(source: nn.Parameter) -> tuple[Handle, Loss]:
+        weight, loss = client.quantize_and_put(source, scheme, replicas=replicas, **options)
+        handle = Handle(client, weight, gemm_options, owns_weight=True)
+        undo.callback(_release_quietly, handle)
+        handle.check_options()
+        return handle, loss
+
     with contextlib.ExitStack() as undo:
-        for name, layer in layers.items():
-            if layer.weight in made:
-                continue
-            try:
-                weight, loss = client.quantize_and_put(
-                    layer.weight, scheme, replicas=replicas, **options
-                )
-                handle = Handle(client, weight, gemm_options, owns_weight=True)
-                undo.callback(_release_quietly, handle)
-                handle.check_options()
-            except Error as error:
-                raise Error(
-                    error.code,
-                    f"{_title(name)}, of shape {list(layer.weight.shape)}: {error.message} "
-                    "(the model is unchanged; filter_fn can leave a layer out)",
-                ) from None
-            made[layer.weight] = handle, loss
+        made = _quantize_each(layers, quantize)
         # Attaching can fail too, so it comes before the model changes. The layers take these up.
         attachments = [handle.attach(old.device, attach) for old, (handle, _) in made.items()]
         undo.pop_all()
@@ -153,6 +147,38 @@ def release_(model: nn.Module) -> None:
         for stack in vars(module).values():
             if isinstance(stack, ExpertStack):
                 stack.release()
+
+
+def _quantize_each(
+    layers: dict[str, nn.Linear], quantize: Callable[[nn.Parameter], tuple[Handle, Loss]]
+) -> dict[nn.Parameter, tuple[Handle, Loss]]:
+    """Several at a time, since copies on the host take longer than the daemon's work."""
+    names: dict[nn.Parameter, str] = {}
+    for name, layer in layers.items():
+        names.setdefault(layer.weight, name)
+    for device in {source.device for source in names if source.is_cuda}:
+        cuda.current_stream(device).synchronize()  # The threads have other streams.
+
+    made = {}
+    with ThreadPoolExecutor(KEPT_WINDOWS, "quantd-quantize") as threads:
+        try:
+            futures = {source: threads.submit(quantize, source) for source in names}
+            for source, future in futures.items():
+                if not future.cancelled() and not _lacked_room(future.exception()):
+                    made[source] = future.result()
+                    continue
+                if not future.cancelled():  # The others may have had the room. Go on one by one.
+                    wait([each for each in futures.values() if not each.cancel()])
+                made[source] = quantize(source)
+        except Error as error:
+            raise Error(
+                error.code,
+                f"{_title(names[source])}, of shape {list(source.shape)}: {error.message} "
+                "(the model is unchanged; filter_fn can leave a layer out)",
+            ) from None
+        finally:
+            threads.shutdown(cancel_futures=True)
+    return made
 
 
 def _choose_layers(
@@ -209,6 +235,10 @@ def _obstacle(layer: nn.Module) -> str | None:
     if layer.weight.numel() == 0:
         return "has no weights"
     return None
+
+
+def _lacked_room(failure: BaseException | None) -> bool:
+    return isinstance(failure, Error) and failure.code == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def _release_quietly(handle: Handle) -> None:
