@@ -28,11 +28,14 @@ absl::Status NotBuilt(const Kernel& kernel) {
   return absl::UnimplementedError(absl::StrCat("this build has no ", kernel.name, " for this GPU"));
 }
 
-// Few tokens must keep their bits, so their limbs stay within kMostInvariantTokens rows. Many are
-// held back by the memory for their sums.
+// A pass has as many whole tiles as leave their sums in L2, but one at least, if memory allows. Few
+// tokens must keep their bits, so their limbs stay within kMostInvariantTokens rows.
 int64_t MostPassTokens(int64_t m, int64_t n, int limbs) {
-  constexpr int64_t kMostSumBytes = int64_t{256} << 20;
-  const int64_t rows = m <= kMostInvariantTokens ? 0 : kMostSumBytes / kFloatBytes / n;
+  constexpr int64_t kSumsInL2 = (int64_t{16} << 20) / kFloatBytes;
+  constexpr int64_t kMostSums = (int64_t{256} << 20) / kFloatBytes;
+  const int64_t tiles = std::max<int64_t>(kSumsInL2 / n / kMostWgmmaTokens, 1);
+  const int64_t rows =
+      m <= kMostInvariantTokens ? 0 : std::min(tiles * kMostWgmmaTokens, kMostSums / n);
   return std::min(std::max<int64_t>(rows, kMostInvariantTokens) / limbs, m);
 }
 
