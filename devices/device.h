@@ -34,6 +34,7 @@ struct DeviceInfo {
   std::vector<std::string> disabled_kernels;  // Those that failed their check at start-up.
   // Equal in the processes that can map its weights. Empty if none can.
   std::string sharing_key;
+  std::string uuid;  // A GPU's, as 32 hexadecimal digits.
 };
 
 // What a device did for a call. Operations add to the times, so one trace can span several.

@@ -29,6 +29,7 @@ quantd_library(quantd_engine
   engine/residency.cc
   engine/store_catalog.cc
   engine/store_sweeper.cc
+  engine/weight_ledger.cc
   engine/weights.cc
   DEPS
   quantd_devices
@@ -48,12 +49,15 @@ quantd_library(quantd_log
 
 quantd_library(quantd_access
   access/credentials.cc
+  access/parse_size.cc
   access/tokens.cc
   DEPS
   quantd_formats
   quantd_log
+  CLI11::CLI11
   gRPC::grpc++
   OpenSSL::Crypto)
+set_source_files_properties(access/parse_size.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 quantd_library(quantd_metrics
   metrics/http.cc

@@ -17,6 +17,7 @@
 #include "devices/host/host_device.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
+#include "server/access/parse_size.h"
 #include "server/log.h"
 
 namespace quantd {
@@ -28,7 +29,6 @@ using Seconds = std::chrono::duration<double>;
 constexpr int64_t kMinMessageBytes = 4 << 20;
 // A page of ListWeights must fit that limit too.
 constexpr int64_t kMaxNameBytes = 2048;
-constexpr int64_t kMaxBytes = int64_t{1} << 50;
 constexpr double kMaxSeconds = 1e7;
 constexpr int kUsageStatus = 2;
 
@@ -50,17 +50,6 @@ void FitToMemory(int64_t memory_bytes, DaemonOptions& options) {
 
 std::string Underscored(std::string_view flag) {
   return absl::StrReplaceAll(flag, {{"--", ""}, {"-", "_"}});
-}
-
-// Of a text such as "64MiB"; -1 if it is no size.
-int64_t ParseSize(std::string text) {
-  try {
-    CLI::AsSizeValue(/*kb_is_1000=*/true)(text);
-  } catch (const CLI::ValidationError&) {
-    return -1;
-  }
-  int64_t bytes = 0;
-  return absl::SimpleAtoi(text, &bytes) ? bytes : -1;
 }
 
 int ParseArch(const std::string& arch) {
@@ -109,10 +98,10 @@ class Flags {
   }
 
   void Size(const char* name, int64_t& bytes, const char* help, int64_t least = 1,
-            int64_t most = kMaxBytes) {
+            int64_t most = access::kMaxSizeBytes) {
     const auto set = [&bytes, name, least, most,
                       &shown = Show(name, bytes)](const std::string& text) {
-      shown = static_cast<double>(bytes = ParseSize(text));
+      shown = static_cast<double>(bytes = access::ParseSize(text));
       if (bytes < least || bytes > most) {
         throw CLI::ValidationError(name, absl::StrCat(Quoted(text), " is no size from ",
                                                       ByteText(least), " to ", ByteText(most)));
@@ -175,7 +164,8 @@ void AddAccessFlags(CLI::App& app, DaemonOptions& options) {
   add.Text("--tls-client-ca", "FILE", files.tls_client_ca,
            "Demand of each client a certificate from one of these authorities");
   add.Text("--token-file", "FILE", files.token_file,
-           "Demand a bearer token. Each line is `read-only TOKEN` or `read-write TOKEN`");
+           "Demand a bearer token. Each line is `read-only TOKEN` or `read-write TOKEN`, and may "
+           "go on with name=, prefix=, max-buffer-bytes=, max-weight-bytes= and max-queue=");
   add.Switch("--allow-unauthenticated", options.allow_unauthenticated,
              "Listen beyond loopback with neither tokens nor client certificates");
 }

@@ -60,7 +60,8 @@ class GpuDevice final : public Device {
               .kernel_capability = gpu_.caps.kernel_capability,
               .memory_total_bytes = gpu_.caps.memory_bytes,
               .most_invariant_rows = kMostInvariantTokens,
-              .sharing_key = gpu_.caps.SharingKey()},
+              .sharing_key = gpu_.caps.SharingKey(),
+              .uuid = gpu_.caps.uuid},
         common_(std::move(common)),
         runner_(gpu_, common_->graphs) {}
 

@@ -99,7 +99,7 @@ absl::StatusOr<std::unique_ptr<Credentials>> Credentials::Load(const CredentialF
 // between the two writes of a renewal, and tells nobody.
 absl::StatusOr<bool> Credentials::LoadTls() {
   if (files_.tls_cert.empty()) return false;
-  // gRPC cannot be given an empty list of authorities, so RoleOf refuses in its place.
+  // gRPC cannot be given an empty list of authorities, so GrantOf refuses in its place.
   if (IsWithdrawn(files_.tls_client_ca)) {
     trusts_no_authority_ = true;
     loaded_tls_.digest = {};
@@ -131,7 +131,7 @@ absl::StatusOr<bool> Credentials::LoadTokens() {
   const bool is_withdrawn = IsWithdrawn(files_.token_file);
   const absl::StatusOr<std::string> text = ReadSecretFile("--token-file", files_.token_file);
   if (!text.ok() && !is_withdrawn) return text.status();
-  const Tokens tokens = Tokens::Parse(text.value_or(""));
+  const Tokens tokens = Tokens::Parse(text.value_or(""), usages_);
   if (!tokens.is_foreign()) {
     const std::scoped_lock lock(mutex_);
     tokens_ = tokens;
@@ -174,11 +174,17 @@ std::optional<TokenDigest> Credentials::Remember(std::string_view token) const {
   return DigestOf(token);
 }
 
-Role Credentials::RoleOf(const std::optional<TokenDigest>& token) const {
-  if (trusts_no_authority_) return Role::kNone;
-  if (files_.token_file.empty()) return Role::kReadWrite;
+std::shared_ptr<const Grant> Credentials::GrantOf(const std::optional<TokenDigest>& token) const {
+  if (trusts_no_authority_) return nullptr;
+  // It has no owner, and so no count of references for calls to contend for.
+  if (files_.token_file.empty()) return {std::shared_ptr<void>(), &anonymous_};
   const std::scoped_lock lock(mutex_);
-  return token ? tokens_.RoleOf(*token) : Role::kNone;
+  return token ? tokens_.GrantOf(*token) : nullptr;
+}
+
+std::vector<engine::Tenant> Credentials::Tenants() const {
+  const std::scoped_lock lock(mutex_);
+  return tokens_.Tenants();
 }
 
 }  // namespace quantd::access

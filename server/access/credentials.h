@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/access/tokens.h"
@@ -48,10 +49,12 @@ class Credentials {
 
   // What to keep of the token that a caller shows; nothing if there is none, or no use for one.
   std::optional<TokenDigest> Remember(std::string_view token) const;
-  // What that caller may do now. Without a token file, everything.
-  Role RoleOf(const std::optional<TokenDigest>& token) const;
+  // What that caller may do now; null if nothing. Without a token file, everything.
+  std::shared_ptr<const Grant> GrantOf(const std::optional<TokenDigest>& token) const;
+  // Those whom the token file admits now.
+  std::vector<engine::Tenant> Tenants() const;
 
-  // Whether --tls-client-ca has lost all its certificates. Then every caller's role is kNone.
+  // Whether --tls-client-ca has lost all its certificates. Then no caller has a grant.
   bool trusts_no_authority() const { return trusts_no_authority_; }
 
   // In seconds since 1970; 0 without TLS.
@@ -76,6 +79,8 @@ class Credentials {
   std::shared_ptr<grpc::experimental::InMemoryCertificateProvider> provider_;
   Loaded loaded_tls_;
   Loaded loaded_tokens_;
+  Usages usages_;
+  const Grant anonymous_{Role::kReadWrite, "anonymous"};
   mutable std::mutex mutex_;
   Tokens tokens_;  // Guarded by mutex_.
   std::atomic<bool> trusts_no_authority_ = false;

@@ -36,6 +36,10 @@ absl::StatusOr<std::shared_ptr<const std::any>> BackgroundTasks::RunErased(const
   std::shared_ptr<Task> task;  // Outlives the lock: a result may hold device memory.
   std::unique_lock lock(mutex_);
   if (callers_ >= max_waiting_ + thread_count_) return QueueFull(name_, max_waiting_);
+  std::optional<Budget::Reservation> waiting;
+  if (callers_ >= thread_count_) {
+    ABSL_ASSIGN_OR_RETURN(waiting, ReserveWait(call, max_waiting_ + thread_count_ - callers_));
+  }
   if (const auto found = by_key_.find(options.key); found != by_key_.end()) {
     task = found->second;
   } else {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <optional>
@@ -40,10 +41,11 @@ class Budget {
 
   explicit Budget(uint64_t capacity) : capacity_(capacity) {}
 
-  // Nothing if fewer than `bytes` are free.
-  std::optional<Reservation> Reserve(uint64_t bytes) {
+  // Nothing if fewer than `bytes` are free, or if more than `limit` would then be in use.
+  std::optional<Reservation> Reserve(uint64_t bytes, uint64_t limit = UINT64_MAX) {
+    limit = std::min(limit, capacity_);
     uint64_t used = used_;
-    while (bytes <= capacity_ - used) {
+    while (used <= limit && bytes <= limit - used) {
       if (used_.compare_exchange_weak(used, used + bytes)) return Reservation(this, bytes);
     }
     return std::nullopt;

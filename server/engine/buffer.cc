@@ -33,8 +33,8 @@ class Buffer::Hold {
   const std::list<Use>::iterator use_;
 };
 
-Buffer::Buffer(Kind kind, Tensor memory, Budget::Reservation reservation)
-    : kind_(kind), reservation_(std::move(reservation)), memory_(std::move(memory)) {
+Buffer::Buffer(Kind kind, Tensor memory, Charge charge)
+    : kind_(kind), charge_(std::move(charge)), memory_(std::move(memory)) {
   if (kind_ == Kind::kResult) written_.Add({0, size()});
 }
 

@@ -6,6 +6,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 
 #include "absl/functional/function_ref.h"
@@ -26,8 +27,16 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     kResult,   // Written and read-only, since it may share its memory with a weight.
   };
 
+  // What it counts against until its memory is freed. The last three are for a tenant's buffer.
+  struct Charge {
+    Budget::Reservation bytes;
+    const TenantUsage* owner = nullptr;
+    std::optional<Budget::Reservation> owners_bytes;
+    std::optional<Budget::Reservation> owners_count;
+  };
+
   // For std::make_shared only.
-  Buffer(Kind kind, Tensor memory, Budget::Reservation reservation);
+  Buffer(Kind kind, Tensor memory, Charge charge);
 
   // Writes to different ranges proceed in parallel.
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes);
@@ -43,6 +52,10 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   bool IdleSince(Clock::time_point time) const;
 
   uint64_t size() const { return memory_.bytes().size(); }
+  // Callers who are no tenants have their buffers in common.
+  bool BelongsTo(const Tenant* tenant) const {
+    return charge_.owner == (tenant == nullptr ? nullptr : tenant->usage);
+  }
 
  private:
   struct Use {
@@ -55,7 +68,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   absl::StatusOr<Range> Claim(uint64_t offset, uint64_t size, std::unique_lock<std::mutex>& lock);
 
   const Kind kind_;
-  const Budget::Reservation reservation_;
+  const Charge charge_;
   Tensor memory_;
 
   mutable std::mutex mutex_;  // Guards what follows.

@@ -28,11 +28,12 @@ class BufferTable {
   BufferTable(uint64_t capacity_bytes, std::chrono::duration<double> lease,
               int64_t max_buffers = Limits().max_buffers);
 
-  // Aborted for an unknown id.
-  absl::StatusOr<std::shared_ptr<Buffer>> Find(std::string_view id) const;
+  // Aborted for an unknown id. Here and in Delete, that of another caller's buffer is unknown.
+  absl::StatusOr<std::shared_ptr<Buffer>> Find(std::string_view id,
+                                               const Tenant* tenant = nullptr) const;
 
   // Frees the id at once, and the memory when its last use ends. An unknown id is no error.
-  void Delete(std::string_view id);
+  void Delete(std::string_view id, const Tenant* tenant = nullptr);
 
   // Deletes the buffers that nothing has used since `time`. The table's own thread calls this.
   void DeleteIdleSince(Clock::time_point time);
@@ -46,7 +47,9 @@ class BufferTable {
  private:
   friend class NewBuffers;
 
-  absl::StatusOr<Budget::Reservation> Reserve(std::string_view what, uint64_t bytes);
+  absl::StatusOr<Buffer::Charge> Reserve(std::string_view what, uint64_t bytes,
+                                         const Tenant* tenant);
+  absl::StatusOr<Budget::Reservation> ReserveCount(const Tenant& tenant) const;
   absl::StatusOr<std::string> Insert(std::shared_ptr<Buffer> buffer);
 
   const int64_t max_buffers_;
@@ -61,7 +64,8 @@ class BufferTable {
 // that a reply that is never sent leaves nothing behind.
 class NewBuffers {
  public:
-  explicit NewBuffers(BufferTable& table) : table_(table) {}
+  explicit NewBuffers(BufferTable& table, const Tenant* tenant = nullptr)
+      : table_(table), tenant_(tenant) {}
   NewBuffers(const NewBuffers&) = delete;
   NewBuffers& operator=(const NewBuffers&) = delete;
   ~NewBuffers();
@@ -79,11 +83,11 @@ class NewBuffers {
   void Keep() { ids_.clear(); }
 
  private:
-  absl::StatusOr<std::string> Add(Buffer::Kind kind, Tensor memory,
-                                  Budget::Reservation reservation);
+  absl::StatusOr<std::string> Add(Buffer::Kind kind, Tensor memory, Buffer::Charge charge);
 
   BufferTable& table_;
-  std::optional<Budget::Reservation> reserved_;
+  const Tenant* const tenant_;
+  std::optional<Buffer::Charge> reserved_;
   std::vector<std::string> ids_;
 };
 

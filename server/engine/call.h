@@ -4,12 +4,14 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "devices/device.h"
+#include "server/engine/tenant.h"
 
 namespace quantd::engine {
 
@@ -26,6 +28,22 @@ inline double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+// What a call did to the set of weights, for the audit log.
+struct WeightChange {
+  enum class Kind : uint8_t { kCreated, kReplaced, kDeleted };
+
+  // `replaced_id` is empty if the name was free.
+  static WeightChange Creation(const store::WeightInfo& weight, const std::string& replaced_id) {
+    return {replaced_id.empty() ? Kind::kCreated : Kind::kReplaced, weight.id, weight.name,
+            replaced_id};
+  }
+
+  Kind kind;
+  std::string id;
+  std::string name;
+  std::string replaced_id;
+};
+
 // Where a call ran and how long each stage took.
 struct RunInfo {
   std::string device;  // Empty until the call has reached one.
@@ -36,12 +54,15 @@ struct RunInfo {
   std::string_view scheme;  // The preset of the (first) matrix. Static.
   double work = 0;          // Multiply-adds for a Gemm, and otherwise the number of weights.
   std::vector<std::string> weight_ids;  // Of the kept weights that it used, as the call lists them.
+  std::optional<WeightChange> change;
 };
 
 // One operation on behalf of one caller. The base class is a caller who waits for ever and can take
 // any result. The engine uses it on the caller's thread alone.
 class Call {
  public:
+  // `tenant` must outlive the call. Without one, only the limits of the daemon apply.
+  explicit Call(const Tenant* tenant = nullptr) : tenant_(tenant) {}
   virtual ~Call() = default;
 
   // Cancelled or DeadlineExceeded once the caller has given up.
@@ -53,8 +74,13 @@ class Call {
   }
 
   RunInfo& run() { return run_; }
+  const Tenant* tenant() const { return tenant_; }
+  bool MayUse(const store::WeightInfo& weight) const {
+    return tenant_ == nullptr || tenant_->MayUse(weight);
+  }
 
  private:
+  const Tenant* tenant_;
   RunInfo run_;
 };
 

@@ -18,6 +18,7 @@
 #include "server/engine/call.h"
 #include "server/engine/limits.h"
 #include "server/engine/weight.h"
+#include "server/engine/weight_ledger.h"
 
 namespace quantd::engine {
 
@@ -54,9 +55,12 @@ class Catalog {
 
   // Refuses early a new weight that Add would find one too many.
   virtual absl::Status CheckRoom(const std::string& name, Call& call) = 0;
+  // What is free on the host or in the store. It brings the ledger up to date too.
+  virtual absl::StatusOr<WeightLedger::Room> MeasureRoom(Call& call) = 0;
   // Makes `entry` live, and retires the one that had its name. If a live weight has its request
   // id, nothing changes and that one is returned instead. FailedPrecondition if the name's holder
   // is not the one that it `replaces`, unless an earlier try met that condition.
+  // This and Delete record in `call` what they changed.
   virtual absl::StatusOr<EntryRef> Add(const std::shared_ptr<Entry>& entry,
                                        std::shared_ptr<const HostCopy> copy, Call& call) = 0;
   // Frees the id and the name at once, and the memory when the last call lets go.
@@ -80,8 +84,14 @@ class Catalog {
   absl::StatusOr<Budget::Reservation> ReserveHost(int64_t bytes);
   int64_t host_bytes() const { return static_cast<int64_t>(host_bytes_.used()); }
 
- protected:
+  // The catalog removes from it the weights that go.
+  WeightLedger& ledger() { return ledger_; }
+
   static absl::Status NoSuchWeight(WeightKey key);
+
+ protected:
+  int64_t free_count() const { return max_weights_ - count(); }
+  int64_t free_host_bytes() const { return static_cast<int64_t>(host_bytes_.free()); }
   // `holder` is empty for none.
   static absl::Status OtherHolder(const WeightInfo& info, std::string_view holder);
   // Whether one more fits beside `count` others.
@@ -93,6 +103,7 @@ class Catalog {
   const int64_t max_weights_;
   Budget host_bytes_;
   const GoneHandler on_gone_;
+  WeightLedger ledger_;
 };
 
 // Weights that live and die with the process.

@@ -122,8 +122,7 @@ struct Engine::Parts {
         options.store.empty()
             ? MakeMemoryCatalog(options.limits, drop)
             : OpenStoreCatalog(options.store, options.store_refresh, options.limits, drop));
-    parts->weights.emplace(std::move(catalog), parts->residency, std::ssize(parts->pool.devices()),
-                           options.limits);
+    parts->weights.emplace(std::move(catalog), parts->residency, parts->pool, options.limits);
     return parts;
   }
 
@@ -297,7 +296,7 @@ absl::StatusOr<Weight> Engine::CreateWeight(std::span<const Quantized> blocks,
     Count(block, 1, call);
   }
   ABSL_RETURN_IF_ERROR(limits_.CheckTensor("the weight", code_bytes));
-  ABSL_RETURN_IF_ERROR(parts_->weights->Check(options, "options.", n, call));
+  ABSL_RETURN_IF_ERROR(parts_->weights->Check(options, "options.", n, code_bytes, call));
   return parts_->weights->Create(
       options, SizeBytes(blocks), [&] { return StackRows(blocks); }, /*losses=*/{}, call);
 }
@@ -317,7 +316,7 @@ absl::StatusOr<Weight> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
     }
     n += sources[i].dim(0);
   }
-  ABSL_RETURN_IF_ERROR(parts_->weights->Check(keep, "keep.", n, call));
+  ABSL_RETURN_IF_ERROR(parts_->weights->Check(keep, "keep.", n, bytes, call));
 
   std::vector<Quantized> blocks;
   std::vector<QuantizeLoss> losses;
@@ -349,7 +348,7 @@ absl::StatusOr<std::optional<Weight>> Engine::FindRepeated(const std::string& re
                                                            Call& call) {
   if (request_id.empty()) return std::nullopt;
   ABSL_ASSIGN_OR_RETURN(const std::optional<WeightInfo> info,
-                        parts_->weights->catalog().FindRequest(request_id, call));
+                        parts_->weights->FindRepeated(request_id, call));
   if (!info) return std::nullopt;
   Weight weight = parts_->weights->Describe(*info);
   call.run().device = weight.devices.empty() ? "host" : weight.devices.front();
@@ -357,7 +356,7 @@ absl::StatusOr<std::optional<Weight>> Engine::FindRepeated(const std::string& re
 }
 
 absl::StatusOr<Weight> Engine::GetWeight(WeightKey key, Call& call) {
-  ABSL_ASSIGN_OR_RETURN(const EntryRef entry, parts_->weights->catalog().Find(key, call));
+  ABSL_ASSIGN_OR_RETURN(const EntryRef entry, parts_->weights->Find(key, call));
   return parts_->weights->Describe(entry->info);
 }
 
@@ -376,9 +375,8 @@ absl::StatusOr<WeightPage> Engine::ListWeights(std::string_view token, size_t si
     return InvalidArgument("page_token is ", Quoted(token),
                            "; use the next_page_token of the previous page, or leave it empty");
   }
-  ABSL_ASSIGN_OR_RETURN(
-      std::vector<WeightInfo> infos,
-      parts_->weights->catalog().ListAfter(id, size + 1, giver == instance_id_, call));
+  ABSL_ASSIGN_OR_RETURN(std::vector<WeightInfo> infos,
+                        parts_->weights->ListAfter(id, size + 1, giver == instance_id_, call));
   WeightPage page;
   if (infos.size() > size) {
     infos.pop_back();
@@ -390,7 +388,11 @@ absl::StatusOr<WeightPage> Engine::ListWeights(std::string_view token, size_t si
 }
 
 absl::Status Engine::DeleteWeight(WeightKey key, Call& call) {
-  return parts_->weights->catalog().Delete(key, call);
+  return parts_->weights->Delete(key, call);
+}
+
+WeightUsage Engine::WeightUsageOf(const Tenant& tenant) const {
+  return parts_->weights->catalog().ledger().UsageOf(tenant.owner);
 }
 
 Stats Engine::stats() const {

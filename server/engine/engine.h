@@ -124,6 +124,8 @@ class Engine {
   const std::string& instance_id() const { return instance_id_; }
   BufferTable& buffers() { return buffers_; }
   Stats stats() const;
+  // Waits for no store, and so may lag behind other daemons' changes by half a minute.
+  WeightUsage WeightUsageOf(const Tenant& tenant) const;
 
  private:
   struct Parts;

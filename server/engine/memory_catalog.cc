@@ -23,6 +23,10 @@ class MemoryCatalog final : public Catalog {
     return CheckRoomLocked(name);
   }
 
+  absl::StatusOr<WeightLedger::Room> MeasureRoom(Call& /*call*/) override {
+    return WeightLedger::Room{free_count(), free_host_bytes(), "--max-weight-bytes"};
+  }
+
   absl::StatusOr<EntryRef> Add(const std::shared_ptr<Entry>& entry,
                                std::shared_ptr<const HostCopy> copy, Call& call) override {
     // A caller who has gone would never learn the id, and must not retire the name's holder.
@@ -47,15 +51,17 @@ class MemoryCatalog final : public Catalog {
     if (!info.request_id.empty()) by_request_id_.emplace(info.request_id, entry);
     lock.unlock();
     Retire(retired);
+    call.run().change = WeightChange::Creation(info, retired ? retired->info.id : "");
     return entry;
   }
 
-  absl::Status Delete(WeightKey key, Call& /*call*/) override {
+  absl::Status Delete(WeightKey key, Call& call) override {
     std::unique_lock lock(mutex_);
     ABSL_ASSIGN_OR_RETURN(const EntryRef entry, FindLocked(key));
     EraseLocked(entry->info);
     lock.unlock();
     Retire(entry);
+    call.run().change = {WeightChange::Kind::kDeleted, entry->info.id, entry->info.name};
     return absl::OkStatus();
   }
 
@@ -109,6 +115,7 @@ class MemoryCatalog final : public Catalog {
   }
 
   void EraseLocked(const WeightInfo& info) {
+    ledger().Remove(info.id);
     by_id_.erase(info.id);
     by_name_.erase(info.name);
     by_request_id_.erase(info.request_id);

@@ -63,6 +63,18 @@ class StoreCatalog final : public Catalog {
     return is_replacement ? absl::OkStatus() : CheckCount(count_);
   }
 
+  absl::StatusOr<WeightLedger::Room> MeasureRoom(Call& call) override {
+    const auto measure = [this](Call&) -> absl::StatusOr<int64_t> {
+      if (const Clock::time_point now = Clock::now(); now >= ledger_synced_at_.load() + refresh_) {
+        ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> ids, Noted(store_.Ids()));
+        SyncLedger(ids, now);
+      }
+      return Noted(store_.FreeBytes());
+    };
+    ABSL_ASSIGN_OR_RETURN(const int64_t bytes, lookups_.Run<int64_t>({"the room"}, call, measure));
+    return WeightLedger::Room{free_count(), bytes, "room in --store"};
+  }
+
   // Writes stay on the caller's thread, so that the reply says what happened. A store that hangs
   // holds kWriters threads, and the calls behind them leave at their deadlines.
   absl::StatusOr<EntryRef> Add(const std::shared_ptr<Entry>& entry,
@@ -77,10 +89,12 @@ class StoreCatalog final : public Catalog {
     const Clock::time_point as_of = NoteChange({WeightKey::Kind::kName, info.name});
     if (!put.weight) return OtherHolder(info, put.holder);
     if (put.weight->id != info.id) return std::make_shared<const Entry>(*std::move(put.weight));
+    call.run().change = WeightChange::Creation(info, put.holder);
     Forget(put.holder);
     AddToCount(put.holder.empty() ? 1 : 0);
     // Another writer may have replaced it already.
     if (Noted(store_.IsLive(info)).value_or(true)) return Learn(entry, as_of);
+    ledger().Remove(info.id);
     Retire(entry);
     return entry;
   }
@@ -89,6 +103,9 @@ class StoreCatalog final : public Catalog {
     TurnQueue::Ticket turn(writing_);
     ABSL_RETURN_IF_ERROR(turn.Await(call));
     const EntryRef known = Cached(key).entry;
+    const std::string name = key.kind == WeightKey::Kind::kName ? std::string(key.text)
+                             : known != nullptr                 ? known->info.name
+                                                                : NameInStore(key.text);
     const auto remove = [&]() -> absl::StatusOr<std::optional<std::string>> {
       if (key.kind == WeightKey::Kind::kName) return store_.RemoveName(key.text);
       ABSL_ASSIGN_OR_RETURN(const bool was_live, store_.Remove(key.text));
@@ -101,6 +118,7 @@ class StoreCatalog final : public Catalog {
       Forget(*id);
       if (known != nullptr) Forget(known->info.id);
       AddToCount(-1);
+      call.run().change = {WeightChange::Kind::kDeleted, *id, name};
       return absl::OkStatus();
     }
     if (known != nullptr) Confirm(known);
@@ -178,6 +196,20 @@ class StoreCatalog final : public Catalog {
     return result;
   }
 
+  // Empty if the weight has none, or cannot be read.
+  std::string NameInStore(std::string_view id) const {
+    const std::optional<WeightInfo> info = store_.Describe(id).value_or(std::nullopt);
+    return info ? info->name : "";
+  }
+
+  // A file that cannot be read counts against nobody.
+  void SyncLedger(std::span<const std::string> ids, Clock::time_point listed_at) {
+    ledger().Sync(ids, listed_at, [&](const std::string& id) {
+      return store_.Describe(id).value_or(std::nullopt);
+    });
+    ledger_synced_at_ = listed_at;
+  }
+
   Known* FindLocked(WeightKey key) {
     std::string_view id = key.text;
     if (key.kind == WeightKey::Kind::kName) {
@@ -208,6 +240,7 @@ class StoreCatalog final : public Catalog {
   }
 
   void Forget(std::string_view id) {
+    ledger().Remove(id);
     std::unique_lock lock(mutex_);
     const EntryRef entry = EraseLocked(id);
     lock.unlock();
@@ -314,10 +347,12 @@ class StoreCatalog final : public Catalog {
       for (const auto& [id, known] : by_id_) entries.push_back(known.entry);
     }
     std::unique_lock counting(counting_);
+    const Clock::time_point listed_at = Clock::now();
     const absl::StatusOr<std::vector<std::string>> ids = Noted(store_.Ids());
     if (!ids.ok()) return;
     SetCount(std::ssize(*ids));
     counting.unlock();
+    if (ledger().is_in_use()) SyncLedger(*ids, listed_at);
     for (const EntryRef& entry : entries) {
       if (!std::ranges::binary_search(*ids, entry->info.id)) Confirm(entry);
     }
@@ -347,6 +382,7 @@ class StoreCatalog final : public Catalog {
   std::atomic<int64_t> count_ = 0;
   std::atomic<int64_t> counting_credit_ = 0;  // In files.
   std::atomic<Clock::time_point> counted_at_;
+  std::atomic<Clock::time_point> ledger_synced_at_ = Clock::time_point::min();
 
   std::mutex indexing_;  // Guards the next two.
   std::shared_ptr<const store::Store::Index> index_;

@@ -1,5 +1,7 @@
 #include "server/engine/turn_queue.h"
 
+#include <algorithm>
+
 #include "formats/status.h"
 
 namespace quantd::engine {
@@ -8,6 +10,18 @@ absl::Status QueueFull(std::string_view what, int64_t waiting) {
   return absl::ResourceExhaustedError(
       absl::StrCat("the queue for ", what, " is full, with ", waiting,
                    " calls waiting; try again later, or raise the daemon's --max-queue"));
+}
+
+absl::StatusOr<std::optional<Budget::Reservation>> ReserveWait(const Call& call,
+                                                               int64_t free_places) {
+  const Tenant* tenant = call.tenant();
+  if (tenant == nullptr) return std::nullopt;
+  Budget& waiting = tenant->usage->waiting_calls;
+  const int64_t most = tenant->max_queue.value_or(FairCount(waiting.used(), free_places));
+  if (std::optional<Budget::Reservation> place = waiting.Reserve(1, most)) return place;
+  const std::string excess = absl::StrCat("may have ", most, " calls waiting");
+  return tenant->max_queue ? tenant->OverLimit(excess, "try again later", "max-queue")
+                           : tenant->OverShare(excess, "try again later", "--max-queue");
 }
 
 absl::Status TurnQueue::Ticket::Await(Call& call) {
@@ -22,8 +36,9 @@ absl::Status TurnQueue::Ticket::Await(Call& call) {
   if (std::ssize(queue_.line_) >= queue_.max_waiting_) {
     return QueueFull(queue_.name_, queue_.max_waiting_);
   }
-  const auto place = queue_.line_.insert(queue_.line_.end(), this);
-  in_line_ = true;
+  ABSL_ASSIGN_OR_RETURN(const auto waiting,
+                        ReserveWait(call, queue_.max_waiting_ - std::ssize(queue_.line_)));
+  const auto place = JoinLine(call.tenant());
   ++queue_.depth_;
   const Clock::time_point start = Clock::now();
   lock.unlock();
@@ -31,6 +46,19 @@ absl::Status TurnQueue::Ticket::Await(Call& call) {
   absl::Status status = Wait(call, place);
   call.run().queue_seconds += std::chrono::duration<double>(left_at_ - start).count();
   return status.ok() ? call.CheckWanted() : status;
+}
+
+// Callers who are no tenants count as one.
+std::list<TurnQueue::Ticket*>::iterator TurnQueue::Ticket::JoinLine(const Tenant* tenant) {
+  std::list<Ticket*>& line = queue_.line_;
+  tenant_ = tenant == nullptr ? nullptr : tenant->usage;
+  const auto last_own = std::find_if(
+      line.rbegin(), line.rend(), [&](const Ticket* other) { return other->tenant_ == tenant_; });
+  round_ = (last_own == line.rend() ? queue_.round_ : (*last_own)->round_) + 1;
+  in_line_ = true;
+  return line.insert(std::find_if(last_own.base(), line.end(),
+                                  [&](const Ticket* other) { return other->round_ > round_; }),
+                     this);
 }
 
 absl::Status TurnQueue::Ticket::Wait(const Call& call, std::list<Ticket*>::iterator place) {
@@ -83,6 +111,7 @@ TurnQueue::Batchable* TurnQueue::Ticket::TakeNext(absl::FunctionRef<bool(Batchab
   if (next->batchable_ == nullptr || !takes(*next->batchable_)) return nullptr;
   taken_.push_back(next);
   queue_.line_.pop_front();
+  queue_.round_ = next->round_;
   next->LeaveLine(Clock::now());
   return next->batchable_;
 }
@@ -104,6 +133,7 @@ TurnQueue::Ticket::~Ticket() {
     } else {
       next = queue_.line_.front();
       queue_.line_.pop_front();
+      queue_.round_ = next->round_;
       next->LeaveLine(Clock::now());
     }
   }

@@ -5,13 +5,14 @@
 #include <cstdint>
 #include <list>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "server/engine/call.h"
 
 namespace quantd::engine {
@@ -19,9 +20,15 @@ namespace quantd::engine {
 // The refusal of a call that finds `waiting` others in the queue for `what`.
 absl::Status QueueFull(std::string_view what, int64_t waiting);
 
-// Gives calls their turn in order of arrival, `width` at a time. It has no thread: each call runs
-// on the one that brought it, so an idle queue costs no hand-over. A call that has its turn may
-// take waiting ones along and do their work too. Thread-safe.
+// Counts `call` among its tenant's waiting calls, as long as the result lives, unless that would be
+// too many. `free_places` are those of the queue that it is about to enter.
+absl::StatusOr<std::optional<Budget::Reservation>> ReserveWait(const Call& call,
+                                                               int64_t free_places);
+
+// Gives calls their turn, `width` at a time: round robin between tenants, and otherwise in order of
+// arrival. It has no thread: each call runs on the one that brought it, so an idle queue costs no
+// hand-over. A call that has its turn may take waiting ones along and do their work too.
+// Thread-safe.
 class TurnQueue {
  public:
   // What a call that may be taken along shows to others.
@@ -54,6 +61,7 @@ class TurnQueue {
    private:
     enum class State : uint8_t { kWaiting, kHasTurn, kServed };
 
+    std::list<Ticket*>::iterator JoinLine(const Tenant* tenant);
     absl::Status Wait(const Call& call, std::list<Ticket*>::iterator place);
     void Wake(State state);
     void LeaveLine(Clock::time_point now);
@@ -61,7 +69,9 @@ class TurnQueue {
     TurnQueue& queue_;
     Batchable* const batchable_;
     std::vector<Ticket*> taken_;
-    bool in_line_ = false;       // Guarded by the queue's mutex, as is the next.
+    bool in_line_ = false;  // Guarded by the queue's mutex, as are the next three.
+    const TenantUsage* tenant_ = nullptr;
+    uint64_t round_ = 0;         // A tenant has one call in each.
     Clock::time_point left_at_;  // When it left the line.
 
     // Its own, so that a batch does not wake up to contend for the queue's.
@@ -82,9 +92,10 @@ class TurnQueue {
   const int64_t max_waiting_;
   std::atomic<int> depth_ = 0;
 
-  std::mutex mutex_;  // Guards what follows.
-  int free_turns_;    // 0 whenever a call waits.
-  std::list<Ticket*> line_;
+  std::mutex mutex_;         // Guards what follows.
+  int free_turns_;           // 0 whenever a call waits.
+  std::list<Ticket*> line_;  // In the order of their rounds.
+  uint64_t round_ = 0;       // Of the last call that left the front of the line.
 };
 
 }  // namespace quantd::engine

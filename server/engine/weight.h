@@ -46,6 +46,13 @@ struct Mapping {
   std::shared_ptr<const void> hold;
 };
 
+// What some weights take together.
+struct WeightUsage {
+  int64_t weights = 0;
+  int64_t bytes = 0;         // Of their plain forms.
+  int64_t device_bytes = 0;  // The same, once for each replica.
+};
+
 struct WeightPage {
   std::vector<Weight> weights;
   std::string next_token;  // Empty on the last page.

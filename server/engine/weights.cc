@@ -55,13 +55,51 @@ absl::Status CheckOptions(const WeightOptions& options, int64_t n, int64_t max_n
 
 const std::string& IdOf(const EntryRef& entry) { return entry->info.id; }
 
+bool HasPrefix(const Call& call) {
+  return call.tenant() != nullptr && !call.tenant()->prefix.empty();
+}
+
+absl::Status CheckPrefix(std::string_view field, std::string_view name, const Call& call) {
+  const Tenant* tenant = call.tenant();
+  if (tenant == nullptr || name.starts_with(tenant->prefix)) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      absl::StrCat(field, "name is ", Quoted(name), ", but the caller ", tenant->name,
+                   " may use only names that start with ", Quoted(tenant->prefix),
+                   "; use such a name, or another token"));
+}
+
+// Each tenant has request ids of its own, so that none gets another's weight by repeating one.
+std::string ScopedRequestId(const std::string& request_id, const Call& call) {
+  if (call.tenant() == nullptr || request_id.empty()) return request_id;
+  return absl::StrCat(call.tenant()->owner, " ", request_id);
+}
+
+// Tokens of one name have their request ids in common, but may differ in their prefixes.
+absl::Status CheckRepeated(const WeightInfo& weight, const Call& call) {
+  if (call.MayUse(weight)) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      "request_id has made a weight outside this token's prefix; use a new random one");
+}
+
+// What is known of a weight before its matrix is made.
+WeightInfo Draft(const WeightOptions& options, int64_t matrix_bytes, const Call& call) {
+  return {.name = options.name,
+          .request_id = ScopedRequestId(options.request_id, call),
+          .has_bias = options.bias.has_value(),
+          .size_bytes = matrix_bytes + (options.bias ? options.bias->size_bytes() : 0),
+          .replicas = std::max<int64_t>(options.replicas, 1),
+          .replaces = options.replaces,
+          .owner = call.tenant() == nullptr ? "" : call.tenant()->owner};
+}
+
 }  // namespace
 
-Weights::Weights(std::unique_ptr<Catalog> catalog, Residency& residency, int64_t device_count,
+Weights::Weights(std::unique_ptr<Catalog> catalog, Residency& residency, const DevicePool& pool,
                  const Limits& limits)
     : catalog_(std::move(catalog)),
       residency_(residency),
-      device_count_(device_count),
+      pool_(pool),
+      device_count_(std::ssize(pool.devices())),
       max_name_bytes_(limits.max_name_bytes),
       loads_("loading weights", kLoadThreads, limits.max_queue) {}
 
@@ -70,46 +108,111 @@ Weight Weights::Describe(const WeightInfo& info) const {
 }
 
 absl::Status Weights::Check(const WeightOptions& options, std::string_view field, int64_t n,
-                            Call& call) {
+                            int64_t least_bytes, Call& call) {
   ABSL_RETURN_IF_ERROR(Prefixed(field, CheckOptions(options, n, max_name_bytes_, device_count_)));
-  return catalog_->CheckRoom(options.name, call);
+  ABSL_RETURN_IF_ERROR(options.name.empty() ? absl::OkStatus()
+                                            : CheckPrefix(field, options.name, call));
+  ABSL_RETURN_IF_ERROR(catalog_->CheckRoom(options.name, call));
+  if (call.tenant() == nullptr) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const WeightLedger::Room room, MeasureRoom(call));
+  return catalog_->ledger().Check(*call.tenant(), Draft(options, least_bytes, call), room);
+}
+
+absl::StatusOr<WeightLedger::Room> Weights::MeasureRoom(Call& call) {
+  ABSL_ASSIGN_OR_RETURN(WeightLedger::Room room, catalog_->MeasureRoom(call));
+  if (catalog_->is_durable()) return room;
+  room.device_bytes = 0;
+  for (const PoolDevice& device : pool_.devices()) *room.device_bytes += device.weights.free();
+  return room;
 }
 
 absl::StatusOr<Weight> Weights::Create(const WeightOptions& options, int64_t matrix_bytes,
                                        absl::FunctionRef<absl::StatusOr<Quantized>()> make,
                                        std::vector<QuantizeLoss> losses, Call& call) {
-  const int64_t bytes = matrix_bytes + (options.bias ? options.bias->size_bytes() : 0);
-  ABSL_ASSIGN_OR_RETURN(Budget::Reservation share, catalog_->ReserveHost(bytes));
+  const std::string id = store::IdFor(options.name, RandomId());
+  WeightInfo info = Draft(options, matrix_bytes, call);
+  info.id = id;
+  if (call.tenant() != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(const WeightLedger::Room room, MeasureRoom(call));
+    ABSL_RETURN_IF_ERROR(catalog_->ledger().Reserve(*call.tenant(), info, room));
+  }
+  absl::Cleanup refund = [&] { catalog_->ledger().Remove(id); };
+  ABSL_ASSIGN_OR_RETURN(Budget::Reservation share, catalog_->ReserveHost(info.size_bytes));
   WeightTensors tensors;
   ABSL_ASSIGN_OR_RETURN(tensors.matrix, make());
   if (options.bias) {
     ABSL_ASSIGN_OR_RETURN(tensors.bias, options.bias->Clone());
   }
-  const auto entry = std::make_shared<Entry>(WeightInfo{
-      .id = store::IdFor(options.name, RandomId()),
-      .name = options.name,
-      .request_id = options.request_id,
-      .create_time = std::chrono::system_clock::now(),
-      .scheme = tensors.matrix.scheme,
-      .n = tensors.matrix.n,
-      .k = tensors.matrix.k,
-      .has_bias = options.bias.has_value(),
-      .size_bytes = tensors.size_bytes(),
-      .replicas = std::max<int64_t>(options.replicas, 1),
-      .losses = std::move(losses),
-      .replaces = options.replaces,
-  });
+  info.create_time = std::chrono::system_clock::now();
+  info.scheme = tensors.matrix.scheme;
+  info.n = tensors.matrix.n;
+  info.k = tensors.matrix.k;
+  info.size_bytes = tensors.size_bytes();
+  info.losses = std::move(losses);
+  const auto entry = std::make_shared<Entry>(std::move(info));
   const Residency::Need need{
       entry, std::make_shared<const HostCopy>(std::move(share), std::move(tensors))};
 
   // The devices come first: a weight that fits none must neither be stored nor retire another.
-  absl::Cleanup undo = [&] { residency_.Drop(entry->info.id); };
+  absl::Cleanup undo = [&] { residency_.Drop(id); };
   const int64_t replicas = entry->info.replicas;
   ABSL_RETURN_IF_ERROR(
       residency_.Place({&need, 1}, {replicas, replicas, catalog_->is_durable()}, call).status());
   ABSL_ASSIGN_OR_RETURN(const EntryRef live, catalog_->Add(entry, need.copy, call));
-  if (IdOf(live) == entry->info.id) std::move(undo).Cancel();
+  if (IdOf(live) == id) {
+    std::move(undo).Cancel();
+    std::move(refund).Cancel();
+    catalog_->ledger().Settle(live->info);
+  }
+  ABSL_RETURN_IF_ERROR(CheckRepeated(live->info, call));
   return Describe(live->info);
+}
+
+absl::StatusOr<std::optional<WeightInfo>> Weights::FindRepeated(const std::string& request_id,
+                                                                Call& call) {
+  ABSL_ASSIGN_OR_RETURN(std::optional<WeightInfo> info,
+                        catalog_->FindRequest(ScopedRequestId(request_id, call), call));
+  ABSL_RETURN_IF_ERROR(info ? CheckRepeated(*info, call) : absl::OkStatus());
+  return info;
+}
+
+// An id has one name for good, so nothing can change between the check and the deletion.
+absl::Status Weights::Delete(WeightKey key, Call& call) {
+  if (HasPrefix(call)) {
+    ABSL_RETURN_IF_ERROR(key.kind == WeightKey::Kind::kName ? CheckPrefix("weight.", key.text, call)
+                                                            : Find(key, call).status());
+  }
+  return catalog_->Delete(key, call);
+}
+
+absl::StatusOr<EntryRef> Weights::Find(WeightKey key, Call& call) {
+  if (!HasPrefix(call)) return catalog_->Find(key, call);
+  if (key.kind == WeightKey::Kind::kName) {
+    ABSL_RETURN_IF_ERROR(CheckPrefix("weight.", key.text, call));
+    return catalog_->Find(key, call);
+  }
+  absl::StatusOr<EntryRef> entry = catalog_->Find(key, call);
+  // A file that cannot be read does not say whose it is.
+  const bool is_hidden =
+      entry.ok() ? !call.MayUse((*entry)->info)
+                 : absl::IsDataLoss(entry.status()) || absl::IsFailedPrecondition(entry.status());
+  if (is_hidden) return Catalog::NoSuchWeight(key);
+  return entry;
+}
+
+absl::StatusOr<std::vector<WeightInfo>> Weights::ListAfter(std::string id, size_t limit,
+                                                           bool continues, Call& call) {
+  constexpr size_t kMostAtOnce = 4096;
+  std::vector<WeightInfo> page;
+  for (size_t asked = limit;; asked = std::min(2 * asked, kMostAtOnce), continues = true) {
+    ABSL_ASSIGN_OR_RETURN(std::vector<WeightInfo> found,
+                          catalog_->ListAfter(id, asked, continues, call));
+    if (!found.empty()) id = store::LastIdOf(found.back());
+    for (WeightInfo& info : found) {
+      if (page.size() < limit && call.MayUse(info)) page.push_back(std::move(info));
+    }
+    if (page.size() == limit || found.size() < asked) return page;
+  }
 }
 
 absl::StatusOr<Lease> Weights::Acquire(std::span<const WeightKey> keys, Call& call) {
@@ -119,7 +222,7 @@ absl::StatusOr<Lease> Weights::Acquire(std::span<const WeightKey> keys, Call& ca
     std::vector<std::string>& ids = call.run().weight_ids;
     ids.resize(keys.size());
     for (size_t i = 0; i < keys.size(); ++i) {
-      ABSL_ASSIGN_OR_RETURN(entries[i], catalog_->Find(keys[i], call));
+      ABSL_ASSIGN_OR_RETURN(entries[i], Find(keys[i], call));
       ids[i] = IdOf(entries[i]);
     }
     if (std::optional<Lease> lease = residency_.Acquire(entries)) return *std::move(lease);
@@ -177,7 +280,7 @@ absl::StatusOr<Lease> Weights::LoadDistinct(std::span<const EntryRef> entries, C
 absl::StatusOr<Mapping> Weights::Map(WeightKey key, std::string_view sharing_key, Call& call) {
   // Each further round follows a load, or an eviction just after it.
   for (std::optional<Lease> loaded;;) {
-    ABSL_ASSIGN_OR_RETURN(const EntryRef entry, catalog_->Find(key, call));
+    ABSL_ASSIGN_OR_RETURN(const EntryRef entry, Find(key, call));
     PoolDevice* device = residency_.FindDevice(sharing_key, IdOf(entry));
     if (device == nullptr) {
       return absl::FailedPreconditionError(
@@ -203,7 +306,7 @@ absl::StatusOr<Mapping> Weights::Map(WeightKey key, std::string_view sharing_key
 absl::StatusOr<std::pair<Weight, WeightTensors>> Weights::Read(WeightKey key, Call& call) {
   using Copy = std::shared_ptr<const HostCopy>;
   while (true) {
-    ABSL_ASSIGN_OR_RETURN(const EntryRef entry, catalog_->Find(key, call));
+    ABSL_ASSIGN_OR_RETURN(const EntryRef entry, Find(key, call));
     absl::StatusOr<Copy> copy = entry->kept;
     if (entry->kept == nullptr) {
       const Clock::time_point start = Clock::now();

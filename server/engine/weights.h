@@ -18,21 +18,32 @@
 namespace quantd::engine {
 
 // The life of a weight, between the catalog that says that it exists and the devices that hold it.
-// Thread-safe.
+// It shows a tenant only the weights that it may use. Thread-safe.
 class Weights {
  public:
   // `catalog` drops from `residency` what goes.
-  Weights(std::unique_ptr<Catalog> catalog, Residency& residency, int64_t device_count,
+  Weights(std::unique_ptr<Catalog> catalog, Residency& residency, const DevicePool& pool,
           const Limits& limits);
 
   // Refuses what Create would, as far as that can be told before the matrix is made. `field` is the
   // path of the options, with its dot.
-  absl::Status Check(const WeightOptions& options, std::string_view field, int64_t n, Call& call);
+  absl::Status Check(const WeightOptions& options, std::string_view field, int64_t n,
+                     int64_t least_bytes, Call& call);
   // Sets aside about `matrix_bytes` of host memory, and makes a weight of what `make` then returns:
   // a valid matrix that shares no memory with the request.
   absl::StatusOr<Weight> Create(const WeightOptions& options, int64_t matrix_bytes,
                                 absl::FunctionRef<absl::StatusOr<Quantized>()> make,
                                 std::vector<QuantizeLoss> losses, Call& call);
+
+  absl::StatusOr<std::optional<WeightInfo>> FindRepeated(const std::string& request_id, Call& call);
+  absl::Status Delete(WeightKey key, Call& call);
+
+  // PermissionDenied for a name outside the tenant's prefix, and NotFound for the id of such a
+  // weight. So neither tells whether it exists.
+  absl::StatusOr<EntryRef> Find(WeightKey key, Call& call);
+  // As Catalog::ListAfter.
+  absl::StatusOr<std::vector<WeightInfo>> ListAfter(std::string id, size_t limit, bool continues,
+                                                    Call& call);
 
   // The weights on one device, in the order of `keys`. They are loaded there if need be.
   absl::StatusOr<Lease> Acquire(std::span<const WeightKey> keys, Call& call);
@@ -45,11 +56,13 @@ class Weights {
   int64_t misses() const { return misses_; }
 
  private:
+  absl::StatusOr<WeightLedger::Room> MeasureRoom(Call& call);
   absl::StatusOr<Lease> Load(std::span<const EntryRef> entries, Call& call);
   absl::StatusOr<Lease> LoadDistinct(std::span<const EntryRef> entries, Call& call);
 
   const std::unique_ptr<Catalog> catalog_;
   Residency& residency_;
+  const DevicePool& pool_;
   const int64_t device_count_;
   const int64_t max_name_bytes_;
   std::atomic<int64_t> misses_ = 0;

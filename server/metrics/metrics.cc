@@ -7,6 +7,7 @@
 #include <prometheus/text_serializer.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <ctime>
 #include <fstream>
 #include <mutex>
@@ -90,6 +91,18 @@ void AddEngine(const engine::Stats& stats, Snapshot& out) {
   out.Count("quantd_buffers_expired_total", "Buffers whose lease ran out.", stats.buffers_expired);
 }
 
+void AddTenant(const engine::Tenant& tenant, const engine::WeightUsage& weights, Snapshot& out) {
+  const Labels labels = {{"caller", tenant.name}};
+  const engine::TenantUsage& usage = *tenant.usage;
+  out.Gauge("quantd_caller_weights", "The live weights that a caller made.", weights.weights,
+            labels);
+  out.Gauge("quantd_caller_weight_bytes", "Their size.", weights.bytes, labels);
+  out.Gauge("quantd_caller_buffer_bytes", "Host memory that a caller's buffers hold.",
+            usage.buffer_bytes.used(), labels);
+  out.Gauge("quantd_caller_waiting_calls", "A caller's calls that wait in any queue.",
+            usage.waiting_calls.used(), labels);
+}
+
 void AddTraffic(const Traffic& traffic, Snapshot& out) {
   out.Gauge("quantd_open_streams", "Open gRPC calls and local links.", traffic.open_streams.load());
   out.Gauge("quantd_running_calls", "Requests being served.", traffic.running_calls.load());
@@ -116,12 +129,14 @@ void AddProcess(Snapshot& out) {
 // The series that calls add to.
 class Metrics::Calls {
  public:
-  void Record(std::string_view rpc, absl::StatusCode code, double seconds, bool slow,
-              const engine::RunInfo& run) {
+  void Record(std::string_view rpc, std::string_view caller, absl::StatusCode code, double seconds,
+              bool slow, const engine::RunInfo& run) {
     const std::scoped_lock lock(mutex_);
-    RpcSeries& series = SeriesOf(rpc);
+    RpcSeries& series = SeriesOf(rpc, caller);
     Cached(series.calls, code, [&]() -> Counter& {
-      return calls_.Add({{"rpc", std::string(rpc)}, {"status", absl::StatusCodeToString(code)}});
+      Labels labels = LabelsOf(rpc, caller);
+      labels["status"] = absl::StatusCodeToString(code);
+      return calls_.Add(labels);
     }).Increment();
     series.duration->Observe(seconds);
     if (slow) series.slow_calls->Increment();
@@ -140,6 +155,9 @@ class Metrics::Calls {
     observe("copy_in", run.trace.copy_in_seconds);
     observe("kernel", run.trace.kernel_seconds);
     observe("copy_out", run.trace.copy_out_seconds);
+    if (series.kernel_seconds != nullptr) {
+      series.kernel_seconds->Increment(run.trace.kernel_seconds / std::max(run.batch_calls, 1));
+    }
     if (run.batch_calls > 0) batch_calls_.Observe(run.batch_calls);
     if (!run.scheme.empty()) {
       const std::string_view size = SizeClass(run.work);
@@ -163,16 +181,25 @@ class Metrics::Calls {
   struct RpcSeries {
     Histogram* duration;
     Counter* slow_calls;
+    Counter* kernel_seconds;  // Null without a caller.
     std::map<absl::StatusCode, Counter*> calls;
     std::map<std::string_view, Histogram*> stages;
     std::map<std::tuple<std::string, std::string_view, std::string_view>, Histogram*, std::less<>>
         operations;
   };
 
-  RpcSeries& SeriesOf(std::string_view rpc) {
-    if (const auto found = rpc_series_.find(rpc); found != rpc_series_.end()) return found->second;
-    const Labels labels = {{"rpc", std::string(rpc)}};
-    return rpc_series_[rpc] = {&durations_.Add(labels, TimeBuckets()), &slow_calls_.Add(labels)};
+  static Labels LabelsOf(std::string_view rpc, std::string_view caller) {
+    Labels labels = {{"rpc", std::string(rpc)}};
+    if (!caller.empty()) labels["caller"] = caller;
+    return labels;
+  }
+  RpcSeries& SeriesOf(std::string_view rpc, std::string_view caller) {
+    const auto found = rpc_series_.find(std::tie(rpc, caller));
+    if (found != rpc_series_.end()) return found->second;
+    const Labels labels = LabelsOf(rpc, caller);
+    return rpc_series_[{rpc, std::string(caller)}] = {
+               &durations_.Add(labels, TimeBuckets()), &slow_calls_.Add(labels),
+               caller.empty() ? nullptr : &kernel_seconds_.Add({{"caller", std::string(caller)}})};
   }
   Family<Counter>& Counters(const char* name, const char* help) {
     return prometheus::BuildCounter().Name(name).Help(help).Register(registry_);
@@ -196,9 +223,12 @@ class Metrics::Calls {
       Counters("quantd_slow_calls_total", "Calls that took longer than --slow-call.");
   Family<Counter>& kernels_ =
       Counters("quantd_kernel_calls_total", "Successful calls, by the kernel or codec that ran.");
+  Family<Counter>& kernel_seconds_ =
+      Counters("quantd_caller_kernel_seconds_total",
+               "Time that devices computed for a caller. A batch's is divided among its calls.");
 
   std::mutex mutex_;  // Guards what follows.
-  std::map<std::string_view, RpcSeries> rpc_series_;
+  std::map<std::tuple<std::string_view, std::string>, RpcSeries, std::less<>> rpc_series_;
   std::map<std::tuple<std::string, std::string>, Counter*, std::less<>> kernel_series_;
 };
 
@@ -207,9 +237,10 @@ Metrics::Metrics(Sources sources)
 
 Metrics::~Metrics() = default;
 
-void Metrics::Record(std::string_view rpc, absl::StatusCode code, double seconds, bool slow,
-                     const engine::RunInfo& run) {
-  calls_->Record(rpc, code, seconds, slow, run);
+void Metrics::Record(std::string_view rpc, const engine::Tenant* tenant, absl::StatusCode code,
+                     double seconds, bool slow, const engine::RunInfo& run) {
+  calls_->Record(rpc, tenant == nullptr ? std::string_view() : tenant->name, code, seconds, slow,
+                 run);
 }
 
 std::string Metrics::Scrape() const {
@@ -228,6 +259,9 @@ std::string Metrics::Scrape() const {
               "When the daemon's certificate expires.", expiry);
   }
   AddEngine(sources_.engine.stats(), out);
+  for (const engine::Tenant& tenant : sources_.credentials.Tenants()) {
+    AddTenant(tenant, sources_.engine.WeightUsageOf(tenant), out);
+  }
   AddTraffic(sources_.traffic, out);
   AddProcess(out);
   return calls_->Text() + out.Text();

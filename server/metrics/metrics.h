@@ -31,9 +31,10 @@ class Metrics {
   explicit Metrics(Sources sources);
   ~Metrics();
 
-  // Counts a finished call. `rpc` is the method's short name, in static storage.
-  void Record(std::string_view rpc, absl::StatusCode code, double seconds, bool slow,
-              const engine::RunInfo& run);
+  // Counts a finished call. `rpc` is the method's short name, in static storage. `tenant` may be
+  // null.
+  void Record(std::string_view rpc, const engine::Tenant* tenant, absl::StatusCode code,
+              double seconds, bool slow, const engine::RunInfo& run);
 
   // In Prometheus's text format.
   std::string Scrape() const;

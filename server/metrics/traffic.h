@@ -25,6 +25,9 @@ class Share {
 
   // Whether it took the total past `limit`. One that is alone never does.
   bool Exceeds(int64_t limit) const { return others_ > 0 && others_ + amount_ > limit; }
+  // What the total was before it.
+  int64_t others() const { return others_; }
+  int64_t amount() const { return amount_; }
 
  private:
   std::atomic<int64_t>* total_ = nullptr;

@@ -26,8 +26,12 @@ absl::StatusOr<engine::WeightKey> ReadKey(const v1::WeightRef& ref, std::string_
   return InvalidArgument(field, " has neither an id nor a name; set one of them");
 }
 
-Exchange::Exchange(engine::Engine& engine, std::function<absl::Status()> check_wanted)
-    : engine_(engine), check_wanted_(std::move(check_wanted)), new_buffers_(engine.buffers()) {}
+Exchange::Exchange(engine::Engine& engine, std::function<absl::Status()> check_wanted,
+                   const engine::Tenant* tenant)
+    : Call(tenant),
+      engine_(engine),
+      check_wanted_(std::move(check_wanted)),
+      new_buffers_(engine.buffers(), tenant) {}
 
 absl::StatusOr<Tensor> Exchange::Read(const v1::Tensor& message, std::string_view field) {
   return InField(field, ReadTensor(message));
@@ -49,8 +53,7 @@ absl::StatusOr<Tensor> Exchange::ReadTensor(const v1::Tensor& message) {
 
 absl::StatusOr<Tensor> Exchange::ReadSlice(const v1::BufferSlice& slice, DType dtype,
                                            const Shape& shape) {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
-                        engine_.buffers().Find(slice.id()));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer, FindBuffer(slice.id()));
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, buffer->View(slice.offset(), dtype, shape));
   // A short request could name one large buffer over and over.
   slice_bytes_ += tensor.size_bytes();

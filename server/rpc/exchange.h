@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -24,10 +25,15 @@ absl::StatusOr<engine::WeightKey> ReadKey(const v1::WeightRef& ref,
 // outlive what was read from it.
 class Exchange : public engine::Call {
  public:
-  Exchange(engine::Engine& engine, std::function<absl::Status()> check_wanted);
+  Exchange(engine::Engine& engine, std::function<absl::Status()> check_wanted,
+           const engine::Tenant* tenant = nullptr);
 
   engine::Engine& engine() { return engine_; }
   engine::NewBuffers& new_buffers() { return new_buffers_; }
+  // One of the caller's.
+  absl::StatusOr<std::shared_ptr<engine::Buffer>> FindBuffer(std::string_view id) const {
+    return engine_.buffers().Find(id, tenant());
+  }
 
   absl::StatusOr<Tensor> Read(const v1::Tensor& message, std::string_view field);
   absl::StatusOr<Quantized> Read(const v1::Quantized& message, std::string_view field);

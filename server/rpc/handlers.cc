@@ -280,8 +280,7 @@ absl::Status Handle(Exchange& call, const v1::CreateBufferRequest& request,
 absl::Status Handle(Exchange& call, const v1::WriteBufferRequest& chunk,
                     v1::WriteBufferResponse& reply) {
   // Found anew for each chunk, so that a stream that stalls keeps no memory alive.
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
-                        call.engine().buffers().Find(chunk.id()));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer, call.FindBuffer(chunk.id()));
   ABSL_RETURN_IF_ERROR(buffer->Write(chunk.offset(), std::as_bytes(std::span(chunk.data()))));
   reply.set_written_bytes(reply.written_bytes() + chunk.data().size());
   return absl::OkStatus();
@@ -289,7 +288,7 @@ absl::Status Handle(Exchange& call, const v1::WriteBufferRequest& chunk,
 
 absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request, Tensor& range) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
-                        call.engine().buffers().Find(request.id()));
+                        call.FindBuffer(request.id()));
   if (request.size_bytes() > buffer->size()) {
     return InvalidArgument("size_bytes is ", request.size_bytes(), ", but the buffer has ",
                            buffer->size(), "; use 0 to read to its end");
@@ -302,7 +301,7 @@ absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request, Tensor
 
 absl::Status Handle(Exchange& call, const v1::DeleteBufferRequest& request,
                     v1::DeleteBufferResponse& /*reply*/) {
-  call.engine().buffers().Delete(request.id());
+  call.engine().buffers().Delete(request.id(), call.tenant());
   return absl::OkStatus();
 }
 

@@ -50,9 +50,10 @@ std::optional<absl::StatusOr<wire::Packet>> LocalRequests::Serve(const wire::Pac
   }
   if (!IsRequest(packet.text)) return Malformed(words);
   const bool maps = words.front() == wire::kMapRequest;
+  caller_.token = backend_.credentials.Remember(words.back());
   Request request(backend_, maps ? "LocalMap" : "LocalWrite", caller_);
   wire::Packet answer;
-  absl::Status status = Admit(request, words.back());
+  absl::Status status = Admit(request);
   if (status.ok()) {
     status = maps ? Map(request, words, answer) : Write(request, words, packet.attached);
   }
@@ -61,8 +62,7 @@ std::optional<absl::StatusOr<wire::Packet>> LocalRequests::Serve(const wire::Pac
   return answer;
 }
 
-absl::Status LocalRequests::Admit(const Request& request, std::string_view token) {
-  caller_.token = backend_.credentials.Remember(token);
+absl::Status LocalRequests::Admit(Request& request) {
   if (!is_admitted_) {
     ABSL_RETURN_IF_ERROR(AdmitStream(backend_, caller_, slot_));
   }
@@ -103,8 +103,7 @@ absl::Status LocalRequests::Write(Request& request, Words words, const UniqueFd&
     return InvalidArgument("the request brings no memfd; send one along");
   }
   return request.Run([&](Exchange& call) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer,
-                          call.engine().buffers().Find(words[1]));
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer, call.FindBuffer(words[1]));
     return buffer->Write(offset, size,
                          [&](std::span<std::byte> range) { return ReadInto(range, file, start); });
   });

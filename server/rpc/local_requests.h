@@ -32,7 +32,7 @@ class LocalRequests {
  private:
   using Words = std::span<const std::string_view>;
 
-  absl::Status Admit(const Request& request, std::string_view token);
+  absl::Status Admit(Request& request);
   absl::Status Map(Request& request, Words words, wire::Packet& answer);
   absl::Status Write(Request& request, Words words, const UniqueFd& file);
 

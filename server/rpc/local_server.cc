@@ -57,6 +57,7 @@ class LocalServer::Session final : public Caller {
  private:
   void Run() {
     const absl::Status status = Serve();
+    tenants_slot = {};
     link_->Close();
     if (absl::IsDeadlineExceeded(status)) ++backend_.traffic.stalled_streams;
     if (!status.ok() && !absl::IsUnavailable(status)) {

@@ -30,11 +30,6 @@ bool ChangesWeights(const v1::QuantizeRequest& request) { return request.has_kee
 bool ChangesWeights(const v1::CreateWeightRequest& /*request*/) { return true; }
 bool ChangesWeights(const v1::DeleteWeightRequest& /*request*/) { return true; }
 
-absl::Status Admit(const Stream& stream, const Request& request) {
-  ABSL_RETURN_IF_ERROR(request.Admit());
-  return CheckStreamCount(stream.backend(), stream.slot());
-}
-
 absl::Status NoRequest() { return absl::CancelledError("the call ended before its request came"); }
 
 // From the message that `stream` has read to the reply. It finishes `request`.
@@ -58,7 +53,7 @@ absl::Status AnswerUnary(Stream& stream, Request& request, Outgoing& outgoing) {
 
 Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, UnaryHandler answer) {
   std::optional<Request> request(std::in_place, stream->backend(), name, *stream);
-  absl::Status status = Admit(*stream, *request);
+  absl::Status status = request->Admit(stream->slot());
   if (status.ok()) {
     const bool came = co_await stream->Read();
     if (!came) status = NoRequest();
@@ -89,13 +84,13 @@ Task ServeUpload(std::shared_ptr<Stream> stream, std::string_view name) {
   request.SetPacedByCaller();
   v1::WriteBufferRequest chunk;
   v1::WriteBufferResponse reply;
-  absl::Status status = Admit(*stream, request);
+  absl::Status status = request.Admit(stream->slot());
   while (status.ok()) {
     const bool came = co_await stream->Read();
     if (!came) break;
     const Pollers::Away away(stream->pollers());
     const std::string previous_id = chunk.id();
-    status = Authenticate(stream->backend(), *stream);  // Its token may have been withdrawn.
+    status = request.Reauthenticate();
     if (status.ok()) status = request.Parse(stream->TakeMessage(), chunk);
     if (!status.ok()) break;
     if (chunk.id().empty()) chunk.set_id(previous_id);
@@ -135,7 +130,7 @@ Task ServeDownload(std::shared_ptr<Stream> stream, std::string_view name) {
   request.SetPacedByCaller();
   v1::ReadBufferRequest message;
   Tensor range;
-  absl::Status status = Admit(*stream, request);
+  absl::Status status = request.Admit(stream->slot());
   if (status.ok()) {
     const bool came = co_await stream->Read();
     status = came ? request.Parse(stream->TakeMessage(), message) : NoRequest();

@@ -68,10 +68,8 @@ LogLevel LevelOf(absl::StatusCode code) {
   }
 }
 
-}  // namespace
-
-absl::Status Authenticate(const Backend& backend, const Caller& caller) {
-  if (backend.credentials.RoleOf(caller.token) != access::Role::kNone) return absl::OkStatus();
+absl::Status CheckGrant(const Backend& backend, const Caller& caller, const access::Grant* grant) {
+  if (grant != nullptr) return absl::OkStatus();
   if (backend.credentials.trusts_no_authority()) {
     return absl::UnauthenticatedError(
         "the daemon's --tls-client-ca holds no certificate, so nobody may call; add one to it");
@@ -81,63 +79,129 @@ absl::Status Authenticate(const Backend& backend, const Caller& caller) {
                    : "the daemon wants a token; send the metadata `authorization: Bearer TOKEN`");
 }
 
-absl::Status CheckStreamCount(const Backend& backend, const metrics::Share& slot) {
-  if (!slot.Exceeds(backend.options.max_streams)) return absl::OkStatus();
-  return Busy(absl::StrCat(backend.options.max_streams, " streams are open"), "--max-streams");
+// Whether `own` took a tenant past its fair share of `limit`, of which `total` is in use with it.
+bool ExceedsFairShare(const metrics::Share& own, int64_t total, int64_t limit) {
+  return own.Exceeds(engine::FairShare(own.others() + own.amount(), limit - total));
 }
 
-absl::Status AdmitStream(const Backend& backend, const Caller& caller, const metrics::Share& slot) {
-  ABSL_RETURN_IF_ERROR(Authenticate(backend, caller));
+// Counts a stream among its tenant's, if it has one. At most `most` may be open in all.
+absl::Status TakeTenantsSlot(const Backend& backend, const access::Grant& grant, int64_t most,
+                             Caller& caller) {
+  if (!grant.tenant) return absl::OkStatus();
+  caller.usage = grant.tenant->usage;
+  metrics::Share slot(caller.usage->open_streams, 1);
+  if (ExceedsFairShare(slot, backend.traffic.open_streams, most)) {
+    return grant.tenant->OverShare(absl::StrCat("may have ", slot.others(), " streams open"),
+                                   "close some", "--max-streams");
+  }
+  caller.tenants_slot = std::move(slot);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Authenticate(const Backend& backend, const Caller& caller) {
+  return CheckGrant(backend, caller, backend.credentials.GrantOf(caller.token).get());
+}
+
+absl::Status AdmitStream(const Backend& backend, Caller& caller, const metrics::Share& slot) {
+  const std::shared_ptr<const access::Grant> grant = backend.credentials.GrantOf(caller.token);
+  ABSL_RETURN_IF_ERROR(CheckGrant(backend, caller, grant.get()));
   ABSL_RETURN_IF_ERROR(CheckServing(backend.health));
   // These may idle for good, so they leave room for unary calls, to which clients fall back.
   const int64_t most = backend.options.max_streams - backend.options.max_streams / 4;
-  if (!slot.Exceeds(most)) return absl::OkStatus();
+  if (!slot.Exceeds(most)) return TakeTenantsSlot(backend, *grant, most, caller);
   return Busy(absl::StrCat(most, " streams are open, and the rest are for unary calls"),
               "--max-streams");
 }
 
-Request::Request(const Backend& backend, std::string_view rpc, const Caller& caller)
+Request::Request(const Backend& backend, std::string_view rpc, Caller& caller)
     : backend_(backend),
       rpc_(rpc),
       caller_(caller),
+      grant_(backend.credentials.GrantOf(caller.token)),
       running_(backend.traffic.running_calls, 1),
       deadline_(caller.deadline),
       id_(caller.request_id.empty() ? NewRequestId() : caller.request_id) {}
 
-absl::Status Request::Admit() const {
-  ABSL_RETURN_IF_ERROR(Authenticate(backend_, caller_));
+absl::Status Request::Admit() {
+  ABSL_RETURN_IF_ERROR(CheckGrant(backend_, caller_, grant_.get()));
   ABSL_RETURN_IF_ERROR(CheckServing(backend_.health));
   const Options& options = backend_.options;
+  const metrics::Traffic& traffic = backend_.traffic;
+  if (const engine::Tenant* tenant = this->tenant()) {
+    tenants_running_ = {tenant->usage->running_calls, 1};
+    if (ExceedsFairShare(tenants_running_, traffic.running_calls, options.max_calls)) {
+      return tenant->OverShare(
+          absl::StrCat("may have ", tenants_running_.others(), " calls running"), "try again later",
+          "--max-calls");
+    }
+    const int64_t unsent = tenant->usage->unsent_bytes;
+    const int64_t most = engine::FairShare(unsent, options.max_unsent_bytes - traffic.unsent_bytes);
+    if (unsent > most) {
+      return tenant->OverShare(absl::StrCat("may leave ", ByteText(most), " of replies unread"),
+                               "read them", "--max-unsent-bytes");
+    }
+  }
   if (running_.Exceeds(options.max_calls)) {
     return Busy(absl::StrCat(options.max_calls, " calls are running"), "--max-calls");
   }
-  if (backend_.traffic.unsent_bytes <= options.max_unsent_bytes) return absl::OkStatus();
+  if (traffic.unsent_bytes <= options.max_unsent_bytes) return absl::OkStatus();
   return Busy(absl::StrCat("more than ", ByteText(options.max_unsent_bytes),
                            " of replies wait for their callers to read them"),
               "--max-unsent-bytes");
 }
 
+absl::Status Request::Admit(const metrics::Share& slot) {
+  ABSL_RETURN_IF_ERROR(Admit());
+  const int64_t most = backend_.options.max_streams;
+  if (!slot.Exceeds(most)) return TakeTenantsSlot(backend_, *grant_, most, caller_);
+  return Busy(absl::StrCat(most, " streams are open"), "--max-streams");
+}
+
+absl::Status Request::Reauthenticate() {
+  std::shared_ptr<const access::Grant> grant = backend_.credentials.GrantOf(caller_.token);
+  ABSL_RETURN_IF_ERROR(CheckGrant(backend_, caller_, grant.get()));
+  grant_ = std::move(grant);
+  return absl::OkStatus();
+}
+
 absl::Status Request::CheckMayWrite() const {
-  if (backend_.credentials.RoleOf(caller_.token) == access::Role::kReadWrite) {
-    return absl::OkStatus();
-  }
+  if (grant_->role == access::Role::kReadWrite) return absl::OkStatus();
   return absl::PermissionDeniedError(
       "the token is read-only; use a read-write one to create or delete a weight");
 }
 
-absl::Status Request::Parse(const absl::Cord& bytes, google::protobuf::Message& message) {
-  if (!start_) start_ = engine::Clock::now();
+absl::Status Request::HoldMemory(int64_t bytes) {
   memory_ = {};
-  ABSL_ASSIGN_OR_RETURN(const int64_t overhead, ParseOverhead(bytes, *message.GetDescriptor()));
-  // The bytes and their parsed copy.
-  metrics::Share memory(backend_.traffic.request_bytes,
-                        2 * static_cast<int64_t>(bytes.size()) + overhead);
-  if (memory.Exceeds(backend_.options.max_request_bytes)) {
-    return Busy(absl::StrCat("with this one, requests would hold more than ",
-                             ByteText(backend_.options.max_request_bytes)),
+  tenants_memory_ = {};
+  const int64_t most = backend_.options.max_request_bytes;
+  metrics::Share memory(backend_.traffic.request_bytes, bytes);
+  metrics::Share tenants_memory;
+  if (const engine::Tenant* tenant = this->tenant()) {
+    tenants_memory = {tenant->usage->request_bytes, bytes};
+    if (ExceedsFairShare(tenants_memory, memory.others() + bytes, most)) {
+      const int64_t own = tenants_memory.others();
+      return tenant->OverShare(
+          absl::StrCat("may have ", ByteText(engine::FairShare(own, most - memory.others())),
+                       " in requests"),
+          "try again later", "--max-request-bytes");
+    }
+  }
+  if (memory.Exceeds(most)) {
+    return Busy(absl::StrCat("with this one, requests would hold more than ", ByteText(most)),
                 "--max-request-bytes");
   }
   memory_ = std::move(memory);
+  tenants_memory_ = std::move(tenants_memory);
+  return absl::OkStatus();
+}
+
+absl::Status Request::Parse(const absl::Cord& bytes, google::protobuf::Message& message) {
+  if (!start_) start_ = engine::Clock::now();
+  ABSL_ASSIGN_OR_RETURN(const int64_t overhead, ParseOverhead(bytes, *message.GetDescriptor()));
+  // The bytes and their parsed copy.
+  ABSL_RETURN_IF_ERROR(HoldMemory(2 * static_cast<int64_t>(bytes.size()) + overhead));
   return ParseMeasured(bytes, message);
 }
 
@@ -158,7 +222,7 @@ absl::Status Request::CheckWanted() const {
 }
 
 absl::Status Request::Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
-  Exchange call(backend_.engine, [this] { return CheckWanted(); });
+  Exchange call(backend_.engine, [this] { return CheckWanted(); }, tenant());
   absl::Status status;
   try {
     status = handler(call);
@@ -172,7 +236,8 @@ absl::Status Request::Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
 absl::Status Request::Finish(const absl::Status& status, v1::RunInfo* run) {
   const double seconds = engine::SecondsSince(start_.value_or(arrival_));
   const bool slow = !paced_by_caller_ && seconds >= backend_.options.slow_call.count();
-  backend_.metrics.Record(rpc_, status.code(), seconds, slow, run_);
+  backend_.metrics.Record(rpc_, tenant(), status.code(), seconds, slow, run_);
+  if (run_.change) WriteAuditLog(*run_.change);
   WriteLog(status, seconds, slow);
   if (!status.ok()) return Shortened(status);
   if (run != nullptr) {
@@ -191,6 +256,17 @@ absl::Status Request::Finish(const absl::Status& status, v1::RunInfo* run) {
   return status;
 }
 
+// Never throttled: no flood of other lines may hide a change.
+void Request::WriteAuditLog(const engine::WeightChange& change) const {
+  constexpr std::string_view kEvents[] = {"weight_created", "weight_replaced", "weight_deleted"};
+  if (!LogsAt(LogLevel::kInfo)) return;
+  std::vector<LogField> fields = {{"request_id", id_},        {"rpc", rpc_},
+                                  {"caller", grant_->caller}, {"peer", caller_.Address()},
+                                  {"name", change.name},      {"id", change.id}};
+  if (!change.replaced_id.empty()) fields.emplace_back("replaced_id", change.replaced_id);
+  Log(LogLevel::kInfo, kEvents[static_cast<int>(change.kind)], fields);
+}
+
 void Request::WriteLog(const absl::Status& status, double seconds, bool slow) const {
   const LogLevel level =
       std::max(LevelOf(status.code()), slow ? LogLevel::kWarning : LogLevel::kDebug);
@@ -200,6 +276,7 @@ void Request::WriteLog(const absl::Status& status, double seconds, bool slow) co
                                   {"status", absl::StatusCodeToString(status.code())},
                                   {"peer", caller_.Address()},
                                   {"seconds", seconds}};
+  if (grant_ != nullptr) fields.emplace_back("caller", grant_->caller);
   if (!run_.device.empty()) {
     fields.insert(fields.end(), {{"device", run_.device},
                                  {"kernel", run_.trace.kernel},
@@ -216,7 +293,7 @@ void Request::WriteLog(const absl::Status& status, double seconds, bool slow) co
   LogThrottled(level, slow ? "slow_call" : "call", std::move(fields));
 }
 
-absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, const Caller& caller,
+absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, Caller& caller,
                         const absl::Cord& bytes, v1::StreamGemmResponse& reply) {
   Request request(backend, rpc, caller);
   wire::StackArena arena;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -42,6 +43,9 @@ class Caller {
   std::optional<access::TokenDigest> token;
   std::string request_id;  // Empty if the caller gave none.
   engine::Clock::time_point deadline = engine::Clock::time_point::max();
+  // These two are set when a tenant's stream is admitted.
+  engine::TenantUsage* usage = nullptr;
+  metrics::Share tenants_slot;
 
  protected:
   ~Caller() = default;
@@ -50,21 +54,25 @@ class Caller {
 // Whether `caller` has a token that is valid now, if the daemon wants one.
 absl::Status Authenticate(const Backend& backend, const Caller& caller);
 // Whether `caller` may open a StreamGemm or a local link, which is counted as `slot`.
-absl::Status AdmitStream(const Backend& backend, const Caller& caller, const metrics::Share& slot);
-// For other calls, what Request::Admit does not check.
-absl::Status CheckStreamCount(const Backend& backend, const metrics::Share& slot);
+absl::Status AdmitStream(const Backend& backend, Caller& caller, const metrics::Share& slot);
 
 // One request, from its arrival until Finish. A drain waits for these.
 class Request {
  public:
   // `rpc` labels the metrics, and is in static storage.
-  Request(const Backend& backend, std::string_view rpc, const Caller& caller);
+  Request(const Backend& backend, std::string_view rpc, Caller& caller);
 
   // Whether the daemon takes the request. Looks at none of its bytes.
-  absl::Status Admit() const;
+  absl::Status Admit();
+  // The same for one that has a stream to itself, which is counted as `slot`.
+  absl::Status Admit(const metrics::Share& slot);
+  // For a request that lasts: its token may have been withdrawn or changed.
+  absl::Status Reauthenticate();
   // Whether the caller may create and delete weights.
   absl::Status CheckMayWrite() const;
 
+  // Holds `bytes` of the memory for requests, in place of what it held, unless that is too much.
+  absl::Status HoldMemory(int64_t bytes);
   // Parses within the memory for requests, which it holds until the next Parse or the end.
   absl::Status Parse(const absl::Cord& bytes, google::protobuf::Message& message);
 
@@ -85,23 +93,30 @@ class Request {
 
  private:
   absl::Status CheckWanted() const;
+  const engine::Tenant* tenant() const {
+    return grant_ && grant_->tenant ? &*grant_->tenant : nullptr;
+  }
+  void WriteAuditLog(const engine::WeightChange& change) const;
   void WriteLog(const absl::Status& status, double seconds, bool slow) const;
 
   const Backend& backend_;
   const std::string_view rpc_;
-  const Caller& caller_;
+  Caller& caller_;
+  std::shared_ptr<const access::Grant> grant_;  // Null if the caller has none.
   const metrics::Share running_;
+  metrics::Share tenants_running_;
   const engine::Clock::time_point arrival_ = engine::Clock::now();
   std::optional<engine::Clock::time_point> start_;  // When its first message was there.
   engine::Clock::time_point deadline_;
   bool paced_by_caller_ = false;
   std::string id_;
   metrics::Share memory_;
+  metrics::Share tenants_memory_;
   engine::RunInfo run_;
 };
 
 // Serves the bytes of one StreamGemmRequest. A failure is in the reply, and is also returned.
-absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, const Caller& caller,
+absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, Caller& caller,
                         const absl::Cord& bytes, v1::StreamGemmResponse& reply);
 
 }  // namespace quantd::rpc

@@ -153,7 +153,10 @@ Outgoing Stream::Serialize(const google::protobuf::Message& message) const {
   const size_t size = message.ByteSizeLong();
   grpc::Slice slice(size);
   std::ignore = message.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
-  return {{&slice, 1}, {backend().traffic.unsent_bytes, static_cast<int64_t>(size)}};
+  const auto bytes = static_cast<int64_t>(size);
+  return {{&slice, 1},
+          {backend().traffic.unsent_bytes, bytes},
+          usage == nullptr ? metrics::Share() : metrics::Share(usage->unsent_bytes, bytes)};
 }
 
 Stream::Operation Stream::Write(const Outgoing& message, bool bulk) {

@@ -43,6 +43,7 @@ struct Task {
 struct Outgoing {
   grpc::ByteBuffer bytes;
   metrics::Share unsent;
+  metrics::Share tenants_unsent;
 };
 
 class Stream;

@@ -1,6 +1,7 @@
 #include "server/store/store.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
@@ -228,6 +229,15 @@ absl::StatusOr<int64_t> Store::CountFiles() const {
   int64_t count = 0;
   ABSL_RETURN_IF_ERROR(VisitIds([&](std::string_view) { ++count; }));
   return count;
+}
+
+absl::StatusOr<int64_t> Store::FreeBytes() const {
+  constexpr uintmax_t kMostBytes = uintmax_t{1} << 60;
+  std::error_code error;
+  const std::filesystem::space_info space = std::filesystem::space(Path(kWeights), error);
+  if (error) return Explained(absl::ErrnoToStatus(error.value(), "cannot measure the free space"));
+  // Some network file systems report no size at all, and others a boundless one.
+  return space.capacity == 0 ? kMostBytes : std::min(space.available, kMostBytes);
 }
 
 absl::StatusOr<bool> Store::Remove(std::string_view id) const {

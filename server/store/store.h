@@ -61,6 +61,8 @@ class Store {
   // Of all weight files, sorted. Some may not be live.
   absl::StatusOr<std::vector<std::string>> Ids() const;
   absl::StatusOr<int64_t> CountFiles() const;
+  // On its volume.
+  absl::StatusOr<int64_t> FreeBytes() const;
 
   absl::StatusOr<Index> ReadIndex() const;
   // The first `limit` live weights whose ids sort after `id`. A name in `index` is listed with the

@@ -29,6 +29,7 @@ struct WeightInfo {
   std::vector<QuantizeLoss> losses;
   // If its creator set a condition: the id that had to hold the name, or empty for none.
   std::optional<std::string> replaces;
+  std::string owner;  // The caller whose limit it counts against. May be empty.
 };
 
 struct WeightTensors {

@@ -90,6 +90,7 @@ SafetensorsMetadata Metadata(const WeightInfo& info, const Quantized& matrix) {
       {"k", absl::StrCat(matrix.k)},
   };
   if (info.replaces) metadata["replaces"] = *info.replaces;
+  if (!info.owner.empty()) metadata["owner"] = info.owner;
   PutScale(metadata, "tensor_scale", matrix.tensor_scale);
   PutScale(metadata, "input_scale", matrix.input_scale);
   return metadata;
@@ -130,7 +131,8 @@ class WeightFile {
     WeightInfo info{.id = Text("id"),
                     .name = Text("name"),
                     .request_id = Text("request_id"),
-                    .has_bias = reader_.entries().contains("bias")};
+                    .has_bias = reader_.entries().contains("bias"),
+                    .owner = Text("owner")};
     ABSL_ASSIGN_OR_RETURN(const auto time, Number<int64_t>("create_time_ns"));
     info.create_time += std::chrono::nanoseconds(time);
     ABSL_ASSIGN_OR_RETURN(info.scheme, ReadScheme());
