@@ -77,11 +77,13 @@ add_executable(quantctl
   cli/python.cc
   cli/report.cc
   cli/rewrite.cc
+  cli/store.cc
   cli/table.cc
   cli/weights.cc)
 target_link_libraries(quantctl PRIVATE
   quantd_checkpoint
   quantd_load
+  quantd_store
   absl::time
   CLI11::CLI11
   nlohmann_json::nlohmann_json

@@ -21,8 +21,9 @@ USES = {
     "devices": [CUDA, "kernels/cpu", "kernels/reference"],
     "library": ["devices", "wire"],
     "wire": ["formats"],
-    "server": ["devices", "wire"],
-    "client": ["wire"],
+    "server/store": ["formats"],
+    "server": ["devices", "server/store", "wire"],
+    "client": ["server/store", "wire"],
 }
 # These drive every layer.
 FREE = ("bench/", "tests/", "cmake/")

@@ -3,6 +3,7 @@ find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 
 quantd_library(quantd_store
+  store/check.cc
   store/files.cc
   store/listing.cc
   store/names.cc

@@ -16,6 +16,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "client/cli/commands.h"
+#include "client/cli/store.h"
 #include "formats/status.h"
 
 namespace quantd::cli {
@@ -344,6 +345,7 @@ int Main(int argc, char** argv) {
       ->add_option("WEIGHT", doomed, "Names or ids")
       ->check(CheckText)
       ->required();
+  AddStore(app, status, with_client);
   AddGemm(app, gemm)->callback(with_client([&](const auto& client) { return Gemm(client, gemm); }));
   AddBench(app, bench, options)->callback(with_client([&](const auto& client) {
     return Bench(client, bench);

@@ -63,10 +63,10 @@ void StoreSweeper::ReportUnmarked(store::Store::GoOn go_on) {
                  << (info.name.empty() ? "" : absl::StrCat(", named ", Quoted(info.name), ","))
                  << " has no marker in " << (info.name.empty() ? "requests/" : "names/");
   }
-  LOG(ERROR)
-      << "at least " << unmarked->size()
-      << " weight files in --store have no marker, so they are kept but not served; if the "
-         "store is a copy, copy it again with its empty files, or else move those files away";
+  LOG(ERROR) << "at least " << unmarked->size()
+             << " weight files in --store have no marker, so they are kept but not served; if the "
+                "store is a copy, copy it again with its empty files, or run `quantctl store check "
+                "--repair` on it";
 }
 
 }  // namespace quantd::engine

@@ -16,6 +16,7 @@ inline constexpr std::string_view kNames = "names";
 inline constexpr std::string_view kRequests = "requests";
 inline constexpr std::string_view kReceipts = "receipts";
 inline constexpr std::string_view kPending = "pending";
+inline constexpr std::string_view kLostAndFound = "lost+found";
 inline constexpr std::string_view kWeightSuffix = ".safetensors";
 
 // In pending/, after an id. The first two are directories on their way to requests/ and names/.

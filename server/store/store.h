@@ -35,11 +35,30 @@ class Store {
     std::vector<std::string> ids;
     std::vector<std::string> name_digests;
   };
+  // Something wrong with one weight or name.
+  struct Fault {
+    enum class Kind : uint8_t {
+      kUnreadable,  // The file is torn, corrupt or of a newer format. No repair helps.
+      kUnmarked,    // The weight has lost its markers. Repair restores them.
+      kSuperseded,  // The same, but another weight has its name. Repair moves it to lost+found/.
+      kLostFile,    // A name's weight has no file. Repair frees the name.
+      kWrongName,   // A bid is for a weight that has another name. Repair removes the bid.
+    };
+    Kind kind;
+    WeightInfo weight;   // Only the id, if the header is not known.
+    std::string detail;  // Why the file is unreadable, or else the directory of the bid.
+  };
+  struct Examination {
+    std::vector<WeightInfo> weights;  // Those that are live, or would be after a repair.
+    std::vector<Fault> faults;        // In the order in which to repair them.
+  };
   // Called between the steps of a long task, which ends early if it returns false.
   using GoOn = absl::FunctionRef<bool()>;
 
   // Creates `directory` if its parent exists. A store that cannot be written serves what it has.
   static absl::StatusOr<Store> Open(const std::string& directory);
+  // Changes nothing. Fails unless `directory` holds a store.
+  static absl::StatusOr<Store> OpenExisting(const std::string& directory);
 
   // Makes the weight live and durable, and retires the one that had its name. Any other outcome,
   // and any failure, changes nothing. `check_wanted` may cause a failure until just before the
@@ -82,6 +101,11 @@ class Store {
   // The weights whose markers are missing, as after a copy that left out empty files. They are not
   // live, and the sweep leaves them alone.
   absl::StatusOr<std::vector<WeightInfo>> FindUnmarked(GoOn go_on) const;
+
+  // Reads every marker and header, and with `reads_tensors` every byte. Daemons may use the store
+  // meanwhile, and during a repair, which deletes no weight's file.
+  absl::StatusOr<Examination> Examine(bool reads_tensors) const;
+  absl::Status Repair(const Fault& fault) const;
 
  private:
   // The directory of one name. Its holder is the last bid whose file exists.
@@ -131,6 +155,14 @@ class Store {
 
   // listing.cc
   absl::StatusOr<std::optional<WeightInfo>> DescribeHolder(const std::string& name_digest) const;
+
+  // check.cc
+  // Returns the ids of the weights that hold a name which is not theirs.
+  absl::StatusOr<std::vector<std::string>> ExamineNames(std::vector<Fault>& faults) const;
+  absl::StatusOr<std::optional<WeightInfo>> ExamineFile(const std::string& id, bool reads_tensors,
+                                                        std::vector<Fault>& faults) const;
+  absl::Status RestoreMarkers(const WeightInfo& info) const;
+  absl::Status SetAside(const WeightInfo& info) const;
 
   // sweep.cc
   absl::Status SweepPending(std::chrono::seconds grace, GoOn go_on) const;
