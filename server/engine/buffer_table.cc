@@ -35,8 +35,9 @@ void BufferTable::Delete(std::string_view id, const Tenant* tenant) {
   decltype(buffers_)::node_type deleted;
   const std::scoped_lock lock(mutex_);
   const auto found = buffers_.find(id);
-  if (found != buffers_.end() && found->second->BelongsTo(tenant))
+  if (found != buffers_.end() && found->second->BelongsTo(tenant)) {
     deleted = buffers_.extract(found);
+  }
 }
 
 void BufferTable::DeleteIdleSince(Clock::time_point time) {

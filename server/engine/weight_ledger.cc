@@ -133,8 +133,9 @@ bool WeightLedger::RemoveLocked(std::string_view id) {
   AddUsage(account.usage, item.usage, -1);
   if (item.settled_at == kUnsettled) AddUsage(unsettled_, item.usage, -1);
   const auto named = account.id_by_name.find(item.name);
-  if (named != account.id_by_name.end() && named->second == node.key())
+  if (named != account.id_by_name.end() && named->second == node.key()) {
     account.id_by_name.erase(named);
+  }
   return true;
 }
 

@@ -6,6 +6,8 @@ import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import itertools
+import shutil
+import subprocess
 import zlib
 
 import numpy as np
@@ -59,3 +61,18 @@ def on_gpu(_connection):
 def rng(request):
     """A generator seeded by the test's name."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(scope="session")
+def pem(tmp_path_factory):
+    """Has NAME.crt and NAME.key, each self-signed for the host `quantd.test`."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    folder = tmp_path_factory.mktemp("pem")
+    for days, name in enumerate(["server", "renewed", "client", "stranger"], start=1):
+        files = ["-keyout", folder / f"{name}.key", "-out", folder / f"{name}.crt"]
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
+        names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:quantd.test"]
+        command = ["openssl", "req", "-x509", "-days", str(days), *files, *key, *names]
+        subprocess.run(command, check=True, capture_output=True)
+    return folder

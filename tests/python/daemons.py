@@ -1,6 +1,7 @@
 """A daemon on TCP ports, as an operator would run it, for tests to talk to."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -38,9 +39,10 @@ class Daemon:
                 text=True,
             )
         line = self.process.stdout.readline()
-        ready = re.fullmatch(r"quantd ready: grpc=(\S+) metrics=(\S+)\n", line)
+        ready = re.fullmatch(r"quantd ready: grpc=(\S+) metrics=(\S+)(?: http=(\S+))?\n", line)
         assert ready, f"the daemon did not start: {line!r}"
-        self.address, self.metrics_address = ready.groups()
+        self.address, self.metrics_address, self.http_address = ready.groups()
+        self._log = log
         self.channel = grpc.insecure_channel(self.address)
         self.stub = QuantServiceStub(self.channel)
 
@@ -75,6 +77,11 @@ class Daemon:
         """Returns the sum of the samples that have this name and these labels."""
         samples = [s for s in self.scrape() if s.name == name]
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+    def events(self, *names):
+        """Returns the lines of a log in JSON that have one of these events."""
+        lines = map(json.loads, self._log.read_text().split("\n")[:-1])
+        return [line for line in lines if line["event"] in names]
 
     def resident_bytes(self):
         pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
@@ -125,3 +132,9 @@ def refusal_to_start(*flags, status=1):
     )
     assert ended.returncode == status, ended.stderr
     return ended.stderr
+
+
+def rewrite(path, text):
+    """At once, as Kubernetes changes a secret."""
+    (draft := path.with_suffix(".new")).write_text(text)
+    draft.replace(path)

@@ -1,13 +1,33 @@
 """Helpers for tests that use the stub and no client."""
 
+import contextlib
+import functools
 import queue
+import socket
 
+import grpc
 import numpy as np
 
 from quantd.v1 import service_pb2 as api
 from quantd.v1 import tensor_pb2
+from quantd.v1.service_pb2_grpc import QuantServiceStub
 
 CHUNK = 1 << 20
+
+
+class StubWithToken:
+    """A stub whose calls all carry one token."""
+
+    def __init__(self, channel: grpc.Channel, token: str):
+        self._stub = QuantServiceStub(channel)
+        self._metadata = [("authorization", f"Bearer {token}")]
+
+    def __getattr__(self, name):
+        method = getattr(self._stub, name)
+        call = functools.partial(method, metadata=self._metadata)
+        if hasattr(method, "future"):
+            call.future = functools.partial(method.future, metadata=self._metadata)
+        return call
 
 
 def floats(values):
@@ -80,3 +100,22 @@ class GemmStream:
     def call(self, gemm, **fields):
         self.send(gemm, **fields)
         return next(self.replies)
+
+
+def ask(daemon, *requests, descriptors=()):
+    """Sends packets to the local socket `daemon.link`.
+
+    Returns the status and the text of the answer to each, or None once the daemon hangs up.
+    """
+    answers = []
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
+        link.settimeout(60)
+        link.connect(str(daemon.link))
+        for request in requests:
+            answer = attached = None
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(link, [request.encode()], list(descriptors))
+                answer, attached, _, _ = socket.recv_fds(link, 4096, 1)
+            assert not attached
+            answers.append((answer[0], answer[1:].decode()) if answer else None)
+    return answers

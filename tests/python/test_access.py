@@ -11,16 +11,10 @@ import pytest
 import quantd
 import raw
 from checks import assert_serves, eventually, fails, refused, rpc_fails
-from daemons import Daemon, refusal_to_start
+from daemons import Daemon, refusal_to_start, rewrite
 from quantd.v1 import service_pb2 as api
 
 READER, WRITER, NEWCOMER = (f"{name}-0123456789abcdef" for name in ("reader", "writer", "newcomer"))
-
-
-def rewrite(path, text):
-    """At once, as Kubernetes changes a secret."""
-    (draft := path.with_suffix(".new")).write_text(text)
-    draft.replace(path)
 
 
 def quantctl(daemon, *arguments, **variables):
@@ -171,21 +165,6 @@ def test_a_bad_token_file_stops_the_start_and_is_not_quoted(tmp_path, text, word
     said = refusal_to_start("--token-file", path)
     assert word in said
     assert WRITER not in said
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """Has NAME.crt and NAME.key, each self-signed for the host `quantd.test`."""
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
-    folder = tmp_path_factory.mktemp("pem")
-    for days, name in enumerate(["server", "renewed", "client", "stranger"], start=1):
-        files = ["-keyout", folder / f"{name}.key", "-out", folder / f"{name}.crt"]
-        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
-        names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:quantd.test"]
-        command = ["openssl", "req", "-x509", "-days", str(days), *files, *key, *names]
-        subprocess.run(command, check=True, capture_output=True)
-    return folder
 
 
 def trusting(pem, name):

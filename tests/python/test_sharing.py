@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +17,7 @@ from daemons import Daemon, refusal_to_start
 from quantd import _programs
 from quantd._local_upload import memory_file
 from quantd.v1 import service_pb2
+from raw import ask
 from samples import ROOT, SCHEMES, every_scheme, normal
 
 WRITER, READER = "w" * 32, "r" * 32
@@ -71,22 +71,6 @@ def used(daemon):
 
 def open_files(daemon):
     return len(list(Path(f"/proc/{daemon.process.pid}/fd").iterdir()))
-
-
-def ask(daemon, *requests, descriptors=()):
-    """Returns the status and the text of the answer to each, or None once the daemon hangs up."""
-    answers = []
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
-        link.settimeout(60)
-        link.connect(str(daemon.link))
-        for request in requests:
-            answer = attached = None
-            with contextlib.suppress(ConnectionError):
-                socket.send_fds(link, [request.encode()], list(descriptors))
-                answer, attached, _, _ = socket.recv_fds(link, 4096, 1)
-            assert not attached
-            answers.append((answer[0], answer[1:].decode()) if answer else None)
-    return answers
 
 
 def test_only_a_writer_on_a_daemon_that_shares_may_ask_for_a_mapping(guarded, tmp_path):

@@ -21,7 +21,7 @@ class FakeDevice : public Device {
               .memory_total_bytes = memory_bytes,
               .memory_free_bytes = memory_bytes,
               .most_invariant_rows = 32,
-              .sharing_key = "key of " + name} {}
+              .sharing_key = name} {}
 
   const DeviceInfo& info() const override { return info_; }
   int64_t memory_used_bytes() const override { return used_bytes_; }

@@ -1,5 +1,6 @@
 // Queues, placement, budgets and faults.
 
+#include <array>
 #include <map>
 #include <numeric>
 
@@ -35,6 +36,31 @@ TEST(TurnQueueTest, CallsRunOneAtATimeInOrderOfArrival) {
   callers.clear();
   EXPECT_EQ(order, expected);
   EXPECT_EQ(queue.depth(), 0);
+}
+
+TEST(TurnQueueTest, TenantsTakeTurnsHoweverManyCallsOneHasWaiting) {
+  TurnQueue queue("a test", 100);
+  std::array<TenantUsage, 2> usages;
+  const Tenant a{.name = "a", .usage = &usages[0]};
+  const Tenant b{.name = "b", .usage = &usages[1]};
+  std::latch release(1);
+  std::string order;
+  std::list<std::jthread> callers;
+  for (const Tenant* tenant : std::array<const Tenant*, 8>{&a, &a, &a, &a, &a, &b, &b, nullptr}) {
+    callers.emplace_back([&, tenant] {
+      Call call(tenant);
+      TurnQueue::Ticket turn(queue);
+      EXPECT_TRUE(turn.Await(call).ok());
+      release.wait();
+      order += tenant == nullptr ? "-" : tenant->name;
+    });
+    Await([&] { return queue.depth() == std::ssize(callers); });
+  }
+  EXPECT_EQ(usages[0].waiting_calls.used(), 4);
+  release.count_down();
+  callers.clear();
+  EXPECT_EQ(order, "aab-abaa");
+  EXPECT_EQ(usages[0].waiting_calls.used(), 0);
 }
 
 TEST(BackgroundTasksTest, CallersLeaveAnErrandThatHangsAndOneThatNobodyAwaitsNeverRuns) {

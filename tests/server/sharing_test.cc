@@ -16,7 +16,7 @@ class SharingTest : public EngineTest {
   }
   absl::StatusOr<Mapping> Map(std::string_view name, const std::string& device_name = "0") {
     Call own;
-    return engine->Map(ByName(name), "key of " + device_name, own);
+    return engine->Map(ByName(name), device_name, own);
   }
   int64_t Used() { return engine->stats().devices[0].budget_used_bytes; }
 

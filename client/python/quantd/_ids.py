@@ -29,20 +29,23 @@ class Ids:
             return weight
         if known := self._known.get(weight):
             return known
+        unknown: Weight | str = weight
         for key in (weight, Id(weight)):
             try:
                 found = await get(key)
             except Error as error:
                 if is_unreadable(error):
                     return key
-                if error.code != grpc.StatusCode.NOT_FOUND:
+                if error.code == grpc.StatusCode.PERMISSION_DENIED:
+                    unknown = Id(weight)  # As a name, it is outside the token's prefix.
+                elif error.code != grpc.StatusCode.NOT_FOUND:
                     raise
                 continue
             if len(self._known) >= _MAX_KNOWN:
                 self._known.clear()
             self._known[weight] = known = found if isinstance(key, Id) else weight
             return known
-        return weight
+        return unknown
 
     def forget(self, name: str) -> None:
         """For a name that has just been given or freed."""
