@@ -14,6 +14,9 @@ import numpy as np
 import pytest
 
 import models
+import quantd
+from checks import assert_same_matrix
+from daemons import Daemon
 from samples import ROOT, normal
 
 PAGES = [path.relative_to(ROOT) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
@@ -70,6 +73,18 @@ def test_the_walk_with_grpcurl_answers_and_refuses_as_it_says(daemon, client):
     assert " ".join(re.findall(r"^# +(.*)", script, re.MULTILINE)) in run.stderr
     assert run.stderr.count("ERROR") == 1
     assert not client.list_weights()
+
+
+def test_the_backup_and_the_restore_bring_back_every_weight(client, daemon, rng, tmp_path):
+    (backup, restore, repair) = (b for b in code_blocks("docs/store.md", "sh") if "quantctl" in b)
+    weight, _ = client.quantize_and_put(normal(rng, 8, 128), "w4a16", "team-a/up")
+    expected = client.fetch(weight)
+    assert shell(f"set -e\n{backup}", daemon, tmp_path).returncode == 0
+    with Daemon("--store", tmp_path / "store") as other, quantd.connect(other.address) as reader:
+        assert shell(f"set -e\n{restore}", other, tmp_path).returncode == 0
+        assert_same_matrix(reader.fetch(weight.name), expected)
+    shutil.rmtree(tmp_path / "store/names")
+    assert "restored" in shell(repair.replace("/var/lib/quantd", "store"), daemon, tmp_path).stdout
 
 
 @pytest.mark.long
