@@ -37,4 +37,5 @@ dependencies:
   - prometheus_client
   - pytest
   - pytest-xdist
+  - curl
   - grpcurl

@@ -51,25 +51,22 @@ quantd_library(quantd_log
 quantd_library(quantd_access
   access/credentials.cc
   access/parse_size.cc
+  access/tls_identity.cc
   access/tokens.cc
   DEPS
   quantd_formats
   quantd_log
   CLI11::CLI11
   gRPC::grpc++
-  OpenSSL::Crypto)
+  OpenSSL::SSL)
 set_source_files_properties(access/parse_size.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 quantd_library(quantd_metrics
-  metrics/http.cc
   metrics/metrics.cc
   DEPS
   quantd_access
   quantd_engine
   prometheus-cpp::core)
-# The header alone: its CMake target would link TLS and compression, which go unused.
-find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
-target_include_directories(quantd_metrics SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 
 # From the bytes of a request to its reply, without a socket.
 quantd_library(quantd_handlers
@@ -86,6 +83,7 @@ quantd_proto_library(quantd_standard_proto rpc/health.proto rpc/reflection.proto
 
 quantd_library(quantd_rpc
   rpc/gemm_stream.cc
+  rpc/json.cc
   rpc/local_requests.cc
   rpc/local_server.cc
   rpc/methods.cc
@@ -101,18 +99,30 @@ quantd_library(quantd_rpc
   absl::cleanup
   gRPC::grpc++)
 
-quantd_library(quantd_daemon
+# All that includes httplib, so that it is compiled once and with the same settings.
+quantd_library(quantd_http
   address.cc
+  metrics/http.cc
+  rpc/http_server.cc
+  DEPS
+  quantd_rpc)
+# The header alone: its CMake target would link compression, which goes unused.
+find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
+target_include_directories(quantd_http SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
+target_compile_definitions(quantd_http PRIVATE
+  CPPHTTPLIB_OPENSSL_SUPPORT
+  CPPHTTPLIB_LISTEN_BACKLOG=SOMAXCONN)
+
+quantd_library(quantd_daemon
   allocator.cc
   daemon.cc
   program.cc
   DEPS
-  quantd_rpc
+  quantd_http
   CLI11::CLI11)
-# These are on no call's path, and CLI11 and httplib take three times as long to compile with
-# optimization.
+# These touch no tensor, and CLI11 and httplib take three times as long to compile with optimization.
 target_compile_options(quantd_daemon PRIVATE -O0)
-set_source_files_properties(metrics/http.cc PROPERTIES COMPILE_OPTIONS -O0)
+target_compile_options(quantd_http PRIVATE -O0)
 
 add_executable(quantd main.cc)
 target_link_libraries(quantd PRIVATE quantd_daemon)

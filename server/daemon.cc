@@ -26,6 +26,7 @@
 #include "server/allocator.h"
 #include "server/log.h"
 #include "server/metrics/http.h"
+#include "server/rpc/http_server.h"
 #include "server/rpc/local_server.h"
 #include "server/rpc/server.h"
 #include "wire/latency.h"
@@ -92,16 +93,27 @@ absl::StatusOr<Address> FreeAddress(std::string_view flag, std::string_view text
   return address;
 }
 
-absl::Status CheckExposure(const DaemonOptions& options) {
-  const absl::StatusOr<Address> address = Address::Parse(options.listen);
+// Nothing for "off".
+absl::StatusOr<std::optional<Address>> FreePort(std::string_view flag, std::string_view text) {
+  if (text == "off") return std::nullopt;
+  if (text.starts_with("unix:")) {
+    return InvalidArgument(flag, " is a Unix socket; use HOST:PORT, or off");
+  }
+  return FreeAddress(flag, text);
+}
+
+absl::Status CheckExposure(std::string_view flag, std::string_view text,
+                           const DaemonOptions& options) {
+  const absl::StatusOr<Address> address = Address::Parse(text);
   if (!address.ok() || !address->IsBeyondLoopback()) return absl::OkStatus();
   if (!options.credentials.identify_callers() && !options.allow_unauthenticated) {
-    return InvalidArgument("--listen is ", Quoted(options.listen),
+    return InvalidArgument(flag, " is ", Quoted(text),
                            ", where other machines may call; give --token-file or "
                            "--tls-client-ca, or else --allow-unauthenticated");
   }
   if (!options.credentials.token_file.empty() && options.credentials.tls_cert.empty()) {
-    Log(LogLevel::kWarning, "no_tls", {{"message", "tokens cross the network unencrypted"}});
+    Log(LogLevel::kWarning, "no_tls",
+        {{"flag", flag}, {"message", "tokens cross the network unencrypted"}});
   }
   return absl::OkStatus();
 }
@@ -149,7 +161,8 @@ class Daemon {
 
  private:
   absl::Status CheckAddresses() {
-    ABSL_RETURN_IF_ERROR(CheckExposure(options_));
+    ABSL_RETURN_IF_ERROR(CheckExposure("--listen", options_.listen, options_));
+    ABSL_RETURN_IF_ERROR(CheckExposure("--http-listen", options_.http_listen, options_));
     ABSL_ASSIGN_OR_RETURN(address_, FreeAddress("--listen", options_.listen));
     if (options_.rpc.share_weights && options_.local_socket.empty()) {
       return InvalidArgument(
@@ -162,12 +175,8 @@ class Daemon {
         return InvalidArgument("--local-socket is the socket of --listen; give it its own");
       }
     }
-    if (options_.metrics_listen == "off") return absl::OkStatus();
-    if (options_.metrics_listen.starts_with("unix:")) {
-      return InvalidArgument("--metrics-listen is a Unix socket; use HOST:PORT, or off");
-    }
-    ABSL_ASSIGN_OR_RETURN(metrics_address_,
-                          FreeAddress("--metrics-listen", options_.metrics_listen));
+    ABSL_ASSIGN_OR_RETURN(metrics_address_, FreePort("--metrics-listen", options_.metrics_listen));
+    ABSL_ASSIGN_OR_RETURN(http_address_, FreePort("--http-listen", options_.http_listen));
     return absl::OkStatus();
   }
 
@@ -187,10 +196,10 @@ class Daemon {
                                       options_.limits});
     if (!metrics_address_) return absl::OkStatus();
     const auto scrape = [this] { return metrics_->Scrape(); };
-    ABSL_ASSIGN_OR_RETURN(
-        http_, metrics::HttpServer::Start(metrics_address_->HostName(), metrics_address_->port,
-                                          scrape, health_));
-    metrics_address_->port = http_->port();
+    ABSL_ASSIGN_OR_RETURN(metrics_server_,
+                          metrics::HttpServer::Start(metrics_address_->HostName(),
+                                                     metrics_address_->port, scrape, health_));
+    metrics_address_->port = metrics_server_->port();
     return absl::OkStatus();
   }
 
@@ -219,11 +228,21 @@ class Daemon {
     }
     ABSL_ASSIGN_OR_RETURN(server_, rpc::Server::Start(address_.Uri(), *backend_));
     address_.port = server_->port();
+    if (http_address_) {
+      ABSL_ASSIGN_OR_RETURN(http_,
+                            rpc::HttpServer::Start(*http_address_, options_.http_hosts, *backend_));
+      http_address_->port = http_->port();
+    }
     health_.Advance(Health::State::kServing);
     const std::string metrics = metrics_address_ ? metrics_address_->Text() : "off";
+    const std::string http = http_address_ ? http_address_->Text() : "off";
     Log(LogLevel::kInfo, "ready",
-        {{"version", QUANTD_VERSION}, {"grpc", address_.Text()}, {"metrics", metrics}});
-    std::cout << "quantd ready: grpc=" << address_.Text() << " metrics=" << metrics << '\n'
+        {{"version", QUANTD_VERSION},
+         {"grpc", address_.Text()},
+         {"metrics", metrics},
+         {"http", http}});
+    std::cout << "quantd ready: grpc=" << address_.Text() << " metrics=" << metrics
+              << (http_address_ ? " http=" + http : "") << '\n'
               << std::flush;
     return absl::OkStatus();
   }
@@ -265,6 +284,7 @@ class Daemon {
       Exit(0);
     }
     KeepHouse();
+    if (http_ != nullptr && !http_->Stop()) Exit(0);
     RemoveSockets();
   }
 
@@ -282,6 +302,7 @@ class Daemon {
   StopSources stop_;
   Address address_;
   std::optional<Address> metrics_address_;
+  std::optional<Address> http_address_;
   Clock::time_point next_reload_;
   Clock::time_point next_trim_;
 
@@ -291,10 +312,11 @@ class Daemon {
   std::unique_ptr<access::Credentials> credentials_;
   std::unique_ptr<engine::Engine> engine_;
   std::optional<metrics::Metrics> metrics_;
-  std::unique_ptr<metrics::HttpServer> http_;
+  std::unique_ptr<metrics::HttpServer> metrics_server_;
   std::optional<rpc::Backend> backend_;
   std::unique_ptr<rpc::LocalServer> local_;
   std::unique_ptr<rpc::Server> server_;
+  std::unique_ptr<rpc::HttpServer> http_;
 };
 
 }  // namespace

@@ -22,6 +22,8 @@ using DeviceOpener = std::function<absl::StatusOr<OpenedDevices>(const DeviceOpt
 struct DaemonOptions {
   std::string listen = "127.0.0.1:50051";
   std::string metrics_listen = "127.0.0.1:9464";  // Or "off".
+  std::string http_listen = "off";
+  std::vector<std::string> http_hosts;
   std::string local_socket;
   access::CredentialFiles credentials;
   bool allow_unauthenticated = false;

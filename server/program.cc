@@ -153,6 +153,10 @@ void AddAccessFlags(CLI::App& app, DaemonOptions& options) {
            "Where to serve gRPC: HOST:PORT or unix:PATH. Port 0 picks a free one");
   add.Text("--metrics-listen", "ADDRESS", options.metrics_listen,
            "Where to serve /metrics, /healthz and /readyz: HOST:PORT, or off");
+  add.Text("--http-listen", "ADDRESS", options.http_listen,
+           "Where to serve the unary calls over HTTP, with JSON: HOST:PORT, or off");
+  add.List("--http-hosts", options.http_hosts,
+           "More names by which HTTP callers may reach a daemon without TLS");
   add.Text("--local-socket", "PATH", options.local_socket,
            "Where clients on this machine may ask for shared memory, to skip gRPC in Gemm");
   add.Switch(
@@ -250,7 +254,8 @@ absl::Status Run(const Arguments& arguments) try {
 int RunProgram(int argc, char** argv, const DeviceOpener& open_devices) {
   Arguments arguments{.daemon = {.open_devices = open_devices}};
   FitToMemory(MakeCpuDevice()->info().memory_total_bytes, arguments.daemon);
-  CLI::App app("Serves quantize, pack, dequantize and quantized GEMM over gRPC.", "quantd");
+  CLI::App app("Serves quantize, pack, dequantize and quantized GEMM over gRPC and HTTP.",
+               "quantd");
   AddAccessFlags(app, arguments.daemon);
   AddPoolFlags(app, arguments.daemon);
   AddLimitFlags(app, arguments.daemon);

@@ -39,7 +39,7 @@ constexpr std::string_view kLocalSocketName = "/local.sock";
 constexpr std::string_view kSharedSettings[] = {
     "QUANTD_LISTEN=",     "QUANTD_METRICS_LISTEN=", "QUANTD_LOCAL_SOCKET=",
     "QUANTD_STORE=",      "QUANTD_PRELOAD=",        "QUANTD_TLS_",
-    "QUANTD_TOKEN_FILE=", "QUANTD_DRAIN_DELAY="};
+    "QUANTD_TOKEN_FILE=", "QUANTD_DRAIN_DELAY=",    "QUANTD_HTTP_"};
 
 std::string DefaultProgram() {
   std::error_code error;

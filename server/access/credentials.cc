@@ -3,19 +3,14 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/security/tls_certificate_provider.h>
 #include <grpcpp/security/tls_credentials_options.h>
-#include <openssl/err.h>
-#include <openssl/pem.h>
-#include <openssl/x509.h>
 
 #include <algorithm>
 #include <chrono>
-#include <ctime>
 #include <filesystem>
 #include <thread>
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "formats/status.h"
@@ -24,41 +19,6 @@
 
 namespace quantd::access {
 namespace {
-
-using Certificate = std::unique_ptr<X509, decltype(&X509_free)>;
-
-auto OpenText(const std::string& text) {
-  return std::unique_ptr<BIO, decltype(&BIO_free)>(
-      BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free);
-}
-
-// The first certificate of `pem`, if all of them are whole.
-absl::StatusOr<Certificate> ParseCertificates(std::string_view flag, const std::string& pem) {
-  const absl::Cleanup clear = ERR_clear_error;
-  const auto text = OpenText(pem);
-  const auto next = [&] {
-    return Certificate(PEM_read_bio_X509(text.get(), nullptr, nullptr, nullptr), X509_free);
-  };
-  Certificate first = next();
-  while (first && next()) continue;
-  if (first && ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE) return first;
-  return InvalidArgument(flag, " holds no whole certificates; use a PEM file");
-}
-
-absl::Status CheckKey(const std::string& pem, const X509& certificate) {
-  const absl::Cleanup clear = ERR_clear_error;
-  pem_password_cb* no_password = [](char*, int, int, void*) { return -1; };
-  const std::unique_ptr<EVP_PKEY, decltype(&EVP_PKEY_free)> key(
-      PEM_read_bio_PrivateKey(OpenText(pem).get(), nullptr, no_password, nullptr), EVP_PKEY_free);
-  if (!key) return InvalidArgument("--tls-key holds no key; use a PEM file without a password");
-  if (X509_check_private_key(&certificate, key.get()) == 1) return absl::OkStatus();
-  return InvalidArgument("--tls-key is not the key of the first certificate in --tls-cert");
-}
-
-int64_t ExpiryOf(const X509& certificate) {
-  std::tm time{};
-  return ASN1_TIME_to_tm(X509_get0_notAfter(&certificate), &time) == 1 ? timegm(&time) : 0;
-}
 
 // Whether a file that says who may call has been removed, or holds only blank lines and comments.
 // An editor leaves it so for a moment, hence the second look.
@@ -111,16 +71,20 @@ absl::StatusOr<bool> Credentials::LoadTls() {
   const TokenDigest digest = DigestOf(absl::StrCat(chain, "|", key, "|", roots));
   if (digest == loaded_tls_.digest) return false;
 
-  ABSL_ASSIGN_OR_RETURN(const Certificate certificate, ParseCertificates("--tls-cert", chain));
-  ABSL_RETURN_IF_ERROR(CheckKey(key, *certificate));
+  ABSL_ASSIGN_OR_RETURN(
+      TlsIdentity identity,
+      TlsIdentity::Parse(chain, key, files_.tls_client_ca.empty() ? nullptr : &roots));
   if (!provider_) provider_ = std::make_shared<grpc::experimental::InMemoryCertificateProvider>();
   if (!files_.tls_client_ca.empty()) {
-    ABSL_RETURN_IF_ERROR(ParseCertificates("--tls-client-ca", roots).status());
     ABSL_RETURN_IF_ERROR(provider_->UpdateRoot(roots));
   }
   ABSL_RETURN_IF_ERROR(provider_->UpdateIdentityKeyCertPair(
       std::vector<grpc::experimental::IdentityKeyOrSignerCertPair>{{key, chain}}));
-  certificate_expiry_ = ExpiryOf(*certificate);
+  certificate_expiry_ = identity.expiry();
+  {
+    const std::scoped_lock lock(mutex_);
+    identity_ = std::move(identity);
+  }
   loaded_tls_.digest = digest;
   trusts_no_authority_ = false;
   return true;
@@ -167,6 +131,23 @@ std::shared_ptr<grpc::ServerCredentials> Credentials::ForGrpc() const {
     options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
   }
   return grpc::experimental::TlsServerCredentials(options);
+}
+
+void Credentials::ConfigureTls(SSL_CTX& context) const {
+  const auto choose = [](SSL* connection, void* self) {
+    const auto& credentials = *static_cast<const Credentials*>(self);
+    std::unique_lock lock(credentials.mutex_);
+    const TlsIdentity identity = credentials.identity_;
+    lock.unlock();
+    return identity.ApplyTo(*connection) ? 1 : 0;
+  };
+  SSL_CTX_set_cert_cb(&context, choose, const_cast<Credentials*>(this));
+  // A resumed session would not be checked against the present authorities.
+  SSL_CTX_set_session_cache_mode(&context, SSL_SESS_CACHE_OFF);
+  SSL_CTX_set_options(&context, SSL_OP_NO_TICKET | SSL_OP_NO_RENEGOTIATION);
+  SSL_CTX_set_num_tickets(&context, 0);
+  if (files_.tls_client_ca.empty()) return;
+  SSL_CTX_set_verify(&context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
 }
 
 std::optional<TokenDigest> Credentials::Remember(std::string_view token) const {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/access/tls_identity.h"
 #include "server/access/tokens.h"
 
 namespace grpc {
@@ -46,6 +47,9 @@ class Credentials {
 
   // For the gRPC port. New connections follow reloads.
   std::shared_ptr<grpc::ServerCredentials> ForGrpc() const;
+  // The same for another server, if TLS is on. `context` must not outlive this.
+  void ConfigureTls(SSL_CTX& context) const;
+  const CredentialFiles& files() const { return files_; }
 
   // What to keep of the token that a caller shows; nothing if there is none, or no use for one.
   std::optional<TokenDigest> Remember(std::string_view token) const;
@@ -81,8 +85,9 @@ class Credentials {
   Loaded loaded_tokens_;
   Usages usages_;
   const Grant anonymous_{Role::kReadWrite, "anonymous"};
-  mutable std::mutex mutex_;
-  Tokens tokens_;  // Guarded by mutex_.
+  mutable std::mutex mutex_;  // Guards the next two.
+  Tokens tokens_;
+  TlsIdentity identity_;
   std::atomic<bool> trusts_no_authority_ = false;
   std::atomic<int64_t> certificate_expiry_ = 0;
   std::atomic<int64_t> reload_failures_ = 0;

@@ -3,11 +3,11 @@
 #include <httplib.h>
 
 #include <chrono>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "formats/status.h"
+#include "server/http_listener.h"
 
 namespace quantd::metrics {
 namespace {
@@ -39,34 +39,17 @@ class Endpoint final : public HttpServer {
     server_.new_task_queue = [] {
       return new httplib::ThreadPool(kThreads, kMaxThreads, kMaxWaitingConnections);
     };
-    // The default would share the port with another daemon.
-    server_.set_socket_options([](socket_t socket) {
-      const int on = 1;
-      setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    });
     server_.set_keep_alive_max_count(1).set_keep_alive_timeout(kTimeout.count());
     server_.set_read_timeout(kTimeout).set_write_timeout(kTimeout).set_payload_max_length(0);
   }
 
-  ~Endpoint() override { server_.stop(); }
-
-  bool Listen(const std::string& host, int port) {
-    port_ = port == 0                          ? server_.bind_to_any_port(host)
-            : server_.bind_to_port(host, port) ? port
-                                               : -1;
-    if (port_ < 0) return false;
-    thread_ = std::jthread([this] { server_.listen_after_bind(); });
-    server_.wait_until_ready();
-    return true;
-  }
-
-  int port() const override { return port_; }
+  bool Listen(const std::string& host, int port) { return listener_.Start(host, port); }
+  int port() const override { return listener_.port(); }
 
  private:
   const absl::AnyInvocable<std::string() const> scrape_;
   httplib::Server server_;
-  int port_ = 0;
-  std::jthread thread_;
+  HttpListener listener_{server_};
 };
 
 }  // namespace

@@ -65,6 +65,11 @@ absl::StatusOr<Tensor> Exchange::ReadSlice(const v1::BufferSlice& slice, DType d
   return tensor;
 }
 
+void Exchange::AllowInline(int64_t most_bytes, std::function<absl::Status(int64_t)> hold) {
+  max_inline_bytes_ = most_bytes;
+  hold_inline_ = std::move(hold);
+}
+
 absl::Status Exchange::SetDelivery(v1::Delivery delivery, bool prefers_floats) {
   if (!v1::Delivery_IsValid(delivery)) {
     return wire::UnknownEnum("delivery", delivery, *v1::Delivery_descriptor());
@@ -80,13 +85,15 @@ int64_t Exchange::InlineBytes(int64_t elements, int64_t bytes) const {
 
 absl::StatusOr<bool> Exchange::GoesInline(int64_t inline_bytes) const {
   if (inline_bytes == 0) return true;
-  const bool fits = reply_bytes_ + inline_bytes <= wire::kMaxInlineBytes;
+  const bool fits = reply_bytes_ + inline_bytes <= max_inline_bytes_;
   if (delivery_ == v1::DELIVERY_FLOATS && !fits) {
     return InvalidArgument("delivery is DELIVERY_FLOATS, but the reply would take at least ",
                            ByteText(reply_bytes_ + inline_bytes), " and may take ",
-                           ByteText(wire::kMaxInlineBytes), "; leave it out");
+                           ByteText(max_inline_bytes_), "; leave it out");
   }
-  return fits && delivery_ != v1::DELIVERY_BUFFER;
+  if (!fits || delivery_ == v1::DELIVERY_BUFFER) return false;
+  ABSL_RETURN_IF_ERROR(hold_inline_ ? hold_inline_(reply_bytes_ + inline_bytes) : absl::OkStatus());
+  return true;
 }
 
 absl::Status Exchange::ExpectResult(int64_t elements, int64_t bytes) {

@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "quantd/v1/service.pb.h"
 #include "server/engine/engine.h"
+#include "wire/wire.h"
 
 namespace quantd::rpc {
 
@@ -38,6 +39,9 @@ class Exchange : public engine::Call {
   absl::StatusOr<Tensor> Read(const v1::Tensor& message, std::string_view field);
   absl::StatusOr<Quantized> Read(const v1::Quantized& message, std::string_view field);
 
+  // Lets the reply's tensors take `most_bytes`. `hold` hears of their size before the memory is
+  // taken, and may refuse.
+  void AllowInline(int64_t most_bytes, std::function<absl::Status(int64_t bytes)> hold);
   // With `prefers_floats`, the default delivery uses `floats` in place of `data`.
   absl::Status SetDelivery(v1::Delivery delivery, bool prefers_floats = false);
   absl::Status Write(const Tensor& tensor, v1::Tensor& message);
@@ -66,6 +70,8 @@ class Exchange : public engine::Call {
   v1::Delivery delivery_ = v1::DELIVERY_UNSPECIFIED;
   bool prefers_floats_ = false;
   int64_t reply_bytes_ = 0;
+  int64_t max_inline_bytes_ = wire::kMaxInlineBytes;
+  std::function<absl::Status(int64_t)> hold_inline_;
 };
 
 }  // namespace quantd::rpc

@@ -32,22 +32,24 @@ bool ChangesWeights(const v1::DeleteWeightRequest& /*request*/) { return true; }
 
 absl::Status NoRequest() { return absl::CancelledError("the call ended before its request came"); }
 
-// From the message that `stream` has read to the reply. It finishes `request`.
-using UnaryHandler = absl::Status (*)(Stream& stream, Request& request, Outgoing& outgoing);
-
 template <typename Message, typename Reply>
-absl::Status AnswerUnary(Stream& stream, Request& request, Outgoing& outgoing) {
+absl::Status AnswerUnary(Request& request, absl::Cord bytes,
+                         absl::FunctionRef<void(const google::protobuf::Message&)> deliver) {
   Message message;
   Reply reply;
-  absl::Status status = request.Parse(stream.TakeMessage(), message);
-  if (status.ok() && ChangesWeights(message)) status = request.CheckMayWrite();
+  absl::Status status = request.Parse(bytes, message);
+  bytes.Clear();
+  if (status.ok() && ChangesWeights(message)) {
+    status = request.Reauthenticate();  // The message may have been long in coming.
+    if (status.ok()) status = request.CheckMayWrite();
+  }
   if (status.ok()) {
     status = request.Run([&](Exchange& call) { return Handle(call, message, reply); });
   }
   v1::RunInfo* run = nullptr;
   if constexpr (requires { reply.mutable_run(); }) run = reply.mutable_run();
   ABSL_RETURN_IF_ERROR(request.Finish(status, run));
-  outgoing = stream.Serialize(reply);
+  deliver(reply);
   return absl::OkStatus();
 }
 
@@ -61,7 +63,8 @@ Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, UnaryHand
   Outgoing outgoing;
   if (status.ok()) {
     const Pollers::Away away(stream->pollers(), /*likely_brief=*/name == "Gemm");
-    status = answer(*stream, *request, outgoing);
+    status = answer(*request, stream->TakeMessage(),
+                    [&](const auto& reply) { outgoing = stream->Serialize(reply); });
   } else {
     status = request->Finish(status);
   }
@@ -75,8 +78,11 @@ Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, UnaryHand
 }
 
 template <typename Message, typename Reply>
-Task Unary(std::shared_ptr<Stream> stream, std::string_view name) {
-  return ServeUnary(std::move(stream), name, AnswerUnary<Message, Reply>);
+constexpr Method Unary(std::string_view name) {
+  const auto serve = [](std::shared_ptr<Stream> stream, std::string_view name) {
+    return ServeUnary(std::move(stream), name, AnswerUnary<Message, Reply>);
+  };
+  return {kService, name, serve, AnswerUnary<Message, Reply>};
 }
 
 Task ServeUpload(std::shared_ptr<Stream> stream, std::string_view name) {
@@ -205,21 +211,21 @@ Task ServeHealthWatch(std::shared_ptr<Stream> stream, std::string_view /*name*/)
 }
 
 constexpr Method kMethods[] = {
-    {kService, "Quantize", Unary<v1::QuantizeRequest, v1::QuantizeResponse>},
-    {kService, "Pack", Unary<v1::PackRequest, v1::PackResponse>},
-    {kService, "Unpack", Unary<v1::UnpackRequest, v1::UnpackResponse>},
-    {kService, "Dequantize", Unary<v1::DequantizeRequest, v1::DequantizeResponse>},
-    {kService, "Gemm", Unary<v1::GemmRequest, v1::GemmResponse>},
+    Unary<v1::QuantizeRequest, v1::QuantizeResponse>("Quantize"),
+    Unary<v1::PackRequest, v1::PackResponse>("Pack"),
+    Unary<v1::UnpackRequest, v1::UnpackResponse>("Unpack"),
+    Unary<v1::DequantizeRequest, v1::DequantizeResponse>("Dequantize"),
+    Unary<v1::GemmRequest, v1::GemmResponse>("Gemm"),
     {kService, "StreamGemm", ServeGemmStream},
-    {kService, "CreateWeight", Unary<v1::CreateWeightRequest, v1::CreateWeightResponse>},
-    {kService, "GetWeight", Unary<v1::GetWeightRequest, v1::GetWeightResponse>},
-    {kService, "ListWeights", Unary<v1::ListWeightsRequest, v1::ListWeightsResponse>},
-    {kService, "DeleteWeight", Unary<v1::DeleteWeightRequest, v1::DeleteWeightResponse>},
-    {kService, "CreateBuffer", Unary<v1::CreateBufferRequest, v1::CreateBufferResponse>},
+    Unary<v1::CreateWeightRequest, v1::CreateWeightResponse>("CreateWeight"),
+    Unary<v1::GetWeightRequest, v1::GetWeightResponse>("GetWeight"),
+    Unary<v1::ListWeightsRequest, v1::ListWeightsResponse>("ListWeights"),
+    Unary<v1::DeleteWeightRequest, v1::DeleteWeightResponse>("DeleteWeight"),
+    Unary<v1::CreateBufferRequest, v1::CreateBufferResponse>("CreateBuffer"),
     {kService, "WriteBuffer", ServeUpload},
     {kService, "ReadBuffer", ServeDownload},
-    {kService, "DeleteBuffer", Unary<v1::DeleteBufferRequest, v1::DeleteBufferResponse>},
-    {kService, "GetServerInfo", Unary<v1::GetServerInfoRequest, v1::GetServerInfoResponse>},
+    Unary<v1::DeleteBufferRequest, v1::DeleteBufferResponse>("DeleteBuffer"),
+    Unary<v1::GetServerInfoRequest, v1::GetServerInfoResponse>("GetServerInfo"),
     {kHealthService, "Check", ServeHealthCheck},
     {kHealthService, "Watch", ServeHealthWatch},
     {"grpc.reflection.v1.ServerReflection", "ServerReflectionInfo", ServeReflection},

@@ -8,12 +8,15 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
 #include "server/engine/random_id.h"
 #include "server/log.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/parse.h"
+#include "wire/metadata.h"
 #include "wire/stack_arena.h"
 
 namespace quantd::rpc {
@@ -22,12 +25,25 @@ namespace {
 // A message travels percent-encoded, at up to thrice its size, and clients take 8 KiB of metadata.
 constexpr size_t kMaxMessageBytes = 2000;
 constexpr double kMaxTimeoutSeconds = 1e9;
+constexpr size_t kMaxRequestIdBytes = 128;
+// For each byte of a result in JSON: itself, its message, and up to 16 characters for a float.
+constexpr int64_t kJsonReplyGrowth = 6;
 
 // Unlike those of other daemons, and short enough to need no allocation.
 std::string NewRequestId() {
   static const std::string kPrefix = engine::RandomId().substr(0, 6);
   static std::atomic<uint64_t> count = 0;
   return absl::StrCat(kPrefix, "-", absl::Hex(++count));
+}
+
+std::string_view BearerToken(std::string_view authorization) {
+  if (!absl::StartsWithIgnoreCase(authorization, wire::kBearer)) return "";
+  return absl::StripAsciiWhitespace(authorization.substr(wire::kBearer.size()));
+}
+
+bool IsRequestId(std::string_view text) {
+  return !text.empty() && text.size() <= kMaxRequestIdBytes &&
+         std::ranges::all_of(text, absl::ascii_isprint);
 }
 
 absl::Status Shortened(const absl::Status& status) {
@@ -99,6 +115,14 @@ absl::Status TakeTenantsSlot(const Backend& backend, const access::Grant& grant,
 }
 
 }  // namespace
+
+void Caller::ReadMetadata(const Backend& backend,
+                          absl::FunctionRef<std::string_view(std::string_view key)> value_of) {
+  token = backend.credentials.Remember(BearerToken(value_of(wire::kAuthorizationKey)));
+  if (const std::string_view id = value_of(wire::kCallersRequestIdKey); IsRequestId(id)) {
+    request_id = id;
+  }
+}
 
 absl::Status Authenticate(const Backend& backend, const Caller& caller) {
   return CheckGrant(backend, caller, backend.credentials.GrantOf(caller.token).get());
@@ -197,6 +221,14 @@ absl::Status Request::HoldMemory(int64_t bytes) {
   return absl::OkStatus();
 }
 
+void Request::ReduceMemory(int64_t bytes) {
+  if (bytes >= memory_.amount()) return;
+  memory_ = {backend_.traffic.request_bytes, bytes};
+  if (const engine::Tenant* tenant = this->tenant()) {
+    tenants_memory_ = {tenant->usage->request_bytes, bytes};
+  }
+}
+
 absl::Status Request::Parse(const absl::Cord& bytes, google::protobuf::Message& message) {
   if (!start_) start_ = engine::Clock::now();
   ABSL_ASSIGN_OR_RETURN(const int64_t overhead, ParseOverhead(bytes, *message.GetDescriptor()));
@@ -223,6 +255,12 @@ absl::Status Request::CheckWanted() const {
 
 absl::Status Request::Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
   Exchange call(backend_.engine, [this] { return CheckWanted(); }, tenant());
+  if (caller_.takes_json) {
+    call.AllowInline(backend_.engine.limits().max_message_bytes,
+                     [this, held = memory_.amount()](int64_t bytes) {
+                       return HoldMemory(held + kJsonReplyGrowth * bytes);
+                     });
+  }
   absl::Status status;
   try {
     status = handler(call);

@@ -33,16 +33,21 @@ struct Backend {
   Options options;
 };
 
-// Whoever is at the other end of a gRPC stream or a local link.
+// Whoever is at the other end of a gRPC stream, a local link or an HTTP request.
 class Caller {
  public:
   virtual bool HasGone() const = 0;
   // For the log.
   virtual std::string Address() const = 0;
 
+  // Takes up gRPC's metadata or HTTP's headers. `value_of` gives nothing for one that is absent.
+  void ReadMetadata(const Backend& backend,
+                    absl::FunctionRef<std::string_view(std::string_view key)> value_of);
+
   std::optional<access::TokenDigest> token;
   std::string request_id;  // Empty if the caller gave none.
   engine::Clock::time_point deadline = engine::Clock::time_point::max();
+  bool takes_json = false;  // It cannot read buffers, so it gets larger results inline.
   // These two are set when a tenant's stream is admitted.
   engine::TenantUsage* usage = nullptr;
   metrics::Share tenants_slot;
@@ -73,6 +78,8 @@ class Request {
 
   // Holds `bytes` of the memory for requests, in place of what it held, unless that is too much.
   absl::Status HoldMemory(int64_t bytes);
+  // Holds no more than `bytes` of it from now on.
+  void ReduceMemory(int64_t bytes);
   // Parses within the memory for requests, which it holds until the next Parse or the end.
   absl::Status Parse(const absl::Cord& bytes, google::protobuf::Message& message);
 

@@ -4,8 +4,6 @@
 #include <tuple>
 #include <utility>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "server/log.h"
 #include "wire/metadata.h"
 
@@ -16,17 +14,11 @@ using engine::Clock;
 
 // While too many replies are unsent, those who leave theirs unread get only this long.
 constexpr std::chrono::duration<double> kCrowdedStallTimeout = std::chrono::seconds(1);
-constexpr size_t kMaxRequestIdBytes = 128;
 
 std::string_view Metadata(const grpc::ServerContext& context, std::string_view key) {
   const auto found = context.client_metadata().find({key.data(), key.size()});
   if (found == context.client_metadata().end()) return "";
   return {found->second.data(), found->second.size()};
-}
-
-std::string_view BearerToken(std::string_view authorization) {
-  if (!absl::StartsWithIgnoreCase(authorization, wire::kBearer)) return "";
-  return absl::StripAsciiWhitespace(authorization.substr(wire::kBearer.size()));
 }
 
 }  // namespace
@@ -120,11 +112,7 @@ void Stream::Accepted(bool ok) {
     return;
   }
   slot_ = {backend().traffic.open_streams, 1};
-  token = backend().credentials.Remember(BearerToken(Metadata(context_, wire::kAuthorizationKey)));
-  const std::string_view id = Metadata(context_, wire::kCallersRequestIdKey);
-  if (id.size() <= kMaxRequestIdBytes && std::ranges::all_of(id, absl::ascii_isprint)) {
-    request_id = id;
-  }
+  ReadMetadata(backend(), [this](std::string_view key) { return Metadata(context_, key); });
   const auto left = context_.deadline() - std::chrono::system_clock::now();
   if (left < std::chrono::years(1)) deadline = Clock::now() + left;
 }

@@ -75,6 +75,18 @@ def test_the_walk_with_grpcurl_answers_and_refuses_as_it_says(daemon, client):
     assert not client.list_weights()
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_walk_with_curl_answers_as_it_says():
+    with Daemon("--devices", "cpu", "--http-listen", "127.0.0.1:0") as daemon:
+        (script,) = code_blocks("docs/http.md", "sh")
+        script = script.replace("127.0.0.1:8080", daemon.http_address)
+        run = shell(f"export no_proxy=127.0.0.1\n{script}", daemon)
+    kept, product, deleted = map(json.loads, run.stdout.splitlines())
+    said = json.loads(code_blocks("docs/http.md", "json")[0].replace("…", "0"))["y"]
+    assert product["y"] == said | {"floats": pytest.approx(said["floats"], rel=1e-6)}
+    assert (kept["weight"]["name"], deleted) == ("up", {})
+
+
 def test_the_backup_and_the_restore_bring_back_every_weight(client, daemon, rng, tmp_path):
     (backup, restore, repair) = (b for b in code_blocks("docs/store.md", "sh") if "quantctl" in b)
     weight, _ = client.quantize_and_put(normal(rng, 8, 128), "w4a16", "team-a/up")

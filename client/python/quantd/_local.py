@@ -23,7 +23,8 @@ from quantd._errors import Error, bad_value
 _READY = re.compile(r"quantd ready: grpc=.* metrics=(\S+)")
 # The settings that are meant for a daemon that others reach.
 _SHARED_SETTING = re.compile(
-    r"QUANTD_(LISTEN|METRICS_LISTEN|LOCAL_SOCKET|STORE|PRELOAD|TLS_\w+|TOKEN_FILE|DRAIN_DELAY)"
+    r"QUANTD_(LISTEN|METRICS_LISTEN|HTTP_\w+|LOCAL_SOCKET|STORE|PRELOAD|TLS_\w+|TOKEN_FILE"
+    r"|DRAIN_DELAY)"
 )
 # A private daemon that has gone does not come back.
 _RETRIES = 2
