@@ -242,8 +242,12 @@ void Request::LimitTo(double seconds) {
   deadline_ = std::min(deadline_, arrival_ + std::chrono::ceil<engine::Clock::duration>(time));
 }
 
-void Request::ExtendId(uint64_t number) {
-  if (!caller_.request_id.empty()) absl::StrAppend(&id_, "/", number);
+void Request::Identify(const v1::StreamGemmRequest& message, uint64_t number) {
+  if (IsRequestId(message.request_id())) {
+    id_ = message.request_id();
+  } else if (!caller_.request_id.empty()) {
+    absl::StrAppend(&id_, "/", number);
+  }
 }
 
 absl::Status Request::CheckWanted() const {
@@ -339,7 +343,7 @@ absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, Caller& ca
   absl::Status status = request.Admit();
   if (status.ok()) status = request.Parse(bytes, message);
   reply.set_id(status.ok() ? message.id() : PeekStreamId(bytes));
-  request.ExtendId(reply.id());
+  request.Identify(message, reply.id());
   if (status.ok()) {
     status = request.Run([&](Exchange& call) {
       const double timeout = message.timeout_seconds();

@@ -85,7 +85,8 @@ class Request {
 
   // Brings the deadline forward to so long after the arrival.
   void LimitTo(double seconds);
-  void ExtendId(uint64_t number);
+  // For one of the requests on a stream: takes up what it says about itself.
+  void Identify(const v1::StreamGemmRequest& message, uint64_t number);
   // For a transfer, whose time is its caller's doing: it is never a slow call.
   void SetPacedByCaller() { paced_by_caller_ = true; }
 

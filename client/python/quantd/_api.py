@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
+import math
 import weakref
 from collections.abc import (
     AsyncIterable,
@@ -30,6 +32,7 @@ from quantd._library import CPU, LibraryWeight, library
 from quantd._messages import read_record
 from quantd._operation import Operation
 from quantd._rows import RowStack
+from quantd._scope import Scope
 from quantd._transport import Transport
 from quantd._values import (
     InputScaling,
@@ -72,7 +75,11 @@ class QuantizeOptions(TypedDict, total=False):
 
 
 class Api:
-    """Thread-safe. Its public methods are those of `quantd.Client` and `quantd.aio.Client`."""
+    """Thread-safe. Its public methods are those of `quantd.Client` and `quantd.aio.Client`.
+
+    Each also takes `timeout`, the most seconds for the whole call in place of the client's, and
+    `request_id`, by which the daemon's log and `last_run` know the call.
+    """
 
     def __init__(self, address: str, options: Options, waiter: Waiter) -> None:
         self.address = address
@@ -91,12 +98,24 @@ class Api:
 
     @overload
     async def quantize(
-        self, w: list[Array] | tuple[Array, ...], scheme: str, **options: "Unpack[QuantizeOptions]"
+        self,
+        w: list[Array] | tuple[Array, ...],
+        scheme: str,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        **options: "Unpack[QuantizeOptions]",
     ) -> list[Quantized]: ...
 
     @overload
     async def quantize(
-        self, w: Array, scheme: str, **options: "Unpack[QuantizeOptions]"
+        self,
+        w: Array,
+        scheme: str,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        **options: "Unpack[QuantizeOptions]",
     ) -> Quantized: ...
 
     async def quantize(
@@ -119,6 +138,8 @@ class Api:
         damping: float | None = None,
         input_absmax: float | None = None,
         positive_scales: bool | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> Quantized | list[Quantized]:
         """Rounds `w` [N, K] to `scheme`; or a list of matrices, which share one tensor scale.
 
@@ -140,7 +161,9 @@ class Api:
             input_absmax: The largest magnitude of sample inputs, to derive an `input_scale` from.
             positive_scales: Keeps mse and gptq from making a scale negative.
         """
+        scope = await self._transport.begin(timeout, request_id)
         return await self._send(
+            scope,
             calls.quantize(
                 w,
                 scheme,
@@ -159,12 +182,15 @@ class Api:
                 damping=damping,
                 input_absmax=input_absmax,
                 positive_scales=positive_scales,
-            )
+            ),
         )
 
-    async def pack(self, q: Matrix, layout: str) -> dict[str, Array]:
+    async def pack(
+        self, q: Matrix, layout: str, *, timeout: float | None = None, request_id: str | None = None
+    ) -> dict[str, Array]:
         """Arranges a matrix as another tool stores it, or refuses if that would change a value."""
-        return await self._send(calls.pack(await self._resolve(q), layout))
+        scope = await self._transport.begin(timeout, request_id)
+        return await self._send(scope, calls.pack(await self._resolve(scope, q), layout))
 
     async def unpack(
         self,
@@ -174,13 +200,24 @@ class Api:
         *,
         scheme: str | None = None,
         group_size: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> Quantized:
         """Reads another tool's tensors. The other arguments settle what the tensors leave open."""
-        return await self._send(calls.unpack(tensors, layout, shape, scheme, group_size))
+        scope = await self._transport.begin(timeout, request_id)
+        return await self._send(scope, calls.unpack(tensors, layout, shape, scheme, group_size))
 
-    async def dequantize(self, q: Matrix, dtype: DType = None) -> Array:
+    async def dequantize(
+        self,
+        q: Matrix,
+        dtype: DType = None,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Array:
         """Returns the weights [N, K]; by default in the type that the scheme computes them in."""
-        return await self._send(calls.dequantize(await self._resolve(q), dtype))
+        scope = await self._transport.begin(timeout, request_id)
+        return await self._send(scope, calls.dequantize(await self._resolve(scope, q), dtype))
 
     async def gemm(
         self,
@@ -193,6 +230,8 @@ class Api:
         input_scaling: InputScaling | None = None,
         out_scale: SupportsFloat | None = None,
         top_k: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> Array:
         """Returns `out_scale * x @ weight.T + bias`, [..., N] for `x` [..., K].
 
@@ -209,6 +248,7 @@ class Api:
                 their indices: two arrays [..., top_k]. The float32 sums are ranked, and ties go to
                 the lower index.
         """
+        scope = await self._transport.begin(timeout, request_id)
         options: dict[str, Any] = {
             "out_dtype": out_dtype,
             "input_scale": input_scale,
@@ -217,17 +257,19 @@ class Api:
             "top_k": top_k,
         }
         if not isinstance(weight, list | tuple):
-            matrix = await self._resolve(cast("Matrix", weight))
-            return await self._send(calls.gemm(x, matrix, bias=bias, **options))
+            matrix = await self._resolve(scope, cast("Matrix", weight))
+            return await self._send(scope, calls.gemm(x, matrix, bias=bias, **options))
         if top_k is not None:
             raise bad_value("top_k", top_k, "it with one weight, and not with a list")
 
         async def multiply(weights: list[Weight]) -> list[Array]:
-            y = await self._send(calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options))
+            y = await self._send(
+                scope, calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options)
+            )
             edges = itertools.accumulate((each.shape[0] for each in weights), initial=0)
             return [y[..., begin:end] for begin, end in itertools.pairwise(edges)]
 
-        return await self._with_holders(weight, multiply)
+        return await self._with_holders(scope, weight, multiply)
 
     async def chain(
         self,
@@ -239,25 +281,29 @@ class Api:
         input_scaling: InputScaling | None = None,
         out_scale: SupportsFloat | None = None,
         top_k: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> Array:
         """Runs several layers in one call, on one device. A weight stands for a plain layer.
 
         The keywords are those of `gemm`. `input_scale` and `input_scaling` are for the first layer,
         and the others for the last.
         """
+        scope = await self._transport.begin(timeout, request_id)
         if not isinstance(layers, list | tuple):
             raise bad_value("layers", layers, "a list of Layers or weights")
         return await self._send(
+            scope,
             calls.gemm(
                 x,
-                [await self._resolve_layer(layer) for layer in layers],
+                [await self._resolve_layer(scope, layer) for layer in layers],
                 bias=None,
                 out_dtype=out_dtype,
                 input_scale=input_scale,
                 input_scaling=input_scaling,
                 out_scale=out_scale,
                 top_k=top_k,
-            )
+            ),
         )
 
     async def put(
@@ -268,6 +314,8 @@ class Api:
         bias: Array = None,
         replicas: int = 1,
         replaces: Weight | str | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
     ) -> Weight:
         """Keeps a matrix, or a list of row blocks stacked, on `replicas` of the daemon's devices.
 
@@ -278,16 +326,17 @@ class Api:
             replaces: The weight, or the id of the weight, that must hold `name` now; or "" if none
                 may. Otherwise the call raises FAILED_PRECONDITION and changes nothing.
         """
+        scope = await self._transport.begin(timeout, request_id)
         options = calls.WeightOptions(name, bias, replicas, replaces)
         blocks = []
         for block in q if isinstance(q, list | tuple) else [q]:
             if isinstance(block, Quantized):
                 blocks.append(block)
             elif isinstance(block, Weight | str):
-                blocks.append(await self._fetch_block(block, options))
+                blocks.append(await self._fetch_block(scope, block, options))
             else:
                 raise bad_value("q", block, "a Quantized, a Weight, or a list of them")
-        return await self._send(calls.put(blocks, options))
+        return await self._send(scope, calls.put(blocks, options))
 
     async def quantize_and_put(
         self,
@@ -298,13 +347,16 @@ class Api:
         bias: Array = None,
         replicas: int = 1,
         replaces: Weight | str | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
         **options: "Unpack[QuantizeOptions]",
     ) -> tuple[Weight, Loss]:
         """`quantize` and `put` in one call, in which the result never leaves the daemon."""
+        scope = await self._transport.begin(timeout, request_id)
         _check_keywords(options)
         call = calls.quantize(w, scheme, **options)
         return await self._send(
-            calls.keep(call, calls.WeightOptions(name, bias, replicas, replaces))
+            scope, calls.keep(call, calls.WeightOptions(name, bias, replicas, replaces))
         )
 
     async def put_rows(
@@ -316,6 +368,8 @@ class Api:
         bias: Array = None,
         replicas: int = 1,
         replaces: Weight | str | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
         **options: "Unpack[QuantizeOptions]",
     ) -> Weight:
         """Quantizes and keeps a matrix that is too large to have at once, from chunks of its rows.
@@ -324,6 +378,7 @@ class Api:
         and w4afp8 need a `tensor_scale`. A retry must go over `chunks` again, so a generator gets
         none. The asyncio client also takes an asynchronous iterable.
         """
+        scope = await self._transport.begin(timeout, request_id)
         _check_keywords(options)
         is_async = isinstance(chunks, AsyncIterable) and not self._waiter.blocks
         if not is_async and not isinstance(chunks, Iterable):
@@ -341,20 +396,35 @@ class Api:
             return await stack.finish(), stack.notes
 
         repeatable = not isinstance(chunks, Iterator | AsyncIterator)
-        created, notes = await self._transport.run(create.route(), build, repeatable=repeatable)
+        created, notes = await self._transport.run(
+            create.route(), build, scope, repeatable=repeatable
+        )
         for note in notes:
             warn(note)
         return self._finish(*created)
 
-    async def get(self, name: Weight | str) -> Weight:
+    async def get(
+        self, name: Weight | str, *, timeout: float | None = None, request_id: str | None = None
+    ) -> Weight:
         """Describes the weight that has this name now, or else this id."""
-        return await self._get(await self._resolve(name))
+        scope = await self._transport.begin(timeout, request_id)
+        return await self._find(scope, name)
 
-    async def fetch(self, weight: Weight | str) -> Quantized:
+    async def fetch(
+        self, weight: Weight | str, *, timeout: float | None = None, request_id: str | None = None
+    ) -> Quantized:
         """Reads a weight's matrix and its bias back from the daemon."""
-        return await self._send(calls.fetch(await self._resolve(weight)))
+        scope = await self._transport.begin(timeout, request_id)
+        return await self._fetch(scope, weight)
 
-    async def attach(self, weight: Weight | str, device: object = None) -> Attached:
+    async def attach(
+        self,
+        weight: Weight | str,
+        device: object = None,
+        *,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Attached:
         """Brings a weight into this process, to multiply arrays where they are.
 
         It is mapped if the daemon shares its weights and has the same GPU, and else copied.
@@ -362,47 +432,59 @@ class Api:
         Args:
             device: "cuda:0" and so on, or "cpu". By default a GPU if there is one.
         """
+        scope = await self._transport.begin(timeout, request_id)
         library()
         number = device_number(device)
 
         async def bring(holders: list[Weight]) -> Attached:
             with contextlib.suppress(Error):
-                return await self._map(holders[0], number)
-            q = await self.fetch(holders[0])
+                return await self._map(holders[0], number, scope)
+            q = await self._fetch(scope, holders[0])
             handle = await self._waiter.offload(lambda: LibraryWeight.load(q, number))
             return Attached(handle, holders[0], number, shared=False)
 
         if not isinstance(weight, Weight | str):
             raise bad_value("weight", weight, "a Weight, or a weight's name or id")
-        return await self._with_holders([weight], bring)
+        return await self._with_holders(scope, [weight], bring)
 
-    async def delete(self, weight: Weight | str) -> None:
+    async def delete(
+        self, weight: Weight | str, *, timeout: float | None = None, request_id: str | None = None
+    ) -> None:
         """Deletes a weight, also a damaged one. Calls that hold it already finish normally."""
-        key = await self._resolve(weight)
+        scope = await self._transport.begin(timeout, request_id)
+        key = await self._resolve(scope, weight)
         try:
-            await self._with_holders([key], lambda holders: self._delete(holders[0]))
+            await self._with_holders(scope, [key], lambda holders: self._delete(scope, holders[0]))
         except Error as error:
             if isinstance(key, Weight) or not is_unreadable(error):
                 raise
-            await self._delete(key)
+            await self._delete(scope, key)
         if isinstance(weight, str):
             self._ids.forget(weight)
 
-    async def list_weights(self) -> list[Weight]:
+    async def list_weights(
+        self, *, timeout: float | None = None, request_id: str | None = None
+    ) -> list[Weight]:
         """Describes every weight, in the order of their ids."""
-        weights, token = await self._send(calls.list_weights(""))
+        scope = await self._transport.begin(timeout, request_id)
+        weights, token = await self._send(scope, calls.list_weights(""))
         while token:
-            page, token = await self._send(calls.list_weights(token))
+            page, token = await self._send(scope, calls.list_weights(token))
             weights += page
         return weights
 
-    async def info(self) -> ServerInfo:
+    async def info(
+        self, *, timeout: float | None = None, request_id: str | None = None
+    ) -> ServerInfo:
         """Describes the daemon's devices, schemes, kernels and limits."""
-        return await self._send(calls.info())
+        scope = await self._transport.begin(timeout, request_id)
+        return await self._send(scope, calls.info())
 
-    async def _map(self, weight: Weight, device: int) -> Attached:
+    async def _map(self, weight: Weight, device: int, scope: Scope | None = None) -> Attached:
+        scope = scope or await self._transport.begin(None, None)
         connection = self._transport.usable_connection()
-        socket, timeout = connection.options.local_socket, connection.options.timeout
+        socket = connection.options.local_socket
+        timeout = None if scope.deadline is None else scope.bound(math.inf)
         if socket is None or device == CPU:
             message = "mapping a weight takes a GPU, and the daemon's local_socket"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
@@ -411,24 +493,35 @@ class Api:
         )
         return Attached(handle, weight, device, shared=True)
 
-    async def _get(self, weight: Weight | str) -> Weight:
-        return await self._send(calls.get(weight))
+    async def _get(self, scope: Scope, weight: Weight | str) -> Weight:
+        return await self._send(scope, calls.get(weight))
 
-    async def _resolve(self, weight: T) -> T | Weight | str:
-        return await self._ids.resolve(weight, self._get)
+    async def _find(self, scope: Scope, key: Weight | str) -> Weight:
+        return await self._get(scope, await self._resolve(scope, key))
 
-    async def _resolve_layer(self, layer: Layer | Weight | str) -> Layer:
+    async def _fetch(self, scope: Scope, weight: Weight | str) -> Quantized:
+        return await self._send(scope, calls.fetch(await self._resolve(scope, weight)))
+
+    async def _resolve(self, scope: Scope, weight: T) -> T | Weight | str:
+        return await self._ids.resolve(weight, functools.partial(self._get, scope))
+
+    async def _resolve_layer(self, scope: Scope, layer: Layer | Weight | str) -> Layer:
         layer = layer if isinstance(layer, Layer) else Layer(layer)
-        weights = [await self._resolve(weight) for weight in calls.weights_of(layer)]
+        weights = [await self._resolve(scope, weight) for weight in calls.weights_of(layer)]
         return dataclasses.replace(layer, weights=weights)
 
     async def _with_holders(
-        self, weights: Sequence[Weight | str], use: Callable[[list[Weight]], Awaitable[T]]
+        self,
+        scope: Scope,
+        weights: Sequence[Weight | str],
+        use: Callable[[list[Weight]], Awaitable[T]],
     ) -> T:
         """Looks names up for `use`, and again if one has changed hands before it was used."""
 
         async def look_up() -> list[Weight]:
-            return [await self.get(each) if isinstance(each, str) else each for each in weights]
+            return [
+                await self._find(scope, each) if isinstance(each, str) else each for each in weights
+            ]
 
         holders = await look_up()
         while True:
@@ -441,9 +534,11 @@ class Api:
                 if all(old.id == new.id for old, new in zip(tried, holders, strict=True)):
                     raise
 
-    async def _fetch_block(self, block: Weight | str, options: calls.WeightOptions) -> Quantized:
+    async def _fetch_block(
+        self, scope: Scope, block: Weight | str, options: calls.WeightOptions
+    ) -> Quantized:
         try:
-            return await self.fetch(block)
+            return await self._fetch(scope, block)
         except Error as error:
             key = block.id if isinstance(block, Weight) else block
             if error.code != grpc.StatusCode.NOT_FOUND or key != options.replaced_id:
@@ -454,7 +549,7 @@ class Api:
             "again, and make the change to what it holds",
         )
 
-    async def _delete(self, weight: Weight | str) -> None:
+    async def _delete(self, scope: Scope, weight: Weight | str) -> None:
         call = calls.delete(weight)
 
         async def attempt(operation: Operation) -> None:
@@ -466,10 +561,14 @@ class Api:
                     raise
 
         # A name may have a new holder by the time of a retry.
-        await self._transport.run(call.route(), attempt, repeatable=bool(call.request.weight.id))
+        await self._transport.run(
+            call.route(), attempt, scope, repeatable=bool(call.request.weight.id)
+        )
 
-    async def _send(self, call: calls.Call[T]) -> T:
-        return self._finish(*await self._transport.run(call.route(), lambda step: step.run(call)))
+    async def _send(self, scope: Scope, call: calls.Call[T]) -> T:
+        return self._finish(
+            *await self._transport.run(call.route(), lambda step: step.run(call), scope)
+        )
 
     def _finish(self, reply: Message, value: T) -> T:
         if isinstance(reply, CreateWeightResponse | QuantizeResponse):

@@ -34,7 +34,8 @@ class Client:
     """A connection to a daemon, made by `connect` or `local`. Threads may share one.
 
     Arrays are NumPy's or torch's, with any strides, and a result is of the same kind as the call's
-    first array. Every failure raises `Error`.
+    first array. Every failure raises `Error`. Every call also takes `timeout`, the most seconds for
+    it in place of the client's, and `request_id`, by which the daemon's log and `last_run` know it.
 
     Attributes:
         address: With `local_socket`, what another process gives to `connect`.
@@ -80,11 +81,20 @@ class Client:
             self,
             w: list[Array] | tuple[Array, ...],
             scheme: str,
+            *,
+            timeout: float | None = None,
+            request_id: str | None = None,
             **options: Unpack[QuantizeOptions],
         ) -> list[Quantized]: ...
         @overload
         def quantize(
-            self, w: Array, scheme: str, **options: Unpack[QuantizeOptions]
+            self,
+            w: Array,
+            scheme: str,
+            *,
+            timeout: float | None = None,
+            request_id: str | None = None,
+            **options: Unpack[QuantizeOptions],
         ) -> Quantized: ...
         def quantize(self, w: Array, scheme: str, **options: Any) -> Any: ...
 
@@ -126,7 +136,8 @@ def connect(
 
     Args:
         address: "HOST:PORT" or "unix:PATH"; by default $QUANTD_SERVER, or else 127.0.0.1:50051.
-        timeout: The most seconds that one call may take, transfers and retries included.
+        timeout: The most seconds that one call may take, transfers and retries included, unless
+            it has a `timeout` of its own.
         connect_timeout: How many seconds to wait for the daemon's first answer.
         retries: How often a call starts again when its daemon is unavailable or has lost its
             buffers. The pauses double from 25 ms to 1 s.

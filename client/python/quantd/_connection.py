@@ -56,8 +56,8 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.timeout is not None:
-            _check_seconds("timeout", self.timeout)
-        _check_seconds("connect_timeout", self.connect_timeout)
+            check_seconds("timeout", self.timeout)
+        check_seconds("connect_timeout", self.connect_timeout)
         if not isinstance(self.retries, int) or self.retries < 0:
             raise bad_value("retries", self.retries, "a whole number from 0")
         if self.token is not None and self.token_file is not None:
@@ -112,6 +112,6 @@ def address_or_default(address: str | None) -> str:
     return (os.environ.get("QUANTD_SERVER") or _DEFAULT_ADDRESS) if address is None else address
 
 
-def _check_seconds(name: str, value: object) -> None:
+def check_seconds(name: str, value: object) -> None:
     if not isinstance(value, int | float) or not 0 < value < 1e9:
         raise bad_value(name, value, "a positive number of seconds")

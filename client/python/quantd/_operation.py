@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import threading
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from quantd._connection import Connection
 from quantd._errors import Error, status_code
 from quantd._local_upload import Windows
 from quantd._payload import Download, Results, Upload, buffered_tensors
+from quantd._scope import Scope
 from quantd._streams import StreamPool
 from quantd._waiters import Waiter, start_thread
 from quantd.v1 import service_pb2, tensor_pb2
@@ -42,7 +42,7 @@ class Operation:
         windows: Windows,
         waiter: Waiter,
         route: str,
-        deadline: float | None,
+        scope: Scope,
         is_repeat: bool,
     ) -> None:
         self.is_repeat = is_repeat
@@ -52,7 +52,7 @@ class Operation:
         self._windows = windows
         self._waiter = waiter
         self._route = route
-        self._deadline = deadline
+        self._scope = scope
         self._results: list[tensor_pb2.Tensor] = []
 
     async def delete_buffers(self) -> None:
@@ -109,8 +109,8 @@ class Operation:
         return reply
 
     def _options(self) -> dict[str, Any]:
-        timeout = None if self._deadline is None else self._deadline - time.monotonic()
-        return {"metadata": self._connection.metadata(self._route), "timeout": timeout}
+        metadata = self._connection.metadata(self._route) + self._scope.metadata()
+        return {"metadata": metadata, "timeout": self._scope.seconds_left()}
 
     def _clean_up_options(self) -> dict[str, Any]:
         return self._options() | {"timeout": CLEAN_UP_SECONDS}
@@ -137,10 +137,10 @@ class Operation:
             return None
         if self.is_repeat or request.HasField("quantized"):
             return None
-        reply = await self._streams.exchange(self._route, request, self._deadline)
+        reply = await self._streams.exchange(self._route, request, self._scope)
         if reply is not None and reply.HasField("failure"):
             raise Error(status_code(reply.failure.code), reply.failure.message)
-        if reply is None and self._deadline is not None and time.monotonic() >= self._deadline:
+        if reply is None and self._scope.is_over():
             raise Error(grpc.StatusCode.DEADLINE_EXCEEDED, "no reply came within the timeout")
         return None if reply is None else reply.gemm
 
@@ -158,7 +158,7 @@ class Operation:
 
     async def _upload(self, upload: Upload, buffer_id: str) -> None:
         upload.bind(buffer_id)
-        write = functools.partial(self._windows.write, upload, buffer_id, self._deadline)
+        write = functools.partial(self._windows.write, upload, buffer_id, self._scope.deadline)
         if self._windows.can_be_used and not self.is_repeat and await self._waiter.offload(write):
             return
         chunks, lock = upload.chunks(), threading.Lock()

@@ -15,7 +15,9 @@ from quantd._connection import Connection, Metadata
 from quantd._credentials import File
 from quantd._diagnosis import from_rpc
 from quantd._errors import Error, invalid
+from quantd._scope import Scope
 from quantd._waiters import Waiter
+from quantd._watchdog import Watchdog
 from quantd.v1 import service_pb2
 
 # Proxies allow 100 or 128 streams on a connection, and other calls need some.
@@ -79,38 +81,39 @@ class StreamPool:
         self._open: set[_PooledStream] = set()
         self._idle: list[_PooledStream] = []  # The longest idle first.
         self._closed = threading.Event()
-        if timeout := connection.options.timeout:
-            arguments = (self._open, timeout, self._closed)
-            threading.Thread(target=_end_late_calls, args=arguments, daemon=True).start()
-            weakref.finalize(self, self._closed.set)
+        self._watchdog = Watchdog(self._open)
+        weakref.finalize(self, self._watchdog.stop)
 
     def close(self) -> None:
         self._closed.set()
+        self._watchdog.stop()
         with self._lock:
             streams = list(self._open)
         for stream in streams:
             self._drop(stream)
 
-    async def check_local_socket(self) -> None:
+    async def check_local_socket(self, scope: Scope) -> None:
         """Raises what a call would pass over in silence."""
         if self._socket and (stream := self._take("")):
-            await self._connect(stream)
+            await self._connect(stream, scope)
             self._put_back(stream)
 
     async def exchange(
-        self, route: str, gemm: service_pb2.GemmRequest, deadline: float | None
+        self, route: str, gemm: service_pb2.GemmRequest, scope: Scope
     ) -> service_pb2.StreamGemmResponse | None:
         """Returns None if no stream could carry the request, or the one that did broke."""
         if (stream := self._take(route)) is None:
             return None
         reply = None
         try:
-            carrier = stream.carrier or await self._connect(stream)
-            stream.deadline = deadline
-            timeout = 0 if deadline is None else deadline - time.monotonic()
-            if deadline is not None and timeout <= 0:
-                return None
-            request = service_pb2.StreamGemmRequest(gemm=gemm, timeout_seconds=timeout)
+            carrier = stream.carrier or await self._connect(stream, scope)
+            request = service_pb2.StreamGemmRequest(gemm=gemm, request_id=scope.request_id)
+            if (deadline := scope.deadline) is not None:
+                request.timeout_seconds = deadline - time.monotonic()
+                if request.timeout_seconds <= 0:
+                    return None
+                stream.deadline = deadline
+                self._watchdog.expect(deadline)
             answer = await carrier.exchange(request.SerializeToString())
             reply = service_pb2.StreamGemmResponse.FromString(answer)
             if reply.failure.code in _ENDING_CODES:
@@ -148,25 +151,25 @@ class StreamPool:
         with self._lock:
             self._idle.append(stream)
 
-    async def _connect(self, stream: _PooledStream) -> _Carrier:
+    async def _connect(self, stream: _PooledStream, scope: Scope) -> _Carrier:
         """Gives a stream its carrier, or else drops it."""
         try:
-            stream.carrier = stream.carrier or await self._new_carrier(stream.route)
+            stream.carrier = stream.carrier or await self._new_carrier(stream.route, scope)
             return stream.carrier
         finally:
             if stream.carrier is None or self._closed.is_set():
                 self._drop(stream)
 
-    async def _new_carrier(self, route: str) -> _Carrier:
+    async def _new_carrier(self, route: str, scope: Scope) -> _Carrier:
         connection, path = self._connection, self._socket
         if not path:
             return _GrpcStream(connection.stream_gemm, connection.metadata(route))
-        return await self._waiter.offload(lambda: self._open_link(path))
+        return await self._waiter.offload(lambda: self._open_link(path, scope))
 
-    def _open_link(self, path: File) -> _Carrier:
+    def _open_link(self, path: File, scope: Scope) -> _Carrier:
         """Blocks. Refuses a link to another daemon than the one at the address."""
         connection = self._connection
-        seconds = min(connection.options.connect_timeout, connection.options.timeout or 1e9)
+        seconds = scope.bound(connection.options.connect_timeout)
         link = _local_link.LocalLink(path, connection.token.get(), seconds, self._waiter)
         if link.instance_id != connection.instance_id:  # The daemon may have started again.
             try:
@@ -192,17 +195,3 @@ class StreamPool:
     def _drop(self, stream: _PooledStream) -> None:
         self._open.discard(stream)
         stream.close()
-
-
-def _end_late_calls(streams: set[_PooledStream], timeout: float, closed: threading.Event) -> None:
-    """Every call has the same timeout, so one that starts meanwhile ends after the pause."""
-    pause = timeout
-    while not closed.wait(pause):
-        now, pause = time.monotonic(), timeout
-        for stream in list(streams):
-            if (deadline := stream.deadline) is None:
-                continue
-            if deadline <= now:
-                stream.close()
-            else:
-                pause = min(pause, deadline - now)

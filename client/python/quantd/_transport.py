@@ -14,6 +14,7 @@ from quantd._diagnosis import cause_of, from_rpc
 from quantd._errors import Error
 from quantd._local_upload import Windows
 from quantd._operation import Operation
+from quantd._scope import Scope
 from quantd._streams import StreamPool
 from quantd._waiters import Waiter
 from quantd.v1 import service_pb2
@@ -48,7 +49,7 @@ class Transport:
         try:
             self._check_usable()
             if not self._greeted:
-                await self._greet()
+                await self._greet(Scope())
         except BaseException:
             self.close()
             raise
@@ -61,23 +62,34 @@ class Transport:
         self._windows.close()
         self._connection.close()
 
+    async def begin(self, timeout: float | None, request_id: str | None) -> Scope:
+        """For one of the client's calls, with its keywords."""
+        scope = Scope.of(timeout, request_id)
+        self._check_usable()
+        if not self._greeted:
+            await self._greet(scope)
+        if timeout is None and (timeout := self._connection.options.timeout):
+            scope.deadline = time.monotonic() + timeout
+        return scope
+
     async def run(
-        self, route: str, body: Callable[[Operation], Awaitable[T]], *, repeatable: bool = True
+        self,
+        route: str,
+        body: Callable[[Operation], Awaitable[T]],
+        scope: Scope,
+        *,
+        repeatable: bool = True,
     ) -> T:
         """Returns body(operation), and tries again while that is UNAVAILABLE or ABORTED."""
         self._check_usable()
-        if not self._greeted:
-            await self._greet()
         options = self._connection.options
-        deadline = None if options.timeout is None else time.monotonic() + options.timeout
         retry = 0
         while True:
             try:
-                return await self._attempt(body, route, deadline, is_repeat=retry > 0)
+                return await self._attempt(body, route, scope, is_repeat=retry > 0)
             except Error as error:
                 pause = _pause_before(retry)
-                in_time = deadline is None or time.monotonic() + pause < deadline
-                may_retry = repeatable and retry < options.retries and in_time
+                may_retry = repeatable and retry < options.retries and not scope.is_over(pause)
                 if error.code not in _RETRIED_CODES or not may_retry:
                     raise
             await self._waiter.sleep(pause)
@@ -99,11 +111,11 @@ class Transport:
         self,
         body: Callable[[Operation], Awaitable[T]],
         route: str,
-        deadline: float | None,
+        scope: Scope,
         is_repeat: bool,
     ) -> T:
         operation = Operation(
-            self._connection, self._streams, self._windows, self._waiter, route, deadline, is_repeat
+            self._connection, self._streams, self._windows, self._waiter, route, scope, is_repeat
         )
         try:
             value = await body(operation)
@@ -118,17 +130,17 @@ class Transport:
         finally:
             operation.abandon(operation.buffers)
 
-    async def _greet(self) -> None:
-        info = await self._first_answer()
+    async def _greet(self, scope: Scope) -> None:
+        info = await self._first_answer(scope)
         self.buffer_lease_seconds = info.limits.buffer_lease_seconds
         self._connection.instance_id = info.instance_id
         self._streams.keep_routes_apart = info.has_store
-        await self._streams.check_local_socket()
+        await self._streams.check_local_socket(scope)
         self._greeted = True
 
-    async def _first_answer(self) -> service_pb2.GetServerInfoResponse:
+    async def _first_answer(self, scope: Scope) -> service_pb2.GetServerInfoResponse:
         connection, reason = self._connection, "it is silent"
-        seconds = self._connection.options.connect_timeout
+        seconds = scope.bound(connection.options.connect_timeout)
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             self._check_usable()
@@ -152,7 +164,7 @@ class Transport:
             message = f"cannot connect to the server at {connection.address}: {cause}"
         else:
             message = (
-                f"no daemon answered at {connection.address} within {seconds:g} s; start quantd "
+                f"no daemon answered at {connection.address} within {seconds:.3g} s; start quantd "
                 "there, or use quantd.local()"
             )
         raise Error(grpc.StatusCode.UNAVAILABLE, f"{message} ({reason})")
