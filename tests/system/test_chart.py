@@ -38,6 +38,27 @@ EVERYTHING = LEAST | {
     "priorityClassName": "high",
     "nodeSelector": {"nvidia.com/gpu.compute.major": "9"},
 }
+OURS, THEIRS = {"namespaceSelector": {"matchLabels": {"team": "a"}}}, {"podSelector": {}}
+AWKWARD = 'a: "b" {{ .c }} $(D)\n- e'
+CUSTOMIZED = EVERYTHING | {
+    "commonLabels": {"team": "1", "tier": "common", "app.kubernetes.io/component": "other"},
+    "commonAnnotations": {"note": AWKWARD, "a": "common"},
+    "podLabels": {"tier": "gpu", "app.kubernetes.io/name": "other"},
+    "proxy": {"podLabels": {"tier": "edge"}, "podAnnotations": {"mesh": "false"}},
+    "serviceAccount": {"create": True, "annotations": {"role": "reader"}, "automount": True},
+    "extraEnv": [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+    "extraEnvFrom": [{"secretRef": {"name": "collector"}}],
+    "extraVolumes": [{"name": "authorities", "configMap": {"name": "authorities"}}],
+    "extraVolumeMounts": [{"name": "authorities", "mountPath": "/etc/a b"}],
+    "podSecurityContext": {"runAsUser": None, "runAsGroup": None, "fsGroup": 1000},
+    "securityContext": {"readOnlyRootFilesystem": False},
+    "networkPolicy": {
+        "enabled": True,
+        "from": [OURS],
+        "metricsFrom": [THEIRS],
+        "extraIngress": [{"ports": [{"port": 8080}], "from": [OURS]}],
+    },
+}
 
 
 def custom_resource(kind):
@@ -115,7 +136,11 @@ kubernetes = needs("etcd", "kube-apiserver", "kubectl", "openssl")
 
 
 @kubernetes
-@pytest.mark.parametrize("values", [LEAST, ON_THE_CPU, EVERYTHING], ids=["least", "cpu", "all"])
+@pytest.mark.parametrize(
+    "values",
+    [LEAST, ON_THE_CPU, EVERYTHING, CUSTOMIZED, LEAST | {"networkPolicy": {"enabled": True}}],
+    ids=["least", "cpu", "all", "customized", "policy"],
+)
 def test_the_api_server_accepts_the_chart(dry_run, values):
     assert dry_run(render(values)).count("created (server dry run)") == len(objects(values))
 
@@ -143,6 +168,10 @@ def test_the_chart_is_clean():
         ({}, "who may call"),
         ({"tls": {"requireClientCertificate": True}}, "without tls.secret"),
         (LEAST | {"replica": 3}, "replica"),
+        (LEAST | {"commonLabels": {"team": 1}}, "commonLabels"),
+        (LEAST | {"extraEnv": {"A": "b"}}, "extraEnv"),
+        (LEAST | {"networkPolicy": {"enable": True}}, "enable"),
+        (LEAST | {"fullnameOverride": "a: b"}, "fullnameOverride"),
     ],
 )
 def test_unsafe_or_mistyped_values_are_refused(values, complaint):
@@ -170,6 +199,85 @@ def test_the_images_library_path_stands_unless_the_user_gives_one():
     assert "env" not in container(objects(LEAST), "quantd")
     variables = container(objects(EVERYTHING), "quantd")["env"]
     assert variables == [{"name": "LD_LIBRARY_PATH", "value": "/opt/driver: $$(HOME)"}]
+
+
+def pods_of(release):
+    return [release["Deployment", name]["spec"]["template"] for name in ("quantd", "quantd-proxy")]
+
+
+def test_common_labels_and_annotations_reach_everything_but_change_no_selector():
+    release, plain = objects(CUSTOMIZED), objects(EVERYTHING)
+    daemon, proxy = pods_of(release)
+    for each in [*release.values(), daemon, proxy]:
+        assert each["metadata"]["labels"]["team"] == "1"
+        assert each["metadata"]["annotations"]["note"] == AWKWARD
+        assert "other" not in each["metadata"]["labels"].values()
+    for key, each in plain.items():
+        assert release[key].get("spec", {}).get("selector") == each.get("spec", {}).get("selector")
+    assert [pod["metadata"]["labels"]["tier"] for pod in (daemon, proxy)] == ["gpu", "edge"]
+    assert [pod["metadata"]["annotations"]["a"] for pod in (daemon, proxy)] == ["b", "common"]
+    assert {"mesh", "checksum/configuration"} <= proxy["metadata"]["annotations"].keys()
+    store = release["PersistentVolumeClaim", "quantd-store"]["metadata"]
+    assert store["annotations"]["helm.sh/resource-policy"] == "keep"
+    assert store["labels"]["tier"] == "common"
+
+
+def test_the_pods_use_the_account_that_is_made_or_named_and_else_the_default():
+    def accounts(release):
+        keys = ("serviceAccountName", "automountServiceAccountToken")
+        return [tuple(map(pod["spec"].get, keys)) for pod in pods_of(release)]
+
+    made = objects(CUSTOMIZED)
+    assert accounts(made) == [("quantd", True), ("quantd", False)]
+    assert made["ServiceAccount", "quantd"]["metadata"]["annotations"]["role"] == "reader"
+    for name in ("theirs", ""):
+        release = objects(LEAST | {"serviceAccount": {"name": name}})
+        assert accounts(release) == [(name or None, False)] * 2
+        assert not {"ServiceAccount", "NetworkPolicy"} & {kind for kind, _ in release}
+
+
+def test_extra_variables_and_volumes_come_after_the_charts_own():
+    release, plain = objects(CUSTOMIZED), objects(EVERYTHING)
+    daemon, usual = container(release, "quantd"), container(plain, "quantd")
+    assert daemon["env"] == usual["env"] + CUSTOMIZED["extraEnv"]
+    assert daemon["envFrom"] == CUSTOMIZED["extraEnvFrom"]
+    assert daemon["volumeMounts"] == usual["volumeMounts"] + CUSTOMIZED["extraVolumeMounts"]
+    volumes, usual_volumes = (pods_of(each)[0]["spec"]["volumes"] for each in (release, plain))
+    assert volumes == usual_volumes + CUSTOMIZED["extraVolumes"]
+
+
+def test_a_security_context_keeps_the_defaults_that_it_neither_changes_nor_removes():
+    for pod in pods_of(objects(CUSTOMIZED)):
+        context = pod["spec"]["securityContext"]
+        assert (context["fsGroup"], context["runAsNonRoot"]) == (1000, True)
+        assert not {"runAsUser", "runAsGroup"} & context.keys()
+        assert pod["spec"]["containers"][0]["securityContext"] == {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": False,
+            "capabilities": {"drop": ["ALL"]},
+        }
+
+
+def test_the_network_policies_lead_clients_to_the_proxy_and_only_that_to_the_daemons():
+    release = objects(CUSTOMIZED | {"listen": {"grpcPort": 7001, "proxyPort": 7002}})
+    selectors, admitted = [], {}
+    for name in ("quantd", "quantd-proxy"):
+        policy = release["NetworkPolicy", name]["spec"]
+        selectors.append({"podSelector": release["Deployment", name]["spec"]["selector"]})
+        assert policy["podSelector"] == selectors[-1]["podSelector"]
+        admitted[name] = {rule["ports"][0]["port"]: rule["from"] for rule in policy["ingress"]}
+    assert admitted == {
+        "quantd": {7001: [selectors[1]], 9464: [THEIRS], 8080: [OURS]},
+        "quantd-proxy": {7002: [OURS]},
+    }
+
+
+def test_another_name_reaches_every_object_and_the_proxys_configuration():
+    release = objects(CUSTOMIZED | {"fullnameOverride": "weights"})
+    assert all(name.startswith("weights") for _, name in release)
+    assert (
+        "weights-replicas.test.svc" in release["ConfigMap", "weights-proxy"]["data"]["nginx.conf"]
+    )
 
 
 @needs("docker-compose")

@@ -6,6 +6,35 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# The name of the Service, and the start of the other objects' names. By default it follows the release.
+fullnameOverride: ""
+# For every object and every pod.
+commonLabels: {}
+commonAnnotations: {}
+
+# The pods' account. quantd itself never calls Kubernetes' API.
+serviceAccount:
+  create: false
+  # By default the Service's name if the chart creates it, and else the namespace's default account.
+  name: ""
+  annotations: {}
+  # Whether the daemons get its token.
+  automount: false
+
+# For the daemons and the proxy. These meet the "restricted" Pod Security Standard. Your keys are
+# merged with them, and null removes one, as OpenShift needs for the three ids.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
 # With two or more, an upgrade or the loss of a node interrupts nobody.
 replicas: 2
 
@@ -30,6 +59,11 @@ flags: {}
 # Variables for the daemon. The image's LD_LIBRARY_PATH has /usr/local/nvidia/lib64, where GKE mounts
 # the driver. Set it here if your nodes mount the driver elsewhere.
 env: {}
+# More for the daemon's container and pod, each in Kubernetes' own form.
+extraEnv: []
+extraEnvFrom: []
+extraVolumes: []
+extraVolumeMounts: []
 
 # Names of weights that a replica loads before it is ready.
 preload: []
@@ -51,7 +85,8 @@ store:
   size: 100Gi
 
 # Choose at least one of tokenSecret, tls.requireClientCertificate and allowUnauthenticated.
-# A Secret whose key `tokens` has lines `read-only TOKEN` or `read-write TOKEN`.
+# A Secret whose key `tokens` has lines `read-only TOKEN` or `read-write TOKEN`, each of which may go
+# on with options such as `name=team-a prefix=a/`.
 tokenSecret: ""
 tls:
   # A Secret with tls.crt, tls.key and ca.crt, as cert-manager writes it. The proxy and the daemons
@@ -68,6 +103,16 @@ service:
   type: ClusterIP
   port: 50051
   annotations: {}
+
+# Lets only the proxy call the daemons. What the pods may reach is not restricted.
+networkPolicy:
+  enabled: false
+  # Who may call the Service, and who may read the metrics, as the `from` of a NetworkPolicy. An
+  # empty list admits everyone.
+  from: []
+  metricsFrom: []
+  # More rules for the daemons.
+  extraIngress: []
 
 # What the pods listen on. In an IPv6 cluster the address is "[::]".
 listen:
@@ -93,7 +138,10 @@ proxy:
       memory: 256Mi
     limits:
       memory: 1Gi
+  podLabels: {}
+  podAnnotations: {}
   nodeSelector: {}
+  affinity: {}
   tolerations: []
 
 disruptionBudget:
@@ -117,8 +165,10 @@ monitoring:
   # What the operator selects them by, such as `release: prometheus`.
   labels: {}
 
-podAnnotations: {}
 priorityClassName: ""
+# For the daemons' pods.
+podLabels: {}
+podAnnotations: {}
 nodeSelector: {}
 affinity: {}
 tolerations:

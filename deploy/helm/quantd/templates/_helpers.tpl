@@ -1,39 +1,51 @@
 {{/* Short enough for the longest suffix, "-dashboard". */}}
 {{- define "quantd.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-quantd" .Release.Name) (contains "quantd" .Release.Name) -}}
-{{- $name | trunc 53 | trimSuffix "-" -}}
+{{- .Values.fullnameOverride | default $name | trunc 53 | trimSuffix "-" -}}
 {{- end }}
 
-{{/* These take (list $ COMPONENT). */}}
+{{/* This and "quantd.pod" take (list $ COMPONENT). */}}
 {{- define "quantd.selector" -}}
 app.kubernetes.io/name: quantd
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{- define "quantd.labels" -}}
-{{ include "quantd.selector" . }}
-app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{/*
+The labels and annotations of an object. It takes (list $ COMPONENT LABELS ANNOTATIONS), of which the
+last two may be left out. They win over the common ones, but no label replaces one of the chart's.
+*/}}
+{{- define "quantd.metadata" -}}
+{{- $root := first . -}}
+{{- $arguments := concat . (list dict dict) -}}
+{{- $own := include "quantd.selector" (slice . 0 2) | fromYaml -}}
+{{- $_ := set $own "app.kubernetes.io/version" $root.Chart.AppVersion -}}
+{{- $_ := set $own "app.kubernetes.io/managed-by" $root.Release.Service -}}
+labels: {{ mergeOverwrite dict $root.Values.commonLabels (index $arguments 2) $own | toJson }}
+{{- with mergeOverwrite dict $root.Values.commonAnnotations (index $arguments 3) }}
+annotations: {{ toJson . }}
+{{- end }}
 {{- end }}
 
-{{/* What the pods of both components have. It meets the "restricted" Pod Security Standard. */}}
+{{/* Empty for the namespace's default account. */}}
+{{- define "quantd.serviceAccount" -}}
+{{- .Values.serviceAccount.name | default (ternary (include "quantd.name" .) "" .Values.serviceAccount.create) -}}
+{{- end }}
+
+{{/* What the pods of both components have. */}}
 {{- define "quantd.pod" -}}
 {{- $values := (first .).Values -}}
-automountServiceAccountToken: false
+automountServiceAccountToken: {{ and $values.serviceAccount.automount (eq (last .) "daemon") }}
+{{- with include "quantd.serviceAccount" (first .) }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 {{- /* The daemon reads its flags from variables that start with QUANTD_, as a Service's would. */}}
 enableServiceLinks: false
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
 {{- with $values.priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
+securityContext: {{- toYaml $values.podSecurityContext | nindent 2 }}
 topologySpreadConstraints:
   - maxSkew: 1
     topologyKey: kubernetes.io/hostname
@@ -43,10 +55,7 @@ topologySpreadConstraints:
 {{- end }}
 
 {{- define "quantd.container" -}}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
+securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 

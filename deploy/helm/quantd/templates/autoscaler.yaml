@@ -3,7 +3,7 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
   name: {{ include "quantd.name" . }}
-  labels: {{- include "quantd.labels" (list . "daemon") | nindent 4 }}
+  {{- include "quantd.metadata" (list . "daemon") | nindent 2 }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "quantd.name" . }}}
   minReplicas: {{ .Values.autoscaling.minReplicas }}

@@ -8,7 +8,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ $name }}
-  labels: {{- include "quantd.labels" $daemon | nindent 4 }}
+  {{- include "quantd.metadata" $daemon | nindent 2 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
@@ -23,8 +23,7 @@ spec:
     matchLabels: {{- include "quantd.selector" $daemon | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "quantd.labels" $daemon | nindent 8 }}
-      annotations: {{ toJson .Values.podAnnotations }}
+      {{- include "quantd.metadata" (list . "daemon" .Values.podLabels .Values.podAnnotations) | nindent 6 }}
     spec:
       {{- include "quantd.pod" $daemon | nindent 6 }}
       {{- with .Values.gpu.runtimeClassName }}
@@ -39,11 +38,17 @@ spec:
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: {{- include "quantd.flags" . | trim | nindent 12 }}
-          {{- with .Values.env }}
+          {{- if or .Values.env .Values.extraEnv }}
           env:
-            {{- range $variable, $value := . }}
+            {{- range $variable, $value := .Values.env }}
             - {name: {{ quote $variable }}, value: {{ $value | replace "$" "$$" | quote }}}
             {{- end }}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- end }}
+          {{- with .Values.extraEnvFrom }}
+          envFrom: {{ toJson . }}
           {{- end }}
           ports:
             - {name: grpc, containerPort: {{ .Values.listen.grpcPort }}}
@@ -72,6 +77,9 @@ spec:
             {{- if .Values.tls.secret }}
             - {name: tls, mountPath: /etc/quantd/tls, readOnly: true}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - name: store
           persistentVolumeClaim:
@@ -82,13 +90,16 @@ spec:
           secret: {secretName: {{ quote $secret }}, defaultMode: 0440}
         {{- end }}
         {{- end }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
 ---
 # The proxy finds the ready replicas by the SRV records of its port `grpc`.
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ $name }}-replicas
-  labels: {{- include "quantd.labels" $daemon | nindent 4 }}
+  {{- include "quantd.metadata" $daemon | nindent 2 }}
 spec:
   clusterIP: None
   selector: {{- include "quantd.selector" $daemon | nindent 4 }}

@@ -5,7 +5,7 @@ apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   name: {{ include "quantd.name" $ }}-{{ $component }}
-  labels: {{- include "quantd.labels" (list $ $component) | nindent 4 }}
+  {{- include "quantd.metadata" (list $ $component) | nindent 2 }}
 spec:
   maxUnavailable: {{ $.Values.disruptionBudget.maxUnavailable }}
   # A replica on a dead GPU must not keep its node from being drained for repair.

@@ -1,12 +1,12 @@
 {{- $name := include "quantd.name" . }}
-{{- $labels := merge (include "quantd.labels" (list . "monitoring") | fromYaml) .Values.monitoring.labels }}
+{{- $labels := .Values.monitoring.labels }}
 {{- if .Values.monitoring.serviceMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
   name: {{ $name }}
-  labels: {{ toJson $labels }}
+  {{- include "quantd.metadata" (list . "monitoring" $labels) | nindent 2 }}
 spec:
   # The alerts and the dashboard look for job="quantd".
   jobLabel: app.kubernetes.io/name
@@ -21,7 +21,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: {{ $name }}
-  labels: {{ toJson $labels }}
+  {{- include "quantd.metadata" (list . "monitoring" $labels) | nindent 2 }}
 spec: {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
@@ -30,7 +30,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ $name }}-dashboard
-  labels: {{ merge (dict "grafana_dashboard" "1") $labels | toJson }}
+  {{- include "quantd.metadata" (list . "monitoring" (merge (dict "grafana_dashboard" "1") $labels)) | nindent 2 }}
 data:
   quantd.json: {{ .Files.Get "files/dashboard.json" | quote }}
 {{- end }}

@@ -5,7 +5,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata:
   name: {{ $name }}-proxy
-  labels: {{- include "quantd.labels" $proxy | nindent 4 }}
+  {{- include "quantd.metadata" $proxy | nindent 2 }}
 data:
   nginx.conf: | {{- $configuration | nindent 4 }}
 ---
@@ -13,19 +13,19 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ $name }}-proxy
-  labels: {{- include "quantd.labels" $proxy | nindent 4 }}
+  {{- include "quantd.metadata" $proxy | nindent 2 }}
 spec:
   replicas: {{ .Values.proxy.replicas }}
   selector:
     matchLabels: {{- include "quantd.selector" $proxy | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "quantd.labels" $proxy | nindent 8 }}
-      annotations:
-        checksum/configuration: {{ sha256sum $configuration | quote }}
+      {{- $annotations := merge (dict "checksum/configuration" (sha256sum $configuration)) .Values.proxy.podAnnotations }}
+      {{- include "quantd.metadata" (list . "proxy" .Values.proxy.podLabels $annotations) | nindent 6 }}
     spec:
       {{- include "quantd.pod" $proxy | nindent 6 }}
       nodeSelector: {{ toJson .Values.proxy.nodeSelector }}
+      affinity: {{ toJson .Values.proxy.affinity }}
       tolerations: {{ toJson .Values.proxy.tolerations }}
       terminationGracePeriodSeconds: {{ add .Values.drain.delaySeconds .Values.drain.timeoutSeconds 10 }}
       containers:
@@ -65,8 +65,7 @@ apiVersion: v1
 kind: Service
 metadata:
   name: {{ $name }}
-  labels: {{- include "quantd.labels" $proxy | nindent 4 }}
-  annotations: {{ toJson .Values.service.annotations }}
+  {{- include "quantd.metadata" (list . "proxy" dict .Values.service.annotations) | nindent 2 }}
 spec:
   type: {{ .Values.service.type }}
   selector: {{- include "quantd.selector" $proxy | nindent 4 }}

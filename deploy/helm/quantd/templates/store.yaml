@@ -3,9 +3,7 @@ apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   name: {{ include "quantd.name" . }}-store
-  labels: {{- include "quantd.labels" (list . "store") | nindent 4 }}
-  annotations:
-    helm.sh/resource-policy: keep
+  {{- include "quantd.metadata" (list . "store" dict (dict "helm.sh/resource-policy" "keep")) | nindent 2 }}
 spec:
   accessModes: [{{ .Values.store.accessMode }}]
   {{- with .Values.store.storageClassName }}
