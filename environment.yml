@@ -37,5 +37,7 @@ dependencies:
   - prometheus_client
   - pytest
   - pytest-xdist
+  - opentelemetry-proto
+  - opentelemetry-sdk
   - curl
   - grpcurl

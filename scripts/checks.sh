@@ -55,7 +55,7 @@ check_architectures() {
 
 # These run on the CPU, so that any number of daemons fit.
 check_system() {
-  build "$(local_archs)" quantd
+  build "$(local_archs)" quantd quantd_puppet
   add_tools
   QUANTD_DEVICES=cpu python -m pytest "$root/tests/system" -n 2 --dist loadfile \
     --ignore "$root/tests/system/test_image.py" --ignore "$root/tests/system/test_go.py"

@@ -8,4 +8,5 @@ dependencies:
   - kubernetes-server
   - netavark
   - nginx>=1.27.4
+  - otel-tui=0.7
   - prometheus

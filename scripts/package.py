@@ -94,7 +94,7 @@ def assemble(build_dir: Path, tree: Path, with_tests: bool) -> None:
     built = build_dir / "bin"
     programs = [built / "quantd", built / "quantctl"]
     if with_tests:
-        programs += [*built.glob("quantd_*"), *built.glob("*_test")]
+        programs += [*built.glob("quantd_*"), *built.glob("*_test"), built / "fake_nvml.so"]
         shutil.copy(ROOT / "scripts/run-tests.sh", tree / "run-tests")
 
     libraries = libraries_of(kernels := build_dir / "lib" / KERNELS) | {KERNELS: kernels.resolve()}

@@ -61,12 +61,30 @@ quantd_library(quantd_access
   OpenSSL::SSL)
 set_source_files_properties(access/parse_size.cc PROPERTIES COMPILE_OPTIONS -O0)
 
+quantd_proto_library(quantd_otlp_proto tracing/otlp.proto)
+
+quantd_library(quantd_tracing
+  tracing/context.cc
+  tracing/grpc_sender.cc
+  tracing/settings.cc
+  tracing/spans.cc
+  tracing/tracer.cc
+  DEPS
+  quantd_engine
+  quantd_log
+  quantd_otlp_proto
+  absl::random_random
+  gRPC::grpc++)
+
 quantd_library(quantd_metrics
+  metrics/gpu_sensors.cc
   metrics/metrics.cc
   DEPS
   quantd_access
   quantd_engine
-  prometheus-cpp::core)
+  quantd_tracing
+  prometheus-cpp::core
+  ${CMAKE_DL_LIBS})
 
 # From the bytes of a request to its reply, without a socket.
 quantd_library(quantd_handlers
@@ -104,6 +122,7 @@ quantd_library(quantd_http
   address.cc
   metrics/http.cc
   rpc/http_server.cc
+  tracing/http_sender.cc
   DEPS
   quantd_rpc)
 # The header alone: its CMake target would link compression, which goes unused.

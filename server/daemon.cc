@@ -29,6 +29,7 @@
 #include "server/rpc/http_server.h"
 #include "server/rpc/local_server.h"
 #include "server/rpc/server.h"
+#include "server/tracing/tracer.h"
 #include "wire/latency.h"
 
 namespace quantd {
@@ -140,6 +141,30 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenAndLog(const DaemonOpti
   return std::move(opened.devices);
 }
 
+// Null if tracing is off. A wrong variable does not stop the daemon: a platform may set them for
+// every process, and OpenTelemetry asks that programs go on.
+std::unique_ptr<tracing::Tracer> StartTracing(const std::string& instance_id) {
+  const auto start = [&]() -> absl::StatusOr<std::unique_ptr<tracing::Tracer>> {
+    ABSL_ASSIGN_OR_RETURN(auto settings, tracing::Settings::FromEnvironment());
+    if (!settings) return nullptr;
+    settings->resource.insert({{"service.name", "quantd"},
+                               {"service.version", QUANTD_VERSION},
+                               {"service.instance.id", instance_id}});
+    const tracing::Collector& collector = settings->collector;
+    ABSL_ASSIGN_OR_RETURN(tracing::Sender sender, collector.is_grpc
+                                                      ? tracing::MakeGrpcSender(collector)
+                                                      : tracing::MakeHttpSender(collector));
+    Log(LogLevel::kInfo, "tracing",
+        {{"collector", collector.Origin()},
+         {"protocol", collector.is_grpc ? "grpc" : "http/protobuf"}});
+    return std::make_unique<tracing::Tracer>(*std::move(settings), std::move(sender));
+  };
+  absl::StatusOr<std::unique_ptr<tracing::Tracer>> tracer = start();
+  if (tracer.ok()) return *std::move(tracer);
+  Log(LogLevel::kError, "tracing_off", {{"message", tracer.status().message()}});
+  return nullptr;
+}
+
 class Daemon {
  public:
   explicit Daemon(const DaemonOptions& options)
@@ -149,6 +174,7 @@ class Daemon {
     ABSL_RETURN_IF_ERROR(CheckAddresses());
     ABSL_ASSIGN_OR_RETURN(credentials_, access::Credentials::Load(options_.credentials));
     ABSL_RETURN_IF_ERROR(OpenEngine());
+    tracer_ = StartTracing(engine_->instance_id());
     ABSL_RETURN_IF_ERROR(ServeMetrics());
     ABSL_RETURN_IF_ERROR(Preload());
     ABSL_RETURN_IF_ERROR(ServeCalls());
@@ -193,7 +219,7 @@ class Daemon {
 
   absl::Status ServeMetrics() {
     metrics_.emplace(metrics::Sources{*engine_, traffic_, *credentials_, health_, QUANTD_VERSION,
-                                      options_.limits});
+                                      options_.limits, tracer_.get()});
     if (!metrics_address_) return absl::OkStatus();
     const auto scrape = [this] { return metrics_->Scrape(); };
     ABSL_ASSIGN_OR_RETURN(metrics_server_,
@@ -222,7 +248,8 @@ class Daemon {
   }
 
   absl::Status ServeCalls() {
-    backend_.emplace(*engine_, *metrics_, traffic_, *credentials_, health_, options_.rpc);
+    backend_.emplace(*engine_, *metrics_, traffic_, *credentials_, health_, options_.rpc,
+                     tracer_.get());
     if (!options_.local_socket.empty()) {
       ABSL_ASSIGN_OR_RETURN(local_, rpc::LocalServer::Start(options_.local_socket, *backend_));
     }
@@ -285,6 +312,7 @@ class Daemon {
     }
     KeepHouse();
     if (http_ != nullptr && !http_->Stop()) Exit(0);
+    if (tracer_ != nullptr && !tracer_->Stop()) Exit(0);
     RemoveSockets();
   }
 
@@ -295,6 +323,7 @@ class Daemon {
 
   [[noreturn]] void Exit(int status) const {
     RemoveSockets();
+    if (tracer_ != nullptr) tracer_->Stop();
     _exit(status);
   }
 
@@ -311,6 +340,7 @@ class Daemon {
   metrics::Traffic traffic_;
   std::unique_ptr<access::Credentials> credentials_;
   std::unique_ptr<engine::Engine> engine_;
+  std::unique_ptr<tracing::Tracer> tracer_;
   std::optional<metrics::Metrics> metrics_;
   std::unique_ptr<metrics::HttpServer> metrics_server_;
   std::optional<rpc::Backend> backend_;

@@ -14,6 +14,8 @@
 #include <tuple>
 #include <utility>
 
+#include "server/metrics/gpu_sensors.h"
+
 namespace quantd::metrics {
 namespace {
 
@@ -60,6 +62,19 @@ class Snapshot {
   prometheus::Registry registry_;
 };
 
+void AddSensors(const GpuReadings& gpu, const Labels& labels, Snapshot& out) {
+  const auto add = [&](const char* name, const char* help, std::optional<double> value) {
+    if (value) out.Gauge(name, help, *value, labels);
+  };
+  add("quantd_gpu_utilization_ratio", "The share of the time in which a kernel ran on a GPU.",
+      gpu.busy_share);
+  add("quantd_gpu_memory_utilization_ratio", "The share in which its memory was read or written.",
+      gpu.memory_busy_share);
+  add("quantd_gpu_power_watts", "The power that a GPU draws.", gpu.power_watts);
+  add("quantd_gpu_power_limit_watts", "The power at which it slows down.", gpu.power_limit_watts);
+  add("quantd_gpu_temperature_celsius", "The temperature of its die.", gpu.temperature_celsius);
+}
+
 void AddDevice(const engine::DeviceStats& device, Snapshot& out) {
   const Labels labels = {{"device", device.info->name}};
   out.Gauge("quantd_device_healthy", "0 once a device is lost.", device.healthy, labels);
@@ -71,6 +86,7 @@ void AddDevice(const engine::DeviceStats& device, Snapshot& out) {
             device.budget_bytes, labels);
   out.Gauge("quantd_device_memory_used_bytes", "Device memory that weights and scratch hold.",
             device.memory_used_bytes, labels);
+  AddSensors(ReadGpuSensors(device.info->uuid), labels, out);
   for (const std::string& kernel : device.info->disabled_kernels) {
     out.Gauge("quantd_kernel_disabled", "1 for a kernel that failed its check at start-up.", 1,
               {{"device", device.info->name}, {"kernel", kernel}});
@@ -261,6 +277,12 @@ std::string Metrics::Scrape() const {
   AddEngine(sources_.engine.stats(), out);
   for (const engine::Tenant& tenant : sources_.credentials.Tenants()) {
     AddTenant(tenant, sources_.engine.WeightUsageOf(tenant), out);
+  }
+  if (const tracing::Tracer* tracer = sources_.tracer) {
+    out.Count("quantd_traces_exported_total", "Calls whose spans the collector has taken.",
+              tracer->exported());
+    out.Count("quantd_traces_dropped_total", "Sampled calls whose spans it has not.",
+              tracer->dropped());
   }
   AddTraffic(sources_.traffic, out);
   AddProcess(out);

@@ -12,6 +12,7 @@
 #include "server/engine/engine.h"
 #include "server/health.h"
 #include "server/metrics/traffic.h"
+#include "server/tracing/tracer.h"
 
 namespace quantd::metrics {
 
@@ -22,7 +23,8 @@ struct Sources {
   const access::Credentials& credentials;
   const Health& health;
   std::string version;
-  std::map<std::string, double> limits;  // By the names of their flags, with underscores.
+  std::map<std::string, double> limits;     // By the names of their flags, with underscores.
+  const tracing::Tracer* tracer = nullptr;  // Null while tracing is off.
 };
 
 // Thread-safe.

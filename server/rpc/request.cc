@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
@@ -122,6 +123,9 @@ void Caller::ReadMetadata(const Backend& backend,
   if (const std::string_view id = value_of(wire::kCallersRequestIdKey); IsRequestId(id)) {
     request_id = id;
   }
+  if (backend.tracer == nullptr) return;
+  traceparent = value_of(wire::kTraceParentKey);
+  tracestate = value_of(wire::kTraceStateKey);
 }
 
 absl::Status Authenticate(const Backend& backend, const Caller& caller) {
@@ -146,7 +150,11 @@ Request::Request(const Backend& backend, std::string_view rpc, Caller& caller)
       grant_(backend.credentials.GrantOf(caller.token)),
       running_(backend.traffic.running_calls, 1),
       deadline_(caller.deadline),
-      id_(caller.request_id.empty() ? NewRequestId() : caller.request_id) {}
+      id_(caller.request_id.empty() ? NewRequestId() : caller.request_id) {
+  if (backend.tracer != nullptr) StartTrace(caller.traceparent, caller.tracestate);
+}
+
+Request::~Request() = default;
 
 absl::Status Request::Admit() {
   ABSL_RETURN_IF_ERROR(CheckGrant(backend_, caller_, grant_.get()));
@@ -248,6 +256,9 @@ void Request::Identify(const v1::StreamGemmRequest& message, uint64_t number) {
   } else if (!caller_.request_id.empty()) {
     absl::StrAppend(&id_, "/", number);
   }
+  if (backend_.tracer != nullptr && !message.traceparent().empty()) {
+    StartTrace(message.traceparent(), message.tracestate());
+  }
 }
 
 absl::Status Request::CheckWanted() const {
@@ -258,6 +269,7 @@ absl::Status Request::CheckWanted() const {
 }
 
 absl::Status Request::Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
+  if (trace_ != nullptr) trace_->parsed = engine::Clock::now();
   Exchange call(backend_.engine, [this] { return CheckWanted(); }, tenant());
   if (caller_.takes_json) {
     call.AllowInline(backend_.engine.limits().max_message_bytes,
@@ -281,6 +293,7 @@ absl::Status Request::Finish(const absl::Status& status, v1::RunInfo* run) {
   backend_.metrics.Record(rpc_, tenant(), status.code(), seconds, slow, run_);
   if (run_.change) WriteAuditLog(*run_.change);
   WriteLog(status, seconds, slow);
+  if (trace_ != nullptr) EndTrace(status);
   if (!status.ok()) return Shortened(status);
   if (run != nullptr) {
     run->set_device(run_.device);
@@ -296,6 +309,30 @@ absl::Status Request::Finish(const absl::Status& status, v1::RunInfo* run) {
     for (std::string& id : run_.weight_ids) run->add_weight_ids(std::move(id));
   }
   return status;
+}
+
+// A caller without credentials must not crowd the others' traces out of the queue.
+void Request::StartTrace(std::string_view traceparent, std::string_view tracestate) {
+  trace_.reset();
+  if (grant_ == nullptr) return;
+  if (std::optional<tracing::Context> context = backend_.tracer->Sample(traceparent, tracestate)) {
+    trace_ = std::make_unique<tracing::TracedCall>(*std::move(context), rpc_);
+  }
+}
+
+void Request::EndTrace(const absl::Status& status) {
+  const std::unique_ptr<tracing::TracedCall> call = std::move(trace_);
+  call->request_id = id_;
+  call->caller = grant_->caller;
+  call->peer = caller_.Address();
+  call->status = Shortened(status);
+  call->run = run_;
+  call->run.weight_ids.resize(std::min<size_t>(run_.weight_ids.size(), 1));
+  call->run.weight_ids.shrink_to_fit();  // A chain may have thousands.
+  call->arrival = arrival_;
+  if (!paced_by_caller_) call->received = start_;
+  call->end = engine::Clock::now();
+  backend_.tracer->Record(std::move(*call));
 }
 
 // Never throttled: no flood of other lines may hide a change.
@@ -319,6 +356,9 @@ void Request::WriteLog(const absl::Status& status, double seconds, bool slow) co
                                   {"peer", caller_.Address()},
                                   {"seconds", seconds}};
   if (grant_ != nullptr) fields.emplace_back("caller", grant_->caller);
+  if (trace_ != nullptr) {
+    fields.emplace_back("trace_id", absl::BytesToHexString(trace_->context.trace_id));
+  }
   if (!run_.device.empty()) {
     fields.insert(fields.end(), {{"device", run_.device},
                                  {"kernel", run_.trace.kernel},

@@ -20,6 +20,7 @@
 #include "server/metrics/traffic.h"
 #include "server/rpc/exchange.h"
 #include "server/rpc/options.h"
+#include "server/tracing/tracer.h"
 
 namespace quantd::rpc {
 
@@ -31,6 +32,7 @@ struct Backend {
   const access::Credentials& credentials;
   const Health& health;
   Options options;
+  tracing::Tracer* tracer = nullptr;  // Null while tracing is off.
 };
 
 // Whoever is at the other end of a gRPC stream, a local link or an HTTP request.
@@ -45,7 +47,9 @@ class Caller {
                     absl::FunctionRef<std::string_view(std::string_view key)> value_of);
 
   std::optional<access::TokenDigest> token;
-  std::string request_id;  // Empty if the caller gave none.
+  std::string request_id;   // Empty if the caller gave none.
+  std::string traceparent;  // These two are read only while tracing is on.
+  std::string tracestate;
   engine::Clock::time_point deadline = engine::Clock::time_point::max();
   bool takes_json = false;  // It cannot read buffers, so it gets larger results inline.
   // These two are set when a tenant's stream is admitted.
@@ -66,6 +70,8 @@ class Request {
  public:
   // `rpc` labels the metrics, and is in static storage.
   Request(const Backend& backend, std::string_view rpc, Caller& caller);
+  // Not inline, or the linker could take the copy of a file that is compiled without optimization.
+  ~Request();
 
   // Whether the daemon takes the request. Looks at none of its bytes.
   absl::Status Admit();
@@ -106,6 +112,8 @@ class Request {
   }
   void WriteAuditLog(const engine::WeightChange& change) const;
   void WriteLog(const absl::Status& status, double seconds, bool slow) const;
+  void StartTrace(std::string_view traceparent, std::string_view tracestate);
+  void EndTrace(const absl::Status& status);
 
   const Backend& backend_;
   const std::string_view rpc_;
@@ -121,6 +129,7 @@ class Request {
   metrics::Share memory_;
   metrics::Share tenants_memory_;
   engine::RunInfo run_;
+  std::unique_ptr<tracing::TracedCall> trace_;  // Null unless it is traced.
 };
 
 // Serves the bytes of one StreamGemmRequest. A failure is in the reply, and is also returned.

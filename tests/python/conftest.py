@@ -65,14 +65,15 @@ def rng(request):
 
 @pytest.fixture(scope="session")
 def pem(tmp_path_factory):
-    """Has NAME.crt and NAME.key, each self-signed for the host `quantd.test`."""
+    """Has NAME.crt and NAME.key, self-signed for `quantd.test`; `collector` for loopback."""
     if not shutil.which("openssl"):
         pytest.skip("needs openssl")
     folder = tmp_path_factory.mktemp("pem")
-    for days, name in enumerate(["server", "renewed", "client", "stranger"], start=1):
+    for days, name in enumerate(["server", "renewed", "client", "stranger", "collector"], start=1):
+        host = "IP:127.0.0.1" if name == "collector" else "DNS:quantd.test"
         files = ["-keyout", folder / f"{name}.key", "-out", folder / f"{name}.crt"]
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
-        names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=DNS:quantd.test"]
+        names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={host}"]
         command = ["openssl", "req", "-x509", "-days", str(days), *files, *key, *names]
         subprocess.run(command, check=True, capture_output=True)
     return folder

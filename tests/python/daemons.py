@@ -16,6 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from quantd.v1.service_pb2_grpc import QuantServiceStub
 
+_UNSET = re.compile("QUANTD_STORE$|OTEL_")
+
 
 class Daemon:
     """Inherits QUANTD_DEVICES and QUANTD_FORCE_ARCH, so one suite serves every device.
@@ -28,7 +30,7 @@ class Daemon:
 
     def __init__(self, *flags, listen="127.0.0.1:0", log=None, **variables):
         ports = ["--listen", listen, "--metrics-listen", "127.0.0.1:0"]
-        inherited = {key: value for key, value in os.environ.items() if key != "QUANTD_STORE"}
+        inherited = {key: value for key, value in os.environ.items() if not _UNSET.match(key)}
         with log.open("wb") if log else contextlib.nullcontext() as stderr:
             self.process = subprocess.Popen(
                 [self.program, *ports, "--exit-with-stdin", *flags],
@@ -105,6 +107,14 @@ class Puppet(Daemon):
             pytest.skip(f"needs {self.program}, which is built with the C++ tests")
         self.folder = folder
         super().__init__(*flags, **options, PUPPET_STRINGS=str(folder))
+
+    @classmethod
+    def with_sensors(cls, folder, *flags, **options):
+        """One whose device is a GPU to tests/server/fake_nvml.cc, which it loads as NVML."""
+        if program := shutil.which(cls.program):
+            (folder / "libnvidia-ml.so.1").symlink_to(Path(program).with_name("fake_nvml.so"))
+        gpu = {"LD_LIBRARY_PATH": str(folder), "PUPPET_UUID": "00112233445566778899aabbccddeeff"}
+        return cls(folder, *flags, **gpu | options)
 
     @contextlib.contextmanager
     def held(self):

@@ -110,7 +110,9 @@ def test_a_running_daemon_serves_what_a_repair_restores(stored):
         client.put(filled(4), "a/one")
         assert "lost+found" in check(store, "--repair")
         assert contents(client) == VALUES | {"a/one": 4}
-    assert [path.name for path in (store / "lost+found").iterdir()] == [file_of(store, stored[1][0]).name]
+    assert [path.name for path in (store / "lost+found").iterdir()] == [
+        file_of(store, stored[1][0]).name
+    ]
 
 
 def test_of_two_files_for_one_name_the_newer_gets_it(stored):

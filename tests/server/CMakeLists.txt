@@ -14,3 +14,8 @@ quantd_test(server_test
 add_executable(quantd_puppet puppet.cc)
 target_link_libraries(quantd_puppet PRIVATE quantd_daemon)
 target_compile_options(quantd_puppet PRIVATE -O0)
+
+# Beside the programs, under a name that no loader finds by itself.
+add_library(fake_nvml MODULE fake_nvml.cc)
+set_target_properties(fake_nvml PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+add_dependencies(quantd_puppet fake_nvml)

@@ -10,12 +10,14 @@ import pytest
 import yaml
 
 import quantd
-from checks import eventually
-from daemons import Daemon
+from checks import eventually, fails
+from collectors import Collector
+from daemons import Puppet
 from samples import ROOT
 from tools import CHART, certificate, free_port, get, needs, run, server
 from workload import Load, Workload
 
+TOKEN = "0123456789abcdef"
 ALERTS = CHART / "files/alerts.yaml"
 ALERT_TESTS = ROOT / "deploy/prometheus/alerts_test.yaml"
 RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
@@ -32,11 +34,16 @@ def test_each_alert_fires_when_it_should_and_only_then():
 
 @pytest.fixture(scope="module")
 def query(tmp_path_factory):
-    """Asks Prometheus, configured as for Compose, while its daemon is under a mixed load."""
+    """Asks Prometheus, configured as for Compose, while its daemon is under a mixed load.
+
+    The daemon has a named caller, a collector, and a stand-in for a GPU's sensors.
+    """
     folder = tmp_path_factory.mktemp("prometheus")
     certificate(folder, "localhost")
     flags = ["--tls-cert", folder / "tls.crt", "--tls-key", folder / "tls.key"]
     flags += ["--store", folder / "store", "--slow-call", "0.001", "--log-level", "error"]
+    (folder / "tokens").write_text(f"read-write {TOKEN} name=a max-buffer-bytes=1GiB")
+    flags += ["--token-file", folder / "tokens"]
     url = f"127.0.0.1:{free_port()}"
 
     def ask(expression):
@@ -44,7 +51,10 @@ def query(tmp_path_factory):
         results = json.loads(page)["data"]["result"] if page else []
         return [float(result["value"][1]) for result in results]
 
-    with Daemon(*flags) as daemon:
+    with (
+        Collector() as collector,
+        Puppet.with_sensors(folder, *flags, FAKE_NVML_LIMIT="1", **collector.variables) as daemon,
+    ):
         configuration = yaml.safe_load((ROOT / "deploy/compose/prometheus.yaml").read_text())
         configuration["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
         configuration["scrape_configs"][0]["static_configs"] = [
@@ -56,13 +66,15 @@ def query(tmp_path_factory):
 
         def connect():
             trust = {"tls_ca": folder / "ca.crt", "tls_server_name": "localhost"}
-            return quantd.connect(daemon.address, **trust, connect_timeout=60)
+            return quantd.connect(daemon.address, **trust, token=TOKEN, connect_timeout=60)
 
         with (
             connect() as client,
             server(folder / "log", "prometheus", *command, f"--web.listen-address={url}"),
         ):
             with Load(Workload(client), connect, seeds=range(4)):
+                with fails("RESOURCE_EXHAUSTED"):
+                    client.put(client.quantize([[1]], "w16a16"), name="a" * 1000)
                 eventually(lambda: ask('rate(quantd_calls_total{status!="OK"}[1m]) > 0'))
                 eventually(lambda: ask("count_over_time(up[1m]) > 4"))
             yield ask

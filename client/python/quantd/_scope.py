@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from quantd._connection import Metadata, check_seconds
 from quantd._errors import bad_value
+from quantd._tracing import trace_context
 
 # The daemon's rule, less the spaces at either end that HTTP/2 forbids.
 _REQUEST_ID = re.compile(r"(?! )[ -~]{1,128}(?<! )")
@@ -18,15 +19,17 @@ class Scope:
     Attributes:
         deadline: By `time.monotonic`.
         request_id: What the daemon's log is to call each of its RPCs.
+        trace: The W3C trace context of the span in which it was made.
     """
 
     deadline: float | None = None
     request_id: str | None = None
+    trace: Metadata = ()
 
     @classmethod
     def of(cls, timeout: float | None, request_id: str | None) -> "Scope":
         """From a caller's keywords."""
-        scope = cls(request_id=request_id)
+        scope = cls(None, request_id, trace_context())
         if request_id is not None and not (
             isinstance(request_id, str) and _REQUEST_ID.fullmatch(request_id)
         ):
@@ -50,4 +53,4 @@ class Scope:
         return self.deadline is not None and time.monotonic() + after >= self.deadline
 
     def metadata(self) -> Metadata:
-        return (("x-request-id", self.request_id),) if self.request_id else ()
+        return (("x-request-id", self.request_id), *self.trace) if self.request_id else self.trace

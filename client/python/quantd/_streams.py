@@ -108,6 +108,8 @@ class StreamPool:
         try:
             carrier = stream.carrier or await self._connect(stream, scope)
             request = service_pb2.StreamGemmRequest(gemm=gemm, request_id=scope.request_id)
+            for field, value in scope.trace:
+                setattr(request, field, value)
             if (deadline := scope.deadline) is not None:
                 request.timeout_seconds = deadline - time.monotonic()
                 if request.timeout_seconds <= 0:

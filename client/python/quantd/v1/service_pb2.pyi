@@ -307,16 +307,20 @@ class GemmResponse(_message.Message):
     def __init__(self, y: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ..., indices: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class StreamGemmRequest(_message.Message):
-    __slots__ = ("id", "gemm", "timeout_seconds", "request_id")
+    __slots__ = ("id", "gemm", "timeout_seconds", "request_id", "traceparent", "tracestate")
     ID_FIELD_NUMBER: _ClassVar[int]
     GEMM_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     id: int
     gemm: GemmRequest
     timeout_seconds: float
     request_id: str
-    def __init__(self, id: _Optional[int] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    tracestate: str
+    def __init__(self, id: _Optional[int] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "request_id")
