@@ -86,7 +86,8 @@ class CaseTimer {
   }
 
   absl::Status TimeGemm(const Tensor& x, int swept_plans, Cell& cell) const {
-    ABSL_ASSIGN_OR_RETURN(const GemmCall call, MakeGemmCall(matrix_, x, {}));
+    ABSL_ASSIGN_OR_RETURN(const GemmCall call,
+                          MakeGemmCall(matrix_, x, {.out_dtype = DType::kFloat16}));
     ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, *copies_[0], call));
     const cuda::SlabMatrix& w = copies_[0]->slabs;
     cell.kernel = job.kernel().name;

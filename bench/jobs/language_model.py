@@ -152,7 +152,7 @@ def whole_model(client: quantd.Client) -> Iterator[str]:
 
     quantd.torch.quantize_(w4a8 := copy.deepcopy(floats), client, "w4a8")
     models, tokens = (ours, w4a8, floats), _tokens(1, 2048)
-    manners = {
+    manners: dict[str, list[Callable[[], object]]] = {
         "compiled": [_compiled(model, 1, 2048) for model in models],
         "not compiled": [functools.partial(model, tokens, logits_to_keep=1) for model in models],
     }

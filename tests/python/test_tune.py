@@ -32,7 +32,7 @@ def tune(folder, gpu, cells):
 
 
 def row(gpu, tokens, panels):
-    rest = "4, 6, 128, false, false, 6, kSplitsInputs, false, false"
+    rest = "4, 6, 128, false, false, 6, kSplitsInputs, false"
     start = f'"{gpu}", "sm90_w4a16", 4224, 64, 32, {tokens}'
     return f"{{{start}, {{kWarpgroup, {tokens}, {panels}, {rest}}}}},"
 

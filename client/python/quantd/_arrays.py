@@ -108,7 +108,7 @@ class GpuTensor:
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __getitem__(self, rows: int | slice) -> "GpuTensor":
         return GpuTensor(self._tensor[rows])

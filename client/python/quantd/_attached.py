@@ -106,7 +106,8 @@ class Attached:
         Args:
             out: Gets the result, in its own type. It may have any strides, and overlap `x`.
         """
-        if out_dtype is input_scale is input_scaling is out_scale is top_k is None:
+        has_no_scales = input_scale is None and input_scaling is None and out_scale is None
+        if has_no_scales and out_dtype is None and top_k is None:
             return self._gemm(x, bias, out, _NO_OPTIONS)
         options = GemmOptions.read(
             out_dtype=out_dtype,
@@ -192,7 +193,7 @@ class Attached:
             raise invalid("out repeats its elements, as a broadcast does; use a copy of it")
         y_rows = self._rows("out", out[2] or (self.device, y_dtype, y_shape, None, 0), y_shape)
         bias_rows = self._rows("bias", bias[2], (n,)) if bias[2] else _NO_ROWS
-        index_rows = _NO_ROWS
+        index_rows: bytes | None = _NO_ROWS
         if options.top_k:
             indices = self.device, arrays.index_type(x), y_shape, None, 0
             index_rows = self._rows("indices", indices, y_shape)

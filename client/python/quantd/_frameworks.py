@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -205,11 +206,13 @@ class _Torch(Framework):
         return self._torch._C._cuda_getCurrentRawStream(gpu)  # type: ignore[no-any-return]
 
 
-@functools.cache
-def framework_of(kind: type) -> Framework:
+def _find_framework(kind: type) -> Framework:
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         return _Torch()
     if issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ())):
         return _CuPy()
     is_foreign = hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray)
     return Framework() if is_foreign else _NumPy()
+
+
+framework_of: Callable[[type], Framework] = functools.cache(_find_framework)

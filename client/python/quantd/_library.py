@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, byref, c_char_p, c_double, c_float, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -103,7 +103,7 @@ class LibraryWeight:
 
     def __init__(self, function: str, *arguments: object) -> None:
         self.pointer = c_void_p()
-        self._close = lambda _: None
+        self._close: Callable[[object], None] = lambda _: None
         check(getattr(library(), function)(*arguments, byref(self.pointer)))
         self._close = library().quantd_weight_close
         self.gemm = library().quantd_gemm

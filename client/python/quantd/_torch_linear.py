@@ -56,7 +56,7 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
     @property
     def attached(self) -> Attached | None:
         """The weight inside this process, or None if the layer calls the daemon."""
-        return self._attachment and self._attachment.attached
+        return None if self._attachment is None else self._attachment.attached
 
     @property
     def weight(self) -> "RemoteWeight":

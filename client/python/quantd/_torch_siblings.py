@@ -114,8 +114,10 @@ class Siblings:
                 bias = self._joined(x, biases)
                 break
         y = stack.multiply(autocast(x), bias)
+        parts: Sequence[torch.Tensor]
         if not is_traced and not y.requires_grad and y.numel() == stack.out_features:
-            return y.unsafe_split_with_sizes(self._widths, -1)  # One row needs no copies.
+            parts = y.unsafe_split_with_sizes(self._widths, -1)  # One row needs no copies.
+            return parts
         parts = y.split_with_sizes(self._widths, -1)
         # Autograd forbids changing one of several views in place.
         return [
