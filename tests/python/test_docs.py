@@ -21,6 +21,7 @@ from samples import ROOT, normal
 
 PAGES = [path.relative_to(ROOT) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 needs_grpcurl = pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
+needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 
 def text_of(page):
@@ -39,6 +40,13 @@ def shell(script, daemon, folder=None):
     )
 
 
+def curl(script):
+    with Daemon("--devices", "cpu", "--http-listen", "127.0.0.1:0") as daemon:
+        script = script.replace("127.0.0.1:8080", daemon.http_address)
+        run = shell(f"export no_proxy=127.0.0.1\n{script}", daemon)
+    return list(map(json.loads, run.stdout.splitlines()))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page, "python")], ids=str)
 def test_python_examples_run_in_order_and_give_finite_arrays(page, client, rng):
@@ -55,11 +63,11 @@ def test_python_examples_run_in_order_and_give_finite_arrays(page, client, rng):
         assert all(np.isfinite(array).all() for array in arrays)
 
 
-@needs_grpcurl
-def test_the_readmes_grpcurl_call_answers_what_the_readme_says(daemon):
-    (command,) = (block for block in code_blocks("README.md", "sh") if "grpcurl" in block)
-    reply = json.loads(shell(command, daemon).stdout)
-    assert f'`"floats": {reply["y"]["floats"]}`' in text_of("README.md")
+@needs_curl
+def test_the_readmes_curl_call_answers_what_the_readme_says():
+    (command,) = (block for block in code_blocks("README.md", "sh") if "curl" in block)
+    (answer,) = curl(command)
+    assert f'`"floats":{answer["y"]["floats"]}`'.replace(" ", "") in text_of("README.md")
 
 
 @needs_grpcurl
@@ -75,13 +83,9 @@ def test_the_walk_with_grpcurl_answers_and_refuses_as_it_says(daemon, client):
     assert not client.list_weights()
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@needs_curl
 def test_the_walk_with_curl_answers_as_it_says():
-    with Daemon("--devices", "cpu", "--http-listen", "127.0.0.1:0") as daemon:
-        (script,) = code_blocks("docs/http.md", "sh")
-        script = script.replace("127.0.0.1:8080", daemon.http_address)
-        run = shell(f"export no_proxy=127.0.0.1\n{script}", daemon)
-    kept, product, deleted = map(json.loads, run.stdout.splitlines())
+    kept, product, deleted = curl(*code_blocks("docs/http.md", "sh"))
     said = json.loads(code_blocks("docs/http.md", "json")[0].replace("…", "0"))["y"]
     assert product["y"] == said | {"floats": pytest.approx(said["floats"], rel=1e-6)}
     assert (kept["weight"]["name"], deleted) == ("up", {})
@@ -124,7 +128,7 @@ def anchors_of(page):
 
 
 @pytest.mark.skipif(not (ROOT / "dev").exists(), reason="needs a checkout")
-@pytest.mark.parametrize("page", PAGES, ids=str)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"], ids=str)
 def test_every_link_leads_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
         target = (ROOT / page).parent / file if file else ROOT / page
