@@ -5,6 +5,8 @@
 #include <filesystem>
 #include <iostream>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -37,6 +39,14 @@ struct StoreArguments {
 
 std::string NameOrId(const auto& weight) {
   return weight.name.empty() ? weight.id : Printable(weight.name);
+}
+
+void KeepToPrefix(const std::string& prefix, auto& weights) {
+  const size_t unnamed = std::erase_if(
+      weights, [&](const auto& weight) { return weight.name.empty() && !prefix.empty(); });
+  if (unnamed > 0)
+    std::cout << "--prefix skips " << CountText(unnamed, "weight") << " without a name\n";
+  std::erase_if(weights, [&](const auto& weight) { return !weight.name.starts_with(prefix); });
 }
 
 // What was copied, and what could not be. One damaged weight does not keep the others back.
@@ -145,11 +155,11 @@ absl::StatusOr<Store> BeginExport(const std::string& directory) {
 
 // A list has each name that lasts through it, and a name always leads to one whole weight.
 absl::Status ExportStore(const client::Client& client, const StoreArguments& arguments) {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<client::Weight> weights, client.List());
+  ABSL_ASSIGN_OR_RETURN(std::vector<client::Weight> weights, client.List());
+  KeepToPrefix(arguments.prefix, weights);
   ABSL_ASSIGN_OR_RETURN(const Store store, BeginExport(arguments.directory));
   CopyTally tally;
   for (const client::Weight& listed : weights) {
-    if (!listed.name.starts_with(arguments.prefix)) continue;
     const absl::StatusOr<client::FetchReply> fetched =
         client.Fetch(listed.name.empty() ? listed : client::WeightRef::ByName(listed.name));
     if (absl::IsNotFound(fetched.status())) continue;
@@ -165,7 +175,8 @@ absl::Status ExportStore(const client::Client& client, const StoreArguments& arg
     const WeightInfo info{.id = weight.id,
                           .name = weight.name,
                           .create_time = weight.create_time,
-                          .replicas = std::max(weight.replicas, 1)};
+                          .replicas = std::max(weight.replicas, 1),
+                          .owner = fetched->owner};
     ABSL_RETURN_IF_ERROR(Prefixed(
         context, store.Put(info, {fetched->matrix, fetched->bias}, absl::OkStatus).status()));
     tally.Copied(weight.size_bytes);
@@ -198,12 +209,36 @@ absl::Status SettleTakenNames(const client::Client& client, const StoreArguments
   return absl::OkStatus();
 }
 
+// A daemon may be writing to the store. A look at its files can miss a name that changes hands.
+absl::Status AddMissedNames(const Store& store, std::vector<WeightInfo>& weights) {
+  ABSL_ASSIGN_OR_RETURN(const Store::Index index, store.ReadIndex());
+  ABSL_ASSIGN_OR_RETURN(const std::vector<WeightInfo> listed,
+                        store.ListAfter(index, "", SIZE_MAX, [](const absl::Status&) {}));
+  weights.insert(weights.end(), listed.begin(), listed.end());
+  std::set<std::pair<std::string, std::string>> seen;
+  std::erase_if(weights, [&](const WeightInfo& weight) {
+    return !seen.emplace(weight.name, weight.name.empty() ? weight.id : "").second;
+  });
+  return absl::OkStatus();
+}
+
+// Those of whatever holds its name by now. NotFound if it has been deleted.
+absl::StatusOr<store::WeightTensors> ReadNewest(const Store& store, WeightInfo& weight) {
+  while (true) {
+    absl::StatusOr<store::WeightTensors> tensors = store.Read(weight);
+    if (!absl::IsNotFound(tensors.status()) || weight.name.empty()) return tensors;
+    ABSL_ASSIGN_OR_RETURN(const std::optional<std::string> holder, store.HolderOfName(weight.name));
+    if (!holder || *holder == weight.id) return tensors;
+    ABSL_ASSIGN_OR_RETURN(std::optional<WeightInfo> info, store.Describe(*holder));
+    if (info) weight = *std::move(info);
+  }
+}
+
 absl::Status ImportStore(const client::Client& client, const StoreArguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(const Store store, OpenWholeStore(arguments.directory));
   ABSL_ASSIGN_OR_RETURN(Store::Examination found, store.Examine(/*reads_tensors=*/false));
-  std::erase_if(found.weights, [&](const WeightInfo& weight) {
-    return !weight.name.starts_with(arguments.prefix);
-  });
+  ABSL_RETURN_IF_ERROR(AddMissedNames(store, found.weights));
+  KeepToPrefix(arguments.prefix, found.weights);
   ABSL_RETURN_IF_ERROR(SettleTakenNames(client, arguments, found.weights));
   ABSL_ASSIGN_OR_RETURN(const client::ServerInfo server, client.GetServerInfo());
   CopyTally tally;
@@ -211,8 +246,9 @@ absl::Status ImportStore(const client::Client& client, const StoreArguments& arg
     if (fault.kind == FaultKind::kUnreadable) tally.LeftOut(fault.weight.id, fault.detail);
     if (fault.kind == FaultKind::kLostFile) tally.LeftOut(fault.weight.id, "its file is missing");
   }
-  for (const WeightInfo& weight : found.weights) {
-    const absl::StatusOr<store::WeightTensors> tensors = store.Read(weight);
+  for (WeightInfo& weight : found.weights) {
+    const absl::StatusOr<store::WeightTensors> tensors = ReadNewest(store, weight);
+    if (absl::IsNotFound(tensors.status())) continue;
     if (!tensors.ok()) {
       tally.LeftOut(NameOrId(weight), tensors.status().message());
       continue;
@@ -232,7 +268,8 @@ absl::Status ImportStore(const client::Client& client, const StoreArguments& arg
       tally.Finish("Imported").IgnoreError();
       return {put.status().code(),
               absl::StrCat("cannot import ", NameOrId(weight), ": ", put.status().message(),
-                           ". --keep-existing goes on from here")};
+                           arguments.force ? ". Run it again with --force"
+                                           : ". --keep-existing goes on from here")};
     }
     if (weight.name.empty()) std::cout << weight.id << " is now " << put->weight.id << '\n';
     tally.Copied(weight.size_bytes);

@@ -419,7 +419,7 @@ absl::StatusOr<FetchReply> Client::Fetch(const WeightRef& weight) const {
   request.set_include_tensors(true);
   return Run(*connection_, RouteOf(weight), [&](Operation& op) -> absl::StatusOr<FetchReply> {
     ABSL_ASSIGN_OR_RETURN(const auto* reply, op.Call(&Stub::GetWeight, request));
-    FetchReply result;
+    FetchReply result{.owner = reply->owner()};
     ABSL_ASSIGN_OR_RETURN(result.weight, FromProto(reply->weight()));
     ABSL_ASSIGN_OR_RETURN(result.matrix, op.Receive(reply->quantized()));
     if (reply->has_bias()) {

@@ -121,6 +121,7 @@ struct FetchReply {
   Weight weight;
   Quantized matrix;
   std::optional<Tensor> bias;
+  std::string owner;  // As in GetWeightResponse.
 };
 
 struct PackReply {

@@ -2,6 +2,7 @@
 
 #include <new>
 
+#include "server/engine/rounds.h"
 #include "server/engine/turn_queue.h"
 
 namespace quantd::engine {
@@ -10,6 +11,7 @@ struct BackgroundTasks::Task {
   Options options;
   AnyWork work;
   Clock::time_point made_at = Clock::now();
+  RoundPlace place;
   int callers = 0;
   bool started = false;
   std::optional<absl::StatusOr<std::any>> result;
@@ -45,7 +47,7 @@ absl::StatusOr<std::shared_ptr<const std::any>> BackgroundTasks::RunErased(const
   } else {
     while (std::ssize(threads_) < thread_count_) threads_.emplace_back([this] { Serve(); });
     task = std::make_shared<Task>(options, std::move(work));
-    queue_.push_back(task);
+    JoinLine(queue_, task, call.tenant(), round_);
     if (!options.key.empty()) by_key_[options.key] = task;
     queued_.notify_one();
   }
@@ -88,6 +90,7 @@ void BackgroundTasks::Serve() {
     if (stopping_) return;
     task = std::move(queue_.front());
     queue_.pop_front();
+    round_ = task->place.round;
     task->started = true;
     lock.unlock();
 

@@ -22,7 +22,7 @@
 namespace quantd::engine {
 
 // Threads for work that its callers may walk away from, such as reading from a store that hangs.
-// An task that has started always finishes, so a load that outlasts one deadline still serves the
+// A task that has started always finishes, so a load that outlasts one deadline still serves the
 // next call. Thread-safe.
 class BackgroundTasks {
  public:
@@ -67,7 +67,8 @@ class BackgroundTasks {
 
   std::mutex mutex_;  // Guards what follows, and the tasks.
   std::condition_variable queued_;
-  std::list<std::shared_ptr<Task>> queue_;
+  std::list<std::shared_ptr<Task>> queue_;  // In the order of their rounds.
+  uint64_t round_ = 0;
   absl::flat_hash_map<std::string, std::shared_ptr<Task>> by_key_;
   int64_t callers_ = 0;
   std::vector<std::jthread> threads_;  // Started by the first task.

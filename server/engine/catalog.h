@@ -83,6 +83,7 @@ class Catalog {
   // Sets aside host memory for a plain form.
   absl::StatusOr<Budget::Reservation> ReserveHost(int64_t bytes);
   int64_t host_bytes() const { return static_cast<int64_t>(host_bytes_.used()); }
+  int64_t free_host_bytes() const { return static_cast<int64_t>(host_bytes_.free()); }
 
   // The catalog removes from it the weights that go.
   WeightLedger& ledger() { return ledger_; }
@@ -91,7 +92,6 @@ class Catalog {
 
  protected:
   int64_t free_count() const { return max_weights_ - count(); }
-  int64_t free_host_bytes() const { return static_cast<int64_t>(host_bytes_.free()); }
   // `holder` is empty for none.
   static absl::Status OtherHolder(const WeightInfo& info, std::string_view holder);
   // Whether one more fits beside `count` others.

@@ -323,8 +323,7 @@ absl::StatusOr<Weight> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
   std::string note;
   {
     // Holds the place of the result until its exact size is known.
-    ABSL_ASSIGN_OR_RETURN(const Budget::Reservation share,
-                          parts_->weights->catalog().ReserveHost(bytes));
+    ABSL_ASSIGN_OR_RETURN(const auto share, parts_->weights->ReserveAwaited(bytes, call));
     ABSL_ASSIGN_OR_RETURN(std::vector<QuantizeResult> results, parts_->Quantize(plan, call));
     for (QuantizeResult& result : results) {
       blocks.push_back(std::move(result.matrix));

@@ -21,6 +21,7 @@ struct TenantUsage {
   Budget buffers{UINT64_MAX};
   Budget buffer_bytes{UINT64_MAX};
   Budget waiting_calls{UINT64_MAX};
+  Budget awaited_weight_bytes{UINT64_MAX};  // Host memory for results of Quantize to keep.
   std::atomic<int64_t> open_streams = 0;
   std::atomic<int64_t> running_calls = 0;
   std::atomic<int64_t> request_bytes = 0;

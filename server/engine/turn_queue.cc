@@ -38,30 +38,18 @@ absl::Status TurnQueue::Ticket::Await(Call& call) {
   }
   ABSL_ASSIGN_OR_RETURN(const auto waiting,
                         ReserveWait(call, queue_.max_waiting_ - std::ssize(queue_.line_)));
-  const auto place = JoinLine(call.tenant());
+  const auto entry = JoinLine(queue_.line_, this, call.tenant(), queue_.round_);
+  in_line_ = true;
   ++queue_.depth_;
   const Clock::time_point start = Clock::now();
   lock.unlock();
 
-  absl::Status status = Wait(call, place);
+  absl::Status status = Wait(call, entry);
   call.run().queue_seconds += std::chrono::duration<double>(left_at_ - start).count();
   return status.ok() ? call.CheckWanted() : status;
 }
 
-// Callers who are no tenants count as one.
-std::list<TurnQueue::Ticket*>::iterator TurnQueue::Ticket::JoinLine(const Tenant* tenant) {
-  std::list<Ticket*>& line = queue_.line_;
-  tenant_ = tenant == nullptr ? nullptr : tenant->usage;
-  const auto last_own = std::find_if(
-      line.rbegin(), line.rend(), [&](const Ticket* other) { return other->tenant_ == tenant_; });
-  round_ = (last_own == line.rend() ? queue_.round_ : (*last_own)->round_) + 1;
-  in_line_ = true;
-  return line.insert(std::find_if(last_own.base(), line.end(),
-                                  [&](const Ticket* other) { return other->round_ > round_; }),
-                     this);
-}
-
-absl::Status TurnQueue::Ticket::Wait(const Call& call, std::list<Ticket*>::iterator place) {
+absl::Status TurnQueue::Ticket::Wait(const Call& call, std::list<Ticket*>::iterator entry) {
   while (true) {
     if (std::unique_lock lock(mutex_);
         changed_.wait_for(lock, kGiveUpPoll, [&] { return state_ != State::kWaiting; })) {
@@ -72,7 +60,7 @@ absl::Status TurnQueue::Ticket::Wait(const Call& call, std::list<Ticket*>::itera
     if (batchable_ != nullptr) batchable_->is_abandoned = true;
     const std::scoped_lock lock(queue_.mutex_);
     if (!in_line_) continue;  // A running call is using its batchable, or its turn is on the way.
-    queue_.line_.erase(place);
+    queue_.line_.erase(entry);
     --queue_.depth_;
     LeaveLine(Clock::now());
     return wanted;
@@ -111,7 +99,7 @@ TurnQueue::Batchable* TurnQueue::Ticket::TakeNext(absl::FunctionRef<bool(Batchab
   if (next->batchable_ == nullptr || !takes(*next->batchable_)) return nullptr;
   taken_.push_back(next);
   queue_.line_.pop_front();
-  queue_.round_ = next->round_;
+  queue_.round_ = next->place.round;
   next->LeaveLine(Clock::now());
   return next->batchable_;
 }
@@ -133,7 +121,7 @@ TurnQueue::Ticket::~Ticket() {
     } else {
       next = queue_.line_.front();
       queue_.line_.pop_front();
-      queue_.round_ = next->round_;
+      queue_.round_ = next->place.round;
       next->LeaveLine(Clock::now());
     }
   }

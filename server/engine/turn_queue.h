@@ -14,6 +14,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/engine/call.h"
+#include "server/engine/rounds.h"
 
 namespace quantd::engine {
 
@@ -58,20 +59,19 @@ class TurnQueue {
     Batchable* TakeNext(absl::FunctionRef<bool(Batchable&)> takes);
     void ReleaseBatch();
 
+    RoundPlace place;  // For the queue, under its mutex.
+
    private:
     enum class State : uint8_t { kWaiting, kHasTurn, kServed };
 
-    std::list<Ticket*>::iterator JoinLine(const Tenant* tenant);
-    absl::Status Wait(const Call& call, std::list<Ticket*>::iterator place);
+    absl::Status Wait(const Call& call, std::list<Ticket*>::iterator entry);
     void Wake(State state);
     void LeaveLine(Clock::time_point now);
 
     TurnQueue& queue_;
     Batchable* const batchable_;
     std::vector<Ticket*> taken_;
-    bool in_line_ = false;  // Guarded by the queue's mutex, as are the next three.
-    const TenantUsage* tenant_ = nullptr;
-    uint64_t round_ = 0;         // A tenant has one call in each.
+    bool in_line_ = false;       // Guarded by the queue's mutex, as is the next.
     Clock::time_point left_at_;  // When it left the line.
 
     // Its own, so that a batch does not wake up to contend for the queue's.

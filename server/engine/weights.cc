@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "formats/byte_text.h"
 #include "formats/status.h"
 #include "ops/gemm_call.h"
 #include "server/engine/random_id.h"
@@ -124,6 +125,23 @@ absl::StatusOr<WeightLedger::Room> Weights::MeasureRoom(Call& call) {
   room.device_bytes = 0;
   for (const PoolDevice& device : pool_.devices()) *room.device_bytes += device.weights.free();
   return room;
+}
+
+absl::StatusOr<Weights::AwaitedShare> Weights::ReserveAwaited(int64_t bytes, const Call& call) {
+  std::optional<Budget::Reservation> of_tenant;
+  if (const Tenant* tenant = call.tenant()) {
+    Budget& awaited = tenant->usage->awaited_weight_bytes;
+    // The ledger has judged one that is alone.
+    const int64_t most = std::max(
+        FairShare(static_cast<int64_t>(awaited.used()), catalog_->free_host_bytes()), bytes);
+    of_tenant = awaited.Reserve(bytes, most);
+    if (!of_tenant) {
+      return tenant->OverShare(absl::StrCat("may be quantizing ", ByteText(most), " of weights"),
+                               "try again later", "--max-weight-bytes");
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(Budget::Reservation of_daemon, catalog_->ReserveHost(bytes));
+  return AwaitedShare{std::move(of_tenant), std::move(of_daemon)};
 }
 
 absl::StatusOr<Weight> Weights::Create(const WeightOptions& options, int64_t matrix_bytes,

@@ -29,6 +29,12 @@ class Weights {
   // path of the options, with its dot.
   absl::Status Check(const WeightOptions& options, std::string_view field, int64_t n,
                      int64_t least_bytes, Call& call);
+  // Host memory for a matrix that is yet to be made, which may have to wait in a queue.
+  struct AwaitedShare {
+    std::optional<Budget::Reservation> of_tenant;
+    Budget::Reservation of_daemon;
+  };
+  absl::StatusOr<AwaitedShare> ReserveAwaited(int64_t bytes, const Call& call);
   // Sets aside about `matrix_bytes` of host memory, and makes a weight of what `make` then returns:
   // a valid matrix that shares no memory with the request.
   absl::StatusOr<Weight> Create(const WeightOptions& options, int64_t matrix_bytes,

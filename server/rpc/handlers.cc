@@ -246,6 +246,8 @@ absl::Status Handle(Exchange& call, const v1::GetWeightRequest& request,
   ABSL_ASSIGN_OR_RETURN(const auto found, call.engine().GetTensors(key, call));
   const auto& [weight, tensors] = found;
   Describe(weight, *reply.mutable_weight());
+  if (call.tenant() == nullptr || call.tenant()->owner == weight.owner)
+    reply.set_owner(weight.owner);
   ABSL_RETURN_IF_ERROR(call.Write(tensors.matrix, *reply.mutable_quantized()));
   return tensors.bias ? call.Write(*tensors.bias, *reply.mutable_bias()) : absl::OkStatus();
 }

@@ -37,6 +37,9 @@ constexpr std::chrono::seconds kStopPatience(1);
 // httplib reads on all the same, also from the middle of a request that it could not parse. The
 // body of that request, which a web page may choose freely, would then pass for a request.
 thread_local bool connection_has_failed = false;
+// A tenant's connection keeps its last call's places among the streams while it idles. Otherwise
+// one tenant could fill all connections without ever passing its share.
+thread_local std::array<metrics::Share, 2> idle_slots;
 
 // httplib's own pool may leave a new connection waiting behind one that is kept alive.
 class ThreadPerConnection final : public httplib::TaskQueue {
@@ -49,6 +52,7 @@ class ThreadPerConnection final : public httplib::TaskQueue {
     try {
       std::thread([this, serve = std::move(serve)] {
         serve();
+        idle_slots = {};
         OPENSSL_thread_stop();  // Now, since the process may end as soon as the count is 0.
         const std::scoped_lock lock(mutex_);
         if (--open_ == 0) emptied_.notify_all();
@@ -106,6 +110,12 @@ struct HttpCall {
       : caller(backend, http),
         slot(backend.traffic.open_streams, 1),
         request(backend, rpc, caller) {}
+  HttpCall(const HttpCall&) = delete;
+  HttpCall& operator=(const HttpCall&) = delete;
+  ~HttpCall() {
+    if (caller.tenants_slot.amount() > 0)
+      idle_slots = {std::move(slot), std::move(caller.tenants_slot)};
+  }
 
   HttpCaller caller;
   metrics::Share slot;
@@ -299,6 +309,7 @@ class JsonServer final : public HttpServer {
   void Serve(const Method& method, const google::protobuf::Descriptor& type,
              const httplib::Request& http, const httplib::ContentReader& reader,
              httplib::Response& response) const {
+    idle_slots = {};
     const auto call = std::make_shared<HttpCall>(backend_, method.name, http);
     Request& request = call->request;
     response.set_header(wire::kRequestIdKey, request.id());

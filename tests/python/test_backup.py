@@ -224,7 +224,11 @@ def test_an_export_under_a_load_of_writes_has_every_name_that_lasted(tmp_path, h
                 assert not any(writer.done() for writer in writers)
                 exports.append(tmp_path / f"export {len(exports)}")
                 copy(source, "export", exports[-1])
-                assert not has_store or "0 faults" in check(store, "--repair")
+                if has_store:
+                    assert "0 faults" in check(store, "--repair")
+                    with serving() as target:
+                        copy(target, "import", store)
+                        assert contents(target).keys() >= set(names)
         finally:
             stop.set()
     with serving() as target:
@@ -257,6 +261,23 @@ def test_a_token_exports_and_imports_only_within_its_prefix(stored, tmp_path):
         assert "Exported 1 weight " in copy(client, "export", tmp_path / "export", **token)
         said = copy(client, "import", stored[0], "--force", "--prefix", "b/", status=1, **token)
         assert "may use only names" in said
+        assert "again with --force" in said
+
+
+def test_an_export_keeps_whose_each_weight_is(tmp_path):
+    team, operator = "team-0123456789abcdef", "operator-0123456789abcdef"
+    (tokens := tmp_path / "tokens").write_text(
+        f"read-write {team} name=a prefix=a/ max-weight-bytes=600\nread-write {operator}"
+    )
+    with serving("--token-file", tokens, token=team) as client:
+        weight = client.put(filled(1))
+        copy(client, "export", tmp_path / "all", QUANTD_CLIENT_TOKEN=operator)
+        said = copy(client, "export", tmp_path / "a", "--prefix=a/", QUANTD_CLIENT_TOKEN=team)
+        assert "skips 1 weight without a name" in said
+    with serving("--token-file", tokens, "--store", tmp_path / "all", token=team) as client:
+        assert_identical(client.fetch(weight).codes, filled(1).codes)
+        with fails("RESOURCE_EXHAUSTED", "max-weight-bytes"):
+            client.put(filled(2))
 
 
 def test_an_export_overwrites_nothing_and_passes_over_a_damaged_weight(stored, tmp_path):

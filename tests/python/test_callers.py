@@ -333,6 +333,22 @@ def test_a_flood_of_calls_is_refused_while_another_caller_goes_on(
         assert daemon.a.Gemm(request).y.floats == [12, 34, 56]
 
 
+def test_waiting_quantize_calls_leave_room_for_another_callers_weights(folder):
+    with shared(folder, "name=a", "--max-weight-bytes=9MiB", puppet=True) as daemon:
+        source = {"dtype": "DATA_TYPE_FLOAT16", "shape": [512, 1024], "data": bytes(MIB)}
+        request = api.QuantizeRequest(sources=[source], scheme={"name": "w16a16"}, keep={})
+        with daemon.held():
+            calls = []
+            for _ in range(4):
+                calls.append(daemon.a.Quantize.future(request))
+                eventually(lambda: daemon.metric("quantd_queue_depth") == len(calls))
+            with rpc_fails("RESOURCE_EXHAUSTED", "caller a", "--max-weight-bytes"):
+                daemon.a.Quantize(request, timeout=10)
+            other = daemon.b.Quantize.future(request)
+            eventually(lambda: daemon.metric("quantd_queue_depth") == len(calls) + 1)
+        assert other.result()
+
+
 def test_idle_streams_of_one_caller_leave_room_for_those_of_another(folder):
     with (
         shared(folder, "name=a", "--devices", "cpu", "--max-streams=16") as daemon,

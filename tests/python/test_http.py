@@ -282,6 +282,19 @@ def guarded(tmp_path_factory):
         yield daemon
 
 
+def test_idle_connections_of_one_caller_leave_room_for_another(tmp_path):
+    (tokens := tmp_path / "tokens").write_text(f"read-write {A} name=a\nread-write {B} name=b")
+    flags = ["--devices", "cpu", "--token-file", tokens, "--max-streams", "8"]
+    with Daemon(*HTTP, *flags) as daemon, contextlib.ExitStack() as kept:
+        links = [HTTPConnection(daemon.http_address, timeout=60) for _ in range(5)]
+        statuses = []
+        for link in [*links, links[0]]:
+            kept.callback(link.close)
+            statuses.append(send(link, "Gemm", GEMM, {"Authorization": f"Bearer {A}"}).status)
+        assert statuses == [200, 200, 200, 200, 429, 200]
+        assert call(daemon, "Gemm", GEMM, token=B)["y"]["floats"] == [12, 34, 56]
+
+
 def test_a_token_is_wanted_before_the_body_is_read(guarded):
     for token in (None, A + "0"):
         reply = post(guarded, "Gemm", b"no JSON", token)

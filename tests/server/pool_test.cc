@@ -63,6 +63,34 @@ TEST(TurnQueueTest, TenantsTakeTurnsHoweverManyCallsOneHasWaiting) {
   EXPECT_EQ(usages[0].waiting_calls.used(), 0);
 }
 
+TEST(BackgroundTasksTest, TenantsTakeTurnsHoweverManyTasksOneHasWaiting) {
+  BackgroundTasks tasks("a test", /*threads=*/1, /*max_waiting=*/100);
+  std::array<TenantUsage, 2> usages;
+  const Tenant a{.name = "a", .usage = &usages[0]};
+  const Tenant b{.name = "b", .usage = &usages[1]};
+  std::latch release(1);
+  std::atomic<bool> has_begun = false;
+  std::string order;
+  std::list<std::jthread> callers;
+  for (const Tenant* tenant : {&a, &a, &a, &a, &b, &b}) {
+    callers.emplace_back([&, tenant] {
+      Ok(tasks.Run<int>({}, Call(tenant), [&, tenant](Call&) -> absl::StatusOr<int> {
+        has_begun = true;
+        release.wait();
+        order += tenant->name;
+        return 0;
+      }));
+    });
+    Await([&] {
+      return has_begun &&
+             usages[0].waiting_calls.used() + usages[1].waiting_calls.used() == callers.size() - 1;
+    });
+  }
+  release.count_down();
+  callers.clear();
+  EXPECT_EQ(order, "aababa");
+}
+
 TEST(BackgroundTasksTest, CallersLeaveAnErrandThatHangsAndOneThatNobodyAwaitsNeverRuns) {
   std::latch release(1);
   std::atomic<int> runs = 0;

@@ -17,6 +17,7 @@ except ModuleNotFoundError as error:
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
@@ -162,7 +163,9 @@ def _quantize_each(
     made = {}
     with ThreadPoolExecutor(KEPT_WINDOWS, "quantd-quantize") as threads:
         try:
-            futures = {source: threads.submit(quantize, source) for source in names}
+            futures = {
+                source: threads.submit(copy_context().run, quantize, source) for source in names
+            }
             for source, future in futures.items():
                 if not future.cancelled() and not _lacked_room(future.exception()):
                     made[source] = future.result()

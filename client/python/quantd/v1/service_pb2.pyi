@@ -369,14 +369,16 @@ class GetWeightRequest(_message.Message):
     def __init__(self, weight: _Optional[_Union[WeightRef, _Mapping]] = ..., include_tensors: _Optional[bool] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ...) -> None: ...
 
 class GetWeightResponse(_message.Message):
-    __slots__ = ("weight", "quantized", "bias")
+    __slots__ = ("weight", "quantized", "bias", "owner")
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     QUANTIZED_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     weight: Weight
     quantized: _quantized_pb2.Quantized
     bias: _tensor_pb2.Tensor
-    def __init__(self, weight: _Optional[_Union[Weight, _Mapping]] = ..., quantized: _Optional[_Union[_quantized_pb2.Quantized, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    owner: str
+    def __init__(self, weight: _Optional[_Union[Weight, _Mapping]] = ..., quantized: _Optional[_Union[_quantized_pb2.Quantized, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ListWeightsRequest(_message.Message):
     __slots__ = ("page_size", "page_token")
