@@ -73,6 +73,7 @@ add_executable(quantctl
   cli/info.cc
   cli/inspect.cc
   cli/main.cc
+  cli/npy.cc
   cli/put.cc
   cli/python.cc
   cli/report.cc

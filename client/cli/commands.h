@@ -38,6 +38,7 @@ struct GemmArguments {
   std::string tensor;  // May be empty if the input holds only one.
   std::string output;  // Empty to print y.
   bool force = false;
+  int top_k = 0;
   client::GemmOptions options;
 };
 absl::Status Gemm(const client::Client& client, const GemmArguments& arguments);

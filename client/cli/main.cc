@@ -82,7 +82,8 @@ CLI::Option* AddFrom(CLI::App& command, std::string& layout) {
 CLI::App* AddPut(CLI::App& app, PutArguments& arguments) {
   CLI::App* put =
       app.add_subcommand("put", "Load a checkpoint's layers as weights that the daemon keeps");
-  put->add_option("SRC", arguments.source, kSourceHelp)->required();
+  put->add_option("SRC", arguments.source, absl::StrCat(kSourceHelp, "; or a .npy file"))
+      ->required();
   put->add_option("TENSOR", arguments.tensors, "By default the weights of all linear layers");
   put->add_option("--name", arguments.name, "By default the tensor's, without .weight")
       ->check(CheckText);
@@ -105,11 +106,14 @@ CLI::App* AddPut(CLI::App& app, PutArguments& arguments) {
 CLI::App* AddGemm(CLI::App& app, GemmArguments& arguments) {
   CLI::App* gemm = app.add_subcommand("gemm", "Compute y = x * transpose(W) + bias");
   gemm->add_option("WEIGHT", arguments.weight, "A name or an id")->check(CheckText)->required();
-  gemm->add_option("INPUT", arguments.input, "A .safetensors file with x")->required();
+  gemm->add_option("INPUT", arguments.input, "A .safetensors or .npy file with x")->required();
   gemm->add_option("--tensor", arguments.tensor, "Which is x, if the file holds several");
   gemm->add_option("-o,--output", arguments.output, "Save y in this .safetensors file");
   AddChoice<DType>(*gemm, "--out-dtype", {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
                    arguments.options.out_dtype, "The type of y; by default that of x");
+  gemm->add_option("--top-k", arguments.top_k,
+                   "Only the best so many of each row, and their indices")
+      ->check(CLI::Range(1, 1024));
   gemm->add_flag("--force", arguments.force, "Replace the output if it exists");
   return gemm;
 }

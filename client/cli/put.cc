@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <filesystem>
 #include <functional>
 #include <iostream>
 #include <map>
@@ -8,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "client/checkpoint/names.h"
 #include "client/cli/commands.h"
+#include "client/cli/npy.h"
 #include "client/cli/python.h"
 #include "client/cli/table.h"
 #include "formats/status.h"
@@ -169,11 +171,12 @@ absl::StatusOr<WeightsByName> FindTaken(const client::Client& client,
       " already; add --prefix, such as second/, to keep both, or --force to replace them"));
 }
 
-Reply Send(const Checkpoint& source, const Upload& upload, const PutArguments& arguments) {
+// Here and below, `source` is null for a .npy file.
+Reply Send(const Checkpoint* source, const Upload& upload, const PutArguments& arguments) {
   client::WeightOptions options{.name = WeightName(upload, arguments)};
   if (!arguments.force) options.replaces = client::kFreeName;  // It may have been taken since.
-  if (!upload.bias.empty() && source.entries().contains(upload.bias)) {
-    ABSL_ASSIGN_OR_RETURN(options.bias, source.ReaderOf(upload.bias).Read(upload.bias));
+  if (source != nullptr && !upload.bias.empty() && source->entries().contains(upload.bias)) {
+    ABSL_ASSIGN_OR_RETURN(options.bias, source->ReaderOf(upload.bias).Read(upload.bias));
     if (upload.expert >= 0 && options.bias->rank() == 2 && upload.expert < options.bias->dim(0)) {
       options.bias = options.bias->Rows(upload.expert, 1).Reshaped({options.bias->dim(1)});
     }
@@ -182,7 +185,7 @@ Reply Send(const Checkpoint& source, const Upload& upload, const PutArguments& a
 }
 
 // Sets `is_kept` if a weight had the name already, or took it in the meantime.
-Reply SendOrKeep(const client::Client& client, const Checkpoint& source, const Upload& upload,
+Reply SendOrKeep(const client::Client& client, const Checkpoint* source, const Upload& upload,
                  const PutArguments& arguments, const WeightsByName& taken, bool& is_kept) {
   const std::string name = WeightName(upload, arguments);
   is_kept = taken.contains(name);
@@ -194,17 +197,16 @@ Reply SendOrKeep(const client::Client& client, const Checkpoint& source, const U
   return is_kept ? client::PutReply{.weight = *holder} : reply;
 }
 
-Json WeightJson(const Checkpoint& source, const Upload& upload, const client::PutReply& reply,
+Json WeightJson(const Checkpoint* source, const Upload& upload, const client::PutReply& reply,
                 bool is_kept) {
-  const checkpoint::Architecture& architecture = source.architecture();
-  Json json = {{"name", reply.weight.name},
-               {"id", reply.weight.id},
-               {"kept", is_kept},
-               {"layer", upload.name},
-               {"module", architecture.ModuleName(upload.name)},
-               {"tensors", upload.tensors}};
-  if (source.entries().contains(upload.bias)) json["bias"] = upload.bias;
+  Json json = {{"name", reply.weight.name}, {"id", reply.weight.id}, {"kept", is_kept}};
   if (!reply.losses.empty()) json["relative_rms_error"] = reply.losses[0].relative_rms_error;
+  if (source == nullptr) return json;
+  const checkpoint::Architecture& architecture = source->architecture();
+  json.update({{"layer", upload.name},
+               {"module", architecture.ModuleName(upload.name)},
+               {"tensors", upload.tensors}});
+  if (source->entries().contains(upload.bias)) json["bias"] = upload.bias;
   // An expert's layer is EXPERTS.7.PART, or BLOCK.PART.7 if it was stored quantized in a stack.
   const auto [parent, last] = checkpoint::SplitName(upload.name);
   int64_t expert = 0;
@@ -221,22 +223,9 @@ Json WeightJson(const Checkpoint& source, const Upload& upload, const client::Pu
   return json;
 }
 
-}  // namespace
-
-absl::Status Put(const client::Client& client, const PutArguments& arguments) {
-  ABSL_ASSIGN_OR_RETURN(const Checkpoint source, OpenSource(arguments.source));
-  const bool quantizes = !arguments.options.scheme.name.empty();
-  if (quantizes && arguments.tensors.empty()) {
-    ABSL_RETURN_IF_ERROR(CheckFormatIsRead(source));
-  }
-  if (quantizes && arguments.tensors.empty() && IsQuantized(source)) {
-    return InvalidArgument(Quoted(source.path()), " is quantized already; leave out --scheme, or ",
-                           "name the float tensors to put");
-  }
-  std::vector<std::string> notes;
-  ABSL_ASSIGN_OR_RETURN(const std::vector<Upload> uploads,
-                        quantizes ? FloatUploads(client, source, arguments)
-                                  : StoredUploads(client, source, arguments, notes));
+absl::Status SendAll(const client::Client& client, const Checkpoint* source,
+                     const std::vector<Upload>& uploads, const PutArguments& arguments,
+                     std::vector<std::string> notes) {
   if (arguments.name && uploads.size() > 1) {
     return InvalidArgument("--name is one name for ", uploads.size(),
                            " tensors; leave it out, or name one tensor");
@@ -265,6 +254,39 @@ absl::Status Put(const client::Client& client, const PutArguments& arguments) {
   if (!table.empty()) std::cout << table;  // Those before a failure are in the daemon.
   for (const std::string& note : notes) std::cout << "Note: " << Printable(note) << ".\n";
   return status;
+}
+
+absl::Status PutNpy(const client::Client& client, const PutArguments& arguments) {
+  if (arguments.options.scheme.name.empty() || !arguments.tensors.empty()) {
+    return InvalidArgument(Quoted(arguments.source), " holds one array of floats; name no tensor, ",
+                           "and give a --scheme such as w4a16");
+  }
+  const Upload upload{.name = std::filesystem::path(arguments.source).stem(),
+                      .put = [&](const auto& weight) -> Reply {
+                        ABSL_ASSIGN_OR_RETURN(const Tensor rows, ReadNpy(arguments.source));
+                        return client.QuantizeAndPut({rows}, arguments.options, weight);
+                      }};
+  return SendAll(client, nullptr, {upload}, arguments, {});
+}
+
+}  // namespace
+
+absl::Status Put(const client::Client& client, const PutArguments& arguments) {
+  if (IsNpy(arguments.source)) return PutNpy(client, arguments);
+  ABSL_ASSIGN_OR_RETURN(const Checkpoint source, OpenSource(arguments.source));
+  const bool quantizes = !arguments.options.scheme.name.empty();
+  if (quantizes && arguments.tensors.empty()) {
+    ABSL_RETURN_IF_ERROR(CheckFormatIsRead(source));
+  }
+  if (quantizes && arguments.tensors.empty() && IsQuantized(source)) {
+    return InvalidArgument(Quoted(source.path()), " is quantized already; leave out --scheme, or ",
+                           "name the float tensors to put");
+  }
+  std::vector<std::string> notes;
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Upload> uploads,
+                        quantizes ? FloatUploads(client, source, arguments)
+                                  : StoredUploads(client, source, arguments, notes));
+  return SendAll(client, &source, uploads, arguments, std::move(notes));
 }
 
 }  // namespace quantd::cli

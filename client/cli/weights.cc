@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "client/checkpoint/destination.h"
 #include "client/cli/commands.h"
+#include "client/cli/npy.h"
 #include "client/cli/table.h"
 #include "formats/byte_text.h"
 #include "formats/safetensors.h"
@@ -36,6 +37,37 @@ absl::StatusOr<WeightRef> FindToDelete(const client::Client& client, const std::
     if (!absl::IsNotFound(weight.status())) return weight.status();
   }
   return NoSuchWeight(key);
+}
+
+absl::StatusOr<Tensor> ReadInput(const GemmArguments& arguments) {
+  if (IsNpy(arguments.input) && arguments.tensor.empty()) return ReadNpy(arguments.input);
+  if (IsNpy(arguments.input)) {
+    return InvalidArgument("--tensor is ", Quoted(arguments.tensor),
+                           ", but a .npy file holds one array without a name; leave it out");
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto input, SafetensorsReader::Open(arguments.input));
+  if (arguments.tensor.empty() && input.entries().size() != 1) {
+    return InvalidArgument(Quoted(arguments.input), " holds ", input.entries().size(),
+                           " tensors; name x with --tensor");
+  }
+  return input.Read(arguments.tensor.empty() ? input.entries().begin()->first : arguments.tensor);
+}
+
+// Without --top-k, the reply has no indices.
+absl::StatusOr<client::TopKReply> Multiply(const client::Client& client, const Tensor& x,
+                                           const GemmArguments& arguments) {
+  ABSL_ASSIGN_OR_RETURN(const Weight weight, FindWeight(client, arguments.weight));
+  if (arguments.top_k > 0) return client.TopK(x, weight, arguments.top_k, arguments.options);
+  ABSL_ASSIGN_OR_RETURN(const client::TensorReply y, client.Gemm(x, weight, arguments.options));
+  return client::TopKReply{.values = y.tensor, .run = y.run};
+}
+
+// A line for each row of x.
+void PrintBest(const client::TopKReply& best, int k) {
+  for (int64_t i = 0; i < best.values.size(); ++i) {
+    std::cout << absl::StrFormat("%d:%.5g%c", best.indices.data<int64_t>()[i],
+                                 best.values.FloatAt(i), (i + 1) % k == 0 ? '\n' : ' ');
+  }
 }
 
 // The first rows and columns.
@@ -106,30 +138,25 @@ absl::Status Gemm(const client::Client& client, const GemmArguments& arguments) 
     ABSL_RETURN_IF_ERROR(
         checkpoint::CheckFileTarget(arguments.output, arguments.input, arguments.force));
   }
-  ABSL_ASSIGN_OR_RETURN(const auto input, SafetensorsReader::Open(arguments.input));
-  if (arguments.tensor.empty() && input.entries().size() != 1) {
-    return InvalidArgument(Quoted(arguments.input), " holds ", input.entries().size(),
-                           " tensors; name x with --tensor");
-  }
-  ABSL_ASSIGN_OR_RETURN(
-      const Tensor x,
-      input.Read(arguments.tensor.empty() ? input.entries().begin()->first : arguments.tensor));
-  ABSL_ASSIGN_OR_RETURN(const Weight weight, FindWeight(client, arguments.weight));
-  ABSL_ASSIGN_OR_RETURN(const client::TensorReply y, client.Gemm(x, weight, arguments.options));
+  ABSL_ASSIGN_OR_RETURN(const Tensor x, ReadInput(arguments));
+  ABSL_ASSIGN_OR_RETURN(const client::TopKReply y, Multiply(client, x, arguments));
 
   const client::RunInfo& run = y.run;
-  std::cout << "y is " << y.tensor.Describe() << ", from "
+  std::cout << "y is " << y.values.Describe() << ", from "
             << Printable(run.kernel.empty() ? "no kernel" : run.kernel) << " on "
             << Printable(run.device) << " in " << TimeText(run.total_seconds) << " (queue "
             << TimeText(run.queue_seconds) << ", copy in " << TimeText(run.copy_in_seconds)
             << ", kernel " << TimeText(run.kernel_seconds) << ", copy out "
             << TimeText(run.copy_out_seconds) << ")\n";
   if (!saves) {
-    PrintCorner(y.tensor);
+    arguments.top_k > 0 ? PrintBest(y, arguments.top_k) : PrintCorner(y.values);
     return absl::OkStatus();
   }
   ABSL_ASSIGN_OR_RETURN(SafetensorsWriter output, SafetensorsWriter::Create(arguments.output));
-  ABSL_RETURN_IF_ERROR(output.Add("y", y.tensor));
+  ABSL_RETURN_IF_ERROR(output.Add("y", y.values));
+  if (arguments.top_k > 0) {
+    ABSL_RETURN_IF_ERROR(output.Add("indices", y.indices));
+  }
   return output.Commit();
 }
 

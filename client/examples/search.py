@@ -26,7 +26,7 @@ import quantd
 Floats = NDArray[np.float32]
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-LAYERS, HEADS, MOST_TOKENS = 6, 12, 128
+LAYERS, HEADS = 6, 12
 K = 10
 CHUNK_ROWS = 1024
 # Embeddings have length 1, so no element passes 1, and that fixes NVFP4's tensor scale beforehand.
@@ -56,12 +56,13 @@ class Encoder:
         except Exception as error:  # Its errors share no base class.
             raise SystemExit(f"search: {MODEL} cannot be fetched from Hugging Face") from error
         self._tensors = safetensors.numpy.load_file(weights)
-        self._tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
-        self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(MOST_TOKENS)
+        tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
+        # From version 1.0, only the compiled form encodes.
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     def __call__(self, texts: list[str]) -> Floats:
-        tokens = [encoding.ids for encoding in self._tokenizer.encode_batch(texts)]
+        padded = self._tokenizer.encode_batch(texts)
+        tokens = [encoding.ids[: sum(encoding.attention_mask)] for encoding in padded]
         lengths = np.array([len(ids) for ids in tokens])
         vectors = np.empty((len(texts), len(self._tensors["pooler.dense.bias"])), np.float32)
         for length in set(lengths):  # Texts of one length need no padding.

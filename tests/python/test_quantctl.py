@@ -147,6 +147,58 @@ def test_put_ls_gemm_and_rm_work_on_one_weight(quantctl, client, model, target, 
     assert weight.id not in quantctl("ls")
 
 
+SAVED_AS = {
+    "float32": lambda a: a,
+    "float16": lambda a: a.astype("f2"),
+    "float64": lambda a: a.astype("f8"),
+    "transposed": np.asfortranarray,
+    "big-endian": lambda a: np.asfortranarray(a, ">f8"),
+}
+
+
+@pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_search_of_npy_files_finds_what_the_client_does(quantctl, client, tmp_path, rng, save):
+    rows, queries = (save(rng.normal(size=(n, 96)).astype("f4")) for n in (700, 3))
+    np.save(tmp_path / "my rows.npy", rows)
+    with (tmp_path / "queries.NPY").open("wb") as file:
+        np.lib.format.write_array(file, queries, version=(2, 0))
+    quantctl("put", tmp_path / "my rows.npy", "--scheme", "w8a16")
+    values, indices = client.gemm(queries, client.quantize(rows, "w8a16"), top_k=4)
+
+    search = ["gemm", "my rows", tmp_path / "queries.NPY", "--top-k", "4"]
+    lines = quantctl(*search).splitlines()[1:]
+    assert [
+        [int(pair.split(":")[0]) for pair in line.split()] for line in lines
+    ] == indices.tolist()
+    quantctl(*search, "-o", tmp_path / "best")
+    np.testing.assert_array_equal(read(tmp_path / "best", "y"), values)
+    np.testing.assert_array_equal(read(tmp_path / "best", "indices"), indices)
+
+
+@pytest.mark.parametrize(
+    ("array", "spoil", "words"),
+    [
+        (np.ones((4, 32), "i8"), bytes, "astype"),
+        (np.array([{}], object), bytes, "astype"),
+        (np.ones((4, 32)), lambda data: data[:-1], "1023 bytes"),
+        (np.ones((4, 32)), lambda data: data * 2, "one whole array"),
+        (
+            np.ones((4, 32)),
+            lambda data: data.replace(b"(4, 32), }     ", b"(40000000000,),"),
+            "takes",
+        ),
+        (np.ones((4, 32)), lambda _: b"1,2,3\n", "numpy.save"),
+        (np.ones(32), bytes, "[32]"),
+    ],
+)
+def test_an_npy_file_that_is_no_matrix_is_refused(quantctl, client, tmp_path, array, spoil, words):
+    np.save(path := tmp_path / "rows.npy", array)
+    assert "--scheme" in quantctl("put", path, status=1)
+    path.write_bytes(spoil(path.read_bytes()))
+    assert words in quantctl("put", path, "--scheme", "w4a16", status=1)
+    assert not client.list_weights()
+
+
 def test_info_finds_the_server_in_the_environment(daemon, client):
     report = run("quantctl", "info", QUANTD_SERVER=daemon.address)
     for word in (client.info().version, client.info().devices[0].name, "nvfp4", "awq", "sm100"):
