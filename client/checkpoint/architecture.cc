@@ -61,13 +61,13 @@ Json RowOf(const std::string& model_type) {
   return TableLine(absl::StrCat(R"({"model_type":")", model_type, R"(",)"));
 }
 
-// Spells out each "parent.{a,b}".
-std::vector<std::string> Expanded(const Json& patterns) {
+// Spells out each "parent.{a,b}", below `module`.
+std::vector<std::string> Expanded(const Json& patterns, std::string_view module) {
   std::vector<std::string> names;
   for (const Json& pattern : patterns) {
     auto [parent, own] = SplitName(pattern.get_ref<const std::string&>());
     for (const std::string_view one : absl::StrSplit(own, absl::ByAnyChar("{,}"))) {
-      if (!one.empty()) names.push_back(TensorName(parent, one));
+      if (!one.empty()) names.push_back(TensorName(module, TensorName(parent, one)));
     }
   }
   return names;
@@ -136,9 +136,14 @@ Architecture::Architecture(ModelSettings settings) : settings_(std::move(setting
   if (const Json row = RowOf(settings_.text_model_type); row.is_object()) {
     AddRow(row, /*is_outer=*/false);
   }
+  for (const auto& [module, model_type] : settings_.half_types) {
+    if (const Json row = RowOf(model_type); row.is_object())
+      AddRow(row, /*is_outer=*/false, module);
+  }
 }
 
-void Architecture::AddRow(const Json& row, bool is_outer) {
+void Architecture::AddRow(const Json& row, bool is_outer, std::string_view module) {
+  const auto below = [&](const std::string& name) { return TensorName(module, name); };
   if (is_outer) family_ = row.value("family", settings_.model_type);
   for (const auto& [key, value] : row.items()) {
     if (is_outer || !IsOneOf(key, "vllm sglang")) keys_.insert(key);
@@ -153,28 +158,32 @@ void Architecture::AddRow(const Json& row, bool is_outer) {
                       : experts == "sequential" ? ExpertLoading::kSequential
                                                 : ExpertLoading::kLinear;
   }
-  for (const auto& [from, to] : Member(row, "renames").items()) renames_.emplace(from, to);
-  for (const Json& tower : Member(row, "tower")) towers_.emplace(tower);
+  for (const auto& [from, to] : Member(row, "renames").items()) {
+    renames_.emplace(below(from), below(to));
+  }
+  for (const Json& tower : Member(row, "tower")) towers_.insert(below(tower));
+  for (const Json& ending : Member(row, "cut_endings")) cut_endings_.emplace(ending);
   for (const auto& [key, role] : kRoleKeys) {
-    for (const std::string& pattern : Expanded(Member(row, key))) {
+    for (const std::string& pattern : Expanded(Member(row, key), module)) {
       roles_[pattern] = role;
       roles_.emplace(Renamed(pattern), role);
       if (role == Role::kHead && !absl::StrContains(pattern, '*')) heads_.push_back(pattern);
     }
   }
   for (const auto& [key, trait] : kTraitKeys) {
-    for (const std::string& pattern : Expanded(Member(row, key))) {
+    for (const std::string& pattern : Expanded(Member(row, key), module)) {
       traits_[pattern].insert(trait);
       traits_[Renamed(pattern)].insert(trait);
     }
   }
   for (const auto& [pattern, pieces] : Member(row, "cuts").items()) {
-    cuts_[pattern] = pieces.get<std::vector<std::string>>();
-    traits_[pattern].insert(Trait::kCut);
+    cuts_[below(pattern)] = Expanded(pieces, module);
+    traits_[below(pattern)].insert(Trait::kCut);
   }
   for (const auto& [whole, parts] : Member(row, "fused").items()) AddFused(whole, parts);
   for (const auto& [tensor, stack] : Member(row, "stacks").items()) {
-    stacks_[tensor] = {tensor, ExpertsBeside(tensor), stack["parts"], stack["transposed"]};
+    stacks_[below(tensor)] = {below(tensor), ExpertsBeside(below(tensor)), stack["parts"],
+                              stack["transposed"]};
   }
 }
 
@@ -255,6 +264,11 @@ bool Architecture::Is(Trait trait, std::string_view layer) const {
       (RoleOf(layer) == Role::kEmbedding || RoleOf(layer) == Role::kHead)) {
     if (settings_.ties_embeddings) return *settings_.ties_embeddings;
     if (RoleOf(layer) == Role::kEmbedding) return Has("tied");
+  }
+  // Other settings give other layers, such as T5's wi_0, which are likely treated as the listed
+  // are.
+  if (trait == Trait::kInitialized && Has("initialized") && !roles_.contains(PatternOf(layer))) {
+    return RoleOf(layer) == Role::kLinear;
   }
   return lists(PatternOf(layer)) || (trait == Trait::kReshaped && lists(TowerOf(layer)));
 }

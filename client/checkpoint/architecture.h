@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "client/checkpoint/json.h"
+#include "formats/dtype.h"
 
 namespace quantd::checkpoint {
 
@@ -56,8 +57,11 @@ struct Stack {
 struct ModelSettings {
   std::string model_type;
   std::string text_model_type;  // Of the language model within it.
+  // Where any two models were joined: the model_type of "encoder" and of "decoder".
+  std::map<std::string, std::string> half_types;
   int64_t hidden_size = 0;
   std::optional<bool> ties_embeddings;
+  std::optional<DType> dtype;  // Where the config has none, loaders take that of the weights.
 };
 
 // The version of "transformers", "vllm" or "sglang" that the table describes.
@@ -70,6 +74,7 @@ class Architecture {
 
   const std::string& model_type() const { return settings_.model_type; }
   int64_t hidden_size() const { return settings_.hidden_size; }
+  std::optional<DType> dtype() const { return settings_.dtype; }
   // Such as "Llama"; empty for one that the table lacks.
   const std::string& family() const { return family_; }
   bool is_known() const { return !family_.empty(); }
@@ -83,6 +88,8 @@ class Architecture {
   std::string TowerOf(std::string_view layer) const;
   // All that the table knows, under both of their names.
   const std::set<std::string>& towers() const { return towers_; }
+  // For each rule by which transformers cuts a `weight`, how the name of its first piece ends.
+  const std::set<std::string>& cut_endings() const { return cut_endings_; }
   // The heads that a loader builds although a checkpoint may lack them, being tied or new.
   std::vector<std::string> ImpliedHeads() const;
 
@@ -108,7 +115,8 @@ class Architecture {
   template <typename T>
   using ByName = std::map<std::string, T, std::less<>>;
 
-  void AddRow(const Json& row, bool is_outer);
+  // `module` holds the row's layers, unless it is empty.
+  void AddRow(const Json& row, bool is_outer, std::string_view module = "");
   void AddFused(const std::string& whole, const std::vector<std::string>& parts);
   std::string PatternOf(std::string_view layer) const;
   std::string Renamed(const std::string& unwrapped) const;
@@ -119,6 +127,7 @@ class Architecture {
   ExpertLoading expert_loading_ = ExpertLoading::kMerged;
   std::vector<std::string> wrappers_ = {"model", "language_model"};
   std::set<std::string> towers_;
+  std::set<std::string> cut_endings_;
   std::vector<std::string> heads_;
   ByName<std::set<std::string>> fused_names_;  // By the last names of layers,
   ByName<std::string> fusion_keys_;            // and so are these.

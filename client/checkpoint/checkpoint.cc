@@ -28,21 +28,31 @@ absl::StatusOr<Shard> OpenShard(const std::string& path) {
 }
 
 // `config` itself, unless it holds that of a language model.
-const Json& TextConfig(const Json& config) {
+const Json* TextConfig(const Json* config) {
   for (const char* key : kInnerConfigKeys) {
-    if (Member(config, key).is_object()) return TextConfig(Member(config, key));
+    if (Member(*config, key).is_object()) return TextConfig(&Member(*config, key));
   }
   return config;
 }
 
 // A multimodal config may have a setting only for its language model.
 const Json& Setting(const Json& config, std::initializer_list<std::string_view> keys) {
-  for (const Json* one : {&config, &TextConfig(config)}) {
+  for (const Json* one : {&config, TextConfig(&config)}) {
     for (const std::string_view key : keys) {
       if (!Member(*one, key).is_null()) return Member(*one, key);
     }
   }
   return Member(config, *keys.begin());
+}
+
+void RestoreFormerSettings(Json& config) {
+  const Json former = Member(config, kFormerSettingsKey);
+  if (!former.is_object()) return;
+  config.erase(kFormerSettingsKey);
+  for (const auto& [key, value] : former.items()) {
+    config[key] = value;
+    if (value.is_null()) config.erase(key);
+  }
 }
 
 absl::StatusOr<Json> FindQuantization(const fs::path& folder, const Json& config) {
@@ -95,6 +105,7 @@ absl::Status Checkpoint::OpenFolder() {
   ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> names, NamesIn(folder));
   if (IsListed(folder / "config.json")) {
     ABSL_ASSIGN_OR_RETURN(Json config, ReadJsonObject(folder / "config.json"));
+    RestoreFormerSettings(config);
     config_ = std::make_shared<Json>(std::move(config));
   }
   ABSL_ASSIGN_OR_RETURN(Json quantization, FindQuantization(folder, *config_));
@@ -239,14 +250,26 @@ absl::Status Checkpoint::OpenIndex(const std::string& index_path, const WeightMa
 }
 
 ModelSettings Checkpoint::ReadSettings() const {
-  const Json& text = TextConfig(config());
+  const Json& text = *TextConfig(&config());
   ModelSettings result{.model_type = Word(config(), "model_type")};
   if (&text != &config()) result.text_model_type = Word(text, "model_type");
+  for (const char* half : {"encoder", "decoder"}) {
+    if (const Json& inner = Member(config(), half); inner.is_object()) {
+      result.half_types[half] = Word(inner, "model_type");
+    }
+  }
   if (const Json& size = Member(text, "hidden_size"); size.is_number_integer()) {
     result.hidden_size = size.get<int64_t>();
   }
   if (const Json& ties = Setting(config(), {"tie_word_embeddings"}); ties.is_boolean()) {
     result.ties_embeddings = ties.get<bool>();
+  }
+  result.dtype = dtype();
+  for (const auto& [name, entry] : entries_) {
+    if (result.dtype) break;
+    if (name.ends_with(".weight") && entry.dtype() && IsWideFloat(*entry.dtype())) {
+      result.dtype = entry.dtype();
+    }
   }
   const SafetensorsMetadata& metadata = shards_[0].reader.metadata();
   if (result.model_type.empty() && metadata.contains(kModelTypeKey)) {

@@ -25,6 +25,9 @@ inline constexpr const char* kLayoutKey = "quantd.layout";
 inline constexpr const char* kModelTypeKey = "quantd.model_type";
 inline constexpr std::string_view kStackKeyPrefix = "quantd.stack.";  // Of experts that were split.
 
+// In config.json: the former values of settings that were changed for a loader; null for none.
+inline constexpr const char* kFormerSettingsKey = "quantd_former_settings";
+
 // Where the config of a multimodal model has that of its language model.
 inline constexpr const char* kInnerConfigKeys[] = {"text_config", "llm_config", "language_config",
                                                    "thinker_config"};
@@ -56,7 +59,7 @@ class Checkpoint {
     return shards_[ShardOf(name)].reader;
   }
 
-  // The object in config.json; empty if there is none.
+  // The object in config.json, with its former settings back in place; empty if there is none.
   const Json& config() const { return *config_; }
   // Its quantization_config, or that of an older file beside it; or null.
   const Json& quantization() const { return *quantization_; }

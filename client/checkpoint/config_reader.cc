@@ -33,6 +33,16 @@ absl::Status CheckBits(const Json& object, std::string_view key) {
   return Unsupported(object, key, "only 4 or 8");
 }
 
+// `layers` has the settings of those that differ from the rest. With 16 bits they stay in floats.
+absl::Status CheckBitsOfEach(const Json& config, std::string_view layers) {
+  for (const Json& layer : Member(config, layers)) {
+    if (const Json& bits = Member(layer, "bits"); bits == 16 || bits == 32) continue;
+    ABSL_RETURN_IF_ERROR(
+        Prefixed(absl::StrCat("for a layer in ", layers, ", "), CheckBits(layer, "bits")));
+  }
+  return CheckBits(config, "bits");
+}
+
 absl::StatusOr<Declared> ReadAwq(const Json& config) {
   for (const char* key : {"version", "format"}) {
     const std::string version = Word(config, key);
@@ -43,7 +53,7 @@ absl::StatusOr<Declared> ReadAwq(const Json& config) {
 }
 
 absl::StatusOr<Declared> ReadGptq(const Json& config) {
-  ABSL_RETURN_IF_ERROR(CheckBits(config, "bits"));
+  ABSL_RETURN_IF_ERROR(CheckBitsOfEach(config, "dynamic"));
   const char* key = Word(config, "checkpoint_format").empty() ? "format" : "checkpoint_format";
   Declared declared{.layout = Word(config, key)};
   declared.act_order = Member(config, "desc_act") == true;
@@ -69,7 +79,7 @@ absl::StatusOr<Declared> ReadAutoRound(const Json& config) {
   if (const std::string type = Word(config, "data_type"); !type.empty() && type != "int") {
     return Unsupported(config, "data_type", "only int in AutoRound's own packing");
   }
-  ABSL_RETURN_IF_ERROR(CheckBits(config, "bits"));
+  ABSL_RETURN_IF_ERROR(CheckBitsOfEach(config, "extra_config"));
   if (packing.empty() || IsOneOf(packing, "auto_round:auto_gptq auto_round:auto_awq")) {
     return Declared{.layout = "gptq", .has_awq = true};
   }

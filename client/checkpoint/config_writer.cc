@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "client/checkpoint/config.h"
 #include "client/checkpoint/names.h"
 #include "client/checkpoint/targets.h"
@@ -70,9 +71,8 @@ void JoinExperts(Model& model) {
   }
 }
 
-Model ModelOf(const Checkpoint& source, const Work& work) {
-  const Architecture& architecture = source.architecture();
-  const Offer offer = work.MakeOffer(source);
+Model ModelOf(const Offer& offer) {
+  const Architecture& architecture = *offer.architecture;
   const std::vector<Layer>& layers = offer.layers;
   Model model{architecture, NeedsEmptyFp8Group(offer), GroupLayers(layers)};
   std::set<std::string> present;
@@ -91,12 +91,21 @@ Model ModelOf(const Checkpoint& source, const Work& work) {
   return model;
 }
 
+// How the name of one of transformers' modules ends, told apart from any like it in a tower.
+std::string EndingOf(const std::string& module, const Architecture& architecture) {
+  const bool is_held =
+      !architecture.towers().empty() && architecture.RoleOf(module) == Role::kLinear;
+  return is_held ? TensorName("language_model", module) : module;
+}
+
 // For the configs that can only say what stays: the ignored layers under transformers' names too.
 Names IgnoredUnderAllNames(const Model& model) {
   Names names = model.ignored;
   for (const std::string& layer : model.ignored) {
-    for (const std::string& renamed : model.architecture.ModuleNames(layer)) {
-      if (renamed != model.architecture.Unwrapped(layer)) names.push_back(renamed);
+    for (const std::string& module : model.architecture.ModuleNames(layer)) {
+      const std::string ending = EndingOf(module, model.architecture);
+      if (module != model.architecture.Unwrapped(layer)) names.push_back(module);
+      if (ending != module && !layer.ends_with(ending)) names.push_back(ending);
     }
   }
   return names;
@@ -124,7 +133,8 @@ Json CompressedWeights(const Form& form) {
 }
 
 Json CompressedInputs(const Form& form) {
-  if (ActivationTypeOf(form.scheme.preset) == ActivationType::kFloat) return nullptr;
+  if (form.has_float_inputs || ActivationTypeOf(form.scheme.preset) == ActivationType::kFloat)
+    return nullptr;
   Json json = CompressedWeights(form);
   if (form.scheme.preset == Preset::kNvfp4) {
     json["dynamic"] = "local";
@@ -142,7 +152,7 @@ const char* CompressedFormat(const Form& form) {
   if (IsNvfp4(preset)) return "nvfp4-pack-quantized";
   if (preset == Preset::kMxfp4) return "mxfp4-pack-quantized";
   if (preset == Preset::kFp8) return "float-quantized";
-  return preset == Preset::kW8a8 || form.in_bytes ? "int-quantized" : "pack-quantized";
+  return form.names_codes_weight() ? "int-quantized" : "pack-quantized";
 }
 
 // Those that stay whole. transformers may have renamed all that is in them.
@@ -181,6 +191,21 @@ Names CompressedIgnores(const Model& model, const Names& float_targets) {
   return names;
 }
 
+// With `dequantize`, transformers 5.27 expands every weight as it reads it, by one scheme. It then
+// needs no target to match, and finds each `weight`. It confuses layers with "weight" in their
+// names.
+bool NeedsExpandingOnLoad(const Model& model) {
+  const Architecture& architecture = model.architecture;
+  if (model.groups.size() != 1 || architecture.model_type().empty()) return false;
+  const auto& [form, layers] = model.groups.front();
+  const auto confuses = [](const std::string& layer) { return absl::StrContains(layer, "weight"); };
+  const auto lacks_weight = [&](const std::string& layer) {
+    return !form.names_codes_weight() && architecture.Is(Trait::kInitialized, layer);
+  };
+  return std::ranges::none_of(layers, confuses) &&
+         (!architecture.is_known() || std::ranges::any_of(layers, lacks_weight));
+}
+
 Json CompressedTensorsConfig(const Model& model) {
   std::vector<Names> lists;
   lists.reserve(model.groups.size() + 1);
@@ -203,11 +228,13 @@ Json CompressedTensorsConfig(const Model& model) {
                                          {"input_activations", CompressedInputs(fp8)},
                                          {"format", CompressedFormat(fp8)}};
   }
-  return {{"quant_method", "compressed-tensors"},
-          {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
-          {"quantization_status", "compressed"},
-          {"config_groups", groups},
-          {"ignore", CompressedIgnores(model, targets.back())}};
+  Json json = {{"quant_method", "compressed-tensors"},
+               {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
+               {"quantization_status", "compressed"},
+               {"config_groups", groups},
+               {"ignore", CompressedIgnores(model, targets.back())}};
+  if (NeedsExpandingOnLoad(model)) json["dequantize"] = true;
+  return json;
 }
 
 // What the other configs say of all layers at once.
@@ -229,6 +256,21 @@ absl::StatusOr<Form> CommonForm(const Model& model, std::string_view layout) {
   return common;
 }
 
+// transformers takes the layers whose names end so, and without the list every one in some blocks.
+// vLLM takes those whose names hold one of these.
+Names GptqModules(const Model& model) {
+  const Architecture& architecture = model.architecture;
+  Names names;
+  for (const Group& group : model.groups) {
+    for (const std::string& layer : group.layers) {
+      names.push_back(layer);
+      const std::string module = EndingOf(architecture.ModuleName(layer), architecture);
+      if (module != layer && !SplitName(module).first.empty()) names.push_back(module);
+    }
+  }
+  return names;
+}
+
 Json GptqConfig(const Model& model, const Form& form, std::string_view layout) {
   const bool has_head = std::ranges::any_of(model.groups, [](const Group& group) {
     return std::ranges::count(group.layers, "lm_head") > 0;
@@ -239,7 +281,9 @@ Json GptqConfig(const Model& model, const Form& form, std::string_view layout) {
                {"sym", form.scheme.symmetric},
                {"desc_act", form.act_order},
                {"checkpoint_format", layout},
-               {"lm_head", has_head}};
+               {"lm_head", has_head},
+               {"block_name_to_quantize", ""},
+               {"modules_in_block_to_quantize", Json::array({GptqModules(model)})}};
   for (const std::string& layer : model.ignored) {
     const char* below = layer.ends_with("experts") ? R"((\..*)?)" : "";
     if (layer != "lm_head")
@@ -330,15 +374,28 @@ void EraseQuantization(Json& config) {
   }
 }
 
+void DeclareDType(DType dtype, Json& config) {
+  Json former = {{"dtype", Member(config, "dtype")}};
+  if (config.contains("torch_dtype")) former["torch_dtype"] = config["torch_dtype"];
+  for (const auto& [key, value] : former.items()) config[key] = Name(dtype);
+  config[kFormerSettingsKey] = former;
+}
+
 }  // namespace
 
 absl::StatusOr<ConfigFiles> MakeConfigFiles(const Checkpoint& source, const Work& work) {
   ConfigFiles files;
   Json config = source.config();
   EraseQuantization(config);
+  const Offer offer = work.MakeOffer(source);
   if (!work.layout.empty()) {
     ABSL_ASSIGN_OR_RETURN(config["quantization_config"],
-                          QuantizationConfig(ModelOf(source, work), work.layout, files));
+                          QuantizationConfig(ModelOf(offer), work.layout, files));
+  }
+  if (const std::optional<DType> dtype = DTypeForTransformers(offer)) {
+    DeclareDType(*dtype, config);
+    files.notes.push_back(absl::StrCat("transformers needs ", Name(*dtype),
+                                       " for this checkpoint, so config.json now has that dtype"));
   }
   for (const Verdict& verdict : work.verdicts) {
     if (!verdict.needs_stopping) continue;

@@ -17,7 +17,8 @@ Form FormOf(const Quantized& matrix) {
 std::string Describe(const Form& form) {
   const bool says_static = form.static_input && form.scheme.preset != Preset::kNvfp4;
   return absl::StrCat(quantd::Describe(form.scheme), form.act_order ? " act-order" : "",
-                      says_static ? " static" : "", form.in_bytes ? " in bytes" : "");
+                      says_static ? " static" : "", form.in_bytes ? " in bytes" : "",
+                      form.has_float_inputs ? " weights only" : "");
 }
 
 Form AsDeclared(Form form, int64_t usual_size, std::string_view layout) {

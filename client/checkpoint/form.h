@@ -18,6 +18,12 @@ struct Form {
   bool static_input = false;
   DType float_type = DType::kFloat32;
   bool in_bytes = false;  // Each integer code has a byte to itself, in a tensor named `weight`.
+  bool has_float_inputs = false;  // Its scheme rounds activations, but loaders are told not to.
+
+  // Whether compressed-tensors has its codes in `weight`, and not in `weight_packed`.
+  bool names_codes_weight() const {
+    return in_bytes || scheme.preset == Preset::kFp8 || scheme.preset == Preset::kW8a8;
+  }
 };
 Form FormOf(const Quantized& matrix);
 // Such as "w4a16 g128 act-order".

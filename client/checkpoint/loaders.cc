@@ -16,15 +16,26 @@ namespace {
 
 using enum Outcome;
 
+bool IsFp4(const Layer& layer) {
+  return layer.form && CodeTypeOf(layer.form->scheme.preset) == CodeType::kE2m1;
+}
+
 // What the rules need to know of all layers together.
 struct Overview {
   explicit Overview(const Offer& offer)
-      : packs_experts(NeedsFloatExpertsStacked(offer)), has_empty_group(NeedsEmptyFp8Group(offer)) {
+      : packs_experts(NeedsFloatExpertsStacked(offer)),
+        has_empty_group(NeedsEmptyFp8Group(offer)),
+        dtype(DTypeForTransformers(offer)),
+        unmatched_cuts(offer.architecture->cut_endings()) {
+    if (!dtype) dtype = offer.architecture->dtype();
     std::set<std::string> expert_forms;
     for (const Layer& layer : offer.layers) {
       const std::string form = layer.form ? Describe(*layer.form) : "";
       forms_of_fused[KeyOf(*offer.architecture, layer.name)].insert(form);
       if (!layer.form) continue;
+      std::erase_if(unmatched_cuts, [&](const std::string& ending) {
+        return offer.architecture->ModuleNames(layer.name).front().ends_with(ending);
+      });
       codes.insert(IsWeightOnlyInteger(layer.form->scheme.preset));
       if (ExpertsOf(layer.name).empty()) continue;
       expert_forms.insert(form);
@@ -40,6 +51,9 @@ struct Overview {
 
   bool packs_experts;
   bool has_empty_group;
+  std::optional<DType> dtype;  // In which the result computes.
+  // A rule that cuts a `weight` fails unless some quantized layer is named like its first piece.
+  std::set<std::string> unmatched_cuts;
   std::map<std::string, std::set<std::string>> forms_of_fused;
   std::set<bool> codes;  // Whether they are packed integers.
   bool has_mixed_experts = false;
@@ -71,9 +85,7 @@ struct Case {
     return IsInBlocks() && (form().n % kFp8BlockSize != 0 || form().k % kFp8BlockSize != 0);
   }
   // Whether its codes are in a tensor named `weight`.
-  bool KeepsName() const {
-    return Is(Preset::kFp8) || Is(Preset::kW8a8) || In("modelopt") || form().in_bytes;
-  }
+  bool KeepsName() const { return form().names_codes_weight() || In("modelopt"); }
   bool HasTransformersScaleNames() const {
     return IsPerTensor() && UsesTransformersScaleNames(offer.layout, offer.loader);
   }
@@ -108,10 +120,16 @@ constexpr Rule kLayoutRules[] = {
      },
      /*is_unread=*/true},
     {kInTransformers, kRejects,
-     "in this layout it cannot cut the float tensors of this architecture",
+     "in this layout it fails on its own rule for cutting a tensor of this architecture",
      [](const Case& c) {
-       return c.In("compressed_tensors fp8") && c.architecture().Has("cuts_floats");
+       return c.InCompressed() ? !c.overview.unmatched_cuts.empty()
+                               : c.In("fp8") && c.architecture().Has("cut_endings");
      }},
+    {kInTransformers, kRejects, "it reads this layout only for models that take tokens",
+     [](const Case& c) { return c.In("gptq gptq_v2") && c.architecture().Has("takes_no_tokens"); }},
+    {kInTransformers, kMisreads,
+     "in awq it makes up scales for the activations of this architecture",
+     [](const Case& c) { return c.In("awq") && c.architecture().Has("awq_scales_activation"); }},
     {kInServers, kRejects, "it does not read this layout",
      [](const Case& c) {
        return !c.In("compressed_tensors fp8 awq gptq gptq_v2 modelopt") && !c.IsStackedMxfp4();
@@ -138,7 +156,8 @@ constexpr Rule kQuantizedRules[] = {
     // What the layer is.
     {kInAll, kMisreads, "it takes this layer only in floats",
      [](const Case& c) { return c.role == Role::kRouter || c.role == Role::kOther; }},
-    {kInAll, kMisreads, "it ties the head to the embedding, and takes both only in floats",
+    {kInAll, kMisreads,
+     "it ties this layer to another, as a head to an embedding, and takes both only in floats",
      [](const Case& c) { return c.Is(Trait::kTied); }},
     {kInTransformers | kInSglang, kMisreads, "it takes embeddings only in floats",
      [](const Case& c) { return c.role == Role::kEmbedding; }},
@@ -152,7 +171,13 @@ constexpr Rule kQuantizedRules[] = {
     {kInServers, kUnknown, "it builds the towers of many models only in floats",
      [](const Case& c) { return c.role == Role::kTower; }},
     {kInTransformers, kMisreads, "it drops the quantized tensors of Conv1D layers",
+     [](const Case& c) { return c.Is(Trait::kTransposed) && !c.In("gptq gptq_v2"); }},
+    {kInTransformers, kRejects, "it looks for the `weight` of Conv1D layers after loading",
      [](const Case& c) { return c.Is(Trait::kTransposed); }},
+    {kInTransformers, kMisreads, "in this layout it passes over the subclass that this layer is",
+     [](const Case& c) {
+       return c.In("gptq gptq_v2") && c.architecture().Has("subclasses_linear");
+     }},
     {kInServers, kRejects, "it transposes the 8-bit codes of Conv1D layers",
      [](const Case& c) { return c.KeepsName() && c.Is(Trait::kTransposed); }},
     {kInTransformers, kRejects,
@@ -187,6 +212,16 @@ constexpr Rule kQuantizedRules[] = {
     // The scheme.
     {kInServers, kRejects, "it takes these codes only packed",
      [](const Case& c) { return c.form().in_bytes; }},
+    {kInTransformers, kRejects, "it runs FP4 weights only in a model of bfloat16",
+     [](const Case& c) {
+       return c.InCompressed() && IsFp4(c.layer) && c.architecture().is_known() &&
+              c.overview.dtype != DType::kBFloat16;
+     }},
+    {kInTransformers, kRejects, "in this layout it runs this architecture only in float32",
+     [](const Case& c) {
+       return c.InCompressed() && c.architecture().Has("recasts_buffer") &&
+              c.overview.dtype != DType::kFloat32;
+     }},
     {kInVllm, kRejects, "it takes no act-order layers",
      [](const Case& c) { return c.form().act_order; }},
     {kInTransformers, kRejects, "it takes act-order layers only in gptq",
@@ -197,6 +232,10 @@ constexpr Rule kQuantizedRules[] = {
      [](const Case& c) { return !c.scheme().symmetric && c.Is(Preset::kW8a16); }},
     {kInServers, kRejects, "it takes no static input scales with blocks",
      [](const Case& c) { return c.IsInBlocks() && c.form().static_input; }},
+    {kInAll, kRejects, "it rounds inputs in groups of 128, which do not divide this layer's",
+     [](const Case& c) {
+       return c.IsInBlocks() && !c.form().static_input && c.form().k % kFp8BlockSize != 0;
+     }},
     {kInTransformers, kMisreads, "it infers the size of blocks, wrongly if the last is short",
      [](const Case& c) { return c.HasShortBlocks() && c.In("fp8"); }},
     {kInVllm, kRejects, "it has other names than transformers for the scales of a whole tensor",
@@ -305,6 +344,9 @@ Verdict VerdictOf(const Offer& offer, Loader loader) {
   if (!offer.architecture->is_known()) {
     return {loader, kUnknown, "quantd does not know the architecture"};
   }
+  if (loader == Loader::kTransformers && offer.architecture->Has("newer")) {
+    return {loader, kUnknown, "only later versions have the architecture"};
+  }
   if (LacksArchitecture(loader, *offer.architecture)) {
     return {loader, kUnknown, "it does not list the architecture"};
   }
@@ -373,6 +415,21 @@ bool NeedsEmptyFp8Group(const Offer& offer) {
          std::ranges::any_of(offer.layers, is_packed) &&
          std::ranges::none_of(offer.layers, IsQuantizedExpert) &&
          (architecture.Has("converts_floats") || std::ranges::any_of(offer.layers, is_converted));
+}
+
+std::optional<DType> DTypeForTransformers(const Offer& offer) {
+  const Architecture& architecture = *offer.architecture;
+  if (offer.layout != "compressed_tensors" || !architecture.is_known() ||
+      offer.loader.value_or(Loader::kTransformers) != Loader::kTransformers) {
+    return std::nullopt;
+  }
+  std::optional<DType> needed;
+  if (architecture.Has("recasts_buffer")) {
+    needed = DType::kFloat32;
+  } else if (std::ranges::any_of(offer.layers, IsFp4)) {
+    needed = DType::kBFloat16;
+  }
+  return needed == architecture.dtype() ? std::nullopt : needed;
 }
 
 std::vector<Trouble> FindTroubles(const Offer& offer, Loader loader) {

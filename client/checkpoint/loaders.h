@@ -44,6 +44,9 @@ bool NeedsFloatExpertsStacked(const Offer& offer);
 // transformers expects every tensor that it joins or cuts to be packed, unless the config's group
 // for experts is FP8. Whether the config needs such a group, with no layer in it, for that reason.
 bool NeedsEmptyFp8Group(const Offer& offer);
+// transformers runs some checkpoints in only one type, such as those with FP4 weights in bfloat16.
+// That type, if the config is to have it in place of the model's own.
+std::optional<DType> DTypeForTransformers(const Offer& offer);
 
 struct Trouble {
   Outcome outcome = Outcome::kLoads;

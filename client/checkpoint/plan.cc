@@ -216,25 +216,58 @@ absl::Status SettleSteps(const client::QuantizeOptions& options, const Capacity&
   return absl::OkStatus();
 }
 
-// Where transformers needs a tensor named `weight`, and no server needs packed codes.
-void ChooseBytes(const Architecture& architecture, std::optional<Loader> loader, Plan& plan) {
-  const bool is_served = architecture.Has("vllm") || architecture.Has("sglang");
-  if (plan.layout != kPreferredLayout || (loader ? loader != Loader::kTransformers : is_served)) {
-    return;
+// All loaders take FP8 weights with float activations, and transformers finds their `weight`.
+absl::Status WidenToFp8(Step& step) {
+  step.options.scheme = {.name = std::string(Name(Preset::kFp8)), .group_size = kPerChannel};
+  step.options.scale_dtype.reset();
+  step.options.act_order = false;
+  const Matrix& matrix = step.matrices.front();
+  ABSL_ASSIGN_OR_RETURN(const Scheme scheme,
+                        ResolveScheme(step.options.scheme, matrix.n, matrix.k));
+  step.form = {.scheme = scheme, .n = matrix.n, .k = matrix.k, .has_float_inputs = true};
+  return absl::OkStatus();
+}
+
+// transformers loads some layers only if their codes are in a tensor named `weight`. Integer codes
+// can be there with a byte each, but the servers reject that. FP8 is as large, and suits them too.
+absl::Status UnpackForTransformers(const Architecture& architecture, const Request& request,
+                                   const Selection& selection, Plan& plan) {
+  const auto is_cut = [&](const Step& step) {
+    return architecture.Is(Trait::kCut, step.matrices[0].layer);
+  };
+  const auto needs_name = [&](const Step& step) {
+    return is_cut(step) || architecture.Is(Trait::kInitialized, step.matrices[0].layer);
+  };
+  const Step* first = selection.Find(needs_name);
+  if (first == nullptr || plan.layout != kPreferredLayout ||
+      request.loader.value_or(Loader::kTransformers) != Loader::kTransformers) {
+    return absl::OkStatus();
   }
-  bool has_any = false;
+  const Form asked = first->form;
+  const bool has_nibbles = CodeBits(asked.scheme.preset) == 4;
+  const bool is_minority = selection.AreAMinority(needs_name);
+  // FP8 for most of a model is far from what was asked, so it only averts a refusal.
+  const bool takes_fp8 = has_nibbles && UsesOwnRule(request.options) &&
+                         (is_minority || selection.Find(is_cut) != nullptr);
+  const bool is_served =
+      !request.loader && (architecture.Has("vllm") || architecture.Has("sglang"));
+  // A minority can also stay in floats for the servers.
+  const bool takes_bytes = IsWeightOnlyInteger(asked.scheme.preset) && asked.scheme.symmetric &&
+                           !asked.act_order && !(is_served && (takes_fp8 || is_minority));
+  if (!takes_bytes && !takes_fp8) return absl::OkStatus();
   for (Step& step : plan.steps) {
-    const Scheme& scheme = step.form.scheme;
-    step.form.in_bytes = !step.stays() && IsWeightOnlyInteger(scheme.preset) && scheme.symmetric &&
-                         !step.form.act_order &&
-                         (architecture.Is(Trait::kInitialized, step.matrices[0].layer) ||
-                          architecture.Is(Trait::kCut, step.matrices[0].layer));
-    has_any |= step.form.in_bytes && scheme.preset == Preset::kW4a16;
+    if (step.stays() || !needs_name(step)) continue;
+    step.form.in_bytes = takes_bytes;
+    if (!takes_bytes) {
+      ABSL_RETURN_IF_ERROR(WidenToFp8(step));
+    }
   }
-  if (!has_any) return;
-  plan.notes.emplace_back(
-      "transformers cannot load some layers of this architecture packed, so each of their codes "
-      "takes a byte; --for quantd packs them");
+  if (!has_nibbles) return absl::OkStatus();
+  plan.notes.push_back(absl::StrCat(
+      "transformers cannot load layers such as ", Quoted(first->matrices[0].layer), " packed, so ",
+      takes_bytes ? "each of their codes takes a byte" : "they have FP8 weights",
+      "; --for any other loader packs them in 4 bits"));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -268,7 +301,7 @@ absl::StatusOr<Plan> MakePlan(const SafetensorsEntries& entries, const Architect
   ABSL_ASSIGN_OR_RETURN(const bool mixes_groups,
                         ChooseGroupSize(capacity, options.scheme.group_size, selection, plan));
   ABSL_RETURN_IF_ERROR(SettleSteps(options, capacity, mixes_groups, plan));
-  ChooseBytes(architecture, request.loader, plan);
+  ABSL_RETURN_IF_ERROR(UnpackForTransformers(architecture, request, selection, plan));
   selection.SuitLoaders();
   ABSL_RETURN_IF_ERROR(selection.CheckShare(entries));
   if (layout == "awq") {

@@ -25,6 +25,7 @@ struct Request {
   std::vector<std::string> exclude;
   bool static_inputs = false;
   bool has_statistics = false;
+  bool is_whole_model = false;   // A lone file may hold any tensors.
   std::optional<Loader> loader;  // None for all of them.
 };
 

@@ -214,6 +214,7 @@ absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& as
   // With int8 activations, vLLM's Marlin kernels read a scale as unsigned.
   request.options.positive_scales = request.loader.value_or(Loader::kVllm) == Loader::kVllm;
   if (!source.is_folder()) request.loader = Loader::kQuantd;  // No other takes a lone file.
+  request.is_whole_model = source.is_folder();
   Work work;
   SafetensorsEntries entries;
   for (const auto& [name, entry] : source.entries()) {

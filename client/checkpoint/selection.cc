@@ -89,7 +89,7 @@ const Step* Selection::Find(Test test) const {
 }
 
 // Experts are the bulk of a real model, so they never count as few.
-bool Selection::KeepIfAtMost(double share, Test test, std::string_view reason) const {
+bool Selection::AreAtMost(double share, Test test) const {
   int64_t all = 0;
   int64_t passing = 0;
   for (const Step& step : plan_.steps) {
@@ -99,7 +99,13 @@ bool Selection::KeepIfAtMost(double share, Test test, std::string_view reason) c
     if (HoldsExperts(step) || IsAskedForByName(step)) return false;
     passing += WeightCount(step);
   }
-  if (static_cast<double>(passing) > share * static_cast<double>(all)) return false;
+  return static_cast<double>(passing) <= share * static_cast<double>(all);
+}
+
+bool Selection::AreAMinority(Test test) const { return AreAtMost(kMostForALoader, test); }
+
+bool Selection::KeepIfAtMost(double share, Test test, std::string_view reason) const {
+  if (!AreAtMost(share, test)) return false;
   for (Step& step : plan_.steps) {
     if (!step.stays() && test(step)) step.reason_to_keep = reason;
   }
@@ -199,7 +205,7 @@ absl::Status Selection::CheckShare(const SafetensorsEntries& entries) const {
     return InvalidArgument("nothing in the input can be quantized: ", example,
                            has_patterns ? "; change --include and --exclude" : "");
   }
-  if (has_patterns || left_bytes <= quantized_bytes || architecture_.model_type().empty()) {
+  if (has_patterns || left_bytes <= quantized_bytes || !request_.is_whole_model) {
     return absl::OkStatus();
   }
   const double share = 100.0 * left_bytes / (left_bytes + quantized_bytes);

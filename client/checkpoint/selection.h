@@ -25,6 +25,8 @@ class Selection {
 
   // Of the steps that are quantized so far, the first that passes; or null.
   const Step* Find(Test test) const;
+  // Whether those that pass are few enough to be treated otherwise than asked, for a loader's sake.
+  bool AreAMinority(Test test) const;
   // Keeps those that pass if they are a small share of all. Returns whether none is left.
   bool KeepIfFew(Test test, std::string_view reason) const;
 
@@ -38,6 +40,7 @@ class Selection {
   bool IsAskedForByName(const Step& step) const;
   std::string ReasonAsAsked(const Step& step, std::string reason) const;
   absl::Status CheckPatterns(std::string_view flag, const std::vector<std::string>& patterns) const;
+  bool AreAtMost(double share, Test test) const;
   bool KeepIfAtMost(double share, Test test, std::string_view reason) const;
   void KeepPartners() const;
   void Suit(Loader loader) const;

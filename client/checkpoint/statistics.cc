@@ -9,9 +9,11 @@ namespace {
 
 // The file has the names of transformers' modules, which are not always those on disk.
 std::string Canonical(const std::string& layer, const Architecture& architecture) {
-  return absl::StrReplaceAll(
-      absl::StrCat(".", architecture.ModuleName(layer), "."),
-      {{".w1.", ".gate_proj."}, {".w2.", ".down_proj."}, {".w3.", ".up_proj."}});
+  return absl::StrReplaceAll(absl::StrCat(".", architecture.ModuleName(layer), "."),
+                             {{".block_sparse_moe.", ".mlp."},
+                              {".w1.", ".gate_proj."},
+                              {".w2.", ".down_proj."},
+                              {".w3.", ".up_proj."}});
 }
 
 // Either side may lack the first name of an architecture that is not known.

@@ -159,7 +159,7 @@ std::vector<std::string> JoinPatterns(const std::vector<Alias>& aliases, const O
     const auto& [start, middle, end] = pieces;
     std::vector<std::string> sorted(unsorted.begin(), unsorted.end());
     std::ranges::sort(sorted, NaturalLess);
-    ends[start + AnyOf(sorted) + middle].push_back(end);
+    ends[absl::StrCat(start, AnyOf(sorted), middle)].push_back(end);
   }
   for (const auto& [start, all] : ends)
     targets.push_back(absl::StrCat("re:", start, AnyOf(all), "$"));

@@ -115,8 +115,10 @@ int64_t LayerHeaderBytes(std::string_view layer) {
 absl::Status AddPacked(const std::string& layer, const Quantized& matrix, const Dialect& dialect,
                        Row& row, std::vector<Output>& outputs) {
   ABSL_ASSIGN_OR_RETURN(const Packed packed, PackLayer(layer, matrix, dialect));
+  const bool has_float_inputs = row.form && row.form->has_float_inputs;
   row.form = FormOf(matrix);
   row.form->in_bytes = dialect.in_bytes;
+  row.form->has_float_inputs = has_float_inputs;
   row.notes.insert(row.notes.end(), packed.notes.begin(), packed.notes.end());
   for (const auto& [name, tensor] : packed.tensors) {
     outputs.push_back(OutputOf(name, tensor));

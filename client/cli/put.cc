@@ -206,6 +206,9 @@ Json WeightJson(const Checkpoint* source, const Upload& upload, const client::Pu
   json.update({{"layer", upload.name},
                {"module", architecture.ModuleName(upload.name)},
                {"tensors", upload.tensors}});
+  if (const auto pieces = architecture.ModuleNames(upload.name); pieces.size() > 1) {
+    json["pieces"] = pieces;
+  }
   if (source->entries().contains(upload.bias)) json["bias"] = upload.bias;
   // An expert's layer is EXPERTS.7.PART, or BLOCK.PART.7 if it was stored quantized in a stack.
   const auto [parent, last] = checkpoint::SplitName(upload.name);

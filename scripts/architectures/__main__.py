@@ -2,26 +2,33 @@
 
     python -m architectures VLLM_WHEEL SGLANG_WHEEL [MODEL_TYPE...]
 
-With model types, only their rows change. docs/architectures.md says how to run it.
+With model types, only their rows change. The other wheels beside these two are a later transformers
+and what it needs, which adds the architectures that the installed one lacks. docs/architectures.md
+says how to run it.
 """
 
 import argparse
 import json
+import os
+import subprocess
 import sys
+import tempfile
 import warnings
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from architectures.facts import add_facts
 from architectures.servers import Server
 from architectures.survey import Survey
 from architectures.tiny import LANGUAGE_TASKS, class_names, skeleton, tiny_config
-from quantd._architectures import TABLE, expand, renamed
+from quantd._architectures import TABLE, expand, renamed, text_config
 
 
 def _folded(patterns: Iterable[str]) -> list[str]:
@@ -91,37 +98,57 @@ def make_row(model_type: str, servers: list[Server]) -> dict[str, Any] | None:
     row["renames"] = _renames(survey)
     row |= {key: _folded(patterns) for key, patterns in sorted(survey.lists.items())}
     row |= {"tower": sorted(survey.lists["tower"]), "experts": survey.experts}
-    row |= {"converts_floats": survey.converts_floats, "cuts_floats": survey.cuts_floats}
+    row |= {"converts_floats": survey.converts_floats, "cut_endings": sorted(survey.cut_endings)}
     row["cuts"] = dict(sorted(survey.cuts.items()))
     row["stacks"] = dict(sorted(survey.stacks.items()))
-    text_type = models[0].config.get_text_config().model_type
+    text_type = text_config(models[0].config).model_type
     if any(server.implementation(classes) for server in servers):
         classes += class_names(text_type, LANGUAGE_TASKS[-1:])
     _add_servers(row, classes, servers)
     add_facts(row)
+    row["awq_scales_activation"] = model_type in AWQ_SCALES_MAPPINGS
+    row["takes_no_tokens"] = type(models[0]).main_input_name != "input_ids"
     return {key: value for key, value in row.items() if value}
+
+
+def _run_newer(servers: list[Path], types: list[str]) -> None:
+    """Runs this script again, with the other wheels ahead of what is installed."""
+    with tempfile.TemporaryDirectory() as folder:
+        for wheel in set(servers[0].parent.glob("*.whl")) - set(servers):
+            zipfile.ZipFile(wheel).extractall(folder)
+        path = os.pathsep.join([folder, os.environ.get("PYTHONPATH", "")])
+        command = [sys.executable, "-m", "architectures", "--newer", *map(str, servers), *types]
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m architectures")
     parser.add_argument("wheels", type=Path, nargs=2, metavar="WHEEL")
     parser.add_argument("types", nargs="*", metavar="MODEL_TYPE")
+    parser.add_argument("--newer", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     servers = [Server(wheel) for wheel in options.wheels]
-    old = TABLE.read_text().splitlines()[1:] if options.types else []
-    rows = {row["model_type"]: row for row in map(json.loads, old)}
-    known = (t for t in transformers.CONFIG_MAPPING if t in MODEL_MAPPING_NAMES or class_names(t))
-    for model_type in options.types or known:
+    versions, *old = map(json.loads, TABLE.read_text().splitlines())
+    rows = {row["model_type"]: row for row in old if options.types or options.newer}
+    known = [t for t in transformers.CONFIG_MAPPING if t in MODEL_MAPPING_NAMES or class_names(t)]
+    types = [t for t in options.types if t in known] if options.types else known
+    for model_type in (t for t in types if options.types or t not in rows):
         try:
             if row := make_row(model_type, servers):
-                rows[model_type] = row
+                rows[model_type] = row | ({"newer": True} if options.newer else {})
         except Exception as error:  # Such a model stays unknown.
             print(f"{model_type} has no row: {error!r:.200}", file=sys.stderr)
-    versions = {"transformers": transformers.__version__} | {s.name: s.version for s in servers}
+    versions["newer" if options.newer else "transformers"] = transformers.__version__
+    versions |= {server.name: server.version for server in servers}
     lines = [versions, *(rows[name] for name in sorted(rows))]
     TABLE.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+    left = [t for t in options.types if t not in known]
+    if options.newer and left:
+        sys.exit(f"no transformers has the model type {left[0]}; check its spelling")
+    if not options.newer and (left or not options.types):
+        _run_newer(options.wheels, left)
 
 
 if __name__ == "__main__":

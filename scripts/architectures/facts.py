@@ -29,6 +29,10 @@ _FACTS: dict[str, dict[str, Any]] = {
     "llama mistral ministral3 mistral3": {"sglang_renames_scales": True},
     # transformers fails as it deals quantized experts out to text and vision.
     "ernie4_5_vl_moe": {"needs_float_experts": True},
+    # Its layers are FalconLinear, and optimum replaces only Linear itself.
+    "falcon": {"subclasses_linear": True},
+    # It gives a buffer the model's type as it runs, and compressed-tensors keeps that in float32.
+    "ctrl": {"recasts_buffer": True},
     # The w1 and w2 that vLLM builds in floats are those of a vision tower.
     "deepseek_v4": {"floats_in_vllm": []},
 }

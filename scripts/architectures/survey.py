@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
 )
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from quantd._architectures import pattern_of
+from quantd._architectures import pattern_of, text_config
 
 _HEAD = r"(^|\.)(\w*lm_heads?|cls|pooler|classifier|score|head|output_projection|proj_out)(\.|$)"
 _ROUTER = r"(^|\.)(\w*router|gate|shared_expert_gate)(\.|$)"
@@ -45,16 +45,18 @@ class Survey:
         self.stacks: dict[str, dict[str, Any]] = {}
         self.cuts: dict[str, list[str]] = {}  # The modules that share the rows of a layer.
         self.experts = ""
-        self.converts_floats = self.cuts_floats = False
+        self.converts_floats = False
+        self.cut_endings: set[str] = set()
 
     def add(self, model: Any) -> None:
         towers = sorted(_towers(model))
         places = list(_places(model))
         initialized, overwritten = _initialized(model), _overwritten(model)
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self.cut_endings.update(_cut_endings(model))
         for stored, shape, name, converter in places:
             sources = converter.source_patterns if converter else []
-            is_converted = any(s.endswith(".weight") and "experts.*" not in s for s in sources)
+            is_converted = any(map(_is_layers_weight, sources))
             layer, module_name = self._pattern(stored), self._pattern(name)
             module = model.get_submodule(name.rpartition(".")[0])
             if tower := next((t for t in towers if name.startswith(t + ".")), None):
@@ -79,8 +81,7 @@ class Survey:
                 for trait in (trait for trait, holds in traits.items() if holds):
                     if role in ("linear", "head"):
                         self.lists[trait].add(layer)
-            self.converts_floats |= is_converted
-            self.cuts_floats |= is_converted and len(converter.target_patterns) > 1
+            self.converts_floats |= is_converted and len(converter.target_patterns) == 1
 
     def _pattern(self, tensor: str) -> str:
         return pattern_of(tensor.removesuffix(".weight"), self.base)
@@ -119,6 +120,20 @@ def _cuts_rows(converter: Any) -> bool:
     return kinds in ([("Chunk", 0)], [("Split", 0)])
 
 
+def _is_layers_weight(pattern: str) -> bool:
+    return pattern.endswith(".weight") and "experts.*" not in pattern
+
+
+def _cut_endings(model: Any) -> Iterator[str]:
+    """How the name of the first piece ends, for each rule that cuts a `weight`. The model need not
+    have that tensor."""
+    for entry in get_model_conversion_mapping(model):
+        sources, targets = entry.source_patterns, entry.target_patterns
+        cuts = isinstance(entry, WeightConverter) and len(sources) == 1 < len(targets)
+        if cuts and _is_layers_weight(sources[0]):
+            yield targets[0].removesuffix(".weight")
+
+
 def _shape_of(name: str) -> str:
     return re.sub(r"\d+", "*", name)
 
@@ -145,7 +160,7 @@ def _places(model: Any) -> Iterator[tuple[str, Any, str, Any]]:
 
 def _towers(model: Any) -> Iterator[str]:
     """The modules that bring other senses to a language model."""
-    text = model.config.get_text_config()
+    text = text_config(model.config)
     is_composite = type(text) is not type(model.config)
     parts = [(n, m) for n, m in model.named_modules() if n and hasattr(m, "config")]
     language = [n for n, m in parts if is_composite and type(m.config) is type(text)]

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from architectures.settings import SETTINGS
+from architectures.settings import CLASSES, SETTINGS
 
 LANGUAGE_TASKS = (
     "IMAGE_TEXT_TO_TEXT",
@@ -19,7 +19,7 @@ LANGUAGE_TASKS = (
 )
 VOCABULARY = 512
 _MOST_PARAMETERS = 60_000_000
-_DEPTH = r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth|layers"
+_DEPTH = r"(n|num)_(?!dense)(\w+_)?(layers?|blocks)|\w*(en|de)coder_layers|depth|layers"
 _DROPPED = "label|per_layer_config"  # The config makes these anew.
 # A setting whose whole name matches is lowered to the size. The first match counts.
 _SIZES = {
@@ -29,10 +29,13 @@ _SIZES = {
     r"hidden_size_per_layer_input|\w+_lora_rank": 128,
     r"\w*(hidden_size|hidden_dim|embed_dim|embedding_(size|dim))|d_model|n_embd|dim|emb_dim": 256,
     r"lru_width|word_embed_proj_dim|projection_dim|output_dim|d_embed": 256,
+    r"hidden_size_global": 256,
+    r"hc_lowrank": 32,
     r"linear_num_\w+_heads|\w*(attention|key_value|kv|query)_heads|(n|num)_heads?|index_n_heads": 2,
     r"(n|num)_(local_|routed_)?experts|moe_num_experts|zero_expert_num": 4,
     r"(num_)?experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|num_selected_experts": 2,
     r"n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers": 1,
+    r"chunk_size|mamba_chunk_size": 16,
     r"max_position_embeddings|n_positions": 2048,
 }
 
@@ -41,6 +44,8 @@ def class_names(model_type: str, tasks: tuple[str, ...] = LANGUAGE_TASKS) -> lis
     """The classes that transformers has for these tasks, without repeats."""
     found = (getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in tasks)
     names = [names[model_type] for names in found if model_type in names]
+    if names and model_type in CLASSES:
+        return [CLASSES[model_type]]
     return list(dict.fromkeys(name if isinstance(name, str) else name[0] for name in names))
 
 
@@ -100,7 +105,7 @@ def tiny_config(model_type: str) -> Any:
     kind = transformers.CONFIG_MAPPING[model_type]
     try:
         settings = kind().to_dict()
-    except (ValueError, TypeError):  # It has no defaults for its parts.
+    except Exception:  # It has no defaults for its parts, or its own checks refuse them.
         settings = {}
     _shrink(settings, {})
     text_type = (settings.get("text_config") or {}).get("model_type")
@@ -118,9 +123,9 @@ def skeleton(class_name: str, config: Any) -> Any:
         return getattr(transformers, class_name)._from_config(copy.deepcopy(config))
 
 
-def tiny_model(model_type: str) -> Any:
+def tiny_model(model_type: str, config: Any = None) -> Any:
     """In bfloat16. Every matrix is drawn anew, since some start as zeros and would hide a fault."""
-    name, config = class_names(model_type)[0], tiny_config(model_type)
+    name, config = class_names(model_type)[0], config or tiny_config(model_type)
     size = sum(parameter.numel() for parameter in skeleton(name, config).parameters())
     if size > _MOST_PARAMETERS:
         raise ValueError(f"it still has {size} parameters")

@@ -230,6 +230,17 @@ def test_a_blank_g_idx_means_groups_in_order_unless_the_config_denies_that(quant
     assert "g_idx" in quantctl("inspect", source, status=1)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"extra_config": {A: {"bits": 2}}}, {"quant_method": "gptq", "dynamic": {A: {"bits": 2}}}],
+)
+def test_one_layer_of_two_bits_in_a_mixture_is_refused(quantctl, rng, tmp_path, settings):
+    parts = {"qweight": np.zeros((16, 64), "i4"), "qzeros": np.zeros((4, 4), "i4")}
+    layers = {A: parts | {"scales": np.ones((4, 64), "f2")}, B: gptq(rng)[0]}
+    source = write(tmp_path, layers, quantization_config=auto_round("auto_round") | settings)
+    assert "only 4 or 8" in quantctl("dequantize", source, tmp_path / "out", status=1)
+
+
 def test_settings_may_be_only_those_of_the_language_model(quantctl, rng, tmp_path):
     parts, weights = gptq(rng, offset=0)
     config = {"quant_method": "gptq", "checkpoint_format": "gptq_v2"}

@@ -188,6 +188,7 @@ def test_leaving_most_layers_alone_must_be_asked_for(quantize):
     shapes = ATTENTION | {f"{BLOCK}.ffn.experts.mlp.w1": (1024, 128)}
     assert "67%" in quantize(shapes, "w4a16", status=1, model_type="dbrx")
     assert len(quantized(quantize(shapes, "w4a16 --exclude experts", model_type="dbrx"))) == 4
+    assert "67%" in quantize(shapes, "w4a16", status=1)
     embedded = ATTENTION | {"model.embed_tokens.weight": (4096, 128)}
     assert quantize(embedded, "w4a16", model_type="llama")["share_changed"] < 0.2
 
@@ -292,6 +293,74 @@ def test_transformers_is_stopped_where_it_would_go_on_with_random_weights(quanti
         report = quantize(ATTENTION, flags, model_type="llama")
         assert ("transformers_weights" in (out / "config.json").read_text()) == is_stopped
         assert outcomes(report).startswith("rejects") == is_stopped
+
+
+def test_layers_that_transformers_cannot_load_packed_get_fp8_weights_if_they_are_few(quantize, out):
+    mixer = "backbone.layers.0.mixer"
+    shapes = {f"{mixer}.in_proj.weight": (512, 128), f"{mixer}.out_proj.weight": (128, 256)}
+    for scheme in ("w4a16", "nvfp4a16"):
+        assert outcomes(quantize(shapes, scheme, model_type="mamba2")) == "loads loads loads"
+        assert load(out)[f"{mixer}.out_proj.weight"].dtype.name == "float8_e4m3fn"
+        assert f"{mixer}.in_proj.weight_packed" in load(out)
+        groups = config_of(out)["config_groups"].values()
+        assert [group["input_activations"] for group in groups] == [None, None]
+    assert quantized(quantize(shapes, "w8a16", model_type="mamba2")) == {f"{mixer}.in_proj"}
+    quantize(shapes, "w4a16 --for vllm", model_type="mamba2")
+    assert f"{mixer}.out_proj.weight_packed" in load(out)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layer", "flags", "expands"),
+    [
+        ("novel", "h.0.mlp.up", "w4a16", True),
+        ("novel", "h.0.mix_weight", "w4a16", False),
+        ("falcon", "h.0.mlp.dense_h_to_4h", "nvfp4a16", True),
+        ("falcon", "h.0.mlp.dense_h_to_4h", "fp8", False),
+        ("llama", "layers.0.mlp.up_proj", "w4a16", False),
+    ],
+)
+def test_later_transformers_is_told_to_expand_what_it_might_not_find(
+    quantize, out, model_type, layer, flags, expands
+):
+    quantize({layer + ".weight": (128, 128)}, flags, model_type=model_type)
+    assert config_of(out).get("dequantize", False) == expands
+
+
+@pytest.mark.parametrize("settings", [{"torch_dtype": "float16"}, {"dtype": "float32"}])
+def test_fp4_is_declared_bfloat16_for_transformers_until_it_is_dequantized(
+    quantize, quantctl, out, tmp_path, settings
+):
+    config = {"model_type": "llama", **settings}
+    assert outcomes(quantize(ATTENTION, "mxfp4 --for vllm", **config)).startswith("rejects loads")
+    assert "bfloat16" not in (out / "config.json").read_text()
+    assert outcomes(quantize(ATTENTION, "nvfp4a16", **config)) == "loads loads loads"
+    written = json.loads((out / "config.json").read_text())
+    assert {written[key] for key in ("dtype", *settings)} == {"bfloat16"}
+    quantctl("dequantize", out, tmp_path / "floats")
+    assert json.loads((tmp_path / "floats/config.json").read_text()) == config
+    assert {t.dtype.name for t in load(tmp_path / "floats").values()} == {*settings.values()}
+
+
+def test_blocks_that_do_not_divide_the_inputs_are_said_to_be_rejected(quantize):
+    shapes = {f"{BLOCK}.self_attn.o_proj.weight": (128, 576)}
+    report = quantize(shapes, "fp8 --group-size 128", model_type="llama")
+    assert outcomes(report) == "rejects rejects rejects"
+
+
+def test_an_architecture_of_a_later_transformers_has_its_names(quantize, out):
+    shapes = {f"transformer.h.0.mlp.c_fc_{i}.weight": (128, 128) for i in range(2)}
+    verdict = quantize(shapes, "w4a16", model_type="exaone")["loaders"]["transformers"]
+    assert (verdict["outcome"], "later" in verdict["why"]) == ("unknown", True)
+    assert declares(out, "model.layers.0.mlp.gate_proj")
+
+
+def test_statistics_fit_experts_whatever_their_block_is_called(quantctl, rng, tmp_path, out):
+    shapes = {f"{BLOCK}.block_sparse_moe.experts.0.w1.weight": (8, 128)}
+    inputs = {f"{BLOCK}.mlp.experts.0.gate_proj": np.full((1, 128), 448.0)}
+    flags = ["--static-inputs", "--stats", write_statistics(tmp_path / "stats", inputs)]
+    model = write_model(tmp_path / "in", random_tensors(rng, shapes))
+    quantctl("quantize", model, out, "--scheme=fp8", *flags)
+    assert load(out)[f"{BLOCK}.block_sparse_moe.experts.0.w1.input_scale"] == 1
 
 
 def test_codes_take_a_byte_each_only_where_transformers_needs_that(

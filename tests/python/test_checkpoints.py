@@ -376,6 +376,13 @@ def test_put_reports_what_became_of_each_layer_and_can_keep_what_is_there(
     }
 
 
+def test_put_names_the_modules_into_which_transformers_cuts_a_layer(quantctl, rng, tmp_path):
+    tensors = random_tensors(rng, {"encoder.layers.3.attn.Wqkv.weight": (24, 128)})
+    model = write_model(tmp_path / "in", tensors, model_type="nomic_bert")
+    (weight,) = json.loads(quantctl("put", model, "--scheme", "w4a16", "--json"))["weights"]
+    assert weight["pieces"] == [f"layers.3.self_attn.{own}_proj" for own in "qkv"]
+
+
 def test_convert_needs_no_daemon(quantctl, model, out, tmp_path):
     quantctl("quantize", model, out, "--scheme", "w4a16")
     nowhere = ["--server", f"unix:{tmp_path}/s"]

@@ -29,6 +29,14 @@ def expand(patterns: list[str]) -> set[str]:
     return {found[1] + own for found in split if found for own in found[2].split(",")}
 
 
+def text_config(config: Any) -> Any:
+    """That of the language model in a config of transformers. Of two, it is the decoder's."""
+    try:
+        return config.get_text_config()
+    except ValueError:
+        return config.get_text_config(decoder=True)
+
+
 class Architecture:
     """The rows of a model and of the language model within it. An unknown type has none.
 
@@ -50,7 +58,7 @@ class Architecture:
     @classmethod
     def of(cls, config: Any) -> "Architecture":
         """For a config of transformers."""
-        return cls(config.model_type, config.get_text_config().model_type)
+        return cls(config.model_type, text_config(config).model_type)
 
     def unwrapped(self, module: str) -> str:
         """Without modules such as `model`, as `quantctl put --json` has it."""
