@@ -9,15 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quantd._architectures import text_config
 from quantd._hub import fetch
-from quantd._models import (
-    CommandError,
-    first_line,
-    longest_window,
-    model_class,
-    outputs_of,
-    read_windows,
-)
+from quantd._models import CommandError, first_line, longest_window, model_class, read_windows
 
 # Four bits cost a small model a divergence of about 0.3, and move its logits by a third. A layer
 # that is misread costs several nats. Random weights all predict alike, so only logits tell there.
@@ -57,6 +51,8 @@ def load(folder: str, device: str = "cpu") -> tuple[Any, dict[str, set[str]]]:
 
 
 def _run(model: Any, folder: str, window: list[int]) -> Any:
+    from quantd._inputs import outputs_of
+
     try:
         return outputs_of(model, window)
     except Exception as error:
@@ -77,10 +73,17 @@ def _windows(config: Any, folder: str, options: argparse.Namespace) -> list[list
             ) from None
         length = longest_window(config, tokenizer, options.length)
         return read_windows(options.data or _SAMPLE, tokenizer, options.samples, length)
-    size = getattr(config.get_text_config(), "vocab_size", 2)
+    size = getattr(text_config(config), "vocab_size", 2)
     shape = 1, longest_window(config, None, min(options.length, 64))
     generator = torch.Generator().manual_seed(0)
     return list(torch.randint(size // 8, size // 2, shape, generator=generator).tolist())
+
+
+def _share_made_up(source: Any, target: Any, names: set[str]) -> None:
+    """A checkpoint may lack the head that its config names. Both then get the same random one."""
+    ours, theirs = source.state_dict(), target.state_dict()
+    for name in names & ours.keys() & theirs.keys():
+        theirs[name].copy_(ours[name])
 
 
 def _predicts_next(model: Any) -> bool:
@@ -92,6 +95,7 @@ def evaluate(options: argparse.Namespace) -> Report:
 
     folders = [name if Path(name).exists() else fetch(name) for name in (options.src, options.dst)]
     (source, usual), (target, found) = (load(folder, options.device) for folder in folders)
+    _share_made_up(source, target, usual["missing_keys"])
     windows = _windows(source.config, folders[0], options)
     has_logits = source.get_output_embeddings() is not None
     sums = torch.zeros(5, dtype=torch.float64)
@@ -100,7 +104,7 @@ def evaluate(options: argparse.Namespace) -> Report:
         pair = [_run(m, f, window) for m, f in zip((source, target), folders, strict=True)]
         if pair[0].shape != pair[1].shape:
             raise CommandError(f"the outputs of {options.dst} have another shape than the source's")
-        wanted, got = (values - values.mean(-1, keepdim=True) for values in pair)
+        wanted, got = (v - v.mean(-1, keepdim=True) for v in pair) if has_logits else pair
         log_p, log_q = wanted.log_softmax(-1), got.log_softmax(-1)
         terms = [(got - wanted).square(), wanted.square(), log_p.exp() * (log_p - log_q)]
         terms.append(wanted.argmax(-1) == got.argmax(-1))
