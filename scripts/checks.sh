@@ -95,10 +95,10 @@ check_image() {
 }
 
 check_loaders() {
-  build "$(local_archs)" quantd quantctl
+  build "$(local_archs)" quantd quantctl quantd_kernels_library
   add_loaders
   "${loaders_python:?}" -m pytest "$root/tests/loaders"
-  "$loaders_python" -m pytest "$root"/tests/python/test_{arrays,calibrate,docs,torch*}.py
+  "$loaders_python" -m pytest "$root"/tests/python/test_{arrays,attach*,calibrate,docs,torch*}.py
 }
 
 # The part of `loaders` that CI runs.

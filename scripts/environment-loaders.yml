@@ -5,3 +5,4 @@ dependencies:
   - pip
   - prometheus_client
   - pytorch-cpu=2.13
+  - torchvision=0.28=cpu*

@@ -10,19 +10,22 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
-from architectures.tiny import language_types
+import torch
+import transformers
+from architectures.tiny import language_types, tiny_config, tiny_model
 from trials import Model
 
 from quantd._architectures import Architecture
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/families.md"
 SCHEMES = ("w4a16", "fp8", "nvfp4a16")
+SERVERS = ("vllm", "sglang")
 # One for each way in which architectures differ.
 QUICK = "llama llava whisper t5 modernbert mamba gpt2 mixtral llama4_text gpt_oss olmo_hybrid"
 ENOUGH = 0.9
+GATED = {"feed_forward_proj": "gated-gelu", "is_gated_act": True}
 
 RESULTS = {}
-UNBUILT = {}
 
 
 def marked(model_type):
@@ -39,18 +42,13 @@ def _spare_the_collector():
 
 @pytest.mark.parametrize("model_type", map(marked, language_types()))
 def test_a_result_is_right_or_refused_or_said_to_be_rejected(model_type, address, tmp_path):
-    try:
-        model = Model(model_type, tmp_path, address)
-    except Exception as error:
-        if model_type in QUICK.split():
-            raise
-        UNBUILT[model_type] = error
-        shutil.rmtree(tmp_path)
-        pytest.skip(f"no small model of it runs on tokens: {error!r:.100}")
+    model = Model(tiny_model(model_type), tmp_path, address)
     assert Architecture(model_type).rows
     trials = {scheme: model.trial(scheme) for scheme in SCHEMES}
     model.trial(f"w4a16 --exclude {model.first_block()}")
     for scheme, trial in trials.items():
+        if trial.outcome == "refused":
+            trial.loaders = {server: model.verdict_for(server, scheme) for server in SERVERS}
         if not works(trial):
             trial.alone = model.trial(f"{scheme} --for transformers")
     RESULTS[model_type] = trials, model.has_experts()
@@ -73,21 +71,22 @@ def cell(trial):
     text = {"works": "Yes", "rejected": "Rejects", "refused": "Refused"}[trial.outcome]
     if trial.outcome == "works" and not works(trial):
         text = "In part"
+    elif works(trial) and trial.unpacked:
+        text = f"Yes, with {trial.unpacked}"
     return text + (", or yes with `--for`" if works(trial.alone) else "")
 
 
 def server_cell(trials, server):
     words = {"loads": "Yes", "unknown": "Not known", "rejects": "Rejects", "misreads": "Misreads"}
-    found = [
-        words[t.loaders[server]["outcome"]] if t.loaders else "Refused" for t in trials.values()
-    ]
+    verdicts = [trial.loaders[server] for trial in trials.values()]
+    found = [words[verdict["outcome"]] if verdict else "Refused" for verdict in verdicts]
     return found[0] if len(set(found)) == 1 else " / ".join(found)
 
 
 def page():
     groups, causes = defaultdict(list), defaultdict(set)
-    for name, (trials, _) in RESULTS.items():
-        cells = [*map(cell, trials.values()), *(server_cell(trials, s) for s in ("vllm", "sglang"))]
+    for name, (trials, _) in sorted(RESULTS.items()):
+        cells = [*map(cell, trials.values()), *(server_cell(trials, s) for s in SERVERS)]
         groups[" | ".join(cells)].append(f"`{name}`")
         for trial in trials.values():
             if not works(trial):
@@ -109,15 +108,12 @@ def page():
     lines += [
         f"| {cause} | {', '.join(sorted(names))} |" for cause, names in sorted(causes.items())
     ]
-    untried = ", ".join(f"`{name}`" for name in UNBUILT)
-    return "\n".join(
-        [*lines, "", f"Not tried, since no small model of them ran on tokens: {untried}.", ""]
-    )
+    return "\n".join([*lines, ""])
 
 
 @pytest.fixture
 def _all_have_run():
-    if len(RESULTS) + len(UNBUILT) < len(language_types()):
+    if len(RESULTS) < len(language_types()):
         pytest.skip("it sums up the test of every architecture")
 
 
@@ -131,10 +127,10 @@ def test_the_docs_have_these_results():
 
 @pytest.mark.usefixtures("_all_have_run")
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_nine_in_ten_work(scheme):
-    _, alone, count = counts(scheme)
+def test_nine_in_ten_work_by_default(scheme):
+    usual, _, count = counts(scheme)
     assert len(RESULTS) >= 109
-    assert alone >= ENOUGH * count
+    assert usual >= ENOUGH * count
 
 
 @pytest.mark.parametrize(
@@ -154,9 +150,83 @@ def test_nine_in_ten_work(scheme):
         ("gpt_oss", "mxfp4", "works"),
         ("llama", "w4a16 --include * --include lm_head", "works"),
         ("llama", "w4a16 --include * --include embed_tokens", "refused"),
+        ("mamba", "w8a16", "works"),
+        ("mamba", "w4a16 --asymmetric", "works"),
+        ("mamba", "mxfp4", "works"),
+        ("mamba", "w4a16 --for transformers", "works"),
+        ("falcon", "w4a16 --for vllm", "rejected"),
+        ("unlimited_ocr", "fp8 --exclude q_proj", "rejected"),
+        ("hrm_text", "fp8 --exclude mlp", "rejected"),
         ("llama", "w4afp8", "rejected"),
         ("llama", "nvfp4a16 --layout modelopt", "rejected"),
     ],
 )
 def test_the_rules_on_transformers_hold(address, tmp_path, model_type, flags, outcome):
-    assert Model(model_type, tmp_path, address).trial(flags).outcome == outcome
+    assert Model(tiny_model(model_type), tmp_path, address).trial(flags).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "flags", "outcome"),
+    [
+        ("llama", "float16", "nvfp4a16", "works"),
+        ("llama", "float16", "nvfp4a16 --for vllm", "rejected"),
+        ("llama", "float32", "mxfp4", "works"),
+        ("llama", "float32", "mxfp4 --for vllm", "rejected"),
+        ("ctrl", "float32", "w4a16", "works"),
+        ("ctrl", "bfloat16", "w4a16 --for quantd", "rejected"),
+        ("ctrl", "float32", "nvfp4a16", "rejected"),
+    ],
+)
+def test_the_rules_on_a_models_type_hold(address, tmp_path, model_type, dtype, flags, outcome):
+    built = tiny_model(model_type).to(getattr(torch, dtype))
+    assert Model(built, tmp_path, address).trial(flags).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flags"),
+    [
+        ("qwen3_5_moe", "w4a16"),
+        ("llama4", "w4a16"),
+        ("phimoe", "w4a16"),
+        ("gpt_oss", "w4a16 --for vllm"),
+        ("qwen3_vl_moe", "w4a16 --for vllm"),
+        ("granitemoe", "w4a16 --for vllm"),
+        ("gemma4", "w4a16 --for sglang"),
+        ("mistral4", "fp8 --for vllm"),
+        ("minimax_m3_vl", "fp8"),
+        ("kimi_linear", "fp8"),
+    ],
+)
+def test_nine_tenths_of_a_mixture_of_experts_are_quantized(address, tmp_path, model_type, flags):
+    model = Model(tiny_model(model_type), tmp_path, address)
+    assert model.has_experts()
+    assert model.trial(flags).share >= ENOUGH
+
+
+def test_settings_may_give_layers_that_the_table_lacks(address, tmp_path):
+    config = transformers.T5Config(**tiny_config("t5").to_diff_dict() | GATED)
+    built = tiny_model("t5", config)
+    assert any("wi_0" in name for name in built.state_dict())
+    assert works(Model(built, tmp_path, address).trial("w4a16"))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "parts", "outcome"),
+    [
+        ("vision-encoder-decoder", {"encoder": "deit", "decoder": "trocr"}, "works"),
+        ("vision-encoder-decoder", {"encoder": "vit", "decoder": "gpt2"}, "refused"),
+        ("encoder-decoder", {"encoder": "modernbert", "decoder": "bart"}, "works"),
+        ("blip-2", {"text_config": "t5"}, "works"),
+        ("llava", {"text_config": "qwen3_moe"}, "works"),
+        ("internvl", {"text_config": "gpt_oss"}, "refused"),
+    ],
+)
+def test_a_model_may_hold_others_than_its_defaults(address, tmp_path, model_type, parts, outcome):
+    settings = tiny_config(model_type).to_dict()
+    settings |= {key: tiny_config(part).to_dict() for key, part in parts.items()}
+    if "decoder" in parts:
+        settings["decoder"] |= {"is_decoder": True, "add_cross_attention": True}
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+    assert (
+        Model(tiny_model(model_type, config), tmp_path, address).trial("w4a16").outcome == outcome
+    )

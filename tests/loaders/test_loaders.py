@@ -7,11 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from architectures.tiny import tiny_model
+from inputs import logits_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trials import Model, row_error
 
 import quantd
 from models import load, run, write_statistics
+from quantd import _evaluate
+from quantd._models import CommandError
 
 TOKENS = torch.arange(1, 33).reshape(1, 32)
 
@@ -148,6 +153,45 @@ def test_gptqmodel_multiplies_by_the_weights_that_quantd_reads(tiny, smollm, tmp
             layer = model.get_submodule(name.removesuffix(".weight"))
             with torch.no_grad():
                 assert torch.equal(layer(torch.eye(weight.shape[1], dtype=torch.float16)), weight.T)
+
+
+@pytest.mark.parametrize("layout", ["awq", "gptq"])
+@pytest.mark.parametrize(
+    ("model_type", "flags", "outcomes"),
+    [
+        ("llama", "--exclude layers.0.mlp", "loads loads"),
+        ("llava", "--exclude layers.1", "loads loads"),
+        ("qwen2_vl", "", "loads loads"),
+        ("qwen2_moe", "--exclude experts", "loads loads"),
+        ("bert", "", "loads loads"),
+        ("bart", "", "loads loads"),
+        ("gte", "", "refused refused"),
+        ("t5", "", "rejects rejects"),
+        ("whisper", "", "loads rejects"),
+        ("gpt2", "", "refused rejects"),
+        ("gpt_neox", "", "refused loads"),
+        ("falcon", "", "refused refused"),
+    ],
+)
+def test_transformers_does_with_awq_and_gptq_what_the_report_says(
+    address, tmp_path, layout, model_type, flags, outcomes
+):
+    model = Model(tiny_model(model_type), tmp_path, address)
+    words = ["--scheme", "w4a16", "--layout", layout, *flags.split()]
+    done = model.quantctl("quantize", model.source, tmp_path / "q", *words)
+    outcome = outcomes.split()[layout == "gptq"]
+    if outcome == "refused":
+        assert "transformers 5.21.0 would misread" in done.stderr
+        return
+    assert json.loads(done.stdout)["loaders"]["transformers"]["outcome"] == outcome
+    if outcome == "rejects":
+        with pytest.raises(CommandError):
+            _evaluate.load(str(tmp_path / "q"))
+        return
+    model.quantctl("dequantize", tmp_path / "q", tmp_path / "floats")
+    (ours, faults), (floats, _) = (_evaluate.load(str(tmp_path / name)) for name in ("q", "floats"))
+    assert faults == model.usual_faults
+    assert row_error(logits_of(ours), logits_of(floats)) < 0.02  # Their kernels work in 16 bits.
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "fp8"])
