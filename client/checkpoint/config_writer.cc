@@ -191,9 +191,10 @@ Names CompressedIgnores(const Model& model, const Names& float_targets) {
   return names;
 }
 
-// With `dequantize`, transformers 5.27 expands every weight as it reads it, by one scheme. It then
-// needs no target to match, and finds each `weight`. It confuses layers with "weight" in their
-// names.
+// transformers expands the weights at the first call of the whole model, which is too late for a
+// `generate` that starts with a part of it. With `dequantize` it does so as it loads them. 5.27
+// then needs no target to match, and finds each `weight`, but it reads all layers by one scheme,
+// and confuses those with "weight" in their names.
 bool NeedsExpandingOnLoad(const Model& model) {
   const Architecture& architecture = model.architecture;
   if (model.groups.size() != 1 || architecture.model_type().empty()) return false;
@@ -203,10 +204,11 @@ bool NeedsExpandingOnLoad(const Model& model) {
     return !form.names_codes_weight() && architecture.Is(Trait::kInitialized, layer);
   };
   return std::ranges::none_of(layers, confuses) &&
-         (!architecture.is_known() || std::ranges::any_of(layers, lacks_weight));
+         (!architecture.is_known() || architecture.Has("generates_in_parts") ||
+          std::ranges::any_of(layers, lacks_weight));
 }
 
-Json CompressedTensorsConfig(const Model& model) {
+Json CompressedTensorsConfig(const Model& model, ConfigFiles& files) {
   std::vector<Names> lists;
   lists.reserve(model.groups.size() + 1);
   for (const Group& group : model.groups) lists.push_back(group.layers);
@@ -233,7 +235,13 @@ Json CompressedTensorsConfig(const Model& model) {
                {"quantization_status", "compressed"},
                {"config_groups", groups},
                {"ignore", CompressedIgnores(model, targets.back())}};
-  if (NeedsExpandingOnLoad(model)) json["dequantize"] = true;
+  if (NeedsExpandingOnLoad(model)) {
+    json["dequantize"] = true;
+  } else if (model.architecture.Has("generates_in_parts")) {
+    files.notes.emplace_back(
+        "in transformers, `generate` may fail until the weights are expanded; call the whole model "
+        "once before it");
+  }
   return json;
 }
 
@@ -333,7 +341,7 @@ absl::StatusOr<Json> ModelOptConfig(const Model& model, const Form& form, Config
 
 absl::StatusOr<Json> QuantizationConfig(const Model& model, const std::string& layout,
                                         ConfigFiles& files) {
-  if (layout == "compressed_tensors") return CompressedTensorsConfig(model);
+  if (layout == "compressed_tensors") return CompressedTensorsConfig(model, files);
   if (StacksExperts(layout, model.architecture)) {
     return Json{{"quant_method", "mxfp4"}, {"modules_to_not_convert", model.floats}};
   }

@@ -85,6 +85,14 @@ def _add_servers(row: dict[str, Any], classes: list[str], servers: list[Server])
     row["fused"] = {whole: parts for whole, parts in sorted(fused.items()) if len(parts) > 1}
 
 
+def _generates_in_parts(model: Any) -> bool:
+    """Whether `generate` may run a part, such as the encoder, before it calls the whole model."""
+    if not hasattr(model, "generate"):
+        return False
+    has_own = type(model).generate is not transformers.GenerationMixin.generate
+    return has_own or bool(model.config.is_encoder_decoder)
+
+
 def make_row(model_type: str, servers: list[Server]) -> dict[str, Any] | None:
     base = MODEL_MAPPING_NAMES.get(model_type, ())
     classes = [*class_names(model_type), *([base] if isinstance(base, str) else base)]
@@ -108,6 +116,7 @@ def make_row(model_type: str, servers: list[Server]) -> dict[str, Any] | None:
     add_facts(row)
     row["awq_scales_activation"] = model_type in AWQ_SCALES_MAPPINGS
     row["takes_no_tokens"] = type(models[0]).main_input_name != "input_ids"
+    row["generates_in_parts"] = _generates_in_parts(models[0])
     return {key: value for key, value in row.items() if value}
 
 

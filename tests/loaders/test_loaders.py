@@ -112,6 +112,22 @@ def test_gpt2_comes_back_as_transformers_stores_it(tiny, tmp_path):
         assert (weights[name] - weight).abs().max() <= weight.abs().max() / 64, name
 
 
+@pytest.mark.parametrize("model_type", ["bart", "t5", "t5gemma", "blip-2"])
+def test_generate_may_be_the_first_call_although_it_starts_with_a_part(tmp_path, model_type):
+    tiny_model(model_type).save_pretrained(tmp_path / "source")
+    inputs = {"input_ids": TOKENS[:, 4:], "max_new_tokens": 2}
+    if model_type == "blip-2":
+        inputs["pixel_values"] = torch.zeros(1, 3, 224, 224, dtype=torch.bfloat16)
+    results = [
+        _evaluate.load(str(folder))[0].generate(
+            **inputs, output_logits=True, return_dict_in_generate=True
+        )
+        for folder in quantize(tmp_path / "source", tmp_path, "w4a16")
+    ]
+    ours, expected = (torch.cat(result.logits) for result in results)
+    assert row_error(ours, expected) < 0.01
+
+
 def statistics_for(source, path):
     rng = np.random.default_rng(0)
     inputs = {k: rng.normal(size=(600, k)) * rng.uniform(0.1, 2, k) for k in (256, 512)}

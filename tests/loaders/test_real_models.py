@@ -139,6 +139,8 @@ def test_smollm_answers_a_question(reader, address, folder, flags):
 @pytest.mark.parametrize("flags", [flags for flags in FORMS if flags not in MISFITS[WHISPER]])
 def test_whisper_predicts_what_it_did(listener, address, folder, flags):
     model = listener.quantized(address, folder, flags)
+    # As users call it, the encoder runs before the whole model ever has.
+    model.generate(listener.inputs["input_features"].to(model.dtype), max_new_tokens=1)
     assert listener.divergence(model) < (1 if "4" in flags.split()[0] else 0.1)
 
 

@@ -317,13 +317,20 @@ def test_layers_that_transformers_cannot_load_packed_get_fp8_weights_if_they_are
         ("falcon", "h.0.mlp.dense_h_to_4h", "nvfp4a16", True),
         ("falcon", "h.0.mlp.dense_h_to_4h", "fp8", False),
         ("llama", "layers.0.mlp.up_proj", "w4a16", False),
+        ("whisper", "encoder.layers.0.fc1", "fp8", True),
     ],
 )
-def test_later_transformers_is_told_to_expand_what_it_might_not_find(
+def test_transformers_is_told_to_expand_as_it_loads_where_it_would_fail_otherwise(
     quantize, out, model_type, layer, flags, expands
 ):
     quantize({layer + ".weight": (128, 128)}, flags, model_type=model_type)
     assert config_of(out).get("dequantize", False) == expands
+
+
+def test_a_mixture_of_schemes_comes_with_a_note_on_generate(quantize, out):
+    shapes = {"encoder.layers.0.fc1.weight": (128, 128), "encoder.layers.0.fc2.weight": (128, 100)}
+    assert "`generate`" in " ".join(quantize(shapes, "w4a16", model_type="whisper")["notes"])
+    assert "dequantize" not in config_of(out)
 
 
 @pytest.mark.parametrize("settings", [{"torch_dtype": "float16"}, {"dtype": "float32"}])
