@@ -19,6 +19,7 @@ endif()
 
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
 
 # The Python package has the table of architectures, and quantctl a copy.
 set(table ${CMAKE_CURRENT_SOURCE_DIR}/python/quantd/architectures.jsonl)
@@ -29,6 +30,8 @@ configure_file(checkpoint/architecture_table.cc.in architecture_table.cc @ONLY)
 quantd_library(quantd_checkpoint
   ${CMAKE_CURRENT_BINARY_DIR}/architecture_table.cc
   checkpoint/architecture.cc
+  checkpoint/calibration.cc
+  checkpoint/channel.cc
   checkpoint/checkpoint.cc
   checkpoint/config_reader.cc
   checkpoint/config_writer.cc
@@ -36,8 +39,11 @@ quantd_library(quantd_checkpoint
   checkpoint/dequantize.cc
   checkpoint/destination.cc
   checkpoint/dialects.cc
+  checkpoint/digest.cc
+  checkpoint/float_view.cc
   checkpoint/folder.cc
   checkpoint/form.cc
+  checkpoint/journal.cc
   checkpoint/json.cc
   checkpoint/loaders.cc
   checkpoint/matrices.cc
@@ -55,7 +61,9 @@ quantd_library(quantd_checkpoint
   checkpoint/work.cc
   DEPS
   quantd_client
-  nlohmann_json::nlohmann_json)
+  nlohmann_json::nlohmann_json
+  OpenSSL::Crypto)
+target_compile_definitions(quantd_checkpoint PRIVATE QUANTD_VERSION="${PROJECT_VERSION}")
 # Most of these files direct the work and touch no weight. They compile much sooner this way.
 target_compile_options(quantd_checkpoint PRIVATE -O0)
 set_source_files_properties(checkpoint/dialects.cc checkpoint/json.cc checkpoint/names.cc

@@ -69,6 +69,26 @@ absl::Status LimitLike(const fs::path& path, const std::vector<fs::path>& models
 
 }  // namespace
 
+fs::path HiddenBeside(const fs::path& place, std::string_view purpose) {
+  constexpr size_t kMaxNameBytes = 200;
+  const std::string name = place.filename().string().substr(0, kMaxNameBytes);
+  return place.parent_path() / absl::StrCat(".", name, ".quantd-", purpose);
+}
+
+absl::StatusOr<UniqueFd> LockHidden(const fs::path& folder, const std::string& target) {
+  std::error_code error;
+  fs::create_directories(folder.parent_path(), error);
+  if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) return SystemError("create", target);
+  UniqueFd lock(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+  if (lock.get() < 0) return SystemError("open", folder);
+  // Where a file system has no locks, a second writer goes unnoticed.
+  if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    return absl::AbortedError(absl::StrCat("another quantctl is writing ", Quoted(target),
+                                           "; wait for it, or name another output"));
+  }
+  return lock;
+}
+
 absl::StatusOr<std::unique_ptr<Destination>> Destination::Create(const Target& target,
                                                                  bool durable) {
   ABSL_RETURN_IF_ERROR(CheckTarget(target).status());
@@ -76,22 +96,9 @@ absl::StatusOr<std::unique_ptr<Destination>> Destination::Create(const Target& t
   self->target_ = target;
   self->durable_ = durable;
   self->path_ = target.Place();
-  constexpr size_t kMaxNameBytes = 200;
-  const std::string name = self->path_.filename().string().substr(0, kMaxNameBytes);
-  const fs::path& stage = self->stage_ = self->path_.parent_path() / ("." + name + ".quantd-draft");
-
+  const fs::path& stage = self->stage_ = HiddenBeside(self->path_, "draft");
+  ABSL_ASSIGN_OR_RETURN(self->lock_, LockHidden(stage, target.path));
   std::error_code error;
-  fs::create_directories(stage.parent_path(), error);
-  if (mkdir(stage.c_str(), 0700) != 0 && errno != EEXIST) return SystemError("create", target.path);
-  const int descriptor = open(stage.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-  if (descriptor < 0) return SystemError("open", stage);
-  // Where a file system has no locks, a second writer goes unnoticed.
-  if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(descriptor);
-    return absl::AbortedError(absl::StrCat("another quantctl is writing ", Quoted(target.path),
-                                           "; wait for it, or name another output"));
-  }
-  self->lock_ = descriptor;
   const std::scoped_lock lock(AllDrafts().mutex);
   AllDrafts().stages.insert(stage);
   for (fs::directory_iterator i(stage, error); !error && i != end(i); i.increment(error)) {
@@ -114,12 +121,11 @@ void Destination::AbandonAll() {
 }
 
 Destination::~Destination() {
-  if (lock_ < 0) return;
+  if (lock_.get() < 0) return;
   const std::scoped_lock lock(AllDrafts().mutex);
   AllDrafts().stages.erase(stage_);
   std::error_code error;
   fs::remove_all(stage_, error);
-  close(lock_);
 }
 
 absl::Status Destination::Write(const std::string& name, std::string_view text) const {

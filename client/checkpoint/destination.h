@@ -8,8 +8,14 @@
 
 #include "absl/status/statusor.h"
 #include "client/checkpoint/target.h"
+#include "formats/unique_fd.h"
 
 namespace quantd::checkpoint {
+
+// The path of a hidden folder beside `place`, such as ".out.quantd-draft".
+std::filesystem::path HiddenBeside(const std::filesystem::path& place, std::string_view purpose);
+// Makes such a folder, which only its owner can enter. Fails if another process has locked it.
+absl::StatusOr<UniqueFd> LockHidden(const std::filesystem::path& folder, const std::string& target);
 
 // A file or folder that is drafted in a hidden folder beside its path, and then appears whole. The
 // draft goes with this object; if the process is killed, with the next one for the same path.
@@ -45,7 +51,7 @@ class Destination {
   bool durable_ = true;
   std::filesystem::path path_;
   std::filesystem::path stage_;
-  int lock_ = -1;  // A descriptor of the stage, once it is ours.
+  UniqueFd lock_;  // Of the stage, once it is ours.
 };
 
 }  // namespace quantd::checkpoint

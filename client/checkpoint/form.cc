@@ -11,7 +11,8 @@ Form FormOf(const Quantized& matrix) {
           .k = matrix.k,
           .act_order = matrix.g_idx.has_value(),
           .static_input = matrix.input_scale.has_value(),
-          .float_type = matrix.float_type()};
+          .float_type = matrix.float_type(),
+          .weight_type = matrix.weight_type()};
 }
 
 std::string Describe(const Form& form) {

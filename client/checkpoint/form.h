@@ -17,6 +17,7 @@ struct Form {
   bool act_order = false;
   bool static_input = false;
   DType float_type = DType::kFloat32;
+  DType weight_type = DType::kFloat32;
   bool in_bytes = false;  // Each integer code has a byte to itself, in a tensor named `weight`.
   bool has_float_inputs = false;  // Its scheme rounds activations, but loaders are told not to.
 

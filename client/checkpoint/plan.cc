@@ -1,6 +1,7 @@
 #include "client/checkpoint/plan.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -16,7 +17,7 @@ namespace {
 using layouts::Capacity;
 
 constexpr std::string_view kPreferredLayout = "compressed_tensors";
-constexpr std::string_view kHowToGather = "`python -m quantd.calibrate MODEL TEXT FILE` writes it";
+constexpr std::string_view kWaysToData = "--calibrate DATA or --stats FILE";
 
 absl::StatusOr<std::string_view> ChooseLayout(Preset preset, Sparsity sparsity,
                                               std::string_view asked) {
@@ -61,12 +62,14 @@ std::optional<DType> ScaleType(std::string_view layout, const Capacity& capacity
 }
 
 absl::Status SettleMethod(const Request& request, client::QuantizeOptions& options) {
-  if (options.method.empty()) options.method = UsesOwnRule(options) ? "mse" : "rtn";
+  if (options.method.empty()) {
+    options.method = !UsesOwnRule(options) ? "rtn" : request.calibrates ? "gptq" : "mse";
+  }
   if (!IsOneOf(options.method, "rtn mse gptq")) {
     return InvalidArgument("--method is ", Quoted(options.method), "; use rtn, mse or gptq");
   }
-  if (options.method == "gptq" && !request.has_statistics) {
-    return InvalidArgument("--method is gptq, which needs --stats FILE; ", kHowToGather,
+  if (options.method == "gptq" && !request.has_data()) {
+    return InvalidArgument("--method is gptq, which needs ", kWaysToData,
                            ". The default, mse, needs no data");
   }
   if (options.act_order && options.method != "gptq") {
@@ -84,10 +87,10 @@ absl::StatusOr<bool> SettleStaticInputs(const Request& request, std::string_view
   }
   const bool is_nvfp4 = capacity.preset == Preset::kNvfp4;
   const bool needed = is_nvfp4 || (capacity.input_scale && layout == "modelopt");
-  if (request.has_statistics) return capacity.input_scale && (needed || request.static_inputs);
+  if (request.has_data()) return capacity.input_scale && (needed || request.static_inputs);
   if (!needed && !request.static_inputs) return false;
   return InvalidArgument(scheme, " in ", layout, " needs a static scale for each layer's inputs, ",
-                         "and so --stats FILE; ", kHowToGather, ". ",
+                         "and so ", kWaysToData, ". ",
                          is_nvfp4 ? "--scheme nvfp4a16 has the same weights, and needs no data"
                          : needed ? "--layout compressed_tensors needs no data"
                                   : "Without --static-inputs no data is needed");
@@ -270,38 +273,130 @@ absl::Status UnpackForTransformers(const Architecture& architecture, const Reque
   return absl::OkStatus();
 }
 
+// Gives the steps of a plan, which has its layout, the scheme of the request.
+absl::Status SettleScheme(const Architecture& architecture, const Request& request, Plan& plan) {
+  client::QuantizeOptions options = request.options;
+  ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(options.scheme.name));
+  const Capacity& capacity = *CapacityOf(plan.layout, preset);
+  ABSL_RETURN_IF_ERROR(SettleZeroPoints(plan.layout, capacity, options));
+  if (options.act_order && !capacity.act_order) {
+    return InvalidArgument("--act-order is set, but ", Name(preset), " in ", plan.layout,
+                           " has none; leave it out, or use w4a16 in gptq");
+  }
+  ABSL_ASSIGN_OR_RETURN(plan.static_inputs, SettleStaticInputs(request, plan.layout, capacity));
+  const Selection selection(architecture, request, plan);
+  ABSL_RETURN_IF_ERROR(KeepMisfits(capacity, options.scheme, architecture, plan));
+  ABSL_ASSIGN_OR_RETURN(const bool mixes_groups,
+                        ChooseGroupSize(capacity, options.scheme.group_size, selection, plan));
+  ABSL_RETURN_IF_ERROR(SettleSteps(options, capacity, mixes_groups, plan));
+  return UnpackForTransformers(architecture, request, selection, plan);
+}
+
+// The layers with an override get the defaults of its scheme.
+absl::StatusOr<Request> Overridden(Request request, const std::string& scheme,
+                                   std::string_view layout) {
+  ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(scheme));
+  if (layout != kPreferredLayout) {
+    return InvalidArgument("--override is set, but a config of the layout ", layout,
+                           " has one scheme for all layers; use --layout ", kPreferredLayout);
+  }
+  if (std::ranges::count(LayoutsOf(preset), layout) == 0) {
+    return InvalidArgument(layout, " does not hold ", scheme, "; choose another scheme");
+  }
+  request.options.scheme = {.name = scheme};
+  request.options.scale_dtype.reset();
+  request.options.act_order = false;
+  request.static_inputs &= CapacityOf(layout, preset)->input_scale;
+  return request;
+}
+
+absl::Status SettleSchemes(const Architecture& architecture, Request request, Plan& plan) {
+  ABSL_ASSIGN_OR_RETURN(auto taken, Selection(architecture, request, plan).TakeOverridden());
+  std::vector<Plan> parts;
+  for (auto& [scheme, steps] : taken) {
+    const std::string flag = absl::StrCat("--override with ", Quoted(scheme), ": ");
+    const absl::StatusOr<Request> own = Overridden(request, scheme, plan.layout);
+    ABSL_RETURN_IF_ERROR(Prefixed(flag, own.status()));
+    parts.push_back({.layout = plan.layout, .steps = std::move(steps)});
+    ABSL_RETURN_IF_ERROR(Prefixed(flag, SettleScheme(architecture, *own, parts.back())));
+  }
+  if (std::ranges::any_of(parts, &Plan::static_inputs)) {
+    ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(request.options.scheme.name));
+    request.static_inputs &= CapacityOf(plan.layout, preset)->input_scale;
+  }
+  ABSL_RETURN_IF_ERROR(SettleScheme(architecture, request, plan));
+  for (Plan& part : parts) {
+    std::ranges::move(part.steps, std::back_inserter(plan.steps));
+    std::ranges::move(part.notes, std::back_inserter(plan.notes));
+    plan.static_inputs |= part.static_inputs;
+  }
+  if (!parts.empty()) std::ranges::stable_sort(plan.steps, NaturalLess, &Step::tensor);
+  return absl::OkStatus();
+}
+
+absl::Status CheckDataIsUsed(const Request& request, Plan& plan) {
+  if (plan.static_inputs || request.options.method == "gptq") return absl::OkStatus();
+  if (request.has_statistics) {
+    plan.notes.emplace_back("--stats was not used: it serves --method gptq and static inputs");
+  }
+  if (!request.calibrates) return absl::OkStatus();
+  return InvalidArgument("--calibrate is set, but the method ", request.options.method,
+                         " uses no data; leave it out, or use --method gptq");
+}
+
+// No scale can be guessed for inputs that nobody has seen.
+void KeepUnreached(const Request& request, Plan& plan) {
+  if (!request.is_reached) return;
+  for (Step& step : plan.steps) {
+    if (!step.stays() && step.form.static_input &&
+        !std::ranges::all_of(step.matrices, request.is_reached)) {
+      step.reason_to_keep = "calibration did not reach it, so its inputs have no scale";
+    }
+  }
+}
+
+void ScaleOutliersByToken(const Request& request, Plan& plan) {
+  if (!request.has_outliers) return;
+  std::vector<std::string> tensors;
+  for (Step& step : plan.steps) {
+    if (!step.stays() && CanScaleByToken(step.form, step.matrices[0]) &&
+        request.has_outliers(step.matrices[0])) {
+      step.form.static_input = false;
+      tensors.push_back(step.tensor);
+    }
+  }
+  if (tensors.empty()) return;
+  plan.notes.push_back(absl::StrCat("a few tokens dwarf the other inputs of layers such as ",
+                                    Quoted(tensors.front()), ", so those (", tensors.size(),
+                                    " in all) have a scale for each token, not a static one"));
+}
+
 }  // namespace
 
+bool CanScaleByToken(const Form& form, const Matrix& matrix) {
+  return form.static_input && form.scheme.preset == Preset::kW8a8 &&
+         ExpertsOf(matrix.layer).empty();
+}
+
 absl::StatusOr<Plan> MakePlan(const SafetensorsEntries& entries, const Architecture& architecture,
-                              const Request& request) {
-  client::QuantizeOptions options = request.options;
+                              const Request& asked) {
+  Request request = asked;
+  client::QuantizeOptions& options = request.options;
   ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(options.scheme.name));
   const bool has_own_layout =
       request.layout.empty() && preset == Preset::kMxfp4 && StacksExperts("mxfp4", architecture);
   ABSL_ASSIGN_OR_RETURN(
       const std::string_view layout,
       ChooseLayout(preset, options.scheme.sparsity, has_own_layout ? "mxfp4" : request.layout));
-  const Capacity& capacity = *CapacityOf(layout, preset);
-  ABSL_RETURN_IF_ERROR(SettleZeroPoints(layout, capacity, options));
   ABSL_RETURN_IF_ERROR(SettleMethod(request, options));
-  if (options.act_order && !capacity.act_order) {
-    return InvalidArgument("--act-order is set, but ", Name(preset), " in ", layout,
-                           " has none; leave it out, or use w4a16 in gptq");
-  }
-
   Plan plan{.layout = std::string(layout)};
-  ABSL_ASSIGN_OR_RETURN(plan.static_inputs, SettleStaticInputs(request, layout, capacity));
-  if (request.has_statistics && !plan.static_inputs && options.method != "gptq") {
-    plan.notes.emplace_back("--stats was not used: it serves --method gptq and static inputs");
-  }
   NoteUnknown(architecture, plan);
   const Selection selection(architecture, request, plan);
   ABSL_RETURN_IF_ERROR(selection.Start(entries));
-  ABSL_RETURN_IF_ERROR(KeepMisfits(capacity, options.scheme, architecture, plan));
-  ABSL_ASSIGN_OR_RETURN(const bool mixes_groups,
-                        ChooseGroupSize(capacity, options.scheme.group_size, selection, plan));
-  ABSL_RETURN_IF_ERROR(SettleSteps(options, capacity, mixes_groups, plan));
-  ABSL_RETURN_IF_ERROR(UnpackForTransformers(architecture, request, selection, plan));
+  ABSL_RETURN_IF_ERROR(SettleSchemes(architecture, request, plan));
+  ABSL_RETURN_IF_ERROR(CheckDataIsUsed(request, plan));
+  KeepUnreached(request, plan);
+  ScaleOutliersByToken(request, plan);
   selection.SuitLoaders();
   ABSL_RETURN_IF_ERROR(selection.CheckShare(entries));
   if (layout == "awq") {

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,6 +16,12 @@
 
 namespace quantd::checkpoint {
 
+// Another scheme for the layers that match a pattern.
+struct Override {
+  std::string pattern;
+  std::string scheme;
+};
+
 // What the user asked for.
 struct Request {
   client::QuantizeOptions options;
@@ -23,10 +30,18 @@ struct Request {
   // that is kept by default, such as "lm_head", takes that too.
   std::vector<std::string> include;
   std::vector<std::string> exclude;
+  std::vector<Override> overrides;  // The last one that matches holds.
   bool static_inputs = false;
   bool has_statistics = false;
+  bool calibrates = false;
+  // Whether either has seen a matrix's inputs. If this is empty, they have seen all.
+  std::function<bool(const Matrix&)> is_reached;
+  // For a matrix that is reached and that CanScaleByToken: as HasOutliers.
+  std::function<bool(const Matrix&)> has_outliers;
   bool is_whole_model = false;   // A lone file may hold any tensors.
   std::optional<Loader> loader;  // None for all of them.
+
+  bool has_data() const { return has_statistics || calibrates; }
 };
 
 // What becomes of a tensor: it stays, or its matrices are quantized.
@@ -43,11 +58,15 @@ struct Step {
 
 struct Plan {
   std::string layout;
-  int64_t group_size = 0;
+  int64_t group_size = 0;  // Of the layers without an override.
   bool static_inputs = false;
   std::vector<Step> steps;         // With layer 2 before layer 10.
   std::vector<std::string> notes;  // Choices that the user may not expect.
 };
+
+// Whether a static scale for its inputs may give way to one for each token. Floats need none, and
+// loaders take all experts by one scheme.
+bool CanScaleByToken(const Form& form, const Matrix& matrix);
 
 // Settles what the request leaves open: the layout, the method, the group size, the type of the
 // scales and the zero points. Fails if the layout cannot hold the scheme, statistics are needed and

@@ -109,10 +109,7 @@ absl::StatusOr<Written> WriteTensors(const Checkpoint& source, Work& work,
     return RunPipeline(work.jobs, none, pipeline);
   }
   // It outlives the workers' connections, for which a private daemon would wait as it stops.
-  ABSL_ASSIGN_OR_RETURN(const client::Client shared,
-                        options.server.empty()
-                            ? client::Client::StartLocal({.client = options.client})
-                            : client::Client::Connect(options.server, options.client));
+  ABSL_ASSIGN_OR_RETURN(const client::Client shared, ConnectToDaemon(options));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Clients> clients,
                         ConnectWorkers(shared, options, work.jobs.size()));
   std::vector<const Clients*> workers;
@@ -165,6 +162,11 @@ absl::StatusOr<Target> TargetOf(const Checkpoint& source, const SideFiles& side_
 }
 
 }  // namespace
+
+absl::StatusOr<client::Client> ConnectToDaemon(const RewriteOptions& options) {
+  return options.server.empty() ? client::Client::StartLocal({.client = options.client})
+                                : client::Client::Connect(options.server, options.client);
+}
 
 absl::Status Rewrite(const Checkpoint& source, Work& work, const RewriteOptions& options) {
   const bool is_folder = source.is_folder();

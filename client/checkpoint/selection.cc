@@ -82,6 +82,47 @@ absl::Status Selection::Start(const SafetensorsEntries& entries) const {
   return CheckPatterns(kExcluded, request_.exclude);
 }
 
+std::string Selection::PartnersKey(const Step& step) const {
+  const std::string& layer = step.matrices[0].layer;
+  return HoldsExperts(step) ? std::string(ExpertsOf(layer)) : architecture_.FusionKey(layer);
+}
+
+absl::StatusOr<std::map<std::string, std::vector<Step>>> Selection::TakeOverridden() const {
+  const auto key_of = [&](const Step& step) {
+    const std::string key = PartnersKey(step);
+    return key.empty() ? step.tensor : key;
+  };
+  std::map<std::string, const Override*> overrides;
+  for (const Override& one : request_.overrides) {
+    if (Find([&](const Step& step) { return IsMatchedBy(one.pattern, step); }) == nullptr) {
+      return InvalidArgument("--override has the pattern ", Quoted(one.pattern),
+                             ", which matches no layer that is quantized; --dry-run lists them, ",
+                             "and --include adds others");
+    }
+    for (const Step& step : plan_.steps) {
+      if (!step.stays() && IsMatchedBy(one.pattern, step)) overrides[key_of(step)] = &one;
+    }
+  }
+  std::map<std::string, std::vector<Step>> taken;
+  std::vector<Step> others;
+  std::vector<std::string> partners;
+  for (Step& step : plan_.steps) {
+    const auto found = step.stays() ? overrides.end() : overrides.find(key_of(step));
+    if (found == overrides.end() || found->second->scheme == request_.options.scheme.name) {
+      others.push_back(std::move(step));
+      continue;
+    }
+    if (!IsMatchedBy(found->second->pattern, step)) partners.push_back(step.tensor);
+    taken[found->second->scheme].push_back(std::move(step));
+  }
+  plan_.steps = std::move(others);
+  if (!partners.empty()) {
+    plan_.notes.push_back(absl::StrCat("--override also holds for the layers that loaders fuse ",
+                                       "with those it matches, such as ", Quoted(partners[0])));
+  }
+  return taken;
+}
+
 const Step* Selection::Find(Test test) const {
   const auto found =
       std::ranges::find_if(plan_.steps, [&](const Step& s) { return !s.stays() && test(s); });
@@ -119,21 +160,18 @@ bool Selection::KeepIfFew(Test test, std::string_view reason) const {
 // No loader takes some of a block's experts in floats. Servers take no other fused layer in part
 // either, but they say so, and there the user's patterns hold to the letter.
 void Selection::KeepPartners() const {
-  const auto key_of = [&](const Step& step) {
-    const std::string& layer = step.matrices[0].layer;
-    return HoldsExperts(step) ? std::string(ExpertsOf(layer)) : architecture_.FusionKey(layer);
-  };
   const bool is_served = request_.loader != Loader::kTransformers;
   std::map<std::string, std::string> staying;
   for (const Step& step : plan_.steps) {
     if (!step.stays() || step.matrices.empty()) continue;
     const bool is_asked = step.reason_to_keep == kExcluded || step.reason_to_keep == kNotIncluded;
-    if (HoldsExperts(step) || (is_served && !is_asked)) staying.emplace(key_of(step), step.tensor);
+    if (HoldsExperts(step) || (is_served && !is_asked))
+      staying.emplace(PartnersKey(step), step.tensor);
   }
   staying.erase("");
   for (Step& step : plan_.steps) {
     if (step.stays() || staying.empty()) continue;
-    if (const auto found = staying.find(key_of(step)); found != staying.end()) {
+    if (const auto found = staying.find(PartnersKey(step)); found != staying.end()) {
       step.reason_to_keep = "loaders fuse it with " + found->second;
     }
   }

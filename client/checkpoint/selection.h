@@ -2,7 +2,10 @@
 
 #pragma once
 
+#include <map>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -23,6 +26,10 @@ class Selection {
   // Makes a step for each tensor, by its role and the user's patterns.
   absl::Status Start(const SafetensorsEntries& entries) const;
 
+  // Takes the steps that have an override out of the plan, with all that loaders fuse them with.
+  // Returns them by their schemes.
+  absl::StatusOr<std::map<std::string, std::vector<Step>>> TakeOverridden() const;
+
   // Of the steps that are quantized so far, the first that passes; or null.
   const Step* Find(Test test) const;
   // Whether those that pass are few enough to be treated otherwise than asked, for a loader's sake.
@@ -42,6 +49,8 @@ class Selection {
   absl::Status CheckPatterns(std::string_view flag, const std::vector<std::string>& patterns) const;
   bool AreAtMost(double share, Test test) const;
   bool KeepIfAtMost(double share, Test test, std::string_view reason) const;
+  // The same for the steps that loaders fuse; empty for one that stands alone.
+  std::string PartnersKey(const Step& step) const;
   void KeepPartners() const;
   void Suit(Loader loader) const;
 

@@ -1,11 +1,18 @@
 #include "client/checkpoint/statistics.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "client/checkpoint/digest.h"
 #include "client/checkpoint/names.h"
 #include "formats/status.h"
 
 namespace quantd::checkpoint {
 namespace {
+
+constexpr std::string_view kOriginKeyPrefix = "origin.";
+constexpr int64_t kDigestedBytes = 4096;
 
 // The file has the names of transformers' modules, which are not always those on disk.
 std::string Canonical(const std::string& layer, const Architecture& architecture) {
@@ -23,8 +30,13 @@ std::string WithoutBase(const std::string& canonical) {
 
 }  // namespace
 
-absl::StatusOr<Statistics> Statistics::Open(const std::string& path,
-                                            const Architecture& architecture) {
+bool HasOutliers(float largest, float typical) {
+  constexpr float kMostRatio = 4;  // A typical token then loses two of its eight bits.
+  return largest > kMostRatio * typical;
+}
+
+absl::StatusOr<Statistics> Statistics::Open(const std::string& path, const Checkpoint& source) {
+  const Architecture& architecture = source.architecture();
   Statistics self;
   self.architecture_ = &architecture;
   self.path_ = path;
@@ -42,24 +54,56 @@ absl::StatusOr<Statistics> Statistics::Open(const std::string& path,
   for (const auto& [key, layer] : std::map(self.layers_)) {
     self.layers_.emplace(WithoutBase(key), layer);
   }
+  ABSL_RETURN_IF_ERROR(self.ReadOrigins(source));
   return self;
 }
 
-std::string Statistics::NameOf(const std::string& layer, std::string_view part) const {
-  auto found = layers_.find(Canonical(layer, *architecture_));
-  if (found == layers_.end()) found = layers_.find(WithoutBase(Canonical(layer, *architecture_)));
-  return TensorName(found == layers_.end() ? layer : found->second, part);
+absl::Status Statistics::ReadOrigins(const Checkpoint& source) {
+  for (const auto& [key, value] : reader_.metadata()) {
+    if (!key.starts_with(kOriginKeyPrefix)) continue;
+    const std::string tensor = key.substr(kOriginKeyPrefix.size());
+    const auto entry = source.entries().find(tensor);
+    if (entry == source.entries().end()) continue;  // A lone file may be a part of the model.
+    std::string start(std::min(entry->second.size_bytes, kDigestedBytes), '\0');
+    ABSL_RETURN_IF_ERROR(
+        source.ReaderOf(tensor).ReadBytes(tensor, 0, std::as_writable_bytes(std::span(start))));
+    const std::pair<std::string, std::string> words =
+        absl::StrSplit(value, absl::MaxSplits(' ', 1));
+    if (words.first != Digest(start)) {
+      return InvalidArgument("--stats is ", Quoted(path_), ", which is of another model: its ",
+                             Quoted(tensor), " had other weights; gather them from this one");
+    }
+    origins_[tensor] = words.second;
+  }
+  return absl::OkStatus();
 }
 
-absl::Status Statistics::Check(const std::string& layer, int64_t k, bool needs_hessian) const {
+std::string Statistics::NameOf(const Matrix& matrix, std::string_view part) const {
+  if (const auto found = origins_.find(matrix.tensor); found != origins_.end()) {
+    return TensorName(absl::StrReplaceAll(found->second, {{"*", absl::StrCat(matrix.expert)}}),
+                      part);
+  }
+  const std::string canonical = Canonical(matrix.layer, *architecture_);
+  auto found = layers_.find(canonical);
+  if (found == layers_.end()) found = layers_.find(WithoutBase(canonical));
+  return TensorName(found == layers_.end() ? matrix.layer : found->second, part);
+}
+
+bool Statistics::Skips(const Matrix& matrix) const {
+  return !origins_.empty() && !origins_.contains(matrix.tensor);
+}
+
+absl::Status Statistics::Check(const Matrix& matrix, bool needs_hessian) const {
+  const std::string& layer = matrix.layer;
+  const int64_t k = matrix.k;
   const SafetensorsEntries& entries = reader_.entries();
-  const auto hessian = entries.find(NameOf(layer, "hessian"));
+  const auto hessian = entries.find(NameOf(matrix, "hessian"));
   if (hessian != entries.end() && hessian->second.shape != Shape{k, k}) {
     return InvalidArgument(Quoted(hessian->first), " in ", Quoted(path_), " is ",
                            ShapeText(hessian->second.shape), ", but the layer has ", k,
                            " inputs; gather statistics from this model");
   }
-  const auto absmax = entries.find(NameOf(layer, "input_absmax"));
+  const auto absmax = entries.find(NameOf(matrix, "input_absmax"));
   if (absmax == entries.end() || absmax->second.type != "F32") {
     return InvalidArgument(Quoted(path_), " has no statistics for ", Quoted(layer),
                            "; gather them from this model, or --exclude the layer");
@@ -69,14 +113,24 @@ absl::Status Statistics::Check(const std::string& layer, int64_t k, bool needs_h
                          ", which gptq needs; gather statistics without --no-hessians");
 }
 
-absl::StatusOr<Tensor> Statistics::Hessian(const std::string& layer) const {
-  return reader_.Read(NameOf(layer, "hessian"));
+absl::StatusOr<Tensor> Statistics::Hessian(const Matrix& matrix) const {
+  return reader_.Read(NameOf(matrix, "hessian"));
 }
 
-absl::StatusOr<float> Statistics::InputAbsmax(const std::string& layer) const {
-  ABSL_ASSIGN_OR_RETURN(const Tensor value,
-                        reader_.ReadPart(NameOf(layer, "input_absmax"), 0, {1}));
+absl::StatusOr<float> Statistics::ReadFloat(const std::string& name) const {
+  ABSL_ASSIGN_OR_RETURN(const Tensor value, reader_.ReadPart(name, 0, {1}));
   return value.FloatAt(0);
+}
+
+absl::StatusOr<float> Statistics::InputAbsmax(const Matrix& matrix) const {
+  return ReadFloat(NameOf(matrix, "input_absmax"));
+}
+
+bool Statistics::HasOutliers(const Matrix& matrix) const {
+  const auto entry = reader_.entries().find(NameOf(matrix, "input_typical"));
+  if (entry == reader_.entries().end() || entry->second.type != "F32") return false;
+  const absl::StatusOr<float> typical = ReadFloat(entry->first);
+  return typical.ok() && checkpoint::HasOutliers(InputAbsmax(matrix).value_or(0), *typical);
 }
 
 }  // namespace quantd::checkpoint

@@ -155,9 +155,11 @@ Offer Work::MakeOffer(const Checkpoint& source) const {
   for (const Row& row : rows) {
     const auto [layer, part] = SplitName(row.name);
     if (row.shape.size() == 2 && part == "weight") {
-      layers.push_back({.name = std::string(layer),
-                        .form = row.form,
-                        .was_stacked = split_experts.contains(ExpertsOf(layer))});
+      const bool has_own_size = row.form && row.group_size > 0;
+      layers.push_back(
+          {.name = std::string(layer),
+           .form = has_own_size ? AsDeclared(*row.form, row.group_size, layout) : row.form,
+           .was_stacked = split_experts.contains(ExpertsOf(layer))});
     }
     if (row.shape.size() != 3) continue;
     if (const std::optional<Stack> stack = source.architecture().FindStack(row.name)) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -14,6 +15,8 @@
 #include "absl/status/statusor.h"
 #include "client/checkpoint/checkpoint.h"
 #include "client/checkpoint/dialects.h"
+#include "client/checkpoint/float_view.h"
+#include "client/checkpoint/journal.h"
 #include "client/checkpoint/loaders.h"
 #include "client/checkpoint/pipeline.h"
 #include "client/checkpoint/plan.h"
@@ -30,8 +33,25 @@ struct Row {
   int64_t bytes_after = 0;
   std::string reason_to_keep;  // Empty for one that changes,
   std::optional<Form> form;    // which has this instead.
+  int64_t group_size = 0;      // As it was planned, if that may differ from the work's.
   std::optional<client::QuantizeLoss> loss;
+  std::optional<double> output_error;  // On the data of --calibrate.
   std::vector<std::string> notes;
+};
+
+// Matrices to quantize in one call, so that they share a tensor scale.
+struct Rounding {
+  std::vector<Matrix> matrices;
+  client::QuantizeOptions options;
+  Form form;  // Of the first.
+};
+
+// What --calibrate found out about the whole model.
+struct Calibrated {
+  int64_t tokens = 0;
+  int64_t resumed_layers = 0;  // Those that an interrupted run had finished.
+  int64_t kept_back_tokens = 0;
+  std::optional<double> divergence;  // Its mean on those.
 };
 
 // Its jobs point at its rows and at the checkpoint, which must outlive it.
@@ -42,6 +62,8 @@ struct Work {
 
   // Adds the job of copying a tensor as it is.
   void Keep(const Checkpoint& source, const std::string& name, std::string reason);
+  // Adds the job of writing one of `floats` out. With a reason, it counts as a tensor that stays.
+  void Expand(const Expansion& expansion, std::string reason);
 
   // Notes in the metadata that these experts are written apart, for dequantize.
   void RecordSplit(const Stack& stack);
@@ -50,7 +72,8 @@ struct Work {
   // Fills in `verdicts`, or fails as Judge does.
   absl::Status AskLoaders(const Checkpoint& source);
 
-  std::string layout;      // Empty if the output is not quantized.
+  std::unique_ptr<const FloatView> floats;  // Of the source, unless it is converted.
+  std::string layout;                       // Empty if the output is not quantized.
   int64_t group_size = 0;  // As it was asked for; a narrow layer's may have become per channel.
   std::deque<Row> rows;
   std::vector<Job> jobs;
@@ -61,11 +84,18 @@ struct Work {
   std::optional<Loader> loader;   // None if it is for all of them.
   std::vector<Verdict> verdicts;  // For a quantized folder.
   std::set<std::string, std::less<>> split_experts;
+  std::vector<Rounding> roundings;  // What the jobs of quantize would have the daemon do.
+  std::optional<Calibrated> calibrated;
 };
 
-// `statistics` may be null, and must outlive the work.
+// What is known from running the model. At most one is set, and it must outlive the work.
+struct Evidence {
+  const Statistics* statistics = nullptr;
+  const Journal* journal = nullptr;
+};
+// The work of a request that calibrates is only a plan until there is a journal.
 absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& request,
-                                     const Statistics* statistics);
+                                     const Evidence& evidence);
 
 // `from` is the layout of the source, if it is not to be recognised.
 absl::StatusOr<Work> PrepareConvert(const Checkpoint& source, const std::string& from,

@@ -56,6 +56,14 @@ struct BenchArguments {
 };
 absl::Status Bench(const client::Client& client, const BenchArguments& arguments);
 
+// What a model is run on, and where.
+struct DataArguments {
+  std::string data;
+  int samples = 0;
+  int length = 0;
+  std::string device;
+};
+
 // Of the three commands below; each reads those that it has flags for.
 struct RewriteArguments {
   std::string source;
@@ -63,6 +71,7 @@ struct RewriteArguments {
   bool json = false;
   checkpoint::Request request;
   std::string statistics;
+  DataArguments calibration = {.samples = 128, .length = 2048};  // No device means any GPU.
   std::string from;
   std::optional<DType> dtype;
 };
@@ -82,10 +91,8 @@ absl::Status Inspect(const InspectArguments& arguments);
 struct EvaluateArguments {
   std::string source;
   std::string target;
-  std::string data;  // Empty for a short text of our own.
-  int samples = 16;
-  int length = 512;
-  std::string device = "cpu";
+  // No data means a short text of our own.
+  DataArguments run = {.samples = 16, .length = 512, .device = "cpu"};
   bool json = false;
 };
 // Becomes the Python process that does it, and so returns only a failure.

@@ -144,6 +144,18 @@ void AddFor(CLI::App& command, std::optional<checkpoint::Loader>& loader) {
                                 "The one loader to write for; by default all of them");
 }
 
+// Returns the options that say how much of the data is used, and where.
+std::vector<CLI::Option*> AddWindows(CLI::App& command, DataArguments& arguments) {
+  return {command.add_option("--samples", arguments.samples, "The most windows of text")
+              ->check(CLI::Range(1, 1 << 20))
+              ->capture_default_str(),
+          command.add_option("--length", arguments.length, "The most tokens in a window")
+              ->check(CLI::Range(2, 1 << 20))
+              ->capture_default_str(),
+          command.add_option("--device", arguments.device, "The torch device that runs the model")
+              ->capture_default_str()};
+}
+
 CLI::App* AddQuantize(CLI::App& app, RewriteArguments& arguments) {
   CLI::App* quantize = AddRewrite(app, "quantize", "Quantize a model's linear layers", arguments);
   checkpoint::Request& request = arguments.request;
@@ -157,10 +169,37 @@ CLI::App* AddQuantize(CLI::App& app, RewriteArguments& arguments) {
   quantize->add_option("--exclude", request.exclude, "None of those that match; may be repeated")
       ->type_name("PATTERN")
       ->allow_extra_args(false);
+  const auto set_overrides = [&request](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) {
+      const size_t equals = text.rfind('=');
+      if (equals == std::string::npos) {
+        throw CLI::ValidationError("--override", Quoted(text) + " lacks a scheme; give it as " +
+                                                     "PATTERN=SCHEME, such as self_attn=fp8");
+      }
+      request.overrides.push_back({text.substr(0, equals), text.substr(equals + 1)});
+    }
+  };
+  quantize
+      ->add_option_function<std::vector<std::string>>(
+          "--override", set_overrides, "Another scheme for the layers that match; may be repeated")
+      ->type_name("PATTERN=SCHEME")
+      ->check(CheckText)
+      ->allow_extra_args(false);
+  const auto set_data = [&arguments](const std::string& data) {
+    arguments.calibration.data = data;
+    arguments.request.calibrates = true;
+  };
+  CLI::Option* calibrate =
+      quantize
+          ->add_option_function<std::string>(
+              "--calibrate", set_data, "Fit the result to a text, a .jsonl of chats or a data set")
+          ->type_name("DATA");
+  for (CLI::Option* option : AddWindows(*quantize, arguments.calibration)) option->needs(calibrate);
   quantize->add_option("--stats", arguments.statistics, "From `python -m quantd.calibrate`")
-      ->type_name("FILE");
+      ->type_name("FILE")
+      ->excludes(calibrate);
   quantize->add_flag("--static-inputs", request.static_inputs,
-                     "Store a scale for each layer's inputs, from --stats");
+                     "Store a scale for each layer's inputs, from --calibrate or --stats");
   quantize->add_flag("--act-order", request.options.act_order,
                      "For gptq: round the inputs that matter most first");
   quantize->add_option("--damping", request.options.damping,
@@ -202,16 +241,11 @@ CLI::App* AddEvaluate(CLI::App& app, EvaluateArguments& arguments) {
   evaluate->add_option("SRC", arguments.source, "The model in floats: a folder or a hub name")
       ->required();
   evaluate->add_option("DST", arguments.target, "The quantized model")->required();
-  evaluate->add_option("--data", arguments.data, "UTF-8 text; by default a short one of our own")
-      ->type_name("FILE");
-  evaluate->add_option("--samples", arguments.samples, "The most windows of text")
-      ->check(CLI::PositiveNumber)
-      ->capture_default_str();
-  evaluate->add_option("--length", arguments.length, "The most tokens in a window")
-      ->check(CLI::Range(2, 1 << 20))
-      ->capture_default_str();
-  evaluate->add_option("--device", arguments.device, "A torch device, such as cuda")
-      ->capture_default_str();
+  evaluate
+      ->add_option("--data", arguments.run.data,
+                   "A text, a .jsonl of chats or a data set; by default a short text of our own")
+      ->type_name("DATA");
+  AddWindows(*evaluate, arguments.run);
   evaluate->add_flag("--json", arguments.json, "Print one object");
   return evaluate;
 }

@@ -2,19 +2,21 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
-#include "client/cli/commands.h"
+#include "client/checkpoint/calibration.h"
 #include "formats/status.h"
+#include "formats/unique_fd.h"
 
 namespace quantd::cli {
 namespace {
@@ -48,6 +50,17 @@ class PythonCommand {
   ~PythonCommand() = default;
 
   char* const* argv() const { return argv_.data(); }
+  // The child has each first descriptor under the number of the second.
+  absl::StatusOr<pid_t> Spawn(const std::vector<std::pair<int, int>>& descriptors) const {
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    for (const auto& [from, to] : descriptors) posix_spawn_file_actions_adddup2(&actions, from, to);
+    pid_t pid = 0;
+    const int error = posix_spawnp(&pid, argv_[0], &actions, nullptr, argv(), environ);
+    posix_spawn_file_actions_destroy(&actions);
+    if (error != 0) return Failure(error);
+    return pid;
+  }
   absl::Status Failure(int error) const {
     return absl::ErrnoToStatus(
         error, absl::StrCat("cannot run ", Quoted(words_[0]), " (set QUANTD_PYTHON to a Python ",
@@ -76,23 +89,23 @@ bool IsHubName(const std::string& source) {
 absl::StatusOr<std::string> Fetch(const std::string& name) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
-  const absl::Cleanup closer = [&] { close(ends[0]); };
-  const PythonCommand command("quantd._hub", {name});
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-  pid_t pid = 0;
-  const int error =
-      posix_spawnp(&pid, command.argv()[0], &actions, nullptr, command.argv(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  close(ends[1]);
-  if (error != 0) return command.Failure(error);
+  const UniqueFd ours(ends[0]);
+  UniqueFd theirs(ends[1]);
+  ABSL_ASSIGN_OR_RETURN(const pid_t pid,
+                        PythonCommand("quantd._hub", {name}).Spawn({{ends[1], STDOUT_FILENO}}));
+  theirs = {};
   std::string folder;
   for (char c = 0; read(ends[0], &c, 1) == 1;) folder += c;
   int status = 0;
   if (waitpid(pid, &status, 0) == pid && status == 0) return folder;
   return absl::NotFoundError(
       absl::StrCat(Quoted(name), " is no file or folder, and could not be fetched from the hub"));
+}
+
+std::vector<std::string> FlagsOf(const DataArguments& arguments) {
+  return {absl::StrCat("--samples=", arguments.samples),
+          absl::StrCat("--length=", arguments.length), "--device=" + arguments.device,
+          "--data=" + arguments.data};
 }
 
 }  // namespace
@@ -103,11 +116,39 @@ absl::StatusOr<checkpoint::Checkpoint> OpenSource(const std::string& source) {
   return checkpoint::Checkpoint::Open(folder);
 }
 
+absl::StatusOr<checkpoint::Calibrated> Calibrate(const checkpoint::Checkpoint& source,
+                                                 const checkpoint::Work& plan,
+                                                 const RewriteArguments& arguments,
+                                                 checkpoint::Journal& journal) {
+  ABSL_ASSIGN_OR_RETURN(const client::Client client, ConnectToDaemon(arguments.options));
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot make a socket");
+  }
+  UniqueFd ours(ends[0]);
+  UniqueFd theirs(ends[1]);
+  std::vector<std::string> words = FlagsOf(arguments.calibration);
+  words.insert(words.end(), {absl::StrCat("--socket=", ends[0]), "--", source.path()});
+  // Nothing that a library prints may end up in the report.
+  ABSL_ASSIGN_OR_RETURN(const pid_t pid,
+                        PythonCommand("quantd._calibrator", words)
+                            .Spawn({{ends[1], ends[0]}, {STDERR_FILENO, STDOUT_FILENO}}));
+  theirs = {};
+  absl::StatusOr<checkpoint::Calibrated> result =
+      Calibrate(plan, checkpoint::Channel(ours.get()), client, journal);
+  ours = {};  // That ends the child.
+  int status = 0;
+  if (waitpid(pid, &status, 0) == pid && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL &&
+      !result.ok()) {
+    return absl::ResourceExhaustedError(
+        "the process that runs the model was killed, perhaps for its memory; lower --samples or "
+        "--length");
+  }
+  return result;
+}
+
 absl::Status Evaluate(const EvaluateArguments& arguments) {
-  std::vector<std::string> words = {absl::StrCat("--samples=", arguments.samples),
-                                    absl::StrCat("--length=", arguments.length),
-                                    "--device=" + arguments.device};
-  if (!arguments.data.empty()) words.push_back("--data=" + arguments.data);
+  std::vector<std::string> words = FlagsOf(arguments.run);
   if (arguments.json) words.emplace_back("--json");
   words.insert(words.end(), {"--", arguments.source, arguments.target});
   const PythonCommand command("quantd._evaluate", words);

@@ -1,6 +1,7 @@
 #include "client/cli/report.h"
 
 #include <algorithm>
+#include <functional>
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -55,9 +56,13 @@ void PrintTables(const Work& work, const Summary& summary) {
   if (!summary.dry_run && summary.command == Command::kQuantize) {
     titles.insert(titles.end(), {">RMS ERROR", ">MAX ERROR"});
   }
+  if (work.calibrated) titles.emplace_back(">OUTPUT ERROR");
   Table changed(titles);
   Table kept({"LEFT ALONE", "SHAPE", ">SIZE", "WHY"});
-  for (const Row& row : work.rows) {
+  // The worst come last, where they are seen.
+  std::vector<std::reference_wrapper<const Row>> rows(work.rows.begin(), work.rows.end());
+  std::ranges::stable_sort(rows, {}, [](const Row& row) { return row.output_error; });
+  for (const Row& row : rows) {
     if (!row.form) {
       kept.Add({row.name, ShapeText(row.shape), ByteText(row.bytes_before), row.reason_to_keep});
       continue;
@@ -66,7 +71,8 @@ void PrintTables(const Work& work, const Summary& summary) {
     changed.Add({row.name, ShapeText(row.shape), Describe(*row.form), ByteText(row.bytes_before),
                  ByteText(row.bytes_after),
                  absl::StrFormat("%.2f%%", 100 * loss.relative_rms_error),
-                 absl::StrFormat("%.2g", loss.max_abs_error)});
+                 absl::StrFormat("%.2g", loss.max_abs_error),
+                 row.output_error ? absl::StrFormat("%.2f%%", 100 * *row.output_error) : ""});
   }
   if (!kept.empty()) std::cout << kept << '\n';
   std::cout << changed << '\n';
@@ -112,6 +118,26 @@ void PrintVerdicts(const Work& work) {
   if (!loaders.empty()) std::cout << "It loads in " << absl::StrJoin(loaders, ", ") << ".\n";
 }
 
+void PrintCalibrated(const checkpoint::Calibrated& calibrated) {
+  std::cout << "Calibrated on " << CountText(calibrated.tokens, "token") << '.';
+  if (calibrated.divergence) {
+    std::cout << absl::StrFormat(" On %d others the KL divergence is %.4f.",
+                                 calibrated.kept_back_tokens, *calibrated.divergence);
+  }
+  if (calibrated.resumed_layers > 0) {
+    std::cout << " An earlier run had finished " << CountText(calibrated.resumed_layers, "layer")
+              << '.';
+  }
+  std::cout << '\n';
+}
+
+Json CalibratedJson(const checkpoint::Calibrated& calibrated) {
+  return {{"tokens", calibrated.tokens},
+          {"resumed_layers", calibrated.resumed_layers},
+          {"kept_back_tokens", calibrated.kept_back_tokens},
+          {"kl_divergence", calibrated.divergence ? Json(*calibrated.divergence) : Json()}};
+}
+
 Json RowJson(const Row& row, bool dry_run) {
   Json json = {{"name", row.name}, {"shape", row.shape}, {"bytes_before", row.bytes_before}};
   if (!dry_run) json["bytes_after"] = row.bytes_after;
@@ -125,6 +151,7 @@ Json RowJson(const Row& row, bool dry_run) {
     json["max_abs_error"] = row.loss->max_abs_error;
     json["dropped_nonzeros"] = row.loss->dropped_nonzeros;
   }
+  if (row.output_error) json["output_error"] = *row.output_error;
   if (!row.notes.empty()) json["notes"] = row.notes;
   return json;
 }
@@ -134,6 +161,7 @@ Json RowJson(const Row& row, bool dry_run) {
 void PrintReport(const Work& work, const Summary& summary) {
   PrintTables(work, summary);
   PrintNotes(work);
+  if (work.calibrated) PrintCalibrated(*work.calibrated);
   PrintVerdicts(work);
   const Totals totals(work);
   if (totals.dropped > 0) {
@@ -178,6 +206,7 @@ void PrintJsonReport(const Work& work, const Summary& summary) {
            {"outcome", Name(verdict.outcome)}};
     if (!verdict.why.empty()) one["why"] = verdict.why;
   }
+  if (work.calibrated) json["calibration"] = CalibratedJson(*work.calibrated);
   Json& tensors = json["tensors"];
   for (const Row& row : work.rows) tensors.push_back(RowJson(row, summary.dry_run));
   std::cout << checkpoint::JsonText(json);

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <csignal>
+#include <filesystem>
 #include <iostream>
 #include <mutex>
 #include <optional>
@@ -75,18 +76,26 @@ std::string ProgressBar(int64_t done_bytes, int64_t total_bytes, double seconds)
                          ByteText(done_bytes / seconds), seconds / share - seconds);
 }
 
+checkpoint::RewriteOptions OptionsOf(const RewriteArguments& arguments) {
+  checkpoint::RewriteOptions options = arguments.options;
+  for (const std::string& path : {arguments.statistics, arguments.calibration.data}) {
+    std::error_code error;
+    if (std::filesystem::exists(path, error)) options.other_inputs.push_back(path);
+  }
+  return options;
+}
+
 absl::Status Run(Command command, const RewriteArguments& arguments,
                  absl::FunctionRef<absl::StatusOr<Work>(const Checkpoint&)> prepare) {
   const Clock::time_point start = Clock::now();
   ABSL_ASSIGN_OR_RETURN(const Checkpoint source, OpenSource(arguments.source));
   ABSL_ASSIGN_OR_RETURN(Work work, prepare(source));
 
-  checkpoint::RewriteOptions options = arguments.options;
+  checkpoint::RewriteOptions options = OptionsOf(arguments);
   options.progress = [start](int64_t done_bytes, int64_t total_bytes) {
     Show(ProgressBar(done_bytes, total_bytes, SecondsSince(start)));
     return caught_signal == 0 ? absl::OkStatus() : absl::CancelledError("stopped");
   };
-  if (!arguments.statistics.empty()) options.other_inputs.push_back(arguments.statistics);
   CatchSignals();
   const std::jthread watchdog(EndWhenSignalled);
   const absl::Status status = checkpoint::Rewrite(source, work, options);
@@ -100,19 +109,40 @@ absl::Status Run(Command command, const RewriteArguments& arguments,
   return absl::OkStatus();
 }
 
+absl::StatusOr<Work> PrepareCalibrated(const Checkpoint& source, const RewriteArguments& arguments,
+                                       checkpoint::Journal& journal) {
+  if (!source.is_folder()) {
+    return InvalidArgument("--calibrate is set, but ", Quoted(source.path()),
+                           " is a lone file; give the model's folder, which has its config");
+  }
+  ABSL_ASSIGN_OR_RETURN(Work plan, PrepareQuantize(source, arguments.request, {}));
+  if (arguments.options.dry_run) return plan;
+  checkpoint::RewriteOptions trial = OptionsOf(arguments);
+  trial.dry_run = true;  // Any refusal comes before the long part.
+  ABSL_RETURN_IF_ERROR(checkpoint::Rewrite(source, plan, trial));
+  ABSL_RETURN_IF_ERROR(journal.Open(trial.target));
+  ABSL_ASSIGN_OR_RETURN(const checkpoint::Calibrated calibrated,
+                        Calibrate(source, plan, arguments, journal));
+  ABSL_ASSIGN_OR_RETURN(Work work,
+                        PrepareQuantize(source, arguments.request, {.journal = &journal}));
+  work.calibrated = calibrated;
+  return work;
+}
+
 }  // namespace
 
 absl::Status Quantize(const RewriteArguments& arguments) {
   std::optional<checkpoint::Statistics> statistics;
-  checkpoint::Request request = arguments.request;
-  request.has_statistics = !arguments.statistics.empty();
-  return Run(Command::kQuantize, arguments, [&](const Checkpoint& source) -> absl::StatusOr<Work> {
-    if (request.has_statistics) {
-      ABSL_ASSIGN_OR_RETURN(
-          statistics, checkpoint::Statistics::Open(arguments.statistics, source.architecture()));
-    }
-    return PrepareQuantize(source, request, statistics ? &*statistics : nullptr);
-  });
+  checkpoint::Journal journal;
+  const auto prepare = [&](const Checkpoint& source) -> absl::StatusOr<Work> {
+    if (arguments.request.calibrates) return PrepareCalibrated(source, arguments, journal);
+    if (arguments.statistics.empty()) return PrepareQuantize(source, arguments.request, {});
+    ABSL_ASSIGN_OR_RETURN(statistics, checkpoint::Statistics::Open(arguments.statistics, source));
+    return PrepareQuantize(source, arguments.request, {.statistics = &*statistics});
+  };
+  ABSL_RETURN_IF_ERROR(Run(Command::kQuantize, arguments, prepare));
+  journal.Remove();
+  return absl::OkStatus();
 }
 
 absl::Status Convert(const RewriteArguments& arguments) {

@@ -1,5 +1,6 @@
-"""python -m quantd.calibrate, on tiny random models. Most of these need torch and transformers."""
+"""Calibration of tiny random models. Most of these need torch and transformers."""
 
+import json
 import subprocess
 import sys
 
@@ -7,11 +8,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import models
 from quantd import calibrate
 
 WORDS = [f"wörd{i}" for i in range(50)]
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-GATED = {"intermediate_size": 384, "num_key_value_heads": 2}
+GATED = {"intermediate_size": 512, "num_key_value_heads": 2}
 MODELS = {
     "LlamaForCausalLM": GATED,
     "GPT2LMHeadModel": {},
@@ -61,6 +63,8 @@ def assert_describes(stats, layer, inputs):
     bound = (len(x) + 2) * 2.0**-24 * (abs(x).T @ abs(x)).max()
     np.testing.assert_allclose(stats[f"{layer}.hessian"], x.T @ x, rtol=0, atol=4 * bound)
     assert stats[f"{layer}.input_absmax"] == pytest.approx([abs(x).max()], rel=1e-5)
+    typical = np.exp(np.log(abs(x).max(axis=1)).mean())
+    assert stats[f"{layer}.input_typical"] == pytest.approx([typical], rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -75,18 +79,17 @@ def assert_describes(stats, layer, inputs):
 def test_every_layer_but_the_head_gets_the_statistics_of_its_inputs(tmp_path, name, layer, count):
     model = make_model(tmp_path, name)
     stats = run(tmp_path, range(40), "--samples", "2", "--length", "8")
-    assert len(stats) == 2 * count
+    assert len(stats) == 3 * count
     assert_describes(stats, layer, inputs_of(model, layer, [range(8), range(20, 28)]))
 
 
-def test_several_passes_write_the_same_bytes_and_hessians_can_be_left_out(tmp_path, capsys):
+def test_several_passes_write_the_same_bytes_and_hessians_can_be_left_out(tmp_path):
     make_model(tmp_path, "LlamaForCausalLM")
     stats = run(tmp_path, range(40))
     at_once = (tmp_path / "out").read_bytes()
-    run(tmp_path, range(40), "--force", "--memory", "1")
-    assert "pass 2 of 2" in capsys.readouterr().err
+    run(tmp_path, range(40), "--force", "--memory", "1")  # A block's Hessians take more.
     assert (tmp_path / "out").read_bytes() == at_once
-    scales = {key: value for key, value in stats.items() if key.endswith(".input_absmax")}
+    scales = {key: value for key, value in stats.items() if not key.endswith(".hessian")}
     assert run(tmp_path, range(40), "--force", "--no-hessians") == scales
 
 
@@ -105,6 +108,30 @@ def test_an_expert_sees_its_own_tokens_or_takes_the_scale_of_its_siblings(tmp_pa
         else:
             assert not stats[f"{name}.gate_proj.hessian"].any()
             assert stats[f"{name}.gate_proj.input_absmax"] == pytest.approx([x.abs().max().item()])
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "Qwen3MoeForCausalLM"])
+def test_one_command_calibrates_on_a_gpu_if_there_is_one(tmp_path, name, daemon, rng, monkeypatch):
+    model, source = make_model(tmp_path, name).bfloat16(), tmp_path / "my model"
+    torch = pytest.importorskip("torch")
+    model.save_pretrained(source)
+    tokens = rng.integers(12, size=(16, 64))
+    (tmp_path / "text").write_text(" ".join(WORDS[t] for t in tokens.flat), encoding="utf-8")
+    monkeypatch.setenv("QUANTD_PYTHON", sys.executable)
+    quantctl = ["quantctl", "--server", daemon.address]
+
+    def logits(folder):
+        loaded = type(model).from_pretrained(folder, dtype=torch.float32)
+        return loaded(torch.tensor(tokens)).logits.detach()
+
+    def error(*flags):
+        words = [source, tmp_path / "q", "--scheme=w4a16", "--for=quantd", "--force", "--json"]
+        report = json.loads(models.run(*quantctl, "quantize", *words, *flags))
+        assert not [note for note in report["notes"] if "did not reach" in note]
+        models.run(*quantctl, "dequantize", tmp_path / "q", tmp_path / "floats", "--force")
+        return (logits(tmp_path / "floats") - logits(source)).norm()
+
+    assert error("--calibrate", tmp_path / "text", "--length", "64") < 0.7 * error()
 
 
 def test_bad_input_names_the_file_and_leaves_nothing_behind(tmp_path):
@@ -136,6 +163,6 @@ def test_without_torch_it_says_what_to_install(tmp_path):
     )
     assert (done.returncode, done.stderr) == (
         1,
-        "error: torch is missing; pip install torch transformers\n",
+        "error: torch is missing; pip install 'quantd[calibrate]'\n",
     )
     assert not list(tmp_path.iterdir())

@@ -146,7 +146,7 @@ def test_a_client_without_timeouts_has_no_thread_for_them_and_a_closed_one_keeps
 def test_tasks_have_their_own(logged, is_local):
     async def main():
         client = quantd.aio.connect(logged.address, local_socket=logged.link if is_local else None)
-        with frozen(logged), fails("UNAVAILABLE", "within 0.1 s"):
+        with frozen(logged), fails("UNAVAILABLE", "no daemon answered"):
             await client.info(timeout=0.1)
         weight, _ = await client.quantize_and_put(W, "w4a16")
 

@@ -414,7 +414,7 @@ def test_each_command_names_the_one_that_suits_its_input(quantctl, model, out, t
     assert "quantize" in quantctl("convert", model, out, "--layout", "awq", status=1)
     assert "--scheme" in quantctl("put", model, status=1)
     quantctl("quantize", model, out, "--scheme", "w8a8")
-    assert "convert" in quantctl("quantize", out, tmp_path / "new", "--scheme", "w4a16", status=1)
+    assert "convert" in quantctl("quantize", out, tmp_path / "new", "--scheme", "w4a16")
     assert "leave out --scheme" in quantctl("put", out, "--scheme", "w4a16", status=1)
 
 
@@ -536,6 +536,64 @@ def test_what_needs_statistics_refuses_without_them(quantctl, model, inputs, out
     for wrong in ({}, {UP: np.ones((2, 64))}):
         others = {name: x for name, x in inputs.items() if name != UP}
         assert UP in refusal("nvfp4", "--stats", write_statistics(tmp_path / "s", others | wrong))
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    "first", ["fp8 --layout fp8", "mxfp4", "w8a16 --layout gptq", "w4a16 --layout awq"]
+)
+def test_a_quantized_source_gives_what_its_floats_give(quantctl, model, stats, tmp_path, first):
+    release, floats, direct, long = (tmp_path / name for name in "abcd")
+    quantctl("quantize", model, release, "--scheme", *first.split())
+    quantctl("dequantize", release, floats)
+    flags = ["--scheme", "nvfp4a16", "--exclude", "o_proj"]
+    assert "quantized already" in quantctl("quantize", release, direct, *flags)
+    quantctl("quantize", floats, long, *flags)
+    assert contents(load(direct)) == contents(load(long))
+    configs = [config_of(folder) for folder in (direct, long)]
+    for config in configs:
+        config["ignore"].sort()
+    assert configs[0] == configs[1]
+    assert {path.name for path in direct.iterdir()} == {path.name for path in long.iterdir()}
+    refusal = quantctl("quantize", release, tmp_path / "e", *flags, "--stats", stats, status=1)
+    assert "use --calibrate" in refusal
+
+
+def test_the_last_override_holds_for_its_layers_and_their_partners(quantctl, model, out, tmp_path):
+    overrides = ["self_attn=fp8", "layers.1.*.k_proj=w8a16", "layers.0.*.o_proj=w4a16"]
+    flags = ["--scheme", "w4a16", *(f"--override={one}" for one in overrides)]
+    assert "loaders fuse with those it matches" in quantctl("quantize", model, out, *flags)
+    expected = {
+        "fp8": ["0.self_attn.q_proj", "1.self_attn.o_proj"],
+        "w8a16": ["1.self_attn.k_proj", "1.self_attn.v_proj"],
+        "w4a16": ["0.self_attn.o_proj", "1.mlp.up_proj"],
+    }
+    for scheme, names in expected.items():
+        quantctl("quantize", model, tmp_path / scheme, "--scheme", scheme)
+        for layer in (f"model.layers.{name}" for name in names):
+            alone = layer_of(load(tmp_path / scheme), layer)
+            assert contents(layer_of(load(out), layer)) == contents(alone)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        ("--override self_attn", 2, "PATTERN=SCHEME"),
+        ("--override attention=fp8", 1, '"attention", which matches no layer'),
+        ("--override lm_head=fp8", 1, "--include adds"),
+        ("--override mlp=int3", 1, '--override with "int3"'),
+        ("--override mlp=w4a8", 1, "does not hold w4a8"),
+        ("--override mlp=nvfp4", 1, "--calibrate DATA"),
+        ("--override mlp=w8a16 --layout gptq", 1, "one scheme for all layers"),
+        ("--calibrate text --method mse", 1, "uses no data"),
+        ("--calibrate text --stats file", 2, "excludes"),
+        ("--samples 4", 2, "--calibrate"),
+    ],
+)
+def test_a_bad_override_or_calibration_is_refused(quantctl, model, out, flags, status, words):
+    assert words in quantctl(
+        "quantize", model, out, "--scheme=w4a16", *flags.split(), status=status
+    )
     assert not out.exists()
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from quantd._architectures import text_config
+from quantd._data import read_windows
 from quantd._hub import fetch
-from quantd._models import CommandError, first_line, longest_window, model_class, read_windows
+from quantd._models import CommandError, first_line, longest_window, model_class
 
 # Four bits cost a small model a divergence of about 0.3, and move its logits by a third. A layer
 # that is misread costs several nats. Random weights all predict alike, so only logits tell there.
@@ -72,7 +73,7 @@ def _windows(config: Any, folder: str, options: argparse.Namespace) -> list[list
                 f"cannot load the tokenizer of {folder}: {first_line(error)}"
             ) from None
         length = longest_window(config, tokenizer, options.length)
-        return read_windows(options.data or _SAMPLE, tokenizer, options.samples, length)
+        return read_windows(options.data or str(_SAMPLE), tokenizer, options.samples, length)
     size = getattr(text_config(config), "vocab_size", 2)
     shape = 1, longest_window(config, None, min(options.length, 64))
     generator = torch.Generator().manual_seed(0)
@@ -165,9 +166,8 @@ def _print(report: Report) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser()  # quantctl has checked the arguments.
-    for name in ("src", "dst", "--device"):
+    for name in ("src", "dst", "--data", "--device"):
         parser.add_argument(name)
-    parser.add_argument("--data", type=Path)
     parser.add_argument("--samples", type=int)
     parser.add_argument("--length", type=int)
     parser.add_argument("--json", action="store_true")

@@ -1,6 +1,5 @@
 """Loading transformers models and their texts, for the commands that need the extra `calibrate`."""
 
-from pathlib import Path
 from typing import Any
 
 from quantd._architectures import text_config
@@ -21,21 +20,6 @@ def model_class(config: Any) -> Any:
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     is_model = transformers.PreTrainedModel in getattr(kind, "__mro__", ())
     return kind if is_model else transformers.AutoModel
-
-
-def read_windows(path: Path, tokenizer: Any, count: int, length: int) -> list[list[int]]:
-    """Returns up to `count` runs of `length` tokens that do not overlap, spread over a text."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise CommandError(f"cannot read {path} as UTF-8 text: {error}") from None
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    if not tokens:
-        raise CommandError(f"{path} holds no text; give a sample of what the model will see")
-    count = max(min(count, len(tokens) // length), 1)
-    return [
-        tokens[start : start + length] for start in (i * len(tokens) // count for i in range(count))
-    ]
 
 
 def longest_window(config: Any, tokenizer: Any, asked: int) -> int:

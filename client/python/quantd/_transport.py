@@ -164,8 +164,8 @@ class Transport:
             message = f"cannot connect to the server at {connection.address}: {cause}"
         else:
             message = (
-                f"no daemon answered at {connection.address} within {seconds:.3g} s; start quantd "
-                "there, or use quantd.local()"
+                f"no daemon answered at {connection.address} within {round(seconds, 2):g} s; start "
+                "quantd there, or use quantd.local()"
             )
         raise Error(grpc.StatusCode.UNAVAILABLE, f"{message} ({reason})")
 

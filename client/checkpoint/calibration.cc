@@ -1,0 +1,233 @@
+#include "client/checkpoint/calibration.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <span>
+#include <utility>
+
+#include "formats/status.h"
+
+namespace quantd::checkpoint {
+namespace {
+
+// All that settles how a task is rounded.
+Json SettingsOf(const Rounding& task) {
+  const client::QuantizeOptions& options = task.options;
+  return {Describe(task.form),     options.rule,
+          options.method,          options.scale_dtype ? Name(*options.scale_dtype) : "",
+          options.prune_share,     options.damping,
+          options.positive_scales, Name(task.matrices.front().dtype)};
+}
+
+// Sources of one call have the Hessian sent and factored once, but would share any tensor scale.
+bool CanShareACall(const Rounding& a, const Rounding& b) {
+  const Scheme& scheme = a.form.scheme;
+  return TraitsOf(scheme.preset).tensor_scale == Presence::kNever &&
+         scheme.group_size != kPerTensor && SettingsOf(a) == SettingsOf(b);
+}
+
+// None if the task is to have no static scale.
+std::optional<float> InputAbsmax(const Rounding& task, const Json& message) {
+  const float largest = message.at("input_absmax");
+  const bool scales_by_token = CanScaleByToken(task.form, task.matrices.front()) &&
+                               HasOutliers(largest, message.at("input_typical"));
+  return task.form.static_input && !scales_by_token ? std::optional(largest) : std::nullopt;
+}
+
+class Session {
+ public:
+  Session(const Work& plan, const Channel& channel, const client::Client& client, Journal& journal)
+      : floats_(*plan.floats),
+        tasks_(plan.roundings),
+        channel_(channel),
+        client_(client),
+        journal_(journal) {}
+
+  absl::StatusOr<Calibrated> Run() {
+    ABSL_RETURN_IF_ERROR(channel_.Send(MakePlan()));
+    for (;;) {
+      ABSL_ASSIGN_OR_RETURN(const Json message, channel_.Receive());
+      const std::string ask = message.at("ask");
+      if (ask == "end") return End(message);
+      ABSL_RETURN_IF_ERROR(ask == "begin"    ? Begin(message)
+                           : ask == "expand" ? Expand(message)
+                           : ask == "recall" ? Recall(message)
+                           : ask == "round"  ? Round(message)
+                                             : Keep(message));
+    }
+  }
+
+ private:
+  bool uses_hessians() const { return tasks_.front().options.method == "gptq"; }
+
+  Json MakePlan() const {
+    Json tasks = Json::array();
+    for (const Rounding& task : tasks_) {
+      Json& matrices = tasks.emplace_back();
+      for (const Matrix& matrix : task.matrices) {
+        matrices.push_back({{"layer", matrix.layer},
+                            {"tensor", matrix.tensor},
+                            {"dtype", Name(matrix.dtype)},
+                            {"n", matrix.n},
+                            {"k", matrix.k},
+                            {"expert", matrix.expert},
+                            {"first_row", matrix.first_row},
+                            {"transposed", matrix.transposed}});
+      }
+    }
+    Json tensors = Json::array();
+    for (const auto& [name, entry] : floats_.entries()) {
+      Json& facts = tensors.emplace_back(Json{{"name", name}});
+      if (const Expansion* expansion = floats_.Find(name)) {
+        facts.update({{"dtype", Name(expansion->dtype)}, {"shape", entry.shape}});
+      }
+    }
+    // A correction would fill the zeros of a sparse model.
+    const bool is_dense = tasks_.front().form.scheme.sparsity == Sparsity::kDense;
+    return {{"tasks", tasks},
+            {"tensors", tensors},
+            {"hessians", uses_hessians()},
+            {"corrects", uses_hessians() && is_dense}};
+  }
+
+  absl::Status Begin(const Json& message) {
+    Json settings = {QUANTD_VERSION, message.at("windows"), MakePlan(), floats_.source().config()};
+    for (const Rounding& task : tasks_) settings.push_back(SettingsOf(task));
+    for (const Shard& shard : floats_.source().shards()) {
+      std::error_code error;
+      settings.push_back(
+          std::filesystem::last_write_time(shard.path, error).time_since_epoch().count());
+    }
+    return journal_.Select(settings.dump());
+  }
+
+  absl::Status Expand(const Json& message) const {
+    const Expansion& expansion = floats_.expansions().at(message.at("tensor").get<std::string>());
+    for (int64_t expert = 0; expert < std::max<int64_t>(expansion.experts, 1); ++expert) {
+      ABSL_ASSIGN_OR_RETURN(const ExpandedMatrix expanded,
+                            floats_.Expand(expansion, expert, client_));
+      ABSL_RETURN_IF_ERROR(channel_.Send(expanded.matrix.bytes()));
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<const Rounding*> TasksOf(const Json& message) const {
+    std::vector<const Rounding*> tasks;
+    for (const Json& number : message.at("tasks")) tasks.push_back(&tasks_[number.get<size_t>()]);
+    return tasks;
+  }
+
+  static std::vector<const Matrix*> MatricesOf(std::span<const Rounding* const> tasks) {
+    std::vector<const Matrix*> matrices;
+    for (const Rounding* task : tasks) {
+      for (const Matrix& matrix : task->matrices) matrices.push_back(&matrix);
+    }
+    return matrices;
+  }
+
+  absl::Status SendRounded(const Matrix& matrix, const Rounded& rounded) const {
+    ABSL_ASSIGN_OR_RETURN(const client::TensorReply reply,
+                          client_.Dequantize(rounded.matrix, matrix.dtype));
+    return channel_.Send(reply.tensor.bytes());
+  }
+
+  absl::Status Recall(const Json& message) {
+    const std::vector<const Matrix*> matrices = MatricesOf(TasksOf(message));
+    const bool found =
+        std::ranges::all_of(matrices, [&](const Matrix* one) { return journal_.Has(one->layer); });
+    ABSL_RETURN_IF_ERROR(channel_.Send(Json{{"found", found}}));
+    if (!found) return absl::OkStatus();
+    for (const Matrix* matrix : matrices) {
+      ABSL_ASSIGN_OR_RETURN(const Rounded rounded, journal_.Get(matrix->layer));
+      ABSL_RETURN_IF_ERROR(SendRounded(*matrix, rounded));
+      result_.resumed_layers += seen_.insert(matrix->layer).second ? 1 : 0;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Round(const Json& message) {
+    const std::vector<const Rounding*> tasks = TasksOf(message);
+    std::optional<Tensor> hessian;
+    if (const int64_t k = tasks.front()->form.k; uses_hessians()) {
+      ABSL_ASSIGN_OR_RETURN(hessian, channel_.Receive(DType::kFloat32, {k, k}));
+    }
+    last_.clear();
+    for (std::span left(tasks); !left.empty();) {
+      size_t count = 1;
+      while (count < left.size() && CanShareACall(*left[0], *left[count])) ++count;
+      client::QuantizeOptions options = left[0]->options;
+      options.hessian = hessian;
+      options.input_absmax = InputAbsmax(*left[0], message);
+      ABSL_RETURN_IF_ERROR(RoundTogether(MatricesOf(left.first(count)), options));
+      left = left.subspan(count);
+    }
+    for (const auto& [matrix, rounded] : last_) ABSL_RETURN_IF_ERROR(SendRounded(*matrix, rounded));
+    return absl::OkStatus();
+  }
+
+  absl::Status RoundTogether(const std::vector<const Matrix*>& matrices,
+                             const client::QuantizeOptions& options) {
+    std::vector<Tensor> targets;
+    for (const Matrix* matrix : matrices) {
+      ABSL_ASSIGN_OR_RETURN(targets.emplace_back(),
+                            channel_.Receive(matrix->dtype, {matrix->n, matrix->k}));
+    }
+    const absl::StatusOr<client::QuantizeReply> reply = client_.Quantize(targets, options);
+    ABSL_RETURN_IF_ERROR(Prefixed(Quoted(matrices.front()->tensor) + ": ", reply.status()));
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      last_.emplace_back(matrices[i], Rounded{reply->matrices[i], reply->losses[i],
+                                              /*output_error=*/std::nullopt, reply->notes});
+    }
+    return absl::OkStatus();
+  }
+
+  // The daemon's figures are from the corrected weights, and Python's from the source.
+  absl::Status Keep(const Json& message) {
+    for (size_t i = 0; i < last_.size(); ++i) {
+      auto& [matrix, rounded] = last_[i];
+      const Json& errors = message.at("errors").at(i);
+      rounded.loss.relative_rms_error = errors.at("relative_rms_error");
+      rounded.loss.max_abs_error = errors.at("max_abs_error");
+      if (errors.contains("output_error"))
+        rounded.output_error = errors["output_error"].get<double>();
+      ABSL_RETURN_IF_ERROR(journal_.Put(matrix->layer, rounded));
+      seen_.insert(matrix->layer);
+    }
+    last_.clear();
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Calibrated> End(const Json& message) {
+    if (seen_.empty()) {
+      return InvalidArgument(
+          "--calibrate is set, but on text the model runs none of the layers to ",
+          "quantize, such as ", Quoted(tasks_.front().matrices.front().layer), "; leave it out");
+    }
+    result_.tokens = message.at("tokens");
+    if (message.at("divergence").is_number()) {
+      result_.kept_back_tokens = message.at("kept_back");
+      result_.divergence = message.at("divergence").get<double>();
+    }
+    return result_;
+  }
+
+  const FloatView& floats_;
+  const std::span<const Rounding> tasks_;
+  const Channel& channel_;
+  const client::Client& client_;
+  Journal& journal_;
+  std::vector<std::pair<const Matrix*, Rounded>> last_;
+  std::set<std::string> seen_;
+  Calibrated result_;
+};
+
+}  // namespace
+
+absl::StatusOr<Calibrated> Calibrate(const Work& plan, const Channel& channel,
+                                     const client::Client& client, Journal& journal) {
+  return Session(plan, channel, client, journal).Run();
+}
+
+}  // namespace quantd::checkpoint

@@ -1,0 +1,32 @@
+// quantctl's side of --calibrate. Python runs the model and says what each layer is to be rounded
+// towards. This side has the daemon round it, and keeps the result.
+//
+// It first sends the plan: `tasks`, each a list of matrices; whether `hessians` are wanted and
+// Python `corrects` the weights; and the `tensors` of the model in floats, each with a `name`, and
+// with a `dtype` and a `shape` if it must be asked for. Each message of Python's then has an `ask`:
+//
+//   ask     with                                      the answer
+//   begin   `windows`, a digest of the tokens
+//   expand  `tensor`                                  its elements
+//   recall  `tasks`, by number                        `found`; if all are, their rounded matrices
+//   round   `tasks`, `input_absmax`, `input_typical`; their rounded matrices
+//           then any Hessian, and the matrices
+//   keep    `errors` of the matrices last rounded
+//   end     `tokens`, `kept_back` and `divergence`
+//
+// A Hessian travels in float32, and a matrix as [n, k] in the type of its source.
+
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "client/checkpoint/channel.h"
+#include "client/checkpoint/journal.h"
+#include "client/checkpoint/work.h"
+
+namespace quantd::checkpoint {
+
+// Afterwards `journal`, which is open, has each layer that the model runs.
+absl::StatusOr<Calibrated> Calibrate(const Work& plan, const Channel& channel,
+                                     const client::Client& client, Journal& journal);
+
+}  // namespace quantd::checkpoint

@@ -1,0 +1,73 @@
+"""The process that runs the model for `quantctl quantize --calibrate`."""
+
+import argparse
+import hashlib
+import json
+import signal
+import sys
+from functools import partial
+from typing import Any
+
+from quantd._data import read_windows
+from quantd._models import CommandError, longest_window
+
+# One window in so many more is kept back from calibration, to measure the result on.
+_KEPT_BACK_EVERY = 16
+_MOST_KEPT_BACK = 4
+
+
+def _split(windows: list[list[int]], samples: int) -> tuple[list[list[int]], list[list[int]]]:
+    """Those to calibrate on, and those to keep back, which are spread among them."""
+    count = max(len(windows) - samples, min(len(windows) // _KEPT_BACK_EVERY, _MOST_KEPT_BACK))
+    places = {(2 * i + 1) * len(windows) // (2 * count) for i in range(count)}
+    return [w for i, w in enumerate(windows) if i not in places], [
+        windows[i] for i in sorted(places)
+    ]
+
+
+def _calibrate(options: argparse.Namespace) -> None:
+    import torch
+
+    from quantd._channel import Channel
+    from quantd._sequential import Calibration
+    from quantd._shards import ShardedModel, choose_device
+
+    channel = Channel(options.socket)
+    plan = channel.receive()
+    # The sums of products take most of a GPU's time, and need no more than its tensor cores give.
+    torch.backends.cuda.matmul.allow_tf32 = True
+
+    def expand(tensor: dict[str, Any]) -> Any:
+        channel.send({"ask": "expand", "tensor": tensor["name"]})
+        return channel.receive_tensor(tuple(tensor["shape"]), getattr(torch, tensor["dtype"]))
+
+    floats = {t["name"]: partial(expand, t) if "shape" in t else None for t in plan["tensors"]}
+    sharded = ShardedModel(options.model, choose_device(options.device), floats)
+    length = longest_window(sharded.model.config, sharded.tokenizer, options.length)
+    spare = min(max(options.samples // _KEPT_BACK_EVERY, 1), _MOST_KEPT_BACK)
+    windows = read_windows(options.data, sharded.tokenizer, options.samples + spare, length)
+    windows, kept_back = _split(windows, options.samples)
+    digest = hashlib.sha256(json.dumps(windows).encode()).hexdigest()
+    channel.send({"ask": "begin", "windows": digest})
+    divergence = Calibration(sharded, channel, plan).run(windows, kept_back)
+    tokens, kept = (sum(map(len, some)) for some in (windows, kept_back))
+    channel.send({"ask": "end", "tokens": tokens, "kept_back": kept, "divergence": divergence})
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends with quantctl.
+    parser = argparse.ArgumentParser()  # quantctl has checked the arguments.
+    for name in ("model", "--data", "--device"):
+        parser.add_argument(name)
+    for name in ("--socket", "--samples", "--length"):
+        parser.add_argument(name, type=int)
+    try:
+        _calibrate(parser.parse_args())
+    except ModuleNotFoundError as error:
+        sys.exit(f"quantctl: {error.name} is missing; pip install 'quantd[calibrate]'")
+    except CommandError as error:
+        sys.exit(f"quantctl: {error}")
+
+
+if __name__ == "__main__":
+    main()

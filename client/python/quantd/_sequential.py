@@ -1,0 +1,284 @@
+"""Calibrates a model for quantctl, each layer on what the quantized layers before it give."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from quantd._channel import Channel
+from quantd._correction import Correction
+from quantd._moments import FLOAT_BYTES, Moments, as_rows, passes
+from quantd._shards import ShardedModel, Weights
+from quantd._sites import Feed, Rows, expert_in, find_sites, watching
+from quantd._trace import Trace, trace
+from quantd._walk import Call, Run, Walk, batches_of
+
+_MOST_SUMS_BYTES = 8 << 30
+_LOGIT_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """As Matrix in client/checkpoint/matrices.h."""
+
+    layer: str
+    tensor: str
+    dtype: str
+    n: int
+    k: int
+    expert: int
+    first_row: int
+    transposed: bool
+
+    def within(self, tensor: Any) -> Any:
+        """A view of its [n, k] weights."""
+        whole = tensor[self.expert] if tensor.ndim == 3 else tensor
+        return (whole.T if self.transposed else whole)[self.first_row : self.first_row + self.n]
+
+
+@dataclass
+class _Group:
+    """Tasks that have the same inputs. Those are several feeds only if one task needs that."""
+
+    feeds: tuple[Feed, ...]
+    tasks: list[int] = field(default_factory=list)
+    matrices: list[Matrix] = field(default_factory=list)
+    residual: Any = None  # As in Trace.
+
+
+@dataclass
+class _Seen:
+    """Of one run of a block."""
+
+    rows: dict[Feed, list[Rows]] = field(default_factory=lambda: defaultdict(list))
+    streams: dict[Any, Any] = field(default_factory=dict)  # The inputs of some modules.
+
+
+class _Enough(BaseException):
+    """Stops a block once it has shown what was wanted."""
+
+
+def _paired(original: Rows, ours: Rows) -> tuple[Any, Any]:
+    """A token that only we route to an expert has no original, and stands for itself."""
+    x, z = as_rows(original.x), as_rows(ours.x)
+    if ours.tokens is None:
+        return x, z
+    both = z.clone()
+    both[torch.isin(ours.tokens, original.tokens)] = x[torch.isin(original.tokens, ours.tokens)]
+    return both, z
+
+
+def _errors(source: Any, target: Any, rounded: Any, hessian: Any) -> dict[str, float]:
+    def share(part: Any, whole: Any) -> float:
+        return float((part / whole).clamp(min=0).sqrt()) if whole > 0 else 0.0
+
+    lost = rounded - source
+    errors = {
+        "relative_rms_error": share(lost.square().sum(), source.square().sum()),
+        "max_abs_error": float(lost.abs().max()),
+    }
+    if hessian is not None and hessian.any():
+        powers = (((w @ hessian) * w).sum() for w in (rounded - target, target))
+        errors["output_error"] = share(*powers)
+    return errors
+
+
+class Calibration:
+    """Each batch runs through the original model and through the quantized one, side by side."""
+
+    def __init__(self, sharded: ShardedModel, channel: Channel, plan: dict[str, Any]) -> None:
+        self._sharded, self._channel = sharded, channel
+        self._with_hessians, self._corrects = plan["hessians"], plan["corrects"]
+        self._sites = find_sites(sharded.model)
+        self._tasks = [[Matrix(**matrix) for matrix in task] for task in plan["tasks"]]
+        found = enumerate([*map(self._feed_of, task)] for task in self._tasks)
+        self._feeds = {i: [*filter(None, feeds)] for i, feeds in found if all(feeds)}
+        self._pairs: list[tuple[Run, Run]] = []
+        self._trace = Trace()
+        self._original: Weights = {}
+        self._quantized: Weights = {}
+
+    def _feed_of(self, matrix: Matrix) -> Feed | None:
+        """None for a layer that transformers lacks, or keeps in a form that we do not know."""
+        parameter = self._sharded.parameter_of.get(matrix.tensor, "")
+        for feed in Feed(parameter), Feed(parameter, expert_in(matrix.layer)):
+            if feed in self._sites and self._sites[feed].widths[feed] == matrix.k:
+                return feed
+        return None
+
+    def run(self, windows: list[list[int]], kept_back: list[list[int]]) -> float | None:
+        """Returns the mean divergence on the windows that were kept back, if there is one."""
+        layers = {feed.module for feeds in self._feeds.values() for feed in feeds}
+        divergence = None
+        with torch.no_grad(), Walk(self._sharded, layers) as walk:
+            tasks_of = defaultdict(list)
+            for task, feeds in self._feeds.items():
+                tasks_of[walk.block_of(feeds[0].module)].append(task)
+            self._pairs = [(walk.start(b), walk.start(b)) for b in batches_of(windows)]
+            checks = [(walk.start([one]), walk.start([one])) for one in kept_back]
+            for block, weights in walk.blocks():
+                self._original, self._quantized = weights, dict(weights)
+                if tasks_of[block]:
+                    self._calibrate(tasks_of[block], (checks or self._pairs)[-1][0].next)
+                if block != walk.head:
+                    self._advance(self._pairs + checks)
+                elif checks:
+                    divergence = sum(map(self._divergence, checks)) / len(checks)
+                self._quantized.clear()
+        return divergence
+
+    def _advance(self, pairs: list[tuple[Run, Run]]) -> None:
+        for side, weights in enumerate((self._original, self._quantized)):
+            self._sharded.use(weights)
+            for pair in pairs:
+                pair[side].advance()
+
+    def _divergence(self, pair: tuple[Run, Run]) -> float:
+        self._advance([pair])
+        wanted, got = (run.result["logits"].flatten(0, -2) for run in pair)
+        for run in pair:
+            run.close()
+        total = 0.0
+        for chunks in zip(wanted.split(_LOGIT_ROWS), got.split(_LOGIT_ROWS), strict=True):
+            log_p, log_q = (chunk.float().log_softmax(-1) for chunk in chunks)
+            total += float((log_p.exp() * (log_p - log_q)).nan_to_num().sum())
+        return total / len(wanted)
+
+    def _calibrate(self, tasks: list[int], sample: Call) -> None:
+        feeds = list(dict.fromkeys(feed for task in tasks for feed in self._feeds[task]))
+        self._trace = trace(sample, self._sites, feeds)
+        edited: dict[str, Any] = {}
+        for stage in self._stages(tasks):
+            # A stage that an interruption cut short is done anew, and so gives the same bytes.
+            self._channel.send({"ask": "recall", "tasks": [t for g in stage for t in g.tasks]})
+            if self._channel.receive()["found"]:
+                for group in stage:
+                    self._receive(group, edited)
+            else:
+                self._round_stage(stage, edited)
+            names = {self._sharded.parameter_of[m.tensor] for g in stage for m in g.matrices}
+            self._quantized |= self._sharded.read(names, edited)
+
+    def _stages(self, tasks: list[int]) -> list[list[_Group]]:
+        """In the order in which the block uses them, and without layers that it never does."""
+        groups: dict[tuple[Feed, ...], _Group] = {}
+        for task in tasks:
+            feeds = tuple(dict.fromkeys(self._trace.leaders[feed] for feed in self._feeds[task]))
+            group = groups.setdefault(feeds, _Group(feeds))
+            group.tasks.append(task)
+            group.matrices += self._tasks[task]
+        stages: dict[str, list[_Group]] = {feed.kind: [] for feed in self._trace.calls}
+        for group in groups.values():
+            feed = group.feeds[0]
+            if len(group.matrices) == 1 and self._sharded.is_as_stored(feed.parameter):
+                group.residual = self._trace.residuals.get(feed)
+            if feed.kind in stages:
+                stages[feed.kind].append(group)
+        return [stage for stage in stages.values() if stage]
+
+    def _round_stage(self, stage: list[_Group], edited: dict[str, Any]) -> None:
+        def size_of(group: _Group) -> int:
+            squares = int(self._with_hessians + self._corrects)
+            return squares * group.matrices[0].k ** 2 * FLOAT_BYTES
+
+        largest, unreached = 0.0, []
+        for groups in passes(stage, size_of, _MOST_SUMS_BYTES):
+            for group, sums in self._gather(groups):
+                sums.check(group.matrices[0].layer)
+                if sums.count == 0:
+                    unreached.append(group)
+                    continue
+                largest = max(largest, float(sums.largest))
+                self._round(group, sums, edited)
+        for group in unreached:  # Experts, which take the scale of their siblings.
+            sums = self._new_sums(group)
+            sums.largest += largest
+            self._round(group, sums, edited)
+
+    def _new_sums(self, group: _Group) -> Moments:
+        width, device = group.matrices[0].k, self._sharded.device
+        # Experts that are modules of their own do not tell which tokens they have.
+        if self._corrects and all(feed.kind == feed.parameter for feed in group.feeds):
+            return Correction(width, device)
+        return Moments(width, device, with_hessian=self._with_hessians)
+
+    def _gather(self, groups: list[_Group]) -> Iterator[tuple[_Group, Moments]]:
+        sums = [self._new_sums(group) for group in groups]
+        compares = isinstance(sums[0], Correction)
+        for original_run, our_run in self._pairs:
+            original = self._watch(original_run, self._original, groups) if compares else _Seen()
+            ours = self._watch(our_run, self._quantized, groups)
+            for group, own in zip(groups, sums, strict=True):
+                for feed in group.feeds:
+                    for number, rows in enumerate(ours.rows[feed]):
+                        if not isinstance(own, Correction):
+                            own.add(as_rows(rows.x))
+                            continue
+                        x, z = _paired(original.rows[feed][number], rows)
+                        own.add_pair(x, z, self._streams(group, x, original, ours))
+        for group in groups:
+            yield group, sums.pop(0)
+
+    def _streams(
+        self, group: _Group, x: Any, original: _Seen, ours: _Seen
+    ) -> tuple[Any, Any, Any] | None:
+        if group.residual is None:
+            return None
+        self._sharded.use(self._original)
+        layer = self._sites[group.feeds[0]].module
+        before = as_rows(original.streams[group.residual])
+        after = before + layer(x.to(layer.weight.dtype))
+        return before, after, as_rows(ours.streams[group.residual])
+
+    def _watch(self, run: Run, weights: Weights, groups: list[_Group]) -> _Seen:
+        """Runs the block only as far as these groups."""
+        seen = _Seen()
+        feeds = {feed for group in groups for feed in group.feeds}
+        is_regular = all(feed.kind == feed.parameter for feed in feeds)
+        left = sum(self._trace.calls[feed] for feed in feeds)
+
+        def see(feed: Feed, rows: Rows) -> None:
+            nonlocal left
+            seen.rows[feed].append(rows)
+            left -= 1
+            if is_regular and left == 0:
+                raise _Enough
+
+        def see_stream(module: Any, args: Any) -> None:
+            seen.streams[module] = args[0].clone()
+
+        self._sharded.use(weights)
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_Enough):
+            for module in {group.residual for group in groups} - {None}:
+                hooks.enter_context(module.register_forward_pre_hook(see_stream))
+            hooks.enter_context(watching(self._sites, feeds, see))
+            run.next.copy().run()
+        return seen
+
+    def _round(self, group: _Group, sums: Moments, edited: dict[str, Any]) -> None:
+        device, matrices, hessian = self._sharded.device, group.matrices, sums.hessian
+        sources = [m.within(self._sharded.stored(m.tensor)).to(device).float() for m in matrices]
+        targets = sums.targets(sources) if isinstance(sums, Correction) else sources
+        tensors = [t.to(getattr(torch, m.dtype)) for m, t in zip(matrices, targets, strict=True)]
+        if hessian is not None:  # A GPU need not sum the two halves alike.
+            tensors.insert(0, (hessian + hessian.T).div_(2))
+        inputs = {"input_absmax": float(sums.largest), "input_typical": float(sums.typical)}
+        self._channel.send({"ask": "round", "tasks": group.tasks, **inputs}, tensors)
+        del tensors
+        rounded = (one.to(device).float() for one in self._receive(group, edited))
+        errors = [_errors(*three, hessian) for three in zip(sources, targets, rounded, strict=True)]
+        self._channel.send({"ask": "keep", "errors": errors})
+
+    def _receive(self, group: _Group, edited: dict[str, Any]) -> list[Any]:
+        """Returns the rounded matrices, and puts them in copies of their tensors."""
+        received = []
+        for matrix in group.matrices:
+            dtype = getattr(torch, matrix.dtype)
+            received.append(self._channel.receive_tensor((matrix.n, matrix.k), dtype))
+            if matrix.tensor not in edited:
+                edited[matrix.tensor] = self._sharded.stored(matrix.tensor).clone()
+            matrix.within(edited[matrix.tensor]).copy_(received[-1])
+        return received

@@ -1,0 +1,133 @@
+"""The parts of calibration that need no daemon."""
+
+import json
+
+import pytest
+import torch
+from architectures.tiny import tiny_model
+from calibrating import WORDS, llama, make_tokenizer
+
+from quantd._correction import Correction
+from quantd._data import read_windows
+from quantd._models import CommandError
+from quantd._shards import ShardedModel
+from quantd._sites import Feed, find_sites
+from quantd._trace import trace
+from quantd._walk import Walk
+
+pytestmark = pytest.mark.quick
+
+CHAT = [
+    {"role": "user", "content": "wörd20\u2028wörd21"},
+    {"role": "assistant", "content": "wörd22"},
+]
+CHAT_TOKENS = [4, 20, 21, 9, 22]
+
+
+def windows_of(path, count=4, length=100, **options):
+    return read_windows(str(path), make_tokenizer(**options), count, length)
+
+
+@pytest.mark.parametrize("record", [{"messages": CHAT, "id": 3}, CHAT])
+@pytest.mark.parametrize(("start", "end"), [("", ""), ("\ufeff\r\n", "\r\n \r\n")])
+def test_a_chat_goes_through_the_template_however_its_file_was_saved(tmp_path, record, start, end):
+    line = json.dumps(record, ensure_ascii=False)
+    (tmp_path / "a.JSONL").write_bytes(f"{start}{line}{end}".encode())
+    assert windows_of(tmp_path / "a.JSONL") == [CHAT_TOKENS]
+
+
+def test_a_long_record_crowds_no_others_out(tmp_path):
+    texts = [f"{WORDS[i]} " * (1000 if i < 10 else 8) for i in range(1, 21)]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    windows = windows_of(tmp_path / "a.jsonl", count=16, length=8)
+    assert len({window[0] for window in windows}) == 16
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": ', r"line 3 of .*a.jsonl is not JSON"),
+        ("a.jsonl", '{"prompt": "a"}', r'line 1 of .* is \{"prompt": "a"\}; give it as'),
+        ("a.jsonl", '{"messages": [{"from": "human"}]}', "line 1 of .* give it as"),
+        ("a.jsonl", '\n{"text": ""}\n', "holds no text"),
+        ("a.json", "[]", "give a .jsonl"),
+    ],
+)
+def test_a_bad_record_is_named(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(CommandError, match=message):
+        windows_of(tmp_path / name)
+
+
+def test_a_chat_needs_a_template_that_takes_it(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(CHAT))
+    with pytest.raises(CommandError, match=r"line 1 of .* has no chat template"):
+        windows_of(tmp_path / "a.jsonl", template=None)
+    with pytest.raises(CommandError, match=r"template refuses line 1 .*no users"):
+        windows_of(tmp_path / "a.jsonl", template="{{ raise_exception('no users') }}")
+
+
+def test_a_data_set_gives_its_training_split_or_the_one_that_is_named(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    folder = tmp_path / "set"
+    folder.mkdir()
+    (folder / "train.jsonl").write_text(json.dumps({"messages": CHAT}))
+    (folder / "test.jsonl").write_text(json.dumps({"messages": CHAT[1:]}))
+    assert windows_of(folder) == [CHAT_TOKENS]
+    assert windows_of(f"{folder}::test") == [CHAT_TOKENS[3:]]
+    with pytest.raises(CommandError, match=r"has no split best; .* train or test"):
+        windows_of(f"{folder}::best")
+
+
+def sharded(model, folder):
+    model.save_pretrained(folder, max_shard_size="200KB")
+    make_tokenizer().save_pretrained(folder)
+    return ShardedModel(str(folder), torch.device("cpu"))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("model_type", ["gemma3_text", "mixtral"])
+def test_a_walk_gives_the_models_logits_with_one_block_in_memory(model_type, tmp_path):
+    model, batch = tiny_model(model_type), [list(range(5, 25)), list(range(40, 60))]
+    lazy = sharded(model, tmp_path)
+    with Walk(lazy, []) as walk:
+        run = walk.start(batch)
+        for block, _ in walk.blocks():
+            loaded = (name for name, one in lazy.model.named_parameters() if not one.isnan().any())
+            assert set(map(walk.block_of, loaded)) == {None, block}
+            run.advance()
+        logits = run.result.logits
+    expected = type(model).from_pretrained(tmp_path, dtype=torch.float32)(torch.tensor(batch))
+    torch.testing.assert_close(logits, expected.logits)
+
+
+@torch.no_grad()
+def test_a_trace_finds_shared_inputs_and_the_residual_stream(tmp_path):
+    lazy = sharded(llama(), tmp_path)
+    sites = find_sites(lazy.model)
+    feeds = [feed for feed in sites if ".0." in feed.parameter]
+    with Walk(lazy, []) as walk:
+        run, blocks = walk.start([list(range(20))]), walk.blocks()
+        next(blocks)
+        found = trace(run.next, sites, feeds)
+    leaders = [leader.module.rpartition(".")[2] for leader in found.leaders.values()]
+    assert leaders == [*["q_proj"] * 3, "o_proj", *["gate_proj"] * 2, "down_proj"]
+    block = lazy.model.model.layers[0]
+    assert found.residuals == {
+        Feed("model.layers.0.self_attn.o_proj.weight"): block,
+        Feed("model.layers.0.mlp.down_proj.weight"): block.post_attention_layernorm,
+    }
+
+
+def test_a_correction_undoes_what_follows_from_the_inputs():
+    torch.manual_seed(0)
+    z, w, before = torch.randn(20000, 16), torch.randn(8, 16), torch.randn(20000, 8)
+    x, ours = z + z @ torch.randn(16, 16) / 10, before - z @ torch.randn(16, 8) / 3
+    after = before + x @ w.T
+    for streams, wanted in (None, x @ w.T), ((before, after, ours), after - ours):
+        correction = Correction(16, "cpu")
+        correction.add_pair(x, z, streams)
+        (target,) = correction.targets([w])
+        assert (z @ target.T - wanted).norm() < 0.03 * (z @ w.T - wanted).norm()
