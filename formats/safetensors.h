@@ -75,8 +75,8 @@ class SafetensorsWriter {
   // Passes a tensor of any type through. Its bytes are read during Commit.
   absl::Status Copy(const SafetensorsReader& source, const std::string& name);
 
-  // Makes the whole file appear durably, in place of any that is there.
-  absl::Status Commit();
+  // Makes the whole file appear, in place of any that is there.
+  absl::Status Commit(bool durable = true);
 
  private:
   struct Part {

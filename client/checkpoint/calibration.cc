@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "client/checkpoint/digest.h"
 #include "formats/status.h"
 
 namespace quantd::checkpoint {
@@ -99,6 +100,9 @@ class Session {
       std::error_code error;
       settings.push_back(
           std::filesystem::last_write_time(shard.path, error).time_since_epoch().count());
+    }
+    for (const auto& [name, entry] : floats_.source().entries()) {  // Some tools fix those times.
+      ABSL_ASSIGN_OR_RETURN(settings.emplace_back(), DigestOfStart(floats_.source(), name));
     }
     return journal_.Select(settings.dump());
   }

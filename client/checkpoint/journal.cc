@@ -64,7 +64,8 @@ Journal::~Journal() {
   std::filesystem::remove(root_, is_not_empty);
 }
 
-absl::Status Journal::Open(const std::string& target) {
+absl::Status Journal::Open(const std::string& target, bool durable) {
+  durable_ = durable;
   root_ = HiddenBeside(Target{.path = target, .is_folder = true}.Place(), "progress");
   ABSL_ASSIGN_OR_RETURN(lock_, LockHidden(root_, target));
   return absl::OkStatus();
@@ -108,7 +109,7 @@ absl::Status Journal::Put(const std::string& layer, const Rounded& rounded) cons
       ABSL_RETURN_IF_ERROR(writer.Add(field.name, *tensor));
     }
   }
-  return writer.Commit();
+  return writer.Commit(durable_);
 }
 
 void Journal::Remove() const {

@@ -32,7 +32,7 @@ class Journal {
   ~Journal();
 
   // Fails if another process has the journal of the same target.
-  absl::Status Open(const std::string& target);
+  absl::Status Open(const std::string& target, bool durable);
   // From now on it has the layers of runs with these very settings. Those of others stay on disk.
   absl::Status Select(std::string_view settings);
 
@@ -49,6 +49,7 @@ class Journal {
   std::filesystem::path root_;
   std::filesystem::path selected_;
   UniqueFd lock_;
+  bool durable_ = true;
 };
 
 }  // namespace quantd::checkpoint

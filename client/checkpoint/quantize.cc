@@ -236,8 +236,9 @@ void RoundUnreachedByMse(const Request& request, std::vector<Task>& tasks, Work&
     for (const Matrix& matrix : task.matrices) layers.push_back(matrix.layer);
   }
   if (layers.empty()) return;
-  work.notes.push_back("calibration did not reach these layers, so they were rounded by mse: " +
-                       NamesText(layers));
+  work.notes.push_back(absl::StrCat(
+      "calibration did not reach these layers, so they were rounded by mse",
+      request.calibrates ? ", and the KL divergence leaves them out: " : ": ", NamesText(layers)));
 }
 
 absl::Status AddJobs(const Checkpoint& source, const Request& request, const Evidence& evidence,

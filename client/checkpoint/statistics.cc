@@ -1,7 +1,5 @@
 #include "client/checkpoint/statistics.h"
 
-#include <algorithm>
-
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "client/checkpoint/digest.h"
@@ -12,7 +10,6 @@ namespace quantd::checkpoint {
 namespace {
 
 constexpr std::string_view kOriginKeyPrefix = "origin.";
-constexpr int64_t kDigestedBytes = 4096;
 
 // The file has the names of transformers' modules, which are not always those on disk.
 std::string Canonical(const std::string& layer, const Architecture& architecture) {
@@ -62,14 +59,11 @@ absl::Status Statistics::ReadOrigins(const Checkpoint& source) {
   for (const auto& [key, value] : reader_.metadata()) {
     if (!key.starts_with(kOriginKeyPrefix)) continue;
     const std::string tensor = key.substr(kOriginKeyPrefix.size());
-    const auto entry = source.entries().find(tensor);
-    if (entry == source.entries().end()) continue;  // A lone file may be a part of the model.
-    std::string start(std::min(entry->second.size_bytes, kDigestedBytes), '\0');
-    ABSL_RETURN_IF_ERROR(
-        source.ReaderOf(tensor).ReadBytes(tensor, 0, std::as_writable_bytes(std::span(start))));
+    if (!source.entries().contains(tensor)) continue;  // A lone file may be a part of the model.
+    ABSL_ASSIGN_OR_RETURN(const std::string digest, DigestOfStart(source, tensor));
     const std::pair<std::string, std::string> words =
         absl::StrSplit(value, absl::MaxSplits(' ', 1));
-    if (words.first != Digest(start)) {
+    if (words.first != digest) {
       return InvalidArgument("--stats is ", Quoted(path_), ", which is of another model: its ",
                              Quoted(tensor), " had other weights; gather them from this one");
     }

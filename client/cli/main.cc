@@ -193,7 +193,8 @@ CLI::App* AddQuantize(CLI::App& app, RewriteArguments& arguments) {
       quantize
           ->add_option_function<std::string>(
               "--calibrate", set_data, "Fit the result to a text, a .jsonl of chats or a data set")
-          ->type_name("DATA");
+          ->type_name("DATA")
+          ->check([](const std::string& data) { return data.empty() ? "the name is empty" : ""; });
   for (CLI::Option* option : AddWindows(*quantize, arguments.calibration)) option->needs(calibrate);
   quantize->add_option("--stats", arguments.statistics, "From `python -m quantd.calibrate`")
       ->type_name("FILE")

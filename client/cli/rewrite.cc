@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -120,12 +121,20 @@ absl::StatusOr<Work> PrepareCalibrated(const Checkpoint& source, const RewriteAr
   checkpoint::RewriteOptions trial = OptionsOf(arguments);
   trial.dry_run = true;  // Any refusal comes before the long part.
   ABSL_RETURN_IF_ERROR(checkpoint::Rewrite(source, plan, trial));
-  ABSL_RETURN_IF_ERROR(journal.Open(trial.target));
+  ABSL_RETURN_IF_ERROR(journal.Open(trial.target, trial.durable));
   ABSL_ASSIGN_OR_RETURN(const checkpoint::Calibrated calibrated,
                         Calibrate(source, plan, arguments, journal));
   ABSL_ASSIGN_OR_RETURN(Work work,
                         PrepareQuantize(source, arguments.request, {.journal = &journal}));
   work.calibrated = calibrated;
+  const auto has_too_few = [&](const checkpoint::Rounding& one) {
+    return one.options.method == "gptq" && one.form.k > calibrated.tokens;
+  };
+  if (std::ranges::any_of(work.roundings, has_too_few)) {
+    work.notes.push_back(absl::StrCat("some layers have more inputs than the data has tokens (",
+                                      calibrated.tokens,
+                                      "), so calibration gains little; give more"));
+  }
   return work;
 }
 

@@ -55,7 +55,7 @@ absl::Status SafetensorsWriter::Copy(const SafetensorsReader& source, const std:
   return absl::OkStatus();
 }
 
-absl::Status SafetensorsWriter::Commit() {
+absl::Status SafetensorsWriter::Commit(bool durable) {
   // Wide types come first, which aligns every tensor for readers that map the file.
   std::vector<std::pair<std::string, Part>> parts(parts_.begin(), parts_.end());
   std::ranges::stable_sort(parts, std::greater(), [](const auto& named) {
@@ -77,7 +77,7 @@ absl::Status SafetensorsWriter::Commit() {
   for (const auto& [name, part] : parts) {
     ABSL_RETURN_IF_ERROR(CopyBytes(*part.source, part.entry, *file));
   }
-  return file->Publish();
+  return file->Publish(durable);
 }
 
 }  // namespace quantd

@@ -271,7 +271,7 @@ TEST_P(LargeChainTest, ChainStopsBetweenLayersOnceItsCallerHasGone) {
 
 TEST(ChainPlanTest, CallsThatDifferInAnyOptionAreNotAlike) {
   const Quantized w = MatrixOf({{Preset::kW8a8}}, 8, 64);
-  const Quantized twin = w;
+  const Quantized twin = MatrixOf({{Preset::kW8a8}}, 8, 64);
   const auto plan = [](const LayerOptions& layer, DType type = kFloat16, int64_t m = 1,
                        int top_k = 0) {
     return Ok(MakeChainCall({&layer, 1}, Gaussian(type, {m, 64}), top_k));

@@ -118,6 +118,7 @@ def test_other_schemes_load_in_transformers(job, flags):
     [
         *("llama4_text", "llama4", "nemotron_h", "kimi_k25", "deepseek_v4", "mixtral", "qwen3_moe"),
         *("gpt_oss", "gpt2", "gemma3n_text", "mamba", "olmo_hybrid", "albert", "opt"),
+        *("rwkv", "xlm"),
     ],
 )
 def test_both_routes_reach_every_layer_of_an_architecture(model_type, tmp_path, address):
@@ -266,6 +267,13 @@ def test_an_interrupted_run_resumes_and_gives_the_same_bytes(tmp_path, address):
         assert file.read_bytes() == (job.folder / "out" / file.name).read_bytes()
     assert not progress.exists()
 
+    shutil.copytree(job.folder / ".other.quantd-progress", job.folder / ".twin.quantd-progress")
+    twin = Job(llama(layers=12, seed=1), tmp_path / "b", address)
+    for file in job.source.iterdir():
+        shutil.copystat(file, twin.source / file.name)
+    twin.folder = job.folder
+    assert twin.calibrate("twin", *W4)["calibration"]["resumed_layers"] == 0
+
     job.text.write_text(job.text.read_text("utf-8").replace("wörd7", "wörd8"), "utf-8")
     assert job.calibrate("other", *W4)["calibration"]["resumed_layers"] == 0
 
@@ -297,6 +305,19 @@ def test_a_fault_in_the_data_or_the_model_is_named_and_leaves_nothing(job):
     assert {path.name for path in job.folder.iterdir()} == {"my model", "a text.txt"}
 
 
+def test_a_model_that_lacks_a_part_is_refused(job):
+    (file,) = job.source.glob("*.safetensors")
+    tensors = load_file(file)
+    del tensors["model.norm.weight"]
+    save_file(tensors, file, {"format": "pt"})
+    assert (
+        "lacks model.norm.weight" in job.run("out", *W4, "--calibrate", job.text, *WINDOWS).stderr
+    )
+    for file in job.source.glob("*token*"):
+        file.unlink()
+    assert "has no tokenizer" in job.run("out", *W4, "--calibrate", job.text).stderr
+
+
 def test_evaluate_and_calibration_take_a_file_of_chats(job):
     words = job.text.read_text("utf-8").split()
     turns = ({"role": "user", "content": " ".join(words[i : i + 31])} for i in range(0, 310, 31))
@@ -304,5 +325,7 @@ def test_evaluate_and_calibration_take_a_file_of_chats(job):
     chats.write_text("\n".join(json.dumps({"messages": [turn]}) for turn in turns))
     report = job.quantize("out", *W4, "--calibrate", chats, "--length", "32")
     assert report["calibration"]["tokens"] == 10 * 32
+    report = job.quantize("few", *W4, "--calibrate", chats, "--length", "32", "--samples", "2")
+    assert any("gains little" in note for note in report["notes"])
     command = ["quantctl", "evaluate", job.source, job.folder / "out", "--data", chats, "--json"]
     assert json.loads(subprocess.check_output(command))["tokens"] == 10 * 32

@@ -43,6 +43,19 @@ def test_a_long_record_crowds_no_others_out(tmp_path):
     assert len({window[0] for window in windows}) == 16
 
 
+def test_only_excerpts_of_a_long_text_are_tokenized_and_they_span_it(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{word} " * 400_000 for word in WORDS[1:5]), "utf-8")
+    sizes, tokenizer = [], make_tokenizer()
+
+    def measured(text, **options):
+        sizes.append(len(text))
+        return tokenizer(text, **options)
+
+    windows = read_windows(str(tmp_path / "a.txt"), measured, 4, 100)
+    assert [window[50] for window in windows] == [1, 2, 3, 4]
+    assert sum(sizes) < 4000
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
@@ -101,6 +114,19 @@ def test_a_walk_gives_the_models_logits_with_one_block_in_memory(model_type, tmp
         logits = run.result.logits
     expected = type(model).from_pretrained(tmp_path, dtype=torch.float32)(torch.tensor(batch))
     torch.testing.assert_close(logits, expected.logits)
+
+
+def test_a_routers_bias_keeps_its_precision_in_a_16_bit_model(tmp_path, monkeypatch):
+    model = tiny_model("deepseek_v3")
+    biases = {name: one for name, one in model.named_buffers() if "correction_bias" in name}
+    for bias in biases.values():
+        bias.data = torch.rand(bias.shape)
+    skeleton = ShardedModel._skeleton
+    monkeypatch.setattr(ShardedModel, "_skeleton", lambda self: skeleton(self).bfloat16())
+    lazy = sharded(model, tmp_path)
+    assert biases
+    for name, bias in biases.items():
+        assert torch.equal(lazy.model.get_buffer(name), bias)
 
 
 @torch.no_grad()

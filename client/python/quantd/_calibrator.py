@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from quantd._data import read_windows
-from quantd._models import CommandError, longest_window
+from quantd._models import CommandError, how_to_install, longest_window
 
 # One window in so many more is kept back from calibration, to measure the result on.
 _KEPT_BACK_EVERY = 16
@@ -63,8 +63,8 @@ def main() -> None:
         parser.add_argument(name, type=int)
     try:
         _calibrate(parser.parse_args())
-    except ModuleNotFoundError as error:
-        sys.exit(f"quantctl: {error.name} is missing; pip install 'quantd[calibrate]'")
+    except ImportError as error:
+        sys.exit(f"quantctl: {how_to_install(error)}")
     except CommandError as error:
         sys.exit(f"quantctl: {error}")
 

@@ -13,7 +13,10 @@ from quantd._models import CommandError, first_line
 Record = tuple[str, Any]
 """Where a record is, for messages, and what it holds."""
 
-_MOST_DATASET_RECORDS = 10_000
+_MOST_RECORDS = 10_000
+# A tokenizer takes a hundred bytes for each character.
+_MOST_CHARACTERS = 8 << 20
+_MOST_CHARACTERS_A_TOKEN = 8
 _DATASET = re.compile(r"(\w[\w.-]*)/[\w.-]+(?<!\.txt)(?<!\.json)(?<!\.jsonl)(:[^/]*)?")
 _FORMS = '{"messages": [{"role": "user", "content": "..."}]} or {"text": "..."}'
 
@@ -26,18 +29,18 @@ def _read_text(path: Path) -> str:
 
 
 def _lines_of(path: Path) -> Iterator[Record]:
-    for number, line in enumerate(_read_text(path).split("\n"), 1):
+    lines = [one for one in enumerate(_read_text(path).split("\n"), 1) if one[1].strip()]
+    for number, line in lines[:: max(len(lines) // _MOST_RECORDS, 1)]:
         place = f"line {number} of {path}"
         try:
-            if line.strip():
-                yield place, json.loads(line)
+            yield place, json.loads(line)
         except ValueError as error:
             raise CommandError(f"{place} is not JSON ({error}); give each line {_FORMS}") from None
 
 
 def _is_dataset(data: str) -> bool:
     """A mistyped path mostly starts in a folder that exists, or ends as a file does."""
-    if Path(data).is_file():
+    if not data or Path(data).is_file():
         return False
     found = _DATASET.fullmatch(data)
     return Path(data.partition(":")[0]).is_dir() or bool(found and not Path(found[1]).exists())
@@ -51,7 +54,7 @@ def _rows_of(data: str) -> list[Record]:
         splits = datasets.load_dataset(name, config or None, streaming=True)
         split = split or next((one for one in splits if one.startswith("train")), "train")
         if split in splits:
-            rows = itertools.islice(splits[split], _MOST_DATASET_RECORDS)
+            rows = itertools.islice(splits[split], _MOST_RECORDS)
             return [(f"row {number} of {data}", row) for number, row in enumerate(rows, 1)]
     except Exception as error:  # Its own, and those of its readers and its HTTP library.
         raise CommandError(f"cannot read {data} as a data set: {first_line(error)}") from None
@@ -75,6 +78,14 @@ def _content(place: str, record: Any) -> str | list[Any]:
 
 def _tokens(text: str, tokenizer: Any) -> list[int]:
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _excerpts(text: str, count: int, length: int) -> str:
+    """Of a long text, as much around each window as that may need."""
+    size = length * _MOST_CHARACTERS_A_TOKEN
+    if len(text) <= max(_MOST_CHARACTERS, count * size):
+        return text
+    return "\n".join(text[(start := i * len(text) // count) : start + size] for i in range(count))
 
 
 def _rendered(place: str, turns: list[Any], tokenizer: Any) -> str:
@@ -111,7 +122,7 @@ def read_windows(data: str, tokenizer: Any, count: int, length: int) -> list[lis
     elif suffix == ".json":
         raise CommandError(f"{data} would be read as plain text; give a .jsonl with {_FORMS}")
     else:
-        tokens = _tokens(_read_text(Path(data)), tokenizer)
+        tokens = _tokens(_excerpts(_read_text(Path(data)), count, length), tokenizer)
     if not tokens:
         raise CommandError(f"{data} holds no text; give a sample of what the model will see")
     count = max(min(count, len(tokens) // length), 1)

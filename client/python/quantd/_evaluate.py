@@ -12,7 +12,15 @@ from typing import Any
 from quantd._architectures import text_config
 from quantd._data import read_windows
 from quantd._hub import fetch
-from quantd._models import CommandError, first_line, longest_window, model_class
+from quantd._models import (
+    CommandError,
+    first_line,
+    has_tokenizer,
+    how_to_install,
+    load_tokenizer,
+    longest_window,
+    model_class,
+)
 
 # Four bits cost a small model a divergence of about 0.3, and move its logits by a third. A layer
 # that is misread costs several nats. Random weights all predict alike, so only logits tell there.
@@ -63,15 +71,9 @@ def _run(model: Any, folder: str, window: list[int]) -> Any:
 def _windows(config: Any, folder: str, options: argparse.Namespace) -> list[list[int]]:
     """Without a tokenizer, the tokens are random."""
     import torch
-    import transformers
 
-    if any(Path(folder).glob("*token*")) or any(Path(folder).glob("vocab.*")) or options.data:
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise CommandError(
-                f"cannot load the tokenizer of {folder}: {first_line(error)}"
-            ) from None
+    if has_tokenizer(folder) or options.data:
+        tokenizer = load_tokenizer(folder)
         length = longest_window(config, tokenizer, options.length)
         return read_windows(options.data or str(_SAMPLE), tokenizer, options.samples, length)
     size = getattr(text_config(config), "vocab_size", 2)
@@ -178,8 +180,8 @@ def main() -> None:
         import transformers  # noqa: F401
 
         report = evaluate(options)
-    except ModuleNotFoundError as error:
-        sys.exit(f"quantctl: {error.name} is missing; pip install 'quantd[calibrate]'")
+    except ImportError as error:
+        sys.exit(f"quantctl: {how_to_install(error)}")
     except CommandError as error:
         sys.exit(f"quantctl: {error}")
     if options.json:

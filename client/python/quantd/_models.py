@@ -1,5 +1,6 @@
 """Loading transformers models and their texts, for the commands that need the extra `calibrate`."""
 
+from pathlib import Path
 from typing import Any
 
 from quantd._architectures import text_config
@@ -20,6 +21,26 @@ def model_class(config: Any) -> Any:
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     is_model = transformers.PreTrainedModel in getattr(kind, "__mro__", ())
     return kind if is_model else transformers.AutoModel
+
+
+def has_tokenizer(folder: str) -> bool:
+    return any(any(Path(folder).glob(name)) for name in ("*token*", "vocab.*", "*.model"))
+
+
+def load_tokenizer(folder: str) -> Any:
+    import transformers
+
+    if not has_tokenizer(folder):  # transformers would make up an empty one.
+        raise CommandError(f"{folder} has no tokenizer; copy its files there")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise CommandError(f"cannot load the tokenizer of {folder}: {first_line(error)}") from None
+
+
+def how_to_install(error: ImportError) -> str:
+    fault = "missing" if isinstance(error, ModuleNotFoundError) else "too old"
+    return f"{error.name} is {fault}; pip install 'quantd[calibrate]'"
 
 
 def longest_window(config: Any, tokenizer: Any, asked: int) -> int:

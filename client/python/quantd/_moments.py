@@ -8,6 +8,7 @@ import torch
 from quantd._models import CommandError
 
 FLOAT_BYTES = 4
+REMEDY_FOR_OVERFLOW = "if the model is whole and finite, try --device cpu, which is in float32"
 
 _T = TypeVar("_T")
 
@@ -45,10 +46,7 @@ class Moments:
     def check(self, layer: str) -> None:
         sums = self.largest if self.hessian is None else self.hessian.diagonal()
         if not (self.largest.isfinite().all() and sums.isfinite().all()):
-            raise CommandError(
-                f"the inputs of {layer} are not finite; if the model's tensors are whole and "
-                "finite, try --device cpu, which computes in float32"
-            )
+            raise CommandError(f"the inputs of {layer} are not finite; {REMEDY_FOR_OVERFLOW}")
 
 
 def passes(items: Iterable[_T], size_of: Callable[[_T], int], most: float) -> Iterator[list[_T]]:

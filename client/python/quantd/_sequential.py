@@ -1,6 +1,7 @@
 """Calibrates a model for quantctl, each layer on what the quantized layers before it give."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ import torch
 
 from quantd._channel import Channel
 from quantd._correction import Correction
-from quantd._moments import FLOAT_BYTES, Moments, as_rows, passes
+from quantd._models import CommandError
+from quantd._moments import FLOAT_BYTES, REMEDY_FOR_OVERFLOW, Moments, as_rows, passes
 from quantd._shards import ShardedModel, Weights
 from quantd._sites import Feed, Rows, expert_in, find_sites, watching
 from quantd._trace import Trace, trace
@@ -128,7 +130,11 @@ class Calibration:
                 elif checks:
                     divergence = sum(map(self._divergence, checks)) / len(checks)
                 self._quantized.clear()
-        return divergence
+        if divergence is None or math.isfinite(divergence):
+            return divergence
+        if walk.missing:
+            raise CommandError(f"{self._sharded.folder} lacks {walk.missing[0]}; download it again")
+        raise CommandError(f"the model's outputs are not finite; {REMEDY_FOR_OVERFLOW}")
 
     def _advance(self, pairs: list[tuple[Run, Run]]) -> None:
         for side, weights in enumerate((self._original, self._quantized)):
@@ -144,7 +150,7 @@ class Calibration:
         total = 0.0
         for chunks in zip(wanted.split(_LOGIT_ROWS), got.split(_LOGIT_ROWS), strict=True):
             log_p, log_q = (chunk.float().log_softmax(-1) for chunk in chunks)
-            total += float((log_p.exp() * (log_p - log_q)).nan_to_num().sum())
+            total += float((log_p.exp() * (log_p - log_q)).masked_fill(log_p.isneginf(), 0).sum())
         return total / len(wanted)
 
     def _calibrate(self, tasks: list[int], sample: Call) -> None:

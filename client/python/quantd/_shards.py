@@ -15,7 +15,7 @@ import transformers
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from quantd._models import CommandError, first_line, model_class
+from quantd._models import CommandError, first_line, load_tokenizer, model_class
 
 Weights = dict[str, Any]
 """The values of some parameters, by their names in the model."""
@@ -57,11 +57,10 @@ class ShardedModel:
         """A folder that is quantized needs `floats`."""
         self.folder, self.device, self._floats = folder, device, floats
         self._expanded: dict[str, Any] = {}
+        self._open: dict[Path, Any] = {}
         try:
             self.model = self._skeleton()
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False
-            )
+            self.tokenizer = load_tokenizer(folder)
             self._files: dict[str, Path] = {}
             for path in _shards_in(Path(folder)):
                 with safetensors.safe_open(path, "pt") as shard:
@@ -84,6 +83,8 @@ class ShardedModel:
             raise CommandError(f"{self.folder} is quantized already; give the original")
         if config.is_encoder_decoder:
             raise CommandError(f"{self.folder} is an encoder-decoder; give a model with one stack")
+        if hasattr(config, "rescale_every"):  # RWKV would change weights that are not loaded.
+            config.rescale_every = 0
         # Most CPUs emulate 16-bit products slowly.
         dtype = torch.float32 if self.device.type == "cpu" else config.dtype or torch.bfloat16
         kind = model_class(config)
@@ -108,9 +109,14 @@ class ShardedModel:
 
     def _hollow_out(self) -> None:
         wide = self.model._get_dtype_plan(self.model.dtype)
+
+        def dtype_of(name: str, old: Any) -> Any:
+            is_wide = old.is_floating_point() and any(re.search(one, name) for one in wide)
+            return torch.float32 if is_wide else old.dtype
+
         self._parameters: dict[str, Any] = {}
         for name, old in list(self.model.named_parameters(remove_duplicate=False)):
-            dtype = torch.float32 if any(re.search(one, name) for one in wide) else old.dtype
+            dtype = dtype_of(name, old)
             filler = torch.nan if dtype.is_floating_point else 0
             hollow = torch.full((), filler, dtype=dtype, device=self.device).expand(old.shape)
             module, _, own = name.rpartition(".")
@@ -120,7 +126,8 @@ class ShardedModel:
         self.model.to(self.device)  # Its buffers.
         buffers = dict(self.model.named_buffers(remove_duplicate=False))
         for name in buffers.keys() & self._recipes.keys():
-            buffers[name].copy_(self._convert(name, self.stored)[name])
+            value = self._convert(name, self.stored)[name]
+            buffers[name].data = value.to(self.device, dtype_of(name, buffers[name]), copy=True)
 
     def names_in(self, module: str) -> list[str]:
         """Of the parameters of a module."""
@@ -128,13 +135,14 @@ class ShardedModel:
         return [name for name, _ in found]
 
     def stored(self, tensor: str) -> Any:
-        """It must not be changed. One that is expanded is kept until the next `drop`."""
+        """It must not be changed. Its file or its expansion is kept until the next `drop`."""
         if self._floats and (expand := self._floats[tensor]):
             if tensor not in self._expanded:
                 self._expanded[tensor] = expand()
             return self._expanded[tensor]
-        with safetensors.safe_open(self._files[tensor], "pt") as shard:
-            return shard.get_tensor(tensor)
+        if (path := self._files[tensor]) not in self._open:
+            self._open[path] = safetensors.safe_open(path, "pt")
+        return self._open[path].get_tensor(tensor)
 
     def is_as_stored(self, parameter: str) -> bool:
         return self._recipes[parameter].converter is None
@@ -182,3 +190,4 @@ class ShardedModel:
     def drop(self, names: Iterable[str]) -> None:
         self.use({name: self._hollow[name] for name in names})
         self._expanded.clear()
+        self._open.clear()

@@ -16,7 +16,7 @@ from quantd._sites import Feed, Rows, Site, expert_in, find_sites, watching
 from quantd._trace import trace
 from quantd._walk import Run, Walk, batches_of, say
 
-# As in client/checkpoint/statistics.cc.
+# As in client/checkpoint/digest.h.
 _DIGESTED_BYTES = 4096
 _DIGEST_DIGITS = 16
 
@@ -75,6 +75,7 @@ def _origins(sharded: ShardedModel, layers: dict[Feed, list[str]]) -> dict[str, 
         start = sharded.stored(tensor).flatten().view(torch.uint8)[:_DIGESTED_BYTES].numpy()
         digest = hashlib.sha256(start).hexdigest()[:_DIGEST_DIGITS]
         origins[f"origin.{tensor}"] = feed, f"{digest} {layer}"
+    sharded.drop([])
     return origins
 
 

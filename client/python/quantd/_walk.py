@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 
 from quantd._models import CommandError, first_line
 from quantd._shards import ShardedModel, Weights
@@ -27,6 +28,8 @@ _BATCH_TOKENS = 4096
 def _own(value: Any) -> Any:
     if torch.is_tensor(value):
         return value.clone()
+    if isinstance(value, transformers.Cache):
+        return copy.deepcopy(value)
     return copy.copy(value) if isinstance(value, list | dict) else value
 
 
@@ -130,6 +133,7 @@ class Walk:
     def __init__(self, sharded: ShardedModel, layers: Iterable[str]) -> None:
         self._sharded, self._model = sharded, sharded.model
         self._runs: list[Run] = []
+        self.missing: list[str] = []  # Parameters outside the blocks. The model may not need them.
         head = self._model.get_output_embeddings()
         self.head = next((name for name, one in self._model.named_modules() if one is head), None)
         self._blocks = {*_listed("", self._model), *filter(None, [self.head])}
@@ -144,7 +148,8 @@ class Walk:
 
     def __enter__(self) -> "Walk":
         rest = [name for name in self._sharded.names_in("") if self.block_of(name) is None]
-        self._sharded.use(self._sharded.read(rest))
+        self._sharded.use(weights := self._sharded.read(rest))
+        self.missing = [name for name in rest if name not in weights]
         for block in self._blocks:
             self._intercept(block, self._model.get_submodule(block))
         return self

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from quantd._data import read_windows
 from quantd._hub import fetch
-from quantd._models import CommandError, longest_window
+from quantd._models import CommandError, how_to_install, longest_window
 
 
 def _positive(text: str) -> int:
@@ -71,8 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(out)
-    except ModuleNotFoundError as error:
-        sys.exit(f"error: {error.name} is missing; pip install 'quantd[calibrate]'")
+    except ImportError as error:
+        sys.exit(f"error: {how_to_install(error)}")
     except CommandError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
