@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
@@ -40,11 +41,11 @@ def main() -> None:
         if cell["case"] in RATES:
             cases[cell["case"]][cell["m"]].append({**cell, "floor_us": floor(cell)})
 
-    figure = Figure(figsize=(9, 7.5), layout="constrained")
-    grid = figure.subplots(3, 3, sharex=True, sharey=True, squeeze=False)
+    side = math.ceil(math.sqrt(len(cases)))
+    figure = Figure(figsize=(3 * side, 2.5 * side), layout="constrained")
+    grid = figure.subplots(side, side, sharex=True, sharey=True, squeeze=False)
     lines = [("cublas_us", "cuBLAS float16", "C7.-"), ("gemm_us", "quantd", "C0.-")]
-    for axes, case in zip(grid.flat, RATES, strict=True):
-        rows = cases[case]
+    for axes, (case, rows) in zip(grid.flat, cases.items(), strict=False):
         for field, label, style in [*lines, ("floor_us", "floor", "k:")]:
             times = [geometric_mean(cell[field] for cell in cells) for cells in rows.values()]
             axes.loglog(list(rows), times, style, label=label)
