@@ -33,7 +33,7 @@ run_cpp() {
 run_python() {
   local options=(-m "")
   if python3 -c 'import xdist' 2>/dev/null; then
-    options+=(-n "$((($(nproc) + 1) / 2))" --maxschedchunk 1)
+    options+=(-n "$((($(env -u OMP_NUM_THREADS nproc) + 1) / 2))" --maxschedchunk 1)
   fi
   python3 -m pytest "$top/tests/python" "${options[@]}" "$@"
 }

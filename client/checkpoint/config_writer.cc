@@ -242,6 +242,12 @@ Json CompressedTensorsConfig(const Model& model, ConfigFiles& files) {
         "in transformers, `generate` may fail until the weights are expanded; call the whole model "
         "once before it");
   }
+  if (model.architecture.Has("dispatch_breaks_generate")) {
+    files.notes.emplace_back(
+        "in transformers, compressed-tensors 0.20 makes `generate` fail for this architecture; "
+        "call "
+        "compressed_tensors.offload.remove_dispatch(model) before it");
+  }
   return json;
 }
 

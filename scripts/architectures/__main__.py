@@ -93,6 +93,12 @@ def _generates_in_parts(model: Any) -> bool:
     return has_own or bool(model.config.is_encoder_decoder)
 
 
+def _passes_output_to_holder(model: Any) -> bool:
+    """Whether `generate` passes the encoder's output to a module that has tensors of its own."""
+    own = [*model.parameters(recurse=False), *model.buffers(recurse=False)]
+    return bool(own) and hasattr(model, "generate") and bool(model.config.is_encoder_decoder)
+
+
 def make_row(model_type: str, servers: list[Server]) -> dict[str, Any] | None:
     base = MODEL_MAPPING_NAMES.get(model_type, ())
     classes = [*class_names(model_type), *([base] if isinstance(base, str) else base)]
@@ -117,6 +123,7 @@ def make_row(model_type: str, servers: list[Server]) -> dict[str, Any] | None:
     row["awq_scales_activation"] = model_type in AWQ_SCALES_MAPPINGS
     row["takes_no_tokens"] = type(models[0]).main_input_name != "input_ids"
     row["generates_in_parts"] = _generates_in_parts(models[0])
+    row["dispatch_breaks_generate"] = any(map(_passes_output_to_holder, models))
     return {key: value for key, value in row.items() if value}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from architectures.tiny import tiny_model
+from compressed_tensors.offload import remove_dispatch
 from inputs import logits_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -118,11 +119,18 @@ def test_generate_may_be_the_first_call_although_it_starts_with_a_part(tmp_path,
     inputs = {"input_ids": TOKENS[:, 4:], "max_new_tokens": 2}
     if model_type == "blip-2":
         inputs["pixel_values"] = torch.zeros(1, 3, 224, 224, dtype=torch.bfloat16)
+    if model_type == "t5":
+        inputs["decoder_start_token_id"] = 0
+    folders = quantize(tmp_path / "source", tmp_path, "w4a16")
+    models = [_evaluate.load(str(folder))[0] for folder in folders]
+    report = run(
+        "quantctl", "quantize", tmp_path / "source", tmp_path / "x", "--scheme=w4a16", "--dry-run"
+    )
+    assert ("remove_dispatch" in report) == (model_type == "bart")
+    if model_type == "bart":
+        remove_dispatch(models[0])
     results = [
-        _evaluate.load(str(folder))[0].generate(
-            **inputs, output_logits=True, return_dict_in_generate=True
-        )
-        for folder in quantize(tmp_path / "source", tmp_path, "w4a16")
+        m.generate(**inputs, output_logits=True, return_dict_in_generate=True) for m in models
     ]
     ours, expected = (torch.cat(result.logits) for result in results)
     assert row_error(ours, expected) < 0.01
