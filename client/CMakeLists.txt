@@ -30,6 +30,7 @@ configure_file(checkpoint/architecture_table.cc.in architecture_table.cc @ONLY)
 quantd_library(quantd_checkpoint
   ${CMAKE_CURRENT_BINARY_DIR}/architecture_table.cc
   checkpoint/architecture.cc
+  checkpoint/budget.cc
   checkpoint/calibration.cc
   checkpoint/channel.cc
   checkpoint/checkpoint.cc

@@ -39,25 +39,41 @@ std::optional<float> InputAbsmax(const Rounding& task, const Json& message) {
 
 class Session {
  public:
-  Session(const Work& plan, const Channel& channel, const client::Client& client, Journal& journal)
+  // Without a journal, Python only measures.
+  Session(const Work& plan, const Channel& channel, const client::Client& client, Journal* journal)
       : floats_(*plan.floats),
         tasks_(plan.roundings),
         channel_(channel),
         client_(client),
         journal_(journal) {}
 
-  absl::StatusOr<Calibrated> Run() {
+  // Returns the last message.
+  absl::StatusOr<Json> Run() {
     ABSL_RETURN_IF_ERROR(channel_.Send(MakePlan()));
     for (;;) {
       ABSL_ASSIGN_OR_RETURN(const Json message, channel_.Receive());
       const std::string ask = message.at("ask");
-      if (ask == "end") return End(message);
+      if (ask == "end") return message;
       ABSL_RETURN_IF_ERROR(ask == "begin"    ? Begin(message)
                            : ask == "expand" ? Expand(message)
                            : ask == "recall" ? Recall(message)
                            : ask == "round"  ? Round(message)
                                              : Keep(message));
     }
+  }
+
+  absl::StatusOr<Calibrated> End(const Json& message) {
+    if (seen_.empty()) {
+      return InvalidArgument(
+          "--calibrate is set, but on text the model runs none of the layers to ",
+          "quantize, such as ", Quoted(tasks_.front().matrices.front().layer), "; leave it out");
+    }
+    result_.tokens = message.at("tokens");
+    if (message.at("divergence").is_number()) {
+      result_.kept_back_tokens = message.at("kept_back");
+      result_.divergence = message.at("divergence").get<double>();
+    }
+    return result_;
   }
 
  private:
@@ -89,6 +105,7 @@ class Session {
     const bool is_dense = tasks_.front().form.scheme.sparsity == Sparsity::kDense;
     return {{"tasks", tasks},
             {"tensors", tensors},
+            {"measures", journal_ == nullptr},
             {"hessians", uses_hessians()},
             {"corrects", uses_hessians() && is_dense}};
   }
@@ -104,7 +121,7 @@ class Session {
     for (const auto& [name, entry] : floats_.source().entries()) {  // Some tools fix those times.
       ABSL_ASSIGN_OR_RETURN(settings.emplace_back(), DigestOfStart(floats_.source(), name));
     }
-    return journal_.Select(settings.dump());
+    return journal_->Select(settings.dump());
   }
 
   absl::Status Expand(const Json& message) const {
@@ -140,11 +157,11 @@ class Session {
   absl::Status Recall(const Json& message) {
     const std::vector<const Matrix*> matrices = MatricesOf(TasksOf(message));
     const bool found =
-        std::ranges::all_of(matrices, [&](const Matrix* one) { return journal_.Has(one->layer); });
+        std::ranges::all_of(matrices, [&](const Matrix* one) { return journal_->Has(one->layer); });
     ABSL_RETURN_IF_ERROR(channel_.Send(Json{{"found", found}}));
     if (!found) return absl::OkStatus();
     for (const Matrix* matrix : matrices) {
-      ABSL_ASSIGN_OR_RETURN(const Rounded rounded, journal_.Get(matrix->layer));
+      ABSL_ASSIGN_OR_RETURN(const Rounded rounded, journal_->Get(matrix->layer));
       ABSL_RETURN_IF_ERROR(SendRounded(*matrix, rounded));
       result_.resumed_layers += seen_.insert(matrix->layer).second ? 1 : 0;
     }
@@ -196,32 +213,18 @@ class Session {
       rounded.loss.max_abs_error = errors.at("max_abs_error");
       if (errors.contains("output_error"))
         rounded.output_error = errors["output_error"].get<double>();
-      ABSL_RETURN_IF_ERROR(journal_.Put(matrix->layer, rounded));
+      ABSL_RETURN_IF_ERROR(journal_->Put(matrix->layer, rounded));
       seen_.insert(matrix->layer);
     }
     last_.clear();
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Calibrated> End(const Json& message) {
-    if (seen_.empty()) {
-      return InvalidArgument(
-          "--calibrate is set, but on text the model runs none of the layers to ",
-          "quantize, such as ", Quoted(tasks_.front().matrices.front().layer), "; leave it out");
-    }
-    result_.tokens = message.at("tokens");
-    if (message.at("divergence").is_number()) {
-      result_.kept_back_tokens = message.at("kept_back");
-      result_.divergence = message.at("divergence").get<double>();
-    }
-    return result_;
-  }
-
   const FloatView& floats_;
   const std::span<const Rounding> tasks_;
   const Channel& channel_;
   const client::Client& client_;
-  Journal& journal_;
+  Journal* const journal_;
   std::vector<std::pair<const Matrix*, Rounded>> last_;
   std::set<std::string> seen_;
   Calibrated result_;
@@ -231,7 +234,15 @@ class Session {
 
 absl::StatusOr<Calibrated> Calibrate(const Work& plan, const Channel& channel,
                                      const client::Client& client, Journal& journal) {
-  return Session(plan, channel, client, journal).Run();
+  Session session(plan, channel, client, &journal);
+  ABSL_ASSIGN_OR_RETURN(const Json message, session.Run());
+  return session.End(message);
+}
+
+absl::StatusOr<Sensitivities> MeasureSensitivities(const Work& plan, const Channel& channel,
+                                                   const client::Client& client) {
+  ABSL_ASSIGN_OR_RETURN(const Json message, Session(plan, channel, client, nullptr).Run());
+  return message.at("sensitivities").get<Sensitivities>();
 }
 
 }  // namespace quantd::checkpoint

@@ -14,16 +14,21 @@
 //   keep    `errors` of the matrices last rounded
 //   end     `tokens`, `kept_back` and `divergence`
 //
+// If the plan says that Python `measures`, it only expands, and ends with `sensitivities`.
 // A Hessian travels in float32, and a matrix as [n, k] in the type of its source.
 
 #pragma once
 
 #include "absl/status/statusor.h"
+#include "client/checkpoint/budget.h"
 #include "client/checkpoint/channel.h"
 #include "client/checkpoint/journal.h"
 #include "client/checkpoint/work.h"
 
 namespace quantd::checkpoint {
+
+absl::StatusOr<Sensitivities> MeasureSensitivities(const Work& plan, const Channel& channel,
+                                                   const client::Client& client);
 
 // Afterwards `journal`, which is open, has each layer that the model runs.
 absl::StatusOr<Calibrated> Calibrate(const Work& plan, const Channel& channel,

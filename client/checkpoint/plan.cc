@@ -292,9 +292,11 @@ absl::Status SettleScheme(const Architecture& architecture, const Request& reque
   return UnpackForTransformers(architecture, request, selection, plan);
 }
 
-// The layers with an override get the defaults of its scheme.
-absl::StatusOr<Request> Overridden(Request request, const std::string& scheme,
+// Layers that get another scheme get its defaults too.
+absl::StatusOr<Request> Overridden(Request request, const std::string& scheme, int group_size,
                                    std::string_view layout) {
+  request.options.scheme.group_size = group_size;
+  if (scheme == request.options.scheme.name) return request;
   ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(scheme));
   if (layout != kPreferredLayout) {
     return InvalidArgument("--override is set, but a config of the layout ", layout,
@@ -303,7 +305,7 @@ absl::StatusOr<Request> Overridden(Request request, const std::string& scheme,
   if (std::ranges::count(LayoutsOf(preset), layout) == 0) {
     return InvalidArgument(layout, " does not hold ", scheme, "; choose another scheme");
   }
-  request.options.scheme = {.name = scheme};
+  request.options.scheme = {.name = scheme, .group_size = group_size};
   request.options.scale_dtype.reset();
   request.options.act_order = false;
   request.static_inputs &= CapacityOf(layout, preset)->input_scale;
@@ -313,9 +315,10 @@ absl::StatusOr<Request> Overridden(Request request, const std::string& scheme,
 absl::Status SettleSchemes(const Architecture& architecture, Request request, Plan& plan) {
   ABSL_ASSIGN_OR_RETURN(auto taken, Selection(architecture, request, plan).TakeOverridden());
   std::vector<Plan> parts;
-  for (auto& [scheme, steps] : taken) {
+  for (auto& [key, steps] : taken) {
+    const auto& [scheme, group_size] = key;
     const std::string flag = absl::StrCat("--override with ", Quoted(scheme), ": ");
-    const absl::StatusOr<Request> own = Overridden(request, scheme, plan.layout);
+    const absl::StatusOr<Request> own = Overridden(request, scheme, group_size, plan.layout);
     ABSL_RETURN_IF_ERROR(Prefixed(flag, own.status()));
     parts.push_back({.layout = plan.layout, .steps = std::move(steps)});
     ABSL_RETURN_IF_ERROR(Prefixed(flag, SettleScheme(architecture, *own, parts.back())));

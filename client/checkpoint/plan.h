@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,6 +21,7 @@ namespace quantd::checkpoint {
 struct Override {
   std::string pattern;
   std::string scheme;
+  int group_size = 0;  // 0 has one chosen.
 };
 
 // What the user asked for.
@@ -31,6 +33,9 @@ struct Request {
   std::vector<std::string> include;
   std::vector<std::string> exclude;
   std::vector<Override> overrides;  // The last one that matches holds.
+  double bits = 0;                  // For each weight on average; 0 is no budget.
+  std::map<std::string, Override>
+      choices;  // What the budget buys, by tensor. Overrides come first.
   bool static_inputs = false;
   bool has_statistics = false;
   bool calibrates = false;

@@ -87,12 +87,16 @@ std::string Selection::PartnersKey(const Step& step) const {
   return HoldsExperts(step) ? std::string(ExpertsOf(layer)) : architecture_.FusionKey(layer);
 }
 
-absl::StatusOr<std::map<std::string, std::vector<Step>>> Selection::TakeOverridden() const {
+absl::StatusOr<Selection::StepsByScheme> Selection::TakeOverridden() const {
   const auto key_of = [&](const Step& step) {
     const std::string key = PartnersKey(step);
     return key.empty() ? step.tensor : key;
   };
   std::map<std::string, const Override*> overrides;
+  for (const Step& step : plan_.steps) {
+    const auto found = request_.choices.find(step.tensor);
+    if (found != request_.choices.end()) overrides[key_of(step)] = &found->second;
+  }
   for (const Override& one : request_.overrides) {
     if (Find([&](const Step& step) { return IsMatchedBy(one.pattern, step); }) == nullptr) {
       return InvalidArgument("--override has the pattern ", Quoted(one.pattern),
@@ -103,17 +107,18 @@ absl::StatusOr<std::map<std::string, std::vector<Step>>> Selection::TakeOverridd
       if (!step.stays() && IsMatchedBy(one.pattern, step)) overrides[key_of(step)] = &one;
     }
   }
-  std::map<std::string, std::vector<Step>> taken;
+  StepsByScheme taken;
   std::vector<Step> others;
   std::vector<std::string> partners;
   for (Step& step : plan_.steps) {
     const auto found = step.stays() ? overrides.end() : overrides.find(key_of(step));
-    if (found == overrides.end() || found->second->scheme == request_.options.scheme.name) {
+    const Override* one = found == overrides.end() ? nullptr : found->second;
+    if (one == nullptr || (one->scheme == request_.options.scheme.name && one->group_size == 0)) {
       others.push_back(std::move(step));
       continue;
     }
-    if (!IsMatchedBy(found->second->pattern, step)) partners.push_back(step.tensor);
-    taken[found->second->scheme].push_back(std::move(step));
+    if (!one->pattern.empty() && !IsMatchedBy(one->pattern, step)) partners.push_back(step.tensor);
+    taken[{one->scheme, one->group_size}].push_back(std::move(step));
   }
   plan_.steps = std::move(others);
   if (!partners.empty()) {

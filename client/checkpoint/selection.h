@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -27,8 +28,9 @@ class Selection {
   absl::Status Start(const SafetensorsEntries& entries) const;
 
   // Takes the steps that have an override out of the plan, with all that loaders fuse them with.
-  // Returns them by their schemes.
-  absl::StatusOr<std::map<std::string, std::vector<Step>>> TakeOverridden() const;
+  // Returns them by their schemes and group sizes.
+  using StepsByScheme = std::map<std::pair<std::string, int>, std::vector<Step>>;
+  absl::StatusOr<StepsByScheme> TakeOverridden() const;
 
   // Of the steps that are quantized so far, the first that passes; or null.
   const Step* Find(Test test) const;

@@ -52,6 +52,7 @@ struct Calibrated {
   int64_t resumed_layers = 0;  // Those that an interrupted run had finished.
   int64_t kept_back_tokens = 0;
   std::optional<double> divergence;  // Its mean on those.
+  double bits = 0;                   // As MeanBits.
 };
 
 // Its jobs point at its rows and at the checkpoint, which must outlive it.

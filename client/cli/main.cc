@@ -45,6 +45,17 @@ void AddChoice(CLI::App& command, const char* flag, const std::vector<T>& choice
   command.add_option_function<std::string>(flag, set, help)->check(CLI::IsMember(names));
 }
 
+// CLI::Range lets NaN pass.
+CLI::Validator Between(double least, double most) {
+  return {[least, most](const std::string& text) {
+            double value = 0;
+            if (absl::SimpleAtod(text, &value) && value >= least && value <= most)
+              return std::string();
+            return absl::StrCat(Quoted(text), " is no number from ", least, " to ", most);
+          },
+          ""};
+}
+
 // Returns the option of the scheme itself.
 CLI::Option* AddSchemeOptions(CLI::App& command, client::QuantizeOptions& options) {
   SchemeSpec& scheme = options.scheme;
@@ -196,6 +207,11 @@ CLI::App* AddQuantize(CLI::App& app, RewriteArguments& arguments) {
           ->type_name("DATA")
           ->check([](const std::string& data) { return data.empty() ? "the name is empty" : ""; });
   for (CLI::Option* option : AddWindows(*quantize, arguments.calibration)) option->needs(calibrate);
+  quantize
+      ->add_option("--bits", request.bits,
+                   "Widen the layers that matter most, up to this mean for a weight, such as 4.5")
+      ->check(Between(4, 16))
+      ->needs(calibrate);
   quantize->add_option("--stats", arguments.statistics, "From `python -m quantd.calibrate`")
       ->type_name("FILE")
       ->excludes(calibrate);
@@ -249,17 +265,6 @@ CLI::App* AddEvaluate(CLI::App& app, EvaluateArguments& arguments) {
   AddWindows(*evaluate, arguments.run);
   evaluate->add_flag("--json", arguments.json, "Print one object");
   return evaluate;
-}
-
-// CLI::Range lets NaN pass.
-CLI::Validator Between(double least, double most) {
-  return {[least, most](const std::string& text) {
-            double value = 0;
-            if (absl::SimpleAtod(text, &value) && value >= least && value <= most)
-              return std::string();
-            return absl::StrCat(Quoted(text), " is no number from ", least, " to ", most);
-          },
-          ""};
 }
 
 CLI::App* AddBench(CLI::App& app, BenchArguments& arguments, client::ClientOptions& connection) {

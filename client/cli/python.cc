@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "absl/strings/ascii.h"
-#include "client/checkpoint/calibration.h"
 #include "formats/status.h"
 #include "formats/unique_fd.h"
 
@@ -116,10 +115,8 @@ absl::StatusOr<checkpoint::Checkpoint> OpenSource(const std::string& source) {
   return checkpoint::Checkpoint::Open(folder);
 }
 
-absl::StatusOr<checkpoint::Calibrated> Calibrate(const checkpoint::Checkpoint& source,
-                                                 const checkpoint::Work& plan,
-                                                 const RewriteArguments& arguments,
-                                                 checkpoint::Journal& journal) {
+absl::Status RunModel(const checkpoint::Checkpoint& source, const RewriteArguments& arguments,
+                      ModelSession session) {
   ABSL_ASSIGN_OR_RETURN(const client::Client client, ConnectToDaemon(arguments.options));
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
@@ -134,8 +131,7 @@ absl::StatusOr<checkpoint::Calibrated> Calibrate(const checkpoint::Checkpoint& s
                         PythonCommand("quantd._calibrator", words)
                             .Spawn({{ends[1], ends[0]}, {STDERR_FILENO, STDOUT_FILENO}}));
   theirs = {};
-  absl::StatusOr<checkpoint::Calibrated> result =
-      Calibrate(plan, checkpoint::Channel(ours.get()), client, journal);
+  absl::Status result = session(checkpoint::Channel(ours.get()), client);
   ours = {};  // That ends the child.
   int status = 0;
   if (waitpid(pid, &status, 0) == pid && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL &&

@@ -4,7 +4,9 @@
 
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "client/checkpoint/channel.h"
 #include "client/checkpoint/checkpoint.h"
 #include "client/cli/commands.h"
 
@@ -13,10 +15,10 @@ namespace quantd::cli {
 // Opens a path. If there is none and `source` is OWNER/MODEL, huggingface_hub fetches that first.
 absl::StatusOr<checkpoint::Checkpoint> OpenSource(const std::string& source);
 
-// Runs the model beside a daemon, until `journal` has every layer of `plan` that the data reaches.
-absl::StatusOr<checkpoint::Calibrated> Calibrate(const checkpoint::Checkpoint& source,
-                                                 const checkpoint::Work& plan,
-                                                 const RewriteArguments& arguments,
-                                                 checkpoint::Journal& journal);
+// Starts a daemon and the process that runs the model, for as long as `session` talks to them.
+using ModelSession =
+    absl::FunctionRef<absl::Status(const checkpoint::Channel&, const client::Client&)>;
+absl::Status RunModel(const checkpoint::Checkpoint& source, const RewriteArguments& arguments,
+                      ModelSession session);
 
 }  // namespace quantd::cli

@@ -119,7 +119,8 @@ void PrintVerdicts(const Work& work) {
 }
 
 void PrintCalibrated(const checkpoint::Calibrated& calibrated) {
-  std::cout << "Calibrated on " << CountText(calibrated.tokens, "token") << '.';
+  std::cout << "Calibrated on " << CountText(calibrated.tokens, "token")
+            << absl::StrFormat(", at %.2f bits a weight.", calibrated.bits);
   if (calibrated.divergence) {
     std::cout << absl::StrFormat(" On %d others the KL divergence is %.4f.",
                                  calibrated.kept_back_tokens, *calibrated.divergence);
@@ -133,6 +134,7 @@ void PrintCalibrated(const checkpoint::Calibrated& calibrated) {
 
 Json CalibratedJson(const checkpoint::Calibrated& calibrated) {
   return {{"tokens", calibrated.tokens},
+          {"bits_per_weight", calibrated.bits},
           {"resumed_layers", calibrated.resumed_layers},
           {"kept_back_tokens", calibrated.kept_back_tokens},
           {"kl_divergence", calibrated.divergence ? Json(*calibrated.divergence) : Json()}};

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
+#include "client/checkpoint/calibration.h"
 #include "client/checkpoint/destination.h"
 #include "client/cli/commands.h"
 #include "client/cli/python.h"
@@ -116,16 +117,34 @@ absl::StatusOr<Work> PrepareCalibrated(const Checkpoint& source, const RewriteAr
     return InvalidArgument("--calibrate is set, but ", Quoted(source.path()),
                            " is a lone file; give the model's folder, which has its config");
   }
-  ABSL_ASSIGN_OR_RETURN(Work plan, PrepareQuantize(source, arguments.request, {}));
+  checkpoint::Request request = arguments.request;
+  ABSL_ASSIGN_OR_RETURN(Work plan, PrepareQuantize(source, request, {}));
+  if (request.bits > 0) {
+    ABSL_RETURN_IF_ERROR(CheckBudget(plan, request));
+    plan.notes.emplace_back("--bits widens some of these layers, once it has run the model");
+  }
   if (arguments.options.dry_run) return plan;
   checkpoint::RewriteOptions trial = OptionsOf(arguments);
   trial.dry_run = true;  // Any refusal comes before the long part.
   ABSL_RETURN_IF_ERROR(checkpoint::Rewrite(source, plan, trial));
   ABSL_RETURN_IF_ERROR(journal.Open(trial.target, trial.durable));
-  ABSL_ASSIGN_OR_RETURN(const checkpoint::Calibrated calibrated,
-                        Calibrate(source, plan, arguments, journal));
-  ABSL_ASSIGN_OR_RETURN(Work work,
-                        PrepareQuantize(source, arguments.request, {.journal = &journal}));
+  const auto choose = [&](const auto& channel, const auto& client) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto sensitivities, MeasureSensitivities(plan, channel, client));
+    request.choices = SpendBudget(plan, request, sensitivities);
+    return absl::OkStatus();
+  };
+  if (request.bits > 0) {
+    ABSL_RETURN_IF_ERROR(RunModel(source, arguments, choose));
+    ABSL_ASSIGN_OR_RETURN(plan, PrepareQuantize(source, request, {}));
+  }
+  checkpoint::Calibrated calibrated;
+  const auto calibrate = [&](const auto& channel, const auto& client) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(calibrated, Calibrate(plan, channel, client, journal));
+    return absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(RunModel(source, arguments, calibrate));
+  ABSL_ASSIGN_OR_RETURN(Work work, PrepareQuantize(source, request, {.journal = &journal}));
+  calibrated.bits = MeanBits(work);
   work.calibrated = calibrated;
   const auto has_too_few = [&](const checkpoint::Rounding& one) {
     return one.options.method == "gptq" && one.form.k > calibrated.tokens;

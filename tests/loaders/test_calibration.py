@@ -1,6 +1,7 @@
 """quantctl quantize --calibrate, and --stats on the models that it once failed on."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -53,6 +54,7 @@ def test_one_command_beats_gptq_on_statistics_and_reports_what_it_lost(job):
 
     assert report["calibration"] == {
         "tokens": 1024,
+        "bits_per_weight": 4.125,
         "resumed_layers": 0,
         "kept_back_tokens": 64,
         "kl_divergence": pytest.approx(job.divergence("ours", job.tokens[512:576]), rel=1e-3),
@@ -76,7 +78,7 @@ def test_the_table_ends_with_the_worst_layers_and_progress_goes_to_stderr(job):
     errors = [float(line.split()[-1].rstrip("%")) for line in lines]
     assert len(set(errors)) > 10
     assert errors == sorted(errors)
-    assert "Calibrated on 1024 tokens." in done.stdout
+    assert "Calibrated on 1024 tokens, at 4.12 bits a weight." in done.stdout
     assert "block 2 of 2, model.layers.1" in done.stderr
 
 
@@ -198,6 +200,35 @@ def test_a_quantized_source_gives_what_its_floats_give(
     assert direct.keys() == long.keys()
     for name, value in long.items():
         assert torch.equal(*(t.flatten().view(torch.uint8) for t in (value, direct[name]))), name
+
+
+@pytest.mark.parametrize(("scheme", "bits"), [("w4a16", 4.6), ("nvfp4a16", 5)])
+def test_a_budget_goes_to_the_layer_that_matters_most(scheme, bits, tmp_path, address):
+    model = llama()
+    with torch.no_grad():  # A few large weights make all steps of this layer coarse.
+        attention = model.model.layers[1].self_attn
+        attention.o_proj.weight[:, ::16] *= 30
+        attention.v_proj.weight[::16] /= 30
+    job = Job(model, tmp_path, address)
+    report = job.calibrate("out", "--scheme", scheme, "--bits", bits)
+    rows = {row["name"]: row for row in quantized(report)}
+    assert rows["model.layers.1.self_attn.o_proj.weight"]["scheme"].startswith("w8a16")
+    stored = tensors_in(job.folder / "out")
+    size = sum(t.nbytes for name, t in stored.items() if name.endswith(("_packed", "weight_scale")))
+    spent = 8 * size / sum(math.prod(row["shape"]) for row in rows.values())
+    assert bits - 0.25 < spent <= bits
+    assert report["calibration"]["bits_per_weight"] == pytest.approx(spent)
+    assert {one["outcome"] for one in report["loaders"].values()} == {"loads"}
+    assert_loads_as_dequantized(job, "out")
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gemma3n_text", "opt"])
+def test_a_budget_lowers_the_divergence_of_other_architectures(model_type, tmp_path, address):
+    job = Job(tiny_model(model_type), tmp_path, address)
+    plain, wide = (job.calibrate("out", *W4, "--force", *more) for more in ([], ["--bits", 5.5]))
+    assert plain["calibration"]["bits_per_weight"] < wide["calibration"]["bits_per_weight"] <= 5.5
+    assert wide["calibration"]["kl_divergence"] < 0.8 * plain["calibration"]["kl_divergence"]
+    assert_loads_as_dequantized(job, "out")
 
 
 def test_calibrated_experts_load_in_transformers(tmp_path, address):

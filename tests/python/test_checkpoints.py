@@ -588,6 +588,10 @@ def test_the_last_override_holds_for_its_layers_and_their_partners(quantctl, mod
         ("--calibrate text --method mse", 1, "uses no data"),
         ("--calibrate text --stats file", 2, "excludes"),
         ("--samples 4", 2, "--calibrate"),
+        ("--bits 4.5", 2, "--calibrate"),
+        ("--calibrate text --bits nan", 2, "no number from 4 to 16"),
+        ("--calibrate text --bits 4", 1, "take 4.13 bits a weight"),
+        ("--calibrate text --bits 5 --layout gptq", 1, "--bits is set, but a config"),
     ],
 )
 def test_a_bad_override_or_calibration_is_refused(quantctl, model, out, flags, status, words):

@@ -29,6 +29,8 @@ def _calibrate(options: argparse.Namespace) -> None:
     import torch
 
     from quantd._channel import Channel
+    from quantd._matrices import Matrix
+    from quantd._sensitivity import measure
     from quantd._sequential import Calibration
     from quantd._shards import ShardedModel, choose_device
 
@@ -47,6 +49,10 @@ def _calibrate(options: argparse.Namespace) -> None:
     spare = min(max(options.samples // _KEPT_BACK_EVERY, 1), _MOST_KEPT_BACK)
     windows = read_windows(options.data, sharded.tokenizer, options.samples + spare, length)
     windows, kept_back = _split(windows, options.samples)
+    if plan["measures"]:
+        matrices = [Matrix(**matrix) for task in plan["tasks"] for matrix in task]
+        channel.send({"ask": "end", "sensitivities": measure(sharded, matrices, windows)})
+        return
     digest = hashlib.sha256(json.dumps(windows).encode()).hexdigest()
     channel.send({"ask": "begin", "windows": digest})
     divergence = Calibration(sharded, channel, plan).run(windows, kept_back)

@@ -11,34 +11,16 @@ import torch
 
 from quantd._channel import Channel
 from quantd._correction import Correction
+from quantd._matrices import Matrix
 from quantd._models import CommandError
 from quantd._moments import FLOAT_BYTES, REMEDY_FOR_OVERFLOW, Moments, as_rows, passes
 from quantd._shards import ShardedModel, Weights
-from quantd._sites import Feed, Rows, expert_in, find_sites, watching
+from quantd._sites import Feed, Rows, find_sites, watching
 from quantd._trace import Trace, trace
 from quantd._walk import Call, Run, Walk, batches_of
 
 _MOST_SUMS_BYTES = 8 << 30
 _LOGIT_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """As Matrix in client/checkpoint/matrices.h."""
-
-    layer: str
-    tensor: str
-    dtype: str
-    n: int
-    k: int
-    expert: int
-    first_row: int
-    transposed: bool
-
-    def within(self, tensor: Any) -> Any:
-        """A view of its [n, k] weights."""
-        whole = tensor[self.expert] if tensor.ndim == 3 else tensor
-        return (whole.T if self.transposed else whole)[self.first_row : self.first_row + self.n]
 
 
 @dataclass
@@ -96,20 +78,12 @@ class Calibration:
         self._with_hessians, self._corrects = plan["hessians"], plan["corrects"]
         self._sites = find_sites(sharded.model)
         self._tasks = [[Matrix(**matrix) for matrix in task] for task in plan["tasks"]]
-        found = enumerate([*map(self._feed_of, task)] for task in self._tasks)
+        found = enumerate([m.feed_in(sharded, self._sites) for m in task] for task in self._tasks)
         self._feeds = {i: [*filter(None, feeds)] for i, feeds in found if all(feeds)}
         self._pairs: list[tuple[Run, Run]] = []
         self._trace = Trace()
         self._original: Weights = {}
         self._quantized: Weights = {}
-
-    def _feed_of(self, matrix: Matrix) -> Feed | None:
-        """None for a layer that transformers lacks, or keeps in a form that we do not know."""
-        parameter = self._sharded.parameter_of.get(matrix.tensor, "")
-        for feed in Feed(parameter), Feed(parameter, expert_in(matrix.layer)):
-            if feed in self._sites and self._sites[feed].widths[feed] == matrix.k:
-                return feed
-        return None
 
     def run(self, windows: list[list[int]], kept_back: list[list[int]]) -> float | None:
         """Returns the mean divergence on the windows that were kept back, if there is one."""

@@ -136,21 +136,21 @@ class Walk:
         self.missing: list[str] = []  # Parameters outside the blocks. The model may not need them.
         head = self._model.get_output_embeddings()
         self.head = next((name for name, one in self._model.named_modules() if one is head), None)
-        self._blocks = {*_listed("", self._model), *filter(None, [self.head])}
+        self.names = {*_listed("", self._model), *filter(None, [self.head])}
         layers = list(layers)
-        self._blocks |= {layer for layer in layers if self.block_of(layer) is None}
+        self.names |= {layer for layer in layers if self.block_of(layer) is None}
         self._ahead = {self.block_of(layer) for layer in layers}
 
     def block_of(self, name: str) -> str | None:
         """For a module or a parameter."""
         starts = itertools.accumulate(name.split("."), lambda start, part: f"{start}.{part}")
-        return next((start for start in starts if start in self._blocks), None)
+        return next((start for start in starts if start in self.names), None)
 
     def __enter__(self) -> "Walk":
         rest = [name for name in self._sharded.names_in("") if self.block_of(name) is None]
         self._sharded.use(weights := self._sharded.read(rest))
         self.missing = [name for name in rest if name not in weights]
-        for block in self._blocks:
+        for block in self.names:
             self._intercept(block, self._model.get_submodule(block))
         return self
 
@@ -173,11 +173,14 @@ class Walk:
 
         module.forward = pause_or_run
 
-    def start(self, batch: list[list[int]]) -> Run:
+    def forward(self, batch: list[list[int]]) -> Any:
         inputs = {"input_ids": torch.tensor(batch, device=self._sharded.device)}
         takes = inspect.signature(self._model.forward).parameters
         flags = {"use_cache": False} if "use_cache" in takes or "kwargs" in takes else {}
-        self._runs.append(Run(lambda: self._model(**inputs, **flags)))
+        return self._model(**inputs, **flags)
+
+    def start(self, batch: list[list[int]]) -> Run:
+        self._runs.append(Run(lambda: self.forward(batch)))
         return self._runs[-1]
 
     def blocks(self) -> Iterator[tuple[str, Weights]]:

@@ -1,0 +1,186 @@
+#include "client/checkpoint/budget.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "client/checkpoint/names.h"
+#include "formats/status.h"
+
+namespace quantd::checkpoint {
+namespace {
+
+constexpr int kGroupSizes[] = {128, 64, 32};
+constexpr int kMeasuredGroupSize = 32;
+// How the squared error of real weights grows as their groups double.
+constexpr double kLossOfADoubling = 1.25;
+// For each weight. Layers that were not measured get the bits that no other wants.
+constexpr double kLeastSensitivity = 1e-30;
+
+double BitsOf(const Scheme& scheme, const Rounding& rounding, const Matrix& matrix) {
+  const int code_bits = CodeBits(scheme.preset);
+  const bool is_fp4 = CodeTypeOf(scheme.preset) == CodeType::kE2m1;
+  const DType scale_type = rounding.options.scale_dtype.value_or(matrix.dtype);
+  const int64_t group_bits =
+      (is_fp4 ? 8 : 8 * SizeOf(scale_type)) + (scheme.symmetric ? 0 : code_bits);
+  const bool has_groups = scheme.grouped() && scheme.preset != Preset::kFp8;
+  const int64_t groups = has_groups ? CeilDiv(matrix.k, scheme.group_size) : 1;
+  const int64_t row_bits =
+      matrix.k * (rounding.form.in_bytes ? 8 : code_bits) + groups * group_bits;
+  return static_cast<double>(matrix.n * row_bits);
+}
+
+// As a multiple of a sensitivity.
+double LossOf(const Scheme& scheme, int64_t k) {
+  const auto size = static_cast<double>(scheme.grouped() ? scheme.group_size : k);
+  return std::pow(kLossOfADoubling, std::log2(size / kMeasuredGroupSize)) *
+         std::pow(4, 4 - CodeBits(scheme.preset));
+}
+
+double WeightCount(const Work& work) {
+  int64_t count = 0;
+  for (const Rounding& rounding : work.roundings) {
+    for (const Matrix& matrix : rounding.matrices) count += matrix.n * matrix.k;
+  }
+  return static_cast<double>(count);
+}
+
+// Layers that must share a scheme.
+struct Partners {
+  struct Option {
+    Scheme scheme;
+    double bits = 0;
+    double loss = 0;
+  };
+  std::vector<const Rounding*> roundings;
+  std::vector<Option> options;  // The first is the plan's.
+  size_t chosen = 0;
+};
+
+// Finer groups unless the user chose their size, and 8 bits.
+std::vector<Scheme> SchemesFor(const Partners& partners, const Request& request) {
+  const Scheme& planned = partners.roundings.front()->form.scheme;
+  std::vector<Scheme> schemes = {planned};
+  Scheme wide{Preset::kW8a16, kPerChannel};
+  for (const int size : kGroupSizes) {
+    const auto fits = [size](const Rounding* one) { return one->form.k % size == 0; };
+    if (!std::ranges::all_of(partners.roundings, fits)) continue;
+    if (!wide.grouped()) wide.group_size = size;
+    if (planned.preset == Preset::kW4a16 && request.options.scheme.group_size == 0) {
+      schemes.emplace_back(planned).group_size = size;
+    }
+  }
+  schemes.push_back(wide);
+  return schemes;
+}
+
+std::vector<Partners> ListPartners(const Work& plan, const Request& request,
+                                   const Sensitivities& sensitivities) {
+  std::map<std::string, Partners> by_key;
+  for (const Rounding& rounding : plan.roundings) {
+    if (Name(rounding.form.scheme.preset) != request.options.scheme.name ||
+        rounding.form.in_bytes) {
+      continue;
+    }
+    // transformers reads the experts of all blocks by one scheme.
+    const std::string& layer = rounding.matrices.front().layer;
+    const std::string key = ExpertsOf(layer).empty()
+                                ? plan.floats->source().architecture().FusionKey(layer)
+                                : "experts";
+    by_key[key.empty() ? layer : key].roundings.push_back(&rounding);
+  }
+  std::vector<Partners> all;
+  for (auto& [key, partners] : by_key) {
+    for (const Scheme& scheme : SchemesFor(partners, request)) {
+      Partners::Option option{scheme};
+      for (const Rounding* rounding : partners.roundings) {
+        for (const Matrix& matrix : rounding->matrices) {
+          const auto found = sensitivities.find(matrix.layer);
+          const double least = kLeastSensitivity * static_cast<double>(matrix.n * matrix.k);
+          option.bits += BitsOf(scheme, *rounding, matrix);
+          option.loss += LossOf(scheme, matrix.k) *
+                         (found == sensitivities.end() ? least : std::max(found->second, least));
+        }
+      }
+      partners.options.push_back(option);
+    }
+    all.push_back(std::move(partners));
+  }
+  return all;
+}
+
+// Takes the step that gains most for each bit, if any fits in `spare_bits`.
+bool TakeBestStep(std::vector<Partners>& all, double& spare_bits) {
+  Partners* best = nullptr;
+  size_t best_option = 0;
+  double best_rate = 0;
+  for (Partners& partners : all) {
+    const Partners::Option& now = partners.options[partners.chosen];
+    for (size_t i = 0; i < partners.options.size(); ++i) {
+      const double cost = partners.options[i].bits - now.bits;
+      if (cost <= 0 || cost > spare_bits) continue;
+      if (const double rate = (now.loss - partners.options[i].loss) / cost; rate > best_rate) {
+        best = &partners;
+        best_option = i;
+        best_rate = rate;
+      }
+    }
+  }
+  if (best == nullptr) return false;
+  spare_bits -= best->options[best_option].bits - best->options[best->chosen].bits;
+  best->chosen = best_option;
+  return true;
+}
+
+}  // namespace
+
+double MeanBits(const Work& work) {
+  double bits = 0;
+  for (const Rounding& rounding : work.roundings) {
+    for (const Matrix& matrix : rounding.matrices) {
+      bits += BitsOf(rounding.form.scheme, rounding, matrix);
+    }
+  }
+  return bits / WeightCount(work);
+}
+
+absl::Status CheckBudget(const Work& plan, const Request& request) {
+  ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(request.options.scheme.name));
+  if (CodeBits(preset) != 4) {
+    return InvalidArgument("--bits is set, but --scheme is ", Name(preset),
+                           "; start from one with 4 bits, such as w4a16");
+  }
+  if (plan.layout != "compressed_tensors") {
+    return InvalidArgument("--bits is set, but a config of the layout ", plan.layout,
+                           " has one scheme for all layers; use --layout compressed_tensors");
+  }
+  const double least = MeanBits(plan);
+  if (request.bits >= least) return absl::OkStatus();
+  return InvalidArgument(absl::StrFormat(
+      "--bits is %g, but the schemes take %.2f bits a weight with their scales; give more",
+      request.bits, std::ceil(100 * least) / 100));
+}
+
+std::map<std::string, Override> SpendBudget(const Work& plan, const Request& request,
+                                            const Sensitivities& sensitivities) {
+  std::vector<Partners> all = ListPartners(plan, request, sensitivities);
+  double spare_bits = (request.bits - MeanBits(plan)) * WeightCount(plan);
+  while (TakeBestStep(all, spare_bits)) {
+  }
+  std::map<std::string, Override> choices;
+  for (const Partners& partners : all) {
+    if (partners.chosen == 0) continue;
+    const Scheme& scheme = partners.options[partners.chosen].scheme;
+    for (const Rounding* rounding : partners.roundings) {
+      for (const Matrix& matrix : rounding->matrices) {
+        choices[matrix.tensor] = {.scheme = std::string(Name(scheme.preset)),
+                                  .group_size = scheme.group_size};
+      }
+    }
+  }
+  return choices;
+}
+
+}  // namespace quantd::checkpoint
