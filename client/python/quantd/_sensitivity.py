@@ -120,7 +120,11 @@ def measure(
         variances = _variances(module.weight if is_linear else module.weight.T)
 
         def add(gradient: Any) -> None:
-            sums[feed] += _divergence(variances, as_rows(args[0].detach()), as_rows(gradient))
+            # A window's first token draws most attention and would dominate. It is much the same
+            # in all windows, so calibration makes up for its error.
+            rows = as_rows(gradient).clone()
+            rows[:: len(batch[0])] = 0
+            sums[feed] += _divergence(variances, as_rows(args[0].detach()), rows)
 
         output.register_hook(add)
 
