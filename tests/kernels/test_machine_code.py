@@ -31,7 +31,7 @@ def kernels():
                 opcodes.add(
                     LEAVES_PRODUCTS_RUNNING if LEAVES_PRODUCTS_RUNNING in line else match[1]
                 )
-            elif "code for " in line:
+            elif line.startswith("arch = "):  # Only this line has the "f" of a family.
                 of_arch = found.setdefault(line.split()[-1], {})
             elif "Function : " in line:
                 opcodes = of_arch[line.split()[-1]] = set()

@@ -35,7 +35,9 @@ __global__ void __launch_bounds__(kThreads) WidenKernel(float* to, Strided from)
     bits |= static_cast<uint32_t>(from.data[i * from.column_pitch + byte]) << 8 * byte;
   }
   const auto half = static_cast<uint16_t>(bits);
-  to[i] = from.dtype == DType::kFloat32 ? BitsToFloat(bits) : LoadFloat(from.dtype, &half, 0);
+  to[i] = from.dtype == DType::kFloat32   ? BitsToFloat(bits)
+          : from.dtype == DType::kFloat16 ? DecodeFloat16(half)
+                                          : DecodeBFloat16(half);
 }
 
 }  // namespace
