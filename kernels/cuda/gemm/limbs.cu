@@ -133,8 +133,14 @@ __device__ float4 LoadQuad(const float* values, int row, int n) {
   return {at(0), at(1), at(2), at(3)};
 }
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kAddBlocks = 2;  // With more on a multiprocessor, it would spill.
+#else
+constexpr int kAddBlocks = 4;
+#endif
+
 // A thread takes four rows of the weight.
-__global__ void __launch_bounds__(kAddThreads, 4)
+__global__ void __launch_bounds__(kAddThreads, kAddBlocks)
     AddKernel(const LimbSums sums, const __grid_constant__ ActivationArgs args,
               const LimbArgs limbs, const __grid_constant__ SlabMatrix w,
               const __grid_constant__ Epilogue epilogue) {
