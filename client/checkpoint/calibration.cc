@@ -51,7 +51,7 @@ class Session {
   absl::StatusOr<Json> Run() {
     ABSL_RETURN_IF_ERROR(channel_.Send(MakePlan()));
     for (;;) {
-      ABSL_ASSIGN_OR_RETURN(const Json message, channel_.Receive());
+      ABSL_ASSIGN_OR_RETURN(Json message, channel_.Receive());
       const std::string ask = message.at("ask");
       if (ask == "end") return message;
       ABSL_RETURN_IF_ERROR(ask == "begin"    ? Begin(message)
