@@ -19,7 +19,6 @@ endif()
 
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
-find_package(OpenSSL REQUIRED)
 
 # The Python package has the table of architectures, and quantctl a copy.
 set(table ${CMAKE_CURRENT_SOURCE_DIR}/python/quantd/architectures.jsonl)
@@ -62,8 +61,8 @@ quantd_library(quantd_checkpoint
   checkpoint/work.cc
   DEPS
   quantd_client
-  nlohmann_json::nlohmann_json
-  OpenSSL::Crypto)
+  quantd_store
+  nlohmann_json::nlohmann_json)
 target_compile_definitions(quantd_checkpoint PRIVATE QUANTD_VERSION="${PROJECT_VERSION}")
 # Most of these files direct the work and touch no weight. They compile much sooner this way.
 target_compile_options(quantd_checkpoint PRIVATE -O0)

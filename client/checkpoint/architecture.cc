@@ -289,6 +289,11 @@ std::vector<std::string> Architecture::FusedNames(std::string_view layer) const 
   return names;
 }
 
+std::string Architecture::PartnersKey(std::string_view layer) const {
+  const std::string_view experts = ExpertsOf(layer);
+  return experts.empty() ? FusionKey(layer) : std::string(experts);
+}
+
 std::string Architecture::FusionKey(std::string_view layer) const {
   const auto [parent, own] = SplitName(layer);
   const auto found = fusion_keys_.find(own);

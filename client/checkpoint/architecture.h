@@ -105,6 +105,8 @@ class Architecture {
   std::vector<std::string> FusedNames(std::string_view layer) const;
   // What the layers that end up in one matrix have in common; empty for any other layer.
   std::string FusionKey(std::string_view layer) const;
+  // The same, but for an expert its module: servers make one of all the experts of a block.
+  std::string PartnersKey(std::string_view layer) const;
 
   // What a tensor of this name is if it has three axes. Its shape may overrule `transposed`.
   std::optional<Stack> FindStack(std::string_view tensor) const;

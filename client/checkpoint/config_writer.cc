@@ -245,8 +245,7 @@ Json CompressedTensorsConfig(const Model& model, ConfigFiles& files) {
   if (model.architecture.Has("dispatch_breaks_generate")) {
     files.notes.emplace_back(
         "in transformers, compressed-tensors 0.20 makes `generate` fail for this architecture; "
-        "call "
-        "compressed_tensors.offload.remove_dispatch(model) before it");
+        "call compressed_tensors.offload.remove_dispatch(model) before it");
   }
   return json;
 }

@@ -1,21 +1,16 @@
 #include "client/checkpoint/digest.h"
 
-#include <openssl/sha.h>
-
 #include <algorithm>
-#include <array>
 #include <span>
 
-#include "absl/strings/escaping.h"
 #include "formats/status.h"
+#include "server/store/weight.h"
 
 namespace quantd::checkpoint {
 
 std::string Digest(std::string_view bytes) {
-  constexpr size_t kKeptBytes = 8;
-  std::array<unsigned char, SHA256_DIGEST_LENGTH> sum{};
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), sum.data());
-  return absl::BytesToHexString({reinterpret_cast<const char*>(sum.data()), kKeptBytes});
+  constexpr size_t kDigits = 16;
+  return store::Digest(bytes).substr(0, kDigits);
 }
 
 absl::StatusOr<std::string> DigestOfStart(const Checkpoint& source, const std::string& tensor) {

@@ -31,7 +31,7 @@ struct Overview {
     std::set<std::string> expert_forms;
     for (const Layer& layer : offer.layers) {
       const std::string form = layer.form ? Describe(*layer.form) : "";
-      forms_of_fused[KeyOf(*offer.architecture, layer.name)].insert(form);
+      forms_of_fused[offer.architecture->PartnersKey(layer.name)].insert(form);
       if (!layer.form) continue;
       std::erase_if(unmatched_cuts, [&](const std::string& ending) {
         return offer.architecture->ModuleNames(layer.name).front().ends_with(ending);
@@ -41,12 +41,6 @@ struct Overview {
       expert_forms.insert(form);
     }
     has_mixed_experts = expert_forms.size() > 1;
-  }
-
-  // Servers make one module of all the experts of a block.
-  static std::string KeyOf(const Architecture& architecture, std::string_view layer) {
-    const std::string_view experts = ExpertsOf(layer);
-    return experts.empty() ? architecture.FusionKey(layer) : std::string(experts);
   }
 
   bool packs_experts;
@@ -90,7 +84,7 @@ struct Case {
     return IsPerTensor() && UsesTransformersScaleNames(offer.layout, offer.loader);
   }
   bool DiffersFromFused() const {
-    const std::string key = Overview::KeyOf(architecture(), layer.name);
+    const std::string key = architecture().PartnersKey(layer.name);
     return !key.empty() && overview.forms_of_fused.at(key).size() > 1;
   }
 };

@@ -83,8 +83,7 @@ absl::Status Selection::Start(const SafetensorsEntries& entries) const {
 }
 
 std::string Selection::PartnersKey(const Step& step) const {
-  const std::string& layer = step.matrices[0].layer;
-  return HoldsExperts(step) ? std::string(ExpertsOf(layer)) : architecture_.FusionKey(layer);
+  return architecture_.PartnersKey(step.matrices[0].layer);
 }
 
 absl::StatusOr<Selection::StepsByScheme> Selection::TakeOverridden() const {

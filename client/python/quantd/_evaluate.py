@@ -11,7 +11,7 @@ from typing import Any
 
 from quantd._architectures import text_config
 from quantd._data import read_windows
-from quantd._hub import fetch
+from quantd._hub import folder_of
 from quantd._models import (
     CommandError,
     first_line,
@@ -96,7 +96,7 @@ def _predicts_next(model: Any) -> bool:
 def evaluate(options: argparse.Namespace) -> Report:
     import torch
 
-    folders = [name if Path(name).exists() else fetch(name) for name in (options.src, options.dst)]
+    folders = [folder_of(options.src), folder_of(options.dst)]
     (source, usual), (target, found) = (load(folder, options.device) for folder in folders)
     _share_made_up(source, target, usual["missing_keys"])
     windows = _windows(source.config, folders[0], options)

@@ -27,6 +27,11 @@ def fetch(name: str) -> str:
         raise CommandError(f"cannot fetch {name}: {error}") from None
 
 
+def folder_of(source: str) -> str:
+    """A path that exists, or else a model's name."""
+    return source if Path(source).exists() else fetch(source)
+
+
 if __name__ == "__main__":
     try:
         print(fetch(sys.argv[1]), end="")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from quantd._data import read_windows
-from quantd._hub import fetch
+from quantd._hub import folder_of
 from quantd._models import CommandError, how_to_install, longest_window
 
 
@@ -49,8 +49,7 @@ def _run(options: argparse.Namespace, file: BinaryIO) -> None:
     from quantd._statistics import gather
     from quantd._walk import say
 
-    folder = options.model if Path(options.model).exists() else fetch(options.model)
-    sharded = ShardedModel(folder, choose_device(options.device))
+    sharded = ShardedModel(folder_of(options.model), choose_device(options.device))
     length = longest_window(sharded.model.config, sharded.tokenizer, options.length)
     windows = read_windows(options.data, sharded.tokenizer, options.samples, length)
     gather(sharded, windows, file, None if options.no_hessians else options.memory << 20)
