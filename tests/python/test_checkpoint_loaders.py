@@ -253,6 +253,15 @@ def test_all_that_servers_fuse_shares_a_tensor_scale(quantize, out, model_type, 
     assert len({load(out)[layer + ".weight_global_scale"].item() for layer in layers}) == 1
 
 
+def test_one_tiny_matrix_leaves_the_others_their_groups(quantize):
+    tiny = f"{BLOCK}.altup.correction_coefs.weight"
+    shapes = dict.fromkeys(ATTENTION, (128, 256)) | {tiny: (4, 4)}
+    for flags in ("w4a16", "w4a16 --for quantd", "w4a16 --layout gptq --for quantd"):
+        report = quantize(shapes, flags, model_type="gemma3n_text")
+        schemes = {row["name"]: row.get("scheme") for row in report["tensors"]}
+        assert schemes == dict.fromkeys(ATTENTION, "w4a16 g128") | {tiny: None}
+
+
 def test_a_diffusers_file_keeps_its_name(quantctl, rng, tmp_path, out):
     model = write_model(tmp_path / "in", random_tensors(rng, ATTENTION))
     (model / "model.safetensors").rename(model / "diffusion_pytorch_model.safetensors")
