@@ -14,6 +14,7 @@ quantd_library(quantd_formats
   layouts/nvfp4.cc
   layouts/source.cc
   layouts/sparse.cc
+  experts.cc
   parallel.cc
   presets.cc
   quantized.cc

@@ -147,6 +147,7 @@ QUANTD_HD float GemmOperand(const Scheme& scheme, DType float_type, uint32_t cod
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
     case Preset::kMxfp4:
+    case Preset::kMxfp4afp8:
       return DecodeE2m1(static_cast<uint8_t>(code)) * params.scale;
     case Preset::kFp8:
       return DecodeE4m3(static_cast<uint8_t>(code)) * (scheme.grouped() ? params.scale : 1);
@@ -198,6 +199,7 @@ QUANTD_HD float Dequantized(const QuantizedView& w, int64_t n, uint32_t code,
     case Preset::kW8a16:
     case Preset::kW16a16:
     case Preset::kMxfp4:
+    case Preset::kMxfp4afp8:
       break;
   }
   return GemmOperand(w.scheme, w.float_type, code, params);

@@ -99,6 +99,7 @@ std::span<const PresetInfo> Presets() {
       {Preset::kW8a16, "w8a16", {128, 64, 32, kPerChannel}, {kTwoOfFour}, true},
       {Preset::kFp8, "fp8", {kPerChannel, kPerTensor, kFp8BlockSize}, {}, false},
       {Preset::kMxfp4, "mxfp4", {kMxfp4GroupSize}, {}, false},
+      {Preset::kMxfp4afp8, "mxfp4afp8", {kMxfp4GroupSize}, {}, false},
   });
   return *presets;
 }
@@ -142,12 +143,17 @@ std::string Describe(const Scheme& scheme) {
   if (!scheme.symmetric) text += " asymmetric";
   if (scheme.sparsity != Sparsity::kDense) absl::StrAppend(&text, " ", Name(scheme.sparsity));
   if (scheme.sparsity == Sparsity::kBlock) absl::StrAppend(&text, " ", scheme.block_size);
+  if (scheme.input_group_size != 0) absl::StrAppend(&text, " inputs g", scheme.input_group_size);
   return text;
 }
 
 SchemeSpec SpecOf(const Scheme& scheme) {
-  return {std::string(Name(scheme.preset)), scheme.group_size, scheme.symmetric, scheme.sparsity,
-          scheme.block_size};
+  return {std::string(Name(scheme.preset)),
+          scheme.group_size,
+          scheme.symmetric,
+          scheme.sparsity,
+          scheme.block_size,
+          scheme.input_group_size};
 }
 
 absl::StatusOr<Scheme> ResolveScheme(const SchemeSpec& spec, int64_t n, int64_t k) {
@@ -162,7 +168,14 @@ absl::StatusOr<Scheme> ResolveScheme(const SchemeSpec& spec, int64_t n, int64_t 
                            info.may_be_asymmetric ? "sparse " : "", info.name,
                            " has no zero points; leave it out, or use dense w4a16");
   }
-  return Scheme{preset, group_size, symmetric, spec.sparsity, block_size};
+  const int spans = preset == Preset::kMxfp4afp8 ? kFp8BlockSize : 0;
+  if (spec.input_group_size != 0 && spec.input_group_size != spans) {
+    return InvalidArgument("scheme.input_group_size is ", spec.input_group_size, ", which ",
+                           info.name, " does not have; leave it out, or use ", kFp8BlockSize,
+                           " with mxfp4afp8");
+  }
+  return Scheme{preset,        group_size, symmetric,
+                spec.sparsity, block_size, static_cast<int>(spec.input_group_size)};
 }
 
 }  // namespace quantd

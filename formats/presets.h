@@ -41,6 +41,7 @@ struct SchemeSpec {
   std::optional<bool> symmetric;
   Sparsity sparsity = Sparsity::kDense;
   int block_size = 0;
+  int64_t input_group_size = 0;
 };
 
 // The spelling that ResolveScheme turns back into `scheme`.

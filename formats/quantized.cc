@@ -8,7 +8,7 @@ DType Quantized::float_type() const {
 }
 
 DType Quantized::weight_type() const {
-  if (scheme.preset == Preset::kMxfp4) return DType::kBFloat16;
+  if (IsMxfp4(scheme.preset)) return DType::kBFloat16;
   return IsNvfp4(scheme.preset) ? DType::kFloat32 : float_type();
 }
 

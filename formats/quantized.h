@@ -11,7 +11,9 @@ namespace quantd {
 
 // A quantized [n, k] matrix in the plain form, which is what travels on the wire. The fields are
 // those of quantd.v1.Quantized, where their types and shapes are given; decode.h has their meaning.
-// Copies share their tensors. Whatever takes one expects it to have passed Validate.
+// With experts it is that many such matrices, and every tensor has a leading axis for them; View is
+// then only for what ExpertOf in experts.h returns. Copies share their tensors. Whatever takes one
+// expects it to have passed Validate.
 struct Quantized {
   Scheme scheme;
   int64_t n = 0;
@@ -27,6 +29,8 @@ struct Quantized {
   std::optional<Tensor> block_columns;
   std::optional<TensorScale> tensor_scale;
   std::optional<TensorScale> input_scale;
+  int64_t experts = 0;  // 0 for a matrix without that axis.
+  std::optional<Tensor> expert_scales;
 
   // The type of `scales`; for w16a16 that of the codes.
   DType float_type() const;
@@ -83,6 +87,7 @@ inline constexpr QuantizedField kOptionalTensors[] = {
     {"kept_positions", &Quantized::kept_positions},
     {"block_row_starts", &Quantized::block_row_starts},
     {"block_columns", &Quantized::block_columns},
+    {"expert_scales", &Quantized::expert_scales},
 };
 
 }  // namespace quantd

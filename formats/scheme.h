@@ -19,6 +19,7 @@ enum class Preset : uint8_t {
   kW8a16,
   kFp8,
   kMxfp4,
+  kMxfp4afp8,
 };
 // kHalf is fp16 or bf16.
 enum class CodeType : uint8_t { kInt4, kE2m1, kInt8, kHalf, kUInt8, kE4m3 };
@@ -27,6 +28,7 @@ enum class Sparsity : uint8_t { kDense, kTwoOfFour, kBlock };
 
 // Of a matrix and of activations, so that kernels can count rows, padding included, in 32 bits.
 inline constexpr int64_t kMaxRows = int64_t{1} << 30;
+inline constexpr int kMaxExperts = 4096;
 inline constexpr int kPerChannel = -1;
 inline constexpr int kPerTensor = -2;
 inline constexpr int kNvfp4GroupSize = 16;
@@ -43,6 +45,8 @@ struct Scheme {
   bool symmetric = true;  // False exactly if the matrix has zeros or offsets.
   Sparsity sparsity = Sparsity::kDense;
   int block_size = 0;  // 0 unless sparsity is kBlock.
+  // For mxfp4afp8: kFp8BlockSize if so many inputs of a token share a scale, and 0 if all do.
+  int input_group_size = 0;
 
   QUANTD_HD constexpr bool grouped() const { return group_size > 0; }
   bool operator==(const Scheme&) const = default;
@@ -82,6 +86,8 @@ QUANTD_HD constexpr PresetTraits TraitsOf(Preset preset) {
       return {CodeType::kE4m3, ActivationType::kE4m3};
     case Preset::kMxfp4:
       return {CodeType::kE2m1, ActivationType::kFloat};
+    case Preset::kMxfp4afp8:
+      return {CodeType::kE2m1, ActivationType::kE4m3};
   }
   __builtin_unreachable();
 }
@@ -109,6 +115,15 @@ QUANTD_HD constexpr int CodeBits(Preset preset) {
 
 QUANTD_HD constexpr bool IsNvfp4(Preset preset) {
   return preset == Preset::kNvfp4 || preset == Preset::kNvfp4a16;
+}
+
+QUANTD_HD constexpr bool IsMxfp4(Preset preset) {
+  return preset == Preset::kMxfp4 || preset == Preset::kMxfp4afp8;
+}
+
+// Whether by default each kFp8BlockSize inputs of a token have a scale of their own.
+QUANTD_HD constexpr bool ScalesInputsInSpans(const Scheme& scheme) {
+  return scheme.input_group_size != 0 || (scheme.preset == Preset::kFp8 && scheme.grouped());
 }
 
 QUANTD_HD constexpr bool IsWeightOnlyInteger(Preset preset) {

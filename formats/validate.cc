@@ -37,6 +37,7 @@ std::vector<DType> ScaleTypes(const Scheme& scheme) {
     case Preset::kNvfp4a16:
       return {kE4m3};
     case Preset::kMxfp4:
+    case Preset::kMxfp4afp8:
       return {kUInt8};
     case Preset::kW16a16:
       break;
@@ -295,7 +296,7 @@ absl::Status Validate(const Quantized& matrix) {
 
   ABSL_RETURN_IF_ERROR(
       CheckBelow<uint8_t>("zeros", matrix.zeros, 1 << CodeBits(matrix.scheme.preset)));
-  if (matrix.scheme.preset == Preset::kMxfp4) {
+  if (IsMxfp4(matrix.scheme.preset)) {
     ABSL_RETURN_IF_ERROR(CheckBelow<uint8_t>("scales", matrix.scales, 255));
   }
   ABSL_RETURN_IF_ERROR(

@@ -85,7 +85,7 @@ absl::Status ProcessGpu::CheckKernelsFor(const Quantized& matrix) {
   while (!checked_.contains(&gpu_.caps.KernelFor(matrix))) {
     ABSL_RETURN_IF_ERROR(check(gpu_.caps.KernelFor(matrix)));
   }
-  return matrix.scheme.preset == Preset::kMxfp4 ? check(PlainKernel()) : absl::OkStatus();
+  return IsMxfp4(matrix.scheme.preset) ? check(PlainKernel()) : absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<cuda::GpuWeight>> ProcessGpu::Load(

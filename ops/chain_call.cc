@@ -21,7 +21,7 @@ absl::StatusOr<ChainLayer> MakeLayer(const LayerOptions& options, DType input, C
   if (rows > kMaxRows) {
     return InvalidArgument("weights have ", rows, " rows in all; use at most ", kMaxRows);
   }
-  const bool gated = options.nonlinearity == Nonlinearity::kGatedSilu;
+  const bool gated = IsGated(options.nonlinearity);
   if (gated && rows % 2 != 0) {
     return InvalidArgument("activation is gated SiLU, but the weights have ", rows,
                            " rows in all; give a gate and an up projection of one height");
@@ -63,6 +63,7 @@ absl::Status AddTopK(int64_t top_k, ChainCall& call) {
   }
   last.products.front().out_dtype = DType::kFloat32;
   call.params.top_k = static_cast<int>(top_k);
+  call.params.ranked_rows = {{0, n}};
   call.y_shape.back() = top_k;
   return absl::OkStatus();
 }
@@ -116,14 +117,14 @@ double ChainParams::RowWork() const {
 
 bool DifferInRowsAlone(const ChainCall& a, const ChainCall& b) {
   // A member that is added to these structs breaks the bindings, and so cannot be overlooked.
-  const auto& [params, x, products, y_shape] = a;
+  const auto& [params, x, products, y_shape, expert_ids, expert_weights, mask] = a;
   const auto same = [](const ChainProduct& first, const ChainProduct& second) {
     const auto& [matrix, bias] = first;
     return matrix == second.matrix &&
            (!bias || !second.bias ||
             std::memcmp(bias->data(), second.bias->data(), bias->size_bytes()) == 0);
   };
-  return params == b.params && params.RowsAreIndependent() &&
+  return params == b.params && !mask && params.RowsAreIndependent() &&
          std::ranges::equal(products, b.products, same);
 }
 

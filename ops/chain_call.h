@@ -8,7 +8,13 @@
 //
 // With top-k, the last layer has one weight and no activation. Its y is computed in float32. In its
 // place come the k best elements of each row, in the order of ops/rank_key.h, and their
-// indices. Only then are they rounded to out_dtype.
+// indices. Only then are they rounded to out_dtype. Only rows of the weight that the mask allows
+// take part. Where those are fewer than k, the rest get the index -1 and the value -infinity.
+//
+// With routes, each layer has one weight, and all have the same number of experts. Each row of x
+// passes through the layers once for each of its routes, and meets that route's expert. Its y is
+// the sum of what they yield, each times its route's weight, in float32 and in the order of the
+// routes. The id -1 adds nothing. No scale of activations is computed over several rows.
 
 #pragma once
 
@@ -27,6 +33,7 @@ namespace quantd {
 inline constexpr int kMaxTopK = 1024;
 inline constexpr int kMaxLayers = 128;
 inline constexpr int kMaxLayerWeights = 16;
+inline constexpr int kMaxRoutes = 64;  // Of a row.
 
 // A request as the caller spelled it. The matrices must outlive the ChainCall, but
 // their elements are never read.
@@ -53,6 +60,17 @@ struct ChainLayer {
   bool operator==(const ChainLayer&) const = default;
 };
 
+// Which rows of x a mask has bits for.
+enum class MaskKind : uint8_t { kNone, kForAll, kForEach };
+
+// Rows of a weight. `first` is a multiple of 256, and so is `count` unless they reach to the end.
+struct RowRange {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  bool operator==(const RowRange&) const = default;
+};
+
 // All that the work of a call depends on, but for its weights, the elements of its tensors and the
 // number of its rows. A GPU's launches are made from this alone. So equal ones may share a graph,
 // and the rows of equal ones may share a batch.
@@ -60,6 +78,12 @@ struct ChainParams {
   absl::InlinedVector<ChainLayer, 1> layers;  // At least one.
   int top_k = 0;
   DType out_dtype = DType::kFloat16;
+  MaskKind mask = MaskKind::kNone;
+  // With top-k: the rows of the weight that are multiplied by, in rising order, and at least one.
+  // The mask allows no other.
+  absl::InlinedVector<RowRange, 1> ranked_rows;
+  int routes = 0;              // Of each row of x; 0 without experts.
+  bool weighs_routes = false;  // If not, each has the weight 1.
 
   // Whether top-k takes the place of that layer's y.
   bool Ranks(const ChainLayer& layer) const { return top_k > 0 && &layer == &layers.back(); }
@@ -72,7 +96,7 @@ struct ChainParams {
 
 struct ChainProduct {
   const Quantized* matrix = nullptr;
-  std::optional<Tensor> bias;  // float32 [n]
+  std::optional<Tensor> bias;  // float32 [n], or [experts, n]
 };
 
 // A checked request. Options belong in `params`, which is what calls are compared by.
@@ -81,6 +105,10 @@ struct ChainCall {
   Tensor x;                                       // [m, k]
   absl::InlinedVector<ChainProduct, 1> products;  // Of all layers, in their order.
   Shape y_shape;                                  // With top-k, it ends in k.
+  std::optional<Tensor> expert_ids;               // int32 [m, routes], from -1.
+  std::optional<Tensor> expert_weights;           // float32 [m, routes]
+  // uint8 [1 or m, ceil(n / 8)]. Bit i % 8 of byte i / 8, from the lowest, allows row i.
+  std::optional<Tensor> mask;
 
   int64_t m() const { return x.dim(0); }
 };

@@ -65,7 +65,7 @@ absl::StatusOr<ActivationRule> MakeActivationRule(const Quantized& matrix, DType
     }
   } else if (rule.type == ActivationType::kNvfp4) {
     rule.scaling = InputScaling::kPerTensor;
-  } else if (matrix.scheme.preset == Preset::kFp8 && matrix.scheme.grouped()) {
+  } else if (ScalesInputsInSpans(matrix.scheme)) {
     rule.scaling = InputScaling::kPerBlock;
   }
   if (rule.scaling == InputScaling::kCompressedTensors) {

@@ -37,7 +37,9 @@ struct GemmParams {
   DType out_dtype = DType::kFloat16;
   ActivationRule activations;  // Its source is the type of x.
   bool marks_nonfinite_rows = false;
-  float alpha = 1;  // The matrix's tensor scale times out_scale.
+  // The matrix's tensor scale times out_scale. With experts only the latter, since each has its
+  // own.
+  float alpha = 1;
 
   bool operator==(const GemmParams&) const = default;
 };

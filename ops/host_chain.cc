@@ -27,7 +27,7 @@ absl::StatusOr<Tensor> Join(const ChainLayer& layer, const std::vector<Tensor>& 
     return y->FloatAt(row * y->dim(1) + column);
   };
   const int64_t columns = layer.columns;
-  const bool gated = layer.nonlinearity == Nonlinearity::kGatedSilu;
+  const bool gated = IsGated(layer.nonlinearity);
   ABSL_ASSIGN_OR_RETURN(Tensor out, Tensor::Zeros(layer.dtype(), {ys.front().dim(0), columns}));
   ParallelFor(out.size(), /*cost_per_item=*/16, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {

@@ -127,7 +127,7 @@ absl::StatusOr<SchemeSpec> SchemeUnder(const RuleInfo& rule, SchemeSpec spec) {
 std::vector<DType> ScaleTypes(Preset preset, const RuleInfo& rule, DType source) {
   using enum DType;
   if (IsNvfp4(preset)) return {kE4m3};
-  if (preset == Preset::kMxfp4) return {kUInt8};
+  if (IsMxfp4(preset)) return {kUInt8};
   if (preset == Preset::kW16a16) {
     return source == kBFloat16 ? std::vector{kBFloat16, kFloat16}
                                : std::vector{kFloat16, kBFloat16};
@@ -196,8 +196,7 @@ absl::Status CheckRange(const QuantizeSource& source, const std::string& field, 
   const Preset preset = source.setting.scheme.preset;
   const DType type = source.setting.scale_type;
   const bool own_rule = Table::kInfos[source.rule].name == rules::kOwnName;
-  if (source.has_tensor_scale || preset == Preset::kMxfp4 ||
-      (!own_rule && preset != Preset::kW16a16)) {
+  if (source.has_tensor_scale || IsMxfp4(preset) || (!own_rule && preset != Preset::kW16a16)) {
     return absl::OkStatus();
   }
   const char* remedy = "; use a scale_dtype with a wider range, or rescale the matrix";

@@ -18,8 +18,9 @@ absl::StatusOr<Quantized> AllocateDense(const QuantizeSource& source) {
   const Preset preset = setting.scheme.preset;
   const int64_t n = source.weights.dim(0);
   const int64_t k = source.weights.dim(1);
-  Quantized matrix{
-      .scheme = {preset, setting.scheme.group_size, setting.scheme.symmetric}, .n = n, .k = k};
+  Quantized matrix{.scheme = setting.scheme, .n = n, .k = k};
+  matrix.scheme.sparsity = Sparsity::kDense;
+  matrix.scheme.block_size = 0;
   ABSL_ASSIGN_OR_RETURN(matrix.codes, Tensor::Zeros(CodesType(preset, setting.scale_type),
                                                     CodesShape(matrix.scheme, n, k)));
   if (preset == Preset::kW16a16) return matrix;
@@ -94,7 +95,7 @@ absl::StatusOr<QuantizeLoss> TotalLoss(const QuantizeSource& source, size_t sour
   for (size_t n = 0; n < rows.size(); ++n) {
     if (!std::isfinite(rows[n].error_squares)) {
       const Preset preset = source.setting.scheme.preset;
-      const bool wide = source.has_tensor_scale || preset == Preset::kMxfp4;
+      const bool wide = source.has_tensor_scale || IsMxfp4(preset);
       return InvalidArgument(
           "sources[", source_index, "] has weights in row ", n, " so large that under the rule ",
           rules::Table::kInfos[source.rule].name, " a scale or a decoded weight overflows ",

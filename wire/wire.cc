@@ -118,8 +118,10 @@ absl::StatusOr<Sparsity> FromProto(v1::Sparsity sparsity) {
 v1::Sparsity ToProto(Sparsity sparsity) { return kSparsities[static_cast<int>(sparsity)]; }
 
 absl::StatusOr<SchemeSpec> FromProto(const v1::Scheme& scheme) {
-  SchemeSpec spec{
-      .name = scheme.name(), .group_size = scheme.group_size(), .block_size = scheme.block_size()};
+  SchemeSpec spec{.name = scheme.name(),
+                  .group_size = scheme.group_size(),
+                  .block_size = scheme.block_size(),
+                  .input_group_size = scheme.input_group_size()};
   if (scheme.has_symmetric()) spec.symmetric = scheme.symmetric();
   ABSL_ASSIGN_OR_RETURN(spec.sparsity, FromProto(scheme.sparsity()));
   return spec;
@@ -132,13 +134,11 @@ v1::Scheme ToProto(const SchemeSpec& spec) {
   if (spec.symmetric) message.set_symmetric(*spec.symmetric);
   message.set_sparsity(ToProto(spec.sparsity));
   message.set_block_size(spec.block_size);
+  message.set_input_group_size(spec.input_group_size);
   return message;
 }
 
-v1::Scheme ToProto(const Scheme& scheme) {
-  return ToProto(SchemeSpec{std::string(Name(scheme.preset)), scheme.group_size, scheme.symmetric,
-                            scheme.sparsity, scheme.block_size});
-}
+v1::Scheme ToProto(const Scheme& scheme) { return ToProto(SpecOf(scheme)); }
 
 absl::StatusOr<Tensor> FromProto(const v1::Tensor& message, std::shared_ptr<const void> owner,
                                  SliceReader read_slice) {

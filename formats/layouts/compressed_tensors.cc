@@ -150,6 +150,7 @@ absl::Status PackAny(const Quantized& m, TensorMap& out) {
     case Preset::kFp8:
       return PackFp8(kFp8Dialect, m, out);
     case Preset::kMxfp4:
+    case Preset::kMxfp4afp8:
       return PackMxfp4(m, out);
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:

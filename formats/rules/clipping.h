@@ -25,7 +25,7 @@ QUANTD_HD float TrialFactor(const Setting& setting, int trial) {
   const Scheme& scheme = setting.scheme;
   if (trial == 0) return 1;
   const auto count = static_cast<float>(trial);
-  if (scheme.preset == Preset::kMxfp4) return trial % 2 != 0 ? 0.5F : 2;
+  if (IsMxfp4(scheme.preset)) return trial % 2 != 0 ? 0.5F : 2;
   // The levels of e2m1 are uneven, so a block may do better with its largest weight at 4 than at 6.
   // Steps of a sixteenth reach every e4m3 scale from 1 to 2, or nearly so.
   if (IsNvfp4(scheme.preset)) return trial < 5 ? 1 - count / 20 : 1 + (count - 4) / 16;

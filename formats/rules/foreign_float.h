@@ -34,7 +34,7 @@ struct Vllm : RuleDefaults {
 
 // The rule of the OCP specification, which saturates between 6 and 8.
 struct TorchAoMxfp4 : RuleDefaults {
-  static constexpr RuleInfo kInfo = {"torchao", PresetSet(Preset::kMxfp4)};
+  static constexpr RuleInfo kInfo = {"torchao", PresetSet(Preset::kMxfp4, Preset::kMxfp4afp8)};
 
   QUANTD_HD static GroupFit Fit(const Setting& /*setting*/, Range range, float /*channel_scale*/) {
     return Mxfp4Fit(Mxfp4Scale(range.Largest(), /*up=*/false));
@@ -42,7 +42,8 @@ struct TorchAoMxfp4 : RuleDefaults {
 };
 
 struct CompressedTensorsMxfp4 : RuleDefaults {
-  static constexpr RuleInfo kInfo = {"compressed_tensors", PresetSet(Preset::kMxfp4)};
+  static constexpr RuleInfo kInfo = {"compressed_tensors",
+                                     PresetSet(Preset::kMxfp4, Preset::kMxfp4afp8)};
 
   QUANTD_HD static GroupFit Fit(const Setting& /*setting*/, Range range, float /*channel_scale*/) {
     constexpr uint32_t kThreeQuarters = 0x600000;  // Of a float32's fraction.

@@ -167,7 +167,7 @@ struct OwnFp8 : RuleDefaults {
 
 // The least power of two that clips nothing by more than half a step.
 struct OwnMxfp4 : RuleDefaults {
-  static constexpr RuleInfo kInfo = {kOwnName, PresetSet(Preset::kMxfp4)};
+  static constexpr RuleInfo kInfo = {kOwnName, PresetSet(Preset::kMxfp4, Preset::kMxfp4afp8)};
   static constexpr float kMostScale = 0x1p125F;  // Every code times this is finite.
 
   QUANTD_HD static GroupFit Fit(const Setting& /*setting*/, Range range, float /*channel_scale*/) {

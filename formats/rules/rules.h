@@ -4,6 +4,7 @@
 
 #include <array>
 #include <optional>
+#include <type_traits>
 
 #include "formats/rules/foreign_float.h"
 #include "formats/rules/foreign_integer.h"
@@ -16,6 +17,13 @@ namespace quantd::rules {
 template <typename... Rules>
 struct RuleTable {
   static constexpr std::array<RuleInfo, sizeof...(Rules)> kInfos = {Rules::kInfo...};
+
+  template <typename Rule>
+  QUANTD_HD static constexpr int IndexOf() {
+    int index = 0;
+    ((std::is_same_v<Rule, Rules> || (++index, false)) || ...);
+    return index;
+  }
 
   static std::optional<TensorScale> FitTensor(int rule, float largest, DType source_type) {
     return std::array{&Rules::FitTensor...}[rule](largest, source_type);

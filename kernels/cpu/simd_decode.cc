@@ -85,7 +85,7 @@ HWY_FLATTEN void BuildTables(const QuantizedView& w, WeightMeaning meaning, int6
     BuildTablesAs<kW4a8, kFloat16>(w, n, first_group, count, tables);
   } else if (w.scheme.preset == kW4afp8) {
     BuildTablesAs<kW4afp8, kFloat16>(w, n, first_group, count, tables);
-  } else if (w.scheme.preset == kMxfp4) {
+  } else if (IsMxfp4(w.scheme.preset)) {
     BuildTablesAs<kMxfp4, kUInt8>(w, n, first_group, count, tables);
   } else if (w.float_type == kE4m3) {
     BuildTablesAs<kNvfp4, kE4m3>(w, n, first_group, count, tables);

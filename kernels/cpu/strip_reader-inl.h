@@ -72,6 +72,7 @@ class StripReader {
       case Preset::kNvfp4:
       case Preset::kNvfp4a16:
       case Preset::kMxfp4:
+      case Preset::kMxfp4afp8:
         ReadE2m1(sums);
         break;
       case Preset::kW4a8:

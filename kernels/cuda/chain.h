@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "kernels/cuda/gemm.h"
 #include "ops/chain_call.h"
+#include "ops/strided.h"
 
 namespace quantd::cuda {
 
@@ -21,6 +22,11 @@ struct ChainPointers {
   absl::InlinedVector<const float*, 1> biases;  // The call's own, one for each product.
   void* y = nullptr;
   int64_t* indices = nullptr;
+  // [m, routes], with aligned elements. Ids are int32 or int64, and weights of a wide float type.
+  // An id that is neither -1 nor an expert's makes its row NaN.
+  Strided expert_ids;
+  Strided expert_weights;
+  const uint8_t* mask = nullptr;  // As in ChainCall. It need not be aligned.
 };
 
 struct ChainLaunch {

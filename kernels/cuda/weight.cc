@@ -139,7 +139,7 @@ absl::StatusOr<WeightPlan> PlanWeight(const GpuCaps& caps, const Quantized& matr
                   .matrix = matrix,
                   .channel_scales = ChannelScales(matrix)};
   const Kernel* kernel = &caps.KernelFor(matrix);
-  if (matrix.scheme.preset == Preset::kMxfp4) {
+  if (IsMxfp4(matrix.scheme.preset)) {
     ABSL_ASSIGN_OR_RETURN(std::optional<NarrowedMxfp4> narrowed, NarrowMxfp4(matrix));
     if (narrowed) {
       plan.matrix = std::move(narrowed->matrix);

@@ -164,7 +164,8 @@ absl::Status AddScales(Generator& random, const MatrixKind& kind, Quantized& mat
       matrix.tensor_scale = {3000, true};
       break;
     }
-    case Preset::kMxfp4: {
+    case Preset::kMxfp4:
+    case Preset::kMxfp4afp8: {
       const auto exponent = [](uint64_t bits) { return static_cast<uint8_t>(117 + bits % 8); };
       ABSL_ASSIGN_OR_RETURN(matrix.scales, random.Make(DType::kUInt8, groups, exponent));
       break;

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) JoinKernel(const __grid_constant__ J
   ptx::LetNextKernelStart();
   const int column = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
   const bool inside = column < args.columns;
-  const bool gated = args.nonlinearity == Nonlinearity::kGatedSilu;
+  const bool gated = IsGated(args.nonlinearity);
   const Column gate(args, inside ? column : 0);
   const Column up(args, inside && gated ? args.columns + column : 0);
   ptx::WaitForPreviousKernel();

@@ -174,7 +174,8 @@ struct SlabMatrix {
   SlabLayout layout;
   Scheme scheme;
   DType float_type = DType::kFloat16;
-  int64_t n = 0;
+  int64_t n = 0;            // With experts, of each.
+  int experts = 0;          // Their panels follow each other. 0 for a matrix without.
   int slabs_per_panel = 0;  // For block sparsity, the mean.
   int k_slabs = 0;          // How many slabs a panel has or, but for its zero blocks, would have.
   uint32_t* words = nullptr;

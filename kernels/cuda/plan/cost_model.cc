@@ -34,6 +34,7 @@ int DecodeInstructions(const SlabMatrix& w) {
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
     case Preset::kMxfp4:
+    case Preset::kMxfp4afp8:
       return 15;
     case Preset::kW8a16:
       return w.float_type == DType::kBFloat16 ? 11 : 6;

@@ -52,6 +52,7 @@ Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
     case Preset::kMxfp4:
+    case Preset::kMxfp4afp8:
       return Decoding::kE2m1;
     case Preset::kW8a16:
       return kernel.has_float32_scales ? Decoding::kUInt8Centred : Decoding::kUInt8Scaled;

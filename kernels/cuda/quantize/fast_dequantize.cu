@@ -140,6 +140,7 @@ Kernel KernelFor(const QuantizedView& w) {
     case kW8a16:
     case kFp8:
     case kMxfp4:
+    case kMxfp4afp8:
       break;
   }
   return nullptr;

@@ -416,6 +416,7 @@ Kernel KernelFor(const rules::Setting& setting) {
     case kW8a16:
     case kFp8:
     case kMxfp4:
+    case kMxfp4afp8:
       break;
   }
   return nullptr;

@@ -18,18 +18,20 @@ SPARSITY_TWO_OF_FOUR: Sparsity
 SPARSITY_BLOCK: Sparsity
 
 class Scheme(_message.Message):
-    __slots__ = ("name", "group_size", "symmetric", "sparsity", "block_size")
+    __slots__ = ("name", "group_size", "symmetric", "sparsity", "block_size", "input_group_size")
     NAME_FIELD_NUMBER: _ClassVar[int]
     GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     SYMMETRIC_FIELD_NUMBER: _ClassVar[int]
     SPARSITY_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    INPUT_GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     name: str
     group_size: int
     symmetric: bool
     sparsity: Sparsity
     block_size: int
-    def __init__(self, name: _Optional[str] = ..., group_size: _Optional[int] = ..., symmetric: _Optional[bool] = ..., sparsity: _Optional[_Union[Sparsity, str]] = ..., block_size: _Optional[int] = ...) -> None: ...
+    input_group_size: int
+    def __init__(self, name: _Optional[str] = ..., group_size: _Optional[int] = ..., symmetric: _Optional[bool] = ..., sparsity: _Optional[_Union[Sparsity, str]] = ..., block_size: _Optional[int] = ..., input_group_size: _Optional[int] = ...) -> None: ...
 
 class TensorScale(_message.Message):
     __slots__ = ("value", "divides")
@@ -40,7 +42,7 @@ class TensorScale(_message.Message):
     def __init__(self, value: _Optional[float] = ..., divides: _Optional[bool] = ...) -> None: ...
 
 class Quantized(_message.Message):
-    __slots__ = ("scheme", "shape", "codes", "scales", "zeros", "offsets", "g_idx", "channel_scales", "tensor_scale", "input_scale", "kept_positions", "block_row_starts", "block_columns")
+    __slots__ = ("scheme", "shape", "codes", "scales", "zeros", "offsets", "g_idx", "channel_scales", "tensor_scale", "input_scale", "kept_positions", "block_row_starts", "block_columns", "expert_scales")
     SCHEME_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     CODES_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +56,7 @@ class Quantized(_message.Message):
     KEPT_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_ROW_STARTS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_SCALES_FIELD_NUMBER: _ClassVar[int]
     scheme: Scheme
     shape: _containers.RepeatedScalarFieldContainer[int]
     codes: _tensor_pb2.Tensor
@@ -67,4 +70,5 @@ class Quantized(_message.Message):
     kept_positions: _tensor_pb2.Tensor
     block_row_starts: _tensor_pb2.Tensor
     block_columns: _tensor_pb2.Tensor
-    def __init__(self, scheme: _Optional[_Union[Scheme, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., codes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., scales: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., zeros: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., offsets: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., g_idx: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., channel_scales: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., tensor_scale: _Optional[_Union[TensorScale, _Mapping]] = ..., input_scale: _Optional[_Union[TensorScale, _Mapping]] = ..., kept_positions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., block_row_starts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., block_columns: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    expert_scales: _tensor_pb2.Tensor
+    def __init__(self, scheme: _Optional[_Union[Scheme, _Mapping]] = ..., shape: _Optional[_Iterable[int]] = ..., codes: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., scales: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., zeros: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., offsets: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., g_idx: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., channel_scales: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., tensor_scale: _Optional[_Union[TensorScale, _Mapping]] = ..., input_scale: _Optional[_Union[TensorScale, _Mapping]] = ..., kept_positions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., block_row_starts: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., block_columns: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., expert_scales: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...

@@ -27,6 +27,10 @@ class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ACTIVATION_GELU: _ClassVar[Activation]
     ACTIVATION_SILU: _ClassVar[Activation]
     ACTIVATION_GATED_SILU: _ClassVar[Activation]
+    ACTIVATION_GATED_GELU: _ClassVar[Activation]
+    ACTIVATION_GATED_GELU_TANH: _ClassVar[Activation]
+    ACTIVATION_SQUARED_RELU: _ClassVar[Activation]
+    ACTIVATION_CLAMPED_SWIGLU: _ClassVar[Activation]
 INPUT_SCALING_UNSPECIFIED: InputScaling
 INPUT_SCALING_PER_TOKEN: InputScaling
 INPUT_SCALING_PER_TENSOR: InputScaling
@@ -37,6 +41,10 @@ ACTIVATION_RELU: Activation
 ACTIVATION_GELU: Activation
 ACTIVATION_SILU: Activation
 ACTIVATION_GATED_SILU: Activation
+ACTIVATION_GATED_GELU: Activation
+ACTIVATION_GATED_GELU_TANH: Activation
+ACTIVATION_SQUARED_RELU: Activation
+ACTIVATION_CLAMPED_SWIGLU: Activation
 
 class RunInfo(_message.Message):
     __slots__ = ("device", "kernel", "queue_seconds", "copy_in_seconds", "kernel_seconds", "copy_out_seconds", "total_seconds", "load_seconds", "batch_calls", "request_id", "weight_ids")
@@ -271,7 +279,7 @@ class Chain(_message.Message):
     def __init__(self, layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ...) -> None: ...
 
 class GemmRequest(_message.Message):
-    __slots__ = ("x", "quantized", "weight", "chain", "bias", "out_dtype", "input_scale", "input_scaling", "out_scale", "delivery", "top_k")
+    __slots__ = ("x", "quantized", "weight", "chain", "bias", "out_dtype", "input_scale", "input_scaling", "out_scale", "delivery", "top_k", "expert_ids", "mask")
     X_FIELD_NUMBER: _ClassVar[int]
     QUANTIZED_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
@@ -283,6 +291,8 @@ class GemmRequest(_message.Message):
     OUT_SCALE_FIELD_NUMBER: _ClassVar[int]
     DELIVERY_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_IDS_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
     x: _tensor_pb2.Tensor
     quantized: _quantized_pb2.Quantized
     weight: WeightRef
@@ -294,7 +304,9 @@ class GemmRequest(_message.Message):
     out_scale: float
     delivery: _tensor_pb2.Delivery
     top_k: int
-    def __init__(self, x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., quantized: _Optional[_Union[_quantized_pb2.Quantized, _Mapping]] = ..., weight: _Optional[_Union[WeightRef, _Mapping]] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., input_scale: _Optional[float] = ..., input_scaling: _Optional[_Union[InputScaling, str]] = ..., out_scale: _Optional[float] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ..., top_k: _Optional[int] = ...) -> None: ...
+    expert_ids: _tensor_pb2.Tensor
+    mask: _tensor_pb2.Tensor
+    def __init__(self, x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., quantized: _Optional[_Union[_quantized_pb2.Quantized, _Mapping]] = ..., weight: _Optional[_Union[WeightRef, _Mapping]] = ..., chain: _Optional[_Union[Chain, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., out_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., input_scale: _Optional[float] = ..., input_scaling: _Optional[_Union[InputScaling, str]] = ..., out_scale: _Optional[float] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ..., top_k: _Optional[int] = ..., expert_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class GemmResponse(_message.Message):
     __slots__ = ("y", "run", "indices")
@@ -306,21 +318,53 @@ class GemmResponse(_message.Message):
     indices: _tensor_pb2.Tensor
     def __init__(self, y: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ..., indices: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
+class MoeRequest(_message.Message):
+    __slots__ = ("x", "up", "down", "expert_ids", "expert_weights", "activation", "out_dtype", "input_scaling", "delivery")
+    X_FIELD_NUMBER: _ClassVar[int]
+    UP_FIELD_NUMBER: _ClassVar[int]
+    DOWN_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_IDS_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    OUT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    INPUT_SCALING_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_FIELD_NUMBER: _ClassVar[int]
+    x: _tensor_pb2.Tensor
+    up: WeightRef
+    down: WeightRef
+    expert_ids: _tensor_pb2.Tensor
+    expert_weights: _tensor_pb2.Tensor
+    activation: Activation
+    out_dtype: _tensor_pb2.DataType
+    input_scaling: InputScaling
+    delivery: _tensor_pb2.Delivery
+    def __init__(self, x: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., up: _Optional[_Union[WeightRef, _Mapping]] = ..., down: _Optional[_Union[WeightRef, _Mapping]] = ..., expert_ids: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., expert_weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., activation: _Optional[_Union[Activation, str]] = ..., out_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., input_scaling: _Optional[_Union[InputScaling, str]] = ..., delivery: _Optional[_Union[_tensor_pb2.Delivery, str]] = ...) -> None: ...
+
+class MoeResponse(_message.Message):
+    __slots__ = ("y", "run")
+    Y_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    y: _tensor_pb2.Tensor
+    run: RunInfo
+    def __init__(self, y: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ...) -> None: ...
+
 class StreamGemmRequest(_message.Message):
-    __slots__ = ("id", "gemm", "timeout_seconds", "request_id", "traceparent", "tracestate")
+    __slots__ = ("id", "gemm", "timeout_seconds", "request_id", "traceparent", "tracestate", "moe")
     ID_FIELD_NUMBER: _ClassVar[int]
     GEMM_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TRACESTATE_FIELD_NUMBER: _ClassVar[int]
+    MOE_FIELD_NUMBER: _ClassVar[int]
     id: int
     gemm: GemmRequest
     timeout_seconds: float
     request_id: str
     traceparent: str
     tracestate: str
-    def __init__(self, id: _Optional[int] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ...) -> None: ...
+    moe: MoeRequest
+    def __init__(self, id: _Optional[int] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., moe: _Optional[_Union[MoeRequest, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "request_id")
