@@ -35,6 +35,7 @@ from quantd._rows import RowStack
 from quantd._scope import Scope
 from quantd._transport import Transport
 from quantd._values import (
+    Activation,
     InputScaling,
     Layer,
     Loss,
@@ -61,6 +62,7 @@ class QuantizeOptions(TypedDict, total=False):
     symmetric: bool | None
     sparsity: Sparsity | None
     block_size: int | None
+    input_group_size: int | None
     prune_share: float | None
     rule: str | None
     method: str | None
@@ -127,6 +129,7 @@ class Api:
         symmetric: bool | None = None,
         sparsity: Sparsity | None = None,
         block_size: int | None = None,
+        input_group_size: int | None = None,
         prune_share: float | None = None,
         rule: str | None = None,
         method: str | None = None,
@@ -143,19 +146,23 @@ class Api:
     ) -> Quantized | list[Quantized]:
         """Rounds `w` [N, K] to `scheme`; or a list of matrices, which share one tensor scale.
 
+        One array [E, N, K] is a matrix with experts, each of which is rounded by itself.
+
         Args:
             group_size: How many weights of a row share a scale; -1 is the whole row. For fp8,
                 128 is blocks of 128 x 128, and -2 is the whole matrix.
             symmetric: False gives each group a zero point or an offset.
             sparsity: "2:4" prunes two of every four weights; "block" leaves out zero blocks.
             block_size: The side of a block, by default 64.
+            input_group_size: For mxfp4afp8: 128 scales so many inputs together, and not a token.
             prune_share: The share of all blocks to drop, smallest first, from 0 to 1.
             rule: Another tool whose rounding to reproduce bit for bit, such as "autoawq".
             method: How hard to search; "rtn" (rounding to nearest, the default), "mse" or "gptq".
             tensor_scale: For NVFP4 and w4afp8: another matrix's, or a number in the rule's terms.
             scale_dtype: The type of the scales; by default that of `w`.
             g_idx: The group of each input [K], for act-order.
-            hessian: For gptq: `x.T @ x` [K, K] of sample inputs. A fall-back warns with a `Note`.
+            hessian: For gptq: `x.T @ x` [K, K] of sample inputs, or [E, K, K] for each expert. A
+                fall-back warns with a `Note`.
             act_order: For gptq: also group the inputs by the Hessian's diagonal, in a `g_idx`.
             damping: For gptq: the share of that diagonal's mean to add to it; by default 0.01.
             input_absmax: The largest magnitude of sample inputs, to derive an `input_scale` from.
@@ -171,6 +178,7 @@ class Api:
                 symmetric=symmetric,
                 sparsity=sparsity,
                 block_size=block_size,
+                input_group_size=input_group_size,
                 prune_share=prune_share,
                 rule=rule,
                 method=method,
@@ -200,12 +208,14 @@ class Api:
         *,
         scheme: str | None = None,
         group_size: int | None = None,
+        input_group_size: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Quantized:
         """Reads another tool's tensors. The other arguments settle what the tensors leave open."""
         scope = await self._transport.begin(timeout, request_id)
-        return await self._send(scope, calls.unpack(tensors, layout, shape, scheme, group_size))
+        call = calls.unpack(tensors, layout, shape, scheme, group_size, input_group_size)
+        return await self._send(scope, call)
 
     async def dequantize(
         self,
@@ -215,7 +225,7 @@ class Api:
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Array:
-        """Returns the weights [N, K]; by default in the type that the scheme computes them in."""
+        """Returns the weights [..., N, K]; by default in the type that the scheme computes in."""
         scope = await self._transport.begin(timeout, request_id)
         return await self._send(scope, calls.dequantize(await self._resolve(scope, q), dtype))
 
@@ -230,12 +240,15 @@ class Api:
         input_scaling: InputScaling | None = None,
         out_scale: SupportsFloat | None = None,
         top_k: int | None = None,
+        mask: Array = None,
+        expert_ids: Array = None,
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Array:
         """Returns `out_scale * x @ weight.T + bias`, [..., N] for `x` [..., K].
 
-        A list of weights, such as q, k and v, takes one call and gives a list of results.
+        A list of weights, such as q, k and v, takes one call and gives a list of results. With
+        `top_k` it gives one result, whose indices count through the weights in order.
 
         Args:
             bias: [N]. It takes the place of the weight's own bias.
@@ -246,7 +259,11 @@ class Api:
             out_scale: A further factor. One that `unpack` was given is part of the weight already.
             top_k: Return only so many of each row's largest values, up to 1024 and best first, and
                 their indices: two arrays [..., top_k]. The float32 sums are ranked, and ties go to
-                the lower index.
+                the lower index. Where fewer rows match, the rest have the index -1.
+            mask: With `top_k`, the rows that may come back: bool [N], or [..., N] for each row of
+                `x`. uint8 holds the same as bits, from `np.packbits(..., -1, bitorder="little")`.
+            expert_ids: For a weight [E, N, K]: the expert of each row of `x`, [...]. The id -1
+                gives a row of zeros.
         """
         scope = await self._transport.begin(timeout, request_id)
         options: dict[str, Any] = {
@@ -255,18 +272,21 @@ class Api:
             "input_scaling": input_scaling,
             "out_scale": out_scale,
             "top_k": top_k,
+            "mask": mask,
+            "expert_ids": expert_ids,
         }
         if not isinstance(weight, list | tuple):
             matrix = await self._resolve(scope, cast("Matrix", weight))
             return await self._send(scope, calls.gemm(x, matrix, bias=bias, **options))
         if top_k is not None:
-            raise bad_value("top_k", top_k, "it with one weight, and not with a list")
+            layer = await self._resolve_layer(scope, Layer(weight, bias=bias))
+            return await self._send(scope, calls.gemm(x, [layer], bias=None, **options))
 
         async def multiply(weights: list[Weight]) -> list[Array]:
             y = await self._send(
                 scope, calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options)
             )
-            edges = itertools.accumulate((each.shape[0] for each in weights), initial=0)
+            edges = itertools.accumulate((each.shape[-2] for each in weights), initial=0)
             return [y[..., begin:end] for begin, end in itertools.pairwise(edges)]
 
         return await self._with_holders(scope, weight, multiply)
@@ -281,6 +301,7 @@ class Api:
         input_scaling: InputScaling | None = None,
         out_scale: SupportsFloat | None = None,
         top_k: int | None = None,
+        mask: Array = None,
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Array:
@@ -303,8 +324,39 @@ class Api:
                 input_scaling=input_scaling,
                 out_scale=out_scale,
                 top_k=top_k,
+                mask=mask,
             ),
         )
+
+    async def moe(
+        self,
+        x: Array,
+        up: Weight | str,
+        down: Weight | str,
+        expert_ids: Array,
+        expert_weights: Array,
+        *,
+        activation: Activation = "gated_silu",
+        out_dtype: DType = None,
+        input_scaling: InputScaling | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Array:
+        """Runs a Mixture-of-Experts layer on `x` [..., H], and returns [..., N].
+
+        A token's result is the weighted sum of `down(activation(up(x)))` over its experts, with the
+        weights' own biases. The other keywords are those of `gemm`.
+
+        Args:
+            up: [E, 2I, H] with the gates' rows first, or [E, I, H] if the activation is not gated.
+            down: [E, N, I].
+            expert_ids: Each token's experts, [..., top]. The id -1 adds nothing.
+            expert_weights: The weight of each of those routes, [..., top].
+        """
+        scope = await self._transport.begin(timeout, request_id)
+        request = calls.moe_options(activation, out_dtype, input_scaling)
+        up, down = await self._resolve(scope, up), await self._resolve(scope, down)
+        return await self._send(scope, calls.moe(request, x, up, down, expert_ids, expert_weights))
 
     async def put(
         self,
@@ -320,7 +372,8 @@ class Api:
         """Keeps a matrix, or a list of row blocks stacked, on `replicas` of the daemon's devices.
 
         A weight that has the name already is deleted. A block that is itself a weight is copied.
-        Blocks keep their biases unless `bias` is given.
+        Blocks keep their biases unless `bias` is given. Blocks with experts are joined along that
+        axis, and their bias is [E, N].
 
         Args:
             replaces: The weight, or the id of the weight, that must hold `name` now; or "" if none
@@ -374,9 +427,10 @@ class Api:
     ) -> Weight:
         """Quantizes and keeps a matrix that is too large to have at once, from chunks of its rows.
 
-        The other keywords are those of `quantize`, and apply to each chunk by itself, so NVFP4
-        and w4afp8 need a `tensor_scale`. A retry must go over `chunks` again, so a generator gets
-        none. The asyncio client also takes an asynchronous iterable.
+        Chunks with three axes are bands of experts. The other keywords are those of `quantize`, and
+        apply to each chunk by itself, so rows in NVFP4 and w4afp8 need a `tensor_scale`. A retry
+        must go over `chunks` again, so a generator gets none. The asyncio client also takes an
+        asynchronous iterable.
         """
         scope = await self._transport.begin(timeout, request_id)
         _check_keywords(options)

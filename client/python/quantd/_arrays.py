@@ -123,7 +123,7 @@ Source: TypeAlias = NDArray[Any] | GpuTensor
 
 def to_source(name: str, value: Array) -> Source:
     """`to_floats` for a matrix that may be large."""
-    if not (_is_torch(value) and value.is_cuda and value.ndim == 2):
+    if not (_is_torch(value) and value.is_cuda and value.ndim in (2, 3)):
         return to_floats(name, value)
     torch = sys.modules["torch"]
     is_float = value.dtype in (torch.float16, torch.bfloat16, torch.float32)
@@ -142,6 +142,21 @@ def to_indices(name: str, value: Array) -> NDArray[Any]:
     if not np.array_equal(narrow, array):
         raise bad_value(f"an element of {name}", int(array[narrow != array][0]), "an int32")
     return narrow
+
+
+def to_mask(value: Array, rows: int | None) -> NDArray[np.uint8]:
+    """Packs a bool for each of a weight's `rows`, if those are known. uint8 is packed already."""
+    try:
+        array = np.asarray(_from_torch(value) if _is_torch(value) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise invalid(f"mask is not a dense array: {error}") from None
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype != np.bool_:
+        raise bad_value("mask.dtype", str(array.dtype), "bool, or uint8 for packed bits")
+    if array.ndim == 0 or rows not in (None, array.shape[-1]):
+        raise bad_value("mask.shape", list(array.shape), f"[..., {rows or 'N'}], a bool a row")
+    return np.packbits(array, axis=-1, bitorder="little")
 
 
 def like(example: Array) -> Callable[[NDArray[Any]], Array]:

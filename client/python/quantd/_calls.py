@@ -7,7 +7,7 @@ import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import numpy as np
 from google.protobuf.message import Message
@@ -20,6 +20,7 @@ from quantd._arrays import (
     parse_dtype,
     to_floats,
     to_indices,
+    to_mask,
     to_numpy,
     to_source,
 )
@@ -27,7 +28,7 @@ from quantd._errors import bad_value, invalid
 from quantd._info import ServerInfo
 from quantd._messages import Reader, assign
 from quantd._payload import Results, Upload
-from quantd._values import Layer, Loss, Matrix, Quantized, Sparsity, TensorScale, Weight
+from quantd._values import Activation, Layer, Loss, Matrix, Quantized, Sparsity, TensorScale, Weight
 from quantd.v1 import service_pb2
 
 T = TypeVar("T")
@@ -41,13 +42,10 @@ _INPUT_SCALINGS = {
     "compressed_tensors": service_pb2.INPUT_SCALING_COMPRESSED_TENSORS,
     "torchao": service_pb2.INPUT_SCALING_TORCHAO,
 }
-_ACTIVATIONS = {
-    None: service_pb2.ACTIVATION_UNSPECIFIED,
-    "relu": service_pb2.ACTIVATION_RELU,
-    "gelu": service_pb2.ACTIVATION_GELU,
-    "silu": service_pb2.ACTIVATION_SILU,
-    "gated_silu": service_pb2.ACTIVATION_GATED_SILU,
+_ACTIVATIONS = {None: service_pb2.ACTIVATION_UNSPECIFIED} | {
+    name: getattr(service_pb2, f"ACTIVATION_{name.upper()}") for name in get_args(Activation)
 }
+_EXPERT_ACTIVATIONS = {name: number for name, number in _ACTIVATIONS.items() if name}
 
 
 def random_id() -> str:
@@ -120,6 +118,7 @@ def quantize(
     symmetric: bool | None = None,
     sparsity: Sparsity | None = None,
     block_size: int | None = None,
+    input_group_size: int | None = None,
     scale_dtype: DType = None,
     g_idx: Array = None,
     hessian: Array = None,
@@ -140,6 +139,7 @@ def quantize(
         group_size=group_size,
         symmetric=symmetric,
         block_size=block_size,
+        input_group_size=input_group_size,
     )
     many = _is_list_of_matrices(w)
     for i, source in enumerate(w if many else [w]):
@@ -176,13 +176,15 @@ def unpack(
     shape: Sequence[int] | None,
     scheme: str | None,
     group_size: int | None,
+    input_group_size: int | None,
 ) -> Call[Quantized]:
     request, upload = service_pb2.UnpackRequest(), Upload()
     assign(request, layout=layout)
     if shape is not None:
         messages.write_shape(request, shape)
-    if scheme is not None or group_size is not None:
-        messages.write_scheme(request.scheme, scheme or "", None, group_size=group_size)
+    if (scheme, group_size, input_group_size) != (None, None, None):
+        sizes = {"group_size": group_size, "input_group_size": input_group_size}
+        messages.write_scheme(request.scheme, scheme or "", None, **sizes)
     if not isinstance(tensors, Mapping):
         raise bad_value("tensors", tensors, "a dict of arrays by name")
     given = {name: value for name, value in tensors.items() if value is not None}
@@ -235,7 +237,22 @@ def gemm_options(
     return request
 
 
-def gemm(x: Array, matrix: Matrix | list[Layer], *, bias: Array, **options: Any) -> Call[Any]:
+def _output_count(matrix: Matrix | list[Layer]) -> int | None:
+    """None unless the call's arguments say."""
+    parts = weights_of(matrix[-1]) if isinstance(matrix, list) and matrix else [matrix]
+    shapes = [getattr(part, "shape", ()) for part in parts]
+    return sum(shape[-2] for shape in shapes) if all(len(s) > 1 for s in shapes) else None
+
+
+def gemm(
+    x: Array,
+    matrix: Matrix | list[Layer],
+    *,
+    bias: Array,
+    expert_ids: Array = None,
+    mask: Array = None,
+    **options: Any,
+) -> Call[Any]:
     """A list in place of a matrix is a chain."""
     request, upload = gemm_options(**options), Upload()
     upload.add(request.x, to_floats("x", x))
@@ -251,11 +268,44 @@ def gemm(x: Array, matrix: Matrix | list[Layer], *, bias: Array, **options: Any)
     else:
         _write_matrix(request, matrix, upload)
         first = matrix
+    if expert_ids is not None:
+        upload.add(request.expert_ids, to_numpy("expert_ids", expert_ids))
+    if mask is not None:
+        upload.add(request.mask, to_mask(mask, _output_count(matrix)))
 
     def decode(reply: service_pb2.GemmResponse, read: Reader) -> Any:
         return (read(reply.y), read(reply.indices)) if request.top_k else read(reply.y)
 
     return Call(request, decode, upload, x, first)
+
+
+def moe_options(
+    activation: Activation, out_dtype: DType, input_scaling: str | None
+) -> service_pb2.MoeRequest:
+    """A request that lacks only its tensors and weights."""
+    return service_pb2.MoeRequest(
+        activation=messages.choose("activation", activation, _EXPERT_ACTIVATIONS),
+        out_dtype=parse_dtype("out_dtype", out_dtype),
+        input_scaling=messages.choose("input_scaling", input_scaling, _INPUT_SCALINGS),
+    )
+
+
+def moe(
+    request: service_pb2.MoeRequest,
+    x: Array,
+    up: Weight | str,
+    down: Weight | str,
+    expert_ids: Array,
+    expert_weights: Array,
+) -> Call[Array]:
+    """`request` comes from `moe_options`."""
+    upload = Upload()
+    messages.write_reference(request.up, up)
+    messages.write_reference(request.down, down)
+    upload.add(request.expert_ids, to_numpy("expert_ids", expert_ids))
+    upload.add(request.expert_weights, to_floats("expert_weights", expert_weights))
+    upload.add(request.x, to_floats("x", x))
+    return Call(request, lambda reply, read: read(reply.y), upload, x, up)
 
 
 @dataclass(frozen=True)
@@ -291,10 +341,12 @@ def _stack_biases(blocks: Sequence[Quantized]) -> Array:
         return blocks[0].bias if blocks else None
     parts = []
     for i, block in enumerate(blocks):
-        name, shape = f"q[{i}].bias", tuple(block.shape[:1])
+        name, shape = f"q[{i}].bias", tuple(block.shape[:-1])
         parts.append(np.zeros(shape) if block.bias is None else to_floats(name, block.bias))
         if parts[-1].shape != shape:
             raise bad_value(f"the shape of {name}", parts[-1].shape, str(shape))
+        if shape[1:] != parts[0].shape[1:]:
+            raise bad_value(f"q[{i}].shape", block.shape, "blocks whose experts are all alike")
     return np.concatenate([part.astype(np.float32) for part in parts])
 
 

@@ -106,6 +106,7 @@ class Client:
     dequantize = _blocking(Api.dequantize)
     gemm = _blocking(Api.gemm)
     chain = _blocking(Api.chain)
+    moe = _blocking(Api.moe)
     put = _blocking(Api.put)
     quantize_and_put = _blocking(Api.quantize_and_put)
     put_rows = _blocking(Api.put_rows)
@@ -148,9 +149,9 @@ def connect(
         tls_cert: A PEM file of this client's certificate, for mutual TLS.
         tls_key: A PEM file of its key.
         tls_server_name: What the daemon's certificate names, if not the address's host.
-        local_socket: The daemon's --local-socket. On x86 Linux, `gemm` and `chain` on weights and
-            large uploads then pass through shared memory, and `attach` can map. That of another
-            daemon than the one at `address` is refused.
+        local_socket: The daemon's --local-socket. On x86 Linux, `gemm`, `chain` and `moe` on
+            weights and large uploads then pass through shared memory, and `attach` can map. That of
+            another daemon than the one at `address` is refused.
     """
     options = Options(
         timeout=timeout,

@@ -60,7 +60,7 @@ def write_shape(message: quantized_pb2.Quantized | service_pb2.UnpackRequest, sh
     try:
         message.shape.extend([operator.index(extent) for extent in shape])
     except (TypeError, ValueError):
-        raise bad_value("shape", shape, "two integers, (N, K)") from None
+        raise bad_value("shape", shape, "two integers, (N, K), or three with experts") from None
 
 
 def write_scheme(
@@ -73,7 +73,12 @@ def write_scheme(
 
 def write_quantized(message: quantized_pb2.Quantized, q: Quantized, upload: Upload) -> None:
     write_scheme(
-        message.scheme, q.scheme, q.sparsity, group_size=q.group_size, block_size=q.block_size
+        message.scheme,
+        q.scheme,
+        q.sparsity,
+        group_size=q.group_size,
+        block_size=q.block_size,
+        input_group_size=q.input_group_size,
     )
     write_shape(message, q.shape)
     for name in TENSOR_FIELDS:
@@ -114,6 +119,7 @@ def _read_scheme(scheme: quantized_pb2.Scheme) -> dict[str, Any]:
         "group_size": scheme.group_size,
         "sparsity": _SPARSITY_NAMES[scheme.sparsity],
         "block_size": scheme.block_size or None,
+        "input_group_size": scheme.input_group_size or None,
     }
 
 

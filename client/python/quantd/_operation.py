@@ -15,7 +15,7 @@ from quantd._errors import Error, status_code
 from quantd._local_upload import Windows
 from quantd._payload import Download, Results, Upload, buffered_tensors
 from quantd._scope import Scope
-from quantd._streams import StreamPool
+from quantd._streams import Streamed, StreamPool
 from quantd._waiters import Waiter, start_thread
 from quantd.v1 import service_pb2, tensor_pb2
 
@@ -133,9 +133,9 @@ class Operation:
             self.abandon({tensor.buffer.id for tensor in buffered_tensors(reply)})
 
     async def _over_stream(self, request: Message) -> Message | None:
-        if not isinstance(request, service_pb2.GemmRequest):
+        if self.is_repeat or not isinstance(request, Streamed):
             return None
-        if self.is_repeat or request.HasField("quantized"):
+        if isinstance(request, service_pb2.GemmRequest) and request.HasField("quantized"):
             return None
         reply = await self._streams.exchange(self._route, request, self._scope)
         if reply is not None and reply.HasField("failure"):

@@ -1,4 +1,4 @@
-"""A weight from chunks of rows: each is quantized into buffers, and the buffers are stacked."""
+"""A weight from chunks of rows or experts: each is quantized into buffers, and those are joined."""
 
 import time
 from typing import Any
@@ -34,7 +34,8 @@ class RowStack:
         reply, blocks = await self._operation.send(chunk), self._create.request.blocks
         blocks.extend(result.quantized for result in reply.results)
         self.notes = list(reply.notes)
-        if blocks[-1].tensor_scale != blocks[0].tensor_scale:
+        has_experts = len(blocks[0].shape) > 2  # Each of those keeps its own.
+        if not has_experts and blocks[-1].tensor_scale != blocks[0].tensor_scale:
             raise invalid("tensor_scale is not given, so each chunk got its own; give one for all")
         if time.monotonic() - self._renewed > self._lease_seconds / 3:
             self._renewed = time.monotonic()

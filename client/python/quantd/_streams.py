@@ -1,4 +1,4 @@
-"""The open streams and local links that carry a client's Gemm calls."""
+"""The open streams and local links that carry a client's Gemm and Moe calls."""
 
 import os
 import queue
@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import grpc
 
@@ -19,6 +19,8 @@ from quantd._scope import Scope
 from quantd._waiters import Waiter
 from quantd._watchdog import Watchdog
 from quantd.v1 import service_pb2
+
+Streamed: TypeAlias = service_pb2.GemmRequest | service_pb2.MoeRequest
 
 # Proxies allow 100 or 128 streams on a connection, and other calls need some.
 _MAX_STREAMS = 80
@@ -99,7 +101,7 @@ class StreamPool:
             self._put_back(stream)
 
     async def exchange(
-        self, route: str, gemm: service_pb2.GemmRequest, scope: Scope
+        self, route: str, call: Streamed, scope: Scope
     ) -> service_pb2.StreamGemmResponse | None:
         """Returns None if no stream could carry the request, or the one that did broke."""
         if (stream := self._take(route)) is None:
@@ -107,7 +109,10 @@ class StreamPool:
         reply = None
         try:
             carrier = stream.carrier or await self._connect(stream, scope)
-            request = service_pb2.StreamGemmRequest(gemm=gemm, request_id=scope.request_id)
+            if isinstance(call, service_pb2.GemmRequest):
+                request = service_pb2.StreamGemmRequest(gemm=call, request_id=scope.request_id)
+            else:
+                request = service_pb2.StreamGemmRequest(moe=call, request_id=scope.request_id)
             for field, value in scope.trace:
                 setattr(request, field, value)
             if (deadline := scope.deadline) is not None:

@@ -10,6 +10,16 @@ from quantd._arrays import Array
 
 Sparsity: TypeAlias = Literal["2:4", "block"]
 InputScaling: TypeAlias = Literal["per_token", "per_tensor", "compressed_tensors", "torchao"]
+Activation: TypeAlias = Literal[
+    "relu",
+    "gelu",
+    "silu",
+    "squared_relu",
+    "gated_silu",
+    "gated_gelu",
+    "gated_gelu_tanh",
+    "clamped_swiglu",
+]
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,8 @@ class Loss:
 class Quantized:
     """A quantized matrix [N, K] in the plain form, as proto/quantd/v1/quantized.proto defines it.
 
+    With experts it is [E, N, K], and each of its arrays has that leading axis.
+
     Build one, or change one with `dataclasses.replace`; the daemon checks it when it is used.
     """
 
@@ -50,14 +62,16 @@ class Quantized:
     kept_positions: Array | None = None
     block_row_starts: Array | None = None
     block_columns: Array | None = None
+    expert_scales: Array | None = None
     tensor_scale: TensorScale | float | None = None
     input_scale: TensorScale | float | None = None
     group_size: int | None = None
     sparsity: Sparsity | None = None
     block_size: int | None = None
+    input_group_size: int | None = None
     if TYPE_CHECKING:
         bias: Array | None = None
-        """[N]. Set by `Client.fetch`. `put` keeps it and `gemm` adds it, unless given another."""
+        """[N] or [E, N], from `fetch`. `put` keeps it and `gemm` adds it, unless given another."""
     else:  # `dataclasses.replace` keeps it, though it is no field of the plain form.
         bias: dataclasses.InitVar[Array | None] = None
 
@@ -96,6 +110,7 @@ class Weight:
     devices: tuple[str, ...]
     create_time: datetime
     replicas: int
+    input_group_size: int | None = None
 
 
 class Id(str):
@@ -130,12 +145,13 @@ class Layer:
             whose outputs lie side by side.
         bias: One value for each output, in place of the weights' own biases.
         activation: "gated_silu" is the SiLU of the first half of each row times its second half.
+            The other gated ones and gpt-oss's "clamped_swiglu" halve the width too.
     """
 
     weights: Weight | str | Sequence[Weight | str]
     _: dataclasses.KW_ONLY
     bias: Array = None
-    activation: Literal["relu", "gelu", "silu", "gated_silu"] | None = None
+    activation: Activation | None = None
 
 
 Matrix: TypeAlias = Quantized | Weight | str
