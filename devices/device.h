@@ -117,6 +117,11 @@ class Device {
                                             const ChainCall& call, CheckWanted wanted,
                                             Trace& trace) = 0;
 
+  // Lets all devices of this kind reach host memory directly, for as long as the result lives. It
+  // must not outlive the device. Null if this one has no use for that, or cannot: operations take
+  // the memory all the same. It waits for no operation.
+  virtual std::shared_ptr<const void> Pin(std::span<std::byte> /*memory*/) { return nullptr; }
+
   // The next three are for devices with a sharing_key. A weight of so many resident bytes takes
   // this much once it is shared.
   virtual absl::StatusOr<int64_t> SharedBytes(int64_t resident_bytes) const;

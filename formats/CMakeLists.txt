@@ -16,6 +16,7 @@ quantd_library(quantd_formats
   layouts/sparse.cc
   experts.cc
   parallel.cc
+  placement.cc
   presets.cc
   quantized.cc
   safetensors/file.cc

@@ -11,6 +11,7 @@ inline constexpr char kAuthorizationKey[] = "authorization";
 inline constexpr std::string_view kBearer = "Bearer ";
 inline constexpr char kCallersRequestIdKey[] = "x-request-id";
 inline constexpr char kRequestIdKey[] = "quantd-request-id";
+inline constexpr char kSegmentsKey[] = "quantd-segments";
 inline constexpr char kTraceParentKey[] = "traceparent";
 inline constexpr char kTraceStateKey[] = "tracestate";
 

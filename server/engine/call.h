@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "devices/device.h"
+#include "formats/placement.h"
 #include "server/engine/tenant.h"
 
 namespace quantd::engine {
@@ -72,6 +73,10 @@ class Call {
   virtual absl::Status ExpectResult(int64_t /*elements*/, int64_t /*bytes*/) {
     return absl::OkStatus();
   }
+
+  // Where the caller would like its results, or null. It may be used on any thread while the call
+  // waits for them.
+  virtual Placement* placement() { return nullptr; }
 
   RunInfo& run() { return run_; }
   const Tenant* tenant() const { return tenant_; }

@@ -17,6 +17,8 @@ struct Limits {
   int64_t max_output_bytes = int64_t{16} << 30;  // The result of one operation.
   int64_t max_buffer_bytes = int64_t{32} << 30;
   int64_t max_buffers = 1 << 16;  // Bounds the bookkeeping, which max_buffer_bytes does not count.
+  // The part of max_buffer_bytes that local callers map. It is never more than half of that.
+  int64_t max_segment_bytes = int64_t{8} << 30;
   int64_t max_weight_bytes = int64_t{1} << 50;  // The plain forms of weights in host memory.
   int64_t max_weights = 1 << 16;
   int64_t max_name_bytes = 512;

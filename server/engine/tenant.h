@@ -20,6 +20,7 @@ namespace quantd::engine {
 struct TenantUsage {
   Budget buffers{UINT64_MAX};
   Budget buffer_bytes{UINT64_MAX};
+  Budget segment_bytes{UINT64_MAX};  // A part of buffer_bytes.
   Budget waiting_calls{UINT64_MAX};
   Budget awaited_weight_bytes{UINT64_MAX};  // Host memory for results of Quantize to keep.
   std::atomic<int64_t> open_streams = 0;

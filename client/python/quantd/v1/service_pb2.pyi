@@ -349,7 +349,7 @@ class MoeResponse(_message.Message):
     def __init__(self, y: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., run: _Optional[_Union[RunInfo, _Mapping]] = ...) -> None: ...
 
 class StreamGemmRequest(_message.Message):
-    __slots__ = ("id", "gemm", "timeout_seconds", "request_id", "traceparent", "tracestate", "moe")
+    __slots__ = ("id", "gemm", "timeout_seconds", "request_id", "traceparent", "tracestate", "moe", "segments")
     ID_FIELD_NUMBER: _ClassVar[int]
     GEMM_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -357,6 +357,7 @@ class StreamGemmRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TRACESTATE_FIELD_NUMBER: _ClassVar[int]
     MOE_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     gemm: GemmRequest
     timeout_seconds: float
@@ -364,7 +365,8 @@ class StreamGemmRequest(_message.Message):
     traceparent: str
     tracestate: str
     moe: MoeRequest
-    def __init__(self, id: _Optional[int] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., moe: _Optional[_Union[MoeRequest, _Mapping]] = ...) -> None: ...
+    segments: str
+    def __init__(self, id: _Optional[int] = ..., gemm: _Optional[_Union[GemmRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tracestate: _Optional[str] = ..., moe: _Optional[_Union[MoeRequest, _Mapping]] = ..., segments: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "request_id")

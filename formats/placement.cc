@@ -1,0 +1,60 @@
+#include "formats/placement.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "formats/host_device.h"
+#include "formats/parallel.h"
+#include "formats/status.h"
+
+namespace quantd {
+namespace {
+
+thread_local Placement* current_placement = nullptr;
+
+// Calls body(offset, size) on parts that cover so many bytes.
+void ShareBytes(size_t size, absl::FunctionRef<void(size_t offset, size_t size)> body) {
+  constexpr size_t kShareBytes = size_t{256} << 10;
+  if (size == 0) return;
+  // Less is not worth the cores that would then look out for more.
+  if (size <= 4 * kShareBytes) return body(0, size);
+  ParallelFor(static_cast<int64_t>(CeilDiv(size, kShareBytes)), kShareBytes,
+              [&](int64_t begin, int64_t end) {
+                const size_t offset = begin * kShareBytes;
+                body(offset, std::min(end * kShareBytes, size) - offset);
+              });
+}
+
+std::optional<Tensor> AskPlacement(DType dtype, const Shape& shape) {
+  if (current_placement == nullptr || !ByteSize(dtype, shape).ok()) return std::nullopt;
+  return current_placement->Place(dtype, shape);
+}
+
+}  // namespace
+
+PlacementScope::PlacementScope(Placement* placement)
+    : outer_(std::exchange(current_placement, placement)) {}
+
+PlacementScope::~PlacementScope() { current_placement = outer_; }
+
+absl::StatusOr<Tensor> PlacedTensor(DType dtype, Shape shape) {
+  if (std::optional<Tensor> tensor = AskPlacement(dtype, shape)) return *std::move(tensor);
+  return Tensor::Zeros(dtype, std::move(shape));
+}
+
+absl::StatusOr<Tensor> PlacedZeros(DType dtype, Shape shape) {
+  std::optional<Tensor> tensor = AskPlacement(dtype, shape);
+  if (!tensor) return Tensor::Zeros(dtype, std::move(shape));
+  auto* to = tensor->mutable_data<std::byte>();
+  ShareBytes(tensor->bytes().size(),
+             [to](size_t offset, size_t size) { std::memset(to + offset, 0, size); });
+  return *std::move(tensor);
+}
+
+void CopyBytes(std::byte* to, std::span<const std::byte> from) {
+  ShareBytes(from.size(),
+             [&](size_t offset, size_t size) { std::memcpy(to + offset, &from[offset], size); });
+}
+
+}  // namespace quantd
