@@ -54,10 +54,18 @@ int64_t Device::ProductBytes(const Quantized& matrix, const ProductParams& param
 }
 
 int64_t Device::ChainBytes(const ChainCall& call) const {
-  int64_t bytes = 0;
+  const int64_t rows = call.m() * call.params.Passes();
+  int64_t bytes = call.mask ? call.mask->size_bytes() : 0;
+  if (call.params.routes > 0) {
+    // The routes, their sorted copy with its rows of x, and the sums of what they yield.
+    constexpr int64_t kRouteBytes = 32;
+    bytes += rows * (kRouteBytes + call.x.dim(1) * SizeOf(call.x.dtype())) +
+             call.m() * call.y_shape.back() * SizeOf(call.params.out_dtype);
+  }
   const ChainProduct* next = call.products.data();
   for (const ChainLayer& layer : call.params.layers) {
     for (const ProductParams& product : layer.products) {
+      if (next->matrix->experts > 0 && next->bias) bytes += next->bias->size_bytes();
       const Quantized& matrix = *(next++)->matrix;
       if (call.params.Ranks(layer)) {
         Quantized range = matrix;
@@ -65,7 +73,7 @@ int64_t Device::ChainBytes(const ChainCall& call) const {
         bytes += ProductBytes(range, product, call.m());
       } else {
         // Joining writes at most as much again.
-        bytes += (layer.joins() ? 2 : 1) * ProductBytes(matrix, product, call.m());
+        bytes += (layer.joins() ? 2 : 1) * ProductBytes(matrix, product, rows);
       }
     }
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "formats/experts.h"
 #include "formats/parallel.h"
 #include "formats/presets.h"
 #include "formats/status.h"
@@ -18,58 +19,41 @@ std::string ScaleText(const std::optional<TensorScale>& scale) {
   return absl::StrCat(scale->divides ? "1 / " : "", absl::StrFormat("%.9g", scale->value));
 }
 
+template <typename Value>
+absl::Status Differs(std::string_view field, size_t index, const Value& here, const Value& there,
+                     std::string_view remedy = "quantize the blocks alike") {
+  return InvalidArgument(field, " is ", here, " in block ", index, " but ", there, " in block 0; ",
+                         remedy);
+}
+
 absl::Status CheckAgree(const Quantized& block, size_t index, const Quantized& first) {
-  const auto differs = [&](std::string_view field, const auto& here, const auto& there,
-                           std::string_view remedy = "quantize the blocks alike") {
-    return InvalidArgument(field, " is ", here, " in block ", index, " but ", there,
-                           " in block 0; ", remedy);
-  };
-  if (block.k != first.k) return differs("K", block.k, first.k, "stack rows of one length");
-  if (block.scheme != first.scheme) {
-    return differs("scheme", Describe(block.scheme), Describe(first.scheme));
-  }
-  if (block.float_type() != first.float_type()) {
-    return differs(block.scales ? "the type of scales" : "the type of codes",
-                   Name(block.float_type()), Name(first.float_type()));
-  }
+  ABSL_RETURN_IF_ERROR(CheckAlike(block, index, first));
   if (block.tensor_scale != first.tensor_scale) {
-    return differs("tensor_scale", ScaleText(block.tensor_scale), ScaleText(first.tensor_scale),
+    return Differs("tensor_scale", index, ScaleText(block.tensor_scale),
+                   ScaleText(first.tensor_scale),
                    "quantize the blocks in one call, or give them one tensor_scale");
   }
   if (block.scheme.group_size == kPerTensor &&
       block.scales->FloatAt(0) != first.scales->FloatAt(0)) {
-    return differs("scales", block.scales->FloatAt(0), first.scales->FloatAt(0),
+    return Differs("scales", index, block.scales->FloatAt(0), first.scales->FloatAt(0),
                    "quantize the blocks in one call, or per channel");
-  }
-  if (block.input_scale != first.input_scale) {
-    return differs("input_scale", ScaleText(block.input_scale), ScaleText(first.input_scale),
-                   "give them one input_scale");
   }
   if (!block.g_idx && !first.g_idx) return absl::OkStatus();
   const QuantizedView here = block.View();
   const QuantizedView there = first.View();
   for (int64_t k = 0; k < first.k; ++k) {
     if (GroupOf(here, k) == GroupOf(there, k)) continue;
-    return differs(absl::StrCat("g_idx[", k, "]"), GroupOf(here, k), GroupOf(there, k));
+    return Differs(absl::StrCat("g_idx[", k, "]"), index, GroupOf(here, k), GroupOf(there, k));
   }
   return absl::OkStatus();
 }
 
 // Joins part(block) of every block along the first axis.
 template <typename Part>
-absl::StatusOr<Tensor> Concatenate(std::span<const Quantized> blocks, const Part& part) {
-  Shape shape = part(blocks.front()).shape();
-  for (const Quantized& block : blocks.subspan(1)) shape[0] += part(block).dim(0);
-  ABSL_ASSIGN_OR_RETURN(Tensor result, Tensor::Zeros(part(blocks.front()).dtype(), shape));
-  auto* to = result.mutable_data<std::byte>();
-  for (const Quantized& block : blocks) {
-    const std::span<const std::byte> from = part(block).bytes();
-    ParallelFor(std::ssize(from), /*cost_per_item=*/1, [&](int64_t begin, int64_t end) {
-      std::memcpy(to + begin, from.data() + begin, end - begin);
-    });
-    to += from.size();
-  }
-  return result;
+absl::StatusOr<Tensor> ConcatenateParts(std::span<const Quantized> blocks, const Part& part) {
+  std::vector<Tensor> parts(blocks.size());
+  std::ranges::transform(blocks, parts.begin(), part);
+  return Concatenate(parts);
 }
 
 absl::StatusOr<Tensor> JoinRowStarts(std::span<const Quantized> blocks, int64_t block_rows) {
@@ -85,8 +69,43 @@ absl::StatusOr<Tensor> JoinRowStarts(std::span<const Quantized> blocks, int64_t 
 
 }  // namespace
 
+absl::StatusOr<Tensor> Concatenate(std::span<const Tensor> parts) {
+  Shape shape = parts.front().shape();
+  for (const Tensor& part : parts.subspan(1)) shape[0] += part.dim(0);
+  ABSL_ASSIGN_OR_RETURN(Tensor result, Tensor::Zeros(parts.front().dtype(), shape));
+  auto* to = result.mutable_data<std::byte>();
+  for (const Tensor& part : parts) {
+    const std::span<const std::byte> from = part.bytes();
+    ParallelFor(std::ssize(from), /*cost_per_item=*/1, [&](int64_t begin, int64_t end) {
+      std::memcpy(to + begin, from.data() + begin, end - begin);
+    });
+    to += from.size();
+  }
+  return result;
+}
+
+absl::Status CheckAlike(const Quantized& block, size_t index, const Quantized& first) {
+  if (block.k != first.k) return Differs("K", index, block.k, first.k, "stack rows of one length");
+  if (block.scheme != first.scheme) {
+    return Differs("scheme", index, Describe(block.scheme), Describe(first.scheme));
+  }
+  if (block.float_type() != first.float_type()) {
+    return Differs(block.scales ? "the type of scales" : "the type of codes", index,
+                   Name(block.float_type()), Name(first.float_type()));
+  }
+  if (block.input_scale == first.input_scale) return absl::OkStatus();
+  return Differs("input_scale", index, ScaleText(block.input_scale), ScaleText(first.input_scale),
+                 "give them one input_scale");
+}
+
 absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
   if (blocks.empty()) return InvalidArgument("there are no blocks to stack; give at least one");
+  for (size_t i = 1; i < blocks.size(); ++i) {
+    if ((blocks[i].experts > 0) == (blocks.front().experts > 0)) continue;
+    return Differs("shape", i, ShapeText(ShapeOf(blocks[i])), ShapeText(ShapeOf(blocks.front())),
+                   "give all blocks an axis of experts, or none");
+  }
+  if (blocks.front().experts > 0) return StackExperts(blocks);
   Quantized result = blocks.front();
   for (size_t i = 1; i < blocks.size(); ++i) {
     ABSL_RETURN_IF_ERROR(CheckAgree(blocks[i], i, blocks.front()));
@@ -98,8 +117,7 @@ absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
     result.n += blocks[i].n;
   }
   ABSL_RETURN_IF_ERROR(ResolveScheme(SpecOf(result.scheme), result.n, result.k).status());
-  ABSL_ASSIGN_OR_RETURN(result.codes,
-                        Concatenate(blocks, [](const Quantized& block) { return block.codes; }));
+  ABSL_ASSIGN_OR_RETURN(result.codes, ConcatenateParts(blocks, &Quantized::codes));
   for (const QuantizedField& field : kOptionalTensors) {
     std::optional<Tensor>& tensor = result.*field.member;
     if (!tensor) continue;
@@ -109,7 +127,7 @@ absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks) {
       ABSL_ASSIGN_OR_RETURN(tensor, JoinRowStarts(blocks, result.n / result.scheme.block_size));
     } else {
       const auto part = [&](const Quantized& block) { return *(block.*field.member); };
-      ABSL_ASSIGN_OR_RETURN(tensor, Concatenate(blocks, part));
+      ABSL_ASSIGN_OR_RETURN(tensor, ConcatenateParts(blocks, part));
     }
   }
   return result;

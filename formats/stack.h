@@ -14,12 +14,20 @@ inline constexpr std::array kRowTensors = {&Quantized::scales, &Quantized::zeros
                                            &Quantized::offsets, &Quantized::channel_scales,
                                            &Quantized::kept_positions};
 
-// One matrix from the rows of one or more valid ones, in order. They must agree in scheme, K, the
-// type of their scales, g_idx and both tensor scales. The result shares no memory with them.
+// Joins one or more tensors of one type along their first axis, in which alone they differ.
+absl::StatusOr<Tensor> Concatenate(std::span<const Tensor> parts);
+
+// Refuses block number `index` unless it has the K, scheme, type of scales and input_scale of the
+// first.
+absl::Status CheckAlike(const Quantized& block, size_t index, const Quantized& first);
+
+// One matrix from the rows of one or more valid ones, in order. They must be alike, and agree in
+// g_idx and their tensor scale. Blocks with experts join along that axis, by StackExperts. The
+// result shares no memory with them.
 absl::StatusOr<Quantized> StackRows(std::span<const Quantized> blocks);
 
-// Rows [first, first + count) of a valid matrix, sharing its memory. Under block sparsity both are
-// multiples of the block size, and in fp8 with blocks `first` is.
+// Rows [first, first + count) of a valid matrix without experts, sharing its memory. Under block
+// sparsity both are multiples of the block size, and in fp8 with blocks `first` is.
 absl::StatusOr<Quantized> SliceRows(const Quantized& matrix, int64_t first, int64_t count);
 
 // How many rows of `row_bytes` each make a band of about `band_bytes`: a multiple of every block

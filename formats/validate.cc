@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "formats/experts.h"
 #include "formats/parallel.h"
 #include "formats/presets.h"
 #include "formats/status.h"
@@ -52,16 +53,16 @@ absl::Status CheckTensor(const Quantized& m, std::string_view name,
     if (!tensor) return absl::OkStatus();
     return InvalidArgument(name, " is given, but ", Describe(m.scheme), " has none; leave it out");
   }
-  if (tensor ? std::ranges::count(expected.dtypes, tensor->dtype()) > 0 &&
-                   tensor->shape() == expected.shape
+  const Shape shape = WithExperts(m.experts, expected.shape);
+  if (tensor ? std::ranges::count(expected.dtypes, tensor->dtype()) > 0 && tensor->shape() == shape
              : expected.optional) {
     return absl::OkStatus();
   }
   const auto append_name = [](std::string* out, DType dtype) { *out += Name(dtype); };
   return InvalidArgument(name, " is ", tensor ? tensor->Describe() : "missing", ", but ",
-                         Describe(m.scheme), " of shape ", ShapeText({{m.n, m.k}}), " needs ",
+                         Describe(m.scheme), " of shape ", ShapeText(ShapeOf(m)), " needs ",
                          absl::StrJoin(expected.dtypes, " or ", append_name), " ",
-                         ShapeText(expected.shape));
+                         ShapeText(shape));
 }
 
 absl::Status CheckTypesAndShapes(const Quantized& m) {
@@ -105,6 +106,23 @@ absl::Status CheckTensorScale(const Quantized& m, std::string_view name,
   return InvalidArgument(name, " is ", scale->value, "; it must be finite and above zero");
 }
 
+absl::Status CheckExpertScales(const Quantized& m) {
+  if (!m.expert_scales) return absl::OkStatus();
+  if (m.experts == 0 || !m.tensor_scale) {
+    return InvalidArgument("expert_scales is given, but the matrix has no ",
+                           m.experts == 0 ? "axis of experts; leave it out"
+                                          : "tensor_scale; leave it out, or give one, which says "
+                                            "whether they divide");
+  }
+  ABSL_RETURN_IF_ERROR(
+      CheckTensor(m, "expert_scales", m.expert_scales, true, {{DType::kFloat32}, {}}));
+  for (int64_t i = 0; i < m.experts; ++i) {
+    ABSL_RETURN_IF_ERROR(CheckTensorScale(m, absl::StrCat("expert_scales[", i, "]"),
+                                          TensorScale{m.expert_scales->FloatAt(i)}, true));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckTensorScales(const Quantized& m) {
   const Preset preset = m.scheme.preset;
   const Presence presence = TraitsOf(preset).tensor_scale;
@@ -114,6 +132,7 @@ absl::Status CheckTensorScales(const Quantized& m) {
   }
   ABSL_RETURN_IF_ERROR(
       CheckTensorScale(m, "tensor_scale", m.tensor_scale, presence != Presence::kNever));
+  ABSL_RETURN_IF_ERROR(CheckExpertScales(m));
   return CheckTensorScale(m, "input_scale", m.input_scale,
                           ActivationTypeOf(preset) != ActivationType::kFloat);
 }
@@ -252,16 +271,18 @@ bool RowMayOverflow(const Quantized& m, const QuantizedView& w, int64_t n) {
   return !IsFinite(Dequantized(w, n, codes.least, worst));
 }
 
-absl::Status CheckNoWeightOverflows(const Quantized& m) {
+absl::Status CheckNoWeightOverflows(const Quantized& all, int64_t expert) {
+  const Quantized m = ExpertOf(all, expert);
   if (m.scheme.preset == Preset::kW16a16) return absl::OkStatus();
   const QuantizedView w = m.View();
   const std::optional<int64_t> n = FindFirst(m.n, GroupCount(m.scheme, m.k), [&](int64_t row) {
     return RowMayOverflow(m, w, row) && FindOverflow(w, row, DType::kFloat32).has_value();
   });
   if (!n) return absl::OkStatus();
+  Shape position = {*n, FindOverflow(w, *n, DType::kFloat32).value_or(0)};
+  if (all.experts > 0) position.insert(position.begin(), expert);
   return InvalidArgument(m.scales ? "scales" : "channel_scales", " are so large that weight ",
-                         ShapeText({{*n, FindOverflow(w, *n, DType::kFloat32).value_or(0)}}),
-                         " overflows ",
+                         ShapeText(position), " overflows ",
                          Name(m.scheme.preset == Preset::kFp8 ? DType::kFloat32 : m.weight_type()),
                          "; scale the matrix down, or use a scheme with wider scales");
 }
@@ -291,6 +312,10 @@ absl::Status Validate(const Quantized& matrix) {
                            " must be spelled ", Describe(canonical));
   }
   ABSL_RETURN_IF_ERROR(ByteSize(DType::kFloat32, {{matrix.n, matrix.k}}).status());
+  if (matrix.experts != 0) {
+    ABSL_RETURN_IF_ERROR(CheckExpertShape(ShapeOf(matrix)));
+    ABSL_RETURN_IF_ERROR(CheckMayHaveExperts(matrix.scheme.sparsity));
+  }
   ABSL_RETURN_IF_ERROR(CheckTypesAndShapes(matrix));
   ABSL_RETURN_IF_ERROR(CheckTensorScales(matrix));
 
@@ -314,7 +339,10 @@ absl::Status Validate(const Quantized& matrix) {
       ABSL_RETURN_IF_ERROR(CheckFinite(field.name, *tensor));
     }
   }
-  return CheckNoWeightOverflows(matrix);
+  for (int64_t expert = 0; expert < MatrixCount(matrix); ++expert) {
+    ABSL_RETURN_IF_ERROR(CheckNoWeightOverflows(matrix, expert));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace quantd

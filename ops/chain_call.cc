@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "formats/status.h"
+#include "ops/mask.h"
+#include "ops/routes.h"
 
 namespace quantd {
 namespace {
@@ -23,12 +25,12 @@ absl::StatusOr<ChainLayer> MakeLayer(const LayerOptions& options, DType input, C
   }
   const bool gated = IsGated(options.nonlinearity);
   if (gated && rows % 2 != 0) {
-    return InvalidArgument("activation is gated SiLU, but the weights have ", rows,
+    return InvalidArgument("activation is gated, but the weights have ", rows,
                            " rows in all; give a gate and an up projection of one height");
   }
   std::optional<Tensor> bias;
   if (options.options.bias) {
-    ABSL_ASSIGN_OR_RETURN(bias, WidenBias(*options.options.bias, rows));
+    ABSL_ASSIGN_OR_RETURN(bias, WidenBias(*options.options.bias, matrices.front()->experts, rows));
   }
 
   ChainLayer layer{.nonlinearity = options.nonlinearity, .columns = gated ? rows / 2 : rows};
@@ -43,37 +45,38 @@ absl::StatusOr<ChainLayer> MakeLayer(const LayerOptions& options, DType input, C
     }
     layer.products.push_back({*params, bias.has_value()});
     call.products.push_back({matrix});
-    if (bias) call.products.back().bias = bias->Rows(first, matrix->n);
+    if (bias)
+      call.products.back().bias = matrices.size() == 1 ? *bias : bias->Rows(first, matrix->n);
     first += matrix->n;
   }
   return layer;
 }
 
-absl::Status AddTopK(int64_t top_k, ChainCall& call) {
+absl::Status AddTopK(int64_t top_k, const RowOptions& rows, ChainCall& call) {
   ChainLayer& last = call.params.layers.back();
   if (last.joins()) {
     return InvalidArgument("top_k is ", top_k, ", but the last layer has ",
                            last.products.size() > 1 ? "several weights" : "an activation",
                            "; rank the product with one weight, as it is");
   }
-  const int64_t n = last.products.front().n;
-  if (top_k < 0 || top_k > std::min<int64_t>(n, kMaxTopK)) {
-    return InvalidArgument("top_k is ", top_k, ", and the weight has ", n, " rows; use 1 to ",
-                           std::min<int64_t>(n, kMaxTopK));
-  }
+  ABSL_RETURN_IF_ERROR(CheckTopK(top_k));
   last.products.front().out_dtype = DType::kFloat32;
   call.params.top_k = static_cast<int>(top_k);
-  call.params.ranked_rows = {{0, n}};
+  call.params.ranked_rows = {{0, last.columns}};
   call.y_shape.back() = top_k;
-  return absl::OkStatus();
+  return rows.mask ? AddMask(rows, call) : absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<ChainCall> MakeChainCall(std::span<const LayerOptions> layers, const Tensor& x,
-                                        int64_t top_k) {
+                                        int64_t top_k, const RowOptions& rows) {
   if (layers.empty() || layers.size() > kMaxLayers) {
     return InvalidArgument("layers has ", layers.size(), " entries; give 1 to ", kMaxLayers);
+  }
+  ABSL_RETURN_IF_ERROR(CheckRoutable(layers, top_k, rows));
+  if (rows.mask && top_k == 0) {
+    return InvalidArgument("mask is set without top_k; leave it out, or ask for the best rows");
   }
   ChainCall call;
   call.y_shape = x.shape();
@@ -82,9 +85,7 @@ absl::StatusOr<ChainCall> MakeChainCall(std::span<const LayerOptions> layers, co
   for (size_t i = 0; i < layers.size(); ++i) {
     absl::StatusOr<ChainLayer> layer =
         MakeLayer(layers[i], i == 0 ? x.dtype() : params.out_dtype, call);
-    if (!layer.ok()) {
-      return Prefixed(layers.size() > 1 ? absl::StrCat("layers[", i, "]: ") : "", layer.status());
-    }
+    if (!layer.ok()) return Prefixed(LayerPrefix(i, layers.size(), rows), layer.status());
     call.y_shape.back() = layer->columns;
     params.out_dtype = layer->dtype();
     ABSL_RETURN_IF_ERROR(Prefixed("y.", ByteSize(params.out_dtype, call.y_shape).status()));
@@ -92,9 +93,29 @@ absl::StatusOr<ChainCall> MakeChainCall(std::span<const LayerOptions> layers, co
   }
   call.x = x.Reshaped({x.size() / x.shape().back(), x.shape().back()});
   if (top_k != 0) {
-    ABSL_RETURN_IF_ERROR(AddTopK(top_k, call));
+    ABSL_RETURN_IF_ERROR(AddTopK(top_k, rows, call));
+  }
+  if (rows.expert_ids) {
+    ABSL_RETURN_IF_ERROR(AddRoutes(rows, call));
   }
   return call;
+}
+
+absl::StatusOr<Tensor> WidenBias(const Tensor& bias, int64_t experts, int64_t n) {
+  if (experts == 0) return WidenBias(bias, n);
+  const Shape shape = {experts, n};
+  if (!IsWideFloat(bias.dtype()) || bias.shape() != shape) {
+    return InvalidArgument("bias is ", bias.Describe(), ", but the weight has ", experts,
+                           " experts of ", n, " rows; use float16, bfloat16 or float32 ",
+                           ShapeText(shape));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Tensor wide, WidenBias(bias.Reshaped({bias.size()}), bias.size()));
+  return wide.Reshaped(shape);
+}
+
+absl::Status CheckTopK(int64_t top_k) {
+  if (top_k >= 1 && top_k <= kMaxTopK) return absl::OkStatus();
+  return InvalidArgument("top_k is ", top_k, "; use 1 to ", kMaxTopK);
 }
 
 bool ChainParams::RowsAreIndependent() const {
@@ -112,7 +133,7 @@ double ChainParams::RowWork() const {
       work += static_cast<double>(product.n * product.k);
     }
   }
-  return work;
+  return work * Passes();
 }
 
 bool DifferInRowsAlone(const ChainCall& a, const ChainCall& b) {

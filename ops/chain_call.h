@@ -43,6 +43,15 @@ struct LayerOptions {
   Nonlinearity nonlinearity = Nonlinearity::kNone;
 };
 
+// What a request says of the rows of x; quantd.v1.GemmRequest and MoeRequest document the fields.
+struct RowOptions {
+  std::optional<Tensor> expert_ids;
+  std::optional<Tensor> expert_weights;  // With them, both end in an extent of routes.
+  std::optional<Tensor> mask;
+  // Only the types and shapes of the three are checked, and the call gets none of them.
+  bool are_elsewhere = false;
+};
+
 struct ProductParams : GemmParams {
   bool has_bias = false;  // Whether the call brings one, in the place of the weight's.
 
@@ -89,6 +98,8 @@ struct ChainParams {
   bool Ranks(const ChainLayer& layer) const { return top_k > 0 && &layer == &layers.back(); }
   // False if a scale is computed over all rows.
   bool RowsAreIndependent() const;
+  // How often each row of x passes through the layers.
+  int Passes() const { return routes > 0 ? routes : 1; }
   // The multiply-adds for one row of x.
   double RowWork() const;
   bool operator==(const ChainParams&) const = default;
@@ -124,9 +135,15 @@ struct ChainResult {
   std::optional<Tensor> indices;  // With top-k: int64, in the shape of y.
 };
 
-// `top_k` is 0 for none.
+// `top_k` is 0 for none. The call has copies of the tensors of `rows`.
 absl::StatusOr<ChainCall> MakeChainCall(std::span<const LayerOptions> layers, const Tensor& x,
-                                        int64_t top_k = 0);
+                                        int64_t top_k = 0, const RowOptions& rows = {});
+
+// As WidenBias, but [experts, n] unless `experts` is 0.
+absl::StatusOr<Tensor> WidenBias(const Tensor& bias, int64_t experts, int64_t n);
+
+// Refuses a `top_k` that is out of range.
+absl::Status CheckTopK(int64_t top_k);
 
 // How many rows of the weight top-k multiplies by at a time, so that their scores take 256 MiB at
 // the most (or 1 KiB for each row of x, if that is more). Unless it is all rows, a multiple of 256.

@@ -3,6 +3,7 @@
 #include <limits>
 #include <string_view>
 
+#include "formats/experts.h"
 #include "formats/presets.h"
 #include "formats/status.h"
 
@@ -16,8 +17,8 @@ absl::Status CheckInput(const Quantized& matrix, DType dtype, const Shape& shape
                            " does not take; use float16, bfloat16 or float32");
   }
   if (shape.empty() || shape.back() != matrix.k) {
-    return InvalidArgument("x.shape is ", ShapeText(shape), ", but the weight is [", matrix.n, ", ",
-                           matrix.k, "]; the last extent of x must be ", matrix.k);
+    return InvalidArgument("x.shape is ", ShapeText(shape), ", but the weight is ",
+                           ShapeText(ShapeOf(matrix)), "; the last extent of x must be ", matrix.k);
   }
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(dtype, shape));
   if (bytes / SizeOf(dtype) / matrix.k > kMaxRows) {
@@ -55,6 +56,11 @@ absl::StatusOr<ActivationRule> MakeActivationRule(const Quantized& matrix, DType
                              ", so no scale is computed; leave out either it or input_scaling");
     }
     rule.scaling = *options.input_scaling;
+    if (matrix.experts > 0 && rule.scaling == InputScaling::kPerTensor) {
+      return InvalidArgument(
+          "input_scaling is per_tensor, but with experts no scale is computed over several "
+          "tokens; use per_token, or leave it out");
+    }
   } else if (options.input_scale || matrix.input_scale) {
     rule.scaling = InputScaling::kStatic;
     rule.static_scale = options.input_scale ? *options.input_scale : matrix.input_scale->Apply(1);
@@ -64,7 +70,7 @@ absl::StatusOr<ActivationRule> MakeActivationRule(const Quantized& matrix, DType
                              "; use a finite number of at least 1.2e-38");
     }
   } else if (rule.type == ActivationType::kNvfp4) {
-    rule.scaling = InputScaling::kPerTensor;
+    rule.scaling = matrix.experts > 0 ? InputScaling::kPerToken : InputScaling::kPerTensor;
   } else if (ScalesInputsInSpans(matrix.scheme)) {
     rule.scaling = InputScaling::kPerBlock;
   }
@@ -103,7 +109,10 @@ absl::StatusOr<GemmParams> MakeGemmParams(const Quantized& matrix, DType x_dtype
   ABSL_ASSIGN_OR_RETURN(params.activations, MakeActivationRule(matrix, x_dtype, options));
   params.marks_nonfinite_rows = params.activations.type != ActivationType::kFloat ||
                                 matrix.scheme.sparsity != Sparsity::kDense;
-  params.alpha = matrix.tensor_scale.value_or(TensorScale{}).Apply(options.out_scale.value_or(1));
+  params.alpha = options.out_scale.value_or(1);
+  if (matrix.experts == 0 && matrix.tensor_scale) {
+    params.alpha = matrix.tensor_scale->Apply(params.alpha);
+  }
   if (!IsFinite(params.alpha)) {
     return InvalidArgument("out_scale is ", options.out_scale.value_or(1),
                            "; it must be finite, also times the weight's tensor scale");

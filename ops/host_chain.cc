@@ -1,13 +1,13 @@
 #include "ops/host_chain.h"
 
 #include <algorithm>
-#include <functional>
 #include <utility>
 
 #include "formats/parallel.h"
 #include "formats/stack.h"
 #include "formats/status.h"
-#include "ops/rank_key.h"
+#include "ops/host_routes.h"
+#include "ops/ranking.h"
 
 namespace quantd {
 namespace {
@@ -39,54 +39,24 @@ absl::StatusOr<Tensor> Join(const ChainLayer& layer, const std::vector<Tensor>& 
   return out;
 }
 
-// Takes a row of `scores`, which starts at index `first`, into a heap whose front is its worst key.
-void Offer(const Tensor& scores, int64_t row, int64_t first, std::span<RankKey> heap) {
-  const int64_t columns = scores.dim(1);
-  const float* values = scores.data<float>() + row * columns;
-  float worst = ValueOfKey(heap.front());  // NaN until the heap has filled.
-  for (int64_t i = 0; i < columns; ++i) {
-    if (values[i] <= worst) continue;
-    const RankKey key = RankKeyOf(values[i], static_cast<uint32_t>(first + i));
-    if (key < heap.front()) continue;
-    std::ranges::pop_heap(heap, std::greater());
-    heap.back() = key;
-    std::ranges::push_heap(heap, std::greater());
-    worst = ValueOfKey(heap.front());
-  }
-}
-
-absl::StatusOr<ChainResult> TopK(const Quantized& matrix, const GemmCall& call, int k,
-                                 DType out_dtype, HostGemm gemm,
+absl::StatusOr<ChainResult> TopK(const Quantized& matrix, const GemmCall& product,
+                                 const ChainCall& call, HostGemm gemm,
                                  absl::FunctionRef<absl::Status()> wanted) {
-  ABSL_ASSIGN_OR_RETURN(Tensor values, Tensor::Zeros(out_dtype, {call.m(), k}));
-  // Holds the keys until they are final.
-  ABSL_ASSIGN_OR_RETURN(Tensor indices, Tensor::Zeros(DType::kInt64, {call.m(), k}));
-  const auto heap_of = [&](int64_t row) {
-    return std::span(indices.mutable_data<RankKey>() + row * k, k);
-  };
-  const int64_t range_rows = TopKRangeRows(call.m(), matrix.n);
-  for (int64_t first = 0; first < matrix.n; first += range_rows) {
-    const int64_t rows = std::min(range_rows, matrix.n - first);
-    ABSL_RETURN_IF_ERROR(first > 0 ? wanted() : absl::OkStatus());
-    GemmCall ranged = call;
-    ranged.n = rows;
-    if (call.bias) ranged.bias = call.bias->Rows(first, rows);
-    ABSL_ASSIGN_OR_RETURN(const Quantized range, SliceRows(matrix, first, rows));
-    ABSL_ASSIGN_OR_RETURN(const Tensor scores, Multiply(range, ranged, gemm));
-    ParallelFor(call.m(), rows, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) Offer(scores, row, first, heap_of(row));
-    });
-  }
-  ParallelFor(call.m(), int64_t{16} * k, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      std::ranges::sort_heap(heap_of(row), std::greater());
-      for (int64_t i = row * k; RankKey& key : heap_of(row)) {
-        StoreFloat(values.dtype(), values.mutable_data(), i++, ValueOfKey(key));
-        key = IndexOfKey(key);
-      }
+  ABSL_ASSIGN_OR_RETURN(Ranking ranking, Ranking::Make(call.m(), call.params.top_k));
+  const int64_t most_rows = TopKRangeRows(call.m(), matrix.n);
+  for (const RowRange& ranked : call.params.ranked_rows) {
+    const int64_t end = ranked.first + ranked.count;
+    for (int64_t first = ranked.first; first < end; first += most_rows) {
+      ABSL_RETURN_IF_ERROR(first > 0 ? wanted() : absl::OkStatus());
+      GemmCall ranged = product;
+      ranged.n = std::min(most_rows, end - first);
+      if (product.bias) ranged.bias = product.bias->Rows(first, ranged.n);
+      ABSL_ASSIGN_OR_RETURN(const Quantized range, SliceRows(matrix, first, ranged.n));
+      ABSL_ASSIGN_OR_RETURN(const Tensor scores, Multiply(range, ranged, gemm));
+      ranking.Offer(scores, first, call.mask);
     }
-  });
-  return ChainResult{std::move(values), std::move(indices)};
+  }
+  return std::move(ranking).Finish(call.params.out_dtype);
 }
 
 }  // namespace
@@ -95,6 +65,7 @@ absl::StatusOr<ChainResult> RunHostChain(std::span<const HostMatrix* const> weig
                                          const ChainCall& call, HostGemm gemm,
                                          absl::FunctionRef<absl::Status()> wanted) {
   const ChainParams& params = call.params;
+  if (params.routes > 0) return RunHostRoutes(weights, call, gemm, wanted);
   Tensor input = call.x;
   size_t next = 0;
   for (const ChainLayer& layer : params.layers) {
@@ -105,8 +76,8 @@ absl::StatusOr<ChainResult> RunHostChain(std::span<const HostMatrix* const> weig
       const std::optional<Tensor>& bias = call.products[next++].bias;
       const GemmCall bound{product, input, {call.m(), product.n}, bias ? bias : weight.bias};
       if (params.Ranks(layer)) {
-        ABSL_ASSIGN_OR_RETURN(const ChainResult best, TopK(weight.matrix, bound, params.top_k,
-                                                           params.out_dtype, gemm, wanted));
+        ABSL_ASSIGN_OR_RETURN(const ChainResult best,
+                              TopK(weight.matrix, bound, call, gemm, wanted));
         return ChainResult{best.y.Reshaped(call.y_shape), best.indices->Reshaped(call.y_shape)};
       }
       ABSL_ASSIGN_OR_RETURN(ys.emplace_back(), Multiply(weight.matrix, bound, gemm));

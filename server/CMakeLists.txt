@@ -24,6 +24,7 @@ quantd_library(quantd_engine
   engine/catalog.cc
   engine/device_pool.cc
   engine/engine.cc
+  engine/fan_out.cc
   engine/background_tasks.cc
   engine/turn_queue.cc
   engine/memory_catalog.cc

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "formats/experts.h"
 #include "formats/status.h"
 #include "formats/validate.h"
 
@@ -206,11 +207,16 @@ absl::Status WriteFloats(const Tensor& tensor, v1::Tensor& message) {
 }
 
 absl::StatusOr<Quantized> FromProto(const v1::Quantized& message, TensorReader read) {
-  if (message.shape_size() != 2) {
-    return InvalidArgument("shape has ", message.shape_size(), " extents; use [N, K]");
+  const int rank = message.shape_size();
+  if (rank != 2 && rank != 3) {
+    return InvalidArgument("shape has ", rank, " extents; use [N, K], or [E, N, K] for experts");
   }
   ABSL_RETURN_IF_ERROR(ByteSize(DType::kUInt8, message.shape()).status());
-  Quantized matrix{.n = message.shape(0), .k = message.shape(1)};
+  Quantized matrix{.n = message.shape(rank - 2), .k = message.shape(rank - 1)};
+  if (rank == 3) {
+    matrix.experts = message.shape(0);
+    ABSL_RETURN_IF_ERROR(CheckExpertShape({matrix.experts, matrix.n, matrix.k}));
+  }
   ABSL_ASSIGN_OR_RETURN(SchemeSpec spec, FromProto(message.scheme()));
   if (!spec.symmetric) spec.symmetric = !message.has_zeros() && !message.has_offsets();
   ABSL_ASSIGN_OR_RETURN(matrix.scheme, ResolveScheme(spec, matrix.n, matrix.k));
@@ -236,8 +242,7 @@ absl::StatusOr<Quantized> FromProto(const v1::Quantized& message, TensorReader r
 
 absl::Status ToProto(const Quantized& matrix, TensorWriter write, v1::Quantized& message) {
   *message.mutable_scheme() = ToProto(matrix.scheme);
-  message.add_shape(matrix.n);
-  message.add_shape(matrix.k);
+  for (const int64_t extent : ShapeOf(matrix)) message.add_shape(extent);
   ABSL_RETURN_IF_ERROR(write(matrix.codes, *message.mutable_codes()));
   for (const QuantizedField& field : kOptionalTensors) {
     const std::optional<Tensor>& tensor = matrix.*field.member;

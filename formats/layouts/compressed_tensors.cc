@@ -134,7 +134,7 @@ absl::StatusOr<Quantized> UnpackMxfp4(Source& in) {
   ABSL_ASSIGN_OR_RETURN(const Tensor codes, in.Peek("weight_packed", 2));
   const int64_t k = 2 * codes.dim(1);
   ABSL_ASSIGN_OR_RETURN(Quantized m,
-                        in.Start(Preset::kMxfp4, codes.dim(0), k, k / kMxfp4GroupSize));
+                        in.Start(in.Mxfp4Preset(), codes.dim(0), k, k / kMxfp4GroupSize));
   ABSL_ASSIGN_OR_RETURN(m.codes, in.Take("weight_packed", {kUInt8}));
   ABSL_ASSIGN_OR_RETURN(m.scales, in.Take("weight_scale", {kUInt8}, {m.n, Groups(m)}));
   return m;
@@ -186,6 +186,7 @@ std::vector<Codec> CompressedTensorsCodecs() {
   holds.push_back({.preset = Preset::kW8a8, .input_scale = true});
   holds.push_back({.preset = Preset::kFp8, .short_group = true, .input_scale = true});
   holds.push_back({.preset = Preset::kMxfp4});
+  holds.push_back({.preset = Preset::kMxfp4afp8});
   return {{"compressed_tensors", holds, PackAny, UnpackAny}};
 }
 

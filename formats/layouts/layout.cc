@@ -5,6 +5,7 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_join.h"
+#include "formats/experts.h"
 #include "formats/layouts/codec.h"
 #include "formats/layouts/source.h"
 #include "formats/status.h"
@@ -79,10 +80,74 @@ absl::Status MakeCanonical(Quantized& matrix, std::optional<bool> symmetric) {
       " zero points; correct it or leave it out");
 }
 
+absl::Status InExpert(int64_t expert, const absl::Status& status) {
+  return status.ok() ? status
+                     : absl::Status(status.code(),
+                                    absl::StrCat(status.message(), " (in expert ", expert, ")"));
+}
+
+absl::StatusOr<Packed> PackExperts(const Quantized& matrix, std::string_view layout) {
+  Packed packed;
+  std::map<std::string, std::vector<Tensor>> entries;
+  for (int64_t expert = 0; expert < matrix.experts; ++expert) {
+    absl::StatusOr<Packed> own = Pack(ExpertOf(matrix, expert), layout);
+    ABSL_RETURN_IF_ERROR(InExpert(expert, own.status()));
+    if (packed.notes.empty()) packed.notes = std::move(own->notes);
+    for (const auto& [name, tensor] : own->tensors) entries[name].push_back(tensor);
+  }
+  for (auto& [name, tensors] : entries) {
+    const auto is_like_first = [&first = tensors.front()](const Tensor& tensor) {
+      return tensor.dtype() == first.dtype() && tensor.shape() == first.shape();
+    };
+    if (std::ssize(tensors) != matrix.experts || !std::ranges::all_of(tensors, is_like_first)) {
+      return InvalidArgument("layout ", layout, " gives the experts unlike tensors ", Quoted(name),
+                             "; pack each expert on its own");
+    }
+    ABSL_ASSIGN_OR_RETURN(packed.tensors[name], StackEntries(std::exchange(tensors, {})));
+  }
+  return packed;
+}
+
+// A single number, or an empty tensor, holds for all experts.
+absl::StatusOr<TensorMap> TensorsOfExpert(const TensorMap& tensors, const Shape& shape,
+                                          int64_t expert) {
+  TensorMap own;
+  for (const auto& [name, tensor] : tensors) {
+    const bool has_axis = tensor.rank() > 0 && tensor.dim(0) == shape[0];
+    if (!has_axis && tensor.size() > 1) {
+      return InvalidArgument("tensors[", Quoted(name), "] is ", tensor.Describe(),
+                             ", but shape is ", ShapeText(shape),
+                             "; give every tensor a leading axis of ", shape[0], " experts");
+    }
+    own[name] = has_axis ? EntryOf(tensor, expert) : tensor;
+  }
+  return own;
+}
+
+absl::StatusOr<Unpacked> UnpackExperts(const TensorMap& tensors, std::string_view layout,
+                                       const Shape& shape, const SchemeSpec& scheme) {
+  ABSL_RETURN_IF_ERROR(CheckExpertShape(shape));
+  Unpacked unpacked;
+  std::vector<Quantized> experts;
+  for (int64_t expert = 0; expert < shape[0]; ++expert) {
+    ABSL_ASSIGN_OR_RETURN(const TensorMap own, TensorsOfExpert(tensors, shape, expert));
+    absl::StatusOr<Unpacked> one = Unpack(own, layout, {shape[1], shape[2]}, scheme);
+    ABSL_RETURN_IF_ERROR(InExpert(expert, one.status()));
+    if (unpacked.notes.empty()) unpacked.notes = std::move(one->notes);
+    experts.push_back(std::move(one->matrix));
+  }
+  if (ShareInputScale(experts)) {
+    unpacked.notes.emplace_back("the experts share one input_scale, so the widest was taken");
+  }
+  ABSL_ASSIGN_OR_RETURN(unpacked.matrix, StackExperts(experts));
+  return unpacked;
+}
+
 }  // namespace
 
 absl::StatusOr<Packed> Pack(const Quantized& matrix, std::string_view layout) {
   ABSL_ASSIGN_OR_RETURN(const Codec* codec, FindCodec(layout));
+  if (matrix.experts > 0) return PackExperts(matrix, layout);
   Packed packed;
   const absl::StatusOr<Quantized> fitted = FitTo(*codec, matrix, packed.notes);
   if (absl::IsInvalidArgument(fitted.status())) {
@@ -98,8 +163,10 @@ absl::StatusOr<Unpacked> Unpack(const TensorMap& tensors, std::string_view layou
                                 const Shape& shape, const SchemeSpec& scheme) {
   ABSL_ASSIGN_OR_RETURN(const Codec* codec, FindCodec(layout));
   ABSL_RETURN_IF_ERROR(ByteSize(DType::kFloat32, shape).status());
+  if (shape.size() == 3) return UnpackExperts(tensors, layout, shape, scheme);
   if (!shape.empty() && shape.size() != 2) {
-    return InvalidArgument("shape is ", ShapeText(shape), "; give [N, K] or leave it out");
+    return InvalidArgument("shape is ", ShapeText(shape),
+                           "; give [N, K] or [E, N, K], or leave it out");
   }
   layouts::Source source(*codec, tensors, shape, scheme);
   ABSL_ASSIGN_OR_RETURN(Quantized matrix, codec->unpack(source));

@@ -31,10 +31,12 @@ struct Unpacked {
 };
 
 // Never changes a value: where `layout` cannot hold `matrix` exactly, the error names one that can.
+// With experts, every tensor gets their axis in front.
 absl::StatusOr<Packed> Pack(const Quantized& matrix, std::string_view layout);
 
-// `tensors` are untrusted; the result has passed Validate. `shape` is empty or [N, K]. What `shape`
-// and `scheme` set settles ambiguities and is checked against the tensors.
+// `tensors` are untrusted; the result has passed Validate. `shape` is empty, [N, K], or
+// [E, N, K] for tensors that have a leading axis of experts. What `shape` and `scheme` set settles
+// ambiguities and is checked against the tensors.
 absl::StatusOr<Unpacked> Unpack(const TensorMap& tensors, std::string_view layout,
                                 const Shape& shape, const SchemeSpec& scheme);
 

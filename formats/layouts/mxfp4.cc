@@ -26,7 +26,8 @@ absl::StatusOr<Quantized> UnpackMxfp4(Source& in) {
   per_block.pop_back();
   const int64_t groups = per_block.back();
   const int64_t n = blocks.size() / kBlockBytes / groups;
-  ABSL_ASSIGN_OR_RETURN(Quantized m, in.Start(Preset::kMxfp4, n, groups * kMxfp4GroupSize, groups));
+  ABSL_ASSIGN_OR_RETURN(Quantized m,
+                        in.Start(in.Mxfp4Preset(), n, groups * kMxfp4GroupSize, groups));
   ABSL_ASSIGN_OR_RETURN(const Tensor scales, in.Take("scales", {DType::kUInt8}, per_block));
   m.codes = blocks.Reshaped({n, groups * kBlockBytes});
   m.scales = scales.Reshaped({n, groups});
@@ -36,7 +37,10 @@ absl::StatusOr<Quantized> UnpackMxfp4(Source& in) {
 }  // namespace
 
 std::vector<Codec> Mxfp4Codecs() {
-  return {{"mxfp4", {{.preset = Preset::kMxfp4}}, PackMxfp4, UnpackMxfp4}};
+  return {{"mxfp4",
+           {{.preset = Preset::kMxfp4}, {.preset = Preset::kMxfp4afp8}},
+           PackMxfp4,
+           UnpackMxfp4}};
 }
 
 }  // namespace quantd::layouts

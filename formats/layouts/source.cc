@@ -188,8 +188,10 @@ absl::StatusOr<Quantized> Source::Start(Preset preset, int64_t n, int64_t k, int
                                         int block_size) {
   const Capacity& capacity = *codec_.CapacityFor(preset);
   ABSL_RETURN_IF_ERROR(CheckShape(capacity, n, k));
-  SchemeSpec spec{
-      .name = std::string(Name(preset)), .sparsity = capacity.sparsity, .block_size = block_size};
+  SchemeSpec spec{.name = std::string(Name(preset)),
+                  .sparsity = capacity.sparsity,
+                  .block_size = block_size,
+                  .input_group_size = hint_.input_group_size};
   ABSL_ASSIGN_OR_RETURN(spec.group_size, InferGroupSize(capacity, k, groups));
   return Resolve(spec, n, k);
 }

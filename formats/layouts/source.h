@@ -49,6 +49,11 @@ class Source {
   // w4a16 or w8a16: whichever has `codes` codes in a row of `words` int32 of tensor `name`.
   absl::StatusOr<Preset> PresetOfWords(std::string_view name, int64_t words, int64_t codes) const;
 
+  // mxfp4afp8 if the caller said so, and otherwise mxfp4. Their tensors are the same.
+  Preset Mxfp4Preset() const {
+    return hint_.name == Name(Preset::kMxfp4afp8) ? Preset::kMxfp4afp8 : Preset::kMxfp4;
+  }
+
   // A matrix without tensors, checked against the layout's limits and what the caller said.
   // `groups` is the number of scales to a row.
   absl::StatusOr<Quantized> Start(Preset preset, int64_t n, int64_t k, int64_t groups,

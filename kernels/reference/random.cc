@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "formats/experts.h"
 #include "formats/parallel.h"
 #include "formats/presets.h"
 #include "formats/status.h"
@@ -213,6 +214,7 @@ std::vector<MatrixKind> EveryMatrixKind() {
       {{kW4a16, 32}, kBFloat16},
       {{kW4a16, kPerChannel, false}, kBFloat16},
       {{kW4a16, 32, false}, kFloat32},
+      {{kW4a16, 128}, kFloat32},
       {.scheme = {kW4a16, 32, false}, .act_order = true},
       {.scheme = {kW4a16, 128}, .float_type = kBFloat16, .act_order = true},
       {{kW4a16, 128, true, kTwoOfFour}},
@@ -229,6 +231,7 @@ std::vector<MatrixKind> EveryMatrixKind() {
       {{kW8a16, 128}},
       {{kW8a16, 32, false}, kBFloat16},
       {{kW8a16, kPerChannel, false}, kFloat32},
+      {{kW8a16, 128}, kFloat32},
       {.scheme = {kW8a16, 64, false}, .act_order = true},
       {{kW8a16, kPerChannel}, kBFloat16},
       {{kW8a16, 128, true, kTwoOfFour}},
@@ -238,6 +241,8 @@ std::vector<MatrixKind> EveryMatrixKind() {
       {{kFp8, kPerTensor}},
       {{kFp8, kFp8BlockSize}, kFloat32},
       {{kMxfp4, kMxfp4GroupSize}, kBFloat16},
+      {{kMxfp4afp8, kMxfp4GroupSize}, kBFloat16},
+      {{.preset = kMxfp4afp8, .group_size = kMxfp4GroupSize, .input_group_size = kFp8BlockSize}},
   };
   for (const auto& [preset, type] :
        {std::pair(kW8a8, kFloat16), std::pair(kW16a16, kFloat16), std::pair(kW16a16, kBFloat16)}) {
@@ -276,6 +281,18 @@ absl::StatusOr<Quantized> RandomMatrix(const MatrixKind& kind, int64_t n, int64_
                           ShuffledGroups(random.NextSeed(), matrix.k, scheme.group_size));
   }
   return matrix;
+}
+
+absl::StatusOr<Quantized> RandomExperts(const MatrixKind& kind, int64_t experts, int64_t n,
+                                        int64_t k, uint64_t seed) {
+  std::vector<Quantized> matrices(experts);
+  for (int64_t i = 0; i < experts; ++i) {
+    ABSL_ASSIGN_OR_RETURN(matrices[i], RandomMatrix(kind, n, k, Bits(seed, i)));
+    if (std::optional<TensorScale>& scale = matrices[i].tensor_scale) {
+      scale->value *= 0.5F + Unit(Bits(seed, i));
+    }
+  }
+  return StackExperts(matrices);
 }
 
 }  // namespace quantd::reference

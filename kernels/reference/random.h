@@ -33,4 +33,8 @@ absl::StatusOr<Tensor> RandomTensor(DType dtype, Shape shape, uint64_t seed, flo
 // mix-up of them shows. `n` and `k` are rounded up to what the scheme allows.
 absl::StatusOr<Quantized> RandomMatrix(const MatrixKind& kind, int64_t n, int64_t k, uint64_t seed);
 
+// So many such matrices of a dense kind, each with a tensor scale and a g_idx of its own.
+absl::StatusOr<Quantized> RandomExperts(const MatrixKind& kind, int64_t experts, int64_t n,
+                                        int64_t k, uint64_t seed);
+
 }  // namespace quantd::reference

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "formats/stack.h"
 #include "formats/status.h"
 
 namespace quantd::engine {
@@ -16,13 +17,6 @@ constexpr int64_t kMostMergedBytes = 16 << 20;
 // The most calls that a thread runs after its own, whose reply waits for them.
 constexpr int kMostFollowers = 8;
 
-void Add(const Trace& part, Trace& total) {
-  total.kernel = part.kernel;
-  total.copy_in_seconds += part.copy_in_seconds;
-  total.kernel_seconds += part.kernel_seconds;
-  total.copy_out_seconds += part.copy_out_seconds;
-}
-
 absl::Status CopyIfLarge(Tensor& slice) {
   if (slice.size_bytes() <= kMostSharedBytes) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(slice, slice.Clone());
@@ -30,6 +24,13 @@ absl::Status CopyIfLarge(Tensor& slice) {
 }
 
 }  // namespace
+
+void Add(const Trace& part, Trace& total) {
+  total.kernel = part.kernel;
+  total.copy_in_seconds += part.copy_in_seconds;
+  total.kernel_seconds += part.kernel_seconds;
+  total.copy_out_seconds += part.copy_out_seconds;
+}
 
 struct Batcher::Job : TurnQueue::Batchable {
   const GemmWork& work;
@@ -110,11 +111,16 @@ absl::Status Batcher::RunMerged(DeviceQueue& queue, std::span<Job* const> batch,
     queue.merged_rows.insert(queue.merged_rows.end(), x.begin(), x.end());
   }
   const GemmWork& work = batch.back()->work;
-  const Tensor& sample = work.plan.x;
-  ABSL_ASSIGN_OR_RETURN(const Tensor x, Tensor::Wrap(sample.dtype(), {rows, sample.dim(1)},
-                                                     queue.merged_rows, /*owner=*/nullptr));
-  ABSL_ASSIGN_OR_RETURN(const ChainCall plan,
-                        MakeChainCall(work.layers, x, work.plan.params.top_k));
+  ChainCall plan = work.plan;
+  plan.y_shape = {rows, plan.y_shape.back()};
+  ABSL_ASSIGN_OR_RETURN(plan.x, Tensor::Wrap(plan.x.dtype(), {rows, plan.x.dim(1)},
+                                             queue.merged_rows, /*owner=*/nullptr));
+  for (const auto member : {&ChainCall::expert_ids, &ChainCall::expert_weights}) {
+    if (!(plan.*member)) continue;
+    std::vector<Tensor> parts;
+    for (const Job* job : batch) parts.push_back(*(job->work.plan.*member));
+    ABSL_ASSIGN_OR_RETURN(plan.*member, Concatenate(parts));
+  }
   Trace trace;
   // The batch goes on while any of its callers waits.
   const auto wanted = [&] {

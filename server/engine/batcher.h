@@ -9,11 +9,13 @@
 
 namespace quantd::engine {
 
+// Adds the times of `part` to `total`, which also gets its kernel.
+void Add(const Trace& part, Trace& total);
+
 // A checked Gemm whose weights are on a device.
 struct GemmWork {
-  const Lease& lease;  // A replica for each product of `plan`.
-  std::span<const LayerOptions> layers;
-  const ChainCall& plan;  // Of `layers`, with at least one row.
+  const Lease& lease;     // A replica for each product of `plan`.
+  const ChainCall& plan;  // With at least one row.
 };
 
 // Runs Gemm calls on their callers' threads. A call that gets its turn takes along those that wait

@@ -1,13 +1,19 @@
 #include "server/engine/engine.h"
 
 #include <array>
+#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_split.h"
+#include "formats/experts.h"
 #include "formats/presets.h"
 #include "formats/stack.h"
 #include "formats/status.h"
+#include "ops/list_call.h"
+#include "ops/quantize_experts.h"
+#include "ops/ranking.h"
 #include "server/engine/batcher.h"
+#include "server/engine/fan_out.h"
 #include "server/engine/random_id.h"
 #include "server/engine/weights.h"
 
@@ -23,18 +29,35 @@ absl::StatusOr<int64_t> LeastCodeBytes(std::span<const Tensor> sources, const Sc
   return weights / (scheme.sparsity == Sparsity::kTwoOfFour ? 2 : 1) * CodeBits(preset) / 8;
 }
 
+// Those of what StackRows makes of blocks.
+struct StackedExtents {
+  void Add(const Shape& block) {
+    if (block.size() == 3) {
+      experts += block[0];
+      n = block[1];
+    } else {
+      n += block[0];
+    }
+  }
+
+  int64_t experts = 0;
+  int64_t n = 0;
+};
+
 int64_t SizeBytes(std::span<const Quantized> blocks) {
   int64_t bytes = 0;
   for (const Quantized& block : blocks) bytes += block.size_bytes();
   return bytes;
 }
 
-// Adds `rows` uses of each weight of `matrix` to the call's work.
+// Adds `rows` uses of each weight of `matrix`, or of one of its experts, to the call's work.
 void Count(const Quantized& matrix, int64_t rows, Call& call) {
   RunInfo& run = call.run();
   if (run.scheme.empty()) run.scheme = Name(matrix.scheme.preset);
   run.work += static_cast<double>(rows) * static_cast<double>(matrix.n * matrix.k);
 }
+
+void CountWhole(const Quantized& matrix, Call& call) { Count(matrix, MatrixCount(matrix), call); }
 
 absl::Status AdmitResult(const Limits& limits, std::string_view field, DType dtype,
                          const Shape& shape, bool with_indices, Call& call) {
@@ -53,6 +76,13 @@ absl::Status AdmitResult(const Limits& limits, std::string_view field, DType dty
   return call.ExpectResult(elements, bytes);
 }
 
+// Of the layer `index`.
+absl::Status CheckLayerSize(const Layer& layer, size_t index, size_t most) {
+  if (!layer.weights.empty() && layer.weights.size() <= most) return absl::OkStatus();
+  return InvalidArgument("layers[", index, "].weights has ", layer.weights.size(),
+                         " entries; give 1 to ", most);
+}
+
 // What a layer's products take before its activation, which may halve it. Top-k never holds its
 // products whole.
 absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
@@ -61,7 +91,7 @@ absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
     if (plan.params.Ranks(layer)) continue;
     int64_t columns = 0;
     for (const ProductParams& product : layer.products) columns += product.n;
-    const std::array shape = {plan.m(), columns};
+    const std::array shape = {plan.m() * plan.params.Passes(), columns};
     ABSL_ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(layer.dtype(), shape));
     if (bytes <= std::min(limits.max_tensor_bytes, limits.max_output_bytes)) continue;
     const std::string what = absl::StrCat("the output of layers[", i, "], ", Name(layer.dtype()),
@@ -72,15 +102,19 @@ absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
   return absl::OkStatus();
 }
 
+// `is_final` is false if the caller will not get this result.
 absl::StatusOr<ChainCall> CheckAndAdmit(const Limits& limits, std::span<const LayerOptions> layers,
-                                        const Tensor& x, int64_t top_k, Call& call) {
-  ABSL_ASSIGN_OR_RETURN(ChainCall plan, MakeChainCall(layers, x, top_k));
-  ABSL_RETURN_IF_ERROR(
-      AdmitResult(limits, "y", plan.params.out_dtype, plan.y_shape, top_k > 0, call));
+                                        const Tensor& x, int64_t top_k, const RowOptions& rows,
+                                        bool is_final, Call& call) {
+  ABSL_ASSIGN_OR_RETURN(ChainCall plan, MakeChainCall(layers, x, top_k, rows));
+  if (is_final) {
+    ABSL_RETURN_IF_ERROR(
+        AdmitResult(limits, "y", plan.params.out_dtype, plan.y_shape, top_k > 0, call));
+  }
   ABSL_RETURN_IF_ERROR(AdmitLayers(limits, plan));
   call.run().work = 0;
-  for (const LayerOptions& layer : layers) {
-    for (const Quantized* matrix : layer.matrices) Count(*matrix, plan.m(), call);
+  for (const ChainProduct& product : plan.products) {
+    Count(*product.matrix, plan.m() * plan.params.Passes(), call);
   }
   return plan;
 }
@@ -148,13 +182,14 @@ struct Engine::Parts {
     return result;
   }
 
-  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizeCall& plan, Call& call) {
-    ABSL_ASSIGN_OR_RETURN(
-        std::vector<QuantizeResult> results,
-        Convert<std::vector<QuantizeResult>>(
-            call, [&](Device& device) { return device.QuantizeBytes(plan); },
-            [&](Device& device, Trace& trace) { return device.Quantize(plan, trace); }));
-    for (const QuantizeResult& result : results) Count(result.matrix, 1, call);
+  absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizePlan& plan, Call& call) {
+    const auto quantize = [&](const QuantizeCall& part) {
+      return Convert<std::vector<QuantizeResult>>(
+          call, [&](Device& device) { return device.QuantizeBytes(part); },
+          [&](Device& device, Trace& trace) { return device.Quantize(part, trace); });
+    };
+    ABSL_ASSIGN_OR_RETURN(std::vector<QuantizeResult> results, plan.Run(quantize));
+    for (const QuantizeResult& result : results) CountWhole(result.matrix, call);
     return results;
   }
 
@@ -167,6 +202,63 @@ struct Engine::Parts {
     result.y = result.y.Reshaped(shape);
     if (result.indices) result.indices = result.indices->Reshaped(shape);
     return result;
+  }
+
+  // On one device.
+  absl::StatusOr<ChainResult> Chain(const Limits& limits, std::span<const Layer> layers,
+                                    const Tensor& x, int64_t top_k, const RowOptions& rows,
+                                    bool is_final, Call& call) {
+    std::vector<WeightKey> keys;
+    for (size_t i = 0; i < layers.size(); ++i) {
+      ABSL_RETURN_IF_ERROR(CheckLayerSize(layers[i], i, kMaxLayerWeights));
+      keys.insert(keys.end(), layers[i].weights.begin(), layers[i].weights.end());
+    }
+    ABSL_ASSIGN_OR_RETURN(const Lease lease, weights->Acquire(keys, call));
+
+    std::vector<LayerOptions> options;
+    options.reserve(layers.size());
+    auto replica = lease.replicas.begin();
+    for (const Layer& layer : layers) {
+      options.push_back({.options = layer.options, .nonlinearity = layer.nonlinearity});
+      for (size_t i = 0; i < layer.weights.size(); ++i) {
+        options.back().matrices.push_back(&(*replica++)->outline);
+      }
+    }
+    ABSL_ASSIGN_OR_RETURN(const ChainCall plan,
+                          CheckAndAdmit(limits, options, x, top_k, rows, is_final, call));
+    return Multiply({lease, plan}, call);
+  }
+
+  // Top-k over the weights of `layer`, each on a device that holds it.
+  absl::StatusOr<ChainResult> RankList(const Limits& limits, const Layer& layer, const Tensor& x,
+                                       int64_t top_k, const RowOptions& rows, Call& call) {
+    std::vector<std::string> ids = std::move(call.run().weight_ids);
+    std::vector<Lease> leases;
+    LayerOptions options{.options = layer.options, .nonlinearity = layer.nonlinearity};
+    for (const WeightKey& key : layer.weights) {
+      ABSL_ASSIGN_OR_RETURN(leases.emplace_back(), weights->Acquire({&key, 1}, call));
+      ids.push_back(call.run().weight_ids.front());
+      options.matrices.push_back(&leases.back().replicas.front()->outline);
+    }
+    call.run().weight_ids = std::move(ids);
+    ABSL_ASSIGN_OR_RETURN(const ListCall list, MakeListCall(options, x, top_k, rows));
+    ABSL_RETURN_IF_ERROR(
+        AdmitResult(limits, "y", list.out_dtype, list.y_shape, /*with_indices=*/true, call));
+    const int64_t m = list.parts.front().call.m();
+    for (const Quantized* matrix : options.matrices) Count(*matrix, m, call);
+
+    ABSL_ASSIGN_OR_RETURN(Ranking ranking, Ranking::Make(m, top_k));
+    std::mutex merging;
+    ABSL_RETURN_IF_ERROR(FanOut(leases, call, [&](size_t i, Call& own) -> absl::Status {
+      const ListCall::Part& part = list.parts[i];
+      own.run().work = static_cast<double>(m) * part.call.params.RowWork();
+      ABSL_ASSIGN_OR_RETURN(const ChainResult best, Multiply({leases[i], part.call}, own));
+      const std::scoped_lock lock(merging);
+      ranking.Merge(best, part.first_row);
+      return absl::OkStatus();
+    }));
+    ABSL_ASSIGN_OR_RETURN(const ChainResult best, std::move(ranking).Finish(list.out_dtype));
+    return ChainResult{best.y.Reshaped(list.y_shape), best.indices->Reshaped(list.y_shape)};
   }
 
   DevicePool pool;
@@ -215,7 +307,7 @@ absl::StatusOr<std::vector<QuantizeResult>> Engine::Quantize(std::vector<Tensor>
                                                              Call& call) {
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, LeastCodeBytes(sources, options.scheme));
   ABSL_RETURN_IF_ERROR(limits_.CheckOutput("the result", bytes));
-  ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall(std::move(sources), options));
+  ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, QuantizePlan::Make(std::move(sources), options));
   ABSL_RETURN_IF_ERROR(call.ExpectResult(/*elements=*/bytes / 2, bytes));
   return parts_->Quantize(plan, call);
 }
@@ -223,16 +315,18 @@ absl::StatusOr<std::vector<QuantizeResult>> Engine::Quantize(std::vector<Tensor>
 absl::StatusOr<Tensor> Engine::Dequantize(const Quantized& matrix, std::optional<DType> dtype,
                                           Call& call) {
   ABSL_ASSIGN_OR_RETURN(const DType planned, ChooseDequantizedType(matrix, dtype));
-  ABSL_RETURN_IF_ERROR(AdmitResult(limits_, "the result", planned, {matrix.n, matrix.k},
+  ABSL_RETURN_IF_ERROR(AdmitResult(limits_, "the result", planned, ShapeOf(matrix),
                                    /*with_indices=*/false, call));
-  Count(matrix, 1, call);
-  return parts_->Convert<Tensor>(
-      call, [&](Device& device) { return device.DequantizeBytes(matrix, planned); },
-      [&](Device& device, Trace& trace) { return device.Dequantize(matrix, planned, trace); });
+  CountWhole(matrix, call);
+  return DequantizeEach(matrix, planned, [&](const Quantized& one) {
+    return parts_->Convert<Tensor>(
+        call, [&](Device& device) { return device.DequantizeBytes(one, planned); },
+        [&](Device& device, Trace& trace) { return device.Dequantize(one, planned, trace); });
+  });
 }
 
 absl::StatusOr<Packed> Engine::Pack(const Quantized& matrix, std::string_view layout, Call& call) {
-  Count(matrix, 1, call);
+  CountWhole(matrix, call);
   return RunCodec("pack_", layout, call, [&] { return quantd::Pack(matrix, layout); });
 }
 
@@ -240,63 +334,57 @@ absl::StatusOr<Unpacked> Engine::Unpack(const TensorMap& tensors, std::string_vi
                                         const Shape& shape, const SchemeSpec& scheme, Call& call) {
   absl::StatusOr<Unpacked> unpacked = RunCodec(
       "unpack_", layout, call, [&] { return quantd::Unpack(tensors, layout, shape, scheme); });
-  if (unpacked.ok()) Count(unpacked->matrix, 1, call);
+  if (unpacked.ok()) CountWhole(unpacked->matrix, call);
   return unpacked;
 }
 
 absl::StatusOr<ChainResult> Engine::Chain(std::span<const Layer> layers, const Tensor& x,
-                                          int64_t top_k, Call& call) {
+                                          int64_t top_k, Call& call, const RowOptions& rows) {
   // MakeChainCall knows these limits too, but only runs once the weights are loaded.
   if (layers.empty() || layers.size() > kMaxLayers) {
     return InvalidArgument("layers has ", layers.size(), " entries; give 1 to ", kMaxLayers);
   }
-  std::vector<WeightKey> keys;
-  for (size_t i = 0; i < layers.size(); ++i) {
-    const std::vector<WeightKey>& weights = layers[i].weights;
-    if (weights.empty() || weights.size() > kMaxLayerWeights) {
-      return InvalidArgument("layers[", i, "].weights has ", weights.size(), " entries; give 1 to ",
-                             kMaxLayerWeights);
-    }
-    keys.insert(keys.end(), weights.begin(), weights.end());
+  if (top_k == 0 || layers.back().weights.size() <= 1) {
+    return parts_->Chain(limits_, layers, x, top_k, rows, /*is_final=*/true, call);
   }
-  ABSL_ASSIGN_OR_RETURN(const Lease lease, parts_->weights->Acquire(keys, call));
-
-  std::vector<LayerOptions> options;
-  options.reserve(layers.size());
-  auto replica = lease.replicas.begin();
-  for (const Layer& layer : layers) {
-    options.push_back({.options = layer.options, .nonlinearity = layer.nonlinearity});
-    for (size_t i = 0; i < layer.weights.size(); ++i) {
-      options.back().matrices.push_back(&(*replica++)->outline);
-    }
+  const size_t last = layers.size() - 1;
+  ABSL_RETURN_IF_ERROR(CheckLayerSize(layers[last], last, kMaxRankedWeights));
+  ChainResult queries{x};
+  call.run().weight_ids.clear();
+  call.run().work = 0;
+  if (last > 0) {
+    ABSL_ASSIGN_OR_RETURN(queries, parts_->Chain(limits_, layers.first(last), x, /*top_k=*/0, {},
+                                                 /*is_final=*/false, call));
   }
-  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, CheckAndAdmit(limits_, options, x, top_k, call));
-  return parts_->Multiply({lease, options, plan}, call);
+  return parts_->RankList(limits_, layers[last], queries.y, top_k, rows, call);
 }
 
 absl::StatusOr<ChainResult> Engine::Chain(const Quantized& matrix, const Tensor& x,
-                                          const GemmOptions& options, int64_t top_k, Call& call) {
+                                          const GemmOptions& options, int64_t top_k, Call& call,
+                                          const RowOptions& rows) {
   const LayerOptions layer{{&matrix}, options};
-  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, CheckAndAdmit(limits_, {&layer, 1}, x, top_k, call));
+  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, CheckAndAdmit(limits_, {&layer, 1}, x, top_k, rows,
+                                                            /*is_final=*/true, call));
   Lease lease{&parts_->pool.LeastLoaded(&PoolDevice::quick)};
   if (plan.m() > 0) {
     ABSL_ASSIGN_OR_RETURN(lease, parts_->residency.Borrow(*lease.device, matrix, call));
   }
-  return parts_->Multiply({lease, {&layer, 1}, plan}, call);
+  return parts_->Multiply({lease, plan}, call);
 }
 
 absl::StatusOr<Weight> Engine::CreateWeight(std::span<const Quantized> blocks,
                                             const WeightOptions& options, Call& call) {
   if (blocks.empty()) return InvalidArgument("blocks is empty; give at least one matrix");
-  int64_t n = 0;
+  StackedExtents stacked;
   int64_t code_bytes = 0;
   for (const Quantized& block : blocks) {
-    n += block.n;
+    stacked.Add(ShapeOf(block));
     code_bytes += block.codes.size_bytes();
-    Count(block, 1, call);
+    CountWhole(block, call);
   }
   ABSL_RETURN_IF_ERROR(limits_.CheckTensor("the weight", code_bytes));
-  ABSL_RETURN_IF_ERROR(parts_->weights->Check(options, "options.", n, code_bytes, call));
+  ABSL_RETURN_IF_ERROR(
+      parts_->weights->Check(options, "options.", stacked.experts, stacked.n, code_bytes, call));
   return parts_->weights->Create(
       options, SizeBytes(blocks), [&] { return StackRows(blocks); }, /*losses=*/{}, call);
 }
@@ -306,17 +394,22 @@ absl::StatusOr<Weight> Engine::QuantizeAndKeep(std::vector<Tensor> sources,
                                                const WeightOptions& keep, Call& call) {
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, LeastCodeBytes(sources, options.scheme));
   ABSL_RETURN_IF_ERROR(limits_.CheckTensor("the weight", bytes));
-  ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall(sources, options));
-  int64_t n = 0;
+  ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, QuantizePlan::Make(sources, options));
+  StackedExtents stacked;
   for (size_t i = 0; i < sources.size(); ++i) {
-    if (sources[i].dim(1) != sources[0].dim(1)) {
+    const Shape& shape = sources[i].shape();
+    const Shape& first = sources.front().shape();
+    if (!std::equal(shape.begin() + 1, shape.end(), first.begin() + 1)) {
+      const bool has_experts = first.size() == 3;
       return InvalidArgument(
-          "sources[", i, "].shape is ", ShapeText(sources[i].shape()),
-          ", but keep stacks the sources by rows; give them all K = ", sources[0].dim(1));
+          "sources[", i, "].shape is ", ShapeText(shape), ", but keep stacks the sources by ",
+          has_experts ? "experts" : "rows", "; give them all ",
+          has_experts ? absl::StrCat("N = ", first[1], " and ") : "", "K = ", first.back());
     }
-    n += sources[i].dim(0);
+    stacked.Add(shape);
   }
-  ABSL_RETURN_IF_ERROR(parts_->weights->Check(keep, "keep.", n, bytes, call));
+  ABSL_RETURN_IF_ERROR(
+      parts_->weights->Check(keep, "keep.", stacked.experts, stacked.n, bytes, call));
 
   std::vector<Quantized> blocks;
   std::vector<QuantizeLoss> losses;

@@ -36,6 +36,8 @@ struct EngineOptions {
   std::function<void(const absl::Status&)> on_fault;
 };
 
+inline constexpr int kMaxRankedWeights = 256;
+
 // One layer of a chain; ops/chain_call.h has its meaning.
 struct Layer {
   std::vector<WeightKey> weights;
@@ -91,12 +93,14 @@ class Engine {
   static absl::StatusOr<Unpacked> Unpack(const TensorMap& tensors, std::string_view layout,
                                          const Shape& shape, const SchemeSpec& scheme, Call& call);
 
-  // Runs on one device, to which weights from others are copied. `top_k` is 0 for none.
+  // Runs on one device, to which weights from others are copied. `top_k` is 0 for none. With it,
+  // the last layer may have up to kMaxRankedWeights, and each is ranked where it lies.
   absl::StatusOr<ChainResult> Chain(std::span<const Layer> layers, const Tensor& x, int64_t top_k,
-                                    Call& call);
+                                    Call& call, const RowOptions& rows = {});
   // The same for one layer whose matrix is loaded for this call alone.
   absl::StatusOr<ChainResult> Chain(const Quantized& matrix, const Tensor& x,
-                                    const GemmOptions& options, int64_t top_k, Call& call);
+                                    const GemmOptions& options, int64_t top_k, Call& call,
+                                    const RowOptions& rows = {});
 
   // Both return once the weight is on its devices and, with a store, durable.
   absl::StatusOr<Weight> CreateWeight(std::span<const Quantized> blocks,

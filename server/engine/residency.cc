@@ -29,7 +29,7 @@ Quantized Outline(Quantized matrix) {
 
 absl::StatusOr<std::optional<Tensor>> WideBias(const WeightTensors& tensors) {
   if (!tensors.bias) return std::nullopt;
-  return WidenBias(*tensors.bias, tensors.matrix.n);
+  return WidenBias(*tensors.bias, tensors.matrix.experts, tensors.matrix.n);
 }
 
 bool IsAmong(const std::string& id, std::span<const Residency::Need> weights) {

@@ -7,7 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
-#include "ops/gemm_call.h"
+#include "ops/chain_call.h"
 #include "server/engine/random_id.h"
 
 namespace quantd::engine {
@@ -26,8 +26,8 @@ bool HasControlCharacter(std::string_view text) {
   return false;
 }
 
-absl::Status CheckOptions(const WeightOptions& options, int64_t n, int64_t max_name_bytes,
-                          int64_t device_count) {
+absl::Status CheckOptions(const WeightOptions& options, int64_t experts, int64_t n,
+                          int64_t max_name_bytes, int64_t device_count) {
   if (std::ssize(options.name) > max_name_bytes) {
     return absl::ResourceExhaustedError(absl::StrCat("name has ", options.name.size(),
                                                      " bytes; use at most ", max_name_bytes,
@@ -51,7 +51,7 @@ absl::Status CheckOptions(const WeightOptions& options, int64_t n, int64_t max_n
     return InvalidArgument("replaces is ", Quoted(*options.replaces),
                            "; use the id of the name's holder, or the empty string for none");
   }
-  return options.bias ? WidenBias(*options.bias, n).status() : absl::OkStatus();
+  return options.bias ? WidenBias(*options.bias, experts, n).status() : absl::OkStatus();
 }
 
 const std::string& IdOf(const EntryRef& entry) { return entry->info.id; }
@@ -108,9 +108,10 @@ Weight Weights::Describe(const WeightInfo& info) const {
   return {info, residency_.DevicesOf(info.id)};
 }
 
-absl::Status Weights::Check(const WeightOptions& options, std::string_view field, int64_t n,
-                            int64_t least_bytes, Call& call) {
-  ABSL_RETURN_IF_ERROR(Prefixed(field, CheckOptions(options, n, max_name_bytes_, device_count_)));
+absl::Status Weights::Check(const WeightOptions& options, std::string_view field, int64_t experts,
+                            int64_t n, int64_t least_bytes, Call& call) {
+  ABSL_RETURN_IF_ERROR(
+      Prefixed(field, CheckOptions(options, experts, n, max_name_bytes_, device_count_)));
   ABSL_RETURN_IF_ERROR(options.name.empty() ? absl::OkStatus()
                                             : CheckPrefix(field, options.name, call));
   ABSL_RETURN_IF_ERROR(catalog_->CheckRoom(options.name, call));
@@ -163,6 +164,7 @@ absl::StatusOr<Weight> Weights::Create(const WeightOptions& options, int64_t mat
   }
   info.create_time = std::chrono::system_clock::now();
   info.scheme = tensors.matrix.scheme;
+  info.experts = tensors.matrix.experts;
   info.n = tensors.matrix.n;
   info.k = tensors.matrix.k;
   info.size_bytes = tensors.size_bytes();

@@ -26,9 +26,9 @@ class Weights {
           const Limits& limits);
 
   // Refuses what Create would, as far as that can be told before the matrix is made. `field` is the
-  // path of the options, with its dot.
-  absl::Status Check(const WeightOptions& options, std::string_view field, int64_t n,
-                     int64_t least_bytes, Call& call);
+  // path of the options, with its dot. `experts` is 0 for none.
+  absl::Status Check(const WeightOptions& options, std::string_view field, int64_t experts,
+                     int64_t n, int64_t least_bytes, Call& call);
   // Host memory for a matrix that is yet to be made, which may have to wait in a queue.
   struct AwaitedShare {
     std::optional<Budget::Reservation> of_tenant;

@@ -1,6 +1,7 @@
-// The handler of Gemm, in all its forms.
+// The handlers of Gemm, in all its forms, and of Moe.
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <utility>
 #include <vector>
@@ -12,6 +13,23 @@
 namespace quantd::rpc {
 namespace {
 
+absl::StatusOr<std::optional<InputScaling>> ReadScaling(v1::InputScaling scaling) {
+  switch (scaling) {
+    case v1::INPUT_SCALING_UNSPECIFIED:
+      return std::nullopt;
+    case v1::INPUT_SCALING_PER_TOKEN:
+      return InputScaling::kPerToken;
+    case v1::INPUT_SCALING_PER_TENSOR:
+      return InputScaling::kPerTensor;
+    case v1::INPUT_SCALING_COMPRESSED_TENSORS:
+      return InputScaling::kCompressedTensors;
+    case v1::INPUT_SCALING_TORCHAO:
+      return InputScaling::kTorchao;
+    default:
+      return wire::UnknownEnum("input_scaling", scaling, *v1::InputScaling_descriptor());
+  }
+}
+
 absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& request) {
   GemmOptions options;
   if (request.has_bias()) {
@@ -20,25 +38,7 @@ absl::StatusOr<GemmOptions> ReadOptions(Exchange& call, const v1::GemmRequest& r
   ABSL_ASSIGN_OR_RETURN(options.out_dtype, wire::FromProto(request.out_dtype(), "out_dtype"));
   if (request.has_input_scale()) options.input_scale = request.input_scale();
   if (request.has_out_scale()) options.out_scale = request.out_scale();
-  switch (request.input_scaling()) {
-    case v1::INPUT_SCALING_UNSPECIFIED:
-      break;
-    case v1::INPUT_SCALING_PER_TOKEN:
-      options.input_scaling = InputScaling::kPerToken;
-      break;
-    case v1::INPUT_SCALING_PER_TENSOR:
-      options.input_scaling = InputScaling::kPerTensor;
-      break;
-    case v1::INPUT_SCALING_COMPRESSED_TENSORS:
-      options.input_scaling = InputScaling::kCompressedTensors;
-      break;
-    case v1::INPUT_SCALING_TORCHAO:
-      options.input_scaling = InputScaling::kTorchao;
-      break;
-    default:
-      return wire::UnknownEnum("input_scaling", request.input_scaling(),
-                               *v1::InputScaling_descriptor());
-  }
+  ABSL_ASSIGN_OR_RETURN(options.input_scaling, ReadScaling(request.input_scaling()));
   return options;
 }
 
@@ -54,6 +54,14 @@ absl::StatusOr<Nonlinearity> ReadActivation(v1::Activation activation) {
       return Nonlinearity::kSilu;
     case v1::ACTIVATION_GATED_SILU:
       return Nonlinearity::kGatedSilu;
+    case v1::ACTIVATION_GATED_GELU:
+      return Nonlinearity::kGatedGelu;
+    case v1::ACTIVATION_GATED_GELU_TANH:
+      return Nonlinearity::kGatedGeluTanh;
+    case v1::ACTIVATION_SQUARED_RELU:
+      return Nonlinearity::kSquaredRelu;
+    case v1::ACTIVATION_CLAMPED_SWIGLU:
+      return Nonlinearity::kClampedSwiglu;
     default:
       return wire::UnknownEnum("activation", activation, *v1::Activation_descriptor());
   }
@@ -94,20 +102,57 @@ absl::StatusOr<ChainResult> Multiply(Exchange& call, const v1::GemmRequest& requ
                                      const Tensor& x, const GemmOptions& options) {
   engine::Engine& engine = call.engine();
   const int top_k = request.top_k();
+  RowOptions rows;
+  if (request.has_expert_ids()) {
+    ABSL_ASSIGN_OR_RETURN(rows.expert_ids, call.Read(request.expert_ids(), "expert_ids"));
+  }
+  if (request.has_mask()) {
+    ABSL_ASSIGN_OR_RETURN(rows.mask, call.Read(request.mask(), "mask"));
+  }
   if (request.has_weight()) {
     ABSL_ASSIGN_OR_RETURN(const engine::WeightKey key, ReadKey(request.weight()));
     const engine::Layer layer{.weights = {key}, .options = options};
-    return engine.Chain({&layer, 1}, x, top_k, call);
+    return engine.Chain({&layer, 1}, x, top_k, call, rows);
   }
   if (request.has_chain()) {
     ABSL_ASSIGN_OR_RETURN(const auto layers, ReadLayers(call, request.chain(), options));
-    return engine.Chain(layers, x, top_k, call);
+    return engine.Chain(layers, x, top_k, call, rows);
   }
   if (!request.has_quantized()) {
     return InvalidArgument("matrix is not set; set one of quantized, weight and chain");
   }
   ABSL_ASSIGN_OR_RETURN(const Quantized matrix, call.Read(request.quantized(), "quantized"));
-  return engine.Chain(matrix, x, options, top_k, call);
+  return engine.Chain(matrix, x, options, top_k, call, rows);
+}
+
+absl::StatusOr<std::array<engine::Layer, 2>> ReadLayers(const v1::MoeRequest& request) {
+  std::array<engine::Layer, 2> layers;
+  auto& [up, down] = layers;
+  ABSL_ASSIGN_OR_RETURN(up.weights.emplace_back(), ReadKey(request.up(), "up"));
+  ABSL_ASSIGN_OR_RETURN(down.weights.emplace_back(), ReadKey(request.down(), "down"));
+  ABSL_ASSIGN_OR_RETURN(up.nonlinearity, ReadActivation(request.activation()));
+  if (up.nonlinearity == Nonlinearity::kNone) up.nonlinearity = Nonlinearity::kGatedSilu;
+  ABSL_ASSIGN_OR_RETURN(up.options.input_scaling, ReadScaling(request.input_scaling()));
+  down.options = up.options;
+  ABSL_ASSIGN_OR_RETURN(down.options.out_dtype, wire::FromProto(request.out_dtype(), "out_dtype"));
+  return layers;
+}
+
+absl::Status AnswerMoe(Exchange& call, const v1::MoeRequest& request, v1::Tensor& y) {
+  ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery(), !request.x().floats().empty()));
+  if (!request.has_x()) return InvalidArgument("x is not set; give the tokens, [..., H]");
+  if (!request.has_expert_ids() || !request.has_expert_weights()) {
+    return InvalidArgument(request.has_expert_ids() ? "expert_weights" : "expert_ids",
+                           " is not set; give one for each route, [..., top]");
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto layers, ReadLayers(request));
+  ABSL_ASSIGN_OR_RETURN(const Tensor x, call.Read(request.x(), "x"));
+  RowOptions rows;
+  ABSL_ASSIGN_OR_RETURN(rows.expert_ids, call.Read(request.expert_ids(), "expert_ids"));
+  ABSL_ASSIGN_OR_RETURN(rows.expert_weights, call.Read(request.expert_weights(), "expert_weights"));
+  ABSL_ASSIGN_OR_RETURN(const ChainResult result,
+                        call.engine().Chain(layers, x, /*top_k=*/0, call, rows));
+  return call.Write(result.y, y);
 }
 
 }  // namespace
@@ -126,6 +171,14 @@ absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResp
     ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
   }
   return call.Write(*result.indices, *reply.mutable_indices());
+}
+
+absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::MoeResponse& reply) {
+  return AnswerMoe(call, request, *reply.mutable_y());
+}
+
+absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::GemmResponse& reply) {
+  return AnswerMoe(call, request, *reply.mutable_y());
 }
 
 }  // namespace quantd::rpc

@@ -61,6 +61,7 @@ void Describe(const engine::Weight& weight, v1::Weight& message) {
   message.set_id(weight.id);
   message.set_name(weight.name);
   *message.mutable_scheme() = wire::ToProto(weight.scheme);
+  if (weight.experts > 0) message.add_shape(weight.experts);
   message.add_shape(weight.n);
   message.add_shape(weight.k);
   message.set_has_bias(weight.has_bias);

@@ -15,6 +15,9 @@ absl::Status Handle(Exchange& call, const v1::UnpackRequest& request, v1::Unpack
 absl::Status Handle(Exchange& call, const v1::DequantizeRequest& request,
                     v1::DequantizeResponse& reply);
 absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResponse& reply);
+absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::MoeResponse& reply);
+// The same on a stream.
+absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::GemmResponse& reply);
 
 absl::Status Handle(Exchange& call, const v1::CreateWeightRequest& request,
                     v1::CreateWeightResponse& reply);

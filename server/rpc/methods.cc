@@ -62,7 +62,7 @@ Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, UnaryHand
   }
   Outgoing outgoing;
   if (status.ok()) {
-    const Pollers::Away away(stream->pollers(), /*likely_brief=*/name == "Gemm");
+    const Pollers::Away away(stream->pollers(), /*likely_brief=*/name == "Gemm" || name == "Moe");
     status = answer(*request, stream->TakeMessage(),
                     [&](const auto& reply) { outgoing = stream->Serialize(reply); });
   } else {
@@ -216,6 +216,7 @@ constexpr Method kMethods[] = {
     Unary<v1::UnpackRequest, v1::UnpackResponse>("Unpack"),
     Unary<v1::DequantizeRequest, v1::DequantizeResponse>("Dequantize"),
     Unary<v1::GemmRequest, v1::GemmResponse>("Gemm"),
+    Unary<v1::MoeRequest, v1::MoeResponse>("Moe"),
     {kService, "StreamGemm", ServeGemmStream},
     Unary<v1::CreateWeightRequest, v1::CreateWeightResponse>("CreateWeight"),
     Unary<v1::GetWeightRequest, v1::GetWeightResponse>("GetWeight"),

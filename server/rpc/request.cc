@@ -391,7 +391,9 @@ absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, Caller& ca
         return InvalidArgument("timeout_seconds is ", timeout, "; use a positive number, or 0");
       }
       if (timeout > 0) request.LimitTo(timeout);
-      return Handle(call, message.gemm(), *reply.mutable_gemm());
+      if (!message.has_moe()) return Handle(call, message.gemm(), *reply.mutable_gemm());
+      if (message.has_gemm()) return InvalidArgument("gemm and moe are set; use only one");
+      return Handle(call, message.moe(), *reply.mutable_gemm());
     });
   }
   status = request.Finish(status, reply.mutable_gemm()->mutable_run());

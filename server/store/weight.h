@@ -20,6 +20,7 @@ struct WeightInfo {
   std::string request_id;  // May be empty.
   std::chrono::system_clock::time_point create_time;
   Scheme scheme;
+  int64_t experts = 0;  // 0 without that axis.
   int64_t n = 0;
   int64_t k = 0;
   bool has_bias = false;

@@ -74,7 +74,7 @@ SafetensorsMetadata Metadata(const WeightInfo& info, const Quantized& matrix) {
                           loss.dropped_nonzeros, loss.source_norm);
   };
   SafetensorsMetadata metadata = {
-      {kVersionKey, absl::StrCat(kFormatVersion)},
+      {kVersionKey, matrix.experts > 0 || matrix.scheme.input_group_size != 0 ? "2" : "1"},
       {"id", info.id},
       {"name", info.name},
       {"request_id", info.request_id},
@@ -89,6 +89,10 @@ SafetensorsMetadata Metadata(const WeightInfo& info, const Quantized& matrix) {
       {"n", absl::StrCat(matrix.n)},
       {"k", absl::StrCat(matrix.k)},
   };
+  if (matrix.experts > 0) metadata["experts"] = absl::StrCat(matrix.experts);
+  if (const int size = matrix.scheme.input_group_size; size != 0) {
+    metadata["input_group_size"] = absl::StrCat(size);
+  }
   if (info.replaces) metadata["replaces"] = *info.replaces;
   if (!info.owner.empty()) metadata["owner"] = info.owner;
   PutScale(metadata, "tensor_scale", matrix.tensor_scale);
@@ -136,6 +140,7 @@ class WeightFile {
     ABSL_ASSIGN_OR_RETURN(const auto time, Number<int64_t>("create_time_ns"));
     info.create_time += std::chrono::nanoseconds(time);
     ABSL_ASSIGN_OR_RETURN(info.scheme, ReadScheme());
+    ABSL_ASSIGN_OR_RETURN(info.experts, NumberOrZero("experts"));
     ABSL_ASSIGN_OR_RETURN(info.n, Number<int64_t>("n"));
     ABSL_ASSIGN_OR_RETURN(info.k, Number<int64_t>("k"));
     ABSL_ASSIGN_OR_RETURN(info.replicas, Number<uint32_t>("replicas"));
@@ -147,7 +152,8 @@ class WeightFile {
 
   absl::StatusOr<WeightTensors> Tensors() const {
     ABSL_ASSIGN_OR_RETURN(const WeightInfo info, Info());
-    WeightTensors weight{.matrix = {.scheme = info.scheme, .n = info.n, .k = info.k}};
+    WeightTensors weight{
+        .matrix = {.scheme = info.scheme, .n = info.n, .k = info.k, .experts = info.experts}};
     ABSL_ASSIGN_OR_RETURN(weight.matrix.tensor_scale, ReadScale("tensor_scale"));
     ABSL_ASSIGN_OR_RETURN(weight.matrix.input_scale, ReadScale("input_scale"));
     ABSL_ASSIGN_OR_RETURN(const std::optional<Tensor> codes, ReadTensor("codes"));
@@ -189,6 +195,10 @@ class WeightFile {
     return Parse<T>(key, Text(key));
   }
 
+  absl::StatusOr<int> NumberOrZero(const std::string& key) const {
+    return reader_.metadata().contains(key) ? Number<int>(key) : 0;
+  }
+
   absl::Status Unknown(const std::string& key) const {
     return absl::UnimplementedError(absl::StrCat(Quoted(path_), " has the ", key, " ",
                                                  Quoted(Text(key)), ", which this daemon lacks"));
@@ -200,6 +210,7 @@ class WeightFile {
     Scheme scheme{.preset = *preset, .symmetric = Text("symmetric") == "1"};
     ABSL_ASSIGN_OR_RETURN(scheme.group_size, Number<int>("group_size"));
     ABSL_ASSIGN_OR_RETURN(scheme.block_size, Number<int>("block_size"));
+    ABSL_ASSIGN_OR_RETURN(scheme.input_group_size, NumberOrZero("input_group_size"));
     for (const Sparsity sparsity : {Sparsity::kDense, Sparsity::kTwoOfFour, Sparsity::kBlock}) {
       scheme.sparsity = sparsity;
       if (Name(sparsity) == Text("sparsity")) return scheme;

@@ -9,8 +9,9 @@
 
 namespace quantd::store {
 
-// What is written. Every earlier version is read.
-inline constexpr int kFormatVersion = 1;
+// The latest version. Every earlier one is read, and a file gets the first that can hold it, so
+// that older daemons can share the store.
+inline constexpr int kFormatVersion = 2;
 
 // The whole file appears durably at `path`, or nothing does.
 absl::Status WriteWeightFile(const std::string& path, const WeightInfo& info,
