@@ -102,7 +102,31 @@ absl::StatusOr<WeightRef> Stack(quantd_weight* const* weights, int count) {
 
 absl::StatusOr<Call> CallOf(const quantd_weight* weight, const quantd_gemm_args* args) {
   ABSL_RETURN_IF_ERROR(CheckNotNull({{"weight", weight}, {"args", args}}));
-  return ReadCall(weight->weight->outline(), *args);
+  return ReadCall(*weight->weight, *args);
+}
+
+absl::StatusOr<Call> CallOf(const quantd_weight* up, const quantd_weight* down,
+                            const quantd_moe_args* args) {
+  ABSL_RETURN_IF_ERROR(CheckNotNull({{"up", up}, {"down", down}, {"args", args}}));
+  return ReadCall(*up->weight, *down->weight, *args);
+}
+
+template <typename... Arguments>
+quantd_status MeasureWorkspace(size_t* bytes, const Arguments*... arguments) {
+  return Guarded([&]() -> absl::Status {
+    ABSL_RETURN_IF_ERROR(CheckNotNull({{"bytes", bytes}}));
+    ABSL_ASSIGN_OR_RETURN(const Call call, CallOf(arguments...));
+    ABSL_ASSIGN_OR_RETURN(*bytes, call.x.rows > 0 ? call.weights.front()->WorkspaceBytes(call) : 0);
+    return absl::OkStatus();
+  });
+}
+
+template <typename... Arguments>
+quantd_status RunCall(const Arguments*... arguments) {
+  return Guarded([&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const Call call, CallOf(arguments...));
+    return call.x.rows > 0 ? call.weights.front()->Run(call) : absl::OkStatus();
+  });
 }
 
 }  // namespace
@@ -152,17 +176,19 @@ void quantd_weight_close(quantd_weight* weight) {
 
 quantd_status quantd_gemm_workspace(const quantd_weight* weight, const quantd_gemm_args* args,
                                     size_t* bytes) {
-  return library::Guarded([&]() -> absl::Status {
-    ABSL_RETURN_IF_ERROR(library::CheckNotNull({{"bytes", bytes}}));
-    ABSL_ASSIGN_OR_RETURN(const library::Call call, library::CallOf(weight, args));
-    ABSL_ASSIGN_OR_RETURN(*bytes, call.x.rows > 0 ? weight->weight->WorkspaceBytes(call) : 0);
-    return absl::OkStatus();
-  });
+  return library::MeasureWorkspace(bytes, weight, args);
 }
 
 quantd_status quantd_gemm(const quantd_weight* weight, const quantd_gemm_args* args) {
-  return library::Guarded([&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const library::Call call, library::CallOf(weight, args));
-    return call.x.rows > 0 ? weight->weight->Gemm(call) : absl::OkStatus();
-  });
+  return library::RunCall(weight, args);
+}
+
+quantd_status quantd_moe_workspace(const quantd_weight* up, const quantd_weight* down,
+                                   const quantd_moe_args* args, size_t* bytes) {
+  return library::MeasureWorkspace(bytes, up, down, args);
+}
+
+quantd_status quantd_moe(const quantd_weight* up, const quantd_weight* down,
+                         const quantd_moe_args* args) {
+  return library::RunCall(up, down, args);
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <iterator>
 
+#include "formats/experts.h"
 #include "formats/presets.h"
 #include "formats/status.h"
 #include "formats/validate.h"
@@ -12,7 +13,8 @@ namespace quantd::library {
 namespace {
 
 static_assert(QUANTD_INT64 - QUANTD_FLOAT32 == static_cast<int>(DType::kInt64) &&
-              QUANTD_BLOCK_SPARSE == static_cast<int>(Sparsity::kBlock));
+              QUANTD_BLOCK_SPARSE == static_cast<int>(Sparsity::kBlock) &&
+              QUANTD_CLAMPED_SWIGLU == static_cast<int>(Nonlinearity::kClampedSwiglu));
 
 absl::StatusOr<DType> ReadType(std::string_view field, quantd_dtype dtype) {
   if (dtype >= QUANTD_FLOAT32 && dtype <= QUANTD_INT64) {
@@ -57,6 +59,12 @@ absl::StatusOr<Strided> ReadRows(std::string_view field, const quantd_rows& rows
   return matrix;
 }
 
+absl::StatusOr<std::optional<Strided>> ReadOptionalRows(std::string_view field,
+                                                        const quantd_rows& rows) {
+  if (rows.dtype == 0 && rows.data == nullptr) return std::nullopt;
+  return ReadRows(field, rows);
+}
+
 absl::Status CheckShape(std::string_view field, const Strided& matrix, const Shape& shape) {
   if (matrix.rows == shape[0] && matrix.columns == shape[1]) return absl::OkStatus();
   return InvalidArgument(field, ".shape is ", ShapeText({{matrix.rows, matrix.columns}}),
@@ -80,21 +88,61 @@ absl::Status CheckWritable(std::string_view field, const Strided& matrix) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<GemmOptions> ReadOptions(const quantd_gemm_args& args, DType out_dtype) {
+absl::StatusOr<std::optional<InputScaling>> ReadScaling(int32_t scaling) {
   constexpr std::array kScalings = {InputScaling::kPerToken, InputScaling::kPerTensor,
                                     InputScaling::kCompressedTensors, InputScaling::kTorchao};
-  GemmOptions options{.out_dtype = out_dtype};
-  if (args.has_input_scale != 0) options.input_scale = args.input_scale;
-  if (args.has_out_scale != 0) options.out_scale = args.out_scale;
-  if (args.input_scaling < 0 || args.input_scaling > std::ssize(kScalings)) {
-    return InvalidArgument("input_scaling is ", args.input_scaling,
-                           "; use a constant such as QUANTD_SCALE_PER_TOKEN, or 0");
+  if (scaling == 0) return std::nullopt;
+  if (scaling > 0 && scaling <= std::ssize(kScalings)) return kScalings.at(scaling - 1);
+  return InvalidArgument("input_scaling is ", scaling,
+                         "; use a constant such as QUANTD_SCALE_PER_TOKEN, or 0");
+}
+
+// What both kinds of arguments have. Each of `weights` becomes a layer.
+template <typename Args>
+absl::StatusOr<Call> StartCall(std::initializer_list<const Weight*> weights, const Args& args) {
+  Call call{.weights = weights, .stream = args.stream};
+  if (args.workspace != nullptr) {
+    call.workspace = {static_cast<std::byte*>(args.workspace), args.workspace_bytes};
   }
-  if (args.input_scaling > 0) options.input_scaling = kScalings.at(args.input_scaling - 1);
-  return options;
+  ABSL_ASSIGN_OR_RETURN(call.x, ReadRows("x", args.x));
+  ABSL_ASSIGN_OR_RETURN(call.y, ReadRows("y", args.y));
+  ABSL_ASSIGN_OR_RETURN(call.expert_ids, ReadOptionalRows("expert_ids", args.expert_ids));
+  ABSL_ASSIGN_OR_RETURN(const auto scaling, ReadScaling(args.input_scaling));
+  for (const Weight* weight : weights) {
+    call.layers.push_back({{&weight->outline()}, {.input_scaling = scaling}});
+  }
+  call.layers.back().options.out_dtype = call.y.dtype;
+  return call;
+}
+
+absl::Status AddChain(int64_t top_k, Call& call) {
+  const auto stand_in = [](const Strided& matrix) {
+    return Tensor::Placeholder(matrix.dtype, {matrix.rows, matrix.columns});
+  };
+  ABSL_ASSIGN_OR_RETURN(RowOptions rows, RowOptionsOf(call, stand_in));
+  rows.are_elsewhere = true;
+  ABSL_ASSIGN_OR_RETURN(call.chain, MakeChainCall(call.layers, stand_in(call.x), top_k, rows));
+  ABSL_RETURN_IF_ERROR(CheckShape("y", call.y, call.chain.y_shape));
+  return CheckWritable("y", call.y);
 }
 
 }  // namespace
+
+absl::StatusOr<RowOptions> RowOptionsOf(
+    const Call& call, absl::FunctionRef<absl::StatusOr<Tensor>(const Strided&)> make) {
+  RowOptions rows;
+  if (call.expert_ids) {
+    ABSL_ASSIGN_OR_RETURN(const Tensor ids, make(*call.expert_ids));
+    rows.expert_ids = call.expert_weights ? ids : ids.Reshaped({ids.size()});
+  }
+  if (call.expert_weights) {
+    ABSL_ASSIGN_OR_RETURN(rows.expert_weights, make(*call.expert_weights));
+  }
+  if (call.mask) {
+    ABSL_ASSIGN_OR_RETURN(rows.mask, make(*call.mask));
+  }
+  return rows;
+}
 
 absl::StatusOr<HostMatrix> ReadMatrix(const quantd_matrix& matrix) {
   if (matrix.sparsity < QUANTD_DENSE || matrix.sparsity > QUANTD_BLOCK_SPARSE) {
@@ -104,7 +152,8 @@ absl::StatusOr<HostMatrix> ReadMatrix(const quantd_matrix& matrix) {
   Quantized read{.n = matrix.n,
                  .k = matrix.k,
                  .tensor_scale = ReadScale(matrix.tensor_scale),
-                 .input_scale = ReadScale(matrix.input_scale)};
+                 .input_scale = ReadScale(matrix.input_scale),
+                 .experts = matrix.experts};
   ABSL_ASSIGN_OR_RETURN(const std::optional<Tensor> codes, ReadTensor("codes", matrix.codes));
   if (!codes) return InvalidArgument("codes is not set; every matrix needs them");
   read.codes = *codes;
@@ -112,7 +161,8 @@ absl::StatusOr<HostMatrix> ReadMatrix(const quantd_matrix& matrix) {
   const std::array tensors = {&matrix.scales,           &matrix.zeros,
                               &matrix.offsets,          &matrix.g_idx,
                               &matrix.channel_scales,   &matrix.kept_positions,
-                              &matrix.block_row_starts, &matrix.block_columns};
+                              &matrix.block_row_starts, &matrix.block_columns,
+                              &matrix.expert_scales};
   static_assert(tensors.size() == std::size(kOptionalTensors));
   for (size_t i = 0; const QuantizedField& field : kOptionalTensors) {
     ABSL_ASSIGN_OR_RETURN(read.*field.member, ReadTensor(field.name, *tensors.at(i++)));
@@ -121,41 +171,37 @@ absl::StatusOr<HostMatrix> ReadMatrix(const quantd_matrix& matrix) {
                         .group_size = matrix.group_size,
                         .symmetric = !read.zeros && !read.offsets,
                         .sparsity = static_cast<Sparsity>(matrix.sparsity),
-                        .block_size = matrix.block_size};
+                        .block_size = matrix.block_size,
+                        .input_group_size = matrix.input_group_size};
   ABSL_ASSIGN_OR_RETURN(read.scheme, ResolveScheme(spec, read.n, read.k));
   ABSL_RETURN_IF_ERROR(Validate(read));
 
   ABSL_ASSIGN_OR_RETURN(std::optional<Tensor> bias, ReadTensor("bias", matrix.bias));
   if (bias) {
-    ABSL_ASSIGN_OR_RETURN(bias, WidenBias(*bias, read.n));
+    ABSL_ASSIGN_OR_RETURN(bias, WidenBias(*bias, read.experts, read.n));
   }
   return HostMatrix{std::move(read), std::move(bias)};
 }
 
-absl::StatusOr<Call> ReadCall(const Quantized& outline, const quantd_gemm_args& args) {
-  Call call;
-  call.stream = args.stream;
-  if (args.workspace != nullptr) {
-    call.workspace = {static_cast<std::byte*>(args.workspace), args.workspace_bytes};
+absl::StatusOr<Call> ReadCall(const Weight& weight, const quantd_gemm_args& args) {
+  ABSL_ASSIGN_OR_RETURN(Call call, StartCall({&weight}, args));
+  GemmOptions& options = call.layers.front().options;
+  if (args.has_input_scale != 0) options.input_scale = args.input_scale;
+  if (args.has_out_scale != 0) options.out_scale = args.out_scale;
+  if (call.expert_ids) {
+    ABSL_RETURN_IF_ERROR(CheckShape("expert_ids", *call.expert_ids, {call.x.rows, 1}));
   }
-  ABSL_ASSIGN_OR_RETURN(call.x, ReadRows("x", args.x));
-  ABSL_ASSIGN_OR_RETURN(call.y, ReadRows("y", args.y));
-  ABSL_ASSIGN_OR_RETURN(call.options, ReadOptions(args, call.y.dtype));
-  const LayerOptions layer{{&outline}, call.options};
-  ABSL_ASSIGN_OR_RETURN(
-      call.chain,
-      MakeChainCall({&layer, 1}, Tensor::Placeholder(call.x.dtype, {call.x.rows, call.x.columns}),
-                    args.top_k));
-  ABSL_RETURN_IF_ERROR(CheckShape("y", call.y, call.chain.y_shape));
-  ABSL_RETURN_IF_ERROR(CheckWritable("y", call.y));
+  ABSL_ASSIGN_OR_RETURN(call.mask, ReadOptionalRows("mask", args.mask));
+  ABSL_RETURN_IF_ERROR(AddChain(args.top_k, call));
 
-  if (args.bias.dtype != 0 || args.bias.data != nullptr) {
-    ABSL_ASSIGN_OR_RETURN(call.bias, ReadRows("bias", args.bias));
+  ABSL_ASSIGN_OR_RETURN(call.bias, ReadOptionalRows("bias", args.bias));
+  if (call.bias) {
+    const Quantized& outline = weight.outline();
     if (!IsWideFloat(call.bias->dtype)) {
       return InvalidArgument("bias.dtype is ", Name(call.bias->dtype),
                              "; use float16, bfloat16 or float32");
     }
-    ABSL_RETURN_IF_ERROR(CheckShape("bias", *call.bias, {1, outline.n}));
+    ABSL_RETURN_IF_ERROR(CheckShape("bias", *call.bias, {MatrixCount(outline), outline.n}));
   }
   if (args.top_k == 0) return call;
   ABSL_ASSIGN_OR_RETURN(call.indices, ReadRows("indices", args.indices));
@@ -167,6 +213,24 @@ absl::StatusOr<Call> ReadCall(const Quantized& outline, const quantd_gemm_args& 
   return call;
 }
 
+absl::StatusOr<Call> ReadCall(const Weight& up, const Weight& down, const quantd_moe_args& args) {
+  if (up.device() != down.device()) {
+    return InvalidArgument("up is on device ", up.device(), ", but down on ", down.device(),
+                           "; load both on one");
+  }
+  if (args.activation < 0 || args.activation > QUANTD_CLAMPED_SWIGLU) {
+    return InvalidArgument("activation is ", args.activation,
+                           "; use a constant such as QUANTD_GATED_GELU, or 0");
+  }
+  ABSL_ASSIGN_OR_RETURN(Call call, StartCall({&up, &down}, args));
+  call.layers.front().nonlinearity =
+      static_cast<Nonlinearity>(args.activation != 0 ? args.activation : QUANTD_GATED_SILU);
+  if (!call.expert_ids) return InvalidArgument("expert_ids is not set; give the routes, [M, top]");
+  ABSL_ASSIGN_OR_RETURN(call.expert_weights, ReadRows("expert_weights", args.expert_weights));
+  ABSL_RETURN_IF_ERROR(AddChain(/*top_k=*/0, call));
+  return call;
+}
+
 absl::StatusOr<Quantized> OutlineOfStack(std::span<const WeightRef> parts) {
   const Quantized& first = parts.front()->outline();
   Quantized stack{.scheme = first.scheme,
@@ -175,6 +239,10 @@ absl::StatusOr<Quantized> OutlineOfStack(std::span<const WeightRef> parts) {
                   .input_scale = first.input_scale};
   for (size_t i = 0; i < parts.size(); ++i) {
     const Quantized& part = parts[i]->outline();
+    if (part.experts > 0) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("weights[", i, "] has experts; multiply by each weight on its own"));
+    }
     stack.n += part.n;
     if (parts[i]->device() != parts.front()->device() || part.scheme != first.scheme ||
         part.k != first.k || part.input_scale != first.input_scale || stack.n > kMaxRows) {

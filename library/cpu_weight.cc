@@ -4,13 +4,16 @@
 #include <utility>
 #include <vector>
 
+#include "formats/experts.h"
 #include "formats/parallel.h"
 #include "formats/presets.h"
 #include "formats/stack.h"
 #include "formats/status.h"
 #include "kernels/cpu/gemm.h"
+#include "library/arguments.h"
 #include "library/weight.h"
 #include "ops/host_chain.h"
+#include "ops/routes.h"
 
 namespace quantd::library {
 namespace {
@@ -46,6 +49,20 @@ absl::StatusOr<Tensor> TensorOf(const Strided& matrix) {
   return tensor;
 }
 
+// Turns the ids that are no expert's into -1, and returns where they were.
+absl::StatusOr<std::vector<int64_t>> DropStrayIds(Tensor& ids, int64_t experts) {
+  ABSL_ASSIGN_OR_RETURN(Tensor valid, Tensor::Zeros(DType::kInt32, ids.shape()));
+  std::vector<int64_t> strays;
+  for (int64_t i = 0; i < ids.size(); ++i) {
+    const int64_t id = ExpertIdAt(ids, i);
+    const bool is_stray = id < -1 || id >= experts;
+    if (is_stray) strays.push_back(i);
+    valid.mutable_data<int32_t>()[i] = is_stray ? -1 : static_cast<int32_t>(id);
+  }
+  ids = std::move(valid);
+  return strays;
+}
+
 class WeightOnCpu final : public Weight {
  public:
   // A stack has several matrices.
@@ -55,22 +72,36 @@ class WeightOnCpu final : public Weight {
 
   const std::vector<HostMatrix>& matrices() const { return matrices_; }
 
-  absl::Status Gemm(const Call& call) const override {
-    LayerOptions layer{.options = call.options};
+  absl::Status Run(const Call& call) const override {
+    auto layers = call.layers;
     std::vector<const HostMatrix*> weights;
-    for (const HostMatrix& weight : matrices_) {
-      layer.matrices.push_back(&weight.matrix);
-      weights.push_back(&weight);
+    for (size_t i = 0; i < layers.size(); ++i) {
+      layers[i].matrices.clear();
+      for (const HostMatrix& weight : static_cast<const WeightOnCpu*>(call.weights[i])->matrices_) {
+        layers[i].matrices.push_back(&weight.matrix);
+        weights.push_back(&weight);
+      }
     }
     if (call.bias) {
       ABSL_ASSIGN_OR_RETURN(const Tensor bias, TensorOf(*call.bias));
-      layer.options.bias = bias.Reshaped({bias.size()});
+      layers.front().options.bias = bias.Reshaped(WithExperts(outline().experts, {outline().n}));
     }
     ABSL_ASSIGN_OR_RETURN(const Tensor x, TensorOf(call.x));
+    ABSL_ASSIGN_OR_RETURN(RowOptions rows, RowOptionsOf(call, TensorOf));
+    std::vector<int64_t> strays;
+    if (rows.expert_ids) {
+      ABSL_ASSIGN_OR_RETURN(strays, DropStrayIds(*rows.expert_ids, outline().experts));
+    }
     ABSL_ASSIGN_OR_RETURN(const ChainCall chain,
-                          MakeChainCall({&layer, 1}, x, call.chain.params.top_k));
-    ABSL_ASSIGN_OR_RETURN(const ChainResult result,
+                          MakeChainCall(layers, x, call.chain.params.top_k, rows));
+    ABSL_ASSIGN_OR_RETURN(ChainResult result,
                           RunHostChain(weights, chain, cpu::Gemm, absl::OkStatus));
+    for (const int64_t stray : strays) {
+      const int64_t first = stray / chain.params.routes * call.y.columns;
+      for (int64_t i = first; i < first + call.y.columns; ++i) {
+        StoreFloat(result.y.dtype(), result.y.mutable_data(), i, QuietNan());
+      }
+    }
     CopyOnCpu(call.y, ViewOf(result.y));
     if (call.indices) CopyOnCpu(*call.indices, ViewOf(*result.indices));
     return absl::OkStatus();

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -47,13 +48,31 @@ struct WeightMemory {
 // The kernels of a call, and the copies of those tensors that they cannot use in place.
 struct CallPlan {
   cuda::ChainLaunch launch;
-  Part chain_scratch, x, y, bias, indices;
+  Part chain_scratch, x, y, bias, indices, expert_ids, expert_weights, mask;
   int64_t workspace_bytes = 0;  // With room to align it.
 };
 
 bool SuitsKernels(const Strided& matrix) {
   return matrix.IsRowMajor() &&
          reinterpret_cast<uintptr_t>(matrix.data) % cuda::kTensorAlignment == 0;
+}
+
+bool HasAlignedElements(const Strided& matrix) {
+  return (reinterpret_cast<intptr_t>(matrix.data) | matrix.row_pitch | matrix.column_pitch) %
+             SizeOf(matrix.dtype) ==
+         0;
+}
+
+cudaError_t WidenRows(float* to, Strided from, cudaStream_t stream) {
+  if (from.IsRowMajor())
+    from = Strided::RowMajor(from.data, from.dtype, 1, from.rows * from.columns);
+  cudaError_t error = cudaSuccess;
+  for (int64_t rows = std::exchange(from.rows, 1); rows > 0 && error == cudaSuccess; --rows) {
+    error = cuda::WidenRow(to, from, stream);
+    to += from.columns;
+    from.data += from.row_pitch;
+  }
+  return error;
 }
 
 // An address that is not this GPU's would fault, which ends all CUDA work of the process.
@@ -90,11 +109,11 @@ class WeightOnGpu final : public Weight {
     return plan.workspace_bytes;
   }
 
-  absl::Status Gemm(const Call& call) const override {
+  absl::Status Run(const Call& call) const override {
     ABSL_ASSIGN_OR_RETURN(const CallPlan plan, Plan(call));
     const CudaScope scope(device());
     auto* stream = static_cast<cudaStream_t>(call.stream);
-    return gpu_.streams().Run(stream, memory_, [&](uint32_t* counters, bool is_captured) {
+    return gpu_.streams().Run(stream, MemoryOf(call), [&](uint32_t* counters, bool is_captured) {
       // What a graph allocates is nowhere yet.
       absl::Status status = is_captured ? absl::OkStatus() : CheckAddresses(call, plan);
       if (!status.ok()) return status;
@@ -123,10 +142,25 @@ class WeightOnGpu final : public Weight {
   }
 
  private:
+  static absl::InlinedVector<const PackedWeight*, 2> PackedOf(const Call& call) {
+    absl::InlinedVector<const PackedWeight*, 2> packed;
+    for (const Weight* weight : call.weights) {
+      packed.push_back(&static_cast<const WeightOnGpu*>(weight)->packed_);
+    }
+    return packed;
+  }
+
+  // What a graph must keep alive.
+  std::shared_ptr<const void> MemoryOf(const Call& call) const {
+    if (call.weights.size() == 1) return memory_;
+    return std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
+        std::array{memory_, static_cast<const WeightOnGpu*>(call.weights.back())->memory_});
+  }
+
   absl::StatusOr<CallPlan> Plan(const Call& call) const {
     CallPlan plan;
-    ABSL_ASSIGN_OR_RETURN(plan.launch, cuda::PlanChain(gpu_.caps(), std::array{&packed_},
-                                                       call.chain.params, call.x.rows));
+    ABSL_ASSIGN_OR_RETURN(
+        plan.launch, cuda::PlanChain(gpu_.caps(), PackedOf(call), call.chain.params, call.x.rows));
     cuda::BlockLayout workspace;
     plan.chain_scratch = workspace.Add(plan.launch.scratch_bytes);
     const auto copy_of = [&](const Strided& matrix, DType dtype, bool is_read = false) {
@@ -138,6 +172,13 @@ class WeightOnGpu final : public Weight {
     plan.y = copy_of(call.y, call.y.dtype);
     if (call.bias) plan.bias = copy_of(*call.bias, DType::kFloat32, /*is_read=*/true);
     if (call.indices) plan.indices = copy_of(*call.indices, DType::kInt64);
+    const auto copy_unless = [&](const std::optional<Strided>& matrix, const auto& suits) {
+      if (!matrix || (std::invoke(suits, *matrix) && !matrix->MayOverlap(call.y))) return Part();
+      return workspace.Add(matrix->rows * matrix->row_bytes());
+    };
+    plan.expert_ids = copy_unless(call.expert_ids, HasAlignedElements);
+    plan.expert_weights = copy_unless(call.expert_weights, HasAlignedElements);
+    plan.mask = copy_unless(call.mask, &Strided::IsRowMajor);
     if (workspace.size_bytes() > 0) {
       plan.workspace_bytes = workspace.size_bytes() + cuda::kBlockAlignment;
     }
@@ -147,8 +188,12 @@ class WeightOnGpu final : public Weight {
   absl::Status CheckAddresses(const Call& call, const CallPlan& plan) const {
     absl::Status status = CheckOnGpu("x", call.x.data, device());
     status.Update(CheckOnGpu("y", call.y.data, device()));
-    if (call.bias) status.Update(CheckOnGpu("bias", call.bias->data, device()));
-    if (call.indices) status.Update(CheckOnGpu("indices", call.indices->data, device()));
+    for (const auto& [field, matrix] :
+         {std::pair("bias", &call.bias), std::pair("indices", &call.indices),
+          std::pair("expert_ids", &call.expert_ids),
+          std::pair("expert_weights", &call.expert_weights), std::pair("mask", &call.mask)}) {
+      if (*matrix) status.Update(CheckOnGpu(field, (*matrix)->data, device()));
+    }
     if (plan.workspace_bytes > 0 && !call.workspace.empty()) {
       status.Update(CheckOnGpu("workspace", call.workspace.data(), device()));
     }
@@ -176,13 +221,24 @@ class WeightOnGpu final : public Weight {
 
     ABSL_RETURN_IF_ERROR(copy(plan.x, x, call.x));
     if (plan.bias) {
-      ABSL_RETURN_IF_ERROR(ToStatus(cuda::WidenRow(bias, *call.bias, stream), "copying the bias"));
+      ABSL_RETURN_IF_ERROR(ToStatus(WidenRows(bias, *call.bias, stream), "copying the bias"));
     }
-    ABSL_RETURN_IF_ERROR(
-        cuda::Enqueue(plan.launch, std::array{&packed_}, call.chain.params,
-                      {x.data, {bias}, y.data, reinterpret_cast<int64_t*>(indices.data)},
-                      {plan.chain_scratch.In(block), workspace.counters}, pdl, stream,
-                      [](double) { return absl::OkStatus(); }));
+    const auto input = [&](Part needed,
+                           const std::optional<Strided>& given) -> absl::StatusOr<Strided> {
+      if (!needed || !given) return given.value_or(Strided());
+      const Strided place = place_of(needed, *given, given->dtype);
+      ABSL_RETURN_IF_ERROR(copy(needed, place, *given));
+      return place;
+    };
+    cuda::ChainPointers pointers{x.data, {bias}, y.data, reinterpret_cast<int64_t*>(indices.data)};
+    pointers.biases.resize(call.weights.size());
+    ABSL_ASSIGN_OR_RETURN(pointers.expert_ids, input(plan.expert_ids, call.expert_ids));
+    ABSL_ASSIGN_OR_RETURN(pointers.expert_weights, input(plan.expert_weights, call.expert_weights));
+    ABSL_ASSIGN_OR_RETURN(const Strided mask, input(plan.mask, call.mask));
+    pointers.mask = reinterpret_cast<const uint8_t*>(mask.data);
+    ABSL_RETURN_IF_ERROR(cuda::Enqueue(plan.launch, PackedOf(call), call.chain.params, pointers,
+                                       {plan.chain_scratch.In(block), workspace.counters}, pdl,
+                                       stream, [](double) { return absl::OkStatus(); }));
     ABSL_RETURN_IF_ERROR(copy(plan.y, call.y, y));
     return copy(plan.indices, call.indices.value_or(Strided()), indices);
   }

@@ -15,19 +15,25 @@
 
 namespace quantd::library {
 
-// A checked quantd_gemm_args. The elements of chain.x must not be read, and the chain has no bias.
+class Weight;
+
+// A checked quantd_gemm_args or quantd_moe_args. The elements of chain.x must not be read, and the
+// chain has none of the other tensors.
 struct Call {
+  absl::InlinedVector<const Weight*, 2> weights;  // One for each layer, all of one device.
+  absl::InlinedVector<LayerOptions, 2> layers;
   ChainCall chain;
-  GemmOptions options;
   Strided x;
   Strided y;
-  std::optional<Strided> bias;
+  std::optional<Strided> bias;  // Only with one layer.
   std::optional<Strided> indices;
+  std::optional<Strided> expert_ids;
+  std::optional<Strided> expert_weights;
+  std::optional<Strided> mask;
   std::span<std::byte> workspace;
   void* stream = nullptr;
 };
 
-class Weight;
 using WeightRef = std::shared_ptr<const Weight>;
 
 // Immutable.
@@ -42,9 +48,9 @@ class Weight {
   int device() const { return device_; }
   const std::string& kernel() const { return kernel_; }
 
-  // `call` has at least one row.
+  // `call` has at least one row, and this is its first weight.
   virtual absl::StatusOr<int64_t> WorkspaceBytes(const Call& /*call*/) const { return 0; }
-  virtual absl::Status Gemm(const Call& call) const = 0;
+  virtual absl::Status Run(const Call& call) const = 0;
   virtual absl::Status Wait() const { return absl::OkStatus(); }
 
  private:

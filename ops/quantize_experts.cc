@@ -1,13 +1,12 @@
 #include "ops/quantize_experts.h"
 
 #include <algorithm>
-#include <cmath>
-#include <cstring>
 #include <utility>
 
 #include "absl/strings/str_replace.h"
 #include "formats/experts.h"
-#include "formats/parallel.h"
+#include "formats/loss_sum.h"
+#include "formats/placement.h"
 #include "formats/status.h"
 
 namespace quantd {
@@ -70,17 +69,13 @@ absl::StatusOr<std::vector<QuantizeCall>> PlanExperts(const Tensor& source,
 absl::StatusOr<QuantizeResult> JoinResults(std::span<const QuantizeResult> experts) {
   QuantizeResult all;
   std::vector<Quantized> matrices;
-  double error_norm = 0;
   for (const auto& [matrix, loss, note] : experts) {
     if (all.note.empty() && !note.empty()) {
       all.note = absl::StrCat("in expert ", matrices.size(), ", ", note);
     }
     matrices.push_back(matrix);
-    error_norm = std::hypot(error_norm, loss.relative_rms_error * loss.source_norm);
-    all.loss.source_norm = std::hypot(all.loss.source_norm, loss.source_norm);
-    all.loss.max_abs_error = std::max(all.loss.max_abs_error, loss.max_abs_error);
+    all.loss = all.loss + loss;
   }
-  if (all.loss.source_norm > 0) all.loss.relative_rms_error = error_norm / all.loss.source_norm;
   ABSL_ASSIGN_OR_RETURN(all.matrix, StackExperts(matrices));
   return all;
 }
@@ -127,13 +122,11 @@ absl::StatusOr<Tensor> DequantizeEach(
     const Quantized& matrix, DType dtype,
     absl::FunctionRef<absl::StatusOr<Tensor>(const Quantized&)> dequantize) {
   if (matrix.experts == 0) return dequantize(matrix);
-  ABSL_ASSIGN_OR_RETURN(Tensor all, Tensor::Zeros(dtype, ShapeOf(matrix)));
+  ABSL_ASSIGN_OR_RETURN(Tensor all, PlacedTensor(dtype, ShapeOf(matrix)));
+  const PlacementScope scratch(nullptr);
   for (int64_t expert = 0; expert < matrix.experts; ++expert) {
     ABSL_ASSIGN_OR_RETURN(const Tensor own, dequantize(ExpertOf(matrix, expert)));
-    std::byte* to = all.mutable_data<std::byte>() + expert * own.size_bytes();
-    ParallelFor(own.size_bytes(), /*cost_per_item=*/1, [&](int64_t begin, int64_t end) {
-      std::memcpy(to + begin, own.data<std::byte>() + begin, end - begin);
-    });
+    CopyBytes(all.mutable_data<std::byte>() + expert * own.size_bytes(), own.bytes());
   }
   return all;
 }

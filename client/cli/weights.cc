@@ -14,6 +14,7 @@
 #include "client/cli/npy.h"
 #include "client/cli/table.h"
 #include "formats/byte_text.h"
+#include "formats/experts.h"
 #include "formats/safetensors.h"
 #include "formats/status.h"
 
@@ -91,8 +92,9 @@ Table WeightTable(const std::string& last_title) {
 }
 
 void AddWeight(Table& table, const Weight& weight, const std::string& last_cell) {
-  table.Add({weight.name.empty() ? "-" : weight.name, weight.id, ShapeText({{weight.n, weight.k}}),
-             Describe(weight.scheme), weight.has_bias ? "yes" : "no", ByteText(weight.size_bytes),
+  table.Add({weight.name.empty() ? "-" : weight.name, weight.id,
+             ShapeText(WithExperts(weight.experts, {weight.n, weight.k})), Describe(weight.scheme),
+             weight.has_bias ? "yes" : "no", ByteText(weight.size_bytes),
              absl::StrJoin(weight.devices, ","), last_cell});
 }
 

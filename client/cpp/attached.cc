@@ -51,7 +51,10 @@ absl::Status LoadCopy(const FetchReply& fetched, int device, quantd_weight** han
                              .block_columns = ToC(q.block_columns),
                              .tensor_scale = ToC(q.tensor_scale),
                              .input_scale = ToC(q.input_scale),
-                             .bias = ToC(fetched.bias)};
+                             .bias = ToC(fetched.bias),
+                             .experts = static_cast<int32_t>(q.experts),
+                             .input_group_size = q.scheme.input_group_size,
+                             .expert_scales = ToC(q.expert_scales)};
   return StatusOf(quantd_weight_load(&matrix, device, handle));
 }
 
@@ -62,6 +65,10 @@ Attached::Attached(Weight weight, bool shared, quantd_weight* handle)
 
 absl::Status Attached::Gemm(const quantd_gemm_args& args) const {
   return StatusOf(quantd_gemm(handle(), &args));
+}
+
+absl::Status Attached::Moe(const Attached& down, const quantd_moe_args& args) const {
+  return StatusOf(quantd_moe(handle(), down.handle(), &args));
 }
 
 absl::StatusOr<Attached> Client::Attach(const WeightRef& weight, std::optional<int> device) const {

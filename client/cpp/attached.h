@@ -22,6 +22,8 @@ class Attached {
 
   // quantd_gemm.
   absl::Status Gemm(const quantd_gemm_args& args) const;
+  // quantd_moe, with this weight as `up`.
+  absl::Status Moe(const Attached& down, const quantd_moe_args& args) const;
 
  private:
   friend class Client;

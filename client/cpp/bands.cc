@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cmath>
 #include <future>
 #include <mutex>
 #include <utility>
 #include <vector>
 
 #include "client/cpp/operation.h"
+#include "formats/loss_sum.h"
 #include "formats/presets.h"
 #include "formats/stack.h"
 #include "formats/status.h"
@@ -29,12 +29,13 @@ class Assembly {
     std::call_once(allocated_, [&] { whole_ = Allocate(band); });
     ABSL_RETURN_IF_ERROR(whole_.status());
     ABSL_RETURN_IF_ERROR(Copy(band.codes, whole_->codes, first));
-    for (const auto member : kRowTensors) {
+    for (const auto member : BandedTensors(band)) {
       const std::optional<Tensor>& from = band.*member;
       std::optional<Tensor>& to = (*whole_).*member;
       if (from.has_value() != to.has_value()) return Unlike();
       if (from && to) {
-        ABSL_RETURN_IF_ERROR(Copy(*from, *to, first >> ScaleRowShift(band.scheme)));
+        ABSL_RETURN_IF_ERROR(
+            Copy(*from, *to, band.experts > 0 ? first : first >> ScaleRowShift(band.scheme)));
       }
     }
     return absl::OkStatus();
@@ -43,6 +44,13 @@ class Assembly {
   const Quantized& Whole() const { return *whole_; }
 
  private:
+  // Those that differ from band to band, beside the codes.
+  static std::vector<std::optional<Tensor> Quantized::*> BandedTensors(const Quantized& band) {
+    std::vector members(kRowTensors.begin(), kRowTensors.end());
+    if (band.experts > 0) members.push_back(&Quantized::expert_scales);
+    return members;
+  }
+
   static absl::Status Unlike() {
     return absl::InternalError("two bands of one matrix came back in different forms");
   }
@@ -61,10 +69,10 @@ class Assembly {
   }
 
   absl::StatusOr<Quantized> Allocate(Quantized like) const {
-    like.n = n_;
+    (like.experts > 0 ? like.experts : like.n) = n_;
     ABSL_ASSIGN_OR_RETURN(like.codes, Lengthened(like.codes, n_));
-    const int64_t scale_rows = ScalesShape(like.scheme, n_, like.k).front();
-    for (const auto member : kRowTensors) {
+    const int64_t scale_rows = like.experts > 0 ? n_ : ScalesShape(like.scheme, n_, like.k).front();
+    for (const auto member : BandedTensors(like)) {
       if (std::optional<Tensor>& tensor = like.*member) {
         ABSL_ASSIGN_OR_RETURN(tensor, Lengthened(*tensor, scale_rows));
       }
@@ -79,15 +87,7 @@ class Assembly {
 
 QuantizeLoss MergeLosses(const std::vector<QuantizeReply>& bands) {
   QuantizeLoss total;
-  double error_norm = 0;
-  for (const QuantizeReply& band : bands) {
-    const QuantizeLoss& loss = band.losses.front();
-    error_norm = std::hypot(error_norm, loss.relative_rms_error * loss.source_norm);
-    total.source_norm = std::hypot(total.source_norm, loss.source_norm);
-    total.max_abs_error = std::max(total.max_abs_error, loss.max_abs_error);
-    total.dropped_nonzeros += loss.dropped_nonzeros;
-  }
-  if (total.source_norm > 0) total.relative_rms_error = error_norm / total.source_norm;
+  for (const QuantizeReply& band : bands) total = total + band.losses.front();
   return total;
 }
 
@@ -106,6 +106,12 @@ RunInfo MergeRuns(const std::vector<QuantizeReply>& bands, double seconds) {
 }
 
 }  // namespace
+
+int64_t ExpertsPerBand(DType dtype, const Shape& shape, const QuantizeOptions& options) {
+  if (options.hessian || options.g_idx || shape[0] > kMaxExperts) return shape[0];
+  const int64_t expert_bytes = std::max<int64_t>(shape[1] * shape[2] * SizeOf(dtype), 1);
+  return std::min(shape[0], std::max<int64_t>(kBandBytes / expert_bytes, 1));
+}
 
 int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& options) {
   const absl::StatusOr<Scheme> scheme = ResolveScheme(options.scheme, n, k);

@@ -1,5 +1,5 @@
 // Quantizing a large matrix as bands of rows, so that while the device works on one band, others
-// are on their way to it and back.
+// are on their way to it and back. Where a matrix has experts, they take the place of its rows.
 
 #pragma once
 
@@ -18,6 +18,8 @@ class Operation;
 // How many rows of a matrix of [n, k] make a band; all, if `options` let them depend on one
 // another.
 int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& options);
+// The same for the experts of [E, N, K].
+int64_t ExpertsPerBand(DType dtype, const Shape& shape, const QuantizeOptions& options);
 
 // Quantizes `count` rows from `first` on as a part of `operation`. It is called on several threads.
 using BandQuantizer = absl::FunctionRef<absl::StatusOr<QuantizeReply>(

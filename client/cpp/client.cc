@@ -58,7 +58,7 @@ absl::Status SendOptions(Operation& operation, const WeightOptions& options,
   message.set_request_id(request_id);
   message.set_replicas(options.replicas);
   if (options.replaces) {
-    ABSL_RETURN_IF_ERROR(operation.connection().CheckKnowsReplaces());
+    ABSL_RETURN_IF_ERROR(operation.connection().CheckKnows("replaces"));
     message.set_replaces(*options.replaces);
   }
   return options.bias ? operation.Send(*options.bias, *message.mutable_bias()) : absl::OkStatus();
@@ -109,20 +109,25 @@ absl::StatusOr<QuantizeReply> QuantizeAtOnce(Operation& operation,
 }
 
 absl::StatusOr<QuantizeReply> ReadAndQuantize(const Connection& connection,
-                                              Clock::time_point deadline, DType dtype, int64_t n,
-                                              int64_t k, Client::RowReader read,
+                                              Clock::time_point deadline, DType dtype,
+                                              const Shape& whole, Client::RowReader read,
                                               const QuantizeOptions& options) {
+  const int64_t n = whole.front();
   const auto quantize = [&](Operation& operation, int64_t first,
                             int64_t count) -> absl::StatusOr<QuantizeReply> {
     ABSL_ASSIGN_OR_RETURN(const Tensor rows, read(first, count));
-    if (const Shape shape = {count, k}; rows.dtype() != dtype || rows.shape() != shape) {
+    Shape shape = whole;
+    shape.front() = count;
+    if (rows.dtype() != dtype || rows.shape() != shape) {
       return absl::FailedPreconditionError(absl::StrCat(
           "read(", first, ", ", count, ") gave ", Name(rows.dtype()), " ", ShapeText(rows.shape()),
           "; it must give ", Name(dtype), " ", ShapeText(shape)));
     }
     return QuantizeAtOnce(operation, {rows}, options);
   };
-  if (const int64_t rows = RowsPerBand(dtype, n, k, options); rows < n) {
+  const int64_t rows = whole.size() == 3 ? ExpertsPerBand(dtype, whole, options)
+                                         : RowsPerBand(dtype, n, whole.back(), options);
+  if (rows < n) {
     auto reply = QuantizeInBands(connection, deadline, n, rows, quantize);
     // Only the whole matrix gets a refusal with the right position.
     if (!absl::IsInvalidArgument(reply.status())) return reply;
@@ -131,28 +136,36 @@ absl::StatusOr<QuantizeReply> ReadAndQuantize(const Connection& connection,
                [&](Operation& op) { return quantize(op, 0, n); });
 }
 
+// Both enums have the numbers of the proto's.
+static_assert(static_cast<int>(InputScaling::kTorchao) == v1::INPUT_SCALING_TORCHAO &&
+              static_cast<int>(Activation::kClampedSwiglu) == v1::ACTIVATION_CLAMPED_SWIGLU);
+v1::InputScaling ToProto(InputScaling scaling) { return static_cast<v1::InputScaling>(scaling); }
+v1::Activation ToProto(Activation activation) { return static_cast<v1::Activation>(activation); }
+
 // All of a Gemm but its matrix.
 absl::Status SendGemm(Operation& operation, const Tensor& x, const GemmOptions& options,
                       v1::GemmRequest& request) {
-  constexpr v1::InputScaling kScalings[] = {
-      v1::INPUT_SCALING_UNSPECIFIED, v1::INPUT_SCALING_PER_TOKEN, v1::INPUT_SCALING_PER_TENSOR,
-      v1::INPUT_SCALING_COMPRESSED_TENSORS, v1::INPUT_SCALING_TORCHAO};
   if (options.out_dtype) request.set_out_dtype(wire::ToProto(*options.out_dtype));
   if (options.input_scale) request.set_input_scale(*options.input_scale);
   if (options.out_scale) request.set_out_scale(*options.out_scale);
-  request.set_input_scaling(kScalings[static_cast<int>(options.input_scaling)]);
+  request.set_input_scaling(ToProto(options.input_scaling));
   if (options.bias) {
     ABSL_RETURN_IF_ERROR(operation.Send(*options.bias, *request.mutable_bias()));
+  }
+  if (options.expert_ids) {
+    ABSL_RETURN_IF_ERROR(operation.connection().CheckKnows("expert_ids"));
+    ABSL_RETURN_IF_ERROR(operation.Send(*options.expert_ids, *request.mutable_expert_ids()));
+  }
+  if (options.mask) {
+    ABSL_RETURN_IF_ERROR(operation.connection().CheckKnows("mask"));
+    ABSL_RETURN_IF_ERROR(operation.Send(*options.mask, *request.mutable_mask()));
   }
   return operation.Send(x, *request.mutable_x());
 }
 
 absl::Status SendLayer(Operation& operation, const Layer& layer, v1::Layer& message) {
-  constexpr v1::Activation kActivations[] = {v1::ACTIVATION_UNSPECIFIED, v1::ACTIVATION_RELU,
-                                             v1::ACTIVATION_GELU, v1::ACTIVATION_SILU,
-                                             v1::ACTIVATION_GATED_SILU};
   for (const WeightRef& weight : layer.weights) *message.add_weights() = ToProto(weight);
-  message.set_activation(kActivations[static_cast<int>(layer.activation)]);
+  message.set_activation(ToProto(layer.activation));
   return layer.bias ? operation.Send(*layer.bias, *message.mutable_bias()) : absl::OkStatus();
 }
 
@@ -160,6 +173,18 @@ absl::StatusOr<TensorReply> Multiply(Operation& operation, v1::StreamGemmRequest
   ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.CallGemm(request));
   ABSL_ASSIGN_OR_RETURN(Tensor y, operation.Receive(reply->y()));
   return TensorReply{std::move(y), operation.Describe(reply->run())};
+}
+
+// `request` has its matrix.
+absl::StatusOr<TopKReply> Rank(Operation& operation, const Tensor& x, int k,
+                               const GemmOptions& options, v1::StreamGemmRequest& request) {
+  if (k < 1) return InvalidArgument("k is ", k, "; use at least 1");
+  request.mutable_gemm()->set_top_k(k);
+  ABSL_RETURN_IF_ERROR(SendGemm(operation, x, options, *request.mutable_gemm()));
+  ABSL_ASSIGN_OR_RETURN(const auto* reply, operation.CallGemm(request));
+  ABSL_ASSIGN_OR_RETURN(Tensor values, operation.Receive(reply->y()));
+  ABSL_ASSIGN_OR_RETURN(Tensor indices, operation.Receive(reply->indices()));
+  return TopKReply{std::move(values), std::move(indices), operation.Describe(reply->run())};
 }
 
 // Quantizes `rows` into buffers, as the next block of `create`.
@@ -239,11 +264,12 @@ absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& source
   const Clock::time_point deadline = connection_->NewDeadline();
   // Rows that are at hand gain from bands only if several can be on their way.
   constexpr int64_t kMinBytesForBands = 32 << 20;
-  if (connection_->options().connections > 1 && sources.size() == 1 && sources[0].rank() == 2 &&
+  if (connection_->options().connections > 1 && sources.size() == 1 &&
+      (sources[0].rank() == 2 || sources[0].rank() == 3) &&
       sources[0].size_bytes() >= kMinBytesForBands) {
     const Tensor& source = sources[0];
     auto reply = ReadAndQuantize(
-        *connection_, deadline, source.dtype(), source.dim(0), source.dim(1),
+        *connection_, deadline, source.dtype(), source.shape(),
         [&](int64_t first, int64_t count) { return source.Rows(first, count); }, options);
     // One call takes fewer buffers and streams than several bands.
     if (!absl::IsResourceExhausted(reply.status())) return reply;
@@ -255,7 +281,7 @@ absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& source
 absl::StatusOr<QuantizeReply> Client::QuantizeRows(DType dtype, int64_t n, int64_t k,
                                                    RowReader read,
                                                    const QuantizeOptions& options) const {
-  return ReadAndQuantize(*connection_, connection_->NewDeadline(), dtype, n, k, read, options);
+  return ReadAndQuantize(*connection_, connection_->NewDeadline(), dtype, {n, k}, read, options);
 }
 
 absl::StatusOr<TensorReply> Client::Dequantize(const Matrix& matrix,
@@ -330,16 +356,45 @@ absl::StatusOr<TensorReply> Client::Chain(const Tensor& x, const std::vector<Lay
 
 absl::StatusOr<TopKReply> Client::TopK(const Tensor& x, const Matrix& matrix, int k,
                                        const GemmOptions& options) const {
-  if (k < 1) return InvalidArgument("k is ", k, "; use at least 1");
   return Run(*connection_, RouteOf(matrix), [&](Operation& op) -> absl::StatusOr<TopKReply> {
     v1::StreamGemmRequest request;
-    request.mutable_gemm()->set_top_k(k);
-    ABSL_RETURN_IF_ERROR(SendGemm(op, x, options, *request.mutable_gemm()));
     ABSL_RETURN_IF_ERROR(SendMatrix(op, matrix, *request.mutable_gemm()));
-    ABSL_ASSIGN_OR_RETURN(const auto* reply, op.CallGemm(request));
-    ABSL_ASSIGN_OR_RETURN(Tensor values, op.Receive(reply->y()));
-    ABSL_ASSIGN_OR_RETURN(Tensor indices, op.Receive(reply->indices()));
-    return TopKReply{std::move(values), std::move(indices), op.Describe(reply->run())};
+    return Rank(op, x, k, options, request);
+  });
+}
+
+absl::StatusOr<TopKReply> Client::TopK(const Tensor& x, const std::vector<WeightRef>& weights,
+                                       int k, const GemmOptions& options) const {
+  if (weights.empty()) return InvalidArgument("weights is empty; give at least one");
+  GemmOptions rest = options;
+  const Layer layer{weights, std::exchange(rest.bias, std::nullopt)};
+  return Run(*connection_, RouteOf(weights[0]), [&](Operation& op) -> absl::StatusOr<TopKReply> {
+    v1::StreamGemmRequest request;
+    ABSL_RETURN_IF_ERROR(
+        SendLayer(op, layer, *request.mutable_gemm()->mutable_chain()->add_layers()));
+    return Rank(op, x, k, rest, request);
+  });
+}
+
+absl::StatusOr<TensorReply> Client::Moe(const Tensor& x, const WeightRef& up, const WeightRef& down,
+                                        const Tensor& expert_ids, const Tensor& expert_weights,
+                                        const MoeOptions& options) const {
+  if (options.activation == Activation::kNone) {
+    return InvalidArgument("activation is kNone; name one, such as kGatedSilu");
+  }
+  return Run(*connection_, RouteOf(up), [&](Operation& op) -> absl::StatusOr<TensorReply> {
+    wire::StackArena arena;
+    auto& request = arena.Make<v1::StreamGemmRequest>();
+    v1::MoeRequest& moe = *request.mutable_moe();
+    *moe.mutable_up() = ToProto(up);
+    *moe.mutable_down() = ToProto(down);
+    moe.set_activation(ToProto(options.activation));
+    moe.set_input_scaling(ToProto(options.input_scaling));
+    if (options.out_dtype) moe.set_out_dtype(wire::ToProto(*options.out_dtype));
+    ABSL_RETURN_IF_ERROR(op.Send(expert_ids, *moe.mutable_expert_ids()));
+    ABSL_RETURN_IF_ERROR(op.Send(expert_weights, *moe.mutable_expert_weights()));
+    ABSL_RETURN_IF_ERROR(op.Send(x, *moe.mutable_x()));
+    return Multiply(op, request);
   });
 }
 

@@ -52,7 +52,8 @@ class Client {
 
   absl::StatusOr<ServerInfo> GetServerInfo() const;
 
-  // Each source is a float [N, K]. They share one tensor scale, in the schemes that have one.
+  // Each source is a float [N, K]. They share one tensor scale, in the schemes that have one. Or
+  // each is [E, N, K], and every expert gets its own.
   absl::StatusOr<QuantizeReply> Quantize(const std::vector<Tensor>& sources,
                                          const QuantizeOptions& options) const;
   // The same for a matrix that need not be in memory: read(first, count) gives those of its rows,
@@ -79,8 +80,17 @@ class Client {
   // The `k` largest values in each row of that product, up to 1024. Ties go to the lower index.
   absl::StatusOr<TopKReply> TopK(const Tensor& x, const Matrix& matrix, int k,
                                  const GemmOptions& options = {}) const;
+  // The same over the rows of several weights, which may lie on different devices. Indices count
+  // through them in order.
+  absl::StatusOr<TopKReply> TopK(const Tensor& x, const std::vector<WeightRef>& weights, int k,
+                                 const GemmOptions& options = {}) const;
+  // A layer of experts: for each token, the weighted sum of down(activation(up(x))) over its
+  // routes. Ids and weights are [..., top], and the id -1 adds nothing.
+  absl::StatusOr<TensorReply> Moe(const Tensor& x, const WeightRef& up, const WeightRef& down,
+                                  const Tensor& expert_ids, const Tensor& expert_weights,
+                                  const MoeOptions& options = {}) const;
 
-  // Makes one weight of the rows of `blocks`, in order.
+  // Makes one weight of the rows of `blocks`, in order, or of their experts if they have any.
   absl::StatusOr<PutReply> Put(const std::vector<Quantized>& blocks,
                                const WeightOptions& options = {}) const;
   // Copies a fetched weight, with its bias unless `options` has one.
@@ -91,6 +101,7 @@ class Client {
                                           const WeightOptions& options = {}) const;
   // The same for a matrix too large to have at once: chunk(0) to chunk(count - 1) are its rows, and
   // each is quantized by itself. A retry asks for them again. NVFP4 needs its `tensor_scale` given.
+  // The chunks may also be bands of experts, [E, N, K].
   absl::StatusOr<PutReply> PutRows(int64_t count,
                                    absl::FunctionRef<absl::StatusOr<Tensor>(int64_t)> chunk,
                                    const QuantizeOptions& quantize,

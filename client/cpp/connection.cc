@@ -187,9 +187,9 @@ absl::Status Connection::CheckSameDaemon(const std::string& instance_id,
                          "; give the --local-socket of that one, or none");
 }
 
-absl::Status Connection::CheckKnowsReplaces() const {
+absl::Status Connection::CheckKnows(std::string_view field) const {
   if (const std::scoped_lock lock(mutex_); instance_id_ != "") return absl::OkStatus();
-  return absl::UnimplementedError(absl::StrCat("replaces is set, but the daemon at ",
+  return absl::UnimplementedError(absl::StrCat(field, " is set, but the daemon at ",
                                                Quoted(address_), " would ignore it; upgrade that"));
 }
 

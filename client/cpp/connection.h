@@ -45,8 +45,8 @@ class Connection {
   void SetInstanceId(std::string id) const;
   // Refuses a local link to a daemon with this id, unless that is the one at the address.
   absl::Status CheckSameDaemon(const std::string& instance_id, Clock::time_point deadline) const;
-  // Refuses a daemon that would ignore WeightOptions.replaces.
-  absl::Status CheckKnowsReplaces() const;
+  // Refuses a daemon of release 0.1.0, which would ignore `field`.
+  absl::Status CheckKnows(std::string_view field) const;
 
   // For an operation that starts now.
   Clock::time_point NewDeadline() const;

@@ -123,14 +123,23 @@ RunInfo Operation::Describe(const v1::RunInfo& run) const {
           .client_seconds = Seconds(Clock::now() - start_ - call_time_).count()};
 }
 
-absl::Status Operation::CallUnaryGemm(const v1::GemmRequest& request,
+absl::Status Operation::CallUnaryGemm(const v1::StreamGemmRequest& request,
                                       v1::GemmResponse& reply) const {
   grpc::CompletionQueue queue;
   const std::unique_ptr<grpc::ClientContext> context = NewContext();
   grpc::Status status;
-  const auto call = stub().AsyncGemm(context.get(), request, &queue);
-  call->Finish(&reply, &status, &status);
-  connection_.Await(queue, Clock::time_point::max());  // The context has the deadline.
+  const auto await = [&](const auto& call, auto& message) {
+    call->Finish(&message, &status, &status);
+    connection_.Await(queue, Clock::time_point::max());  // The context has the deadline.
+  };
+  if (request.has_moe()) {
+    v1::MoeResponse moe;
+    await(stub().AsyncMoe(context.get(), request.moe(), &queue), moe);
+    reply.mutable_y()->Swap(moe.mutable_y());
+    reply.mutable_run()->Swap(moe.mutable_run());
+  } else {
+    await(stub().AsyncGemm(context.get(), request.gemm(), &queue), reply);
+  }
   return connection_.ToStatus(status, *context);
 }
 
@@ -144,7 +153,7 @@ absl::StatusOr<const v1::GemmResponse*> Operation::CallGemm(v1::StreamGemmReques
   }
   const auto reply = std::make_shared<v1::StreamGemmResponse>();
   if (!takes_stream || !connection_.streams().Exchange(route_, request, *reply, deadline_)) {
-    ABSL_RETURN_IF_ERROR(CallUnaryGemm(request.gemm(), *reply->mutable_gemm()));
+    ABSL_RETURN_IF_ERROR(CallUnaryGemm(request, *reply->mutable_gemm()));
   }
   if (reply->has_failure()) {
     return absl::Status(static_cast<absl::StatusCode>(reply->failure().code()),

@@ -56,7 +56,7 @@ class Operation {
     reply_ = reply;
     return reply.get();
   }
-  // The same for request.gemm(), by the quickest way that is open.
+  // The same for request.gemm() or request.moe(), by the quickest way that is open.
   absl::StatusOr<const v1::GemmResponse*> CallGemm(v1::StreamGemmRequest& request);
 
   // `message` is a part of the latest reply.
@@ -91,7 +91,7 @@ class Operation {
   }
   void AdoptBuffers(const google::protobuf::Message& message);
   void Delete(std::set<std::string>& buffer_ids);
-  absl::Status CallUnaryGemm(const v1::GemmRequest& request, v1::GemmResponse& reply) const;
+  absl::Status CallUnaryGemm(const v1::StreamGemmRequest& request, v1::GemmResponse& reply) const;
   absl::Status MoveInParallel(size_t size, Mover move);
   absl::StatusOr<std::string> TakeBuffer(size_t size);
   absl::StatusOr<std::string> Upload(std::string_view bytes);

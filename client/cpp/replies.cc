@@ -18,15 +18,17 @@ std::vector<QuantizeLoss> LossesOf(const v1::QuantizeResponse& reply) {
 }
 
 absl::StatusOr<Weight> FromProto(const v1::Weight& message) {
-  if (message.shape_size() != 2) return absl::InternalError("the reply's weight has no [N, K]");
+  const int rank = message.shape_size();
+  if (rank != 2 && rank != 3) return absl::InternalError("the reply's weight has no [N, K]");
   Weight weight{.id = message.id(),
                 .name = message.name(),
-                .n = message.shape(0),
-                .k = message.shape(1),
+                .n = message.shape(rank - 2),
+                .k = message.shape(rank - 1),
                 .has_bias = message.has_bias(),
                 .size_bytes = static_cast<int64_t>(message.size_bytes()),
                 .devices = ToVector(message.devices()),
-                .replicas = std::max(message.replicas(), 1)};
+                .replicas = std::max(message.replicas(), 1),
+                .experts = rank == 3 ? message.shape(0) : 0};
   weight.create_time += std::chrono::seconds(message.create_time().seconds()) +
                         std::chrono::microseconds(message.create_time().nanos() / 1000);
   ABSL_ASSIGN_OR_RETURN(const SchemeSpec spec, wire::FromProto(message.scheme()));

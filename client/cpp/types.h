@@ -48,6 +48,7 @@ struct Weight {
   std::vector<std::string> devices;
   std::chrono::system_clock::time_point create_time;
   int replicas = 1;
+  int64_t experts = 0;  // If not 0, it is [experts, n, k].
 };
 
 // Names a weight: for good by its id, or by the name that it holds now.
@@ -77,7 +78,7 @@ using Matrix = std::variant<Quantized, WeightRef>;
 
 struct WeightOptions {
   std::string name;            // A weight that has it already is deleted.
-  std::optional<Tensor> bias;  // [n], added by every Gemm that brings none.
+  std::optional<Tensor> bias;  // [n] or [experts, n], added by every Gemm that brings none.
   int replicas = 1;            // On how many devices to hold it.
   // The id of the weight that must hold `name` now, or kFreeName if none may. Otherwise the call
   // fails with FailedPrecondition.
@@ -94,7 +95,7 @@ struct QuantizeOptions {
   std::optional<float> tensor_scale;  // NVFP4's, if it is not to be computed.
   std::optional<Tensor> g_idx;        // For act-order.
   double prune_share = 0;             // For block sparsity: the share of blocks to drop.
-  std::optional<Tensor> hessian;      // For gptq: X^T X of sample inputs, [K, K].
+  std::optional<Tensor> hessian;      // For gptq: X^T X of sample inputs, [K, K] or [E, K, K].
   bool act_order = false;             // For gptq: also group the inputs by it, in a g_idx.
   double damping = 0;                 // For gptq; 0 is 0.01.
   std::optional<float> input_absmax;  // Of sample inputs. It gives the result an input_scale.
@@ -150,6 +151,10 @@ struct GemmOptions {
   std::optional<float> input_scale;  // A static scale for quantized activations.
   InputScaling input_scaling = InputScaling::kDefault;
   std::optional<float> out_scale;
+  // For a matrix with experts: the one of each row of x, as int32 or int64; -1 gives zeros.
+  std::optional<Tensor> expert_ids;
+  // For TopK: uint8 [ceil(N / 8)], or that for each row of x. Bit i % 8 of byte i / 8 allows row i.
+  std::optional<Tensor> mask;
 };
 
 enum class Activation : uint8_t {
@@ -158,6 +163,16 @@ enum class Activation : uint8_t {
   kGelu,
   kSilu,
   kGatedSilu,  // The SiLU of the first half of each row times its second half.
+  kGatedGelu,
+  kGatedGeluTanh,
+  kSquaredRelu,
+  kClampedSwiglu,  // gpt-oss's.
+};
+
+struct MoeOptions {
+  Activation activation = Activation::kGatedSilu;  // Not kNone.
+  std::optional<DType> out_dtype;
+  InputScaling input_scaling = InputScaling::kDefault;
 };
 
 // One step of a chain. Its weights take the same input, and their outputs lie side by side.
@@ -169,7 +184,7 @@ struct Layer {
 
 struct TopKReply {
   Tensor values;   // [..., k], best first.
-  Tensor indices;  // int64 [..., k]: the rows of the matrix that gave them.
+  Tensor indices;  // int64 [..., k]: the rows that gave them, or -1 where too few match.
   RunInfo run;
 };
 

@@ -56,7 +56,10 @@ inline quantd_matrix MatrixFor(const Quantized& q, const std::optional<Tensor>& 
           of(q.block_columns),
           scale(q.tensor_scale),
           scale(q.input_scale),
-          of(bias)};
+          of(bias),
+          static_cast<int>(q.experts),
+          q.scheme.input_group_size,
+          of(q.expert_scales)};
 }
 
 inline Handle Load(const Quantized& q, int device, const std::optional<Tensor>& bias = {}) {

@@ -27,7 +27,7 @@ ROWS = struct.Struct("=i4xqqqq")
 """A quantd_rows without its address."""
 OPTIONS = struct.Struct("=iiifif")
 """From top_k to out_scale."""
-GEMM_ARGS = struct.Struct(f"={4 * f'Q{ROWS.size}s'}{OPTIONS.size}sQQQ")
+GEMM_ARGS = struct.Struct(f"={4 * f'Q{ROWS.size}s'}{OPTIONS.size}sQQQ{2 * (8 + ROWS.size)}x")
 
 _TENSORS = [
     "codes",
@@ -59,6 +59,8 @@ class _Matrix(ctypes.Structure):
         *((name, _Tensor) for name in _TENSORS),
         *((name, _Scale) for name in ("tensor_scale", "input_scale")),
         ("bias", _Tensor),
+        *((name, c_int32) for name in ("experts", "input_group_size")),
+        ("expert_scales", _Tensor),
     )
 
 

@@ -65,8 +65,8 @@ typedef struct quantd_scale {
 
 enum { QUANTD_DENSE = 0, QUANTD_TWO_OF_FOUR, QUANTD_BLOCK_SPARSE };
 
-// A quantized [n, k] matrix in the plain form, whose fields are those of quantd.v1.Quantized. Leave
-// zero what it does not have.
+// A quantized [n, k] or [experts, n, k] matrix in the plain form, whose fields are those of
+// quantd.v1.Quantized. Leave zero what it does not have.
 typedef struct quantd_matrix {
   const char* scheme;  // Such as "w4a16".
   int64_t n, k;
@@ -76,7 +76,10 @@ typedef struct quantd_matrix {
   quantd_tensor codes, scales, zeros, offsets, g_idx, channel_scales, kept_positions,
       block_row_starts, block_columns;
   quantd_scale tensor_scale, input_scale;
-  quantd_tensor bias;  // [n], for every call that brings none.
+  quantd_tensor bias;  // [n] or [experts, n], for every call that brings none.
+  int32_t experts;
+  int32_t input_group_size;
+  quantd_tensor expert_scales;
 } quantd_matrix;
 
 // An immutable matrix on one device.
@@ -126,7 +129,7 @@ enum {
 typedef struct quantd_gemm_args {
   quantd_rows x;        // [M, K]
   quantd_rows y;        // [M, N], or [M, top_k]; of any of the three float types.
-  quantd_rows bias;     // [1, N], in place of the weight's.
+  quantd_rows bias;     // [1, N] or [experts, N], in place of the weight's.
   quantd_rows indices;  // With top_k: [M, top_k] of int64 or int32.
   int32_t top_k;
   int32_t input_scaling;
@@ -139,6 +142,10 @@ typedef struct quantd_gemm_args {
   void* workspace;
   size_t workspace_bytes;
   void* stream;  // A cudaStream_t.
+  // For a weight with experts: [M, 1] of int32 or int64. The id -1 gives a row of zeros, and any
+  // other that is no expert's a row of NaN.
+  quantd_rows expert_ids;
+  quantd_rows mask;  // Optional, with top_k: [1, ceil(N / 8)] or [M, ceil(N / 8)] of uint8.
 } quantd_gemm_args;
 
 // Checks `args`, but for its workspace and stream, and says how large a workspace it can use.
@@ -148,6 +155,39 @@ quantd_status quantd_gemm_workspace(const quantd_weight* weight, const quantd_ge
 // On a GPU it only enqueues, and can be captured in a CUDA graph. On the CPU it returns with the
 // result. Wrong arguments are refused before anything runs.
 quantd_status quantd_gemm(const quantd_weight* weight, const quantd_gemm_args* args);
+
+// The values of quantd.v1.Activation. 0 stands for QUANTD_GATED_SILU.
+enum {
+  QUANTD_RELU = 1,
+  QUANTD_GELU,
+  QUANTD_SILU,
+  QUANTD_GATED_SILU,
+  QUANTD_GATED_GELU,
+  QUANTD_GATED_GELU_TANH,
+  QUANTD_SQUARED_RELU,
+  QUANTD_CLAMPED_SWIGLU
+};
+
+// A layer of experts, as quantd.v1.MoeRequest defines it. The id -1 adds nothing, and any other
+// that is no expert's makes its token's row NaN. The rest is as in quantd_gemm_args.
+typedef struct quantd_moe_args {
+  quantd_rows x;               // [M, H]
+  quantd_rows y;               // [M, N]
+  quantd_rows expert_ids;      // [M, top] of int32 or int64.
+  quantd_rows expert_weights;  // [M, top] of a float type.
+  int32_t activation;
+  int32_t input_scaling;
+  void* workspace;
+  size_t workspace_bytes;
+  void* stream;
+} quantd_moe_args;
+
+// As the two functions above, for weights of one device. The host never reads the routes on a GPU,
+// so a graph can be replayed with others.
+quantd_status quantd_moe_workspace(const quantd_weight* up, const quantd_weight* down,
+                                   const quantd_moe_args* args, size_t* bytes);
+quantd_status quantd_moe(const quantd_weight* up, const quantd_weight* down,
+                         const quantd_moe_args* args);
 
 #ifdef __cplusplus
 }
