@@ -3,13 +3,17 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <numbers>
 #include <numeric>
 #include <span>
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "formats/experts.h"
 #include "formats/parallel.h"
+#include "formats/stack.h"
+#include "formats/status.h"
 
 namespace quantd::reference {
 namespace {
@@ -229,6 +233,34 @@ absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tens
   if (call.m() == 0) return absl::OkStatus();
   const GemmSample sample(matrix, call, options);
   return sample.Check([&](size_t i) { return y.FloatAt(sample.indices()[i]); });
+}
+
+absl::Status CheckRoutedGemm(const Quantized& matrix, const ChainCall& call, const Tensor& y,
+                             const CheckOptions& options) {
+  if (y.dtype() != call.params.out_dtype || y.shape() != call.y_shape) {
+    return absl::InternalError(absl::StrCat("y is ", y.Describe()));
+  }
+  std::map<int32_t, std::pair<std::vector<Tensor>, std::vector<Tensor>>> rows_of;
+  for (int64_t row = 0; row < call.m(); ++row) {
+    auto& [xs, ys] = rows_of[call.expert_ids->data<int32_t>()[row]];
+    xs.push_back(call.x.Rows(row, 1));
+    ys.push_back(y.Reshaped({call.m(), matrix.n}).Rows(row, 1));
+  }
+  for (const auto& [expert, rows] : rows_of) {
+    ABSL_ASSIGN_OR_RETURN(const Tensor own_y, Concatenate(rows.second));
+    if (expert < 0) {
+      if (!FindFirst(own_y.size(), 1, [&](int64_t i) { return own_y.FloatAt(i) != 0; })) continue;
+      return absl::InternalError("a row with the id -1 is not 0");
+    }
+    const Quantized own = ExpertOf(matrix, expert);
+    GemmCall gemm{call.params.layers.front().products.front(), {}, own_y.shape()};
+    gemm.alpha = own.tensor_scale.value_or(TensorScale{}).Apply(gemm.alpha);
+    ABSL_ASSIGN_OR_RETURN(gemm.x, Concatenate(rows.first));
+    if (const auto& bias = call.products.front().bias) gemm.bias = EntryOf(*bias, expert);
+    ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat("among the rows of expert ", expert, ", "),
+                                  CheckGemm(own, gemm, own_y, options)));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace quantd::reference

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "ops/chain_call.h"
 #include "ops/gemm_call.h"
 
 namespace quantd::reference {
@@ -91,5 +92,10 @@ class GemmSample {
 // Checks the type and shape of y, and a sample of it.
 absl::Status CheckGemm(const Quantized& matrix, const GemmCall& call, const Tensor& y,
                        const CheckOptions& options = {});
+
+// The same for a chain of one product by `matrix`, with one unweighted route for each row: the rows
+// of each expert are checked as one GEMM, and the others must be 0.
+absl::Status CheckRoutedGemm(const Quantized& matrix, const ChainCall& call, const Tensor& y,
+                             const CheckOptions& options = {});
 
 }  // namespace quantd::reference

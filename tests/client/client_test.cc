@@ -326,6 +326,67 @@ TEST_F(ClientTest, AChainIsItsLayersAndTopKItsLargestValues) {
   EXPECT_TRUE(Refused(client.TopK(hidden, second, 0).status(), {"k is 0"}));
 }
 
+TEST_F(ClientTest, TopKTakesAListAndAMask) {
+  const Weight first = Ok(client.Put({Ok(RandomMatrix({}, 5, 16, 1))})).weight;
+  const Weight second = Ok(client.Put({Ok(RandomMatrix({}, 6, 16, 2))})).weight;
+  const Tensor x = Random(kFloat16, {1, 16});
+  Tensor mask = Ok(Tensor::Zeros(kUInt8, {2}));
+  mask.mutable_data<uint8_t>()[1] = 2;
+  const TopKReply best =
+      Ok(client.TopK(x, std::vector<WeightRef>{first, second}, 2, {.mask = mask}));
+  EXPECT_THAT(std::span(best.indices.data<int64_t>(), 2), ::testing::ElementsAre(9, -1));
+  EXPECT_EQ(best.values.FloatAt(0), Ok(client.Gemm(x, second)).tensor.FloatAt(4));
+  EXPECT_THAT(best.run.weight_ids, ::testing::ElementsAre(first.id, second.id));
+}
+
+TEST_F(ClientTest, ALayerOfExpertsHasTheSameBitsOnEveryWayToIt) {
+  const QuantizeOptions nvfp4 = {.scheme = {.name = "nvfp4"}};
+  const Tensor source = Random(kFloat16, {3, 32, 32});
+  const auto band = [&](int64_t i) -> absl::StatusOr<Tensor> { return source.Rows(i, 1); };
+  const Weight up = Ok(client.PutRows(3, band, nvfp4)).weight;
+  const Weight down = Ok(client.QuantizeAndPut({Random(kFloat16, {3, 8, 16})}, nvfp4)).weight;
+  EXPECT_EQ(up.experts, 3);
+  Tensor x = Random(kFloat16, {2, 32});
+  Tensor ids = Ok(Tensor::Zeros(kInt32, {2, 1}));
+  ids.mutable_data<int32_t>()[0] = 2;
+  Tensor weights = Ok(Tensor::Zeros(kFloat32, {2, 1}));
+  std::fill_n(weights.mutable_data<float>(), 2, 1);
+  const Tensor y = Ok(client.Moe(x, up, down, ids, weights)).tensor;
+
+  const std::vector<Layer> layers = {{.weights = {up}, .activation = Activation::kGatedSilu},
+                                     {.weights = {down}}};
+  EXPECT_TRUE(SameTensor(Ok(client.Chain(x, layers, {.expert_ids = ids.Reshaped({2})})).tensor, y));
+  for (const bool stream : {false, true}) {
+    const Client other = Ok(Client::Connect(client.address(), {.stream = stream}));
+    EXPECT_TRUE(SameTensor(Ok(other.Moe(x, up, down, ids, weights)).tensor, y));
+    EXPECT_TRUE(Refused(other.Moe(x, down, up, ids, weights).status(), {"up is [3, 8, 16]"}));
+  }
+
+  Tensor here = Ok(Tensor::Zeros(kFloat16, {2, 8}));
+  ASSERT_EQ(Ok(client.Attach(up, QUANTD_CPU))
+                .Moe(Ok(client.Attach(down, QUANTD_CPU)),
+                     {{x.mutable_data(), QUANTD_FLOAT16, 2, 32},
+                      {here.mutable_data(), QUANTD_FLOAT16, 2, 8},
+                      {ids.mutable_data(), QUANTD_INT32, 2, 1},
+                      {weights.mutable_data(), QUANTD_FLOAT32, 2, 1}}),
+            absl::OkStatus());
+  for (int64_t i = 0; i < y.size(); ++i) {
+    EXPECT_NEAR(here.FloatAt(i), y.FloatAt(i), 0.01 * std::abs(y.FloatAt(i)));
+  }
+}
+
+TEST_F(ClientTest, ManyExpertsAreQuantizedInBands) {
+  const QuantizeOptions options = {.scheme = {.name = "w4afp8"}};
+  const Tensor source = Random(kFloat32, {9, 256, 4096});
+  ASSERT_EQ(ExpertsPerBand(source.dtype(), source.shape(), options), 2);
+  const Client fast = Ok(Client::StartLocal({.flags = {"--devices", "cpu"}}));
+  const Client banded = Ok(Client::Connect(fast.address(), {.connections = 3}));
+  const QuantizeReply reply = Ok(banded.Quantize({source}, options));
+  const PutReply whole = Ok(fast.QuantizeAndPut({source}, options));
+  EXPECT_TRUE(SameMatrix(reply.matrices.at(0), Ok(fast.Fetch(whole.weight)).matrix));
+  EXPECT_NEAR(reply.losses.at(0).relative_rms_error, whole.losses.at(0).relative_rms_error, 1e-9);
+}
+
 TEST_F(ClientTest, AWeightFromChunksIsThatOfTheWhole) {
   const Tensor source = Random(kFloat16, {24, 256});
   const auto chunk = [&](int64_t i) -> absl::StatusOr<Tensor> { return source.Rows(8 * i, 8); };

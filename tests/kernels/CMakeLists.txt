@@ -6,8 +6,11 @@ quantd_test(kernels_test
   fixture.cc
   gemm_test.cc
   lifelike.cc
+  mask_test.cc
   mixed_types_test.cc
+  network.cc
   reference_test.cc
+  routes_test.cc
   slab_test.cc
   vectors_test.cc
   DEPS

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
 #include <numbers>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "formats/stack.h"
 #include "tests/kernels/fixture.h"
+#include "tests/kernels/network.h"
 #include "tests/support/devices.h"
 
 namespace quantd::testing {
@@ -19,70 +19,10 @@ using enum DType;
 
 const MatrixKind kInt4Groups = {{Preset::kW4a16, 128}};
 
-// Matrices on a device, and the layers that are made of them.
-class Network {
- public:
-  explicit Network(Device& device) : device_(device) {}
-
-  // Starts a layer.
-  Network& Layer(Nonlinearity nonlinearity = kNone, const GemmOptions& options = {}) {
-    layers_.push_back({.options = options, .nonlinearity = nonlinearity});
-    return *this;
-  }
-
-  Network& Weight(const Quantized& matrix, const std::optional<Tensor>& bias = std::nullopt) {
-    Trace trace;
-    layers_.back().matrices.push_back(&matrices_.emplace_back(matrix));
-    weights_.push_back(owned_.emplace_back(Ok(device_.Load(matrix, bias, trace))).get());
-    return *this;
-  }
-
-  absl::StatusOr<ChainCall> Plan(const Tensor& x, int top_k = 0) const {
-    return MakeChainCall(layers_, x, top_k);
-  }
-
-  absl::StatusOr<ChainResult> TryRun(const Tensor& x, int top_k, CheckWanted wanted) {
-    Trace trace;
-    return device_.Chain(weights_, Ok(Plan(x, top_k)), wanted, trace);
-  }
-  ChainResult Run(const Tensor& x, int top_k = 0) { return Ok(TryRun(x, top_k, absl::OkStatus)); }
-
- private:
-  Device& device_;
-  std::deque<Quantized> matrices_;
-  std::vector<std::unique_ptr<ResidentWeight>> owned_;
-  std::vector<const ResidentWeight*> weights_;
-  std::vector<LayerOptions> layers_;
-};
-
 Tensor Columns(const Tensor& y, int64_t first, int64_t count) {
   return Filled(y.dtype(), y.dim(0), count, [&](int64_t row, int64_t column) {
     return y.FloatAt(row * y.dim(1) + first + column);
   });
-}
-
-// The k best of each row, by a stable sort.
-ChainResult BestOf(const Tensor& y, int k) {
-  const int64_t n = y.dim(1);
-  Tensor indices = Ok(Tensor::Zeros(kInt64, {y.dim(0), k}));
-  for (int64_t row = 0; row < y.dim(0); ++row) {
-    std::vector<std::pair<double, int64_t>> order(n);
-    for (int64_t i = 0; i < n; ++i) {
-      const float value = y.FloatAt(row * n + i);
-      order[i] = {std::isnan(value) ? -HUGE_VAL : -std::min<double>(value, 1e300), i};
-    }
-    std::ranges::partial_sort(order, order.begin() + k);
-    for (int i = 0; i < k; ++i) indices.mutable_data<int64_t>()[row * k + i] = order[i].second;
-  }
-  const auto value = [&](int64_t row, int64_t i) {
-    return y.FloatAt(row * n + indices.data<int64_t>()[row * k + i]);
-  };
-  return {Filled(y.dtype(), y.dim(0), k, value), indices};
-}
-
-void ExpectSame(const ChainResult& actual, const ChainResult& expected) {
-  EXPECT_TRUE(SameTensor(actual.y, expected.y));
-  EXPECT_TRUE(SameTensor(actual.indices.value_or(Tensor()), expected.indices.value_or(Tensor())));
 }
 
 class ChainTest : public DeviceTest {};
@@ -221,7 +161,6 @@ TEST_P(ChainTest, TopKIsTheStartOfAStableSortOfTheFloat32Sums) {
       network.Layer(kNone, {.out_dtype = dtype, .out_scale = 1e5}).Weight(w);
       for (const int k : {1, 10, 300, kMaxTopK}) {
         SCOPED_TRACE(absl::StrCat(k, " of ", y.Describe()));
-        if (k > n) continue;
         const ChainResult best = BestOf(y, k);
         ExpectSame(network.Run(x, k), {Ok(best.y.Cast(dtype)), best.indices});
       }
@@ -323,10 +262,10 @@ TEST(ChainPlanTest, WhatDoesNotFitTogetherIsRefusedByName) {
   EXPECT_TRUE(Refused(plan({{{&square}}, {}}), {"layers[1]", "weights has 0"}));
   EXPECT_TRUE(Refused(plan({{std::vector(17, &square)}}), {"weights has 17", "1 to 16"}));
   EXPECT_TRUE(Refused(plan({{{&odd}}, {{&square}}}), {"layers[1]", "[1, 65]", "128"}));
-  EXPECT_TRUE(Refused(plan({{{&odd}, {}, kGatedSilu}}), {"gated SiLU", "65 rows"}));
+  EXPECT_TRUE(Refused(plan({{{&odd}, {}, kGatedSilu}}), {"gated", "65 rows"}));
   EXPECT_TRUE(
       Refused(plan({{{&odd, &square}, {.bias = Gaussian(kFloat32, {65})}}}), {"bias", "193"}));
-  EXPECT_TRUE(Refused(plan({{{&odd}}}, 66), {"top_k is 66", "1 to 65"}));
+  EXPECT_TRUE(Refused(plan({{{&odd}}}, 1025), {"top_k is 1025", "1 to 1024"}));
   EXPECT_TRUE(Refused(plan({{{&odd}}}, -1), {"top_k is -1"}));
   EXPECT_TRUE(Refused(plan({{{&odd}, {}, kRelu}}, 1), {"top_k", "an activation"}));
 }

@@ -1,6 +1,8 @@
 quantd_test(library_test
+  experts_test.cc
   library_test.cc
   ${PROJECT_SOURCE_DIR}/tests/kernels/fixture.cc
+  ${PROJECT_SOURCE_DIR}/tests/kernels/network.cc
   DEPS
   quantd::kernels)
 if(QUANTD_CUDA_ARCHS)

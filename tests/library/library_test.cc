@@ -180,7 +180,8 @@ TEST_P(LibraryTest, WrongCallIsRefusedByNameAndWritesNothing) {
       {"out_dtype is int32", [](Args& a) { a.y.dtype = QUANTD_INT32; }},
       {"count them in bytes", [](Args& a) { a.y.row_pitch = 8; }},
       {"bias.shape is [2, 64]", [](Args& a) { a.bias = a.x; }},
-      {"top_k is 9", [](Args& a) { a.top_k = 9; }},
+      {"top_k is 1025", [](Args& a) { a.top_k = 1025; }},
+      {"mask is set", [](Args& a) { a.mask = a.x; }},
       {"indices.dtype is 0", [](Args& a) { a.top_k = 8; }},
       {"input_scaling is 5", [](Args& a) { a.input_scaling = 5; }},
       {"input_scale is set", [](Args& a) { a.has_input_scale = 1; }}};

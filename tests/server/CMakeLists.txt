@@ -2,6 +2,8 @@ quantd_test(server_test
   batching_test.cc
   buffer_test.cc
   engine_test.cc
+  experts_test.cc
+  lists_test.cc
   names_test.cc
   pool_test.cc
   sharing_test.cc

@@ -13,6 +13,7 @@ struct Request {
   Tensor x;
   std::vector<Layer> layers = {{{ByName("w")}}};
   int64_t top_k = 0;
+  RowOptions rows;
 };
 
 Request Row(uint64_t seed, const GemmOptions& options = {}) {
@@ -30,7 +31,8 @@ class BatchingTest : public EngineTest {
   // gets alone. Returns how many calls shared the GEMM of each.
   std::vector<int> RunTogether(const std::vector<Request>& requests) {
     const auto run = [&](size_t i, Call& own) {
-      return Ok(engine->Chain(requests[i].layers, requests[i].x, requests[i].top_k, own));
+      return Ok(engine->Chain(requests[i].layers, requests[i].x, requests[i].top_k, own,
+                              requests[i].rows));
     };
     std::vector<ChainResult> results(requests.size());
     std::vector<Call> calls(requests.size());
@@ -68,6 +70,20 @@ TEST_F(BatchingTest, WaitingCallsRunAsOneGemmInEveryKindOfMatrix) {
                              {Floats({5, k}, 3), {layer}}}),
                 ElementsAre(3, 3, 3));
   }
+}
+
+TEST_F(BatchingTest, LayersOfExpertsAreMergedWithTheirRoutes) {
+  Ok(Create({.name = "up"}, Ok(reference::RandomExperts({}, 4, 64, kK, 1))));
+  Ok(Create({.name = "down"}, Ok(reference::RandomExperts({}, 4, kN, 32, 2))));
+  const auto moe = [](int64_t tokens, int64_t top) {
+    Tensor ids = Ok(Tensor::Zeros(DType::kInt64, {tokens, top}));
+    for (int64_t i = 0; i < ids.size(); ++i) ids.mutable_data<int64_t>()[i] = (i + tokens) % 5 - 1;
+    return Request{Floats({tokens, kK}, tokens),
+                   {{{ByName("up")}, {}, Nonlinearity::kGatedSilu}, {{ByName("down")}}},
+                   0,
+                   {ids, Floats({tokens, top}, tokens)}};
+  };
+  EXPECT_THAT(RunTogether({moe(1, 2), moe(5, 2), moe(2, 3), moe(3, 2)}), ElementsAre(3, 3, 1, 3));
 }
 
 TEST_F(BatchingTest, ABatchStopsAtTheRowsForWhichTheDevicePromisesEqualBits) {

@@ -111,6 +111,7 @@ class EngineTest : public ::testing::Test {
       devices[i] = std::make_unique<FakeDevice>(std::to_string(i), memory_bytes);
     }
     device = static_cast<FakeDevice*>(devices.front().get());
+    second_device = count > 1 ? static_cast<FakeDevice*>(devices[1].get()) : nullptr;
     engine = Ok(Engine::Open(std::move(devices), options));
   }
 
@@ -169,6 +170,7 @@ class EngineTest : public ::testing::Test {
   const Tensor x = Floats({3, kK});
   std::unique_ptr<Engine> engine;
   FakeDevice* device = nullptr;
+  FakeDevice* second_device = nullptr;
   Call call;
 };
 

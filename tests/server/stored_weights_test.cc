@@ -51,6 +51,24 @@ class StoredWeightsTest : public EngineTest {
   Engine oracle{OneCpu(), {}};
 };
 
+TEST_F(StoredWeightsTest, OnlyWhatTheFirstFormatCannotHoldGetsTheSecond) {
+  const Scheme spans{.preset = Preset::kMxfp4afp8, .group_size = 32, .input_group_size = 128};
+  const Quantized experts = Ok(reference::RandomExperts({{Preset::kNvfp4, 16}}, 3, kN, kK, 1));
+  for (const auto& [kept, version] : {std::pair(matrix, "1"),
+                                      {experts, "2"},
+                                      {Ok(reference::RandomMatrix({spans}, kN, kK, 1)), "2"}}) {
+    const Tensor bias = Floats(kept.experts > 0 ? Shape{3, kN} : Shape{kN});
+    const std::string id = Ok(Create({.bias = bias}, kept)).id;
+    Restart();
+    EXPECT_EQ(
+        Ok(SafetensorsReader::Open(scratch.FileOf(id))).metadata().at("quantd_format_version"),
+        version);
+    EXPECT_EQ(Ok(engine->GetWeight(ById(id), call)).experts, kept.experts);
+    EXPECT_TRUE(SameMatrix(TensorsOf(id).matrix, kept));
+    EXPECT_TRUE(SameTensor(TensorsOf(id).bias.value(), bias));
+  }
+}
+
 TEST_F(StoredWeightsTest, TheStoreOfFormatVersionOneOpensAndServes) {
   const std::string data = std::getenv("QUANTD_TEST_DATA");
   engine.reset();
@@ -178,12 +196,12 @@ TEST_F(StoredWeightsTest, ADamagedOrNewerFileFailsThatWeightAloneAndCanBeDeleted
   };
   const std::string torn = damage("torn", [](std::string& bytes) { bytes.resize(100); });
   damage("flipped", [](std::string& bytes) { bytes.back() ^= 1; });
-  damage("newer", [](std::string& bytes) { bytes[bytes.find("version\":\"1") + 10] = '2'; });
+  damage("newer", [](std::string& bytes) { bytes[bytes.find("version\":\"1") + 10] = '3'; });
   CreateNumbered(1);
   Restart();
   EXPECT_TRUE(Fails(Gemm(ByName("torn"), x).status(), kDataLoss, {torn, "truncated"}));
   EXPECT_TRUE(Fails(Gemm(ByName("flipped"), x).status(), kDataLoss, {"checksum"}));
-  EXPECT_TRUE(Fails(Gemm(ByName("newer"), x).status(), kFailedPrecondition, {"format version 2"}));
+  EXPECT_TRUE(Fails(Gemm(ByName("newer"), x).status(), kFailedPrecondition, {"format version 3"}));
   EXPECT_EQ(engine->stats().store_errors, 3);
   EXPECT_TRUE(Serves("0", 0));
   EXPECT_EQ(List().size(), 2);  // Those whose headers are sound.
