@@ -9,6 +9,6 @@ rules:
           pod: {resource: pod}
       name: {matches: .*, as: quantd_queue_seconds}
       metricsQuery: >-
-        sum by (<<.GroupBy>>) (rate(quantd_stage_duration_seconds_sum{<<.LabelMatchers>>,rpc=~".*Gemm",stage="queue"}[2m]))
-        / clamp_min(sum by (<<.GroupBy>>) (rate(quantd_stage_duration_seconds_count{<<.LabelMatchers>>,rpc=~".*Gemm",stage="queue"}[2m])), 1)
+        sum by (<<.GroupBy>>) (rate(quantd_stage_duration_seconds_sum{<<.LabelMatchers>>,rpc=~".*Gemm|Moe",stage="queue"}[2m]))
+        / clamp_min(sum by (<<.GroupBy>>) (rate(quantd_stage_duration_seconds_count{<<.LabelMatchers>>,rpc=~".*Gemm|Moe",stage="queue"}[2m])), 1)
         or 0 * sum by (<<.GroupBy>>) (quantd_serving{<<.LabelMatchers>>})

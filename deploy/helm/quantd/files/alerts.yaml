@@ -48,7 +48,7 @@ groups:
       - alert: QuantdQueueSlow
         expr: |
           histogram_quantile(0.9, sum by (namespace, instance, le) (
-            rate(quantd_stage_duration_seconds_bucket{job="quantd", rpc=~".*Gemm", stage="queue"}[5m])
+            rate(quantd_stage_duration_seconds_bucket{job="quantd", rpc=~".*Gemm|Moe", stage="queue"}[5m])
           )) > 0.05
         for: 15m
         labels: {severity: warning}
