@@ -19,6 +19,7 @@ endif()
 
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+find_package(re2 CONFIG REQUIRED)
 
 # The Python package has the table of architectures, and quantctl a copy.
 set(table ${CMAKE_CURRENT_SOURCE_DIR}/python/quantd/architectures.jsonl)
@@ -40,6 +41,7 @@ quantd_library(quantd_checkpoint
   checkpoint/destination.cc
   checkpoint/dialects.cc
   checkpoint/digest.cc
+  checkpoint/experts.cc
   checkpoint/float_view.cc
   checkpoint/folder.cc
   checkpoint/form.cc
@@ -62,7 +64,8 @@ quantd_library(quantd_checkpoint
   DEPS
   quantd_client
   quantd_store
-  nlohmann_json::nlohmann_json)
+  nlohmann_json::nlohmann_json
+  re2::re2)
 target_compile_definitions(quantd_checkpoint PRIVATE QUANTD_VERSION="${PROJECT_VERSION}")
 # Most of these files direct the work and touch no weight. They compile much sooner this way.
 target_compile_options(quantd_checkpoint PRIVATE -O0)
@@ -88,6 +91,7 @@ add_executable(quantctl
   cli/rewrite.cc
   cli/store.cc
   cli/table.cc
+  cli/uploads.cc
   cli/weights.cc)
 target_link_libraries(quantctl PRIVATE
   quantd_checkpoint

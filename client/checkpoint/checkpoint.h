@@ -21,6 +21,8 @@ namespace quantd::checkpoint {
 // What a file says in its metadata, where its tensors leave that open.
 inline constexpr std::string_view kOwnKeyPrefix = "quantd.";
 inline constexpr const char* kInputsKeyPrefix = "quantd.inputs.";  // K of a layer in bsr.
+// Scheme::input_group_size of a layer in mxfp4afp8, where no config says so.
+inline constexpr const char* kE4m3InputsKeyPrefix = "quantd.e4m3_inputs.";
 inline constexpr const char* kLayoutKey = "quantd.layout";
 inline constexpr const char* kModelTypeKey = "quantd.model_type";
 inline constexpr std::string_view kStackKeyPrefix = "quantd.stack.";  // Of experts that were split.

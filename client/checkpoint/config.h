@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +25,9 @@ struct Declared {
   bool act_order = false;
   // Whether layers in AWQ's layout may lie beside those in `layout`.
   bool has_awq = false;
+  // For a layer of MXFP4 whose inputs are rounded to e4m3, its Scheme::input_group_size. May be
+  // empty.
+  std::function<std::optional<int>(const std::string& layer)> e4m3_inputs;
   std::vector<std::string> notes;
 };
 

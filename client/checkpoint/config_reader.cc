@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -6,6 +7,7 @@
 #include "client/checkpoint/names.h"
 #include "formats/scheme.h"
 #include "formats/status.h"
+#include "re2/re2.h"
 
 namespace quantd::checkpoint {
 namespace {
@@ -105,6 +107,52 @@ absl::StatusOr<Declared> ReadModelOpt(const Json& config) {
   return Declared{.layout = "modelopt"};
 }
 
+bool HasMxfp4Weights(const Json& group) {
+  const Json& weights = Member(group, "weights");
+  return Word(weights, "type") == "float" && Member(weights, "num_bits") == 4 &&
+         Member(weights, "group_size") == kMxfp4GroupSize;
+}
+
+// Scheme::input_group_size, if the group is mxfp4afp8.
+std::optional<int> E4m3Inputs(const Json& group) {
+  const Json& inputs = Member(group, "input_activations");
+  if (!HasMxfp4Weights(group) || Word(inputs, "type") != "float" ||
+      Member(inputs, "num_bits") != 8 || Member(inputs, "dynamic") != true) {
+    return std::nullopt;
+  }
+  if (Word(inputs, "strategy") == "token") return 0;
+  if (Member(inputs, "group_size") == kFp8BlockSize) return kFp8BlockSize;
+  return std::nullopt;
+}
+
+// Groups of MXFP4 have the same tensors, so where they differ only their targets tell them apart.
+// A layer that none names is in the group that has a class for its target, or else in the first.
+decltype(Declared::e4m3_inputs) ReadE4m3Inputs(const Json& groups) {
+  std::vector<std::pair<std::shared_ptr<RE2>, std::optional<int>>> targets;
+  std::set<std::optional<int>> kinds;
+  std::optional<int> usual;
+  for (const Json& group : groups) {
+    if (!HasMxfp4Weights(group)) continue;
+    const std::optional<int> kind = E4m3Inputs(group);
+    if (kinds.empty()) usual = kind;
+    kinds.insert(kind);
+    for (const Json& target : Member(group, "targets")) {
+      const std::string text = target.is_string() ? target.get<std::string>() : "";
+      if (text == "Linear") usual = kind;
+      const std::string regex =
+          text.starts_with("re:") ? text.substr(3) : RE2::QuoteMeta(text) + "$";
+      targets.emplace_back(std::make_shared<RE2>("^(?:" + regex + ")", RE2::Quiet), kind);
+    }
+  }
+  if (kinds.size() < 2) targets.clear();
+  return [targets, usual](const std::string& layer) {
+    for (const auto& [regex, kind] : targets) {
+      if (RE2::PartialMatch(layer, *regex)) return kind;
+    }
+    return usual;
+  };
+}
+
 // The bits of the activations in quantd's scheme for such weights; 16 for floats.
 int NativeInputBits(const Json& weights, const Json& inputs) {
   const bool is_float = Word(weights, "type") == "float";
@@ -141,12 +189,14 @@ absl::StatusOr<Declared> ReadCompressedTensors(const Json& config) {
       declared.byte_bits = weight_bits;
     }
     const Json bits = inputs.is_object() ? Member(inputs, "num_bits") : Json(16);
-    if (bits != NativeInputBits(weights, inputs) || Member(inputs, "symmetric") == false) {
+    if (bits != (E4m3Inputs(group) ? 8 : NativeInputBits(weights, inputs)) ||
+        Member(inputs, "symmetric") == false) {
       declared.notes = {
           "the input's config quantizes activations as no scheme of quantd does with such weights; "
           "the weights are read exactly, and activations follow the scheme shown"};
     }
   }
+  declared.e4m3_inputs = ReadE4m3Inputs(Member(config, "config_groups"));
   if (packed_bits.size() == 1) declared.packed_bits = *packed_bits.begin();
   return declared;
 }

@@ -128,13 +128,17 @@ Json CompressedWeights(const Form& form) {
   if (scheme.grouped() && !is_block) json["group_size"] = scheme.group_size;
   if (form.act_order) json["actorder"] = "group";
   if (IsNvfp4(scheme.preset)) json["scale_dtype"] = "torch.float8_e4m3fn";
-  if (scheme.preset == Preset::kMxfp4) json["scale_dtype"] = "torch.uint8";
+  if (IsMxfp4(scheme.preset)) json["scale_dtype"] = "torch.uint8";
   return json;
 }
 
 Json CompressedInputs(const Form& form) {
   if (form.has_float_inputs || ActivationTypeOf(form.scheme.preset) == ActivationType::kFloat)
     return nullptr;
+  if (form.scheme.preset == Preset::kMxfp4afp8) {
+    const int size = form.scheme.input_group_size;
+    return CompressedInputs({.scheme = {Preset::kFp8, size == 0 ? kPerChannel : size}});
+  }
   Json json = CompressedWeights(form);
   if (form.scheme.preset == Preset::kNvfp4) {
     json["dynamic"] = "local";
@@ -150,7 +154,7 @@ Json CompressedInputs(const Form& form) {
 const char* CompressedFormat(const Form& form) {
   const Preset preset = form.scheme.preset;
   if (IsNvfp4(preset)) return "nvfp4-pack-quantized";
-  if (preset == Preset::kMxfp4) return "mxfp4-pack-quantized";
+  if (IsMxfp4(preset)) return "mxfp4-pack-quantized";
   if (preset == Preset::kFp8) return "float-quantized";
   return form.names_codes_weight() ? "int-quantized" : "pack-quantized";
 }

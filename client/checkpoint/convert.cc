@@ -100,6 +100,7 @@ absl::Status AddJobs(const Checkpoint& source, const StoredLayer& layer, Work& w
                                                             .shape = {form.n, form.k},
                                                             .bytes_before = size_bytes / part_count,
                                                             .form = form}));
+      work.RecordInputs(source, name, form.scheme);
       job.header_bytes += LayerHeaderBytes(name);
     }
     job.run = [&source, conversion = std::move(conversion), dialect](const Clients*) {

@@ -228,7 +228,8 @@ constexpr Rule kQuantizedRules[] = {
      [](const Case& c) { return c.IsInBlocks() && c.form().static_input; }},
     {kInAll, kRejects, "it rounds inputs in groups of 128, which do not divide this layer's",
      [](const Case& c) {
-       return c.IsInBlocks() && !c.form().static_input && c.form().k % kFp8BlockSize != 0;
+       return ScalesInputsInSpans(c.scheme()) && !c.form().static_input &&
+              c.form().k % kFp8BlockSize != 0;
      }},
     {kInTransformers, kMisreads, "it infers the size of blocks, wrongly if the last is short",
      [](const Case& c) { return c.HasShortBlocks() && c.In("fp8"); }},
@@ -302,7 +303,7 @@ constexpr Rule kQuantizedRules[] = {
     {kInSglang, kRejects, "it has no CUDA kernel for w8a8 experts",
      [](const Case& c) { return c.IsExpert() && c.Is(Preset::kW8a8); }},
     {kInSglang, kMisreads, "it drops mxfp4 experts in compressed_tensors",
-     [](const Case& c) { return c.IsExpert() && c.InCompressed() && c.Is(Preset::kMxfp4); }},
+     [](const Case& c) { return c.IsExpert() && c.InCompressed() && IsMxfp4(c.scheme().preset); }},
     {kInSglang, kRejects, "it takes integer experts only if all other layers are integers too",
      [](const Case& c) {
        return c.IsExpert() && IsWeightOnlyInteger(c.scheme().preset) && c.overview.codes.size() > 1;

@@ -278,6 +278,10 @@ absl::Status SettleScheme(const Architecture& architecture, const Request& reque
   client::QuantizeOptions options = request.options;
   ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(options.scheme.name));
   const Capacity& capacity = *CapacityOf(plan.layout, preset);
+  if (preset == Preset::kMxfp4afp8 && StacksExperts(plan.layout, architecture)) {
+    return InvalidArgument("--layout is mxfp4, whose config for this architecture cannot say that ",
+                           "inputs are rounded; use ", kPreferredLayout, ", or --scheme mxfp4");
+  }
   ABSL_RETURN_IF_ERROR(SettleZeroPoints(plan.layout, capacity, options));
   if (options.act_order && !capacity.act_order) {
     return InvalidArgument("--act-order is set, but ", Name(preset), " in ", plan.layout,

@@ -126,6 +126,7 @@ absl::Status AddJob(Task task, Work& work) {
     if (work.layout == "bsr") {
       work.metadata[kInputsKeyPrefix + matrix.layer] = absl::StrCat(matrix.k);
     }
+    work.RecordInputs(task.floats->source(), matrix.layer, task.form.scheme);
     absl::StrAppend(&job.label, job.label.empty() ? "" : ", ", Quoted(row.name));
     job.source_bytes += matrix.size_bytes();
     job.header_bytes += LayerHeaderBytes(matrix.layer);

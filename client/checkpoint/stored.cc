@@ -211,6 +211,12 @@ absl::Status Settle(const Checkpoint& checkpoint, const Declared& declared, Stor
   layer.options.scheme.group_size = declared.group_size;
   layer.codec = layer.layout;
   layer.act_order = declared.act_order;
+  if (declared.e4m3_inputs) {
+    layer.e4m3_inputs = declared.e4m3_inputs(layer.name);
+  } else if (const auto own = metadata.find(kE4m3InputsKeyPrefix + layer.name);
+             own != metadata.end()) {
+    layer.e4m3_inputs = own->second == "0" ? 0 : kFp8BlockSize;
+  }
   const SafetensorsEntry& codes = checkpoint.entries().at(layer.codes);
   if (has("weight") && IsOneOf(layer.layout, "fp8 modelopt compressed_tensors")) {
     ABSL_RETURN_IF_ERROR(SettleFloatCodes(checkpoint.entries(), layer));
@@ -237,7 +243,8 @@ absl::Status Settle(const Checkpoint& checkpoint, const Declared& declared, Stor
 
 absl::Status Survey(const Checkpoint& checkpoint, std::map<std::string, Form>& known,
                     StoredLayer& layer) {
-  std::string kind = layer.layout + ShapeText(layer.options.shape);
+  std::string kind =
+      absl::StrCat(layer.layout, ShapeText(layer.options.shape), layer.e4m3_inputs.value_or(-1));
   for (const auto& [part, name] : layer.tensors) {
     const SafetensorsEntry& entry = checkpoint.entries().at(name);
     absl::StrAppend(&kind, part, entry.type, ShapeText(entry.shape));
@@ -412,12 +419,18 @@ absl::StatusOr<Unpacked> ReadMatrix(const Checkpoint& checkpoint, const StoredLa
     ABSL_ASSIGN_OR_RETURN(scales->second, PowersOfTwo(scales->second));
   }
   ABSL_RETURN_IF_ERROR(DropBlankGroupIndex(layer, tensors));
-  if (layer.byte_bits == 0) {
-    return Unpack(tensors, layer.codec, layer.options.shape, layer.options.scheme);
+  Shape shape = layer.options.shape;
+  if (layer.byte_bits != 0) {
+    shape = tensors["weight"].shape();
+    ABSL_RETURN_IF_ERROR(PackBytes(layer.byte_bits, tensors));
   }
-  const Shape shape = tensors["weight"].shape();
-  ABSL_RETURN_IF_ERROR(PackBytes(layer.byte_bits, tensors));
-  return Unpack(tensors, layer.codec, shape, layer.options.scheme);
+  ABSL_ASSIGN_OR_RETURN(Unpacked unpacked,
+                        Unpack(tensors, layer.codec, shape, layer.options.scheme));
+  if (Scheme& scheme = unpacked.matrix.scheme; layer.e4m3_inputs && IsMxfp4(scheme.preset)) {
+    scheme.preset = Preset::kMxfp4afp8;
+    scheme.input_group_size = *layer.e4m3_inputs;
+  }
+  return unpacked;
 }
 
 absl::Status CheckNoDivisors(const StoredLayer& layer) {

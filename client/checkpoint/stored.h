@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,6 +28,7 @@ struct StoredLayer {
   int byte_bits = 0;                           // As in Declared, if its codes have a byte each.
   bool act_order = false;                      // As the config says.
   std::string input_divisors;                  // A plain tensor by which its inputs are divided.
+  std::optional<int> e4m3_inputs;              // As in Declared, should it be MXFP4.
   int64_t size_bytes = 0;
   client::UnpackOptions options;
   Form form;  // Of the first layer whose tensors have the same types and shapes.

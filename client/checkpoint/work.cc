@@ -127,6 +127,12 @@ absl::Status AddPacked(const std::string& layer, const Quantized& matrix, const 
   return absl::OkStatus();
 }
 
+void Work::RecordInputs(const Checkpoint& source, const std::string& layer, const Scheme& scheme) {
+  const bool config_says = source.is_folder() && layout == "compressed_tensors";
+  if (scheme.preset != Preset::kMxfp4afp8 || config_says) return;
+  metadata[kE4m3InputsKeyPrefix + layer] = absl::StrCat(scheme.input_group_size);
+}
+
 void Work::RecordSplit(const Stack& stack) {
   const Json json = {
       {"experts", stack.experts}, {"parts", stack.parts}, {"transposed", stack.transposed}};

@@ -68,6 +68,8 @@ struct Work {
 
   // Notes in the metadata that these experts are written apart, for dequantize.
   void RecordSplit(const Stack& stack);
+  // Notes in the metadata that a layer is mxfp4afp8, unless the config will say so.
+  void RecordInputs(const Checkpoint& source, const std::string& layer, const Scheme& scheme);
   // What its rows make of the layers.
   Offer MakeOffer(const Checkpoint& source) const;
   // Fills in `verdicts`, or fails as Judge does.

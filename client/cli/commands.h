@@ -27,6 +27,7 @@ struct PutArguments {
   bool force = false;
   bool keep_existing = false;
   bool json = false;
+  bool join_experts = false;
   client::QuantizeOptions options;  // Without a scheme, the layers are quantized already,
   std::string from;                 // in this layout if it is not to be recognised.
 };

@@ -64,6 +64,8 @@ CLI::Option* AddSchemeOptions(CLI::App& command, client::QuantizeOptions& option
           ->check(CheckText);
   command.add_option("--group-size", scheme.group_size,
                      "How many weights share a scale; -1 is per channel, and -2 per tensor");
+  command.add_option("--input-group-size", scheme.input_group_size,
+                     "For mxfp4afp8: 128 scales so many inputs together, and not a whole token");
   command.add_flag_callback(
       "--asymmetric", [&scheme] { scheme.symmetric = false; }, "Give each group a zero point");
   command.add_option("--rule", options.rule, "Reproduce another tool's rounding, such as autoawq")
@@ -106,10 +108,14 @@ CLI::App* AddPut(CLI::App& app, PutArguments& arguments) {
       ->excludes(force);
   put->add_flag("--json", arguments.json, "Print one object");
   CLI::Option* scheme = AddSchemeOptions(*put, arguments.options);
-  for (const char* flag : {"--group-size", "--asymmetric", "--rule", "--method", "--scale-dtype",
-                           "--sparsity", "--block-size", "--prune-share"}) {
+  for (const char* flag :
+       {"--group-size", "--input-group-size", "--asymmetric", "--rule", "--method", "--scale-dtype",
+        "--sparsity", "--block-size", "--prune-share"}) {
     put->get_option(flag)->needs(scheme);
   }
+  put->add_flag("--join-experts", arguments.join_experts,
+                "Make two weights of each block's experts, as Moe takes them")
+      ->excludes("--sparsity");
   AddFrom(*put, arguments.from)->excludes(scheme);
   return put;
 }

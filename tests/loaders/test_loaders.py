@@ -83,6 +83,8 @@ def test_transformers_generates_text_with_a_real_model(smollm, tmp_path, request
         ("llama", "fp8 --group-size -2"),
         ("llama", "fp8 --layout fp8"),
         ("llama", "mxfp4"),
+        ("llama", "mxfp4afp8"),
+        ("llama", "mxfp4afp8 --input-group-size 128"),
         ("qwen2_moe", "w4a16"),
         ("qwen3_moe", "w4a16"),
         ("qwen3_moe", "fp8"),

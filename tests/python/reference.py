@@ -61,7 +61,7 @@ def _per_weight(q, per_group, rows):
     groups = np.arange(k) // (k if q.group_size < 0 else q.group_size)
     if q.scheme == "fp8":
         rows = rows // {-1: 1, -2: q.shape[0], 128: 128}[q.group_size]
-    if q.scheme == "mxfp4":
+    if q.scheme.startswith("mxfp4"):
         per_group = np.ldexp(F32(1), per_group.astype(int) - 127)
     return per_group[rows].astype(F32)[:, groups if q.g_idx is None else q.g_idx]
 
@@ -164,7 +164,8 @@ def _input_operands(q, x, rows, input_scale, input_scaling):
         return values, input_scale or 1.0
     if input_scaling == "compressed_tensors":
         return _compressed_tensors(values, dtype, scheme.endswith("fp8"))
-    if (scheme, q.group_size, input_scale, input_scaling) == ("fp8", 128, None, None):
+    in_blocks = q.input_group_size or (scheme, q.group_size) == ("fp8", 128)
+    if in_blocks and input_scale is None and input_scaling is None:
         return _vllm_blocks(values), 1.0
     per_tensor = input_scaling == "per_tensor" or (scheme == "nvfp4" and not input_scaling)
     largest = np.abs(values).max(axis=1, keepdims=True)
@@ -186,6 +187,14 @@ def _input_operands(q, x, rows, input_scale, input_scaling):
     return np.clip(np.rint(rounded(values * rounded(1 / scale, kept), kept)), -127, 127), scale
 
 
+def product(x, q):
+    """Returns x @ W.T in float64, with a scale of x, if it gets any, for each row."""
+    scaling = "per_token" if q.scheme == "nvfp4" else None
+    inputs, input_factor = _input_operands(q, x, np.arange(len(x)), None, scaling)
+    weights, weight_factor = _weight_operands(q, np.arange(q.shape[0]))
+    return inputs.astype(float) @ weights.astype(float).T * input_factor * weight_factor
+
+
 def _sum_tolerance(scheme, k, kernel):
     """How far a sum of k products can be off, as a share of the sum of their magnitudes.
 
@@ -195,7 +204,7 @@ def _sum_tolerance(scheme, k, kernel):
     """
     if scheme in ("w4a8", "w8a8"):
         return 0
-    is_fp8 = kernel.startswith(("sm89_w4afp8", "sm90_w4afp8", "sm89_fp8", "sm90_fp8"))
+    is_fp8 = scheme.endswith("fp8") and kernel.startswith(("sm89", "sm90"))
     return (16 + 2 * np.sqrt(k) + k / 8) * ROUNDOFF + (2.0**-8 if is_fp8 else 0)
 
 

@@ -33,6 +33,8 @@ SCHEMES = {
     "fp8-tensor": {"scheme": "fp8", "group_size": -2},
     "fp8-blocks": {"scheme": "fp8", "group_size": 128},
     "mxfp4": {"scheme": "mxfp4"},
+    "mxfp4afp8": {"scheme": "mxfp4afp8"},
+    "mxfp4afp8-g128": {"scheme": "mxfp4afp8", "input_group_size": 128},
     "w16a16": {"scheme": "w16a16"},
     "w16a16-2:4": {"scheme": "w16a16", "sparsity": "2:4"},
     "w16a16-block": {"scheme": "w16a16", "sparsity": "block", "block_size": 16, "prune_share": 0.5},

@@ -207,6 +207,7 @@ def test_leaving_most_layers_alone_must_be_asked_for(quantize):
         ("w8a8 --static-inputs --for quantd", "rejects rejects rejects"),
         ("nvfp4a16 --for vllm", "rejects loads loads"),
         ("mxfp4 --for transformers", "loads loads misreads"),
+        ("mxfp4afp8 --for vllm", "loads loads misreads"),
         ("w4a16 --exclude experts", "loads loads loads"),
         ("w4a16 --exclude layers.1 --for transformers", "loads loads loads"),
     ],

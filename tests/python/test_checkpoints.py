@@ -161,6 +161,8 @@ FORMS = [
     form("nvfp4", CT, "nvfp4", format="nvfp4-pack-quantized"),
     form("nvfp4a16", CT, "nvfp4a16", format="nvfp4-pack-quantized"),
     form("mxfp4", CT, "mxfp4", format="mxfp4-pack-quantized"),
+    form("mxfp4afp8", CT, "mxfp4afp8", format="mxfp4-pack-quantized"),
+    form("mxfp4afp8 --input-group-size 128", CT, "mxfp4afp8 inputs g128"),
     form("w4a16", "awq", "w4a16 g128 asymmetric", quant_method="awq", zero_point=True, bits=4),
     form("w4a16 --group-size 64", "gptq", "w4a16 g64", group_size=64, sym=True, desc_act=False),
     form("w8a16 --asymmetric", "gptq_v2", "w8a16 g128 asymmetric", bits=8, sym=False),
