@@ -3,21 +3,34 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# Rounding Gaussian weights to 4 bits moves a product by about a tenth.
+ROUNDING = 0.15
 HEADING = f"{'Job':<58}{'quantd':>11}{'Rival':>11}{'Speed':>8}"
-_ROUNDS = 7
-_ROUND_SECONDS = 0.05
+_ROUNDS = 7 if DEVICE == "cuda" else 1
+_ROUND_SECONDS = 0.02 if DEVICE == "cuda" else 0
+
+
+def sized(extent: int) -> int:
+    """The same on a GPU, and otherwise a small multiple of 128."""
+    return extent if DEVICE == "cuda" else 128 * min(extent // 8192 + 1, 16)
+
+
+def random(*shape: int, dtype: torch.dtype = torch.float16) -> torch.Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
 def once(run: Callable[[], object], count: int = 1) -> float:
     """The seconds until the GPU has finished, for each of `count` runs."""
-    torch.cuda.synchronize()
+    (device := torch.get_device_module(DEVICE)).synchronize()
     start = time.perf_counter()
     for _ in range(count):
         run()
-    torch.cuda.synchronize()
+    device.synchronize()
     return (time.perf_counter() - start) / count
 
 
@@ -38,8 +51,8 @@ def note(job: str, result: str) -> str:
     return f"{job:<58}{result:>11}"
 
 
-def check_close(job: str, actual: torch.Tensor, expected: torch.Tensor, bound: float) -> None:
+def check_close(job: str, actual: Any, expected: Any, bound: float) -> None:
     """A job with a wrong result has no time."""
-    actual, expected = actual.float().cpu(), expected.float().cpu()
+    actual, expected = (torch.as_tensor(each, device=DEVICE).float() for each in (actual, expected))
     if not (error := float((actual - expected).norm() / expected.norm())) < bound:
-        raise SystemExit(f"{job}: the result is {error:.1%} off")
+        raise RuntimeError(f"{job}: the result is {error:.1%} off")
