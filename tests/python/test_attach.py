@@ -114,7 +114,7 @@ def test_a_wrong_array_raises_an_error_that_names_it(client, rng, framework):
         "x.shape is []": lambda: attached.gemm(make(np.ones((), F32))),
         "x.dtype is": lambda: attached.gemm(make(np.ones((2, 256), np.int32))),
         "bias.shape is [256]": lambda: attached.gemm(x, x[0]),
-        "top_k is 97": lambda: attached.gemm(x, top_k=97),
+        "top_k is 1025": lambda: attached.gemm(x, top_k=1025),
         "input_scale is set": lambda: attached.gemm(x, input_scale=2),
         "out_dtype is": lambda: attached.gemm(x, out_dtype="int8"),
     }

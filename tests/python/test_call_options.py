@@ -60,6 +60,9 @@ def caller(request, logged):
 def arguments_of(method, client):
     q = client.quantize(W, "w4a16")
     weight_id = client.put(q).id
+    if method == "moe":
+        up, down = (client.put(client.quantize(np.ones((1, n, 1)), "w16a16")) for n in (2, 1))
+        return [1], up, down, [0], [1]
     return {
         "quantize": (W, "w4a16"),
         "pack": (weight_id, "gptq"),

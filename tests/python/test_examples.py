@@ -50,6 +50,15 @@ def test_offline_the_demo_says_so_and_generates_a_layer(tmp_path):
     assert "no file or folder" in mistyped.stderr
 
 
+def test_experts_that_are_split_over_two_daemons_give_the_whole_layer():
+    command = [sys.executable, ROOT / "client/examples/split_experts.py"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    routes = [int(count) for count in re.findall(r"held 8 experts, and ran (\d+)", run.stdout)]
+    assert (len(routes), sum(routes), all(routes)) == (2, 32, True)
+    assert float(re.search(r"within (\S+)", run.stdout)[1]) < 1e-5
+
+
 @pytest.mark.slow
 def test_the_search_example_finds_by_meaning_and_loses_more_with_fewer_bits():
     pytest.importorskip("tokenizers")

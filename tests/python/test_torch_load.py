@@ -1,5 +1,6 @@
 """quantd.torch.load, on small random models of transformers."""
 
+import math
 import subprocess
 
 import pytest
@@ -13,6 +14,9 @@ transformers = pytest.importorskip("transformers")
 SIZES = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "pad_token_id": 0}
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+DEEPSEEK = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+DEEPSEEK |= {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 0, "num_key_value_heads": 2}
+DEEPSEEK |= {"q_lora_rank": 128, "kv_lora_rank": 128}
 MODELS = {
     "llama": SIZES | {"tie_word_embeddings": True},
     "qwen2": SIZES,
@@ -20,6 +24,7 @@ MODELS = {
     "gpt2": {"vocab_size": 256, "n_embd": 128, "n_layer": 2, "n_head": 2, "eos_token_id": 1},
     "mixtral": SIZES | EXPERTS,
     "qwen3_moe": SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "deepseek_v3": SIZES | DEEPSEEK,
     "gpt_oss": SIZES | EXPERTS,
     "llama4_text": SIZES | EXPERTS | {"intermediate_size_mlp": 256},
 }
@@ -66,7 +71,8 @@ def test_a_model_has_the_logits_of_its_dequantized_weights_and_none_of_them(
     model = quantd.torch.load(tmp_path / "quantized", client, dtype=torch.float32, attach=True)
     assert type(model) is type(expected)
     assert error_of(model, expected) < 2e-3  # Some layouts round the scales to 16 bits.
-    gone = sum(weight.shape[0] * weight.shape[1] for weight in client.list_weights())
+    gone = sum(math.prod(weight.shape) for weight in client.list_weights())
+    gone += sum(each.numel() for name, each in expected.named_parameters() if "proj_bias" in name)
     assert model.num_parameters() == expected.num_parameters() - gone < gone
 
 

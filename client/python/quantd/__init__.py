@@ -11,6 +11,7 @@ import importlib
 from types import ModuleType
 
 from quantd._attached import Attached
+from quantd._attached_moe import moe
 from quantd._client import Client, connect
 from quantd._errors import Error, Note
 from quantd._info import DeviceInfo, KernelSupport, Limits, SchemeInfo, ServerInfo
@@ -38,6 +39,7 @@ __all__ = [
     "__version__",
     "connect",
     "local",
+    "moe",
 ]
 
 

@@ -1,26 +1,34 @@
 """A weight inside this process, and its GEMM on the caller's own arrays."""
 
 import contextlib
-import itertools
-import math
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat, TypeVar
 
 import grpc
+import numpy as np
 
 from quantd import _library
 from quantd._arrays import DTYPES, Array, DType
 from quantd._calls import gemm_options
-from quantd._errors import Error, bad_value, invalid
-from quantd._frameworks import Framework, Layout, View, framework_of
-from quantd._library import CPU, DTYPE_NUMBERS, GEMM_ARGS, OPTIONS, ROWS, LibraryWeight
+from quantd._errors import Error, bad_value
+from quantd._frameworks import Framework, View, framework_of
+from quantd._library import CPU, GEMM_ARGS, OPTIONS, LibraryWeight
+from quantd._operands import (
+    FRESH_ADDRESS,
+    INDICES,
+    NO_ROWS,
+    Operands,
+    name_of,
+    row_major_where_needed,
+)
 from quantd._values import InputScaling, Weight
 
+T = TypeVar("T")
+
+NO_VIEW: Any = (None, 0, None)
 _MOST_PLANS = 512
-_NO_ROWS = bytes(ROWS.size)
-_NO_VIEW: Any = (None, 0, None)
 
 
 class GemmOptions(NamedTuple):
@@ -41,10 +49,8 @@ class GemmOptions(NamedTuple):
 class _Plan(NamedTuple):
     """What all calls with the same layouts and options share. Rows of None must be copied first."""
 
-    x: bytes | None
-    y: bytes | None
-    bias: bytes | None
-    indices: bytes
+    rows: tuple[Any, ...]  # Of x, the bias, the ids, the mask and y.
+    indices: bytes | None
     y_shape: tuple[int, ...]
     y_dtype: str
     workspace_bytes: int = 0
@@ -71,7 +77,7 @@ class Attached:
         self.shape = weight.shape
         self._number = device
         self._handle: LibraryWeight | None = handle
-        self._plans: dict[tuple[object, ...], _Plan] = {}
+        self._plans: dict[tuple[object, ...], Any] = {}
 
     def __repr__(self) -> str:
         what = f"{self.weight.scheme} {list(self.shape)}"
@@ -98,6 +104,8 @@ class Attached:
         input_scaling: InputScaling | None = None,
         out_scale: SupportsFloat | None = None,
         top_k: int | None = None,
+        mask: Array = None,
+        expert_ids: Array = None,
     ) -> Array:
         """As `Client.gemm`, for arrays of torch, CuPy, JAX or NumPy on this device.
 
@@ -105,10 +113,13 @@ class Attached:
 
         Args:
             out: Gets the result, in its own type. It may have any strides, and overlap `x`.
+            expert_ids: One that is neither -1 nor an expert's makes its row NaN.
         """
+        if mask is not None:
+            mask = self._packed(mask)
         has_no_scales = input_scale is None and input_scaling is None and out_scale is None
         if has_no_scales and out_dtype is None and top_k is None:
-            return self._gemm(x, bias, out, _NO_OPTIONS)
+            return self._gemm(x, bias, out, _NO_OPTIONS, expert_ids, mask)
         options = GemmOptions.read(
             out_dtype=out_dtype,
             input_scale=input_scale,
@@ -116,7 +127,7 @@ class Attached:
             out_scale=out_scale,
             top_k=top_k,
         )
-        return self._gemm(x, bias, out, options)
+        return self._gemm(x, bias, out, options, expert_ids, mask)
 
     @classmethod
     def _stack(cls, parts: Sequence["Attached"]) -> "Attached":
@@ -133,31 +144,59 @@ class Attached:
             )
         return handle
 
-    def _gemm(self, x: Array, bias: Array, out: Array, options: GemmOptions) -> Array:
+    def _remember(self, key: tuple[object, ...], plan: T) -> T:
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan
+
+    def _packed(self, mask: Array) -> Array:
+        mask = np.asarray(mask) if isinstance(mask, list | tuple) else mask
+        if name_of(getattr(mask, "dtype", None)) != "bool":
+            return mask
+        if tuple(mask.shape[-1:]) != self.shape[-2:-1]:
+            raise bad_value(
+                "mask.shape", list(mask.shape), f"[..., {self.shape[-2]}], a bool a row"
+            )
+        return framework_of(type(mask)).pack_bits(mask)
+
+    def _gemm(
+        self,
+        x: Array,
+        bias: Array,
+        out: Array,
+        options: GemmOptions,
+        ids: Array = None,
+        mask: Array = None,
+    ) -> Array:
         handle, arrays = self._handle or self._open_handle(), framework_of(type(x))
         of_x = arrays.view("x", x)
-        of_bias = _NO_VIEW if bias is None else framework_of(type(bias)).view("bias", bias)
-        of_out = _NO_VIEW if out is None else framework_of(type(out)).view_to_write("out", out)
-        key = arrays, of_x[2], of_bias[2], of_out[2], options
+        of_bias = NO_VIEW if bias is None else framework_of(type(bias)).view("bias", bias)
+        of_ids = (
+            NO_VIEW if ids is None else framework_of(type(ids)).view_integers("expert_ids", ids)
+        )
+        of_mask = NO_VIEW if mask is None else framework_of(type(mask)).view_integers("mask", mask)
+        of_out = NO_VIEW if out is None else framework_of(type(out)).view_to_write("out", out)
+        key = arrays, of_x[2], of_bias[2], of_ids[2], of_mask[2], of_out[2], options
         if (plan := self._plans.get(key)) is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self._plan(arrays, x, of_x, of_bias, of_out, options)
-        x_rows, y_rows, bias_rows, index_rows, y_shape, y_dtype, workspace_bytes = plan
-        if x_rows is None or y_rows is None or bias_rows is None:
-            return self._gemm_on_copies(x, bias, out, options, plan)
+            views = of_x, of_bias, of_ids, of_mask, of_out
+            plan = self._remember(key, self._plan(arrays, x, views, options))
+        rows, index_rows, y_shape, y_dtype, workspace_bytes = plan
+        if None in rows:
+            return self._gemm_on_copies((x, bias, ids, mask, out), rows, options)
 
         y, y_address = arrays.empty(x, y_shape, y_dtype) if out is None else (out, of_out[1])
-        indices = workspace = _NO_VIEW
+        indices = workspace = NO_VIEW
         if options.top_k:
             indices = arrays.empty(x, y_shape, arrays.index_type(x))
         if workspace_bytes:
             workspace = arrays.empty(x, (workspace_bytes,), "uint8")
         is_on_gpu = self._number != CPU
         args = GEMM_ARGS.pack(
-            of_x[1], x_rows, y_address, y_rows, of_bias[1], bias_rows, indices[1], index_rows,
+            of_x[1], rows[0], y_address, rows[4], of_bias[1], rows[1], indices[1], index_rows,
             options.packed, workspace[1], workspace_bytes,
             arrays.stream(self._number) if is_on_gpu else 0,
+            of_ids[1], rows[2], of_mask[1], rows[3],
         )  # fmt: skip
         if status := handle.gemm(handle.pointer, args):
             _library.check(status)
@@ -166,74 +205,44 @@ class Attached:
         return (y, indices[0]) if options.top_k else y
 
     def _gemm_on_copies(
-        self, x: Array, bias: Array, out: Array, options: GemmOptions, plan: _Plan
+        self, given: tuple[Array, ...], rows: tuple[Any, ...], options: GemmOptions
     ) -> Array:
         """For strides that no two pitches describe."""
-        if plan.x is None:
-            x = framework_of(type(x)).row_major(x)
-        if plan.bias is None:
-            bias = framework_of(type(bias)).row_major(bias)
-        if plan.y is not None:
-            return self._gemm(x, bias, out, options)
-        result = self._gemm(x, bias, framework_of(type(out)).row_major(out), options)
-        out[...] = result[0] if options.top_k else result
+        x, bias, ids, mask, y = row_major_where_needed(given, rows)
+        result, out = self._gemm(x, bias, y, options, ids, mask), given[-1]
+        if y is out:
+            return result
+        out[...] = y
         return (out, result[1]) if options.top_k else out
 
     def _plan(
-        self, arrays: Framework, x: Array, of_x: View, bias: View, out: View, options: GemmOptions
+        self, arrays: Framework, like: Array, views: tuple[View, ...], options: GemmOptions
     ) -> _Plan:
-        (n, k), (_, x_dtype, x_shape, *_) = self.shape, of_x[2]
-        x_rows = self._rows("x", of_x[2], (*x_shape[:-1], k))
-        y_shape = (*x_shape[:-1], options.top_k or n)
-        own_dtype = _name_of(x_dtype).replace("float8_e4m3fn", "float16")
-        y_dtype = options.out_dtype or (_name_of(out[2][1]) if out[2] else own_dtype)
-        if out[2] and _name_of(out[2][1]) != y_dtype:
-            raise bad_value("out.dtype", _name_of(out[2][1]), f"{y_dtype}, which out_dtype is")
-        if out[2] and 0 not in y_shape and _is_broadcast(out[2]):
-            raise invalid("out repeats its elements, as a broadcast does; use a copy of it")
-        y_rows = self._rows("out", out[2] or (self.device, y_dtype, y_shape, None, 0), y_shape)
-        bias_rows = self._rows("bias", bias[2], (n,)) if bias[2] else _NO_ROWS
-        index_rows: bytes | None = _NO_ROWS
-        if options.top_k:
-            indices = self.device, arrays.index_type(x), y_shape, None, 0
-            index_rows = self._rows("indices", indices, y_shape)
-        plan = _Plan(x_rows, y_rows, bias_rows, index_rows or _NO_ROWS, y_shape, y_dtype)
-        if x_rows is None or y_rows is None or bias_rows is None:
-            return plan
-        # A new array is aligned, and apart from the others.
-        fresh = 1 << 62
-        args = GEMM_ARGS.pack(
-            *(of_x[1], x_rows, out[1] or fresh, y_rows, bias[1], bias_rows, fresh, index_rows),
-            *(options.packed, 0, 0, 0),
+        (x, bias, ids, mask, out), (*experts, n, k) = views, self.shape
+        operands = Operands(self.device, f"the weight is {list(self.shape)} and x {list(x[2][2])}")
+        tokens = tuple(x[2][2][:-1])
+        y_shape = (*tokens, options.top_k or n)
+        mask_shape = (*(tokens if mask[2] and len(mask[2][2]) > 1 else ()), -(-n // 8))
+        rows: Any = (
+            operands.input(x[2], k),
+            operands.rows("bias", bias[2], (*experts, n)) if bias[2] else NO_ROWS,
+            operands.column("expert_ids", ids[2], tokens) if ids[2] else NO_ROWS,
+            operands.rows("mask", mask[2], mask_shape, ("bool", "uint8")) if mask[2] else NO_ROWS,
         )
+        y_rows, y_dtype = operands.result(x[2], out[2], y_shape, options.out_dtype)
+        index_rows: bytes | None = NO_ROWS
+        if options.top_k:
+            indices = self.device, arrays.index_type(like), y_shape, None, 0
+            index_rows = operands.rows("indices", indices, y_shape, INDICES)
+        plan = _Plan((*rows, y_rows), index_rows, y_shape, y_dtype)
+        if None in plan.rows:
+            return plan
+        args = GEMM_ARGS.pack(
+            x[1], rows[0], out[1] or FRESH_ADDRESS, y_rows, bias[1], rows[1],
+            FRESH_ADDRESS, index_rows, options.packed, 0, 0, 0, ids[1], rows[2], mask[1], rows[3],
+        )  # fmt: skip
         size = self._open_handle().workspace_bytes(args)  # This also checks the call.
         return plan._replace(workspace_bytes=size if arrays.has_streams else 0)
-
-    def _rows(self, name: str, layout: Layout, wanted: tuple[int, ...]) -> bytes | None:
-        """The array as a matrix, or None if its strides do not make one."""
-        device, dtype, shape, strides, unit = layout
-        if str(device) != self.device:
-            raise invalid(
-                f"{name} is on {device}, but the weight is on {self.device}; move it there"
-            )
-        if _name_of(dtype) not in DTYPE_NUMBERS:
-            raise bad_value(f"{name}.dtype", _name_of(dtype), "float16, bfloat16 or float32")
-        if tuple(shape) != wanted:
-            reason = f"{list(wanted)}, since the weight is {list(self.shape)}"
-            raise bad_value(f"{name}.shape", list(shape), reason)
-        row_pitch = column_pitch = 0
-        if strides is not None and 0 not in shape:
-            axes = [
-                (step, size) for step, size in zip(strides, shape[:-1], strict=False) if size > 1
-            ]
-            if _is_broadcast(layout) or any(
-                outer != step * size for (outer, _), (step, size) in itertools.pairwise(axes)
-            ):
-                return None
-            row_pitch = axes[-1][0] * unit if axes else 0
-            column_pitch = strides[-1] * unit if shape[-1] > 1 else 0
-        number = DTYPE_NUMBERS[_name_of(dtype)]
-        return ROWS.pack(number, math.prod(shape[:-1]), shape[-1], row_pitch, column_pitch)
 
 
 def device_number(device: object) -> int:
@@ -250,12 +259,3 @@ def device_number(device: object) -> int:
         if sys.modules["torch"].cuda.is_initialized():
             return int(sys.modules["torch"].cuda.current_device())
     return CPU if device is None and not _library.library().quantd_gpu_count() else 0
-
-
-def _name_of(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _is_broadcast(layout: Layout) -> bool:
-    axes = zip(layout[3] or (), layout[2], strict=False)
-    return any(step == 0 and size > 1 for step, size in axes)

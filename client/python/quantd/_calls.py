@@ -240,7 +240,7 @@ def gemm_options(
 def _output_count(matrix: Matrix | list[Layer]) -> int | None:
     """None unless the call's arguments say."""
     parts = weights_of(matrix[-1]) if isinstance(matrix, list) and matrix else [matrix]
-    shapes = [getattr(part, "shape", ()) for part in parts]
+    shapes: list[Any] = [getattr(part, "shape", ()) for part in parts]
     return sum(shape[-2] for shape in shapes) if all(len(s) > 1 for s in shapes) else None
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quantd._arrays import Array, to_floats
+from quantd._arrays import Array, to_floats, to_mask, to_numpy
 from quantd._errors import bad_value, invalid
 
 Layout: TypeAlias = tuple[Any, Any, tuple[int, ...], tuple[int, ...] | None, int]
@@ -65,6 +65,17 @@ class Framework:
         space = self._namespace(array)
         return self.view_as_it_is(name, space.asarray(array, dtype=space.float32))
 
+    def view_integers(self, name: str, array: Array) -> View:
+        return self.view_as_it_is(name, array)
+
+    def pack_bits(self, bools: Array) -> Array:
+        """Eight of the last axis to a byte, from the lowest bit. It stays on their device."""
+        space, (*rows, n) = self._namespace(bools), bools.shape
+        gap = space.zeros((*rows, -n % 8), dtype=bools.dtype, device=bools.device)
+        octets = space.reshape(space.concat([bools, gap], axis=-1), (*rows, -(-n // 8), 8))
+        powers = 1 << space.arange(8, dtype=space.uint8, device=bools.device)
+        return space.sum(octets * powers, axis=-1, dtype=space.uint8)
+
     def view_to_write(self, name: str, array: Array) -> View:
         if type(array).__module__.startswith("jax"):
             raise invalid(f"{name} is a JAX array, which must not change; leave it out")
@@ -119,6 +130,13 @@ class _NumPy(Framework):
         array = to_floats(name, array)
         return self.view_as_it_is(name, array.astype(array.dtype.newbyteorder("="), copy=False))
 
+    def view_integers(self, name: str, array: Array) -> View:
+        array = to_numpy(name, array)
+        return self.view_as_it_is(name, array.astype(array.dtype.newbyteorder("="), copy=False))
+
+    def pack_bits(self, bools: Array) -> Array:
+        return to_mask(bools, None)
+
     def view_to_write(self, name: str, array: Array) -> View:
         if not (isinstance(array, np.ndarray) and array.flags.writeable and array.dtype.isnative):
             raise bad_value(name, array, "a writable array in this machine's byte order")
@@ -144,6 +162,14 @@ class _CuPy(Framework):
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
+
+    def pack_bits(self, bools: Array) -> Array:
+        """Its `packbits` has no axis."""
+        *rows, n = bools.shape
+        with bools.device:
+            padded = self._cupy.zeros((*rows, n + -n % 8), bool)
+            padded[..., :n] = bools
+            return self._cupy.packbits(padded, bitorder="little").reshape(*rows, -(-n // 8))
 
     def empty(self, like: Array, shape: tuple[int, ...], dtype: str) -> tuple[Array, int]:
         with like.device:
@@ -204,6 +230,9 @@ class _Torch(Framework):
 
     def stream(self, gpu: int) -> int:
         return self._torch._C._cuda_getCurrentRawStream(gpu)  # type: ignore[no-any-return]
+
+    def _namespace(self, array: Array) -> Any:
+        return self._torch
 
 
 def _find_framework(kind: type) -> Framework:

@@ -27,7 +27,9 @@ ROWS = struct.Struct("=i4xqqqq")
 """A quantd_rows without its address."""
 OPTIONS = struct.Struct("=iiifif")
 """From top_k to out_scale."""
-GEMM_ARGS = struct.Struct(f"={4 * f'Q{ROWS.size}s'}{OPTIONS.size}sQQQ{2 * (8 + ROWS.size)}x")
+_OPERAND = f"Q{ROWS.size}s"
+GEMM_ARGS = struct.Struct(f"={4 * _OPERAND}{OPTIONS.size}sQQQ{2 * _OPERAND}")
+MOE_ARGS = struct.Struct(f"={4 * _OPERAND}iiQQQ")
 
 _TENSORS = [
     "codes",
@@ -75,6 +77,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "weight_wait": (c_int32, c_void_p),
     "weight_close": (None, c_void_p),
     "gemm_workspace": (c_int32, c_void_p, c_char_p, POINTER(c_size_t)),
+    "moe_workspace": (c_int32, c_void_p, c_void_p, c_char_p, POINTER(c_size_t)),
+    "moe": (c_int32, c_void_p, c_void_p, c_char_p),
     "gemm": (c_int32, c_void_p, c_char_p),
 }
 
@@ -108,7 +112,7 @@ class LibraryWeight:
         self._close: Callable[[object], None] = lambda _: None
         check(getattr(library(), function)(*arguments, byref(self.pointer)))
         self._close = library().quantd_weight_close
-        self.gemm = library().quantd_gemm
+        self.gemm, self.moe = library().quantd_gemm, library().quantd_moe
 
     def __del__(self) -> None:
         self._close(self.pointer)
@@ -116,10 +120,12 @@ class LibraryWeight:
     @classmethod
     def load(cls, q: Quantized, device: int) -> "LibraryWeight":
         """`q` comes from `fetch`."""
-        matrix = _Matrix(q.scheme.encode(), *q.shape, q.group_size or 0, _SPARSITIES[q.sparsity])
-        matrix.block_size = q.block_size or 0
+        *experts, n, k = q.shape
+        matrix = _Matrix(q.scheme.encode(), n, k, q.group_size or 0, _SPARSITIES[q.sparsity])
+        matrix.block_size, matrix.input_group_size = q.block_size or 0, q.input_group_size or 0
+        matrix.experts = experts[0] if experts else 0
         arrays: list[NDArray[Any]] = []
-        for name in (*_TENSORS, "bias"):
+        for name in (*_TENSORS, "bias", "expert_scales"):
             if (value := getattr(q, name)) is not None:
                 arrays.append(array := np.ascontiguousarray(value))
                 dtype = DTYPE_NUMBERS[array.dtype.name]
@@ -147,6 +153,11 @@ class LibraryWeight:
     def workspace_bytes(self, args: bytes) -> int:
         size = c_size_t()
         check(library().quantd_gemm_workspace(self.pointer, args, byref(size)))
+        return size.value
+
+    def moe_workspace_bytes(self, down: "LibraryWeight", args: bytes) -> int:
+        size = c_size_t()
+        check(library().quantd_moe_workspace(self.pointer, down.pointer, args, byref(size)))
         return size.value
 
     def wait(self) -> None:

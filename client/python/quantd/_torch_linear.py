@@ -47,6 +47,8 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
         else:
             handle = Handle(client, client.get(weight), options, owns_weight=False)
         handle.check_options()
+        if len(handle.weight.shape) != 2:
+            raise bad_value("weight.shape", handle.weight.shape, "a matrix without experts")
         self.out_features, self.in_features = handle.weight.shape
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(bias, requires_grad=False)
@@ -82,7 +84,7 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
         """Changes the class of a linear layer, so that its parents and its hooks keep it."""
         del layer.weight
         layer.__class__ = cls
-        layer.out_features, layer.in_features = handle.weight.shape
+        layer.out_features, layer.in_features = handle.weight.shape[-2:]
         layer._start(handle, example, attach)
 
     def _start(self, handle: Handle, example: torch.Tensor, attach: bool | None) -> None:
@@ -111,16 +113,22 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
         self._handle.release()
         self._use(self._handle, self._device)
 
-    def _multiply(self, x: torch.Tensor, bias: Any) -> torch.Tensor:
-        x, device = autocast(x), x.device
+    def _attachment_for(self, x: torch.Tensor) -> Attachment | None:
+        """None if the daemon is to multiply `x`."""
+        device = x.device
         if device != self._device and x.is_cuda and not torch.compiler.is_compiling():
             self._use(self._handle, device)  # A layer without a bias is in no place of its own.
-        attachment = self._attachment
-        if attachment is not None and device == self._device:
-            if bias is not None and bias.device != device:
-                bias = bias.to(device)
-            return attachment.multiply(x, bias)
-        y: torch.Tensor = torch.ops.quantd.linear.default(x, self._key, bias, self.out_features)
+        return self._attachment if device == self._device else None
+
+    def _multiply(self, x: torch.Tensor, bias: Any, expert_ids: Any = None) -> torch.Tensor:
+        x = autocast(x)
+        if (attachment := self._attachment_for(x)) is not None:
+            if bias is not None and bias.device != self._device:
+                bias = bias.to(self._device)
+            return attachment.multiply(x, bias, expert_ids)
+        y: torch.Tensor = torch.ops.quantd.linear.default(
+            x, self._key, bias, self.out_features, expert_ids
+        )
         return y
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -171,12 +179,12 @@ class RemoteWeight:
     that of `nn.TransformerEncoderLayer`, see its `__torch_function__` and call the layer instead.
     """
 
-    ndim = 2
     requires_grad = False
 
     def __init__(self, layer: QuantizedLinear) -> None:
         self._layer = layer
-        self.shape = torch.Size((layer.out_features, layer.in_features))
+        self.shape = torch.Size(layer._handle.weight.shape)
+        self.ndim = len(self.shape)
         self.dtype = layer._like_weight.dtype
         self.device = layer._like_weight.device
 

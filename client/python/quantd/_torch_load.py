@@ -24,6 +24,7 @@ from quantd._errors import Error, bad_value, invalid, warn
 from quantd._models import CommandError, first_line, model_class
 from quantd._torch_experts import Expert, ExpertStack
 from quantd._torch_linear import QuantizedLinear, check_arguments, find_siblings
+from quantd._torch_moe import FloatStack, QuantizedExperts, stack_names
 from quantd._torch_ops import Handle
 from quantd._values import Weight
 
@@ -43,7 +44,8 @@ def load(
     dtype: torch.dtype | None = None,
     attach: bool | None = None,
 ) -> Any:
-    """Returns the transformers model of a quantized checkpoint, with `QuantizedLinear` layers.
+    """Returns the transformers model of a quantized checkpoint, with `QuantizedLinear` layers
+    and `QuantizedExperts`.
 
     The weights stay in the daemon, under names that start with "load/". A later load of the same
     files, by any process, uses them again.
@@ -71,7 +73,10 @@ def load(
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
         vars(part).pop("transformers_weights", None)  # How quantctl keeps transformers off a file.
-    entries = _put(path, client)
+    kind = model_class(config)
+    with torch.device("meta"):
+        skeleton = kind(config) if issubclass(kind, nn.Module) else kind.from_config(config)
+    entries = _put(path, client, joins_experts=_can_join_experts(skeleton))
 
     floats: dict[str, torch.Tensor] = {}
     for shard in _shards(path):
@@ -79,9 +84,6 @@ def load(
     for name in {name for entry in entries for name in entry["tensors"]}:
         floats.pop(name, None)
 
-    kind = model_class(config)
-    with torch.device("meta"):
-        skeleton = kind(config) if issubclass(kind, nn.Module) else kind.from_config(config)
     places = _Places(skeleton, entries)
     for entry in places.others:
         weight = torch.from_numpy(client.dequantize(entry["weight"], "float32"))
@@ -107,6 +109,7 @@ class _Places:
     Attributes:
         layers: The entry for each linear layer.
         stacks: For each stack of experts, by module and attribute, the entries of each expert.
+        joined: For each module of experts that came as two weights, their entries by attribute.
         others: The entries that fit nowhere.
     """
 
@@ -114,12 +117,19 @@ class _Places:
         self._architecture = Architecture.of(model.config)
         self.layers: dict[str, Entry] = {}
         self.stacks: dict[tuple[str, str], dict[int, list[Entry]]] = {}
+        self.joined: dict[str, dict[str, Entry]] = {}
         self.others: list[Entry] = []
         modules = collections.defaultdict(list)
         for name, module in model.named_modules():
             modules[self._architecture.unwrapped(name)].append((name, module))
 
+        # Up comes before down.
+        for entry in sorted(entries, key=lambda entry: entry.get("part", ""), reverse=True):
+            if "experts" in entry:
+                self._join(modules[entry["module"]], entry)
         for entry in sorted(entries, key=lambda entry: entry.get("part", "")):
+            if "experts" in entry:
+                continue
             is_expert = "expert" in entry
             own = ".".join(str(entry[key]) for key in ("module", "expert", "part") if key in entry)
             if len(found := modules[own]) == 1 and self._fits(found[0][1], entry):
@@ -142,7 +152,11 @@ class _Places:
 
     def hollow(self, model: nn.Module) -> None:
         """Leaves the weights as tensors without memory that are no parameters."""
-        for name, attribute in [*((name, "weight") for name in self.layers), *self.stacks]:
+        places = [*((name, "weight") for name in self.layers), *self.stacks]
+        for name, both in self.joined.items():
+            for own, entry in both.items():
+                places += [(name, own), (name, f"{own}_bias")][: 1 + entry["weight"].has_bias]
+        for name, attribute in places:
             module = model.get_submodule(name)
             old = module._parameters.pop(attribute)
             vars(module)[attribute] = torch.empty_like(old, device="meta", requires_grad=False)
@@ -166,6 +180,22 @@ class _Places:
             members = [Expert([part_of(e) for e in experts[i]]) for i in range(len(experts))]
             module = vars(model.get_submodule(name))
             module[attribute] = ExpertStack(members, module[attribute])
+        for name, both in self.joined.items():
+            handles = {own: handle_of(entry) for own, entry in both.items()}
+            QuantizedExperts._take_over(model.get_submodule(name), handles, example, attach)
+
+    def _join(self, modules: list[tuple[str, Any]], entry: Entry) -> None:
+        weight = entry["weight"]
+        if len(modules) == 1 and (names := stack_names(module := modules[0][1])):
+            own = names[entry["part"] == "down_proj"]
+            stack = FloatStack(module, own)
+            if (stack.shape, module.has_bias) == (weight.shape, weight.has_bias):
+                self.joined.setdefault(modules[0][0], {})[own] = entry
+                return
+        raise invalid(
+            f"the model has no place for {entry['layer']}, of shape {list(weight.shape)} and "
+            f"with{'' if weight.has_bias else 'out'} a bias; check that config.json is its own"
+        )
 
     def _fits(self, module: nn.Module, entry: Entry) -> bool:
         rows = self._architecture.rows
@@ -176,6 +206,12 @@ class _Places:
             and module.weight.numel() == _size_of(entry)
             and pattern_of(entry["layer"], *bases) not in changed
         )
+
+
+def _can_join_experts(model: nn.Module) -> bool:
+    """Whether it has modules of experts, and `QuantizedExperts` can stand in for them all."""
+    modules = [module for name, module in model.named_modules() if name.endswith(".experts")]
+    return bool(modules) and all(map(stack_names, modules))
 
 
 def _size_of(entry: Entry) -> int:
@@ -249,7 +285,7 @@ def _shards(path: Path) -> list[Path]:
     )
 
 
-def _put(path: Path, client: Client) -> list[Entry]:
+def _put(path: Path, client: Client, *, joins_experts: bool) -> list[Entry]:
     """Names the weights after what the file system knows of the files, which any write changes."""
     files = sorted(
         p for p in path.iterdir() if p.suffix in (".safetensors", ".json") and p.exists()
@@ -264,6 +300,7 @@ def _put(path: Path, client: Client) -> list[Entry]:
         if value := getattr(connection.options, name):
             command.append(f"--{name.replace('_', '-')}={value}")
     command += ["put", "--json", "--keep-existing", f"--prefix={prefix}", str(path)]
+    command += ["--join-experts"] if joins_experts else []
     environment = {k: v for k, v in os.environ.items() if not k.startswith("QUANTD_CLIENT_")}
     environment["QUANTD_CLIENT_TOKEN"] = connection.token.get()
     try:

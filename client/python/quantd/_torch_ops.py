@@ -1,5 +1,5 @@
-"""Registers a layer's work as operators: `torch.ops.quantd.linear` calls the daemon, and
-`attached_linear` runs the kernel here.
+"""Registers a layer's work as operators: `torch.ops.quantd.linear` and `moe` call the daemon, and
+`attached_linear` and `attached_moe` run the kernels here.
 
 An operator takes only tensors and numbers, so a graph names its weight by a key. The key is a
 tensor: a number would be compiled in, and each of a model's like blocks would be compiled anew.
@@ -17,9 +17,10 @@ import torch
 from torch.compiler import is_compiling
 
 from quantd._attached import Attached, GemmOptions, device_number
+from quantd._attached_moe import moe
 from quantd._client import Client
 from quantd._errors import Error
-from quantd._values import Weight
+from quantd._values import Activation, Weight
 from quantd._waiters import run_blocking
 
 _HANDLES: weakref.WeakValueDictionary[int, "Handle"] = weakref.WeakValueDictionary()
@@ -38,28 +39,32 @@ class Attachment:
             a Parameter at its address.
     """
 
-    def __init__(self, attached: Attached, options: GemmOptions) -> None:
-        self.attached, self.options = attached, options
-        self.device, self.out_features = torch.device(attached.device), attached.shape[0]
+    def __init__(self, attached: Attached, options: Mapping[str, Any]) -> None:
+        self.attached, self.keywords, self.options = attached, options, GemmOptions.read(**options)
+        self.device, self.out_features = torch.device(attached.device), attached.shape[-2]
         number = -1 - secrets.randbits(62)
         with torch.inference_mode(False):
             key = torch.tensor([number], device=self.device)
             self.key = torch.nn.Parameter(key, requires_grad=False)
         _ATTACHMENTS[number] = _ATTACHMENTS[self.key.data_ptr()] = self
 
-    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def multiply(
+        self, x: torch.Tensor, bias: torch.Tensor | None, expert_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """Passes by torch's dispatcher where that has nothing to add, which halves the overhead."""
         if is_compiling() or _is_watched(x, bias):
             y: torch.Tensor = torch.ops.quantd.attached_linear.default(
-                x, self.key, bias, self.out_features
+                x, self.key, bias, self.out_features, expert_ids
             )
             return y
-        return self.run(x, bias)
+        return self.run(x, bias, expert_ids)
 
-    def run(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def run(
+        self, x: torch.Tensor, bias: torch.Tensor | None, expert_ids: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if self.attached._handle is None:
             raise _released()
-        y: torch.Tensor = self.attached._gemm(x, bias, None, self.options)
+        y: torch.Tensor = self.attached._gemm(x, bias, None, self.options, expert_ids)
         return y.double() if x.dtype is torch.float64 else y
 
     def __deepcopy__(self, _: object) -> "Attachment":
@@ -90,8 +95,9 @@ class Handle:
     def check_options(self) -> None:
         """Raises now what the first call would, by multiplying no rows."""
         if any(value is not None for value in self.options.values()):
-            x = np.empty((0, self.weight.shape[1]), np.float32)
-            self.client.gemm(x, self.weight, **self.options)
+            x = np.empty((0, self.weight.shape[-1]), np.float32)
+            ids = np.empty(0, np.int32) if len(self.weight.shape) > 2 else None
+            self.client.gemm(x, self.weight, expert_ids=ids, **self.options)
 
     def attach(self, device: torch.device, wanted: bool | None) -> Attachment | None:
         """`wanted` is the argument `attach` of `quantize_`. None leaves the work to the daemon."""
@@ -108,7 +114,7 @@ class Handle:
                 attached = run_blocking(self.client._api._map(self.weight, device_number(device)))
         if attached is None:
             return None
-        made = self._attachments[device] = Attachment(attached, GemmOptions.read(**self.options))
+        made = self._attachments[device] = Attachment(attached, self.options)
         return made
 
     def release(self) -> None:
@@ -133,11 +139,44 @@ def autocast(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _is_watched(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+def attached_moe(
+    x: torch.Tensor,
+    up: Attachment,
+    down: Attachment,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    activation: Activation,
+) -> Any:
+    """Passes by torch's dispatcher as `Attachment.multiply` does."""
+    if is_compiling() or _is_watched(x, weights):
+        return torch.ops.quantd.attached_moe.default(
+            x, up.key, down.key, ids, weights, activation, down.out_features
+        )
+    return _run_moe(x, up, down, ids, weights, activation)
+
+
+def _run_moe(
+    x: torch.Tensor,
+    up: Attachment,
+    down: Attachment,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    activation: Activation,
+) -> Any:
+    if up.attached._handle is None or down.attached._handle is None:
+        raise _released()
+    scaling = up.keywords.get("input_scaling")
+    y = moe(
+        x, up.attached, down.attached, ids, weights, activation=activation, input_scaling=scaling
+    )
+    return y.double() if x.dtype is torch.float64 else y
+
+
+def _is_watched(x: torch.Tensor, other: torch.Tensor | None) -> bool:
     """Whether autograd, a subclass, a mode or a tracer would miss a call that is no operator."""
     return bool(
         type(x) is not torch.Tensor
-        or (torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)))
+        or (torch.is_grad_enabled() and (x.requires_grad or getattr(other, "requires_grad", False)))
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
@@ -153,27 +192,47 @@ def _output_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.float16 if x.dtype == torch.float8_e4m3fn else x.dtype
 
 
-def _linear(
-    x: torch.Tensor, key: torch.Tensor, bias: torch.Tensor | None, out_features: int
-) -> torch.Tensor:
+def _handle_of(key: torch.Tensor) -> Handle:
     if (handle := _HANDLES.get(int(key))) is None:
         raise _released()
-    y: torch.Tensor = handle.client.gemm(x, handle.weight, bias=bias, **handle.options)
+    return handle
+
+
+def _attachment_of(key: torch.Tensor) -> Attachment:
+    if (attachment := _ATTACHMENTS.get(key.data_ptr()) or _ATTACHMENTS.get(int(key))) is None:
+        raise _released()
+    return attachment
+
+
+def _linear(x: Any, key: Any, bias: Any, out_features: int, expert_ids: Any = None) -> Any:
+    handle = _handle_of(key)
+    y = handle.client.gemm(x, handle.weight, bias=bias, expert_ids=expert_ids, **handle.options)
     return y.to(_output_dtype(x))  # The daemon takes float64 as float32.
 
 
-def _attached_linear(
-    x: torch.Tensor, key: torch.Tensor, bias: torch.Tensor | None, out_features: int
-) -> torch.Tensor:
-    if (attachment := _ATTACHMENTS.get(key.data_ptr()) or _ATTACHMENTS.get(int(key))) is None:
-        raise _released()
-    return attachment.run(x, bias)
+def _attached_linear(x: Any, key: Any, bias: Any, out_features: int, expert_ids: Any = None) -> Any:
+    return _attachment_of(key).run(x, bias, expert_ids)
 
 
-def _fake_linear(
-    x: torch.Tensor, key: torch.Tensor, bias: torch.Tensor | None, out_features: int
-) -> torch.Tensor:
+def _fake_linear(x: Any, key: Any, bias: Any, out_features: int, expert_ids: Any = None) -> Any:
     return x.new_empty((*x.shape[:-1], out_features), dtype=_output_dtype(x))
+
+
+def _moe(x: Any, up: Any, down: Any, ids: Any, weights: Any, activation: Any, _: int) -> Any:
+    first, second = _handle_of(up), _handle_of(down)
+    options = {"activation": activation, "input_scaling": first.options.get("input_scaling")}
+    y = first.client.moe(x, first.weight, second.weight, ids, weights, **options)
+    return y.to(_output_dtype(x))
+
+
+def _attached_moe(
+    x: Any, up: Any, down: Any, ids: Any, weights: Any, activation: Any, _: int
+) -> Any:
+    return _run_moe(x, _attachment_of(up), _attachment_of(down), ids, weights, activation)
+
+
+def _fake_moe(x: Any, up: Any, down: Any, ids: Any, weights: Any, activation: Any, n: int) -> Any:
+    return _fake_linear(x, down, None, n)
 
 
 def _refuse_gradient(grad: torch.Tensor, shape: list[int]) -> NoReturn:
@@ -185,28 +244,40 @@ def _refuse_gradient(grad: torch.Tensor, shape: list[int]) -> NoReturn:
 
 
 def _remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.x_shape = inputs[0].shape
+    ctx.shapes = [getattr(each, "shape", None) for each in inputs]
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """Fails inside an operator, since torch.compile traces this even if nobody will run it."""
-    shapes = (ctx.x_shape, None, grad.shape[-1:], None)
     return tuple(
         torch.ops.quantd.refuse_gradient(grad, shape) if needed else None
-        for shape, needed in zip(shapes, ctx.needs_input_grad, strict=True)
+        for shape, needed in zip(ctx.shapes, ctx.needs_input_grad, strict=False)
     )
 
 
-def _register(name: str, function: Any, tags: tuple[Any, ...] = ()) -> None:
-    schema = "(Tensor x, Tensor key, Tensor? bias, int out_features) -> Tensor"
-    torch.library.define(name, schema, tags=tags)
-    torch.library.impl(name, "default", function)
-    torch.library.register_fake(name, _fake_linear)
-    torch.library.register_autograd(name, _backward, setup_context=_remember_inputs)
+def _register(name: str, parameters: str, remote: Any, attached: Any, fake: Any) -> None:
+    for own, function, tags in (name, remote, _TAGS), (f"attached_{name}", attached, ()):
+        whole = f"quantd::{own}"
+        torch.library.define(whole, f"({parameters}) -> Tensor", tags=tags)
+        torch.library.impl(whole, "default", function)
+        torch.library.register_fake(whole, fake)
+        torch.library.register_autograd(whole, _backward, setup_context=_remember_inputs)
 
 
-_register("quantd::linear", _linear, _TAGS)
-_register("quantd::attached_linear", _attached_linear)
+_register(
+    "linear",
+    "Tensor x, Tensor key, Tensor? bias, int out_features, Tensor? expert_ids=None",
+    _linear,
+    _attached_linear,
+    _fake_linear,
+)
+_register(
+    "moe",
+    "Tensor x, Tensor up, Tensor down, Tensor ids, Tensor weights, str activation, int n",
+    _moe,
+    _attached_moe,
+    _fake_moe,
+)
 
 torch.library.define("quantd::refuse_gradient", "(Tensor grad, SymInt[] shape) -> Tensor")
 torch.library.impl("quantd::refuse_gradient", "default", _refuse_gradient)

@@ -64,7 +64,7 @@ class Siblings:
             return
         with contextlib.suppress(Error):  # They are not alike enough.
             stack = Attached._stack([part.attached for part in parts])
-            self._stack = Attachment(stack, parts[0].options)
+            self._stack = Attachment(stack, parts[0].keywords)
             self._widths = tuple(part.out_features for part in parts)
             self._has_own_bias = any(part.attached.weight.has_bias for part in parts)
 

@@ -1,4 +1,4 @@
-"""Runs a PyTorch model's linear layers on quantd's kernels. For inference, with torch 2.6 or later.
+"""Runs a PyTorch model's linear layers and experts on quantd's kernels. For inference.
 
 >>> report = quantd.torch.quantize_(model, client, "w4a16", group_size=128)
 >>> logits = torch.compile(model, fullgraph=True)(tokens).logits
@@ -30,13 +30,22 @@ from quantd._local_upload import KEPT_WINDOWS
 from quantd._torch_experts import ExpertStack
 from quantd._torch_linear import QuantizedLinear, RemoteWeight, check_arguments, find_siblings
 from quantd._torch_load import load
+from quantd._torch_moe import FloatStack, QuantizedExperts, stack_names
 from quantd._torch_ops import Handle
 from quantd._values import InputScaling, Loss, Weight
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["QuantizedLinear", "RemoteWeight", "Report", "load", "quantize_", "release_"]
+__all__ = [
+    "QuantizedExperts",
+    "QuantizedLinear",
+    "RemoteWeight",
+    "Report",
+    "load",
+    "quantize_",
+    "release_",
+]
 
 _NO_MATRIX = "is no matrix"
 
@@ -46,7 +55,8 @@ class Report:
     """What `quantize_` did, by the names of the layers. `str()` gives it as text.
 
     Attributes:
-        weights: The daemon's weight for each layer that was swapped. Tied layers have the same.
+        weights: The daemon's weight for each layer that was swapped. Tied layers have the same. A
+            stack of experts counts as a layer, by the name of its parameter.
         losses: How far each of these is from its source.
         skipped: Why the rest was left alone: each other linear layer by its name, and each
             parameter outside linear layers by its own.
@@ -89,13 +99,15 @@ def quantize_(
     attach: bool | None = None,
     **options: "Unpack[QuantizeOptions]",
 ) -> Report:
-    """Turns the `nn.Linear` layers of `model` into `QuantizedLinear`s, in place.
+    """Turns the `nn.Linear` layers of `model` into `QuantizedLinear`s, in place, and
+    transformers' modules of experts into `QuantizedExperts`.
 
     If a layer fails, the model and the daemon are left as they were. The other keywords are those
     of `Client.quantize`, `put` and `gemm`, and apply to every layer.
 
     Args:
-        filter_fn: Gets each linear layer and its name, and says whether to swap it.
+        filter_fn: Gets each linear layer and its name, and says whether to swap it. For a stack of
+            experts it gets a layer of one expert's shape. Both stacks of a module must pass.
         attach: Whether the kernels run in this process. By default they do where the model is on a
             GPU and the weights can be mapped. True copies the weights if need be, and False always
             calls the daemon.
@@ -106,31 +118,46 @@ def quantize_(
         raise bad_value("filter_fn", filter_fn, "a function of a layer and its name")
     check_arguments(client, attach)
     layers, skipped = _choose_layers(model, filter_fn)
+    experts = _choose_experts(model, filter_fn, options.get("sparsity"), skipped)
+    named = {
+        f"{name}.{own}".lstrip("."): stack
+        for name, both in experts.items()
+        for own, stack in both.items()
+    }
+    stacks = {stack.parameter: stack for stack in named.values()}
+    sources = {name: layer.weight for name, layer in layers.items()}
+    sources |= {name: stack.parameter for name, stack in named.items()}
     gemm_options = {"input_scale": input_scale, "input_scaling": input_scaling}
 
     def quantize(source: nn.Parameter) -> tuple[Handle, Loss]:
-        weight, loss = client.quantize_and_put(source, scheme, replicas=replicas, **options)
+        if (stack := stacks.get(source)) is None:
+            weight, loss = client.quantize_and_put(source, scheme, replicas=replicas, **options)
+        else:
+            weight, loss = stack.put(client, scheme, replicas, options)
         handle = Handle(client, weight, gemm_options, owns_weight=True)
         undo.callback(_release_quietly, handle)
         handle.check_options()
         return handle, loss
 
     with contextlib.ExitStack() as undo:
-        made = _quantize_each(layers, quantize)
+        made = _quantize_each(sources, quantize)
         # Attaching can fail too, so it comes before the model changes. The layers take these up.
         attachments = [handle.attach(old.device, attach) for old, (handle, _) in made.items()]
         undo.pop_all()
 
-    weights, losses = {}, {}
-    for name, layer in layers.items():
-        handle, losses[name] = made[layer.weight]
-        weights[name] = handle.weight
-        QuantizedLinear._take_over(layer, handle, layer.weight, attach)
+    for layer in layers.values():
+        QuantizedLinear._take_over(layer, made[layer.weight][0], layer.weight, attach)
+    for name, both in experts.items():
+        handles = {own: made[stack.parameter][0] for own, stack in both.items()}
+        example = both["down_proj"].parameter
+        QuantizedExperts._take_over(model.get_submodule(name), handles, example, attach)
     del attachments
     find_siblings(model)
     moved = sum(weight.numel() for weight in made)
     left = sum(0 if nn.parameter.is_lazy(each) else each.numel() for each in model.parameters())
     skipped |= _other_parameters(model, {*layers, *skipped})
+    weights = {name: made[source][0].weight for name, source in sources.items()}
+    losses = {name: made[source][1] for name, source in sources.items()}
     return Report(weights, losses, skipped, moved / max(moved + left, 1))
 
 
@@ -151,12 +178,12 @@ def release_(model: nn.Module) -> None:
 
 
 def _quantize_each(
-    layers: dict[str, nn.Linear], quantize: Callable[[nn.Parameter], tuple[Handle, Loss]]
+    sources: dict[str, Any], quantize: Callable[[nn.Parameter], tuple[Handle, Loss]]
 ) -> dict[nn.Parameter, tuple[Handle, Loss]]:
     """Several at a time, since copies on the host take longer than the daemon's work."""
     names: dict[nn.Parameter, str] = {}
-    for name, layer in layers.items():
-        names.setdefault(layer.weight, name)
+    for name, source in sources.items():
+        names.setdefault(source, name)
     for device in {source.device for source in names if source.is_cuda}:
         cuda.current_stream(device).synchronize()  # The threads have other streams.
 
@@ -209,11 +236,31 @@ def _choose_layers(
     return layers, skipped
 
 
+def _choose_experts(
+    model: nn.Module,
+    filter_fn: Callable[[nn.Module, str], bool] | None,
+    sparsity: str | None,
+    skipped: dict[str, str],
+) -> dict[str, dict[str, FloatStack]]:
+    """Returns the stacks of each module to swap. Says in `skipped` why others stay."""
+    chosen = {}
+    for name, module in model.named_modules():
+        stacks = {own: FloatStack(module, own) for own in stack_names(module) or ()}
+        named = {f"{name}.{own}".lstrip("."): stack for own, stack in stacks.items()}
+        if filter_fn and not all(filter_fn(s.as_linear(), whole) for whole, s in named.items()):
+            skipped |= dict.fromkeys(named, "filter_fn turned down, or the stack beside it")
+        elif sparsity:
+            skipped |= dict.fromkeys(named, "holds experts, and those cannot be sparse")
+        elif stacks:
+            chosen[name] = stacks
+    return chosen
+
+
 def _other_parameters(model: nn.Module, layers: set[str]) -> dict[str, str]:
-    """Says of each parameter outside these layers why it stays, such as of fused experts."""
+    """Says of each parameter outside these layers why it stays, such as of an embedding."""
     reasons = {}
     for name, parameter in model.named_parameters():
-        if (owner := name.rpartition(".")[0]) in layers:
+        if (owner := name.rpartition(".")[0]) in layers or name in layers:
             continue
         if nn.parameter.is_lazy(parameter):
             reasons[name] = "has no values yet"
