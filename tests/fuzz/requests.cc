@@ -14,6 +14,7 @@
 #include "absl/log/globals.h"
 #include "absl/strings/str_cat.h"
 #include "devices/open_devices.h"
+#include "formats/experts.h"
 #include "google/protobuf/text_format.h"
 #include "kernels/reference/random.h"
 #include "server/rpc/handlers.h"
@@ -60,9 +61,13 @@ class Service {
     }
     for (const reference::MatrixKind& kind : reference::EveryMatrixKind()) {
       AddSeeds(*reference::RandomMatrix(kind, 8, 256, 1));
+      if (kind.scheme.sparsity == Sparsity::kDense) {
+        AddSeeds(*reference::RandomExperts(kind, 2, 8, 256, 1));
+      }
     }
     first_without_a_matrix_ = seeds_.size();
     AddSeedsWithoutAMatrix();
+    AddSeedsWithRoutesOrMasks();
     RestoreWeights();
     expected_ = Canary();
   }
@@ -170,7 +175,11 @@ class Service {
 
     v1::GemmRequest gemm;
     WriteRandom(DType::kFloat16, {2, matrix.k}, *gemm.mutable_x());
-    WriteRandom(DType::kFloat32, {matrix.n}, *gemm.mutable_bias());
+    WriteRandom(DType::kFloat32, WithExperts(matrix.experts, {matrix.n}), *gemm.mutable_bias());
+    if (matrix.experts > 0) {
+      *gemm.mutable_expert_ids() =
+          FromText<v1::Tensor>("shape: 2 dtype: DATA_TYPE_INT32 floats: [1, -1]");
+    }
     *gemm.mutable_quantized() = message;
     Add<v1::GemmResponse>(gemm);
 
@@ -186,7 +195,7 @@ class Service {
 
     v1::QuantizeRequest quantize;
     WriteRandom(matrix.float_type() == DType::kBFloat16 ? DType::kBFloat16 : DType::kFloat16,
-                {matrix.n, matrix.k}, *quantize.add_sources());
+                ShapeOf(matrix), *quantize.add_sources());
     *quantize.mutable_scheme() = message.scheme();
     if (matrix.g_idx) *quantize.mutable_g_idx() = message.g_idx();
     Add<v1::QuantizeResponse>(quantize).changes_weights = true;
@@ -244,6 +253,26 @@ class Service {
     AddForBuffer<v1::WriteBufferResponse, v1::WriteBufferRequest>("offset: 4090 data: 'abcdef'");
     AddForBuffer<Tensor, v1::ReadBufferRequest>("offset: 8 size_bytes: 2040");
     AddForBuffer<v1::DeleteBufferResponse, v1::DeleteBufferRequest>("");
+  }
+
+  void AddSeedsWithRoutesOrMasks() {
+    const reference::MatrixKind kind{{Preset::kNvfp4, kNvfp4GroupSize}};
+    AddWeight("up", *reference::RandomExperts(kind, 3, 32, 16, 1));
+    AddWeight("down", *reference::RandomExperts(kind, 3, 4, 16, 2));
+    auto moe = FromText<v1::MoeRequest>(
+        "up {name: 'up'} down {name: 'down'} expert_weights {shape: [2, 2] floats: [1, 2, 3, 4]} "
+        "expert_ids {shape: [2, 2] dtype: DATA_TYPE_INT64 floats: [2, 0, -1, 2]}");
+    WriteRandom(DType::kFloat16, {2, 16}, *moe.mutable_x());
+    Add<v1::MoeResponse>(moe);
+
+    for (const char* text :
+         {"weight {name: 'w4a16'} mask {shape: 4 dtype: DATA_TYPE_UINT8 data: 'abcd'}",
+          "chain {layers {weights {name: 'w4a16'} weights {name: 'w8a8'}}} "
+          "mask {shape: [2, 8] dtype: DATA_TYPE_UINT8 data: 'abcdefghijklmnop'}"}) {
+      auto gemm = FromText<v1::GemmRequest>(absl::StrCat(text, " top_k: 20"));
+      WriteRandom(DType::kFloat16, {2, 32}, *gemm.mutable_x());
+      Add<v1::GemmResponse>(gemm);
+    }
   }
 
   // 4096 bytes, of which the first half are written.

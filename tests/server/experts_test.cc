@@ -48,17 +48,17 @@ TEST_F(ExpertsTest, EachIsQuantizedAndDequantizedAsIfAlone) {
     const QuantizeResult all = Quantize(source, {scheme});
     EXPECT_EQ(Validate(all.matrix), absl::OkStatus());
     const Tensor weights = Ok(engine->Dequantize(all.matrix, DType::kFloat32, call));
+    double errors = 0;
+    double squares = 0;
     for (int64_t i = 0; i < kExperts; ++i) {
-      const Quantized alone = Quantize(EntryOf(source, i), {scheme}).matrix;
+      const auto [alone, loss, note] = Quantize(EntryOf(source, i), {scheme});
+      errors += std::pow(loss.relative_rms_error * loss.source_norm, 2);
+      squares += std::pow(loss.source_norm, 2);
       EXPECT_TRUE(SameMatrix(ExpertOf(all.matrix, i), alone));
       EXPECT_TRUE(
           SameTensor(EntryOf(weights, i), Ok(engine->Dequantize(alone, DType::kFloat32, call))));
     }
-    double errors = 0;
-    for (int64_t i = 0; i < source.size(); ++i) {
-      errors += std::pow(weights.FloatAt(i) - source.FloatAt(i), 2);
-    }
-    EXPECT_NEAR(all.loss.relative_rms_error, std::sqrt(errors) / all.loss.source_norm, 1e-4);
+    EXPECT_NEAR(all.loss.relative_rms_error, std::sqrt(errors / squares), 1e-9);
   }
 }
 
