@@ -35,8 +35,11 @@ absl::Status Put(const client::Client& client, const PutArguments& arguments);
 
 struct GemmArguments {
   std::string weight;
+  std::vector<std::string> more_weights;  // Whose rows top-k ranks after those of the first.
   std::string input;
-  std::string tensor;  // May be empty if the input holds only one.
+  std::string tensor;      // May be empty if the input holds only one.
+  std::string expert_ids;  // These two are empty, or name further tensors of the input.
+  std::string mask;
   std::string output;  // Empty to print y.
   bool force = false;
   int top_k = 0;

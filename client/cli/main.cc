@@ -128,9 +128,17 @@ CLI::App* AddGemm(CLI::App& app, GemmArguments& arguments) {
   gemm->add_option("-o,--output", arguments.output, "Save y in this .safetensors file");
   AddChoice<DType>(*gemm, "--out-dtype", {DType::kFloat16, DType::kBFloat16, DType::kFloat32},
                    arguments.options.out_dtype, "The type of y; by default that of x");
-  gemm->add_option("--top-k", arguments.top_k,
-                   "Only the best so many of each row, and their indices")
-      ->check(CLI::Range(1, 1024));
+  gemm->add_option("--expert-ids", arguments.expert_ids,
+                   "The tensor of INPUT with the expert of each row of x");
+  CLI::Option* top_k = gemm->add_option("--top-k", arguments.top_k,
+                                        "Only the best so many of each row, and their indices")
+                           ->check(CLI::Range(1, 1024));
+  gemm->add_option("--and", arguments.more_weights, "Also rank the rows of this weight; repeatable")
+      ->check(CheckText)
+      ->allow_extra_args(false)
+      ->needs(top_k);
+  gemm->add_option("--mask", arguments.mask, "The tensor of INPUT with a bit for each allowed row")
+      ->needs(top_k);
   gemm->add_flag("--force", arguments.force, "Replace the output if it exists");
   return gemm;
 }

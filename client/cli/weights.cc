@@ -40,13 +40,26 @@ absl::StatusOr<WeightRef> FindToDelete(const client::Client& client, const std::
   return NoSuchWeight(key);
 }
 
-absl::StatusOr<Tensor> ReadInput(const GemmArguments& arguments) {
-  if (IsNpy(arguments.input) && arguments.tensor.empty()) return ReadNpy(arguments.input);
+// Returns x, and puts the other tensors that the arguments name in `options`.
+absl::StatusOr<Tensor> ReadInput(const GemmArguments& arguments, client::GemmOptions& options) {
   if (IsNpy(arguments.input)) {
-    return InvalidArgument("--tensor is ", Quoted(arguments.tensor),
-                           ", but a .npy file holds one array without a name; leave it out");
+    for (const auto& [flag, name] :
+         {std::pair("--tensor", &arguments.tensor),
+          std::pair("--expert-ids", &arguments.expert_ids), std::pair("--mask", &arguments.mask)}) {
+      if (name->empty()) continue;
+      return InvalidArgument(flag, " is ", Quoted(*name),
+                             ", but a .npy file holds one array without a name; leave it out, or "
+                             "use a .safetensors file");
+    }
+    return ReadNpy(arguments.input);
   }
   ABSL_ASSIGN_OR_RETURN(const auto input, SafetensorsReader::Open(arguments.input));
+  if (!arguments.expert_ids.empty()) {
+    ABSL_ASSIGN_OR_RETURN(options.expert_ids, input.Read(arguments.expert_ids));
+  }
+  if (!arguments.mask.empty()) {
+    ABSL_ASSIGN_OR_RETURN(options.mask, input.Read(arguments.mask));
+  }
   if (arguments.tensor.empty() && input.entries().size() != 1) {
     return InvalidArgument(Quoted(arguments.input), " holds ", input.entries().size(),
                            " tensors; name x with --tensor");
@@ -55,11 +68,20 @@ absl::StatusOr<Tensor> ReadInput(const GemmArguments& arguments) {
 }
 
 // Without --top-k, the reply has no indices.
-absl::StatusOr<client::TopKReply> Multiply(const client::Client& client, const Tensor& x,
+absl::StatusOr<client::TopKReply> Multiply(const client::Client& client,
                                            const GemmArguments& arguments) {
+  client::GemmOptions options = arguments.options;
+  ABSL_ASSIGN_OR_RETURN(const Tensor x, ReadInput(arguments, options));
   ABSL_ASSIGN_OR_RETURN(const Weight weight, FindWeight(client, arguments.weight));
-  if (arguments.top_k > 0) return client.TopK(x, weight, arguments.top_k, arguments.options);
-  ABSL_ASSIGN_OR_RETURN(const client::TensorReply y, client.Gemm(x, weight, arguments.options));
+  if (arguments.top_k > 0) {
+    std::vector<WeightRef> weights = {weight};
+    for (const std::string& key : arguments.more_weights) {
+      ABSL_ASSIGN_OR_RETURN(const Weight next, FindWeight(client, key));
+      weights.emplace_back(next);
+    }
+    return client.TopK(x, weights, arguments.top_k, options);
+  }
+  ABSL_ASSIGN_OR_RETURN(const client::TensorReply y, client.Gemm(x, weight, options));
   return client::TopKReply{.values = y.tensor, .run = y.run};
 }
 
@@ -140,8 +162,7 @@ absl::Status Gemm(const client::Client& client, const GemmArguments& arguments) 
     ABSL_RETURN_IF_ERROR(
         checkpoint::CheckFileTarget(arguments.output, arguments.input, arguments.force));
   }
-  ABSL_ASSIGN_OR_RETURN(const Tensor x, ReadInput(arguments));
-  ABSL_ASSIGN_OR_RETURN(const client::TopKReply y, Multiply(client, x, arguments));
+  ABSL_ASSIGN_OR_RETURN(const client::TopKReply y, Multiply(client, arguments));
 
   const client::RunInfo& run = y.run;
   std::cout << "y is " << y.values.Describe() << ", from "

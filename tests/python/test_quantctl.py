@@ -175,6 +175,27 @@ def test_a_search_of_npy_files_finds_what_the_client_does(quantctl, client, tmp_
     np.testing.assert_array_equal(read(tmp_path / "best", "indices"), indices)
 
 
+def test_gemm_takes_a_list_a_mask_and_expert_ids(quantctl, client, tmp_path, rng):
+    x = rng.normal(size=(2, 64)).astype("f4")
+    ids, allowed = np.array([2, 0], "i4"), np.arange(12) % 5 == 1
+    bits = np.packbits(allowed, bitorder="little")
+    save_file({"x": x, "ids": ids, "bits": bits}, tmp_path / "in.safetensors")
+    base, added, experts = (
+        client.quantize_and_put(rng.normal(size=shape).astype("f4"), "w8a16")[0]
+        for shape in [(7, 64), (5, 64), (3, 4, 64)]
+    )
+    common = [tmp_path / "in.safetensors", "--tensor", "x", "--force", "-o", tmp_path / "out"]
+
+    quantctl("gemm", base.id, "--and", added.id, *common, "--top-k", "4", "--mask", "bits")
+    _, indices = client.gemm(x, [base, added], top_k=4, mask=allowed)
+    assert sorted(indices[0]) == [-1, 1, 6, 11]
+    np.testing.assert_array_equal(read(tmp_path / "out", "indices"), indices)
+    quantctl("gemm", experts.id, *common, "--expert-ids", "ids")
+    expected = client.gemm(x, experts, expert_ids=ids)
+    np.testing.assert_array_equal(read(tmp_path / "out", "y"), expected)
+    assert "[3, 4, 64]" in quantctl("ls")
+
+
 @pytest.mark.parametrize(
     ("array", "spoil", "words"),
     [
