@@ -128,6 +128,7 @@ def test_a_cuda_graph_is_replayed_with_other_routes(client, rng, scheme, tokens)
     layer = ExpertLayer.put(client, rng, scheme)
     up, down = (client.attach(weight, "cuda:0") for weight in (layer.up, layer.down))
     inputs = [torch.tensor(a).cuda() for a in (normal(rng, tokens, HIDDEN), *routes(rng, tokens))]
+    quantd.moe(inputs[0], up, down, *inputs[1:])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = quantd.moe(inputs[0], up, down, *inputs[1:])
     for skew in 0, 3:

@@ -192,9 +192,10 @@ class _Places:
             if (stack.shape, module.has_bias) == (weight.shape, weight.has_bias):
                 self.joined.setdefault(modules[0][0], {})[own] = entry
                 return
-        raise invalid(
-            f"the model has no place for {entry['layer']}, of shape {list(weight.shape)} and "
-            f"with{'' if weight.has_bias else 'out'} a bias; check that config.json is its own"
+        raise Error(
+            grpc.StatusCode.UNIMPLEMENTED,
+            f"the model has no stack for {entry['layer']}, of shape {list(weight.shape)} and "
+            f"with{'' if weight.has_bias else 'out'} a bias; dequantize it",
         )
 
     def _fits(self, module: nn.Module, entry: Entry) -> bool:
