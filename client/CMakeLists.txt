@@ -3,9 +3,11 @@ quantd_library(quantd_client
   cpp/bands.cc
   cpp/client.cc
   cpp/connection.cc
+  cpp/loan.cc
   cpp/operation.cc
   cpp/private_daemon.cc
   cpp/replies.cc
+  cpp/segments.cc
   cpp/stream_pool.cc
   cpp/strided.cc
   DEPS

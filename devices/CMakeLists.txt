@@ -22,6 +22,7 @@ target_sources(quantd_devices PRIVATE
   cuda/gpu_weight.cc
   cuda/graph_cache.cc
   cuda/kernel_check.cc
+  cuda/pinning.cc
   cuda/quantize.cc
   cuda/runner.cc
   cuda/shared_block.cc

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <utility>
 
 #include "formats/host_device.h"
@@ -40,7 +41,13 @@ PlacementScope::~PlacementScope() { current_placement = outer_; }
 
 absl::StatusOr<Tensor> PlacedTensor(DType dtype, Shape shape) {
   if (std::optional<Tensor> tensor = AskPlacement(dtype, shape)) return *std::move(tensor);
-  return Tensor::Zeros(dtype, std::move(shape));
+  // Larger ones get fresh pages, which are zero for nothing.
+  constexpr int64_t kMostReusedBytes = 4 << 20;
+  ABSL_ASSIGN_OR_RETURN(const int64_t size, ByteSize(dtype, shape));
+  if (size == 0 || size >= kMostReusedBytes) return Tensor::Zeros(dtype, std::move(shape));
+  auto memory = std::make_shared_for_overwrite<int64_t[]>(CeilDiv(size, int64_t{sizeof(int64_t)}));
+  const std::span bytes(reinterpret_cast<const std::byte*>(memory.get()), size);
+  return Tensor::Wrap(dtype, std::move(shape), bytes, std::move(memory));
 }
 
 absl::StatusOr<Tensor> PlacedZeros(DType dtype, Shape shape) {

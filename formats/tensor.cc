@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "formats/parallel.h"
+#include "formats/placement.h"
 #include "formats/status.h"
 
 namespace quantd {
@@ -97,7 +98,7 @@ Tensor Tensor::Placeholder(DType dtype, Shape shape) {
 
 absl::StatusOr<Tensor> Tensor::Clone() const {
   ABSL_ASSIGN_OR_RETURN(Tensor copy, Zeros(dtype_, shape_));
-  std::ranges::copy(bytes(), copy.mutable_data<std::byte>());
+  CopyBytes(copy.mutable_data<std::byte>(), bytes());
   return copy;
 }
 

@@ -246,6 +246,19 @@ absl::Status ShareTensorScale(QuantizeCall& call, const std::vector<float>& larg
 
 std::string FieldOf(size_t source) { return absl::StrCat("sources[", source, "]"); }
 
+absl::StatusOr<float> FiniteLargest(const Tensor& weights, size_t index) {
+  if (const float largest = LargestMagnitude(weights); IsFinite(largest)) return largest;
+  const auto not_finite = [](float weight) { return !IsFinite(weight); };
+  return InvalidArgument(FieldOf(index), FirstElement(weights, not_finite),
+                         "; weights must be finite");
+}
+
+// Whether its rows can be rounded with no knowledge of the whole.
+bool NeedsNoSurvey(const QuantizeSource& source, const QuantizeOptions& options) {
+  return !Table::FitTensor(source.rule, 1, source.weights.dtype()) &&
+         ScaleRowShift(source.setting.scheme) == 0 && options.prune_share == 0 && !options.hessian;
+}
+
 // For fp8 whose scales span rows. `largest` is that of all sources.
 absl::Status ShareScales(QuantizeSource& source, float largest) {
   const Scheme& scheme = source.setting.scheme;
@@ -288,7 +301,7 @@ absl::Status Calibrate(QuantizeCall& call, const Tensor& hessian, const Quantize
 }  // namespace
 
 absl::StatusOr<QuantizeCall> MakeQuantizeCall(std::vector<Tensor> sources,
-                                              const QuantizeOptions& options) {
+                                              const QuantizeOptions& options, SurveyTime survey) {
   if (sources.empty()) return InvalidArgument("sources is empty; give at least one matrix");
   ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(options.scheme.name));
   ABSL_ASSIGN_OR_RETURN(const int rule, FindRule(preset, options.rule));
@@ -296,17 +309,18 @@ absl::StatusOr<QuantizeCall> MakeQuantizeCall(std::vector<Tensor> sources,
   ABSL_ASSIGN_OR_RETURN(const SchemeSpec spec, SchemeUnder(Table::kInfos[rule], options.scheme));
 
   QuantizeCall call;
-  std::vector<float> largest;
   for (size_t i = 0; i < sources.size(); ++i) {
     ABSL_ASSIGN_OR_RETURN(QuantizeSource source,
                           MakeSource(std::move(sources[i]), FieldOf(i), rule, spec, options));
-    if (!IsFinite(largest.emplace_back(LargestMagnitude(source.weights)))) {
-      const auto not_finite = [](float weight) { return !IsFinite(weight); };
-      return InvalidArgument(FieldOf(i), FirstElement(source.weights, not_finite),
-                             "; weights must be finite");
-    }
-    source.largest = largest.back();
     call.sources.push_back(std::move(source));
+  }
+  const auto can_wait = [&](const QuantizeSource& one) { return NeedsNoSurvey(one, options); };
+  if (survey == SurveyTime::kInDoubt && std::ranges::all_of(call.sources, can_wait)) return call;
+
+  std::vector<float> largest(call.sources.size());
+  for (size_t i = 0; i < call.sources.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(largest[i], FiniteLargest(call.sources[i].weights, i));
+    call.sources[i].largest = largest[i];
   }
   ABSL_RETURN_IF_ERROR(ShareTensorScale(call, largest, options.tensor_scale));
   for (size_t i = 0; i < call.sources.size(); ++i) {
@@ -322,6 +336,12 @@ absl::StatusOr<QuantizeCall> MakeQuantizeCall(std::vector<Tensor> sources,
     ABSL_RETURN_IF_ERROR(Calibrate(call, *options.hessian, options));
   }
   return call;
+}
+
+absl::Status Survey(QuantizeSource& source, size_t index) {
+  ABSL_ASSIGN_OR_RETURN(const float largest, FiniteLargest(source.weights, index));
+  source.largest = largest;
+  return CheckRange(source, FieldOf(index), largest);
 }
 
 std::vector<std::string_view> RulesOf(Preset preset) {

@@ -42,8 +42,9 @@ struct ActOrder {
 // All that is decided about one source before a device rounds it.
 struct QuantizeSource {
   Tensor weights;
-  float largest = 0;  // Of its magnitudes.
-  int rule = 0;       // An index into rules::Table.
+  // Of its magnitudes. Unknown as long as Survey has not been asked.
+  std::optional<float> largest;
+  int rule = 0;  // An index into rules::Table.
   rules::Setting setting;
   bool has_tensor_scale = false;
   std::optional<ActOrder> act_order;
@@ -74,9 +75,20 @@ struct QuantizeResult {
   std::string note;
 };
 
-// Makes every check that needs no device, among them that the sources are finite.
+// When the host reads the sources, to refuse those that are not finite or out of range.
+enum class SurveyTime : uint8_t {
+  kFirst,
+  // Where nothing depends on it beforehand, only if the device's sums of squares leave a doubt.
+  kInDoubt,
+};
+
+// Makes every check that needs no device.
 absl::StatusOr<QuantizeCall> MakeQuantizeCall(std::vector<Tensor> sources,
-                                              const QuantizeOptions& options);
+                                              const QuantizeOptions& options,
+                                              SurveyTime survey = SurveyTime::kFirst);
+
+// For sources[index] of a call that has left it out: finds and checks its largest magnitude.
+absl::Status Survey(QuantizeSource& source, size_t index);
 
 // The type that Dequantize is to return: `asked`, or the matrix's default. Refuses a type that is
 // no wide float, or that a weight would overflow.

@@ -50,7 +50,8 @@ absl::StatusOr<std::vector<QuantizeCall>> PlanExperts(const Tensor& source,
     QuantizeOptions own = options;
     if (own_hessians) own.hessian = EntryOf(*options.hessian, expert);
     if (IsForEach(options.g_idx, 1)) own.g_idx = EntryOf(*options.g_idx, expert);
-    absl::StatusOr<QuantizeCall> call = MakeQuantizeCall({EntryOf(source, expert)}, own);
+    absl::StatusOr<QuantizeCall> call =
+        MakeQuantizeCall({EntryOf(source, expert)}, own, SurveyTime::kInDoubt);
     if (!call.ok()) {
       const std::string index = absl::StrCat("[", expert, "]");
       return Renamed(call.status(),
@@ -88,7 +89,7 @@ absl::StatusOr<QuantizePlan> QuantizePlan::Make(std::vector<Tensor> sources,
   plan.has_experts_ = !sources.empty() && sources.front().rank() == 3;
   if (!plan.has_experts_) {
     ABSL_ASSIGN_OR_RETURN(plan.calls_.emplace_back().emplace_back(),
-                          MakeQuantizeCall(std::move(sources), options));
+                          MakeQuantizeCall(std::move(sources), options, SurveyTime::kInDoubt));
     return plan;
   }
   ABSL_RETURN_IF_ERROR(CheckMayHaveExperts(options.scheme.sparsity));
@@ -101,6 +102,7 @@ absl::StatusOr<QuantizePlan> QuantizePlan::Make(std::vector<Tensor> sources,
 
 absl::StatusOr<std::vector<QuantizeResult>> QuantizePlan::Run(Quantize quantize) const {
   if (!has_experts_) return quantize(calls_.front().front());
+  const PlacementScope scratch(nullptr);
   std::vector<QuantizeResult> results;
   for (const std::vector<QuantizeCall>& calls : calls_) {
     std::vector<QuantizeResult> experts;

@@ -5,6 +5,7 @@
 #include <span>
 #include <utility>
 
+#include "formats/placement.h"
 #include "formats/presets.h"
 #include "formats/sparsity.h"
 #include "formats/status.h"
@@ -21,20 +22,22 @@ absl::StatusOr<Quantized> AllocateDense(const QuantizeSource& source) {
   Quantized matrix{.scheme = setting.scheme, .n = n, .k = k};
   matrix.scheme.sparsity = Sparsity::kDense;
   matrix.scheme.block_size = 0;
-  ABSL_ASSIGN_OR_RETURN(matrix.codes, Tensor::Zeros(CodesType(preset, setting.scale_type),
-                                                    CodesShape(matrix.scheme, n, k)));
+  // ToSparse counts codes, which must therefore hold still.
+  const auto allocate = setting.scheme.sparsity == Sparsity::kDense ? PlacedTensor : Tensor::Zeros;
+  ABSL_ASSIGN_OR_RETURN(matrix.codes, allocate(CodesType(preset, setting.scale_type),
+                                               CodesShape(matrix.scheme, n, k)));
   if (preset == Preset::kW16a16) return matrix;
   const Shape per_group = {n, GroupCount(setting.scheme, k)};
   if (preset == Preset::kW4a8) {
     ABSL_ASSIGN_OR_RETURN(matrix.channel_scales, Tensor::Zeros(DType::kFloat32, {n}));
   }
   if (preset != Preset::kW4a8 || setting.scheme.group_size != kPerChannel) {
-    ABSL_ASSIGN_OR_RETURN(matrix.scales, Tensor::Zeros(setting.scale_type, per_group));
+    ABSL_ASSIGN_OR_RETURN(matrix.scales, allocate(setting.scale_type, per_group));
   }
   if (!setting.scheme.symmetric && preset == Preset::kW4afp8) {
-    ABSL_ASSIGN_OR_RETURN(matrix.offsets, Tensor::Zeros(DType::kFloat16, per_group));
+    ABSL_ASSIGN_OR_RETURN(matrix.offsets, allocate(DType::kFloat16, per_group));
   } else if (!setting.scheme.symmetric) {
-    ABSL_ASSIGN_OR_RETURN(matrix.zeros, Tensor::Zeros(DType::kUInt8, per_group));
+    ABSL_ASSIGN_OR_RETURN(matrix.zeros, allocate(DType::kUInt8, per_group));
   }
   if (source.act_order) matrix.g_idx = source.act_order->g_idx;
   if (source.has_tensor_scale) matrix.tensor_scale = setting.tensor_scale;
@@ -53,7 +56,8 @@ absl::StatusOr<Tensor> WithoutCopies(const Tensor& scales, const Quantized& matr
   return kept;
 }
 
-float LossUnit(float largest) {
+float LossUnit(const QuantizeSource& source) {
+  const float largest = source.largest.value_or(0);
   if (largest == 0 || (largest > 0x1p-30F && largest < 0x1p40F)) return 1;
   return std::ldexp(1.0F, std::clamp(-std::ilogb(largest), -126, 126));
 }
@@ -68,7 +72,7 @@ RoundingJob MakeJob(const QuantizeSource& source, Quantized& dense, Tensor& loss
                   .setting = source.setting,
                   .n = dense.n,
                   .k = dense.k,
-                  .loss_unit = LossUnit(source.largest),
+                  .loss_unit = LossUnit(source),
                   .searches = source.searches,
                   .source = source.weights.data(),
                   .codes = dense.codes.mutable_data(),
@@ -85,6 +89,17 @@ RoundingJob MakeJob(const QuantizeSource& source, Quantized& dense, Tensor& loss
   if (source.pruned_blocks) job.pruned_blocks = source.pruned_blocks->data<uint8_t>();
   if (source.shared_largest) job.shared_largest = source.shared_largest->data<float>();
   return job;
+}
+
+// Whether the rows' squares prove that Survey would find a largest magnitude from 2^-15 to 2^15,
+// which passes every check and has the LossUnit 1.
+bool IsOrdinary(std::span<const RowLoss> rows, int64_t k) {
+  double most = 0;
+  for (const RowLoss& row : rows) {
+    if (!std::isfinite(row.source_squares + row.error_squares)) return false;
+    most = std::max(most, row.source_squares);
+  }
+  return most < 0x1p30 && most > 0x1p-30 * static_cast<double>(k);
 }
 
 absl::StatusOr<QuantizeLoss> TotalLoss(const QuantizeSource& source, size_t source_index,
@@ -107,7 +122,7 @@ absl::StatusOr<QuantizeLoss> TotalLoss(const QuantizeSource& source, size_t sour
     loss.max_abs_error = std::fmax(loss.max_abs_error, rows[n].largest_error);
     loss.dropped_nonzeros += rows[n].dropped_nonzeros;
   }
-  loss.source_norm = std::sqrt(source_squares) / LossUnit(source.largest);
+  loss.source_norm = std::sqrt(source_squares) / LossUnit(source);
   if (source_squares > 0) loss.relative_rms_error = std::sqrt(error_squares / source_squares);
   return loss;
 }
@@ -126,7 +141,7 @@ std::string NoteOnLostRows(const QuantizeSource& source, std::span<const RowLoss
   return absl::StrCat(lost, " of ", rows.size(), " rows, such as row ",
                       std::ranges::find_if(rows, is_lost) - rows.begin(),
                       ", are more than 50% off: in ", Name(scheme.preset),
-                      " they share a scale with weights up to ", source.largest,
+                      " they share a scale with weights up to ", source.largest.value_or(0),
                       "; use a scheme whose rows have their own, such as w4a8 or w4a16");
 }
 
@@ -147,15 +162,21 @@ absl::StatusOr<std::vector<QuantizeResult>> RunQuantize(const QuantizeCall& call
     ABSL_ASSIGN_OR_RETURN(prepared, gptq.Prepare(*call.calibration));
   }
   std::vector<QuantizeResult> results;
-  for (const QuantizeSource& source : call.sources) {
+  for (QuantizeSource source : call.sources) {
     ABSL_ASSIGN_OR_RETURN(Quantized matrix, AllocateDense(source));
     ABSL_ASSIGN_OR_RETURN(Tensor losses, Tensor::Zeros(DType::kUInt8, {matrix.n, sizeof(RowLoss)}));
     const RoundingJob job = MakeJob(source, matrix, losses);
     ABSL_RETURN_IF_ERROR(prepared.ready ? gptq.Round(job) : round(job));
+    const std::span rows(losses.data<RowLoss>(), static_cast<size_t>(matrix.n));
+    if (!source.largest && !IsOrdinary(rows, matrix.k)) {
+      ABSL_RETURN_IF_ERROR(Survey(source, results.size()));
+      if (LossUnit(source) != job.loss_unit) {
+        ABSL_RETURN_IF_ERROR(round(MakeJob(source, matrix, losses)));
+      }
+    }
     if (source.shared_largest && matrix.scales) {
       ABSL_ASSIGN_OR_RETURN(matrix.scales, WithoutCopies(*matrix.scales, matrix));
     }
-    const std::span rows(losses.data<RowLoss>(), static_cast<size_t>(matrix.n));
     ABSL_ASSIGN_OR_RETURN(const QuantizeLoss loss, TotalLoss(source, results.size(), rows));
     const Scheme& scheme = source.setting.scheme;
     if (scheme.sparsity != Sparsity::kDense) {

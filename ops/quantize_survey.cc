@@ -170,7 +170,8 @@ absl::StatusOr<Tensor> ChooseBlocksToPrune(const Tensor& source, int block_size,
           squares += weight * weight;
         }
       }
-      blocks[block] = {squares, block};
+      // A source in shared memory may have changed since its check, and NaN cannot be sorted.
+      blocks[block] = {std::fmin(squares, HUGE_VAL), block};
     }
   });
   const int64_t count = std::llround(share * static_cast<double>(pruned.size()));

@@ -93,6 +93,8 @@ quantd_library(quantd_handlers
   rpc/gemm_handler.cc
   rpc/handlers.cc
   rpc/parse.cc
+  rpc/result_rooms.cc
+  rpc/segment_pool.cc
   DEPS
   quantd_engine
   quantd_wire)

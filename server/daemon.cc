@@ -165,6 +165,14 @@ std::unique_ptr<tracing::Tracer> StartTracing(const std::string& instance_id) {
   return nullptr;
 }
 
+std::shared_ptr<const void> PinOnAny(std::span<Device* const> devices,
+                                     std::span<std::byte> memory) {
+  for (Device* device : devices) {
+    if (std::shared_ptr<const void> pin = device->Pin(memory)) return pin;
+  }
+  return nullptr;
+}
+
 class Daemon {
  public:
   explicit Daemon(const DaemonOptions& options)
@@ -213,7 +221,12 @@ class Daemon {
       Log(LogLevel::kError, "device_lost", {{"message", fault.message()}});
     };
     ABSL_ASSIGN_OR_RETURN(auto devices, OpenAndLog(options_));
+    std::vector<Device*> handles;
+    handles.reserve(devices.size());
+    for (const std::unique_ptr<Device>& device : devices) handles.push_back(device.get());
     ABSL_ASSIGN_OR_RETURN(engine_, engine::Engine::Open(std::move(devices), options));
+    segments_.emplace(engine_->buffers(), options.limits, traffic_,
+                      [handles](std::span<std::byte> memory) { return PinOnAny(handles, memory); });
     return absl::OkStatus();
   }
 
@@ -249,7 +262,7 @@ class Daemon {
 
   absl::Status ServeCalls() {
     backend_.emplace(*engine_, *metrics_, traffic_, *credentials_, health_, options_.rpc,
-                     tracer_.get());
+                     tracer_.get(), &*segments_);
     if (!options_.local_socket.empty()) {
       ABSL_ASSIGN_OR_RETURN(local_, rpc::LocalServer::Start(options_.local_socket, *backend_));
     }
@@ -340,6 +353,7 @@ class Daemon {
   metrics::Traffic traffic_;
   std::unique_ptr<access::Credentials> credentials_;
   std::unique_ptr<engine::Engine> engine_;
+  std::optional<rpc::SegmentTable> segments_;
   std::unique_ptr<tracing::Tracer> tracer_;
   std::optional<metrics::Metrics> metrics_;
   std::unique_ptr<metrics::HttpServer> metrics_server_;

@@ -207,6 +207,8 @@ void AddLimitFlags(CLI::App& app, DaemonOptions& options) {
   add.Size("--max-tensor-bytes", limits.max_tensor_bytes, "The largest tensor, in or out");
   add.Size("--max-output-bytes", limits.max_output_bytes, "The largest result of one call");
   add.Size("--max-buffer-bytes", limits.max_buffer_bytes, "All buffers together");
+  add.Size("--max-segment-bytes", limits.max_segment_bytes,
+           "The part of that, up to half, which local callers map; 0 is none", 0);
   add.Count("--max-buffers", limits.max_buffers, "The number of buffers");
   add.Time("--buffer-lease", limits.buffer_lease, "How long an unused buffer lives", 0.01);
   add.Size("--max-weight-bytes", limits.max_weight_bytes, "All weights in host memory together");

@@ -5,6 +5,7 @@ quantd_library(quantd_packets
 
 quantd_library(quantd_wire
   local_link.cc
+  segments.cc
   wire.cc
   DEPS
   absl::cleanup

@@ -1,17 +1,12 @@
 #include "wire/local_link.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstring>
-#include <system_error>
 #include <tuple>
 #include <utility>
 
@@ -37,21 +32,8 @@ constexpr size_t kInstanceIdBytes = 64;
 constexpr size_t kHeaderBytes = 4096;
 constexpr size_t kMemoryBytes = kHeaderBytes + 2 * LocalLink::kRingBytes;
 
-absl::Status Unavailable(std::string_view what) {
-  return absl::UnavailableError(absl::StrCat(what, ": ", std::generic_category().message(errno)));
-}
-
 absl::Status Gone() { return absl::UnavailableError("the other end has closed the local link"); }
 absl::Status Broken() { return absl::DataLossError("the local link's ring makes no sense"); }
-
-// None if it cannot be made.
-UniqueFd SealedMemory() {
-  UniqueFd memory(memfd_create("quantd-local", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  const bool is_sealed =
-      memory.get() >= 0 && ftruncate(memory.get(), kMemoryBytes) == 0 &&
-      fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0;
-  return is_sealed ? std::move(memory) : UniqueFd();
-}
 
 // The next frame is likely to be as long as the last. Its cache lines were last read by the other
 // end's core, and taking them back can be done now, while nobody waits for this end.
@@ -66,10 +48,6 @@ void ClaimLines(const char* ring, uint64_t start, size_t size) {
 
 }  // namespace
 
-LocalLink::~LocalLink() {
-  if (memory_ != nullptr) munmap(memory_, kMemoryBytes);
-}
-
 absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Connect(const std::string& path,
                                                               std::string_view token,
                                                               std::chrono::nanoseconds spin,
@@ -80,7 +58,7 @@ absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Connect(const std::string&
       SendPacket(link->socket(), absl::StrCat(kLocalGreeting, token), /*attached=*/-1, deadline));
   ABSL_ASSIGN_OR_RETURN(Packet packet, ReceivePacket(link->socket(), deadline));
   ABSL_ASSIGN_OR_RETURN(const Packet answer, ReadAnswer(std::move(packet)));
-  ABSL_RETURN_IF_ERROR(link->Map(answer.attached.get(), /*is_daemon=*/false));
+  ABSL_RETURN_IF_ERROR(link->Map(answer.attached, /*is_daemon=*/false));
   const char* id = link->memory_ + kInstanceIdOffset;
   link->instance_id_.assign(id, strnlen(id, kInstanceIdBytes));
   return link;
@@ -95,8 +73,8 @@ absl::Status LocalLink::Welcome(std::string_view greeting,
           absl::StrCat("the greeting does not start with ", Quoted(kLocalGreeting)));
     }
     ABSL_RETURN_IF_ERROR(admit(greeting));
-    UniqueFd memory = SealedMemory();
-    ABSL_RETURN_IF_ERROR(Map(memory.get(), /*is_daemon=*/true));
+    ABSL_ASSIGN_OR_RETURN(UniqueFd memory, MakeSealedMemory(kMemoryBytes));
+    ABSL_RETURN_IF_ERROR(Map(memory, /*is_daemon=*/true));
     instance_id.copy(memory_ + kInstanceIdOffset, kInstanceIdBytes);
     return Packet{.attached = std::move(memory)};
   }();
@@ -104,13 +82,10 @@ absl::Status LocalLink::Welcome(std::string_view greeting,
   return answer.ok() ? sent : answer.status();
 }
 
-absl::Status LocalLink::Map(int memory, bool is_daemon) {
-  struct stat file{};
-  void* mapped = fstat(memory, &file) == 0 && file.st_size == kMemoryBytes
-                     ? mmap(nullptr, kMemoryBytes, PROT_READ | PROT_WRITE,
-                            MAP_SHARED | MAP_POPULATE, memory, 0)
-                     : MAP_FAILED;
-  if (mapped == MAP_FAILED) return Unavailable("cannot map the memory of a local link");
+absl::Status LocalLink::Map(const UniqueFd& memory, bool is_daemon) {
+  ABSL_ASSIGN_OR_RETURN(mapping_, SharedMemory::Map(memory));
+  if (mapping_.bytes().size() != kMemoryBytes) return Broken();
+  void* mapped = mapping_.bytes().data();
   memory_ = static_cast<char*>(mapped);
   const int in = is_daemon ? 0 : 1;
   in_ = static_cast<Ring*>(mapped) + in;

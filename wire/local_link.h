@@ -29,6 +29,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "formats/unique_fd.h"
+#include "wire/segments.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -52,7 +53,6 @@ class LocalLink {
       : socket_(std::move(socket)), spin_(spin) {}
   LocalLink(const LocalLink&) = delete;
   LocalLink& operator=(const LocalLink&) = delete;
-  ~LocalLink();
 
   // The client's side of the handshake.
   static absl::StatusOr<std::unique_ptr<LocalLink>> Connect(const std::string& path,
@@ -85,7 +85,7 @@ class LocalLink {
  private:
   struct Ring;
 
-  absl::Status Map(int memory, bool is_daemon);
+  absl::Status Map(const UniqueFd& memory, bool is_daemon);
   absl::Status Read(char* bytes, size_t size, Clock::time_point deadline);
   absl::Status Await(absl::FunctionRef<bool()> ready, Clock::time_point deadline);
   void Publish(size_t size);
@@ -94,6 +94,7 @@ class LocalLink {
 
   const UniqueFd socket_;
   const std::chrono::nanoseconds spin_;
+  SharedMemory mapping_;
   char* memory_ = nullptr;
   Ring* in_ = nullptr;
   Ring* out_ = nullptr;

@@ -23,9 +23,15 @@ namespace quantd::wire {
 inline constexpr std::string_view kMapRequest = "quantd-map-1";
 // SHARING_KEY WEIGHT_ID. It ends one hold, and has no answer.
 inline constexpr std::string_view kUnmapRequest = "quantd-unmap-1";
-// BUFFER_ID OFFSET START SIZE TOKEN, with a memfd. As WriteBuffer, for SIZE bytes from START of
-// that.
-inline constexpr std::string_view kWriteRequest = "quantd-write-1";
+// TOKEN. The answer is the id of the connection's pool of segments (segments.h), which is opened if
+// there is none, and else renewed. UNIMPLEMENTED means that this daemon issues none.
+inline constexpr std::string_view kPoolRequest = "quantd-pool-1";
+// SIZE TOKEN. The answer is the number of a new segment of at least so many bytes, with its memfd.
+inline constexpr std::string_view kIssueRequest = "quantd-issue-1";
+// NUMBER TOKEN. The answer brings the memfd of a segment that the daemon has added for a result.
+inline constexpr std::string_view kFetchRequest = "quantd-fetch-1";
+// NUMBER. It takes a segment out of the pool, and has no answer.
+inline constexpr std::string_view kReleaseRequest = "quantd-release-1";
 
 using Deadline = std::chrono::steady_clock::time_point;
 

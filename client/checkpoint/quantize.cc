@@ -51,12 +51,14 @@ absl::StatusOr<QuantizeReply> AskDaemon(const Task& task, const Clients& clients
     };
     return clients.own.QuantizeRows(matrix.dtype, matrix.n, matrix.k, read, options);
   }
+  const bool is_large = options.hessian || matrices.front().size_bytes() > 2 * kTransferBytes;
+  const client::Client& client = is_large ? clients.shared : clients.own;
+  const PlacementScope scope(&client.placement());
   std::vector<Tensor> sources;
   for (const Matrix& matrix : matrices) {
     ABSL_ASSIGN_OR_RETURN(sources.emplace_back(), task.floats->Read(matrix, clients.own));
   }
-  const bool is_large = options.hessian || sources.front().size_bytes() > 2 * kTransferBytes;
-  return (is_large ? clients.shared : clients.own).Quantize(sources, options);
+  return client.Quantize(sources, options);
 }
 
 // One for each matrix.

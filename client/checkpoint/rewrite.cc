@@ -54,7 +54,7 @@ absl::StatusOr<std::vector<Clients>> ConnectWorkers(const client::Client& shared
   client::ClientOptions single = options.client;
   if (options.server.empty()) single = {.timeout = options.client.timeout, .retries = 2};
   single.connections = 1;
-  single.local_socket.clear();
+  single.local_socket = shared.local_socket();
   std::vector<Clients> clients;
   while (clients.size() < WorkerCount(options, info.devices.size(), job_count)) {
     ABSL_ASSIGN_OR_RETURN(client::Client own, client::Client::Connect(shared.address(), single));

@@ -115,6 +115,7 @@ absl::StatusOr<QuantizeReply> ReadAndQuantize(const Connection& connection,
   const int64_t n = whole.front();
   const auto quantize = [&](Operation& operation, int64_t first,
                             int64_t count) -> absl::StatusOr<QuantizeReply> {
+    const PlacementScope scope(&connection.segments());
     ABSL_ASSIGN_OR_RETURN(const Tensor rows, read(first, count));
     Shape shape = whole;
     shape.front() = count;
@@ -228,6 +229,7 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, const ClientO
   ABSL_ASSIGN_OR_RETURN(const ServerInfo info, Greet(*connection));
   if (info.has_store) connection->streams().KeepRoutesApart();
   connection->SetInstanceId(info.instance_id);
+  connection->segments().SetLease(std::chrono::duration<double>(info.buffer_lease_seconds));
   if (!options.local_socket.empty()) {
     ABSL_RETURN_IF_ERROR(connection->streams().OpenOne(Clock::now() + kConnectTimeout));
   }
@@ -251,6 +253,15 @@ absl::StatusOr<Client> Client::StartLocal(const LocalOptions& options) {
 
 const std::string& Client::address() const { return connection_->address(); }
 
+const std::string& Client::local_socket() const { return connection_->options().local_socket; }
+
+Placement& Client::placement() const { return connection_->segments(); }
+
+absl::StatusOr<Tensor> Client::Allocate(DType dtype, Shape shape) const {
+  const PlacementScope scope(&placement());
+  return PlacedTensor(dtype, std::move(shape));
+}
+
 absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
   return Run(*connection_, RandomToken(), [](Operation& op) -> absl::StatusOr<ServerInfo> {
     ABSL_ASSIGN_OR_RETURN(const auto* reply,
@@ -262,11 +273,11 @@ absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
 absl::StatusOr<QuantizeReply> Client::Quantize(const std::vector<Tensor>& sources,
                                                const QuantizeOptions& options) const {
   const Clock::time_point deadline = connection_->NewDeadline();
-  // Rows that are at hand gain from bands only if several can be on their way.
+  // Rows that are at hand gain from bands only if several can be on their way over a network.
   constexpr int64_t kMinBytesForBands = 32 << 20;
   if (connection_->options().connections > 1 && sources.size() == 1 &&
       (sources[0].rank() == 2 || sources[0].rank() == 3) &&
-      sources[0].size_bytes() >= kMinBytesForBands) {
+      sources[0].size_bytes() >= kMinBytesForBands && connection_->segments().Pool() == nullptr) {
     const Tensor& source = sources[0];
     auto reply = ReadAndQuantize(
         *connection_, deadline, source.dtype(), source.shape(),

@@ -21,6 +21,7 @@
 #include "client/cpp/attached.h"
 #include "client/cpp/options.h"
 #include "client/cpp/types.h"
+#include "formats/placement.h"
 
 namespace quantd::client {
 
@@ -35,7 +36,8 @@ inline bool IsUnreadable(const absl::Status& status) {
 // A connection to a daemon. Copies share it, and any number of threads may call at once.
 //
 // Tensors of any size may go in and out: large ones travel in chunks through buffers, which are
-// deleted afterwards. Inputs are not used after a call has returned, and results own their memory.
+// deleted afterwards, or with a local socket through shared memory. Inputs are not used after a
+// call has returned, and results own their memory, also when the client or the daemon has ended.
 // Every operation is safe to retry, and is retried as ClientOptions says. A failure has the code
 // and the message of the daemon's gRPC status.
 class Client {
@@ -49,6 +51,14 @@ class Client {
 
   // Where other clients can reach the same daemon.
   const std::string& address() const;
+  // Empty if it has none.
+  const std::string& local_socket() const;
+
+  // A tensor for the caller to fill, whose elements are undefined. With a local socket it is in
+  // memory that the daemon maps too, if there is room, so that calls need not copy it.
+  absl::StatusOr<Tensor> Allocate(DType dtype, Shape shape) const;
+  // Under a PlacementScope of this, SafetensorsReader reads into such memory.
+  Placement& placement() const;
 
   absl::StatusOr<ServerInfo> GetServerInfo() const;
 

@@ -17,6 +17,7 @@
 #include "absl/status/statusor.h"
 #include "client/cpp/options.h"
 #include "client/cpp/private_daemon.h"
+#include "client/cpp/segments.h"
 #include "client/cpp/stream_pool.h"
 #include "quantd/v1/service.grpc.pb.h"
 
@@ -37,6 +38,7 @@ class Connection {
   // Each index below options().connections has a socket of its own, opened on first use.
   Stub& stub(int index = 0) const { return *stubs_[index]; }
   StreamPool& streams() const { return streams_; }
+  Segments& segments() const { return segments_; }
   bool CannotConnect() const;
   // Whether this process is a fork of the one that opened it.
   bool IsInherited() const;
@@ -71,6 +73,7 @@ class Connection {
   std::shared_ptr<grpc::Channel> first_channel_;
   std::vector<std::unique_ptr<Stub>> stubs_;
   mutable StreamPool streams_;
+  mutable Segments segments_{*this};
   mutable std::atomic<int> waiting_ = 0;  // Threads in Await.
 
   mutable std::mutex mutex_;  // Guards what follows.

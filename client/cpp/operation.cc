@@ -9,7 +9,9 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "wire/metadata.h"
 #include "wire/wire.h"
 
 namespace quantd::client {
@@ -48,13 +50,18 @@ absl::Status Retry(const Connection& connection, const std::string& route,
   if (connection.IsInherited()) {
     return absl::FailedPreconditionError("the client was made before a fork; connect in the child");
   }
-  for (int retry = 0;; ++retry) {
-    absl::Status status;
+  const auto attempt = [&](const std::string& own_route, bool is_repeat) {
     {
-      // A new route leads past a daemon that is stopping, which a proxy still takes for sound.
-      Operation operation(connection, retry == 0 ? route : RandomToken(), deadline, retry > 0);
-      status = body(operation);
+      Operation operation(connection, own_route, deadline, is_repeat);
+      absl::Status status = body(operation);
+      if (!operation.MadeRoomAfter(status)) return status;
     }
+    Operation operation(connection, own_route, deadline, /*is_repeat=*/true);
+    return body(operation);
+  };
+  for (int retry = 0;; ++retry) {
+    // A new route leads past a daemon that is stopping, which a proxy still takes for sound.
+    absl::Status status = retry == 0 ? attempt(route, false) : attempt(RandomToken(), true);
     if (!absl::IsUnavailable(status) && !absl::IsAborted(status)) return status;
     const Seconds pause = PauseBefore(retry);
     if (retry == connection.options().retries || pause >= deadline - Clock::now()) return status;
@@ -86,6 +93,7 @@ void Operation::Delete(std::set<std::string>& buffer_ids) {
 }
 
 void Operation::DropInputs() {
+  if (loan_) loan_->DropInputs();
   Delete(input_ids_);
   filled_.clear();
   spare_.clear();
@@ -93,6 +101,7 @@ void Operation::DropInputs() {
 }
 
 void Operation::Recycle() {
+  if (loan_) loan_->DropInputs();
   Delete(result_ids_);
   spare_.merge(filled_);
   request_bytes_ = 0;
@@ -105,6 +114,32 @@ absl::Status Operation::RenewResults() {
     ABSL_RETURN_IF_ERROR(Download(slice, DType::kUInt8, {1}).status());
   }
   return absl::OkStatus();
+}
+
+Loan* Operation::loan() {
+  if (!loan_ && !is_repeat_) {
+    if (std::shared_ptr<SegmentPool> pool = connection_.segments().Pool()) {
+      loan_.emplace(connection_, std::move(pool));
+    }
+  }
+  return loan_ ? &*loan_ : nullptr;
+}
+
+std::string Operation::Offer() { return loan() != nullptr ? loan()->Offer() : ""; }
+
+void Operation::AddOffer(grpc::ClientContext& context, const std::string& offer) {
+  if (!offer.empty()) context.AddMetadata(wire::kSegmentsKey, offer);
+}
+
+absl::Status Operation::Settle(absl::Status status) {
+  if (loan_) loan_->Settle(status);
+  return status;
+}
+
+// Segments count as buffers.
+bool Operation::MadeRoomAfter(const absl::Status& status) {
+  return loan_ && absl::IsResourceExhausted(status) &&
+         absl::StrContains(status.message(), "max-buffer-bytes") && loan_->FreeAllRoom();
 }
 
 RunInfo Operation::Describe(const v1::RunInfo& run) const {
@@ -127,6 +162,7 @@ absl::Status Operation::CallUnaryGemm(const v1::StreamGemmRequest& request,
                                       v1::GemmResponse& reply) const {
   grpc::CompletionQueue queue;
   const std::unique_ptr<grpc::ClientContext> context = NewContext();
+  AddOffer(*context, request.segments());
   grpc::Status status;
   const auto await = [&](const auto& call, auto& message) {
     call->Finish(&message, &status, &status);
@@ -151,24 +187,37 @@ absl::StatusOr<const v1::GemmResponse*> Operation::CallGemm(v1::StreamGemmReques
   if (deadline_ != Clock::time_point::max()) {
     request.set_timeout_seconds(std::max(Seconds(deadline_ - timer.start).count(), 1e-9));
   }
+  request.set_segments(Offer());
   const auto reply = std::make_shared<v1::StreamGemmResponse>();
+  absl::Status status;
   if (!takes_stream || !connection_.streams().Exchange(route_, request, *reply, deadline_)) {
-    ABSL_RETURN_IF_ERROR(CallUnaryGemm(request, *reply->mutable_gemm()));
+    status = CallUnaryGemm(request, *reply->mutable_gemm());
   }
-  if (reply->has_failure()) {
-    return absl::Status(static_cast<absl::StatusCode>(reply->failure().code()),
-                        reply->failure().message());
+  if (status.ok() && reply->has_failure()) {
+    status = {static_cast<absl::StatusCode>(reply->failure().code()), reply->failure().message()};
   }
+  ABSL_RETURN_IF_ERROR(Settle(std::move(status)));
   const v1::GemmResponse& gemm = reply->gemm();
-  if (gemm.y().has_buffer() || gemm.indices().has_buffer()) AdoptBuffers(gemm);
+  for (const v1::Tensor* result : {&gemm.y(), &gemm.indices()}) {
+    if (result->has_buffer()) Adopt(result->buffer());
+  }
   reply_ = reply;
   return &gemm;
+}
+
+void Operation::Adopt(const v1::BufferSlice& slice) {
+  const std::optional<wire::SegmentId> id = wire::SegmentId::Parse(slice.id());
+  if (id && loan_) {
+    loan_->Adopt(*id);
+  } else {
+    result_ids_.insert(slice.id());
+  }
 }
 
 // All at once, so that those not yet read when a download fails are deleted too.
 void Operation::AdoptBuffers(const google::protobuf::Message& message) {
   if (const auto* slice = google::protobuf::DynamicCastMessage<v1::BufferSlice>(&message)) {
-    result_ids_.insert(slice->id());
+    Adopt(*slice);
   }
   const google::protobuf::Reflection& reflection = *message.GetReflection();
   std::vector<const google::protobuf::FieldDescriptor*> fields;
@@ -186,6 +235,10 @@ void Operation::AdoptBuffers(const google::protobuf::Message& message) {
 }
 
 absl::Status Operation::Send(const Tensor& tensor, v1::Tensor& message) {
+  if (tensor.size_bytes() >= wire::kLeastSegmentTensorBytes && loan() != nullptr &&
+      loan()->Send(tensor, message)) {
+    return absl::OkStatus();
+  }
   if (request_bytes_ + tensor.size_bytes() <= wire::kMaxInlineBytes) {
     request_bytes_ += tensor.size_bytes();
     wire::WriteData(tensor, message);
@@ -259,6 +312,9 @@ absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
 
 absl::StatusOr<Tensor> Operation::Download(const v1::BufferSlice& slice, DType dtype,
                                            const Shape& shape) {
+  if (const std::optional<wire::SegmentId> id = wire::SegmentId::Parse(slice.id()); id && loan_) {
+    return loan_->Receive(*id, slice.offset(), dtype, shape);
+  }
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(dtype, shape));
   if (tensor.size() == 0) return tensor;
   const auto read = [&](Stub& stub, size_t next, size_t end) {

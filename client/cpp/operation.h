@@ -14,6 +14,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/loan.h"
 #include "client/cpp/types.h"
 #include "formats/quantized.h"
 #include "formats/status.h"
@@ -38,7 +39,7 @@ class Operation {
   // Makes it use that connection alone. Call it before anything else.
   void KeepTo(int index) { connection_index_ = index; }
 
-  // Puts a tensor in a request, or in a buffer if the request is full.
+  // Puts a tensor in a request, or in a segment, or in a buffer if the request is full.
   absl::Status Send(const Tensor& tensor, v1::Tensor& message);
   absl::Status Send(const Quantized& matrix, v1::Quantized& message);
 
@@ -50,8 +51,9 @@ class Operation {
     const Timer timer(*this);
     const auto reply = std::make_shared<Reply>();
     const std::unique_ptr<grpc::ClientContext> context = NewContext();
+    if (WantsTensors(request)) AddOffer(*context, Offer());
     const grpc::Status status = (stub().*method)(context.get(), request, reply.get());
-    ABSL_RETURN_IF_ERROR(connection_.ToStatus(status, *context));
+    ABSL_RETURN_IF_ERROR(Settle(connection_.ToStatus(status, *context)));
     AdoptBuffers(*reply);
     reply_ = reply;
     return reply.get();
@@ -71,6 +73,9 @@ class Operation {
   // Keeps the buffers of its replies from expiring.
   absl::Status RenewResults();
 
+  // For a refusal: whether the client's own segments may have been in the way, and are no longer.
+  bool MadeRoomAfter(const absl::Status& status);
+
   // Adds this side's times, so call it last.
   RunInfo Describe(const v1::RunInfo& run) const;
 
@@ -89,6 +94,21 @@ class Operation {
   std::unique_ptr<grpc::ClientContext> NewContext() const {
     return connection_.NewContext(route_, deadline_);
   }
+  template <typename Request>
+  static bool WantsTensors(const Request& request) {
+    if constexpr (requires { request.include_tensors(); }) {
+      return request.include_tensors();
+    } else {
+      return requires { request.delivery(); };
+    }
+  }
+  // Null if there are no segments.
+  Loan* loan();
+  // Empty if there are none.
+  std::string Offer();
+  static void AddOffer(grpc::ClientContext& context, const std::string& offer);
+  absl::Status Settle(absl::Status status);
+  void Adopt(const v1::BufferSlice& slice);
   void AdoptBuffers(const google::protobuf::Message& message);
   void Delete(std::set<std::string>& buffer_ids);
   absl::Status CallUnaryGemm(const v1::StreamGemmRequest& request, v1::GemmResponse& reply) const;
@@ -109,6 +129,7 @@ class Operation {
   std::multimap<size_t, std::string> filled_;  // Of those, by size: the ones that a request names,
   std::multimap<size_t, std::string> spare_;   // and the others.
   std::set<std::string> result_ids_;
+  std::optional<Loan> loan_;
   std::shared_ptr<const void> reply_;
 };
 

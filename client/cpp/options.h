@@ -31,8 +31,8 @@ struct ClientOptions {
   int connections = 8;
   // Whether Gemm on a weight takes StreamGemm, which is quicker than the unary call.
   bool stream = true;
-  // The daemon's --local-socket. Gemm on a weight then passes through shared memory. That of
-  // another daemon than the one at the address is refused.
+  // The daemon's --local-socket. Gemm on a weight and all large tensors then pass through shared
+  // memory. That of another daemon than the one at the address is refused.
   std::string local_socket;
   // How long Gemm spins for its reply before it sleeps. At most a quarter of the cores do.
   std::chrono::microseconds busy_poll{500};

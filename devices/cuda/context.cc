@@ -214,10 +214,12 @@ absl::Status Context::CopyOut(std::span<std::byte> to, const void* from, Order o
                   "copying from the GPU");
 }
 
+absl::Status Context::AwaitCopiesAside() {
+  return copier_ != nullptr ? ToStatus(copier_->Flush(), "copying from the GPU") : absl::OkStatus();
+}
+
 absl::Status Context::Wait() {
-  if (copier_ != nullptr) {
-    ABSL_RETURN_IF_ERROR(ToStatus(copier_->Flush(), "copying from the GPU"));
-  }
+  ABSL_RETURN_IF_ERROR(AwaitCopiesAside());
   return ToStatus(cudaStreamSynchronize(stream_), "waiting for the GPU");
 }
 

@@ -99,12 +99,15 @@ class Context {
   // The contents are undefined.
   absl::StatusOr<DeviceMemory> Allocate(int64_t size_bytes);
   absl::StatusOr<DeviceMemory> AllocateZeros(int64_t size_bytes);
-  // The host bytes may change as soon as these return.
+  // The host bytes may change as soon as these return. Pinned ones are in use until Wait or Finish,
+  // which an operation that fails must call too.
   absl::StatusOr<DeviceMemory> Upload(std::span<const std::byte> bytes);
   absl::StatusOr<DeviceMatrix> Upload(const Quantized& matrix);
   absl::Status CopyIn(void* to, std::span<const std::byte> from, Order order = Order::kInTurn);
   // `to` is filled by the time that Wait or Finish succeeds.
   absl::Status CopyOut(std::span<std::byte> to, const void* from, Order order = Order::kInTurn);
+  // Waits for the copies out that were made with Order::kAside.
+  absl::Status AwaitCopiesAside();
   // Waits for the stream and for all copies.
   absl::Status Wait();
   // CopyOut and Wait.

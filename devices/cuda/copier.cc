@@ -1,11 +1,12 @@
 #include "devices/cuda/copier.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
+#include "devices/cuda/pinning.h"
 #include "formats/host_device.h"
 #include "formats/parallel.h"
+#include "formats/placement.h"
 
 namespace quantd::cuda {
 namespace {
@@ -22,28 +23,14 @@ cudaError_t InTurn(const Steps&... steps) {
 
 }  // namespace
 
-void CopyOnHost(std::byte* to, std::span<const std::byte> from) {
-  constexpr size_t kShareBytes = size_t{256} << 10;
-  if (from.size() <= 4 * kShareBytes) {  // Not worth the cores that would then look out for more.
-    std::ranges::copy(from, to);
-    return;
-  }
-  ParallelFor(static_cast<int64_t>(CeilDiv(from.size(), kShareBytes)), kShareBytes,
-              [&](int64_t begin, int64_t end) {
-                const size_t offset = begin * kShareBytes;
-                std::memcpy(to + offset, &from[offset],
-                            std::min(end * kShareBytes, from.size()) - offset);
-              });
-}
-
-void TouchPages(std::span<std::byte> zeros) {
+void TouchPages(std::span<std::byte> result) {
   constexpr int64_t kPageBytes = 4096;
   constexpr int64_t kHugePageBytes = int64_t{2} << 20;
-  if (zeros.size() <= kChunkBytes) return;
-  ParallelFor(CeilDiv(std::ssize(zeros), kHugePageBytes), kHugePageBytes,
+  if (result.size() <= kChunkBytes || IsPinned(result)) return;
+  ParallelFor(CeilDiv(std::ssize(result), kHugePageBytes), kHugePageBytes,
               [&](int64_t begin, int64_t end) {
-                const int64_t last = std::min(end * kHugePageBytes, std::ssize(zeros));
-                for (int64_t i = begin * kHugePageBytes; i < last; i += kPageBytes) zeros[i] = {};
+                const int64_t last = std::min(end * kHugePageBytes, std::ssize(result));
+                for (int64_t i = begin * kHugePageBytes; i < last; i += kPageBytes) result[i] = {};
               });
 }
 
@@ -57,6 +44,7 @@ Copier::~Copier() {
     }
   }
   if (produced_ != nullptr) cudaEventDestroy(produced_);
+  if (arrived_ != nullptr) cudaEventDestroy(arrived_);
   if (pinned_ != nullptr) cudaFreeHost(pinned_);
 }
 
@@ -64,6 +52,7 @@ cudaError_t Copier::Open() {
   cudaMallocHost(&pinned_, 2 * in_.chunks.size() * kChunkBytes);
   if (pinned_ == nullptr) return cudaGetLastError();
   cudaEventCreateWithFlags(&produced_, cudaEventDisableTiming);
+  cudaEventCreateWithFlags(&arrived_, cudaEventDisableTiming);
   auto* next = static_cast<std::byte*>(pinned_);
   for (Ring* ring : {&in_, &out_}) {
     if (cudaStreamCreateWithFlags(&ring->aside, cudaStreamNonBlocking) != cudaSuccess) break;
@@ -78,12 +67,19 @@ cudaError_t Copier::Open() {
 cudaError_t Copier::Vacate(Chunk& chunk) {
   const std::span<std::byte> to = std::exchange(chunk.destination, {});
   const cudaError_t error = cudaEventSynchronize(chunk.moved);
-  if (error == cudaSuccess) CopyOnHost(to.data(), {chunk.pinned, to.size()});
+  if (error == cudaSuccess) CopyBytes(to.data(), {chunk.pinned, to.size()});
   return error;
 }
 
 cudaError_t Copier::In(void* to, std::span<const std::byte> from, Order order) {
   cudaStream_t stream = order == Order::kAside ? in_.aside : stream_;
+  if (IsPinned(from)) {
+    const cudaError_t error =
+        cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyHostToDevice, stream);
+    if (error != cudaSuccess || stream == stream_) return error;
+    return InTurn([&] { return cudaEventRecord(arrived_, stream); },
+                  [&] { return cudaStreamWaitEvent(stream_, arrived_); });
+  }
   cudaError_t error = cudaSuccess;
   for (size_t offset = 0; offset < from.size() && error == cudaSuccess; offset += kChunkBytes) {
     const size_t size = std::min(kChunkBytes, from.size() - offset);
@@ -91,7 +87,7 @@ cudaError_t Copier::In(void* to, std::span<const std::byte> from, Order order) {
     error =
         InTurn([&] { return Vacate(chunk); },
                [&] {
-                 CopyOnHost(chunk.pinned, from.subspan(offset, size));
+                 CopyBytes(chunk.pinned, from.subspan(offset, size));
                  return cudaMemcpyAsync(static_cast<std::byte*>(to) + offset, chunk.pinned, size,
                                         cudaMemcpyHostToDevice, stream);
                },
@@ -110,6 +106,10 @@ cudaError_t Copier::Out(std::span<std::byte> to, const void* from, Order order) 
     error = InTurn([&] { return cudaEventRecord(produced_, stream_); },
                    [&] { return cudaStreamWaitEvent(stream, produced_); });
   }
+  if (error == cudaSuccess && IsPinned(to)) {
+    awaits_direct_out_ |= stream != stream_;
+    return cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream);
+  }
   for (size_t offset = 0; offset < to.size() && error == cudaSuccess; offset += kChunkBytes) {
     const size_t size = std::min(kChunkBytes, to.size() - offset);
     Chunk& chunk = out_.Next();
@@ -126,7 +126,8 @@ cudaError_t Copier::Out(std::span<std::byte> to, const void* from, Order order) 
 }
 
 cudaError_t Copier::Flush() {
-  cudaError_t error = cudaSuccess;
+  cudaError_t error =
+      std::exchange(awaits_direct_out_, false) ? cudaStreamSynchronize(out_.aside) : cudaSuccess;
   for (size_t i = 0; i < out_.chunks.size(); ++i) {  // The oldest first.
     Chunk& chunk = out_.Next();
     if (chunk.destination.empty()) continue;

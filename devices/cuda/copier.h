@@ -1,5 +1,6 @@
-// Copies between pageable host memory and a GPU, through two rings of pinned chunks. The host's
-// threads fill or empty one chunk while the copy engines move the others.
+// Copies between host memory and a GPU. Memory that is pinned (pinning.h) takes one transfer. Any
+// other goes through two rings of pinned chunks: the host's threads fill or empty one chunk while
+// the copy engines move the others.
 
 #pragma once
 
@@ -20,11 +21,9 @@ enum class Order : uint8_t {
   kAside,
 };
 
-// On several threads if it is large, since one copies at a fraction of the pace of the bus.
-void CopyOnHost(std::byte* to, std::span<const std::byte> from);
-
-// Makes the pages of fresh zeros exist. A chunk spans too few huge pages to share out that work.
-void TouchPages(std::span<std::byte> zeros);
+// Makes the pages of a result exist, and may overwrite it. A chunk spans too few huge pages to
+// share out that work.
+void TouchPages(std::span<std::byte> result);
 
 // Used by one thread at a time.
 class Copier {
@@ -36,9 +35,10 @@ class Copier {
 
   cudaError_t Open();
 
-  // `from` may change as soon as this returns.
+  // `from` may change as soon as this returns, unless it is pinned: then the stream reads it.
   cudaError_t In(void* to, std::span<const std::byte> from, Order order);
-  // `to` is written during this call, later calls of Out, or Flush.
+  // `to` is written during this call, later calls of Out, or Flush. If it is pinned and the order
+  // is kInTurn, the stream writes it.
   cudaError_t Out(std::span<std::byte> to, const void* from, Order order);
   cudaError_t Flush();
   // Forgets the copies out that are under way, whose destinations may be gone.
@@ -65,6 +65,8 @@ class Copier {
   cudaStream_t stream_;
   void* pinned_ = nullptr;
   cudaEvent_t produced_ = nullptr;
+  cudaEvent_t arrived_ = nullptr;
+  bool awaits_direct_out_ = false;  // On out_.aside.
   Ring in_;
   Ring out_;
 };

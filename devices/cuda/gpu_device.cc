@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "devices/cuda/gpu_weight.h"
 #include "devices/cuda/kernel_check.h"
+#include "devices/cuda/pinning.h"
 #include "devices/cuda/quantize.h"
 #include "devices/cuda/runner.h"
 #include "formats/status.h"
@@ -147,9 +148,11 @@ class GpuDevice final : public Device {
     const std::scoped_lock lock(mutex_);
     Context& context = *gpu_.context;
     ABSL_RETURN_IF_ERROR(context.Begin());
-    ABSL_ASSIGN_OR_RETURN(std::unique_ptr<GpuWeight> weight, GpuWeight::Load(gpu_, matrix, bias));
-    ABSL_RETURN_IF_ERROR(context.Finish(trace));
-    return std::make_unique<Resident>(std::move(weight), *common_);
+    absl::StatusOr<std::unique_ptr<GpuWeight>> weight = GpuWeight::Load(gpu_, matrix, bias);
+    absl::Status status = weight.status();
+    status.Update(context.Finish(trace));
+    ABSL_RETURN_IF_ERROR(status);
+    return std::make_unique<Resident>(*std::move(weight), *common_);
   }
 
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> residents,
@@ -159,6 +162,10 @@ class GpuDevice final : public Device {
     std::ranges::transform(residents, weights.begin(), Resident::WeightOf);
     const std::scoped_lock lock(mutex_);
     return runner_.Run(weights, call, wanted, trace);
+  }
+
+  std::shared_ptr<const void> Pin(std::span<std::byte> memory) override {
+    return PinHostMemory(gpu_.context->ordinal(), memory);
   }
 
   absl::StatusOr<int64_t> SharedBytes(int64_t resident_bytes) const override {

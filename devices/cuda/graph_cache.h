@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -30,6 +31,15 @@ struct Replay {
   const Kernel* kernel = nullptr;
 };
 
+// Where a call's kernels read x and write y in its caller's pinned memory; null for one that is
+// staged.
+struct DirectEnds {
+  const std::byte* x = nullptr;
+  std::byte* y = nullptr;
+
+  bool operator==(const DirectEnds&) const = default;
+};
+
 // Thread-safe. It keeps a bounded number of entries, and drops the least recently used.
 class GraphCache {
  public:
@@ -37,7 +47,7 @@ class GraphCache {
 
   // The entry for calls of `m` rows that `runner` makes with these weights and parameters.
   std::shared_ptr<Replay> Find(const void* runner, std::span<const PackedWeight* const> weights,
-                               int64_t m, const ChainParams& params);
+                               int64_t m, const ChainParams& params, DirectEnds ends = {});
   // Must come before the weight's address can be that of another.
   void Forget(const PackedWeight* weight);
 
@@ -48,12 +58,13 @@ class GraphCache {
     std::vector<const PackedWeight*> weights;
     int64_t m;
     ChainParams params;
+    DirectEnds ends;
     uint64_t last_use = 0;
   };
 
   int ordinal_;
   std::mutex mutex_;
-  std::unordered_multimap<size_t, Entry> entries_;  // By a hash of their weights and rows.
+  std::unordered_multimap<size_t, Entry> entries_;  // By a hash of their weights, rows and ends.
   uint64_t uses_ = 0;
 };
 

@@ -1,10 +1,12 @@
 #include "devices/cuda/quantize.h"
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <utility>
 
 #include "formats/parallel.h"
+#include "formats/placement.h"
 #include "formats/stack.h"
 #include "formats/status.h"
 #include "kernels/cuda/quantize.h"
@@ -46,16 +48,42 @@ int64_t CodeRowBytes(const RoundingJob& job) {
   return CeilDiv(job.k * CodeBits(job.setting.scheme.preset), 8);
 }
 
-// Some rows of a job, with copies of its arrays in device memory.
+// Device memory for the floats of bands. If there are several, they take turns in two blocks, so
+// that one is copied beside the other's kernels.
+class FloatBlocks {
+ public:
+  static int64_t SizeBytes(int64_t n, int64_t band_rows, int64_t row_bytes) {
+    return (band_rows < n ? 2 : 1) * band_rows * row_bytes;
+  }
+
+  FloatBlocks(int64_t n, int64_t band_rows) : band_rows_(band_rows), has_two_(band_rows < n) {}
+
+  absl::Status Allocate(Context& context, int64_t row_bytes) {
+    ABSL_ASSIGN_OR_RETURN(blocks_[0], context.Allocate(band_rows_ * row_bytes));
+    if (!has_two_) return absl::OkStatus();
+    ABSL_ASSIGN_OR_RETURN(blocks_[1], context.Allocate(band_rows_ * row_bytes));
+    return context.Wait();  // From here on, other streams can use them.
+  }
+
+  Order order() const { return has_two_ ? Order::kAside : Order::kInTurn; }
+  std::byte* Of(int64_t first_row) const { return blocks_[first_row / band_rows_ % 2].get(); }
+
+ private:
+  int64_t band_rows_;
+  bool has_two_;
+  std::array<DeviceMemory, 2> blocks_;
+};
+
+// Some rows of a job, with copies of its arrays in device memory. `source` is one already.
 class Band {
  public:
-  Band(Context& context, const RoundingJob& job, int64_t first_row, int64_t rows)
+  Band(Context& context, const RoundingJob& job, int64_t first_row, int64_t rows,
+       const void* source)
       : context_(context), job_(job), first_row_(first_row) {
     const rules::Setting& setting = job.setting;
     const int64_t groups = job.groups();
     job_.n = rows;
-    const int64_t source_row_bytes = job.k * SizeOf(setting.source_type);
-    Input(job_.source, first_row * source_row_bytes, rows * source_row_bytes);
+    job_.source = source;
     Input(job_.g_idx, 0, job.k * int64_t{sizeof(int32_t)});
     Input(job_.members, 0, job.k * int64_t{sizeof(int32_t)});
     Input(job_.group_starts, 0, (groups + 1) * int64_t{sizeof(int32_t)});
@@ -117,16 +145,31 @@ class Band {
   std::vector<std::pair<std::span<std::byte>, const void*>> outputs_;
 };
 
+absl::Status EnqueueRounding(Context& context, const RoundingJob& job, Banding banding,
+                             BandKernels kernels, FloatBlocks& sources) {
+  const int64_t row_bytes = job.k * SizeOf(job.setting.source_type);
+  ABSL_RETURN_IF_ERROR(sources.Allocate(context, row_bytes));
+  for (int64_t first = 0; first < job.n; first += banding.rows) {
+    const int64_t rows = std::min(banding.rows, job.n - first);
+    const std::span from(static_cast<const std::byte*>(job.source) + first * row_bytes,
+                         rows * row_bytes);
+    ABSL_RETURN_IF_ERROR(context.CopyIn(sources.Of(first), from, sources.order()));
+    // The next copy overwrites the band before this one.
+    ABSL_RETURN_IF_ERROR(first > 0 ? context.Wait() : absl::OkStatus());
+    ABSL_RETURN_IF_ERROR(
+        Band(context, job, first, rows, sources.Of(first)).Round(banding.scratch_bytes, kernels));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status RoundInBands(Context& context, const RoundingJob& job, Banding banding,
                           BandKernels kernels, Trace& trace) {
   ABSL_RETURN_IF_ERROR(context.Begin());
   TouchPages({static_cast<std::byte*>(job.codes), static_cast<size_t>(job.n * CodeRowBytes(job))});
-  const auto [rows, scratch_bytes] = banding;
-  for (int64_t first = 0; first < job.n; first += rows) {
-    ABSL_RETURN_IF_ERROR(
-        Band(context, job, first, std::min(rows, job.n - first)).Round(scratch_bytes, kernels));
-  }
-  return context.Finish(trace);
+  FloatBlocks sources(job.n, banding.rows);
+  absl::Status status = EnqueueRounding(context, job, banding, kernels, sources);
+  status.Update(context.Finish(trace));  // Also after a failure, since copies may be under way.
+  return status;
 }
 
 // Keeps the factors in device memory. The Hessian passes through in strips.
@@ -250,12 +293,34 @@ class GpuGptq final : public Gptq {
 // The device memory of a Band.
 int64_t BandBytes(const QuantizeSource& source, Banding banding) {
   const int64_t source_row_bytes = source.weights.dim(1) * SizeOf(source.weights.dtype());
-  int64_t bytes =
-      banding.rows * (source_row_bytes + RoundedRowBytes(source)) + banding.scratch_bytes;
+  int64_t bytes = FloatBlocks::SizeBytes(source.weights.dim(0), banding.rows, source_row_bytes) +
+                  banding.rows * RoundedRowBytes(source) + banding.scratch_bytes;
   if (source.act_order) bytes += 3 * source.act_order->g_idx.size_bytes() + 8;
   if (source.pruned_blocks) bytes += source.pruned_blocks->size_bytes();
   if (source.shared_largest) bytes += source.shared_largest->size_bytes();
   return bytes;
+}
+
+absl::Status EnqueueDecoding(Context& context, const Quantized& matrix, int64_t band_rows,
+                             FloatBlocks& blocks, Tensor& result, Trace& trace) {
+  const int64_t row_bytes = matrix.k * SizeOf(result.dtype());
+  ABSL_RETURN_IF_ERROR(blocks.Allocate(context, row_bytes));
+  for (int64_t first = 0; first < matrix.n; first += band_rows) {
+    ABSL_ASSIGN_OR_RETURN(const Quantized band,
+                          SliceRows(matrix, first, std::min(band_rows, matrix.n - first)));
+    ABSL_ASSIGN_OR_RETURN(const DeviceMatrix w, context.Upload(band));
+    context.Enter(Stage::kKernel);
+    ABSL_RETURN_IF_ERROR(ToStatus(LaunchDequantize(w.view, result.dtype(), blocks.Of(first),
+                                                   context.stream(), &trace.took_fast_path),
+                                  "dequantizing"));
+    context.Enter(Stage::kCopyOut);
+    // The next kernel overwrites the band before this one.
+    ABSL_RETURN_IF_ERROR(context.AwaitCopiesAside());
+    const std::span to(result.mutable_data<std::byte>() + first * row_bytes, band.n * row_bytes);
+    ABSL_RETURN_IF_ERROR(context.CopyOut(to, blocks.Of(first), blocks.order()));
+    if (first + band.n < matrix.n) context.Enter(Stage::kCopyIn);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -274,7 +339,8 @@ int64_t QuantizeBytes(const QuantizeCall& call) {
 
 int64_t DequantizeBytes(const Quantized& matrix, DType dtype) {
   const int64_t rows = BandRowsOf(matrix.n, matrix.k, dtype);
-  return LargestSliceBytes(matrix, rows) + rows * matrix.k * SizeOf(dtype);
+  return LargestSliceBytes(matrix, rows) +
+         FloatBlocks::SizeBytes(matrix.n, rows, matrix.k * SizeOf(dtype));
 }
 
 absl::StatusOr<std::vector<QuantizeResult>> Quantize(Context& context, const QuantizeCall& call,
@@ -293,26 +359,14 @@ absl::StatusOr<std::vector<QuantizeResult>> Quantize(Context& context, const Qua
 absl::StatusOr<Tensor> Dequantize(Context& context, const Quantized& matrix, DType dtype,
                                   Trace& trace) {
   trace.kernel = "cuda_dequantize";
-  ABSL_ASSIGN_OR_RETURN(Tensor result, Tensor::Zeros(dtype, {matrix.n, matrix.k}));
+  ABSL_ASSIGN_OR_RETURN(Tensor result, PlacedTensor(dtype, {matrix.n, matrix.k}));
   ABSL_RETURN_IF_ERROR(context.Begin());
   TouchPages({result.mutable_data<std::byte>(), result.bytes().size()});
   const int64_t rows = BandRowsOf(matrix.n, matrix.k, dtype);
-  const int64_t row_bytes = matrix.k * SizeOf(dtype);
-  for (int64_t first = 0; first < matrix.n; first += rows) {
-    ABSL_ASSIGN_OR_RETURN(const Quantized band,
-                          SliceRows(matrix, first, std::min(rows, matrix.n - first)));
-    ABSL_ASSIGN_OR_RETURN(const DeviceMatrix w, context.Upload(band));
-    ABSL_ASSIGN_OR_RETURN(const DeviceMemory out, context.Allocate(band.n * row_bytes));
-    context.Enter(Stage::kKernel);
-    ABSL_RETURN_IF_ERROR(ToStatus(
-        LaunchDequantize(w.view, dtype, out.get(), context.stream(), &trace.took_fast_path),
-        "dequantizing"));
-    context.Enter(Stage::kCopyOut);
-    const std::span to(result.mutable_data<std::byte>() + first * row_bytes, band.n * row_bytes);
-    ABSL_RETURN_IF_ERROR(context.CopyOut(to, out.get()));
-    context.Enter(Stage::kCopyIn);
-  }
-  ABSL_RETURN_IF_ERROR(context.Finish(trace));
+  FloatBlocks blocks(matrix.n, rows);
+  absl::Status status = EnqueueDecoding(context, matrix, rows, blocks, result, trace);
+  status.Update(context.Finish(trace));  // Also after a failure, since copies may be under way.
+  ABSL_RETURN_IF_ERROR(status);
   return result;
 }
 

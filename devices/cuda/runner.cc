@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "devices/cuda/packing.h"
+#include "devices/cuda/pinning.h"
+#include "formats/placement.h"
 #include "formats/stack.h"
 #include "formats/status.h"
 #include "kernels/cuda/chain/steps.h"
@@ -38,6 +40,13 @@ std::span<std::byte> BytesOf(Tensor& tensor) {
   return {tensor.mutable_data<std::byte>(), tensor.bytes().size()};
 }
 
+// Whether Fetch or Deliver can take these host bytes as they are.
+bool IsDirect(std::span<const std::byte> bytes) {
+  constexpr size_t kVectorBytes = 16;
+  return bytes.size() % kVectorBytes == 0 &&
+         reinterpret_cast<uintptr_t>(bytes.data()) % kVectorBytes == 0 && IsPinned(bytes);
+}
+
 }  // namespace
 
 struct ChainRunner::PinnedStaging {
@@ -52,11 +61,12 @@ struct ChainRunner::Work {
   CheckWanted wanted;
   Packing packing;
   ChainResult result;
+  DirectEnds direct;
 
   absl::Status AllocateResult() {
-    ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(call.params.out_dtype, call.y_shape));
+    ABSL_ASSIGN_OR_RETURN(result.y, PlacedTensor(call.params.out_dtype, call.y_shape));
     if (call.params.top_k > 0) {
-      ABSL_ASSIGN_OR_RETURN(result.indices, Tensor::Zeros(DType::kInt64, call.y_shape));
+      ABSL_ASSIGN_OR_RETURN(result.indices, PlacedTensor(DType::kInt64, call.y_shape));
     }
     return absl::OkStatus();
   }
@@ -95,10 +105,10 @@ absl::StatusOr<ChainResult> ChainRunner::Run(ChainWeights weights, const ChainCa
   Work work{weights, call, wanted, Packing(call)};
   const bool is_long =
       weights.size() > 1 && static_cast<double>(call.m()) * call.params.RowWork() > kUncheckedWork;
-  if (call.m() == 0) {
-    ABSL_RETURN_IF_ERROR(work.AllocateResult());
-  } else if (!is_long && work.packing.input_bytes <= kStagedInBytes &&
-             work.packing.output_bytes <= kStagedOutBytes) {
+  ABSL_RETURN_IF_ERROR(work.AllocateResult());
+  if (call.m() == 0) return std::move(work.result);
+  if (!is_long && work.packing.input_bytes <= kStagedInBytes &&
+      work.packing.output_bytes <= kStagedOutBytes) {
     ABSL_RETURN_IF_ERROR(RunSmall(work, trace));
   } else {
     ABSL_RETURN_IF_ERROR(RunLarge(work, trace));
@@ -107,21 +117,29 @@ absl::StatusOr<ChainResult> ChainRunner::Run(ChainWeights weights, const ChainCa
 }
 
 absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
-  CopyOnHost(staging_->inputs, work.call.x.bytes());
+  // Each kernel moves one block, so x and y must be alone in theirs.
+  const Tensor& x = work.call.x;
+  if (work.packing.input_bytes == RoundUp(x.size_bytes(), kBlockAlignment) && IsDirect(x.bytes())) {
+    work.direct.x = x.bytes().data();
+  } else {
+    CopyBytes(staging_->inputs, x.bytes());
+  }
+  if (!work.result.indices && IsDirect(work.result.y.bytes())) {
+    work.direct.y = BytesOf(work.result.y).data();
+  }
   for (const Packing::Bias& bias : work.packing.biases) {
-    CopyOnHost(staging_->inputs + bias.offset, bias.bytes);
+    CopyBytes(staging_->inputs + bias.offset, bias.bytes);
   }
   std::atomic_ref(staging_->completion.delivered).store(0, std::memory_order_release);
-  absl::Status status = LaunchSmall(work, trace);
-  if (status.ok()) status = work.AllocateResult();
-  if (!status.ok()) {
+  if (absl::Status status = LaunchSmall(work, trace); !status.ok()) {
     gpu_.context->Wait().IgnoreError();  // What was enqueued uses the weights and the staging area.
     return status;
   }
   ABSL_RETURN_IF_ERROR(AwaitCompletion(trace));
+  if (work.direct.y != nullptr) return absl::OkStatus();
   const auto take = [this](Tensor& tensor, int64_t offset) {
-    CopyOnHost(tensor.mutable_data<std::byte>(),
-               {staging_->outputs + offset, tensor.bytes().size()});
+    CopyBytes(tensor.mutable_data<std::byte>(),
+              {staging_->outputs + offset, tensor.bytes().size()});
   };
   take(work.result.y, 0);
   if (work.result.indices) take(*work.result.indices, work.packing.indices_offset);
@@ -137,9 +155,11 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
   ABSL_ASSIGN_OR_RETURN(const ChainLaunch launch,
                         PlanChain(gpu_.caps, work.weights, params, work.call.m()));
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory scratch, context.Allocate(launch.scratch_bytes));
-  ABSL_RETURN_IF_ERROR(ToStatus(
-      Fetch(inputs.get(), staging_->inputs, packing.input_bytes, staging_state_, context.stream()),
-      "copying to the GPU"));
+  const auto [x, y] = work.direct;
+  ABSL_RETURN_IF_ERROR(ToStatus(Fetch(inputs.get(), x != nullptr ? x : staging_->inputs,
+                                      x != nullptr ? work.call.x.size_bytes() : packing.input_bytes,
+                                      staging_state_, context.stream()),
+                                "copying to the GPU"));
   // Under PDL a GEMM may read its bias as early as its weights, before Fetch has ended. So the
   // first has PDL only if Fetch brings no bias.
   ABSL_RETURN_IF_ERROR(Enqueue(
@@ -147,7 +167,8 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
       {scratch.get(), gpu_.counters()}, packing.biases.empty() ? Pdl::kAll : Pdl::kAllButFirst,
       context.stream(), [](double) { return absl::OkStatus(); }));
   ABSL_RETURN_IF_ERROR(ToStatus(
-      Deliver(staging_->outputs, outputs.get(), packing.output_bytes, staging_state_,
+      Deliver(y != nullptr ? y : staging_->outputs, outputs.get(),
+              y != nullptr ? work.result.y.size_bytes() : packing.output_bytes, staging_state_,
               &staging_->completion, {context.stream(), gpu_.caps.compute_capability >= 90}),
       "copying from the GPU"));
   return &launch.last_kernel();
@@ -156,7 +177,7 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
 absl::Status ChainRunner::LaunchSmall(const Work& work, Trace& trace) {
   Context& context = *gpu_.context;
   const std::shared_ptr<Replay> replay =
-      graphs_.Find(this, work.weights, work.call.m(), work.call.params);
+      graphs_.Find(this, work.weights, work.call.m(), work.call.params, work.direct);
   ABSL_RETURN_IF_ERROR(context.BeginUntimed(Lifetime::kOperation));
   if (replay->capturable && replay->plain_runs == kRunsBeforeCapture) {
     replay->capturable = false;  // Where capturing fails, as on old drivers, plain launches go on.
@@ -192,7 +213,6 @@ absl::Status ChainRunner::AwaitCompletion(Trace& trace) {
 
 absl::Status ChainRunner::RunLarge(Work& work, Trace& trace) {
   Context& context = *gpu_.context;
-  ABSL_RETURN_IF_ERROR(work.AllocateResult());
   ABSL_RETURN_IF_ERROR(context.Begin(Lifetime::kOperation));
   TouchPages(BytesOf(work.result.y));
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory inputs, context.Allocate(work.packing.input_bytes));

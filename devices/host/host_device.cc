@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "formats/parallel.h"
+#include "formats/placement.h"
 #include "formats/presets.h"
 #include "formats/status.h"
 #include "kernels/cpu/gemm.h"
@@ -82,7 +83,7 @@ class HostDevice final : public Device {
 
   absl::StatusOr<Tensor> Dequantize(const Quantized& matrix, DType dtype, Trace& trace) override {
     const KernelTimer timer(trace, KernelName("dequantize"));
-    ABSL_ASSIGN_OR_RETURN(Tensor out, Tensor::Zeros(dtype, {matrix.n, matrix.k}));
+    ABSL_ASSIGN_OR_RETURN(Tensor out, PlacedTensor(dtype, {matrix.n, matrix.k}));
     kernels_.dequantize(matrix.View(), out);
     return out;
   }

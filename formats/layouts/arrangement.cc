@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "formats/parallel.h"
+#include "formats/placement.h"
 #include "formats/status.h"
 
 namespace quantd::layouts {
@@ -79,7 +80,7 @@ auto ChooseMover(const Arrangement& a) {
 
 template <bool kToPlain>
 absl::StatusOr<Tensor> Move(const Arrangement& a, const Tensor& from, DType dtype, Shape shape) {
-  ABSL_ASSIGN_OR_RETURN(Tensor to, Tensor::Zeros(dtype, std::move(shape)));
+  ABSL_ASSIGN_OR_RETURN(Tensor to, PlacedZeros(dtype, std::move(shape)));
   const auto move_rows = ChooseMover<kToPlain>(a);
   ParallelFor(CeilDiv(a.rows, kStripRows), kStripRows * a.columns, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {

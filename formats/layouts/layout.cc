@@ -8,6 +8,7 @@
 #include "formats/experts.h"
 #include "formats/layouts/codec.h"
 #include "formats/layouts/source.h"
+#include "formats/placement.h"
 #include "formats/status.h"
 #include "formats/validate.h"
 
@@ -87,6 +88,7 @@ absl::Status InExpert(int64_t expert, const absl::Status& status) {
 }
 
 absl::StatusOr<Packed> PackExperts(const Quantized& matrix, std::string_view layout) {
+  const PlacementScope scratch(nullptr);
   Packed packed;
   std::map<std::string, std::vector<Tensor>> entries;
   for (int64_t expert = 0; expert < matrix.experts; ++expert) {
@@ -127,6 +129,7 @@ absl::StatusOr<TensorMap> TensorsOfExpert(const TensorMap& tensors, const Shape&
 absl::StatusOr<Unpacked> UnpackExperts(const TensorMap& tensors, std::string_view layout,
                                        const Shape& shape, const SchemeSpec& scheme) {
   ABSL_RETURN_IF_ERROR(CheckExpertShape(shape));
+  const PlacementScope scratch(nullptr);
   Unpacked unpacked;
   std::vector<Quantized> experts;
   for (int64_t expert = 0; expert < shape[0]; ++expert) {

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <utility>
 
+#include "formats/placement.h"
 #include "formats/safetensors.h"
 #include "formats/safetensors/file.h"
 #include "formats/safetensors/header.h"
@@ -89,7 +90,7 @@ absl::StatusOr<Tensor> SafetensorsReader::ReadPart(std::string_view name, int64_
   if (!dtype) {
     return InvalidArgument(where, " is ", entry->type, ", which quantd does not compute with");
   }
-  absl::StatusOr<Tensor> tensor = Tensor::Zeros(*dtype, std::move(shape));
+  absl::StatusOr<Tensor> tensor = PlacedTensor(*dtype, std::move(shape));
   if (!tensor.ok()) return Prefixed(where + ": ", tensor.status());
   ABSL_RETURN_IF_ERROR(ReadBytes(name, first * SizeOf(*dtype),
                                  {tensor->mutable_data<std::byte>(), tensor->bytes().size()}));

@@ -98,6 +98,7 @@ bool Batcher::RunBatch(DeviceQueue& queue, TurnQueue::Ticket& turn, Job& job, co
     batch.push_back(&job);
     if (RunMerged(queue, batch, rows, call).ok()) return false;
   }
+  const PlacementScope scope(job.work.placement);
   job.result =
       Execute(queue, job.work.lease, plan, call, [&] { return call.CheckWanted(); }, job.trace);
   return is_alone;
@@ -121,6 +122,7 @@ absl::Status Batcher::RunMerged(DeviceQueue& queue, std::span<Job* const> batch,
     for (const Job* job : batch) parts.push_back(*(job->work.plan.*member));
     ABSL_ASSIGN_OR_RETURN(plan.*member, Concatenate(parts));
   }
+  const PlacementScope scope(nullptr);  // No caller may see the rows of the others.
   Trace trace;
   // The batch goes on while any of its callers waits.
   const auto wanted = [&] {

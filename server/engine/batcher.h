@@ -14,8 +14,9 @@ void Add(const Trace& part, Trace& total);
 
 // A checked Gemm whose weights are on a device.
 struct GemmWork {
-  const Lease& lease;     // A replica for each product of `plan`.
-  const ChainCall& plan;  // With at least one row.
+  const Lease& lease;              // A replica for each product of `plan`.
+  const ChainCall& plan;           // With at least one row.
+  Placement* placement = nullptr;  // For its results, unless it is merged with others.
 };
 
 // Runs Gemm calls on their callers' threads. A call that gets its turn takes along those that wait

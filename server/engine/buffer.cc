@@ -55,14 +55,11 @@ absl::StatusOr<Range> Buffer::Claim(uint64_t offset, uint64_t size,
 }
 
 absl::Status Buffer::Write(uint64_t offset, std::span<const std::byte> bytes) {
-  return Write(offset, bytes.size(), [bytes](std::span<std::byte> range) {
-    std::ranges::copy(bytes, range.begin());
-    return absl::OkStatus();
-  });
+  return Write(offset, bytes.size(), [bytes](std::span<std::byte> range) { std::ranges::copy(bytes, range.begin()); });
 }
 
 absl::Status Buffer::Write(uint64_t offset, uint64_t size_bytes,
-                           absl::FunctionRef<absl::Status(std::span<std::byte>)> fill) {
+                           absl::FunctionRef<void(std::span<std::byte>)> fill) {
   if (kind_ == Kind::kResult) {
     return absl::FailedPreconditionError(
         "id names a buffer from a reply, which is read-only; write to one from CreateBuffer");
@@ -83,7 +80,8 @@ absl::Status Buffer::Write(uint64_t offset, uint64_t size_bytes,
   written_.Add(range);
   const Hold hold(shared_from_this(), {range, /*writes=*/true});
   lock.unlock();
-  return fill({memory_.mutable_data<std::byte>() + offset, size_bytes});
+  fill({memory_.mutable_data<std::byte>() + offset, size_bytes});
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Tensor> Buffer::View(uint64_t offset, DType dtype, const Shape& shape) {

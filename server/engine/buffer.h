@@ -40,9 +40,9 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
 
   // Writes to different ranges proceed in parallel.
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes);
-  // The same for bytes that `fill` brings. If that fails, some of them stay what they were.
+  // The same for bytes that `fill` brings.
   absl::Status Write(uint64_t offset, uint64_t size_bytes,
-                     absl::FunctionRef<absl::Status(std::span<std::byte>)> fill);
+                     absl::FunctionRef<void(std::span<std::byte>)> fill);
 
   // A tensor over written bytes, without a copy. As long as it or a copy of it lives, the range
   // cannot be written and the buffer is not idle.

@@ -44,11 +44,13 @@ class BufferTable {
   // Includes deleted buffers that are still in use, and room set aside for results.
   uint64_t used_bytes() const { return budget_.used(); }
 
+  // Counts other memory as that of buffers. `what` goes before the size in a refusal.
+  absl::StatusOr<Buffer::Charge> Reserve(std::string_view what, uint64_t bytes,
+                                         const Tenant* tenant);
+
  private:
   friend class NewBuffers;
 
-  absl::StatusOr<Buffer::Charge> Reserve(std::string_view what, uint64_t bytes,
-                                         const Tenant* tenant);
   absl::StatusOr<Budget::Reservation> ReserveCount(const Tenant& tenant) const;
   absl::StatusOr<std::string> Insert(std::shared_ptr<Buffer> buffer);
 

@@ -132,6 +132,7 @@ absl::StatusOr<ChainResult> NoRows(const ChainCall& plan) {
 template <typename Codec>
 auto RunCodec(std::string_view verb, std::string_view layout, Call& call, const Codec& codec) {
   const Clock::time_point start = Clock::now();
+  const PlacementScope scope(call.placement());
   auto result = codec();
   if (result.ok()) {
     call.run().device = "host";
@@ -226,7 +227,7 @@ struct Engine::Parts {
     }
     ABSL_ASSIGN_OR_RETURN(const ChainCall plan,
                           CheckAndAdmit(limits, options, x, top_k, rows, is_final, call));
-    return Multiply({lease, plan}, call);
+    return Multiply({lease, plan, is_final ? call.placement() : nullptr}, call);
   }
 
   // Top-k over the weights of `layer`, each on a device that holds it.
@@ -309,6 +310,7 @@ absl::StatusOr<std::vector<QuantizeResult>> Engine::Quantize(std::vector<Tensor>
   ABSL_RETURN_IF_ERROR(limits_.CheckOutput("the result", bytes));
   ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, QuantizePlan::Make(std::move(sources), options));
   ABSL_RETURN_IF_ERROR(call.ExpectResult(/*elements=*/bytes / 2, bytes));
+  const PlacementScope scope(call.placement());
   return parts_->Quantize(plan, call);
 }
 
@@ -318,6 +320,7 @@ absl::StatusOr<Tensor> Engine::Dequantize(const Quantized& matrix, std::optional
   ABSL_RETURN_IF_ERROR(AdmitResult(limits_, "the result", planned, ShapeOf(matrix),
                                    /*with_indices=*/false, call));
   CountWhole(matrix, call);
+  const PlacementScope scope(call.placement());
   return DequantizeEach(matrix, planned, [&](const Quantized& one) {
     return parts_->Convert<Tensor>(
         call, [&](Device& device) { return device.DequantizeBytes(one, planned); },
@@ -369,7 +372,7 @@ absl::StatusOr<ChainResult> Engine::Chain(const Quantized& matrix, const Tensor&
   if (plan.m() > 0) {
     ABSL_ASSIGN_OR_RETURN(lease, parts_->residency.Borrow(*lease.device, matrix, call));
   }
-  return parts_->Multiply({lease, plan}, call);
+  return parts_->Multiply({lease, plan, call.placement()}, call);
 }
 
 absl::StatusOr<Weight> Engine::CreateWeight(std::span<const Quantized> blocks,

@@ -7,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
+#include "formats/validate.h"
 #include "ops/chain_call.h"
 #include "server/engine/random_id.h"
 
@@ -159,6 +160,8 @@ absl::StatusOr<Weight> Weights::Create(const WeightOptions& options, int64_t mat
   ABSL_ASSIGN_OR_RETURN(Budget::Reservation share, catalog_->ReserveHost(info.size_bytes));
   WeightTensors tensors;
   ABSL_ASSIGN_OR_RETURN(tensors.matrix, make());
+  // What it was made from may be shared memory, and have changed since it was checked.
+  ABSL_RETURN_IF_ERROR(Validate(tensors.matrix));
   if (options.bias) {
     ABSL_ASSIGN_OR_RETURN(tensors.bias, options.bias->Clone());
   }

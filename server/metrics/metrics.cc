@@ -125,6 +125,10 @@ void AddTraffic(const Traffic& traffic, Snapshot& out) {
   out.Gauge("quantd_request_bytes", "Host memory that they hold.", traffic.request_bytes.load());
   out.Gauge("quantd_unsent_bytes", "Replies that wait for their callers to read them.",
             traffic.unsent_bytes.load());
+  out.Gauge("quantd_segment_bytes", "The part of the buffers' memory that local callers map.",
+            traffic.segment_bytes.load());
+  out.Gauge("quantd_segment_pinned_bytes", "The part of that which GPUs reach directly.",
+            traffic.pinned_bytes.load());
   out.Count("quantd_stalled_streams_total", "Streams ended because their callers stalled.",
             traffic.stalled_streams.load());
 }

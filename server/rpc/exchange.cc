@@ -33,28 +33,58 @@ Exchange::Exchange(engine::Engine& engine, std::function<absl::Status()> check_w
       check_wanted_(std::move(check_wanted)),
       new_buffers_(engine.buffers(), tenant) {}
 
+void Exchange::AllowSegments(SegmentTable& table, std::string_view offer) {
+  segments_ = &table;
+  if (!offer.empty()) rooms_.emplace(table, offer, tenant());
+}
+
 absl::StatusOr<Tensor> Exchange::Read(const v1::Tensor& message, std::string_view field) {
-  return InField(field, ReadTensor(message));
+  return InField(field, ReadTensor(message, Use::kFloatsInPlace));
+}
+
+absl::StatusOr<Tensor> Exchange::ReadCodes(const v1::Tensor& message, std::string_view field) {
+  return InField(field, ReadTensor(message, Use::kInPlace));
 }
 
 absl::StatusOr<Quantized> Exchange::Read(const v1::Quantized& message, std::string_view field) {
-  return InField(
-      field, wire::FromProto(message, [&](const v1::Tensor& part) { return ReadTensor(part); }));
+  return InField(field, wire::FromProto(message, [&](const v1::Tensor& part) {
+                   return ReadTensor(part, &part == &message.codes() ? Use::kInPlace : Use::kCopy);
+                 }));
 }
 
-absl::StatusOr<Tensor> Exchange::ReadTensor(const v1::Tensor& message) {
+absl::StatusOr<Tensor> Exchange::ReadTensor(const v1::Tensor& message, Use use) {
   ABSL_ASSIGN_OR_RETURN(
       Tensor tensor,
       wire::FromProto(message, /*owner=*/nullptr, std::bind_front(&Exchange::ReadSlice, this)));
   ABSL_RETURN_IF_ERROR(engine_.limits().CheckTensor("shape", tensor.size_bytes()));
+  const bool is_float = IsWideFloat(tensor.dtype()) || tensor.dtype() == DType::kE4m3;
+  const bool stays = use == Use::kInPlace || (use == Use::kFloatsInPlace && is_float);
+  if (!stays && wire::SegmentId::Parse(message.buffer().id())) {
+    ABSL_ASSIGN_OR_RETURN(engine::Buffer::Charge charge,
+                          engine_.buffers().Reserve("buffer must be copied, which needs",
+                                                    tensor.size_bytes(), tenant()));
+    copies_.push_back(std::move(charge));
+    ABSL_ASSIGN_OR_RETURN(tensor, tensor.Clone());
+  }
   inputs_.push_back(tensor.bytes());
   return tensor;
 }
 
+absl::StatusOr<Tensor> Exchange::FindSlice(const v1::BufferSlice& slice, DType dtype,
+                                           const Shape& shape) {
+  const std::optional<wire::SegmentId> id = wire::SegmentId::Parse(slice.id());
+  if (!id || segments_ == nullptr) {
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer, FindBuffer(slice.id()));
+    return buffer->View(slice.offset(), dtype, shape);
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto pool, segments_->Find(id->pool, tenant()));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Segment> segment, pool->Find(id->number));
+  return segment->memory.View(slice.offset(), dtype, shape, segment);
+}
+
 absl::StatusOr<Tensor> Exchange::ReadSlice(const v1::BufferSlice& slice, DType dtype,
                                            const Shape& shape) {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer, FindBuffer(slice.id()));
-  ABSL_ASSIGN_OR_RETURN(Tensor tensor, buffer->View(slice.offset(), dtype, shape));
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, FindSlice(slice, dtype, shape));
   // A short request could name one large buffer over and over.
   slice_bytes_ += tensor.size_bytes();
   if (slice_bytes_ > engine_.limits().max_buffer_bytes) {
@@ -96,7 +126,15 @@ absl::StatusOr<bool> Exchange::GoesInline(int64_t inline_bytes) const {
   return true;
 }
 
+ResultRooms* Exchange::rooms() {
+  return rooms_ && delivery_ == v1::DELIVERY_UNSPECIFIED && !prefers_floats_ ? &*rooms_ : nullptr;
+}
+
 absl::Status Exchange::ExpectResult(int64_t elements, int64_t bytes) {
+  if (rooms() != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(const bool has_room, rooms()->Expect(bytes));
+    if (has_room) return absl::OkStatus();
+  }
   ABSL_ASSIGN_OR_RETURN(const bool is_inline, GoesInline(InlineBytes(elements, bytes)));
   return is_inline ? absl::OkStatus() : new_buffers_.ReserveResults(bytes);
 }
@@ -111,6 +149,10 @@ bool Exchange::SharesInput(const Tensor& tensor) const {
 
 absl::Status Exchange::Write(const Tensor& tensor, v1::Tensor& message) {
   ABSL_RETURN_IF_ERROR(engine_.limits().CheckTensor("a result", tensor.size_bytes()));
+  if (rooms() != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(const bool is_delivered, rooms()->Deliver(tensor, message));
+    if (is_delivered) return absl::OkStatus();
+  }
   const int64_t inline_bytes = InlineBytes(tensor.size(), tensor.size_bytes());
   ABSL_ASSIGN_OR_RETURN(const bool is_inline, GoesInline(inline_bytes));
   if (is_inline) {
@@ -133,10 +175,11 @@ absl::Status Exchange::Write(const Quantized& matrix, v1::Quantized& message) {
 }
 
 absl::Status Exchange::Commit() {
-  if (!new_buffers_.empty()) {
+  if (!new_buffers_.empty() || (rooms_ && rooms_->has_new_segments())) {
     ABSL_RETURN_IF_ERROR(CheckWanted());
   }
   new_buffers_.Keep();
+  if (rooms_) rooms_->Keep();
   return absl::OkStatus();
 }
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "quantd/v1/service.pb.h"
 #include "server/engine/engine.h"
+#include "server/rpc/result_rooms.h"
 #include "wire/wire.h"
 
 namespace quantd::rpc {
@@ -36,7 +38,14 @@ class Exchange : public engine::Call {
     return engine_.buffers().Find(id, tenant());
   }
 
+  // Lets the request name segments, and its results go where `offer` says, unless that is empty.
+  void AllowSegments(SegmentTable& table, std::string_view offer);
+
+  // The caller can change a segment during the call. So of the tensors there, only floats and codes
+  // are used in place: no value of theirs is unsafe. Whoever keeps one copies it, and checks the
+  // copy. The others, which may be indices, and all of a matrix but its codes are copied here.
   absl::StatusOr<Tensor> Read(const v1::Tensor& message, std::string_view field);
+  absl::StatusOr<Tensor> ReadCodes(const v1::Tensor& message, std::string_view field);
   absl::StatusOr<Quantized> Read(const v1::Quantized& message, std::string_view field);
 
   // Lets the reply's tensors take `most_bytes`. `hold` hears of their size before the memory is
@@ -52,9 +61,16 @@ class Exchange : public engine::Call {
 
   absl::Status CheckWanted() const override { return check_wanted_(); }
   absl::Status ExpectResult(int64_t elements, int64_t bytes) override;
+  Placement* placement() override { return rooms(); }
 
  private:
-  absl::StatusOr<Tensor> ReadTensor(const v1::Tensor& message);
+  // What becomes of a tensor in a segment.
+  enum class Use : uint8_t { kInPlace, kFloatsInPlace, kCopy };
+
+  absl::StatusOr<Tensor> ReadTensor(const v1::Tensor& message, Use use);
+  absl::StatusOr<Tensor> FindSlice(const v1::BufferSlice& slice, DType dtype, const Shape& shape);
+  // Null unless the results are to go in segments.
+  ResultRooms* rooms();
   absl::StatusOr<Tensor> ReadSlice(const v1::BufferSlice& slice, DType dtype, const Shape& shape);
   bool uses_floats() const { return delivery_ == v1::DELIVERY_FLOATS || prefers_floats_; }
   int64_t InlineBytes(int64_t elements, int64_t bytes) const;
@@ -65,6 +81,9 @@ class Exchange : public engine::Call {
   engine::Engine& engine_;
   const std::function<absl::Status()> check_wanted_;
   engine::NewBuffers new_buffers_;
+  SegmentTable* segments_ = nullptr;
+  std::optional<ResultRooms> rooms_;
+  std::vector<engine::Buffer::Charge> copies_;
   std::vector<std::span<const std::byte>> inputs_;
   int64_t slice_bytes_ = 0;
   v1::Delivery delivery_ = v1::DELIVERY_UNSPECIFIED;

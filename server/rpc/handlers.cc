@@ -27,6 +27,12 @@ absl::Status CheckCount(std::string_view field, size_t count) {
                          " in one call");
 }
 
+// Whether every layout that has a tensor of this name keeps the weights' codes in it.
+bool HoldsCodes(std::string_view name) {
+  constexpr std::string_view kNames[] = {"B", "blocks", "qweight", "weight", "weight_packed"};
+  return std::ranges::count(kNames, name) > 0;
+}
+
 // The `matrix` of a request, inline or kept.
 template <typename Request>
 absl::StatusOr<Quantized> ReadMatrix(Exchange& call, const Request& request) {
@@ -198,8 +204,9 @@ absl::Status Handle(Exchange& call, const v1::UnpackRequest& request, v1::Unpack
   ABSL_ASSIGN_OR_RETURN(const SchemeSpec scheme, wire::FromProto(request.scheme()));
   TensorMap tensors;
   for (const auto& [name, tensor] : request.tensors()) {
-    ABSL_ASSIGN_OR_RETURN(tensors[name],
-                          call.Read(tensor, absl::StrCat("tensors[", Quoted(name), "]")));
+    const std::string field = absl::StrCat("tensors[", Quoted(name), "]");
+    ABSL_ASSIGN_OR_RETURN(
+        tensors[name], HoldsCodes(name) ? call.ReadCodes(tensor, field) : call.Read(tensor, field));
   }
   ABSL_ASSIGN_OR_RETURN(const Unpacked unpacked,
                         engine::Engine::Unpack(tensors, request.layout(), shape, scheme, call));

@@ -1,14 +1,9 @@
 #include "server/rpc/local_requests.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <atomic>
 #include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "formats/parallel.h"
 #include "formats/status.h"
 
 namespace quantd::rpc {
@@ -21,24 +16,12 @@ absl::Status Malformed(std::span<const std::string_view> words) {
                          " words, or a bad number; wire/packets.h has its form");
 }
 
-// On several threads, since one copies at a fraction of the pace of memory.
-absl::Status ReadInto(std::span<std::byte> to, const UniqueFd& file, int64_t start) {
-  constexpr int64_t kPieceBytes = 1 << 20;
-  std::atomic<bool> is_whole = true;
-  ParallelFor(CeilDiv(std::ssize(to), kPieceBytes), kPieceBytes, [&](int64_t begin, int64_t end) {
-    const int64_t first = begin * kPieceBytes;
-    const int64_t size = std::min(end * kPieceBytes, std::ssize(to)) - first;
-    if (pread(file.get(), to.data() + first, size, start + first) != size) is_whole = false;
-  });
-  if (is_whole) return absl::OkStatus();
-  return InvalidArgument("the memfd does not have ", to.size(), " bytes from ", start,
-                         "; make it larger");
-}
-
 }  // namespace
 
 bool LocalRequests::IsRequest(std::string_view text) {
-  return VerbOf(text) == wire::kMapRequest || VerbOf(text) == wire::kWriteRequest;
+  const std::string_view verb = VerbOf(text);
+  return verb == wire::kMapRequest || verb == wire::kPoolRequest || verb == wire::kIssueRequest ||
+         verb == wire::kFetchRequest;
 }
 
 std::optional<absl::StatusOr<wire::Packet>> LocalRequests::Serve(const wire::Packet& packet) {
@@ -48,14 +31,19 @@ std::optional<absl::StatusOr<wire::Packet>> LocalRequests::Serve(const wire::Pac
     if (held != holds_.end() && --held->second.count == 0) holds_.erase(held);
     return std::nullopt;
   }
+  if (uint64_t number = 0; words.front() == wire::kReleaseRequest && words.size() == 2 &&
+                           absl::SimpleAtoi(words[1], &number)) {
+    if (pool_ != nullptr) pool_->Release(number);
+    return std::nullopt;
+  }
   if (!IsRequest(packet.text)) return Malformed(words);
   const bool maps = words.front() == wire::kMapRequest;
   caller_.token = backend_.credentials.Remember(words.back());
-  Request request(backend_, maps ? "LocalMap" : "LocalWrite", caller_);
+  Request request(backend_, maps ? "LocalMap" : "LocalSegment", caller_);
   wire::Packet answer;
   absl::Status status = Admit(request);
   if (status.ok()) {
-    status = maps ? Map(request, words, answer) : Write(request, words, packet.attached);
+    status = maps ? Map(request, words, answer) : request.Run([&](Exchange& call) { return ServeSegments(call, words, answer); });
   }
   status = request.Finish(status);
   if (!status.ok()) return status;
@@ -90,23 +78,46 @@ absl::Status LocalRequests::Map(Request& request, Words words, wire::Packet& ans
   });
 }
 
-absl::Status LocalRequests::Write(Request& request, Words words, const UniqueFd& file) {
-  uint64_t offset = 0;
-  uint32_t start = 0;
-  uint32_t size = 0;
-  if (words.size() != 6 || !absl::SimpleAtoi(words[2], &offset) ||
-      !absl::SimpleAtoi(words[3], &start) || !absl::SimpleAtoi(words[4], &size)) {
+absl::Status LocalRequests::ServeSegments(Exchange& call, Words words, wire::Packet& answer) {
+  constexpr uint64_t kMostNumber = uint64_t{1} << 56;
+  const bool opens = words.front() == wire::kPoolRequest;
+  uint64_t number = 0;
+  if (words.size() != (opens ? 2 : 3) ||
+      !(opens || (absl::SimpleAtoi(words[1], &number) && number <= kMostNumber))) {
     return Malformed(words);
   }
-  // Only files in memory have seals. A read of any other could wait for good.
-  if (fcntl(file.get(), F_GET_SEALS) < 0) {
-    return InvalidArgument("the request brings no memfd; send one along");
+  if (pool_ != nullptr && !pool_->BelongsTo(call.tenant())) pool_.reset();
+  if (opens && pool_ == nullptr) {
+    ABSL_ASSIGN_OR_RETURN(pool_, backend_.segments->Open(call.tenant()));
   }
-  return request.Run([&](Exchange& call) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer, call.FindBuffer(words[1]));
-    return buffer->Write(offset, size,
-                         [&](std::span<std::byte> range) { return ReadInto(range, file, start); });
-  });
+  if (pool_ == nullptr) {
+    return absl::AbortedError(
+        absl::StrCat("the connection has no pool of segments; open one with ", wire::kPoolRequest));
+  }
+  pool_->Renew();
+  if (opens) {
+    answer.text = pool_->id();
+    return absl::OkStatus();
+  }
+  if (words.front() == wire::kIssueRequest) {
+    ABSL_ASSIGN_OR_RETURN(const auto segment,
+                          pool_->Issue(static_cast<int64_t>(number), call.tenant()));
+    number = segment->number;
+  }
+  answer.text = absl::StrCat(number);
+  ABSL_ASSIGN_OR_RETURN(answer.attached, pool_->TakeFile(number));
+  return absl::OkStatus();
+}
+
+engine::Clock::time_point LocalRequests::ExpireSegments() {
+  using engine::Clock;
+  if (pool_ == nullptr) return Clock::time_point::max();
+  if (pool_.use_count() > 1) pool_->Renew();  // A call is putting its results there.
+  const Clock::time_point end =
+      pool_->last_use() + std::chrono::ceil<Clock::duration>(backend_.engine.limits().buffer_lease);
+  if (Clock::now() < end) return end;
+  pool_.reset();
+  return Clock::time_point::max();
 }
 
 }  // namespace quantd::rpc

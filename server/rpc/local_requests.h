@@ -15,7 +15,8 @@
 
 namespace quantd::rpc {
 
-// Those of one connection. Its end lets go of all the weights that it has mapped.
+// Those of one connection. Its end lets go of all the weights that it has mapped, and
+// of its segments.
 class LocalRequests {
  public:
   // `slot` counts the connection among the streams.
@@ -26,6 +27,8 @@ class LocalRequests {
 
   // Nothing for a request that has no answer.
   std::optional<absl::StatusOr<wire::Packet>> Serve(const wire::Packet& packet);
+  // Closes the pool of segments if its lease has run out. Returns when to ask again.
+  engine::Clock::time_point ExpireSegments();
   // False until the caller has been let in. Its connection is not worth keeping before.
   bool is_admitted() const { return is_admitted_; }
 
@@ -34,12 +37,14 @@ class LocalRequests {
 
   absl::Status Admit(Request& request);
   absl::Status Map(Request& request, Words words, wire::Packet& answer);
-  absl::Status Write(Request& request, Words words, const UniqueFd& file);
+  absl::Status ServeSegments(Exchange& call, Words words, wire::Packet& answer);
 
   const Backend& backend_;
   Caller& caller_;
   const metrics::Share& slot_;
   bool is_admitted_ = false;
+
+  std::shared_ptr<SegmentPool> pool_;
 
   struct Holds {
     std::shared_ptr<const void> hold;

@@ -86,7 +86,11 @@ class LocalServer::Session final : public Caller {
         ABSL_RETURN_IF_ERROR(wire::SendAnswer(link_->socket(), *answer, StallDeadline()));
       }
       if (!requests.is_admitted()) break;
-      ABSL_ASSIGN_OR_RETURN(packet, wire::ReceivePacket(link_->socket(), Clock::time_point::max()));
+      absl::StatusOr<wire::Packet> next;
+      do {
+        next = wire::ReceivePacket(link_->socket(), requests.ExpireSegments());
+      } while (absl::IsDeadlineExceeded(next.status()));
+      ABSL_ASSIGN_OR_RETURN(packet, std::move(next));
     }
     return absl::OkStatus();
   }

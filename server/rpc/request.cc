@@ -123,6 +123,7 @@ void Caller::ReadMetadata(const Backend& backend,
   if (const std::string_view id = value_of(wire::kCallersRequestIdKey); IsRequestId(id)) {
     request_id = id;
   }
+  segments = value_of(wire::kSegmentsKey);
   if (backend.tracer == nullptr) return;
   traceparent = value_of(wire::kTraceParentKey);
   tracestate = value_of(wire::kTraceStateKey);
@@ -251,6 +252,7 @@ void Request::LimitTo(double seconds) {
 }
 
 void Request::Identify(const v1::StreamGemmRequest& message, uint64_t number) {
+  segments_ = message.segments();
   if (IsRequestId(message.request_id())) {
     id_ = message.request_id();
   } else if (!caller_.request_id.empty()) {
@@ -271,6 +273,7 @@ absl::Status Request::CheckWanted() const {
 absl::Status Request::Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
   if (trace_ != nullptr) trace_->parsed = engine::Clock::now();
   Exchange call(backend_.engine, [this] { return CheckWanted(); }, tenant());
+  if (backend_.segments != nullptr) call.AllowSegments(*backend_.segments, segments_);
   if (caller_.takes_json) {
     call.AllowInline(backend_.engine.limits().max_message_bytes,
                      [this, held = memory_.amount()](int64_t bytes) {

@@ -33,6 +33,7 @@ struct Backend {
   const Health& health;
   Options options;
   tracing::Tracer* tracer = nullptr;  // Null while tracing is off.
+  SegmentTable* segments = nullptr;   // Null if there can be none.
 };
 
 // Whoever is at the other end of a gRPC stream, a local link or an HTTP request.
@@ -50,6 +51,7 @@ class Caller {
   std::string request_id;   // Empty if the caller gave none.
   std::string traceparent;  // These two are read only while tracing is on.
   std::string tracestate;
+  std::string segments;  // Its offer of room for results.
   engine::Clock::time_point deadline = engine::Clock::time_point::max();
   bool takes_json = false;  // It cannot read buffers, so it gets larger results inline.
   // These two are set when a tenant's stream is admitted.
@@ -91,7 +93,8 @@ class Request {
 
   // Brings the deadline forward to so long after the arrival.
   void LimitTo(double seconds);
-  // For one of the requests on a stream: takes up what it says about itself.
+  // For one of the requests on a stream: takes up what it says about itself. `message` must
+  // outlive Run.
   void Identify(const v1::StreamGemmRequest& message, uint64_t number);
   // For a transfer, whose time is its caller's doing: it is never a slow call.
   void SetPacedByCaller() { paced_by_caller_ = true; }
@@ -126,6 +129,7 @@ class Request {
   engine::Clock::time_point deadline_;
   bool paced_by_caller_ = false;
   std::string id_;
+  std::string_view segments_ = caller_.segments;
   metrics::Share memory_;
   metrics::Share tenants_memory_;
   engine::RunInfo run_;

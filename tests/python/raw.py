@@ -102,7 +102,7 @@ class GemmStream:
         return next(self.replies)
 
 
-def ask(daemon, *requests, descriptors=()):
+def ask(daemon, *requests):
     """Sends packets to the local socket `daemon.link`.
 
     Returns the status and the text of the answer to each, or None once the daemon hangs up.
@@ -114,7 +114,7 @@ def ask(daemon, *requests, descriptors=()):
         for request in requests:
             answer = attached = None
             with contextlib.suppress(ConnectionError):
-                socket.send_fds(link, [request.encode()], list(descriptors))
+                link.send(request.encode())
                 answer, attached, _, _ = socket.recv_fds(link, 4096, 1)
             assert not attached
             answers.append((answer[0], answer[1:].decode()) if answer else None)

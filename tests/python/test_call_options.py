@@ -19,7 +19,7 @@ from quantd._api import Api
 
 W = np.ones((8, 128), np.float16)
 METHODS = [name for name, _ in inspect.getmembers(Api, inspect.iscoroutinefunction)]
-METHODS = [name for name in METHODS if not name.startswith("_")]
+METHODS = [name for name in METHODS if not name.startswith("_") and name != "empty"]
 
 
 @contextlib.contextmanager
@@ -83,11 +83,12 @@ def test_every_rpc_of_a_call_has_its_request_id_and_its_timeout(logged, caller, 
     call, arguments = getattr(caller, method), arguments_of(method, caller)
     before = len(logged.events("call"))
     call(*arguments, request_id=f"my {method}", timeout=60)
-    assert {line["request_id"] for line in logged.events("call")[before:]} == {f"my {method}"}
+    lines = [line for line in logged.events("call")[before:] if line["rpc"] != "LocalSegment"]
+    assert {line["request_id"] for line in lines} == {f"my {method}"}
     with frozen(logged), ends_in_time():
         call(*arguments, timeout=0.02)
     caller.info()
-    eventually(lambda: logged.metric("quantd_open_streams") <= 1)
+    eventually(lambda: logged.metric("quantd_open_streams") <= (2 if caller.local_socket else 1))
 
 
 def test_an_id_is_for_one_call_and_does_not_make_two_creates_one(caller):

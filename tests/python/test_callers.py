@@ -14,7 +14,6 @@ import raw
 from checks import assert_serves, eventually, fails, rpc_fails
 from daemons import Daemon, Puppet, refusal_to_start, rewrite
 from models import run
-from quantd._local_upload import memory_file
 from quantd.v1 import service_pb2 as api
 from samples import ROOT
 
@@ -187,17 +186,13 @@ def test_repeating_anothers_request_id_does_not_give_its_weight(teams):
 def test_a_buffer_is_of_no_use_to_another_caller(teams):
     data = np.float32([10, 1]).tobytes()
     raw.write(teams.b, buffer := raw.create_buffer(teams.b, 8), 0, data)
-    for stub, token in ((teams.a, A), (teams.admin, ADMIN)):
+    for stub in (teams.a, teams.admin):
         with rpc_fails("ABORTED"):
             raw.read(stub, buffer)
         with rpc_fails("ABORTED"):
             raw.write(stub, buffer, 0, bytes(8))
         with rpc_fails("ABORTED"):
             raw.gemm(stub, x=raw.in_buffer(buffer, [1, 2]))
-        with memory_file() as memory:
-            memory.truncate(8)
-            request = f"quantd-write-1 {buffer} 0 0 8 {token}"
-            assert raw.ask(teams, request, descriptors=[memory.fileno()])[0][0] == 10
         raw.delete_buffer(stub, buffer)
     assert raw.read(teams.b, buffer) == data
 

@@ -1,22 +1,18 @@
-"""Requests on the local socket: mapping weights, and uploads through shared memory."""
+"""Requests on the local socket: mapping weights."""
 
 import contextlib
 import gc
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import quantd
-from checks import assert_identical, assert_same_matrix, eventually, fails
+from checks import assert_identical, eventually, fails
 from daemons import Daemon, refusal_to_start
 from quantd import _programs
-from quantd._local_upload import memory_file
-from quantd.v1 import service_pb2
 from raw import ask
 from samples import ROOT, SCHEMES, every_scheme, normal
 
@@ -69,10 +65,6 @@ def used(daemon):
     return daemon.metric("quantd_device_memory_used_bytes") - daemon.idle_bytes
 
 
-def open_files(daemon):
-    return len(list(Path(f"/proc/{daemon.process.pid}/fd").iterdir()))
-
-
 def test_only_a_writer_on_a_daemon_that_shares_may_ask_for_a_mapping(guarded, tmp_path):
     weight = guarded.client.put(guarded.client.quantize([[3]], "w16a16"))
     request = f"quantd-map-1 another-gpu {weight.id} "
@@ -87,32 +79,6 @@ def test_only_a_writer_on_a_daemon_that_shares_may_ask_for_a_mapping(guarded, tm
     assert code == 9
     assert "--share-weights" in words
     assert "--local-socket" in refusal_to_start("--share-weights")
-
-
-def test_a_bad_write_is_refused_and_leaks_no_descriptor(sharer):
-    buffer = sharer.stub.CreateBuffer(service_pb2.CreateBufferRequest(size_bytes=100)).id
-    write, before = f"quantd-write-1 {buffer}", open_files(sharer)
-    with memory_file() as memory:
-        memory.truncate(50)
-        mistakes = ["0 0 101 ", "0 0 60 ", "0 -1 5 ", "0 0 "]
-        requests = [f"{write} 0 0 50 ", *(f"{write} {words}" for words in mistakes), "what"]
-        answers = ask(sharer, *requests, descriptors=[memory.fileno()] * 3)
-    assert [code for code, _ in answers] == [0, 3, 3, 3, 3, 3]
-    for pipe in os.pipe():
-        assert "memfd" in ask(sharer, requests[0], descriptors=[pipe])[0][1]
-        os.close(pipe)
-    eventually(lambda: open_files(sharer) <= before)
-
-
-def test_a_large_upload_passes_through_shared_memory_in_any_order_of_bytes(sharer, rng):
-    w, before = normal(rng, 4100, 4096), sharer.metric("quantd_calls_total", rpc="WriteBuffer")
-    with quantd.connect(sharer.address) as remote:
-        expected = remote.quantize(w, "w4a16")
-    assert sharer.metric("quantd_calls_total", rpc="WriteBuffer") > before
-    before = sharer.metric("quantd_calls_total", rpc="WriteBuffer")
-    for same in (w, np.asfortranarray(w), w.astype(">f2")):
-        assert_same_matrix(sharer.client.quantize(same, "w4a16"), expected)
-    assert sharer.metric("quantd_calls_total", rpc="WriteBuffer") == before
 
 
 def test_a_tensor_on_a_gpu_is_quantized_as_on_the_host(sharer, torch):

@@ -170,13 +170,14 @@ def test_a_killed_client_leaves_no_link_behind(host):
         "import quantd, sys; c = quantd.connect(sys.argv[1], local_socket=sys.argv[2]); print()\n"
         "while True: c.gemm([[1]] * 100000, 'w'); sys.stdout.flush()"
     )
-    eventually(lambda: host.metric("quantd_open_streams") == 1)
+    assert host.client.gemm([2], host.weight) == 6
+    eventually(lambda: host.metric("quantd_open_streams") == 2)  # A link, and a pool of segments.
     command = [sys.executable, "-c", program, host.address, host.link]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as caller:
         caller.stdout.readline()
-        assert host.metric("quantd_open_streams") >= 2
+        assert host.metric("quantd_open_streams") >= 3
         caller.kill()
-    eventually(lambda: host.metric("quantd_open_streams") == 1)
+    eventually(lambda: host.metric("quantd_open_streams") == 2)
     assert host.client.gemm([2], host.weight) == 6
 
 

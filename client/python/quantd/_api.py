@@ -19,10 +19,11 @@ from collections.abc import (
 from typing import TYPE_CHECKING, Any, SupportsFloat, TypedDict, TypeVar, cast, overload
 
 import grpc
+import numpy as np
 from google.protobuf.message import Message
 
 from quantd import _calls as calls
-from quantd._arrays import Array, DType
+from quantd._arrays import DTYPES, Array, DType, parse_dtype
 from quantd._attached import Attached, device_number
 from quantd._connection import Options
 from quantd._errors import Error, bad_value, is_unreadable, warn
@@ -47,7 +48,7 @@ from quantd._values import (
     Weight,
 )
 from quantd._waiters import Waiter
-from quantd.v1.service_pb2 import CreateWeightResponse, QuantizeResponse
+from quantd.v1.service_pb2 import CreateWeightResponse, QuantizeResponse, RunInfo
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -88,7 +89,7 @@ class Api:
         self._transport = Transport(address, options, waiter)
         self._waiter = waiter
         self._ids = Ids()
-        self._runs: weakref.WeakKeyDictionary[object, Run] = weakref.WeakKeyDictionary()
+        self._runs: weakref.WeakKeyDictionary[object, Run | RunInfo] = weakref.WeakKeyDictionary()
 
     @property
     def last_run(self) -> Run | None:
@@ -96,7 +97,8 @@ class Api:
 
         The caller is this thread or, for the asyncio client, this task.
         """
-        return self._runs.get(self._waiter.caller())
+        run = self._runs.get(self._waiter.caller())
+        return read_record(Run, run) if isinstance(run, RunInfo) else run
 
     @overload
     async def quantize(
@@ -222,12 +224,18 @@ class Api:
         q: Matrix,
         dtype: DType = None,
         *,
+        out: Array = None,
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Array:
-        """Returns the weights [..., N, K]; by default in the type that the scheme computes in."""
+        """Returns the weights [..., N, K]; by default in the type that the scheme computes in.
+
+        `out` is as for `gemm`.
+        """
         scope = await self._transport.begin(timeout, request_id)
-        return await self._send(scope, calls.dequantize(await self._resolve(scope, q), dtype))
+        return await self._send(
+            scope, calls.dequantize(await self._resolve(scope, q), dtype).into(out)
+        )
 
     async def gemm(
         self,
@@ -242,6 +250,7 @@ class Api:
         top_k: int | None = None,
         mask: Array = None,
         expert_ids: Array = None,
+        out: Array = None,
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Array:
@@ -264,6 +273,8 @@ class Api:
                 `x`. uint8 holds the same as bits, from `np.packbits(..., -1, bitorder="little")`.
             expert_ids: For a weight [E, N, K]: the expert of each row of `x`, [...]. The id -1
                 gives a row of zeros.
+            out: An array in host memory of the result's type and shape, which takes it and is
+                returned. The daemon writes straight into one from `empty`.
         """
         scope = await self._transport.begin(timeout, request_id)
         options: dict[str, Any] = {
@@ -277,14 +288,14 @@ class Api:
         }
         if not isinstance(weight, list | tuple):
             matrix = await self._resolve(scope, cast("Matrix", weight))
-            return await self._send(scope, calls.gemm(x, matrix, bias=bias, **options))
+            return await self._send(scope, calls.gemm(x, matrix, bias=bias, **options).into(out))
         if top_k is not None:
             layer = await self._resolve_layer(scope, Layer(weight, bias=bias))
-            return await self._send(scope, calls.gemm(x, [layer], bias=None, **options))
+            return await self._send(scope, calls.gemm(x, [layer], bias=None, **options).into(out))
 
         async def multiply(weights: list[Weight]) -> list[Array]:
             y = await self._send(
-                scope, calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options)
+                scope, calls.gemm(x, [Layer(weights, bias=bias)], bias=None, **options).into(out)
             )
             edges = itertools.accumulate((each.shape[-2] for each in weights), initial=0)
             return [y[..., begin:end] for begin, end in itertools.pairwise(edges)]
@@ -302,6 +313,7 @@ class Api:
         out_scale: SupportsFloat | None = None,
         top_k: int | None = None,
         mask: Array = None,
+        out: Array = None,
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Array:
@@ -325,7 +337,7 @@ class Api:
                 out_scale=out_scale,
                 top_k=top_k,
                 mask=mask,
-            ),
+            ).into(out),
         )
 
     async def moe(
@@ -339,6 +351,7 @@ class Api:
         activation: Activation = "gated_silu",
         out_dtype: DType = None,
         input_scaling: InputScaling | None = None,
+        out: Array = None,
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Array:
@@ -356,7 +369,26 @@ class Api:
         scope = await self._transport.begin(timeout, request_id)
         request = calls.moe_options(activation, out_dtype, input_scaling)
         up, down = await self._resolve(scope, up), await self._resolve(scope, down)
-        return await self._send(scope, calls.moe(request, x, up, down, expert_ids, expert_weights))
+        call = calls.moe(request, x, up, down, expert_ids, expert_weights)
+        return await self._send(scope, call.into(out))
+
+    async def empty(self, shape: int | Sequence[int], dtype: DType = "float16") -> Array:
+        """Returns a NumPy array, with undefined elements, that calls use without a copy.
+
+        It is in memory that a daemon on this machine maps too, where there is one with room. Else
+        it is an ordinary array. Either stays valid when the client or the daemon has ended.
+        """
+        scope = await self._transport.begin(None, None)
+        kind = DTYPES.get(parse_dtype("dtype", dtype))
+        if kind is None:
+            raise bad_value("dtype", dtype, "float16, bfloat16 or float32")
+        try:
+            array = np.empty(shape, kind)
+        except (TypeError, ValueError, MemoryError):
+            raise bad_value("shape", shape, "extents from 0, for which there is memory") from None
+        segments = self._transport.segments
+        data = await self._waiter.offload(lambda: segments.allocate(array.nbytes, scope))
+        return array if data is None else data.view(kind).reshape(array.shape)
 
     async def put(
         self,

@@ -200,11 +200,17 @@ def copy_bytes(piece: Source, target: NDArray[np.uint8]) -> None:
         target.view(f"<u{piece.itemsize}").reshape(piece.shape)[...] = _bits_of(piece)
 
 
-def chunks_of(array: Source, max_bytes: int) -> Iterator[bytes]:
-    """Yields those bytes of `array`, copying only one chunk at a time."""
-    for piece in pieces_of(array, max_bytes):
-        if isinstance(piece, GpuTensor):
-            piece.copy_to(on_host := np.empty(piece.nbytes, np.uint8))
-            yield on_host.tobytes()
-        else:
-            yield np.ascontiguousarray(_bits_of(piece), dtype=f"<u{piece.itemsize}").tobytes()
+def bytes_of(piece: Source) -> memoryview:
+    """Those bytes, without a copy if `piece` has them as they are."""
+    if isinstance(piece, GpuTensor):
+        piece.copy_to(on_host := np.empty(piece.nbytes, np.uint8))
+        return on_host.data
+    return np.ascontiguousarray(_bits_of(piece), dtype=f"<u{piece.itemsize}").data
+
+
+def to_destination(out: Array) -> NDArray[Any]:
+    """The memory of an `out` argument."""
+    array = _from_torch(out) if _is_torch(out) and out.is_cpu and not out.requires_grad else out
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        raise bad_value("out", type(out).__name__, "a writable array in this process's memory")
+    return array

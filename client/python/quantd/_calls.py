@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, get_args
 
 import numpy as np
 from google.protobuf.message import Message
+from numpy.typing import NDArray
 
 from quantd import _messages as messages
 from quantd._arrays import (
@@ -18,18 +19,20 @@ from quantd._arrays import (
     DType,
     like,
     parse_dtype,
+    to_destination,
     to_floats,
     to_indices,
     to_mask,
     to_numpy,
     to_source,
 )
+from quantd._copying import fill
 from quantd._errors import bad_value, invalid
 from quantd._info import ServerInfo
 from quantd._messages import Reader, assign
 from quantd._payload import Results, Upload
 from quantd._values import Activation, Layer, Loss, Matrix, Quantized, Sparsity, TensorScale, Weight
-from quantd.v1 import service_pb2
+from quantd.v1 import service_pb2, tensor_pb2
 
 T = TypeVar("T")
 
@@ -61,6 +64,7 @@ class Call(Generic[T]):
         example: Its results are the same kind of array.
         weight: The matrix that it is about, or the name of the weight that it creates.
         has_condition: Whether it is a create with `replaces`.
+        out: The caller's array for its one result, and `destination` the same as NumPy's.
     """
 
     request: Any
@@ -69,6 +73,8 @@ class Call(Generic[T]):
     example: Array = None
     weight: Matrix | None = None
     has_condition: bool = False
+    out: Array = None
+    destination: NDArray[Any] | None = None
 
     @property
     def rpc(self) -> str:
@@ -84,9 +90,37 @@ class Call(Generic[T]):
         # Metadata must be short and printable. The C++ client has the same rule.
         return key.encode()[:128].translate(_PRINTABLE).decode()
 
+    def has_tensors_in_reply(self) -> bool:
+        request = self.request
+        if isinstance(request, service_pb2.GetWeightRequest):
+            return request.include_tensors
+        if isinstance(request, service_pb2.QuantizeRequest) and request.HasField("keep"):
+            return False
+        return getattr(request, "delivery", None) == tensor_pb2.DELIVERY_UNSPECIFIED
+
+    def into(self, out: Array) -> "Call[T]":
+        """Makes `out`, unless it is None, take the result."""
+        if out is not None:
+            if getattr(self.request, "top_k", 0):
+                raise invalid("out is given, but top_k has two results; leave it out")
+            self.out, self.destination = out, to_destination(out)
+        return self
+
     def decode(self, reply: Message, results: Results) -> T:
-        convert = like(self.example)
+        convert = like(self.example) if self.out is None else self._fill_out
         return self.decoder(reply, lambda tensor: convert(results.array(tensor)))
+
+    def _fill_out(self, result: NDArray[Any]) -> Array:
+        out = self.destination
+        assert out is not None
+        if (out.dtype, out.shape) != (result.dtype, result.shape):
+            wanted = f"{result.dtype}{list(result.shape)}, as the result is"
+            raise bad_value("out", f"{out.dtype}{list(out.shape)}", wanted)
+        if not out.flags.c_contiguous:
+            out[...] = result
+        elif out.ctypes.data != result.ctypes.data:
+            fill(out.reshape(-1).view(np.uint8), result)
+        return self.out
 
 
 def _write_matrix(

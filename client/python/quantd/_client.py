@@ -9,6 +9,7 @@ from quantd._arrays import Array
 from quantd._connection import Options, address_or_default
 from quantd._credentials import File
 from quantd._owned_weights import OwnedWeights
+from quantd._repeats import Repeats
 from quantd._values import Quantized, Run
 from quantd._waiters import BlockingWaiter, run_blocking
 
@@ -26,6 +27,24 @@ def _blocking(
     @functools.wraps(method)
     def call(self: "Client", /, *args: P.args, **keywords: P.kwargs) -> T:
         return run_blocking(method(self._api, *args, **keywords))
+
+    return call
+
+
+def _or_repeated(
+    method: Callable[Concatenate["Client", P], T],
+) -> Callable[Concatenate["Client", P], T]:
+    """For `gemm`: takes the short way where it is open."""
+
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: P.args, **keywords: P.kwargs) -> T:
+        if (repeats := self._repeats) is None or len(args) != 2:
+            return method(self, *args, **keywords)
+        result: T | None = repeats.gemm(args[0], args[1], keywords)
+        if result is None:
+            result = method(self, *args, **keywords)
+            repeats.learn(args[0], args[1], keywords, result)
+        return result
 
     return call
 
@@ -54,6 +73,8 @@ class Client:
         self.local_socket = self._options.local_socket
         self._api = Api(address, self._options, BlockingWaiter())
         self._owned_weights = OwnedWeights()
+        has_short_way = self.local_socket is not None and self._options.timeout is None
+        self._repeats = Repeats(self._api._transport, self._api._runs) if has_short_way else None
         run_blocking(self._api._transport.open())
 
     def __enter__(self: C) -> C:
@@ -104,9 +125,10 @@ class Client:
     pack = _blocking(Api.pack)
     unpack = _blocking(Api.unpack)
     dequantize = _blocking(Api.dequantize)
-    gemm = _blocking(Api.gemm)
+    gemm = _or_repeated(_blocking(Api.gemm))
     chain = _blocking(Api.chain)
     moe = _blocking(Api.moe)
+    empty = _blocking(Api.empty)
     put = _blocking(Api.put)
     quantize_and_put = _blocking(Api.quantize_and_put)
     put_rows = _blocking(Api.put_rows)
@@ -150,8 +172,8 @@ def connect(
         tls_key: A PEM file of its key.
         tls_server_name: What the daemon's certificate names, if not the address's host.
         local_socket: The daemon's --local-socket. On x86 Linux, `gemm`, `chain` and `moe` on
-            weights and large uploads then pass through shared memory, and `attach` can map. That of
-            another daemon than the one at `address` is refused.
+            weights and all large tensors then pass through shared memory, and `attach` can map.
+            That of another daemon than the one at `address` is refused.
     """
     options = Options(
         timeout=timeout,

@@ -9,6 +9,7 @@ import grpc
 
 from quantd._credentials import File, Token, tls_credentials
 from quantd._errors import bad_value, invalid
+from quantd.v1.service_pb2 import ReadBufferRequest
 from quantd.v1.service_pb2_grpc import QuantServiceStub
 
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
@@ -72,6 +73,8 @@ class Connection:
     """Thread-safe. Each of `stubs` has a socket of its own, opened on first use.
 
     Attributes:
+        writers: WriteBuffer on each of those sockets, for serialized requests.
+        readers: ReadBuffer on each, with serialized replies.
         instance_id: What the daemon at the address last gave as its own.
     """
 
@@ -84,6 +87,16 @@ class Connection:
         self.token = Token(options.token, options.token_file)
         self._channels = [self._open_channel() for _ in range(_CONNECTIONS)]
         self.stubs = [QuantServiceStub(channel) for channel in self._channels]
+        self.writers = [
+            channel.stream_unary("/quantd.v1.QuantService/WriteBuffer")
+            for channel in self._channels
+        ]
+        self.readers = [
+            channel.unary_stream(
+                "/quantd.v1.QuantService/ReadBuffer", ReadBufferRequest.SerializeToString
+            )
+            for channel in self._channels
+        ]
         # Of bytes, as the local path is.
         self.stream_gemm = self._channels[0].stream_stream("/quantd.v1.QuantService/StreamGemm")
 

@@ -15,6 +15,10 @@ _ID = re.compile(r"[0-9a-f]{32}")
 _MAX_KNOWN = 65_536
 
 
+def may_be_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None
+
+
 class Ids:
     """Asks the daemon once about each string that may be either. Thread-safe."""
 
@@ -25,7 +29,7 @@ class Ids:
         self, weight: T, get: Callable[[Weight | str], Awaitable[Weight]]
     ) -> T | Weight | str:
         """Returns the weight that has this id, or else the argument as it is."""
-        if not isinstance(weight, str) or not _ID.fullmatch(weight):
+        if not isinstance(weight, str) or not may_be_id(weight):
             return weight
         if known := self._known.get(weight):
             return known

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -12,9 +13,18 @@ from google.protobuf.message import Message
 from quantd._calls import Call
 from quantd._connection import Connection
 from quantd._errors import Error, status_code
-from quantd._local_upload import Windows
-from quantd._payload import Download, Results, Upload, buffered_tensors
+from quantd._payload import (
+    Download,
+    Part,
+    Results,
+    buffered_tensors,
+    chunks,
+    lay_out,
+    write_request,
+)
 from quantd._scope import Scope
+from quantd._segments import Bytes, Pool, Segments
+from quantd._sharing import Loan, is_shared
 from quantd._streams import Streamed, StreamPool
 from quantd._waiters import Waiter, start_thread
 from quantd.v1 import service_pb2, tensor_pb2
@@ -39,7 +49,7 @@ class Operation:
         self,
         connection: Connection,
         streams: StreamPool,
-        windows: Windows,
+        segments: Segments,
         waiter: Waiter,
         route: str,
         scope: Scope,
@@ -49,11 +59,12 @@ class Operation:
         self.buffers: set[str] = set()
         self._connection = connection
         self._streams = streams
-        self._windows = windows
+        self._segments = segments
         self._waiter = waiter
         self._route = route
         self._scope = scope
-        self._results: list[tensor_pb2.Tensor] = []
+        self._results: list[tensor_pb2.Tensor] = []  # Those in buffers.
+        self._shared: dict[tuple[str, int], Bytes] = {}  # Those in segments.
 
     async def delete_buffers(self) -> None:
         """Waits for it, so that the caller's next operation finds their room free."""
@@ -73,7 +84,7 @@ class Operation:
     async def run(self, call: Call[T]) -> tuple[Message, T]:
         """Returns the reply and its decoded value."""
         reply = await self.send(call)
-        results = Results(self._results)
+        results = Results(self._results, self._shared)
         for download in results.downloads:
             await self._download(download)
         return reply, call.decode(reply, results)
@@ -84,16 +95,16 @@ class Operation:
             address = self._connection.address
             message = f"replaces is given, but the daemon at {address} is too old; upgrade it"
             raise Error(grpc.StatusCode.UNIMPLEMENTED, message)
-        if not call.upload.size_bytes:
-            reply = await self._over_stream(call.request)
-            return self._adopt(reply or await self._invoke(call.rpc, call.request))
-        request = service_pb2.CreateBufferRequest(size_bytes=call.upload.size_bytes)
-        buffer_id = (await self._invoke("CreateBuffer", request)).id
-        self.buffers.add(buffer_id)
-        await self._upload(call.upload, buffer_id)
-        reply = self._adopt(await self._invoke(call.rpc, call.request))
-        await self._delete(buffer_id)
-        return reply
+        pool = await self._pool_for(call)
+        try:
+            return await (self._send_shared(call, pool) if pool else self._send(call))
+        except (grpc.RpcError, Error) as failure:
+            # Segments count as buffers, so this client's own may be what is in the way.
+            if not pool or "max-buffer-bytes" not in str(failure):
+                raise
+            if not await self._waiter.offload(lambda: pool.release_unlent(self._scope)):
+                raise
+        return await self._send(call)
 
     async def renew_results(self) -> None:
         """Keeps the buffers of its replies from expiring."""
@@ -102,10 +113,52 @@ class Operation:
             stream = self._connection.stubs[0].ReadBuffer(request, **self._options())
             await self._waiter.offload(functools.partial(list, stream))
 
+    async def _pool_for(self, call: Call[Any]) -> Pool | None:
+        if self.is_repeat or not (call.upload.large or call.has_tensors_in_reply()):
+            return None
+        if (pool := self._segments.ready()) or not self._segments.may_open():
+            return pool
+        return await self._waiter.offload(lambda: self._segments.open(self._scope))
+
+    async def _send_shared(self, call: Call[Any], pool: Pool) -> Any:
+        loan = Loan(pool, self._waiter, self._scope)
+        try:
+            rest = await loan.place(call.upload.large)
+            offer = loan.offer(call.destination) if call.has_tensors_in_reply() else ""
+            reply = await self._send(call, rest, offer)
+            tensors = filter(is_shared, buffered_tensors(reply))
+            self._shared = await loan.finish(tensors, call.destination)
+        except BaseException as failure:
+            loan.fail(failure)
+            raise
+        return reply
+
+    async def _send(self, call: Call[Any], parts: list[Part] | None = None, offer: str = "") -> Any:
+        """`parts` are the large tensors that have no place yet; by default all."""
+        if not (parts := call.upload.inline(call.upload.large if parts is None else parts)):
+            reply = await self._over_stream(call.request, offer)
+            return self._adopt(reply or await self._invoke(call.rpc, call.request, offer))
+        offsets, size = lay_out(parts)
+        request = service_pb2.CreateBufferRequest(size_bytes=size)
+        buffer_id = (await self._invoke("CreateBuffer", request)).id
+        self.buffers.add(buffer_id)
+        for (tensor, _), offset in zip(parts, offsets, strict=True):
+            tensor.buffer.id, tensor.buffer.offset = buffer_id, offset
+        try:
+            await self._upload(parts, size)
+            reply = self._adopt(await self._invoke(call.rpc, call.request, offer))
+        except grpc.RpcError as failure:
+            if failure.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                await self._delete(buffer_id)
+            raise
+        await self._delete(buffer_id)
+        return reply
+
     def _adopt(self, reply: Any) -> Any:
         for tensor in buffered_tensors(reply):
-            self._results.append(tensor)
-            self.buffers.add(tensor.buffer.id)
+            if not is_shared(tensor):
+                self._results.append(tensor)
+                self.buffers.add(tensor.buffer.id)
         return reply
 
     def _options(self) -> dict[str, Any]:
@@ -115,14 +168,17 @@ class Operation:
     def _clean_up_options(self) -> dict[str, Any]:
         return self._options() | {"timeout": CLEAN_UP_SECONDS}
 
-    async def _invoke(self, rpc: str, request: object) -> Any:
+    async def _invoke(self, rpc: str, request: object, offer: str = "") -> Any:
         def give_up(call: grpc.Future) -> None:
             if rpc != "CreateBuffer":  # Only its reply says what to delete.
                 call.cancel()
             call.add_done_callback(self._discard_reply)
 
         method = getattr(self._connection.stubs[0], rpc)
-        return await self._waiter.call(method, request, give_up, **self._options())
+        options = self._options()
+        if offer:
+            options["metadata"] += (("quantd-segments", offer),)
+        return await self._waiter.call(method, request, give_up, **options)
 
     def _discard_reply(self, call: grpc.Future) -> None:
         if call.cancelled() or call.exception() is not None:
@@ -130,14 +186,16 @@ class Operation:
         if isinstance(reply := call.result(), service_pb2.CreateBufferResponse):
             self.abandon([reply.id])
         else:
-            self.abandon({tensor.buffer.id for tensor in buffered_tensors(reply)})
+            self.abandon(
+                {tensor.buffer.id for tensor in buffered_tensors(reply) if not is_shared(tensor)}
+            )
 
-    async def _over_stream(self, request: Message) -> Message | None:
+    async def _over_stream(self, request: Message, offer: str) -> Message | None:
         if self.is_repeat or not isinstance(request, Streamed):
             return None
         if isinstance(request, service_pb2.GemmRequest) and request.HasField("quantized"):
             return None
-        reply = await self._streams.exchange(self._route, request, self._scope)
+        reply = await self._streams.exchange(self._route, request, offer, self._scope)
         if reply is not None and reply.HasField("failure"):
             raise Error(status_code(reply.failure.code), reply.failure.message)
         if reply is None and self._scope.is_over():
@@ -151,31 +209,27 @@ class Operation:
         with contextlib.suppress(grpc.RpcError):
             await self._waiter.call(rpc, request, lambda _: None, **self._clean_up_options())
 
-    def _stubs_for(self, size_bytes: int) -> list[Any]:
-        """As many connections as a transfer is worth."""
-        count = 1 if self.is_repeat else max(size_bytes // _MIN_BYTES_PER_CONNECTION, 1)
-        return self._connection.stubs[:count]
+    def _connections_for(self, size_bytes: int) -> slice:
+        """As many as a transfer is worth."""
+        return slice(1 if self.is_repeat else max(size_bytes // _MIN_BYTES_PER_CONNECTION, 1))
 
-    async def _upload(self, upload: Upload, buffer_id: str) -> None:
-        upload.bind(buffer_id)
-        write = functools.partial(self._windows.write, upload, buffer_id, self._scope.deadline)
-        if self._windows.can_be_used and not self.is_repeat and await self._waiter.offload(write):
-            return
-        chunks, lock = upload.chunks(), threading.Lock()
+    async def _upload(self, parts: list[Part], size_bytes: int) -> None:
+        pieces, lock = chunks(parts), threading.Lock()
         with contextlib.ExitStack() as streams:
             writes = []
-            for stub in self._stubs_for(upload.size_bytes):
-                writes.append(stub.WriteBuffer.future(_sharing(chunks, lock), **self._options()))
+            for writer in self._connection.writers[self._connections_for(size_bytes)]:
+                requests = itertools.starmap(write_request, _sharing(pieces, lock))
+                writes.append(writer.future(requests, **self._options()))
                 streams.callback(writes[-1].cancel)
             for write in writes:
                 await self._waiter.result(write)
 
     async def _download(self, download: Download) -> None:
-        stubs = self._stubs_for(download.size_bytes)
+        readers = self._connection.readers[self._connections_for(download.size_bytes)]
         with contextlib.ExitStack() as streams:
             reads = []
-            for part, stub in enumerate(stubs):
-                stream = stub.ReadBuffer(download.request(part, len(stubs)), **self._options())
+            for part, reader in enumerate(readers):
+                stream = reader(download.request(part, len(readers)), **self._options())
                 streams.callback(stream.cancel)
                 reads.append(functools.partial(download.take, stream))
             others = [start_thread(read) for read in reads[1:]]

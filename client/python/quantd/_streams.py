@@ -16,7 +16,7 @@ from quantd._credentials import File
 from quantd._diagnosis import from_rpc
 from quantd._errors import Error, invalid
 from quantd._scope import Scope
-from quantd._waiters import Waiter
+from quantd._waiters import Waiter, run_blocking
 from quantd._watchdog import Watchdog
 from quantd.v1 import service_pb2
 
@@ -29,6 +29,12 @@ _MAX_STREAMS = 80
 _IDLE_SECONDS = 10
 # A daemon that stops, or that has withdrawn the stream's token, ends the stream.
 _ENDING_CODES = (grpc.StatusCode.UNAVAILABLE.value[0], grpc.StatusCode.UNAUTHENTICATED.value[0])
+
+
+def _read_reply(answer: bytes) -> service_pb2.StreamGemmResponse | None:
+    """None if it ends the stream."""
+    reply = service_pb2.StreamGemmResponse.FromString(answer)
+    return None if reply.HasField("failure") and reply.failure.code in _ENDING_CODES else reply
 
 
 class _Carrier(Protocol):
@@ -83,6 +89,7 @@ class StreamPool:
         self._open: set[_PooledStream] = set()
         self._idle: list[_PooledStream] = []  # The longest idle first.
         self._closed = threading.Event()
+        self._crowd = _local_link.Crowd()
         self._watchdog = Watchdog(self._open)
         weakref.finalize(self, self._watchdog.stop)
 
@@ -101,7 +108,7 @@ class StreamPool:
             self._put_back(stream)
 
     async def exchange(
-        self, route: str, call: Streamed, scope: Scope
+        self, route: str, call: Streamed, offer: str, scope: Scope
     ) -> service_pb2.StreamGemmResponse | None:
         """Returns None if no stream could carry the request, or the one that did broke."""
         if (stream := self._take(route)) is None:
@@ -113,6 +120,7 @@ class StreamPool:
                 request = service_pb2.StreamGemmRequest(gemm=call, request_id=scope.request_id)
             else:
                 request = service_pb2.StreamGemmRequest(moe=call, request_id=scope.request_id)
+            request.segments = offer
             for field, value in scope.trace:
                 setattr(request, field, value)
             if (deadline := scope.deadline) is not None:
@@ -121,11 +129,25 @@ class StreamPool:
                     return None
                 stream.deadline = deadline
                 self._watchdog.expect(deadline)
-            answer = await carrier.exchange(request.SerializeToString())
-            reply = service_pb2.StreamGemmResponse.FromString(answer)
-            if reply.failure.code in _ENDING_CODES:
-                reply = None
+            reply = _read_reply(await carrier.exchange(request.SerializeToString()))
         except (grpc.RpcError, Error, OSError):
+            pass
+        finally:
+            if reply is None:
+                self._drop(stream)
+            else:
+                self._put_back(stream)
+        return reply
+
+    def exchange_at_once(self, request: bytes) -> service_pb2.StreamGemmResponse | None:
+        """The same for a blocking client and a serialized request, on a local link that is idle."""
+        if not self._idle or (stream := self._take("")) is None:
+            return None
+        reply = None
+        try:
+            if stream.carrier:
+                reply = _read_reply(run_blocking(stream.carrier.exchange(request)))
+        except OSError:
             pass
         finally:
             if reply is None:
@@ -142,8 +164,12 @@ class StreamPool:
         with self._lock:
             if self._closed.is_set():
                 return None
+            if len(self._open) > len(self._idle):
+                self._crowd.last_seen = time.monotonic()
+            if any_will_do and self._idle:
+                return self._idle.pop()
             for i in reversed(range(len(self._idle))):
-                if any_will_do or self._idle[i].route == route:
+                if self._idle[i].route == route:
                     return self._idle.pop(i)
             if len(self._open) >= _MAX_STREAMS:
                 if not self._idle or time.monotonic() - self._idle[0].last_use < _IDLE_SECONDS:
@@ -177,7 +203,9 @@ class StreamPool:
         """Blocks. Refuses a link to another daemon than the one at the address."""
         connection = self._connection
         seconds = scope.bound(connection.options.connect_timeout)
-        link = _local_link.LocalLink(path, connection.token.get(), seconds, self._waiter)
+        link = _local_link.LocalLink(
+            path, connection.token.get(), seconds, self._waiter, self._crowd
+        )
         if link.instance_id != connection.instance_id:  # The daemon may have started again.
             try:
                 connection.instance_id = (

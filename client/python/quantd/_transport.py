@@ -12,9 +12,9 @@ from quantd._calls import random_id
 from quantd._connection import Connection, Options
 from quantd._diagnosis import cause_of, from_rpc
 from quantd._errors import Error
-from quantd._local_upload import Windows
 from quantd._operation import Operation
 from quantd._scope import Scope
+from quantd._segments import Segments
 from quantd._streams import StreamPool
 from quantd._waiters import Waiter
 from quantd.v1 import service_pb2
@@ -38,8 +38,8 @@ class Transport:
     def __init__(self, address: str, options: Options, waiter: Waiter) -> None:
         self.buffer_lease_seconds = 0.0
         self._connection = Connection(address, options)
-        self._streams = StreamPool(self._connection, waiter)
-        self._windows = Windows(self._connection)
+        self.streams = StreamPool(self._connection, waiter)
+        self.segments = Segments(self._connection)
         self._waiter = waiter
         self._greeted = self._closed = False
         self._owner = os.getpid()
@@ -58,8 +58,8 @@ class Transport:
         self._closed = True
         if os.getpid() != self._owner:
             return  # The sockets are the parent's too.
-        self._streams.close()
-        self._windows.close()
+        self.streams.close()
+        self.segments.close()
         self._connection.close()
 
     async def begin(self, timeout: float | None, request_id: str | None) -> Scope:
@@ -96,6 +96,9 @@ class Transport:
             # A new route leads past a daemon that is stopping, which a proxy still takes for sound.
             retry, route = retry + 1, random_id()
 
+    def discard_buffer(self, buffer_id: str) -> None:
+        self._operation(random_id(), Scope(), is_repeat=False).abandon([buffer_id])
+
     def usable_connection(self) -> Connection:
         self._check_usable()
         return self._connection
@@ -107,6 +110,11 @@ class Transport:
             message = "the client was made before a fork; connect in the child"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
 
+    def _operation(self, route: str, scope: Scope, is_repeat: bool) -> Operation:
+        return Operation(
+            self._connection, self.streams, self.segments, self._waiter, route, scope, is_repeat
+        )
+
     async def _attempt(
         self,
         body: Callable[[Operation], Awaitable[T]],
@@ -114,9 +122,7 @@ class Transport:
         scope: Scope,
         is_repeat: bool,
     ) -> T:
-        operation = Operation(
-            self._connection, self._streams, self._windows, self._waiter, route, scope, is_repeat
-        )
+        operation = self._operation(route, scope, is_repeat)
         try:
             value = await body(operation)
             if operation.buffers:
@@ -132,10 +138,10 @@ class Transport:
 
     async def _greet(self, scope: Scope) -> None:
         info = await self._first_answer(scope)
-        self.buffer_lease_seconds = info.limits.buffer_lease_seconds
+        self.buffer_lease_seconds = self.segments.lease_seconds = info.limits.buffer_lease_seconds
         self._connection.instance_id = info.instance_id
-        self._streams.keep_routes_apart = info.has_store
-        await self._streams.check_local_socket(scope)
+        self.streams.keep_routes_apart = info.has_store
+        await self.streams.check_local_socket(scope)
         self._greeted = True
 
     async def _first_answer(self, scope: Scope) -> service_pb2.GetServerInfoResponse:

@@ -26,7 +26,6 @@ import grpc
 from quantd._api import QuantizeOptions
 from quantd._client import Client
 from quantd._errors import Error, bad_value
-from quantd._local_upload import KEPT_WINDOWS
 from quantd._torch_experts import ExpertStack
 from quantd._torch_linear import QuantizedLinear, RemoteWeight, check_arguments, find_siblings
 from quantd._torch_load import load
@@ -48,6 +47,8 @@ __all__ = [
 ]
 
 _NO_MATRIX = "is no matrix"
+# While the daemon rounds one matrix, others are copied to it.
+_QUANTIZING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -188,7 +189,7 @@ def _quantize_each(
         cuda.current_stream(device).synchronize()  # The threads have other streams.
 
     made = {}
-    with ThreadPoolExecutor(KEPT_WINDOWS, "quantd-quantize") as threads:
+    with ThreadPoolExecutor(_QUANTIZING_THREADS, "quantd-quantize") as threads:
         try:
             futures = {
                 source: threads.submit(copy_context().run, quantize, source) for source in names

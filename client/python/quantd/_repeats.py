@@ -1,0 +1,165 @@
+"""The short way for a local Gemm that differs from an earlier one only in the numbers of `x`.
+
+Making a request and reading its reply take Python longer than a GPU takes for a small Gemm. So the
+request is kept serialized, and only the segments of `x` and of the results are appended to it.
+"""
+
+import itertools
+import threading
+import time
+from collections.abc import MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quantd import _calls as calls
+from quantd._arrays import Array, data_type_of
+from quantd._copying import SHARE_BYTES
+from quantd._errors import Error, status_code
+from quantd._ids import may_be_id
+from quantd._payload import LARGE_BYTES, buffered_tensors
+from quantd._scope import Scope
+from quantd._segments import LEAST_VIEW_BYTES, Pool, Segment
+from quantd._sharing import REFUSALS, is_shared
+from quantd._tracing import trace_context
+from quantd._transport import Transport
+from quantd._values import Weight
+from quantd.v1 import service_pb2
+
+_MOST_KINDS = 4096
+# Beside the copies of more than this, the long way costs nothing.
+_MOST_X_BYTES = SHARE_BYTES
+_MOST_RESULT_BYTES = 16 << 20
+_PLAIN_OPTIONS = {"out_dtype", "input_scale", "input_scaling", "out_scale", "top_k"}
+_PLAIN_VALUES = (int, float, str, type, np.dtype, type(None))
+
+
+@dataclass(slots=True)
+class _Kind:
+    """What calls of one kind have in common.
+
+    Attributes:
+        room: The size of the results together; 0 if they come inside the reply.
+        forms: The shape and type of each result.
+    """
+
+    request: bytes
+    room: int
+    forms: list[tuple[tuple[int, ...], np.dtype[Any]]]
+
+
+class Repeats:
+    """Those of a blocking client with a local socket and no timeout. Thread-safe."""
+
+    def __init__(self, transport: Transport, runs: MutableMapping[object, Any]) -> None:
+        self._transport = transport
+        self._segments = transport.segments
+        self._streams = transport.streams
+        self._runs = runs
+        self._kinds: dict[object, _Kind] = {}
+
+    def learn(self, x: Array, weight: Any, options: dict[str, Any], result: Any) -> None:
+        """From a call that has succeeded the long way."""
+        if type(x) is not np.ndarray or not 0 < x.nbytes <= _MOST_X_BYTES:
+            return
+        if data_type_of(x) is None or not x.dtype.isnative or not options.keys() <= _PLAIN_OPTIONS:
+            return
+        if type(weight) is not Weight and (type(weight) is not str or may_be_id(weight)):
+            return
+        arrays = result if isinstance(result, tuple) else (result,)
+        size = sum(array.nbytes for array in arrays)
+        is_plain = all(isinstance(value, _PLAIN_VALUES) for value in options.values())
+        if not is_plain or size > _MOST_RESULT_BYTES:
+            return
+        request = calls.gemm(x, weight, bias=None, **options).request
+        request.x.ClearField("data")
+        if len(self._kinds) >= _MOST_KINDS:
+            self._kinds.clear()
+        self._kinds[_key_of(x, weight, options)] = _Kind(
+            service_pb2.StreamGemmRequest(gemm=request).SerializeToString(),
+            size + 256 * (len(arrays) - 1) if size >= LARGE_BYTES else 0,
+            [(array.shape, array.dtype) for array in arrays],
+        )
+
+    def gemm(self, x: Array, weight: Any, options: dict[str, Any]) -> Any:
+        """Returns None if the call must take the long way."""
+        if type(x) is not np.ndarray:
+            return None
+        try:
+            kind = self._kinds.get(_key_of(x, weight, options))
+        except TypeError:  # An array among the arguments has no hash.
+            return None
+        if kind is None or (pool := self._segments.ready()) is None or trace_context():
+            return None
+        source = pool.take(x.nbytes) or pool.issue(x.nbytes, Scope())
+        if source is None:
+            return None
+        try:
+            np.ndarray(x.shape, x.dtype, source.memory)[...] = x
+            return self._exchange(kind, pool, source)
+        finally:
+            pool.give_back(source)  # The daemon only reads it, so it may do that late.
+
+    def _exchange(self, kind: _Kind, pool: Pool, source: Segment) -> Any:
+        request, room = kind.request + source.as_x, None
+        if size := kind.room:
+            if (
+                room := pool.take(size, max(4 * size, 4 << 20)) or pool.issue(size, Scope())
+            ) is None:
+                return None
+            request += room.as_offer
+        now, reply = time.monotonic(), None
+        try:
+            reply = self._streams.exchange_at_once(request)
+        finally:
+            if reply is None and room:
+                pool.release([room])
+        if reply is None:
+            return None
+        if not reply.HasField("gemm"):
+            if room:
+                pool.give_back(room)
+            code, message = status_code(reply.failure.code), reply.failure.message
+            if code in REFUSALS and "max-buffer-bytes" not in message:
+                raise Error(code, message)
+            return None
+        pool.last_use = now
+        gemm = reply.gemm
+        if (results := _read(gemm, kind, pool, room)) is None:
+            # A name has a holder of another shape now, and the results may be anywhere.
+            self._kinds.clear()
+            pool.close()
+            for tensor in itertools.filterfalse(is_shared, buffered_tensors(gemm)):
+                self._transport.discard_buffer(tensor.buffer.id)
+            return None
+        self._runs[threading.current_thread()] = gemm.run
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _read(
+    reply: service_pb2.GemmResponse, kind: _Kind, pool: Pool, room: Segment | None
+) -> list[Array] | None:
+    """None unless the results are as expected. It gives `room` back, or to the results."""
+    results = []
+    memory: Any = room and room.memory
+    if is_held := room is not None and kind.room >= LEAST_VIEW_BYTES and pool.may_hold(room):
+        memory = pool.hold(room)
+    for tensor, (shape, dtype) in zip((reply.y, reply.indices), kind.forms, strict=False):
+        if tensor.shape[-1] != shape[-1]:
+            return None
+        if room is None and not tensor.HasField("buffer"):
+            results.append(np.ndarray(shape, dtype, tensor.data).copy())
+        elif room is not None and (place := tensor.buffer).id == room.id:
+            array: Array = np.ndarray(shape, dtype, memory, place.offset)
+            results.append(array if is_held else array.copy())
+        else:
+            return None
+    if room and not is_held:
+        pool.give_back(room)
+    return results
+
+
+def _key_of(x: Array, weight: Any, options: dict[str, Any]) -> object:
+    kind = type(weight)
+    return (weight.id if kind is Weight else weight, kind, x.dtype, x.shape, *options.items())
