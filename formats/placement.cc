@@ -19,7 +19,7 @@ void ShareBytes(size_t size, absl::FunctionRef<void(size_t offset, size_t size)>
   constexpr size_t kShareBytes = size_t{256} << 10;
   if (size == 0) return;
   // Less is not worth the cores that would then look out for more.
-  if (size <= 4 * kShareBytes) return body(0, size);
+  if (size <= 8 * kShareBytes) return body(0, size);
   ParallelFor(static_cast<int64_t>(CeilDiv(size, kShareBytes)), kShareBytes,
               [&](int64_t begin, int64_t end) {
                 const size_t offset = begin * kShareBytes;

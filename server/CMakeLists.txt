@@ -28,6 +28,7 @@ quantd_library(quantd_engine
   engine/background_tasks.cc
   engine/turn_queue.cc
   engine/memory_catalog.cc
+  engine/pinned_blocks.cc
   engine/residency.cc
   engine/store_catalog.cc
   engine/store_sweeper.cc

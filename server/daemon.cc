@@ -225,8 +225,9 @@ class Daemon {
     handles.reserve(devices.size());
     for (const std::unique_ptr<Device>& device : devices) handles.push_back(device.get());
     ABSL_ASSIGN_OR_RETURN(engine_, engine::Engine::Open(std::move(devices), options));
-    segments_.emplace(engine_->buffers(), options.limits, traffic_,
-                      [handles](std::span<std::byte> memory) { return PinOnAny(handles, memory); });
+    const auto pin = [handles](std::span<std::byte> memory) { return PinOnAny(handles, memory); };
+    engine_->buffers().UsePinnedBlocks(pin);
+    segments_.emplace(engine_->buffers(), options.limits, traffic_, pin);
     return absl::OkStatus();
   }
 

@@ -5,6 +5,7 @@ quantd_library(quantd_packets
 
 quantd_library(quantd_wire
   local_link.cc
+  raw_messages.cc
   segments.cc
   wire.cc
   DEPS

@@ -20,6 +20,9 @@ class Child {
   // Closes its stdin, and waits for it.
   ~Child();
 
+  // What it has used so far.
+  double CpuSeconds() const;
+
   // The next line that it prints.
   absl::StatusOr<std::string> ReadLine();
   // What follows "grpc=" in the next line.

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <filesystem>
 #include <iostream>
@@ -17,7 +18,9 @@
 
 namespace quantd::bench {
 
-extern const char* const kStockClient;  // The text of stock_client.py.
+// The texts of stock_client.py and upload_client.py.
+extern const char* const kStockClient;
+extern const char* const kUploadClient;
 
 namespace {
 
@@ -42,16 +45,14 @@ void Explain(std::string_view name, const load::Report& report) {
       sum.other * scale, static_cast<double>(report.batch_calls_sum) * scale / 1e6);
 }
 
-// The median seconds from Python to each of `addresses`.
-absl::StatusOr<std::vector<double>> TimeFromPython(const client::Weight& weight,
-                                                   const std::vector<std::string>& addresses) {
+// The two times in seconds that a script prints.
+absl::StatusOr<std::vector<double>> TimeFromPython(const char* script,
+                                                   const std::vector<std::string>& arguments) {
   // This process has switched gRPC's defaults off, and a child would inherit that.
-  std::vector<std::string> command = {
-      "env", "-u",         "GRPC_EXPERIMENTS", "python3",
-      "-c",  kStockClient, weight.id,          absl::StrCat(weight.k)};
-  command.insert(command.end(), addresses.begin(), addresses.end());
+  std::vector<std::string> command = {"env", "-u", "GRPC_EXPERIMENTS", "python3", "-c", script};
+  command.insert(command.end(), arguments.begin(), arguments.end());
   ABSL_ASSIGN_OR_RETURN(const auto python, Child::Start(command));
-  std::vector<double> medians(addresses.size());
+  std::vector<double> medians(2);
   for (double& median : medians) {
     if (!absl::SimpleAtod(python->ReadLine().value_or(""), &median)) {
       return absl::UnavailableError("python3 failed; it needs the quantd package on PYTHONPATH");
@@ -120,7 +121,8 @@ absl::Status MeasureLatency(const Rig& rig) {
   PrintRatio("Unary, median", Median(times[kUnary]), kFloor, Median(times[kUnaryEcho]) + direct,
              1.15);
   ABSL_ASSIGN_OR_RETURN(const auto python,
-                        TimeFromPython(put.weight, {daemon.address, echo.address}));
+                        TimeFromPython(kStockClient, {put.weight.id, absl::StrCat(side),
+                                                      daemon.address, echo.address}));
   PrintRatio("Unary from stock Python, median", python[0], kFloor, python[1] + direct, 1.15);
   Explain("local path", times[kLocal]);
   Explain("stream", times[kStream]);
@@ -157,16 +159,26 @@ absl::Status MeasureBatching(const Rig& rig) {
   }
   add(streams);
 
+  const std::array servers = {daemons[0].process.get(), daemons[1].process.get(),
+                              echo.process.get()};
+  std::array<double, 3> cpu_seconds{};
+  std::ranges::transform(servers, cpu_seconds.begin(), &Child::CpuSeconds);
   ABSL_ASSIGN_OR_RETURN(const auto reports, Race(rig, contenders, kCallers));
+  for (size_t i = 0; i < servers.size(); ++i) {
+    cpu_seconds[i] = (servers[i]->CpuSeconds() - cpu_seconds[i]) /
+                     static_cast<double>(reports[i].latency.count());
+  }
   const double on = reports[0].calls_per_second();
   const double off = reports[1].calls_per_second();
   const double bare = reports[2].calls_per_second();
   PrintRow(absl::StrCat(kCallers, " callers on ", problem.matrix.n, "×", problem.matrix.k),
            absl::StrFormat("%.0f calls/s: %.2f× without batching (%.0f), %.0f%% of echo (%.0f)", on,
                            on / off, off, 100 * on / bare, bare),
-           "≥ 3×, or ≥ 80%", on >= 3 * off || on >= 0.8 * bare);
+           "≥ 70% of echo", on >= 0.7 * bare);
   Explain("with batching", reports[0]);
   Explain("without", reports[1]);
+  std::cerr << absl::StrFormat("  the server's CPU µs a call: %.0f, without %.0f, echo %.0f\n",
+                               cpu_seconds[0] * 1e6, cpu_seconds[1] * 1e6, cpu_seconds[2] * 1e6);
   return absl::OkStatus();
 }
 
@@ -251,7 +263,7 @@ absl::Status MeasureTopK(const Rig& rig) {
 }
 
 absl::Status MeasureUpload(const Rig& rig) {
-  const Shape shape = {21504 / rig.shrink, 8192 / rig.shrink};
+  const Shape shape = {14336 / rig.shrink, 4096 / rig.shrink};
   const client::QuantizeOptions options = {.scheme = {"w4a16"}};
   ABSL_ASSIGN_OR_RETURN(const Server daemon, StartDaemon(rig));
   ABSL_ASSIGN_OR_RETURN(const Server echo, StartEcho(EchoThreads(), 1));
@@ -276,13 +288,21 @@ absl::Status MeasureUpload(const Rig& rig) {
     ABSL_RETURN_IF_ERROR(CheckSame(result.codes, expected[0].matrix.codes));
     ABSL_RETURN_IF_ERROR(CheckSame(*result.scales, *expected[0].matrix.scales));
   }
-  const double bare = static_cast<double>(source.size_bytes()) / Median(times[0]) / 1e9;
-  const double whole = static_cast<double>(source.size_bytes()) / Median(times[1]) / 1e9;
-  PrintRow(absl::StrCat("Quantize of ", shape[0], "×", shape[1], ", with upload and download"),
-           absl::StrFormat("%.2f GB/s: %.0f%% of a bare upload (%.2f GB/s)", whole,
-                           100 * whole / bare, bare),
-           "≥ 4 GB/s, or ≥ 70%", whole >= 4 || whole >= 0.7 * bare);
+  const auto print = [&](std::string_view language, double bare_seconds, double whole_seconds) {
+    const double bare = static_cast<double>(source.size_bytes()) / bare_seconds / 1e9;
+    const double whole = static_cast<double>(source.size_bytes()) / whole_seconds / 1e9;
+    PrintRow(absl::StrCat("Quantize of ", shape[0], "×", shape[1], " over TCP, from ", language),
+             absl::StrFormat("%.2f GB/s: %.0f%% of a bare upload (%.2f GB/s)", whole,
+                             100 * whole / bare, bare),
+             "≥ 70%", whole >= 0.7 * bare);
+  };
+  print("C++", Median(times[0]), Median(times[1]));
   Explain("quantize", times[1]);
+  ABSL_ASSIGN_OR_RETURN(
+      const auto python,
+      TimeFromPython(kUploadClient, {absl::StrCat(shape[0]), absl::StrCat(shape[1]), echo.address,
+                                     daemon.address}));
+  print("Python", python[0], python[1]);
   return absl::OkStatus();
 }
 

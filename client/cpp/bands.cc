@@ -131,11 +131,12 @@ absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
   std::vector<QuantizeReply> bands(CeilDiv(n, rows_per_band));
   Assembly assembly(n);
   std::atomic<size_t> next = 0;
+  const int connections = connection.options().connections;
   const auto work = [&](int index) {
     size_t i = next++;  // A retry goes on from here.
     absl::Status status =
         Retry(connection, RandomToken(), deadline, [&](Operation& operation) -> absl::Status {
-          operation.KeepTo(index);
+          operation.KeepTo(index % connections);
           for (; i < bands.size(); i = next++) {
             const auto first = static_cast<int64_t>(i) * rows_per_band;
             ABSL_ASSIGN_OR_RETURN(QuantizeReply band,
@@ -151,8 +152,10 @@ absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
     return status;
   };
   std::vector<std::future<absl::Status>> workers;
-  const int connections = connection.options().connections;
-  for (int index = 1; index < std::min<int64_t>(connections, std::ssize(bands)); ++index) {
+  // Two for each connection, so that it carries one band while the other is rounded. A client with
+  // just one is among others, and is to hold one band at a time.
+  const int at_once = connections > 1 ? 2 * connections : 1;
+  for (int index = 1; index < std::min<int64_t>(at_once, std::ssize(bands)); ++index) {
     workers.push_back(std::async(work, index));
   }
   absl::Status status = work(0);

@@ -153,14 +153,14 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(
   ABSL_RETURN_IF_ERROR(self->ReadToken());
   for (int i = 0; i < self->options_.connections; ++i) {
     const auto channel = grpc::CreateCustomChannel(self->address_, credentials, arguments);
-    if (i == 0) self->first_channel_ = channel;
+    self->channels_.push_back(channel);
     self->stubs_.push_back(v1::QuantService::NewStub(channel));
   }
   return self;
 }
 
 bool Connection::CannotConnect() const {
-  const grpc_connectivity_state state = first_channel_->GetState(/*try_to_connect=*/false);
+  const grpc_connectivity_state state = channel(0)->GetState(/*try_to_connect=*/false);
   return state == GRPC_CHANNEL_TRANSIENT_FAILURE || state == GRPC_CHANNEL_SHUTDOWN;
 }
 

@@ -37,6 +37,7 @@ class Connection {
   const ClientOptions& options() const { return options_; }
   // Each index below options().connections has a socket of its own, opened on first use.
   Stub& stub(int index = 0) const { return *stubs_[index]; }
+  const std::shared_ptr<grpc::Channel>& channel(int index) const { return channels_[index]; }
   StreamPool& streams() const { return streams_; }
   Segments& segments() const { return segments_; }
   bool CannotConnect() const;
@@ -70,7 +71,7 @@ class Connection {
   const ClientOptions options_;
   const int generation_;
   const std::unique_ptr<PrivateDaemon> daemon_;  // Before the stubs, so that it stops after them.
-  std::shared_ptr<grpc::Channel> first_channel_;
+  std::vector<std::shared_ptr<grpc::Channel>> channels_;
   std::vector<std::unique_ptr<Stub>> stubs_;
   mutable StreamPool streams_;
   mutable Segments segments_{*this};

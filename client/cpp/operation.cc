@@ -11,7 +11,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "client/cpp/raw_call.h"
 #include "wire/metadata.h"
+#include "wire/raw_messages.h"
 #include "wire/wire.h"
 
 namespace quantd::client {
@@ -271,11 +273,10 @@ absl::Status Operation::MoveInParallel(size_t size, Mover move) {
   };
   std::vector<std::future<absl::Status>> others;
   for (size_t part = 1; part < parts; ++part) {
-    others.push_back(std::async([&, part] {
-      return move(connection_.stub(static_cast<int>(part)), edge(part), edge(part + 1));
-    }));
+    others.push_back(
+        std::async([&, part] { return move(static_cast<int>(part), edge(part), edge(part + 1)); }));
   }
-  absl::Status status = move(stub(), 0, edge(1));
+  absl::Status status = move(connection_index_.value_or(0), 0, edge(1));
   for (std::future<absl::Status>& other : others) status.Update(other.get());
   return status;
 }
@@ -293,19 +294,22 @@ absl::StatusOr<std::string> Operation::TakeBuffer(size_t size) {
 
 absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
   ABSL_ASSIGN_OR_RETURN(std::string id, TakeBuffer(bytes.size()));
-  ABSL_RETURN_IF_ERROR(MoveInParallel(bytes.size(), [&](Stub& stub, size_t begin, size_t end) {
-    const std::unique_ptr<grpc::ClientContext> context = NewContext();
-    v1::WriteBufferResponse reply;
-    const auto stream = stub.WriteBuffer(context.get(), &reply);
-    v1::WriteBufferRequest chunk;
-    chunk.set_id(id);
+  ABSL_RETURN_IF_ERROR(MoveInParallel(bytes.size(), [&](int index, size_t begin, size_t end) {
+    RawCall call(connection_, index, "WriteBuffer", NewContext());
+    v1::WriteBufferRequest head;
+    head.set_id(id);
     for (size_t offset = begin; offset < end; offset += wire::kChunkBytes) {
-      chunk.set_offset(offset);
-      chunk.set_data(bytes.substr(offset, std::min(wire::kChunkBytes, end - offset)));
-      if (!stream->Write(chunk)) break;  // Finish says why.
+      const size_t size = std::min(wire::kChunkBytes, end - offset);
+      head.set_offset(offset);
+      // A copy, since gRPC may keep the data of a call that has failed.
+      const grpc::Slice data(&bytes[offset], size);
+      const grpc::ByteBuffer chunk =
+          wire::WithField(head, v1::WriteBufferRequest::kDataFieldNumber, data);
+      if (!call.Write(chunk, /*is_last=*/offset + size == end)) break;  // Finish says why.
     }
-    stream->WritesDone();
-    return connection_.ToStatus(stream->Finish(), *context);
+    for (grpc::ByteBuffer reply; call.Read(reply);) {
+    }
+    return call.Finish();
   }));
   return id;
 }
@@ -317,21 +321,26 @@ absl::StatusOr<Tensor> Operation::Download(const v1::BufferSlice& slice, DType d
   }
   ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(dtype, shape));
   if (tensor.size() == 0) return tensor;
-  const auto read = [&](Stub& stub, size_t next, size_t end) {
+  const auto read = [&](int index, size_t next, size_t end) {
     v1::ReadBufferRequest request;
     request.set_id(slice.id());
     request.set_offset(slice.offset() + next);
     request.set_size_bytes(end - next);
-    const std::unique_ptr<grpc::ClientContext> context = NewContext();
-    const auto stream = stub.ReadBuffer(context.get(), request);
+    RawCall call(connection_, index, "ReadBuffer", NewContext());
+    const grpc::Slice serialized(request.SerializeAsString());
+    call.Write({&serialized, 1}, /*is_last=*/true);
     bool in_order = true;
-    for (v1::ReadBufferResponse chunk; stream->Read(&chunk);) {
-      in_order &= chunk.offset() == slice.offset() + next && chunk.data().size() <= end - next;
+    for (grpc::ByteBuffer chunk; call.Read(chunk);) {
+      absl::Cord rest = wire::TakeCord(chunk);
+      const absl::Cord data = wire::TakeField(rest, v1::ReadBufferResponse::kDataFieldNumber);
+      v1::ReadBufferResponse head;
+      in_order &= head.ParseFromString(rest) && head.offset() == slice.offset() + next &&
+                  data.size() <= end - next;
       if (!in_order) continue;
-      std::ranges::copy(chunk.data(), tensor.mutable_data<char>() + next);
-      next += chunk.data().size();
+      wire::CopyCord(data, tensor.mutable_data<char>() + next);
+      next += data.size();
     }
-    absl::Status status = connection_.ToStatus(stream->Finish(), *context);
+    absl::Status status = call.Finish();
     if (!status.ok() || (in_order && next == end)) return status;
     return absl::DataLossError("id names other bytes than ReadBuffer sent");
   };

@@ -87,8 +87,8 @@ class Operation {
     Operation& operation;
     const Clock::time_point start = Clock::now();
   };
-  // Moves bytes `begin` to `end` on the connection of `stub`.
-  using Mover = absl::FunctionRef<absl::Status(Stub& stub, size_t begin, size_t end)>;
+  // Moves bytes `begin` to `end` on the connection `index`.
+  using Mover = absl::FunctionRef<absl::Status(int index, size_t begin, size_t end)>;
 
   Stub& stub() const { return connection_.stub(connection_index_.value_or(0)); }
   std::unique_ptr<grpc::ClientContext> NewContext() const {

@@ -22,6 +22,8 @@ namespace {
 
 // Proxies allow 100 or 128 streams on a connection, and other calls need some.
 constexpr int kMaxStreams = 80;
+// Messages on one connection share system calls and wake-ups, which cost more than they do.
+constexpr int kStreamsPerConnection = 8;
 // Only a stream that has been idle this long makes way for another route's. A client that goes
 // round more weights than there are streams would otherwise reopen one for every call.
 constexpr std::chrono::seconds kIdleLife(10);
@@ -97,7 +99,7 @@ absl::StatusOr<std::unique_ptr<GemmStream>> StreamPool::Take(const std::string& 
     idle_.erase(idle_.begin());
     --open_;
   }
-  const int stub = open_++ % options.connections;
+  const int stub = open_++ / kStreamsPerConnection % options.connections;
   lock.unlock();
 
   if (options.local_socket.empty()) return std::make_unique<GrpcStream>(connection_, stub, route);

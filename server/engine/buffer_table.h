@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -18,6 +19,7 @@
 #include "server/engine/buffer.h"
 #include "server/engine/limits.h"
 #include "server/engine/periodic.h"
+#include "server/engine/pinned_blocks.h"
 
 namespace quantd::engine {
 
@@ -27,6 +29,9 @@ class BufferTable {
  public:
   BufferTable(uint64_t capacity_bytes, std::chrono::duration<double> lease,
               int64_t max_buffers = Limits().max_buffers);
+
+  // Lets scratch buffers be PinnedBlocks. Call it before any other method.
+  void UsePinnedBlocks(Pinner pin) { blocks_.emplace(std::move(pin)); }
 
   // Aborted for an unknown id. Here and in Delete, that of another caller's buffer is unknown.
   absl::StatusOr<std::shared_ptr<Buffer>> Find(std::string_view id,
@@ -56,6 +61,7 @@ class BufferTable {
 
   const int64_t max_buffers_;
   Budget budget_;
+  std::optional<PinnedBlocks> blocks_;
   std::atomic<int64_t> expired_ = 0;
   mutable std::mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Buffer>> buffers_;  // Guarded by mutex_.

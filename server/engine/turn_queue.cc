@@ -1,6 +1,11 @@
 #include "server/engine/turn_queue.h"
 
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <ctime>
 
 #include "formats/status.h"
 
@@ -50,11 +55,10 @@ absl::Status TurnQueue::Ticket::Await(Call& call) {
 }
 
 absl::Status TurnQueue::Ticket::Wait(const Call& call, std::list<Ticket*>::iterator entry) {
+  const timespec poll{.tv_nsec = std::chrono::nanoseconds(kGiveUpPoll).count()};
   while (true) {
-    if (std::unique_lock lock(mutex_);
-        changed_.wait_for(lock, kGiveUpPoll, [&] { return state_ != State::kWaiting; })) {
-      return absl::OkStatus();
-    }
+    syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, State::kWaiting, &poll);
+    if (state_ != State::kWaiting) return absl::OkStatus();
     absl::Status wanted = call.CheckWanted();
     if (wanted.ok()) continue;
     if (batchable_ != nullptr) batchable_->is_abandoned = true;
@@ -72,11 +76,11 @@ void TurnQueue::Ticket::LeaveLine(Clock::time_point now) {
   left_at_ = now;
 }
 
-// Notifies under the lock, since the ticket may be gone as soon as that is released.
+// The ticket may be gone as soon as its state has changed. Waking needs only the address.
 void TurnQueue::Ticket::Wake(State state) {
-  const std::scoped_lock lock(mutex_);
-  state_ = state;
-  changed_.notify_one();
+  std::atomic<State>* const address = &state_;
+  *address = state;
+  syscall(SYS_futex, address, FUTEX_WAKE_PRIVATE, 1);
 }
 
 void TurnQueue::Ticket::TakeAlong(absl::FunctionRef<bool(Batchable&)> takes) {

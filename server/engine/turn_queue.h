@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <list>
 #include <mutex>
@@ -62,7 +61,7 @@ class TurnQueue {
     RoundPlace place;  // For the queue, under its mutex.
 
    private:
-    enum class State : uint8_t { kWaiting, kHasTurn, kServed };
+    enum class State : uint32_t { kWaiting, kHasTurn, kServed };
 
     absl::Status Wait(const Call& call, std::list<Ticket*>::iterator entry);
     void Wake(State state);
@@ -74,10 +73,8 @@ class TurnQueue {
     bool in_line_ = false;       // Guarded by the queue's mutex, as is the next.
     Clock::time_point left_at_;  // When it left the line.
 
-    // Its own, so that a batch does not wake up to contend for the queue's.
-    std::mutex mutex_;
-    std::condition_variable changed_;
-    State state_ = State::kWaiting;
+    // A futex, so that a thread that wakes up need not wait for any lock.
+    std::atomic<State> state_ = State::kWaiting;
   };
 
   // `name` completes "the queue for".

@@ -10,6 +10,7 @@
 
 #include "formats/status.h"
 #include "kernels/cuda/plan/kernel_table.h"
+#include "wire/raw_messages.h"
 #include "wire/wire.h"
 
 namespace quantd::rpc {
@@ -289,10 +290,17 @@ absl::Status Handle(Exchange& call, const v1::CreateBufferRequest& request,
 
 absl::Status Handle(Exchange& call, const v1::WriteBufferRequest& chunk,
                     v1::WriteBufferResponse& reply) {
+  return Handle(call, chunk, absl::MakeCordFromExternal(chunk.data(), [] {}), reply);
+}
+
+absl::Status Handle(Exchange& call, const v1::WriteBufferRequest& chunk, const absl::Cord& data,
+                    v1::WriteBufferResponse& reply) {
   // Found anew for each chunk, so that a stream that stalls keeps no memory alive.
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<engine::Buffer> buffer, call.FindBuffer(chunk.id()));
-  ABSL_RETURN_IF_ERROR(buffer->Write(chunk.offset(), std::as_bytes(std::span(chunk.data()))));
-  reply.set_written_bytes(reply.written_bytes() + chunk.data().size());
+  ABSL_RETURN_IF_ERROR(buffer->Write(chunk.offset(), data.size(), [&](std::span<std::byte> to) {
+    wire::CopyCord(data, to.data());
+  }));
+  reply.set_written_bytes(reply.written_bytes() + data.size());
   return absl::OkStatus();
 }
 

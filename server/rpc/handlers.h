@@ -3,6 +3,7 @@
 #pragma once
 
 #include "absl/status/status.h"
+#include "absl/strings/cord.h"
 #include "quantd/v1/service.pb.h"
 #include "server/rpc/exchange.h"
 
@@ -32,6 +33,9 @@ absl::Status Handle(Exchange& call, const v1::CreateBufferRequest& request,
                     v1::CreateBufferResponse& reply);
 // One chunk, whose id is filled in. It adds to `reply`.
 absl::Status Handle(Exchange& call, const v1::WriteBufferRequest& chunk,
+                    v1::WriteBufferResponse& reply);
+// The same with `data` in the place of the chunk's own.
+absl::Status Handle(Exchange& call, const v1::WriteBufferRequest& chunk, const absl::Cord& data,
                     v1::WriteBufferResponse& reply);
 // Finds the bytes to send.
 absl::Status Handle(Exchange& call, const v1::ReadBufferRequest& request, Tensor& range);

@@ -1,7 +1,6 @@
 #include "server/rpc/methods.h"
 
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <string>
 #include <utility>
@@ -10,6 +9,7 @@
 #include "rpc/health.pb.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/parse.h"
+#include "wire/raw_messages.h"
 #include "wire/wire.h"
 
 namespace quantd::rpc {
@@ -97,10 +97,15 @@ Task ServeUpload(std::shared_ptr<Stream> stream, std::string_view name) {
     const Pollers::Away away(stream->pollers());
     const std::string previous_id = chunk.id();
     status = request.Reauthenticate();
-    if (status.ok()) status = request.Parse(stream->TakeMessage(), chunk);
+    absl::Cord bytes = stream->TakeMessage();
+    const auto size = static_cast<int64_t>(bytes.size());
+    // It goes from gRPC's slices straight into the buffer.
+    const absl::Cord data = wire::TakeField(bytes, v1::WriteBufferRequest::kDataFieldNumber);
+    if (status.ok()) status = request.Parse(bytes, chunk);
+    if (status.ok()) status = request.HoldMemory(size + static_cast<int64_t>(bytes.size()));
     if (!status.ok()) break;
     if (chunk.id().empty()) chunk.set_id(previous_id);
-    status = request.Run([&](Exchange& call) { return Handle(call, chunk, reply); });
+    status = request.Run([&](Exchange& call) { return Handle(call, chunk, data, reply); });
   }
   if (status.ok()) status = request.Run([](Exchange& call) { return call.CheckWanted(); });
   status = request.Finish(status);
@@ -114,21 +119,13 @@ Task ServeUpload(std::shared_ptr<Stream> stream, std::string_view name) {
 
 // A ReadBufferResponse whose data stays where it is, so that an unread one costs no memory.
 Outgoing ChunkOf(const Tensor& range, size_t start, uint64_t range_offset) {
-  using google::protobuf::io::CodedOutputStream;
-  constexpr uint32_t kOffsetTag = v1::ReadBufferResponse::kOffsetFieldNumber << 3;
-  constexpr uint32_t kDataTag = v1::ReadBufferResponse::kDataFieldNumber << 3 | 2;
-  const size_t size = std::min(wire::kChunkBytes, range.bytes().size() - start);
-  std::array<uint8_t, 32> head{};
-  uint8_t* end = CodedOutputStream::WriteTagToArray(kOffsetTag, head.data());
-  end = CodedOutputStream::WriteVarint64ToArray(range_offset + start, end);
-  end = CodedOutputStream::WriteTagToArray(kDataTag, end);
-  end = CodedOutputStream::WriteVarint64ToArray(size, end);
-  const std::array slices = {
-      grpc::Slice(head.data(), end - head.data()),
-      grpc::Slice(
-          const_cast<char*>(range.data<char>()) + start, size,
-          [](void* kept) { delete static_cast<Tensor*>(kept); }, new Tensor(range))};
-  return {{slices.data(), slices.size()}};
+  v1::ReadBufferResponse head;
+  head.set_offset(range_offset + start);
+  const grpc::Slice data(
+      const_cast<char*>(range.data<char>()) + start,
+      std::min(wire::kChunkBytes, range.bytes().size() - start),
+      [](void* kept) { delete static_cast<Tensor*>(kept); }, new Tensor(range));
+  return {wire::WithField(head, v1::ReadBufferResponse::kDataFieldNumber, data)};
 }
 
 Task ServeDownload(std::shared_ptr<Stream> stream, std::string_view name) {

@@ -9,6 +9,7 @@
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
+#include "wire/raw_messages.h"
 
 namespace quantd::rpc {
 namespace {
@@ -17,6 +18,8 @@ using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::io::CodedInputStream;
 using google::protobuf::io::CordInputStream;
+using wire::SkipValue;
+using enum wire::WireType;
 
 constexpr int64_t kMaxOverheadBytes = 16 << 20;
 // More than the largest message object, or than a string or an unknown field, takes on the heap.
@@ -24,26 +27,6 @@ constexpr int64_t kMessageBytes = 256;
 constexpr int64_t kFieldBytes = 64;
 // One byte of a packed list may be an int64, in an array that grows by doubling.
 constexpr int64_t kPackedGrowth = 16;
-
-enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kDelimited = 2, kFixed32 = 5 };
-
-// Steps over the value of `tag`. The API has no groups, so they count as malformed.
-bool SkipValue(CodedInputStream& input, uint32_t tag) {
-  uint64_t number = 0;
-  int size = 0;
-  switch (tag & 7) {
-    case kVarint:
-      return input.ReadVarint64(&number);
-    case kFixed64:
-      return input.Skip(8);
-    case kFixed32:
-      return input.Skip(4);
-    case kDelimited:
-      return input.ReadVarintSizeAsInt(&size) && input.Skip(size);
-    default:
-      return false;
-  }
-}
 
 // Adds to `overhead` until it passes the limit. False if the input is malformed. No message of the
 // API contains itself, which bounds the recursion.

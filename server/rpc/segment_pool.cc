@@ -86,7 +86,7 @@ void SegmentPool::Release(uint64_t number) {
 }
 
 SegmentTable::SegmentTable(engine::BufferTable& buffers, const engine::Limits& limits,
-                           metrics::Traffic& traffic, Pinner pin)
+                           metrics::Traffic& traffic, engine::Pinner pin)
     : buffers_(buffers),
       traffic_(traffic),
       pin_(std::move(pin)),

@@ -4,11 +4,9 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -77,12 +75,9 @@ class SegmentPool {
 // The pools that calls can name, and their budget. Thread-safe. It must outlive their segments.
 class SegmentTable {
  public:
-  // As Device::Pin.
-  using Pinner = std::function<std::shared_ptr<const void>(std::span<std::byte>)>;
-
   // Segments also count as the bytes of `buffers`.
   SegmentTable(engine::BufferTable& buffers, const engine::Limits& limits,
-               metrics::Traffic& traffic, Pinner pin);
+               metrics::Traffic& traffic, engine::Pinner pin);
 
   // It can be found for as long as the result lives.
   absl::StatusOr<std::shared_ptr<SegmentPool>> Open(const engine::Tenant* tenant);
@@ -98,7 +93,7 @@ class SegmentTable {
 
   engine::BufferTable& buffers_;
   metrics::Traffic& traffic_;
-  const Pinner pin_;
+  const engine::Pinner pin_;
   engine::Budget budget_;
   mutable std::mutex mutex_;
   absl::flat_hash_map<std::string, std::weak_ptr<SegmentPool>> pools_;  // Guarded by mutex_.

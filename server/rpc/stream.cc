@@ -6,6 +6,7 @@
 
 #include "server/log.h"
 #include "wire/metadata.h"
+#include "wire/raw_messages.h"
 
 namespace quantd::rpc {
 namespace {
@@ -122,20 +123,7 @@ Stream::Operation Stream::Read(bool may_idle) {
           [](Stream& stream, void* tag) { stream.wire_.Read(&stream.incoming_, tag); }};
 }
 
-absl::Cord Stream::TakeMessage() {
-  std::vector<grpc::Slice> slices;
-  absl::Cord bytes;
-  if (!incoming_.Dump(&slices).ok()) return bytes;
-  incoming_.Clear();
-  for (grpc::Slice& slice : slices) {
-    const std::string_view piece(reinterpret_cast<const char*>(slice.begin()), slice.size());
-    // A short slice holds its bytes in itself, and they would move with it.
-    piece.size() <= sizeof(slice)
-        ? bytes.Append(piece)
-        : bytes.Append(absl::MakeCordFromExternal(piece, [kept = std::move(slice)] {}));
-  }
-  return bytes;
-}
+absl::Cord Stream::TakeMessage() { return wire::TakeCord(incoming_); }
 
 Outgoing Stream::Serialize(const google::protobuf::Message& message) const {
   const size_t size = message.ByteSizeLong();

@@ -2,6 +2,7 @@ quantd_test(client_test
   client_test.cc
   load_test.cc
   plan_test.cc
+  segments_test.cc
   DEPS
   quantd_load
   quantd_checkpoint

@@ -1,5 +1,6 @@
 """Tensors far beyond one message, and beyond 32-bit indices, with gRPC's default limits."""
 
+import asyncio
 import dataclasses
 import zlib
 
@@ -7,9 +8,11 @@ import grpc
 import numpy as np
 import pytest
 
+import quantd
 import raw
 import reference
-from checks import assert_same_matrix, assert_same_values, eventually
+from checks import assert_same_matrix, assert_same_values, eventually, refused
+from quantd import _bands
 from quantd.v1 import service_pb2 as api
 from quantd.v1 import tensor_pb2
 from reference import F16, check_gemm, checked_gemm, sample
@@ -97,3 +100,37 @@ def test_transfers_cancelled_half_way_leave_nothing(daemon, stub, rng):
     raw.delete_buffer(stub, buffer_id)
     eventually(lambda: daemon.metric("quantd_buffer_bytes") == held)
     eventually(lambda: daemon.resident_bytes() < resident + 256 * raw.CHUNK)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scheme": "w4a16", "symmetric": False},
+        {"scheme": "w4a8", "method": "mse"},
+        {"scheme": "w8a8", "sparsity": "2:4", "input_absmax": 3},
+        {"scheme": "fp8", "group_size": 128},
+        {"scheme": "mxfp4"},
+        {"scheme": "fp8", "group_size": -2},
+        {"scheme": "nvfp4"},
+    ],
+    ids=str,
+)
+def test_a_remote_quantize_in_bands_gives_the_same_matrix(
+    daemon, client, rng, monkeypatch, options
+):
+    async def by_task():
+        async with quantd.aio.connect(daemon.address) as other:
+            return await other.quantize(w, **options)
+
+    w = normal(rng, 1400, 256) * np.linspace(0.5, 2, 1400, dtype=np.float16)[:, None]
+    expected = client.quantize(w, **options)
+    monkeypatch.setattr(_bands, "BAND_BYTES", 64 << 10)
+    before = daemon.metric("quantd_calls_total", rpc="Quantize")
+    for q in (client.quantize(w, **options), asyncio.run(by_task())):
+        assert_same_matrix(q, expected)
+        assert dataclasses.astuple(q.loss) == pytest.approx(dataclasses.astuple(expected.loss))
+    is_whole = options in ({"scheme": "nvfp4"}, {"scheme": "fp8", "group_size": -2})
+    assert daemon.metric("quantd_calls_total", rpc="Quantize") - before == (2 if is_whole else 22)
+    w[1300, 7] = np.nan
+    with refused("[1300, 7]"):
+        client.quantize(w, **options)

@@ -6,6 +6,7 @@ quantd_test(quantize_test
   level_divider_test.cc
   method_test.cc
   own_rule_test.cc
+  placement_test.cc
   plan_test.cc
   vectors_test.cc
   DEPS

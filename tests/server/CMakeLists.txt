@@ -5,6 +5,7 @@ quantd_test(server_test
   experts_test.cc
   lists_test.cc
   names_test.cc
+  pinned_blocks_test.cc
   pool_test.cc
   sharing_test.cc
   store_test.cc

@@ -25,6 +25,7 @@ from google.protobuf.message import Message
 from quantd import _calls as calls
 from quantd._arrays import DTYPES, Array, DType, parse_dtype
 from quantd._attached import Attached, device_number
+from quantd._bands import Bands, rows_per_band
 from quantd._connection import Options
 from quantd._errors import Error, bad_value, is_unreadable, warn
 from quantd._ids import Ids
@@ -171,29 +172,31 @@ class Api:
             positive_scales: Keeps mse and gptq from making a scale negative.
         """
         scope = await self._transport.begin(timeout, request_id)
-        return await self._send(
-            scope,
-            calls.quantize(
-                w,
-                scheme,
-                group_size=group_size,
-                symmetric=symmetric,
-                sparsity=sparsity,
-                block_size=block_size,
-                input_group_size=input_group_size,
-                prune_share=prune_share,
-                rule=rule,
-                method=method,
-                tensor_scale=tensor_scale,
-                scale_dtype=scale_dtype,
-                g_idx=g_idx,
-                hessian=hessian,
-                act_order=act_order,
-                damping=damping,
-                input_absmax=input_absmax,
-                positive_scales=positive_scales,
-            ),
+        call = calls.quantize(
+            w,
+            scheme,
+            group_size=group_size,
+            symmetric=symmetric,
+            sparsity=sparsity,
+            block_size=block_size,
+            input_group_size=input_group_size,
+            prune_share=prune_share,
+            rule=rule,
+            method=method,
+            tensor_scale=tensor_scale,
+            scale_dtype=scale_dtype,
+            g_idx=g_idx,
+            hessian=hessian,
+            act_order=act_order,
+            damping=damping,
+            input_absmax=input_absmax,
+            positive_scales=positive_scales,
         )
+        is_remote = not self._transport.segments.may_open()
+        rows = rows_per_band(call) if is_remote and call.example is w else None
+        if rows and (done := await Bands(call, rows).run(self._transport, self._waiter, scope)):
+            return self._finish(*done)
+        return await self._send(scope, call)
 
     async def pack(
         self, q: Matrix, layout: str, *, timeout: float | None = None, request_id: str | None = None

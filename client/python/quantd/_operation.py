@@ -58,6 +58,8 @@ class Operation:
         self.is_repeat = is_repeat
         self.buffers: set[str] = set()
         self._connection = connection
+        self._stub = connection.stubs[0]
+        self._only: int | None = 0 if is_repeat else None
         self._streams = streams
         self._segments = segments
         self._waiter = waiter
@@ -65,6 +67,12 @@ class Operation:
         self._scope = scope
         self._results: list[tensor_pb2.Tensor] = []  # Those in buffers.
         self._shared: dict[tuple[str, int], Bytes] = {}  # Those in segments.
+
+    def keep_to(self, index: int) -> None:
+        """Makes it use one connection alone. Call it before anything else."""
+        if not self.is_repeat:
+            self._only = index % len(self._connection.stubs)
+            self._stub = self._connection.stubs[self._only]
 
     async def delete_buffers(self) -> None:
         """Waits for it, so that the caller's next operation finds their room free."""
@@ -76,7 +84,7 @@ class Operation:
         for buffer_id in buffers:
             with contextlib.suppress(ValueError):  # The channel is closed.
                 self._waiter.send_off(
-                    self._connection.stubs[0].DeleteBuffer,
+                    self._stub.DeleteBuffer,
                     service_pb2.DeleteBufferRequest(id=buffer_id),
                     **self._clean_up_options(),
                 )
@@ -110,7 +118,7 @@ class Operation:
         """Keeps the buffers of its replies from expiring."""
         for tensor in self._results:
             request = service_pb2.ReadBufferRequest(id=tensor.buffer.id, size_bytes=1)
-            stream = self._connection.stubs[0].ReadBuffer(request, **self._options())
+            stream = self._stub.ReadBuffer(request, **self._options())
             await self._waiter.offload(functools.partial(list, stream))
 
     async def _pool_for(self, call: Call[Any]) -> Pool | None:
@@ -174,7 +182,7 @@ class Operation:
                 call.cancel()
             call.add_done_callback(self._discard_reply)
 
-        method = getattr(self._connection.stubs[0], rpc)
+        method = getattr(self._stub, rpc)
         options = self._options()
         if offer:
             options["metadata"] += (("quantd-segments", offer),)
@@ -203,7 +211,7 @@ class Operation:
         return None if reply is None else reply.gemm
 
     async def _delete(self, buffer_id: str) -> None:
-        rpc = self._connection.stubs[0].DeleteBuffer
+        rpc = self._stub.DeleteBuffer
         request = service_pb2.DeleteBufferRequest(id=buffer_id)
         self.buffers.remove(buffer_id)
         with contextlib.suppress(grpc.RpcError):
@@ -211,7 +219,9 @@ class Operation:
 
     def _connections_for(self, size_bytes: int) -> slice:
         """As many as a transfer is worth."""
-        return slice(1 if self.is_repeat else max(size_bytes // _MIN_BYTES_PER_CONNECTION, 1))
+        if self._only is not None:
+            return slice(self._only, self._only + 1)
+        return slice(max(size_bytes // _MIN_BYTES_PER_CONNECTION, 1))
 
     async def _upload(self, parts: list[Part], size_bytes: int) -> None:
         pieces, lock = chunks(parts), threading.Lock()

@@ -9,6 +9,7 @@ Both use gRPC's plain channels, since those of `grpc.aio` would tie a client to 
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import socket
 import threading
 import time
@@ -45,6 +46,9 @@ class Waiter(Protocol):
     async def offload(self, work: Callable[[], T]) -> T:
         """Runs a function that blocks. Leaves it running if the wait is cancelled."""
 
+    async def together(self, works: list[Coroutine[Any, Any, None]]) -> None:
+        """Runs them side by side, to their ends, and raises the first one's failure."""
+
     async def receive_byte(self, link: socket.socket) -> bytes:
         """`link` must block if this waiter does, and only then."""
 
@@ -74,6 +78,15 @@ class BlockingWaiter:
 
     async def offload(self, work: Callable[[], T]) -> T:
         return work()
+
+    async def together(self, works: list[Coroutine[Any, Any, None]]) -> None:
+        others = [start_thread(functools.partial(run_blocking, work)) for work in works[1:]]
+        try:
+            await works[0]
+        finally:
+            concurrent.futures.wait(others)
+        for other in others:
+            other.result()
 
     async def receive_byte(self, link: socket.socket) -> bytes:
         return link.recv(1)
@@ -123,6 +136,11 @@ class AsyncioWaiter:
         # Not on the loop's executor, where it would queue behind the program's own work.
         value: T = await self.result(start_thread(work))
         return value
+
+    async def together(self, works: list[Coroutine[Any, Any, None]]) -> None:
+        for outcome in await asyncio.gather(*works, return_exceptions=True):
+            if outcome is not None:
+                raise outcome
 
     async def receive_byte(self, link: socket.socket) -> bytes:
         return await asyncio.get_running_loop().sock_recv(link, 1)
