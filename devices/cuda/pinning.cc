@@ -23,13 +23,9 @@ PinnedRanges& AllPinned() {
   return *ranges;
 }
 
-// The thread may be in the middle of an operation on another GPU.
 bool SucceedsOn(int ordinal, absl::FunctionRef<cudaError_t()> step) {
-  int previous = ordinal;
-  cudaGetDevice(&previous);
   const bool succeeded = cudaSetDevice(ordinal) == cudaSuccess && step() == cudaSuccess;
   if (!succeeded) cudaGetLastError();
-  if (previous != ordinal) cudaSetDevice(previous);
   return succeeded;
 }
 

@@ -8,7 +8,7 @@
 
 namespace quantd::cuda {
 
-// Device::Pin. It leaves the calling thread's GPU as it was.
+// Device::Pin. Both it and the end of its result make that GPU the calling thread's.
 std::shared_ptr<const void> PinHostMemory(int ordinal, std::span<std::byte> memory);
 
 // Whether `bytes` lie in such memory. Every GPU then has them at the same address as the host.

@@ -48,8 +48,16 @@ void MoveRows(const Arrangement& a, int64_t first_row, const uint8_t* from, uint
     const int64_t columns = std::min<int64_t>(kStripColumns, a.columns - first_column);
     std::array<int64_t, kStripColumns> column_place{};
     for (int64_t c = 0; c < columns; ++c) column_place[c] = a.index(0, first_column + c);
+    // Where a layout keeps a strip's columns together, as gptq does, their bytes move as they are.
+    bool is_run = kPlainBits == kBits && columns == kStripColumns;
+    for (int c = 1; c < columns; ++c) is_run = is_run && column_place[c] == column_place[0] + c;
     for (int64_t r = 0; r < rows; ++r) {
       const int64_t run = (first_row + r) * row_bytes + first_column * kPlainBits / 8;
+      if (const int64_t bit = (row_place[r] + column_place[0]) * kBits; is_run && bit % 8 == 0) {
+        std::memcpy(to + (kToPlain ? run : bit / 8), from + (kToPlain ? bit / 8 : run),
+                    kStripColumns * kBits / 8);
+        continue;
+      }
 #pragma GCC unroll kStripColumns
       for (int c = 0; c < kStripColumns; ++c) {
         if (c == columns) break;

@@ -170,6 +170,15 @@ def test_repeats_are_told_apart_by_their_options_and_follow_a_name(local, rng):
     assert local.metric("quantd_buffers") == 0
 
 
+def test_a_repeated_search_follows_its_mask(local, rng):
+    x = normal(rng, 3, K)
+    for shape in 4 * [(N,), (3, N)]:
+        allowed = rng.random(shape) < 0.1
+        mask = np.packbits(allowed, axis=-1, bitorder="little")
+        _, indices = local.client.gemm(x, local.weight, top_k=20, mask=mask)
+        assert_identical(indices, local.remote.gemm(x, local.weight, top_k=20, mask=allowed)[1])
+
+
 def test_a_result_keeps_its_segment_for_as_long_as_any_view_of_it_lives(local, rng):
     xs = normal(rng, 6, 100, K)
     corners = [local.client.gemm(x, local.weight)[-2:, ::7].T for x in xs]

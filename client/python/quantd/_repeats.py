@@ -1,7 +1,7 @@
-"""The short way for a local Gemm that differs from an earlier one only in the numbers of `x`.
+"""The short way for a local Gemm that differs from an earlier one only in its arrays' numbers.
 
 Making a request and reading its reply take Python longer than a GPU takes for a small Gemm. So the
-request is kept serialized, and only the segments of `x` and of the results are appended to it.
+request is kept serialized, and only the segments of `x`, a mask and the results are appended.
 """
 
 import itertools
@@ -61,25 +61,32 @@ class Repeats:
 
     def learn(self, x: Array, weight: Any, options: dict[str, Any], result: Any) -> None:
         """From a call that has succeeded the long way."""
-        if type(x) is not np.ndarray or not 0 < x.nbytes <= _MOST_X_BYTES:
+        plain = {name: value for name, value in options.items() if name != "mask"}
+        if not _is_small_array(x) or not plain.keys() <= _PLAIN_OPTIONS:
             return
-        if data_type_of(x) is None or not x.dtype.isnative or not options.keys() <= _PLAIN_OPTIONS:
+        mask = options.get("mask")
+        if mask is not None and not (_is_small_array(mask) and mask.dtype == np.uint8):
             return
         if type(weight) is not Weight and (type(weight) is not str or may_be_id(weight)):
             return
         arrays = result if isinstance(result, tuple) else (result,)
         size = sum(array.nbytes for array in arrays)
-        is_plain = all(isinstance(value, _PLAIN_VALUES) for value in options.values())
+        is_plain = all(isinstance(value, _PLAIN_VALUES) for value in plain.values())
         if not is_plain or size > _MOST_RESULT_BYTES:
+            return
+        key, forms = _key_of(x, weight, options), [(array.shape, array.dtype) for array in arrays]
+        if (known := self._kinds.get(key)) and known.forms == forms:
             return
         request = calls.gemm(x, weight, bias=None, **options).request
         request.x.ClearField("data")
+        if mask is not None:
+            request.mask.ClearField("data")
         if len(self._kinds) >= _MOST_KINDS:
             self._kinds.clear()
-        self._kinds[_key_of(x, weight, options)] = _Kind(
+        self._kinds[key] = _Kind(
             service_pb2.StreamGemmRequest(gemm=request).SerializeToString(),
             size + 256 * (len(arrays) - 1) if size >= LARGE_BYTES else 0,
-            [(array.shape, array.dtype) for array in arrays],
+            forms,
         )
 
     def gemm(self, x: Array, weight: Any, options: dict[str, Any]) -> Any:
@@ -92,21 +99,25 @@ class Repeats:
             return None
         if kind is None or (pool := self._segments.ready()) is None or trace_context():
             return None
-        source = pool.take(x.nbytes) or pool.issue(x.nbytes, Scope())
-        if source is None:
-            return None
+        mask = options.get("mask")
+        source = _holding(x, pool)
+        bits = None if mask is None else _holding(mask, pool)
         try:
-            np.ndarray(x.shape, x.dtype, source.memory)[...] = x
-            return self._exchange(kind, pool, source)
-        finally:
-            pool.give_back(source)  # The daemon only reads it, so it may do that late.
+            if source is None or (bits is None and mask is not None):
+                return None
+            request = kind.request + source.as_x
+            return self._exchange(request + bits.as_mask if bits else request, kind, pool)
+        finally:  # The daemon only reads these, so it may do that late.
+            if source:
+                pool.give_back(source)
+            if bits:
+                pool.give_back(bits)
 
-    def _exchange(self, kind: _Kind, pool: Pool, source: Segment) -> Any:
-        request, room = kind.request + source.as_x, None
+    def _exchange(self, request: bytes, kind: _Kind, pool: Pool) -> Any:
+        room = None
         if size := kind.room:
-            if (
-                room := pool.take(size, max(4 * size, 4 << 20)) or pool.issue(size, Scope())
-            ) is None:
+            room = pool.take(size, max(4 * size, 4 << 20)) or pool.issue(size, Scope())
+            if room is None:
                 return None
             request += room.as_offer
         now, reply = time.monotonic(), None
@@ -137,6 +148,18 @@ class Repeats:
         return results[0] if len(results) == 1 else tuple(results)
 
 
+def _is_small_array(value: Array) -> bool:
+    if type(value) is not np.ndarray or not 0 < value.nbytes <= _MOST_X_BYTES:
+        return False
+    return data_type_of(value) is not None and value.dtype.isnative
+
+
+def _holding(array: Array, pool: Pool) -> Segment | None:
+    if segment := pool.take(array.nbytes) or pool.issue(array.nbytes, Scope()):
+        np.ndarray(array.shape, array.dtype, segment.memory)[...] = array
+    return segment
+
+
 def _read(
     reply: service_pb2.GemmResponse, kind: _Kind, pool: Pool, room: Segment | None
 ) -> list[Array] | None:
@@ -161,5 +184,7 @@ def _read(
 
 
 def _key_of(x: Array, weight: Any, options: dict[str, Any]) -> object:
-    kind = type(weight)
+    kind, mask = type(weight), options.get("mask")
+    if type(mask) is np.ndarray:
+        options = options | {"mask": (np.ndarray, mask.dtype, mask.shape)}
     return (weight.id if kind is Weight else weight, kind, x.dtype, x.shape, *options.items())

@@ -44,6 +44,7 @@ class Segment:
     Attributes:
         id: As a buffer.
         as_x: The end of a StreamGemmRequest whose `x` starts here.
+        as_mask: The same for its `mask`.
         as_offer: The end of one whose results may go here.
         is_forked: Whether another process may have arrays in it, so that it must not be used again.
     """
@@ -55,9 +56,10 @@ class Segment:
         self.size = len(memory)
         self.bytes: Bytes = np.ndarray(self.size, np.uint8, memory)
         self.address = self.bytes.ctypes.data
-        x = tensor_pb2.Tensor(buffer=tensor_pb2.BufferSlice(id=self.id))
+        here = tensor_pb2.Tensor(buffer=tensor_pb2.BufferSlice(id=self.id))
         request = service_pb2.StreamGemmRequest
-        self.as_x = request(gemm=service_pb2.GemmRequest(x=x)).SerializeToString()
+        self.as_x = request(gemm=service_pb2.GemmRequest(x=here)).SerializeToString()
+        self.as_mask = request(gemm=service_pb2.GemmRequest(mask=here)).SerializeToString()
         self.as_offer = request(segments=f"{pool_id} {number}").SerializeToString()
         self.is_forked = False
 
