@@ -48,7 +48,7 @@ absl::StatusOr<std::shared_ptr<const Segment>> SegmentPool::Issue(int64_t bytes,
         absl::StrCat(kMostUnfetched, " segments wait to be fetched; fetch or release them"));
   }
   const int64_t size = SizeFor(bytes);
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Segment> segment, table_.Reserve(size, tenant));
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment, table_.Reserve(size, tenant));
   ABSL_ASSIGN_OR_RETURN(UniqueFd file, wire::MakeSealedMemory(size));
   ABSL_ASSIGN_OR_RETURN(segment->memory, wire::SharedMemory::Map(file));
   segment->pin = table_.pin_(segment->memory.bytes());
