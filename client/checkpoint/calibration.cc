@@ -43,6 +43,7 @@ class Session {
   Session(const Work& plan, const Channel& channel, const client::Client& client, Journal* journal)
       : floats_(*plan.floats),
         tasks_(plan.roundings),
+        scales_cache_(plan.scales_cache),
         channel_(channel),
         client_(client),
         journal_(journal) {}
@@ -72,6 +73,9 @@ class Session {
     if (message.at("divergence").is_number()) {
       result_.kept_back_tokens = message.at("kept_back");
       result_.divergence = message.at("divergence").get<double>();
+    }
+    for (const Json& scale : message.at("cache_scales")) {
+      result_.cache_scales.push_back({scale.at("name"), scale.at("beside"), scale.at("value")});
     }
     return result_;
   }
@@ -106,6 +110,7 @@ class Session {
     return {{"tasks", tasks},
             {"tensors", tensors},
             {"measures", journal_ == nullptr},
+            {"scales_cache", scales_cache_},
             {"hessians", uses_hessians()},
             {"corrects", uses_hessians() && is_dense}};
   }
@@ -222,6 +227,7 @@ class Session {
 
   const FloatView& floats_;
   const std::span<const Rounding> tasks_;
+  const bool scales_cache_;
   const Channel& channel_;
   const client::Client& client_;
   Journal* const journal_;

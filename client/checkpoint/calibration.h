@@ -1,9 +1,10 @@
 // quantctl's side of --calibrate. Python runs the model and says what each layer is to be rounded
 // towards. This side has the daemon round it, and keeps the result.
 //
-// It first sends the plan: `tasks`, each a list of matrices; whether `hessians` are wanted and
-// Python `corrects` the weights; and the `tensors` of the model in floats, each with a `name`, and
-// with a `dtype` and a `shape` if it must be asked for. Each message of Python's then has an `ask`:
+// It first sends the plan: `tasks`, each a list of matrices; whether `hessians` are wanted, Python
+// `corrects` the weights and it `scales_cache`; and the `tensors` of the model in floats, each with
+// a `name`, and with a `dtype` and a `shape` if it must be asked for. Each message of Python's then
+// has an `ask`:
 //
 //   ask     with                                      the answer
 //   begin   `windows`, a digest of the tokens
@@ -12,7 +13,8 @@
 //   round   `tasks`, `input_absmax`, `input_typical`; their rounded matrices
 //           then any Hessian, and the matrices
 //   keep    `errors` of the matrices last rounded
-//   end     `tokens`, `kept_back` and `divergence`
+//   end     `tokens`, `kept_back`, `divergence` and
+//           `cache_scales`, each as a CacheScale
 //
 // If the plan says that Python `measures`, it only expands, and ends with `sensitivities`.
 // A Hessian travels in float32, and a matrix as [n, k] in the type of its source.

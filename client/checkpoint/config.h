@@ -25,6 +25,7 @@ struct Declared {
   bool act_order = false;
   // Whether layers in AWQ's layout may lie beside those in `layout`.
   bool has_awq = false;
+  bool scales_cache = false;  // The key-value cache is quantized too.
   // For a layer of MXFP4 whose inputs are rounded to e4m3, its Scheme::input_group_size. May be
   // empty.
   std::function<std::optional<int>(const std::string& layer)> e4m3_inputs;

@@ -231,6 +231,7 @@ absl::StatusOr<Declared> ReadDeclared(const Json& quantization) {
   ABSL_ASSIGN_OR_RETURN(Declared declared, ReadMethod(quantization));
   if (IsSet(Member(quantization, "kv_cache_scheme")) ||
       IsSet(Member(quantization, "kv_cache_quant_algo"))) {
+    declared.scales_cache = true;
     declared.notes.emplace_back(
         "the input's config also quantizes the key-value cache, which quantd does not carry over");
   }

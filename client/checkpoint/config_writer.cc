@@ -409,6 +409,10 @@ absl::StatusOr<ConfigFiles> MakeConfigFiles(const Checkpoint& source, const Work
     ABSL_ASSIGN_OR_RETURN(config["quantization_config"],
                           QuantizationConfig(ModelOf(offer), work.layout, files));
   }
+  if (work.scales_cache) {
+    config["quantization_config"]["kv_cache_scheme"] =
+        CompressedWeights({.scheme = {Preset::kFp8, kPerTensor}});
+  }
   if (const std::optional<DType> dtype = DTypeForTransformers(offer)) {
     DeclareDType(*dtype, config);
     files.notes.push_back(absl::StrCat("transformers needs ", Name(*dtype),

@@ -38,6 +38,10 @@ std::string_view ExpertsOf(std::string_view layer) {
   return experts.ends_with("experts") && IsNumber(number) ? experts : "";
 }
 
+bool IsCacheScale(std::string_view tensor) {
+  return IsOneOf(SplitName(tensor).second, "k_scale v_scale");
+}
+
 bool NaturalLess(const std::string& a, const std::string& b) {
   return strverscmp(a.c_str(), b.c_str()) < 0;
 }

@@ -20,6 +20,9 @@ std::string WithoutNumbers(std::string_view name);
 // "mlp.experts" for "mlp.experts.7.up_proj"; empty for a layer that is no expert's.
 std::string_view ExpertsOf(std::string_view layer);
 
+// Whether a tensor is named as a scale of the key-value cache.
+bool IsCacheScale(std::string_view tensor);
+
 // Puts "layers.2" before "layers.10".
 bool NaturalLess(const std::string& a, const std::string& b);
 

@@ -342,7 +342,13 @@ absl::Status SettleSchemes(const Architecture& architecture, Request request, Pl
 }
 
 absl::Status CheckDataIsUsed(const Request& request, Plan& plan) {
-  if (plan.static_inputs || request.options.method == "gptq") return absl::OkStatus();
+  if (request.scales_cache && plan.layout != kPreferredLayout) {
+    return InvalidArgument("--kv-cache is set, but the layout is ", plan.layout,
+                           "; its scales are ", "written only with --layout ", kPreferredLayout);
+  }
+  if (plan.static_inputs || request.scales_cache || request.options.method == "gptq") {
+    return absl::OkStatus();
+  }
   if (request.has_statistics) {
     plan.notes.emplace_back("--stats was not used: it serves --method gptq and static inputs");
   }
@@ -408,6 +414,10 @@ absl::StatusOr<Plan> MakePlan(const SafetensorsEntries& entries, const Architect
   ABSL_RETURN_IF_ERROR(selection.CheckShare(entries));
   if (layout == "awq") {
     plan.notes.emplace_back("this is AWQ's format, without AWQ's search for channel scales");
+  }
+  if (request.scales_cache) {
+    plan.notes.emplace_back(
+        "SGLang reads the cache's scales only in some architectures, such as Llama and Qwen3");
   }
   if (options.scheme.sparsity == Sparsity::kTwoOfFour || options.prune_share > 0) {
     plan.notes.emplace_back("pruning by magnitude ruins a model that was not trained for it");

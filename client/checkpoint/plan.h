@@ -37,6 +37,7 @@ struct Request {
   std::map<std::string, Override>
       choices;  // What the budget buys, by tensor. Overrides come first.
   bool static_inputs = false;
+  bool scales_cache = false;  // The key-value cache is to be in e4m3.
   bool has_statistics = false;
   bool calibrates = false;
   // Whether either has seen a matrix's inputs. If this is empty, they have seen all.

@@ -318,6 +318,7 @@ absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& as
   work.layout = plan.layout;
   work.loader = request.loader;
   work.group_size = plan.group_size;
+  work.scales_cache = request.scales_cache;
   work.notes = work.floats->notes();
   if (!work.floats->expansions().empty()) {
     work.notes.emplace_back(
@@ -327,6 +328,7 @@ absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& as
   work.notes.insert(work.notes.end(), plan.notes.begin(), plan.notes.end());
   ABSL_RETURN_IF_ERROR(AddJobs(source, request, evidence, plan, work));
   for (const Step& step : plan.steps) {
+    if (request.scales_cache && IsCacheScale(step.tensor)) continue;  // New ones take their place.
     if (step.stays()) kept.emplace_back(step.tensor, step.reason_to_keep);
   }
   AddKept(kept, work);

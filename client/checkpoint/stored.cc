@@ -381,6 +381,7 @@ absl::StatusOr<Contents> Recognize(const Checkpoint& checkpoint, std::string_vie
     for (const auto& [part, name] : layer.tensors) rest.erase(name);
   }
   for (const auto& [name, entry] : rest) {
+    if (declared->scales_cache && IsCacheScale(name)) continue;
     contents.plain.push_back(name);
     if (name.ends_with(".scales") && entry.shape.size() == 1 && !contents.layers.empty() &&
         contents.layers.front().layout == "awq") {

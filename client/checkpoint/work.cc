@@ -77,6 +77,20 @@ void Work::Keep(const Checkpoint& source, const std::string& name, std::string r
   AddCopy(source, name, source.entries().at(name), {name}, std::move(reason), *this);
 }
 
+absl::Status Work::Add(const CacheScale& scale) {
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(DType::kFloat32, {1}));
+  *tensor.mutable_data<float>() = scale.value;
+  rows.push_back({.name = scale.name,
+                  .shape = tensor.shape(),
+                  .bytes_after = tensor.size_bytes(),
+                  .reason_to_keep = "a new scale for the key-value cache"});
+  const Output output = OutputOf(scale.name, tensor);
+  jobs.push_back({.shard = floats->ShardOf(scale.beside),
+                  .header_bytes = SafetensorsStream::HeaderBytes(scale.name, 1),
+                  .run = [output](const Clients*) { return std::vector{output}; }});
+  return absl::OkStatus();
+}
+
 Kept WithReasons(const Checkpoint& source, const std::vector<std::string>& names) {
   const Architecture& architecture = source.architecture();
   Kept kept;

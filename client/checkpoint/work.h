@@ -46,6 +46,13 @@ struct Rounding {
   Form form;  // Of the first.
 };
 
+// What the keys or the values of one attention module are divided by, to be cached in e4m3.
+struct CacheScale {
+  std::string name;
+  std::string beside;  // A tensor of the model in floats, whose shard it shares.
+  float value = 1;
+};
+
 // What --calibrate found out about the whole model.
 struct Calibrated {
   int64_t tokens = 0;
@@ -53,6 +60,7 @@ struct Calibrated {
   int64_t kept_back_tokens = 0;
   std::optional<double> divergence;  // Its mean on those.
   double bits = 0;                   // As MeanBits.
+  std::vector<CacheScale> cache_scales;
 };
 
 // Its jobs point at its rows and at the checkpoint, which must outlive it.
@@ -65,6 +73,8 @@ struct Work {
   void Keep(const Checkpoint& source, const std::string& name, std::string reason);
   // Adds the job of writing one of `floats` out. With a reason, it counts as a tensor that stays.
   void Expand(const Expansion& expansion, std::string reason);
+  // Adds the job of writing it.
+  absl::Status Add(const CacheScale& scale);
 
   // Notes in the metadata that these experts are written apart, for dequantize.
   void RecordSplit(const Stack& stack);
@@ -84,6 +94,7 @@ struct Work {
   std::vector<std::string> replaced;  // The files of the target that go.
   SafetensorsMetadata metadata;       // For each file, besides the source's.
   bool needs_daemon = true;
+  bool scales_cache = false;      // As in Request.
   std::optional<Loader> loader;   // None if it is for all of them.
   std::vector<Verdict> verdicts;  // For a quantized folder.
   std::set<std::string, std::less<>> split_experts;

@@ -226,6 +226,12 @@ CLI::App* AddQuantize(CLI::App& app, RewriteArguments& arguments) {
                    "Widen the layers that matter most, up to this mean for a weight, such as 4.5")
       ->check(Between(4, 16))
       ->needs(calibrate);
+  quantize
+      ->add_option_function<std::string>(
+          "--kv-cache", [&request](const std::string&) { request.scales_cache = true; },
+          "Store scales for a key-value cache of this type")
+      ->check(CLI::IsMember({"fp8"}))
+      ->needs(calibrate);
   quantize->add_option("--stats", arguments.statistics, "From `python -m quantd.calibrate`")
       ->type_name("FILE")
       ->excludes(calibrate);

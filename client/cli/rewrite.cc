@@ -144,6 +144,9 @@ absl::StatusOr<Work> PrepareCalibrated(const Checkpoint& source, const RewriteAr
   };
   ABSL_RETURN_IF_ERROR(RunModel(source, arguments, calibrate));
   ABSL_ASSIGN_OR_RETURN(Work work, PrepareQuantize(source, request, {.journal = &journal}));
+  for (const checkpoint::CacheScale& scale : calibrated.cache_scales) {
+    ABSL_RETURN_IF_ERROR(work.Add(scale));
+  }
   calibrated.bits = MeanBits(work);
   work.calibrated = calibrated;
   const auto has_too_few = [&](const checkpoint::Rounding& one) {

@@ -360,3 +360,15 @@ def test_evaluate_and_calibration_take_a_file_of_chats(job):
     assert any("gains little" in note for note in report["notes"])
     command = ["quantctl", "evaluate", job.source, job.folder / "out", "--data", chats, "--json"]
     assert json.loads(subprocess.check_output(command))["tokens"] == 10 * 32
+
+
+def test_evaluate_gives_the_standard_error_of_the_divergence_over_its_windows(job):
+    job.quantize("out", *W4)
+    command = ["quantctl", "evaluate", job.source, job.folder / "out", "--data", job.text, "--json"]
+    command += ["--length", "64", "--samples"]
+    first, both = (json.loads(subprocess.check_output([*command, count])) for count in "12")
+    assert first["kl_standard_error"] is None
+    # Of two values, it is the distance of either from their mean.
+    half_gap = abs(both["kl_divergence"] - first["kl_divergence"])
+    assert both["kl_standard_error"] == pytest.approx(half_gap, rel=1e-4)
+    assert half_gap > 0

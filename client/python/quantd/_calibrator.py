@@ -55,9 +55,12 @@ def _calibrate(options: argparse.Namespace) -> None:
         return
     digest = hashlib.sha256(json.dumps(windows).encode()).hexdigest()
     channel.send({"ask": "begin", "windows": digest})
-    divergence = Calibration(sharded, channel, plan).run(windows, kept_back)
+    calibration = Calibration(sharded, channel, plan)
+    divergence = calibration.run(windows, kept_back)
+    scales = list(calibration.cache.scales()) if calibration.cache else []
     tokens, kept = (sum(map(len, some)) for some in (windows, kept_back))
-    channel.send({"ask": "end", "tokens": tokens, "kept_back": kept, "divergence": divergence})
+    results = {"tokens": tokens, "kept_back": kept, "divergence": divergence}
+    channel.send({"ask": "end", "cache_scales": scales} | results)
 
 
 def main() -> None:

@@ -38,6 +38,7 @@ class Report:
     tokens: int
     logit_error: float
     kl_divergence: float | None = None
+    kl_standard_error: float | None = None
     top_token_agreement: float | None = None
     source_perplexity: float | None = None
     perplexity: float | None = None
@@ -103,6 +104,7 @@ def evaluate(options: argparse.Namespace) -> Report:
     has_logits = source.get_output_embeddings() is not None
     sums = torch.zeros(5, dtype=torch.float64)
     losses: list[list[float]] = []
+    divergences: list[float] = []
     for window in windows:
         pair = [_run(m, f, window) for m, f in zip((source, target), folders, strict=True)]
         if pair[0].shape != pair[1].shape:
@@ -112,6 +114,7 @@ def evaluate(options: argparse.Namespace) -> Report:
         terms = [(got - wanted).square(), wanted.square(), log_p.exp() * (log_p - log_q)]
         terms.append(wanted.argmax(-1) == got.argmax(-1))
         sums += torch.tensor([*(term.sum().item() for term in terms), len(wanted)])
+        divergences.append(terms[2].sum().item() / len(wanted))
         if has_logits and _predicts_next(source) and len(wanted) == len(window) > 1:
             places = range(len(window) - 1), window[1:]
             losses.append([-logs[places].mean().item() for logs in (log_p, log_q)])
@@ -121,6 +124,8 @@ def evaluate(options: argparse.Namespace) -> Report:
     report = Report(missing, unexpected, int(count), math.sqrt(error / (size or 1)))
     if has_logits:
         report.kl_divergence, report.top_token_agreement = divergence / count, agreements / count
+        if len(windows) > 1 and math.isfinite(divergence):
+            report.kl_standard_error = statistics.stdev(divergences) / math.sqrt(len(windows))
     if losses and math.isfinite(error):
         before, after = (math.exp(min(statistics.fmean(c), 700)) for c in zip(*losses, strict=True))
         report.source_perplexity, report.perplexity = before, after
@@ -156,6 +161,8 @@ def _print(report: Report) -> None:
     }
     if report.kl_divergence is not None:
         lines["KL divergence"] = f"{report.kl_divergence:.4f}"
+        if report.kl_standard_error is not None:
+            lines["KL divergence"] += f" +- {report.kl_standard_error:.4f}"
         lines["Same top token"] = f"{report.top_token_agreement:.1%}"
     if report.perplexity and report.source_perplexity:
         rise = f"{report.perplexity / report.source_perplexity - 1:+.1%}"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from quantd._cache_scales import CacheScales
 from quantd._channel import Channel
 from quantd._correction import Correction
 from quantd._matrices import Matrix
@@ -80,6 +81,7 @@ class Calibration:
         self._tasks = [[Matrix(**matrix) for matrix in task] for task in plan["tasks"]]
         found = enumerate([m.feed_in(sharded, self._sites) for m in task] for task in self._tasks)
         self._feeds = {i: [*filter(None, feeds)] for i, feeds in found if all(feeds)}
+        self.cache = CacheScales(sharded) if plan["scales_cache"] else None
         self._pairs: list[tuple[Run, Run]] = []
         self._trace = Trace()
         self._original: Weights = {}
@@ -100,7 +102,8 @@ class Calibration:
                 if tasks_of[block]:
                     self._calibrate(tasks_of[block], (checks or self._pairs)[-1][0].next)
                 if block != walk.head:
-                    self._advance(self._pairs + checks)
+                    self._advance(checks)
+                    self._advance(self._pairs, self.cache)
                 elif checks:
                     divergence = sum(map(self._divergence, checks)) / len(checks)
                 self._quantized.clear()
@@ -110,11 +113,14 @@ class Calibration:
             raise CommandError(f"{self._sharded.folder} lacks {walk.missing[0]}; download it again")
         raise CommandError(f"the model's outputs are not finite; {REMEDY_FOR_OVERFLOW}")
 
-    def _advance(self, pairs: list[tuple[Run, Run]]) -> None:
-        for side, weights in enumerate((self._original, self._quantized)):
-            self._sharded.use(weights)
-            for pair in pairs:
-                pair[side].advance()
+    def _advance(self, pairs: list[tuple[Run, Run]], cache: CacheScales | None = None) -> None:
+        self._sharded.use(self._original)
+        for original, _ in pairs:
+            original.advance()
+        self._sharded.use(self._quantized)
+        with cache.watching() if cache else contextlib.nullcontext():
+            for _, ours in pairs:
+                ours.advance()
 
     def _divergence(self, pair: tuple[Run, Run]) -> float:
         self._advance([pair])
