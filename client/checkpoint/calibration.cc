@@ -1,7 +1,10 @@
 #include "client/checkpoint/calibration.h"
 
 #include <algorithm>
+#include <deque>
 #include <filesystem>
+#include <functional>
+#include <future>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <span>
@@ -37,6 +40,38 @@ std::optional<float> InputAbsmax(const Rounding& task, const Json& message) {
   return task.form.static_input && !scales_by_token ? std::optional(largest) : std::nullopt;
 }
 
+struct Call {
+  std::vector<const Matrix*> matrices;
+  client::QuantizeOptions options;
+  std::vector<Tensor> targets;
+};
+
+struct Result {
+  const Matrix* matrix;
+  Rounded rounded;
+  Tensor floats;
+};
+
+absl::StatusOr<std::vector<Result>> MakeCalls(const client::Client& client,
+                                              std::vector<Call> calls) {
+  std::vector<Result> results;
+  for (Call& call : calls) {
+    const absl::StatusOr<client::QuantizeReply> reply = client.Quantize(call.targets, call.options);
+    ABSL_RETURN_IF_ERROR(Prefixed(Quoted(call.matrices.front()->tensor) + ": ", reply.status()));
+    const std::vector<const Matrix*> matrices =
+        std::exchange(call, {}).matrices;  // Frees the rest.
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      ABSL_ASSIGN_OR_RETURN(const client::TensorReply floats,
+                            client.Dequantize(reply->matrices[i], matrices[i]->dtype));
+      results.push_back(
+          {matrices[i],
+           {.matrix = reply->matrices[i], .loss = reply->losses[i], .notes = reply->notes},
+           floats.tensor});
+    }
+  }
+  return results;
+}
+
 class Session {
  public:
   // Without a journal, Python only measures.
@@ -59,6 +94,7 @@ class Session {
                            : ask == "expand" ? Expand(message)
                            : ask == "recall" ? Recall(message)
                            : ask == "round"  ? Round(message)
+                           : ask == "fetch"  ? Fetch()
                                              : Keep(message));
     }
   }
@@ -153,12 +189,6 @@ class Session {
     return matrices;
   }
 
-  absl::Status SendRounded(const Matrix& matrix, const Rounded& rounded) const {
-    ABSL_ASSIGN_OR_RETURN(const client::TensorReply reply,
-                          client_.Dequantize(rounded.matrix, matrix.dtype));
-    return channel_.Send(reply.tensor.bytes());
-  }
-
   absl::Status Recall(const Json& message) {
     const std::vector<const Matrix*> matrices = MatricesOf(TasksOf(message));
     const bool found =
@@ -167,7 +197,9 @@ class Session {
     if (!found) return absl::OkStatus();
     for (const Matrix* matrix : matrices) {
       ABSL_ASSIGN_OR_RETURN(const Rounded rounded, journal_->Get(matrix->layer));
-      ABSL_RETURN_IF_ERROR(SendRounded(*matrix, rounded));
+      ABSL_ASSIGN_OR_RETURN(const client::TensorReply floats,
+                            client_.Dequantize(rounded.matrix, matrix->dtype));
+      ABSL_RETURN_IF_ERROR(channel_.Send(floats.tensor.bytes()));
       result_.resumed_layers += seen_.insert(matrix->layer).second ? 1 : 0;
     }
     return absl::OkStatus();
@@ -179,40 +211,37 @@ class Session {
     if (const int64_t k = tasks.front()->form.k; uses_hessians()) {
       ABSL_ASSIGN_OR_RETURN(hessian, channel_.Receive(DType::kFloat32, {k, k}));
     }
-    last_.clear();
+    std::vector<Call> calls;
     for (std::span left(tasks); !left.empty();) {
       size_t count = 1;
       while (count < left.size() && CanShareACall(*left[0], *left[count])) ++count;
-      client::QuantizeOptions options = left[0]->options;
-      options.hessian = hessian;
-      options.input_absmax = InputAbsmax(*left[0], message);
-      ABSL_RETURN_IF_ERROR(RoundTogether(MatricesOf(left.first(count)), options));
+      Call& call = calls.emplace_back(Call{MatricesOf(left.first(count)), left[0]->options});
+      call.options.hessian = hessian;
+      call.options.input_absmax = InputAbsmax(*left[0], message);
+      for (const Matrix* matrix : call.matrices) {
+        ABSL_ASSIGN_OR_RETURN(call.targets.emplace_back(),
+                              channel_.Receive(matrix->dtype, {matrix->n, matrix->k}));
+      }
       left = left.subspan(count);
     }
-    for (const auto& [matrix, rounded] : last_) ABSL_RETURN_IF_ERROR(SendRounded(*matrix, rounded));
+    rounds_.push_back(
+        std::async(std::launch::async, MakeCalls, std::cref(client_), std::move(calls)));
     return absl::OkStatus();
   }
 
-  absl::Status RoundTogether(const std::vector<const Matrix*>& matrices,
-                             const client::QuantizeOptions& options) {
-    std::vector<Tensor> targets;
-    for (const Matrix* matrix : matrices) {
-      ABSL_ASSIGN_OR_RETURN(targets.emplace_back(),
-                            channel_.Receive(matrix->dtype, {matrix->n, matrix->k}));
-    }
-    const absl::StatusOr<client::QuantizeReply> reply = client_.Quantize(targets, options);
-    ABSL_RETURN_IF_ERROR(Prefixed(Quoted(matrices.front()->tensor) + ": ", reply.status()));
-    for (size_t i = 0; i < matrices.size(); ++i) {
-      last_.emplace_back(matrices[i], Rounded{reply->matrices[i], reply->losses[i],
-                                              /*output_error=*/std::nullopt, reply->notes});
+  absl::Status Fetch() {
+    ABSL_ASSIGN_OR_RETURN(fetched_, rounds_.front().get());
+    rounds_.pop_front();
+    for (const Result& result : fetched_) {
+      ABSL_RETURN_IF_ERROR(channel_.Send(result.floats.bytes()));
     }
     return absl::OkStatus();
   }
 
   // The daemon's figures are from the corrected weights, and Python's from the source.
   absl::Status Keep(const Json& message) {
-    for (size_t i = 0; i < last_.size(); ++i) {
-      auto& [matrix, rounded] = last_[i];
+    for (size_t i = 0; i < fetched_.size(); ++i) {
+      auto& [matrix, rounded, floats] = fetched_[i];
       const Json& errors = message.at("errors").at(i);
       rounded.loss.relative_rms_error = errors.at("relative_rms_error");
       rounded.loss.max_abs_error = errors.at("max_abs_error");
@@ -221,7 +250,7 @@ class Session {
       ABSL_RETURN_IF_ERROR(journal_->Put(matrix->layer, rounded));
       seen_.insert(matrix->layer);
     }
-    last_.clear();
+    fetched_.clear();
     return absl::OkStatus();
   }
 
@@ -231,7 +260,8 @@ class Session {
   const Channel& channel_;
   const client::Client& client_;
   Journal* const journal_;
-  std::vector<std::pair<const Matrix*, Rounded>> last_;
+  std::deque<std::future<absl::StatusOr<std::vector<Result>>>> rounds_;
+  std::vector<Result> fetched_;
   std::set<std::string> seen_;
   Calibrated result_;
 };

@@ -10,13 +10,15 @@
 //   begin   `windows`, a digest of the tokens
 //   expand  `tensor`                                  its elements
 //   recall  `tasks`, by number                        `found`; if all are, their rounded matrices
-//   round   `tasks`, `input_absmax`, `input_typical`; their rounded matrices
+//   round   `tasks`, `input_absmax`, `input_typical`;
 //           then any Hessian, and the matrices
-//   keep    `errors` of the matrices last rounded
+//   fetch                                             the matrices of the oldest round, rounded
+//   keep    `errors` of those
 //   end     `tokens`, `kept_back`, `divergence` and
 //           `cache_scales`, each as a CacheScale
 //
 // If the plan says that Python `measures`, it only expands, and ends with `sensitivities`.
+// Rounds run side by side until they are fetched.
 // A Hessian travels in float32, and a matrix as [n, k] in the type of its source.
 
 #pragma once

@@ -10,8 +10,10 @@ from calibrating import WORDS, llama, make_tokenizer
 from quantd._correction import Correction
 from quantd._data import read_windows
 from quantd._models import CommandError
+from quantd._moments import Moments
+from quantd._sequential import _paired
 from quantd._shards import ShardedModel
-from quantd._sites import Feed, find_sites
+from quantd._sites import Feed, Rows, find_sites
 from quantd._trace import trace
 from quantd._walk import Walk
 
@@ -147,13 +149,44 @@ def test_a_trace_finds_shared_inputs_and_the_residual_stream(tmp_path):
     }
 
 
+def test_a_hessian_of_several_strips_is_whole_and_symmetric():
+    x, sums = torch.randn(30, 2100), Moments(2100, "cpu", with_hessian=True)
+    for rows in x.split(20):
+        sums.add(rows)
+    torch.testing.assert_close(sums.hessian, x.T @ x)
+    assert torch.equal(sums.hessian, sums.hessian.T)
+
+
+@pytest.mark.parametrize(
+    ("original", "expected"), [([1, 4, 5], [0, 10, 50, 7]), ([9], [0, 1, 5, 7]), ([], [0, 1, 5, 7])]
+)
+def test_an_experts_token_is_paired_with_its_original_or_else_with_itself(original, expected):
+    theirs, ours = torch.tensor(original, dtype=torch.long), torch.tensor([0, 1, 5, 7])
+    x, _ = _paired(Rows(10 * theirs[:, None], theirs), Rows(ours[:, None], ours))
+    assert x.flatten().tolist() == expected
+
+
 def test_a_correction_undoes_what_follows_from_the_inputs():
     torch.manual_seed(0)
     z, w, before = torch.randn(20000, 16), torch.randn(8, 16), torch.randn(20000, 8)
     x, ours = z + z @ torch.randn(16, 16) / 10, before - z @ torch.randn(16, 8) / 3
     after = before + x @ w.T
-    for streams, wanted in (None, x @ w.T), ((before, after, ours), after - ours):
-        correction = Correction(16, "cpu")
-        correction.add_pair(x, z, streams)
+    of_pairs, of_streams = Correction(16, "cpu"), Correction(16, "cpu")
+    of_pairs.add_pair(x, z)
+    of_streams.add_streams(after, ours + z @ w.T, z)
+    for correction, wanted in (of_pairs, x @ w.T), (of_streams, after - ours):
         (target,) = correction.targets([w])
         assert (z @ target.T - wanted).norm() < 0.03 * (z @ w.T - wanted).norm()
+
+
+def test_with_few_rows_a_correction_takes_up_the_streams_error_but_little_of_its_noise():
+    torch.manual_seed(0)
+    z, w, lack = torch.randn(256, 64), torch.zeros(32, 64), torch.randn(32, 64) / 16
+    original = torch.randn(256, 32)
+    gaps = z @ lack.T + 2 * torch.randn(256, 32)
+    correction = Correction(64, "cpu")
+    correction.add_streams(original, original - gaps, z)
+    (target,) = correction.targets([w])
+    plain = torch.linalg.lstsq(z, gaps).solution.T
+    assert (target - lack).norm() < 0.6 * (plain - lack).norm()
+    assert (target * lack).sum() > 0.25 * lack.square().sum()

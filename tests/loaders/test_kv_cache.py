@@ -49,15 +49,15 @@ def test_the_scales_fit_what_is_cached_and_transformers_rounds_by_them(
     for i, layer in enumerate(floats.float()(ids, use_cache=True).past_key_values.layers):
         for part, cached in ("k", layer.keys), ("v", layer.values):
             expected[f"model.layers.{i}.self_attn.{part}_scale"] = cached.abs().max().item() / 448
-    assert scales_in(tmp_path / "out") == pytest.approx(expected, rel=1e-3)
+    written = scales_in(tmp_path / "out")
+    assert written == pytest.approx(expected, rel=1e-3)
 
     model, faults = load(str(tmp_path / "out"))
     assert not any(faults.values())
     for i, layer in enumerate(model(ids, use_cache=True).past_key_values.layers):
         for part, cached in ("k", layer.keys), ("v", layer.values):
-            scale = model.get_parameter(f"model.layers.{i}.self_attn.{part}_scale")
-            assert 400 < cached.abs().max() / scale < 450
-            assert len(cached.unique()) < 256
+            scale = torch.tensor(written[f"model.layers.{i}.self_attn.{part}_scale"]).bfloat16()
+            assert torch.equal(cached, (cached / scale).to(torch.float8_e4m3fn).bfloat16() * scale)
 
 
 def test_a_further_run_replaces_the_scales_or_drops_them(tmp_path, address):

@@ -34,17 +34,20 @@ def _calibrate(options: argparse.Namespace) -> None:
     from quantd._sequential import Calibration
     from quantd._shards import ShardedModel, choose_device
 
-    channel = Channel(options.socket)
+    device = choose_device(options.device)
+    channel = Channel(options.socket, device)
     plan = channel.receive()
     # The sums of products take most of a GPU's time, and need no more than its tensor cores give.
     torch.backends.cuda.matmul.allow_tf32 = True
 
     def expand(tensor: dict[str, Any]) -> Any:
         channel.send({"ask": "expand", "tensor": tensor["name"]})
-        return channel.receive_tensor(tuple(tensor["shape"]), getattr(torch, tensor["dtype"]))
+        return channel.receive_tensor(
+            tuple(tensor["shape"]), getattr(torch, tensor["dtype"]), "cpu"
+        )
 
     floats = {t["name"]: partial(expand, t) if "shape" in t else None for t in plan["tensors"]}
-    sharded = ShardedModel(options.model, choose_device(options.device), floats)
+    sharded = ShardedModel(options.model, device, floats)
     length = longest_window(sharded.model.config, sharded.tokenizer, options.length)
     spare = min(max(options.samples // _KEPT_BACK_EVERY, 1), _MOST_KEPT_BACK)
     windows = read_windows(options.data, sharded.tokenizer, options.samples + spare, length)

@@ -11,14 +11,17 @@ from typing import Any
 import torch
 
 _LENGTH_BYTES = 8
+_PIECE_BYTES = 16 << 20
 
 
-def _bytes_of(tensor: Any) -> Any:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+def _pieces_of(tensor: Any) -> Any:
+    return tensor.view(-1).view(torch.uint8).split(_PIECE_BYTES)
 
 
 class Channel:
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, device: Any) -> None:
+        # Tensors pass through this. A GPU copies many times faster to it than to fresh memory.
+        self._piece = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._socket = socket.socket(fileno=descriptor)
         threading.Thread(target=self._end_with_peer, daemon=True).start()
 
@@ -34,7 +37,8 @@ class Channel:
         try:
             self._socket.sendall(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
             for tensor in tensors:
-                self._socket.sendall(_bytes_of(tensor.contiguous().cpu()))
+                for piece in _pieces_of(tensor.contiguous()):
+                    self._socket.sendall(self._piece[: len(piece)].copy_(piece).numpy().data)
         except ConnectionError:
             os._exit(1)
 
@@ -55,6 +59,8 @@ class Channel:
     def receive(self) -> Any:
         return json.loads(self._read(int.from_bytes(self._read(_LENGTH_BYTES), "little")))
 
-    def receive_tensor(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        self._fill(_bytes_of(tensor := torch.empty(shape, dtype=dtype)))
+    def receive_tensor(self, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+        for piece in _pieces_of(tensor := torch.empty(shape, dtype=dtype, device=device)):
+            self._fill((staged := self._piece[: len(piece)]).numpy().data)
+            piece.copy_(staged)
         return tensor

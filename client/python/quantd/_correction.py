@@ -6,9 +6,9 @@ With a ridge R, the target T minimises
 
     |X W^T + D - Z T^T|^2 + |(T - W) R|^2,
 
-so T = W + (W (X - Z)^T Z + D^T Z) (Z^T Z + R^2)^-1. For any rounded Q in place of T, the first
-term is |Z (Q - T)^T|^2, up to a constant and R's pull. So GPTQ on T, with the Hessian of Z, rounds
-towards the original model's outputs.
+so T = W + (W (X - Z)^T Z + D^T Z) (Z^T Z + R^2)^-1. For any rounded Q in place of T, that sum is
+|Z (Q - T)^T|^2 + |(Q - T) R|^2, up to a constant. So GPTQ on T, with the Hessian Z^T Z + R^2,
+rounds towards the original model's outputs.
 """
 
 from typing import Any
@@ -17,42 +17,47 @@ import torch
 
 from quantd._moments import Moments
 
-# Of the Hessian's diagonal, times the inputs for each row of data; and of its mean.
-_RIDGE = 0.5
-_DAMPING = 0.01
+_DAMPING = 0.01  # Of the mean of the Hessian's diagonal, as the daemon's is by default.
+# Each layer fits the stream's whole error anew, and what each gets wrong by chance stays in the
+# stream. So with few rows a layer goes only part of the way.
+_CAUTION = 6
 
 
 class Correction(Moments):
+    """It takes either pairs or streams."""
+
     def __init__(self, width: int, device: Any) -> None:
         super().__init__(width, device, with_hessian=True)
-        self._drift = torch.zeros(width, width, device=device)
-        self._gap: Any = None
+        self._products: Any = None  # (X - Z)^T Z of pairs; W times that, plus D^T Z, of streams.
+        self._has_streams = False
 
-    def add_pair(self, original: Any, rows: Any, streams: tuple[Any, Any, Any] | None) -> None:
-        """`streams` are the original's residual before and after the layer, and ours before it."""
-        drift, weighted = original - rows, rows
-        if streams is not None:
-            before, after, ours = streams
-            # A norm comes next, so an error counts by its size beside the token's stream.
-            weights = after.square().mean(dim=1, keepdim=True).clamp(min=1e-12).rsqrt()
-            drift, weighted = drift * weights, rows * weights
-            gap = ((before - ours) * weights).T @ weighted
-            self._gap = gap if self._gap is None else self._gap.add_(gap)
-        self.add(rows, weighted)
-        self._drift.addmm_(drift.T, weighted)
+    def add_pair(self, original: Any, rows: Any) -> None:
+        self.add(rows)
+        self._add_product(original - rows, rows)
+
+    def add_streams(self, original: Any, ours: Any, rows: Any) -> None:
+        """Those are the residual streams after the layer, if its weights stayed as they are."""
+        # A norm comes next, so an error counts by its size beside the token's stream.
+        weights = original.square().mean(dim=1, keepdim=True).clamp(min=1e-12).rsqrt()
+        self.add(rows, weighted := rows * weights)
+        self._add_product((original - ours) * weights, weighted)
+        self._has_streams = True
+
+    def _add_product(self, gaps: Any, rows: Any) -> None:
+        if self._products is None:
+            self._products = rows.new_zeros(gaps.shape[1], rows.shape[1])
+        self._products.addmm_(gaps.T, rows)
 
     def targets(self, matrices: list[Any]) -> list[Any]:
-        assert self.hessian is not None
-        diagonal = self.hessian.diagonal()
-        if not diagonal.any():
+        if not self.hessian.diagonal().any():
             return matrices
-        # The fewer rows there are for each input, the more of a fit is chance.
-        share = _RIDGE * len(diagonal) / self.count
-        damped = self.hessian.clone()
-        damped.diagonal().add_(share * diagonal + _DAMPING * diagonal.mean())
+        damped = self.ridged()
+        damped.diagonal().add_(_DAMPING * self.hessian.diagonal().mean())
         factor = torch.linalg.cholesky(damped)
-        pulls = (w @ self._drift + (0 if self._gap is None else self._gap) for w in matrices)
+        del damped
+        pulls = (self._products if self._has_streams else w @ self._products for w in matrices)
+        share = 1 / (1 + _CAUTION * self.scarcity) if self._has_streams else 1
         return [
-            w + torch.cholesky_solve(pull.T, factor).T
+            w + share * torch.cholesky_solve(pull.T, factor).T
             for w, pull in zip(matrices, pulls, strict=True)
         ]

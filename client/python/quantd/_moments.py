@@ -1,6 +1,7 @@
 """What is summed over the inputs of a layer."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +9,8 @@ import torch
 from quantd._models import CommandError
 
 FLOAT_BYTES = 4
+# A Hessian is symmetric, so each strip of its rows is summed only from the diagonal on.
+_STRIP_ROWS = 2048
 REMEDY_FOR_OVERFLOW = "if the model is whole and finite, try --device cpu, which is in float32"
 
 _T = TypeVar("_T")
@@ -21,10 +24,10 @@ class Moments:
     """The number of rows, their largest magnitude and, if it is wanted, their `x.T @ x`."""
 
     def __init__(self, width: int, device: Any, *, with_hessian: bool) -> None:
-        self.count = 0
+        self.count, self._width = 0, width
         self.largest = torch.zeros(1, device=device)
         self._logs = torch.zeros(2, device=device)  # Their sum, and their number.
-        self.hessian = torch.zeros(width, width, device=device) if with_hessian else None
+        self._upper = torch.zeros(width, width, device=device) if with_hessian else None
 
     def add(self, rows: Any, weighted: Any = None) -> None:
         """`weighted` are the rows as they count in the Hessian, if not all alike."""
@@ -34,9 +37,29 @@ class Moments:
         peaks = torch.linalg.vector_norm(rows, torch.inf, dim=1)
         self.largest = torch.maximum(self.largest, peaks.max())
         self._logs += torch.stack([peaks.log().nan_to_num(neginf=0).sum(), (peaks > 0).sum()])
-        if self.hessian is not None:
+        if self._upper is not None:
             weighted = rows if weighted is None else weighted
-            self.hessian.addmm_(weighted.T, weighted)
+            for first in range(0, rows.shape[1], _STRIP_ROWS):
+                rest = weighted[:, first:]
+                self._upper[first : first + _STRIP_ROWS, first:].addmm_(
+                    rest[:, :_STRIP_ROWS].T, rest
+                )
+
+    @cached_property
+    def hessian(self) -> Any:
+        """None if it is not wanted. No rows may be added after it is read."""
+        return None if self._upper is None else self._upper.triu_().add_(self._upper.triu(1).T)
+
+    @property
+    def scarcity(self) -> float:
+        """The inputs for each row. The more there are, the more of any fit is chance."""
+        return self._width / max(self.count, 1)
+
+    def ridged(self) -> Any:
+        """A copy of the Hessian that relies less on how the inputs happened to go together."""
+        hessian = self.hessian.clone()
+        hessian.diagonal().mul_(1 + self.scarcity)
+        return hessian
 
     @property
     def typical(self) -> Any:
@@ -44,7 +67,7 @@ class Moments:
         return (self._logs[:1] / self._logs[1:]).exp().nan_to_num()
 
     def check(self, layer: str) -> None:
-        sums = self.largest if self.hessian is None else self.hessian.diagonal()
+        sums = self.largest if self._upper is None else self._upper.diagonal()
         if not (self.largest.isfinite().all() and sums.isfinite().all()):
             raise CommandError(f"the inputs of {layer} are not finite; {REMEDY_FOR_OVERFLOW}")
 

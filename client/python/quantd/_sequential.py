@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,9 +18,14 @@ from quantd._moments import FLOAT_BYTES, REMEDY_FOR_OVERFLOW, Moments, as_rows, 
 from quantd._shards import ShardedModel, Weights
 from quantd._sites import Feed, Rows, find_sites, watching
 from quantd._trace import Trace, trace
-from quantd._walk import Call, Run, Walk, batches_of
+from quantd._walk import BATCH_TOKENS, Call, Run, Walk, batches_of
 
 _MOST_SUMS_BYTES = 8 << 30
+# The daemon rounds some experts while others are sent and fetched.
+_MOST_ROUNDS = 8
+_MOST_ROUNDS_BYTES = 1 << 30
+# Each expert costs a GPU some launches for each batch, however few of its tokens it gets.
+_EXPERT_BATCH_TOKENS = 16384
 _LOGIT_ROWS = 256
 
 
@@ -42,6 +47,19 @@ class _Seen:
     streams: dict[Any, Any] = field(default_factory=dict)  # The inputs of some modules.
 
 
+@dataclass
+class _Round:
+    """A group that the daemon is rounding."""
+
+    group: _Group
+    sources: list[Any]
+    targets: list[Any]
+    hessian: Any
+
+    def size(self) -> int:
+        return sum(FLOAT_BYTES * m.k * (2 * m.n + m.k) for m in self.group.matrices)
+
+
 class _Enough(BaseException):
     """Stops a block once it has shown what was wanted."""
 
@@ -51,9 +69,10 @@ def _paired(original: Rows, ours: Rows) -> tuple[Any, Any]:
     x, z = as_rows(original.x), as_rows(ours.x)
     if ours.tokens is None:
         return x, z
-    both = z.clone()
-    both[torch.isin(ours.tokens, original.tokens)] = x[torch.isin(original.tokens, ours.tokens)]
-    return both, z
+    if len(x) == 0:
+        return z, z
+    places = torch.searchsorted(original.tokens, ours.tokens).clamp(max=len(x) - 1)
+    return torch.where((original.tokens[places] == ours.tokens)[:, None], x[places], z), z
 
 
 def _errors(source: Any, target: Any, rounded: Any, hessian: Any) -> dict[str, float]:
@@ -95,7 +114,8 @@ class Calibration:
             tasks_of = defaultdict(list)
             for task, feeds in self._feeds.items():
                 tasks_of[walk.block_of(feeds[0].module)].append(task)
-            self._pairs = [(walk.start(b), walk.start(b)) for b in batches_of(windows)]
+            batches = batches_of(windows, self._batch_tokens())
+            self._pairs = [(walk.start(batch), walk.start(batch)) for batch in batches]
             checks = [(walk.start([one]), walk.start([one])) for one in kept_back]
             for block, weights in walk.blocks():
                 self._original, self._quantized = weights, dict(weights)
@@ -112,6 +132,11 @@ class Calibration:
         if walk.missing:
             raise CommandError(f"{self._sharded.folder} lacks {walk.missing[0]}; download it again")
         raise CommandError(f"the model's outputs are not finite; {REMEDY_FOR_OVERFLOW}")
+
+    def _batch_tokens(self) -> int:
+        has_experts = any(feed.expert is not None for feed in self._sites)
+        is_on_cpu = self._sharded.device.type == "cpu"
+        return _EXPERT_BATCH_TOKENS if has_experts and not is_on_cpu else BATCH_TOKENS
 
     def _advance(self, pairs: list[tuple[Run, Run]], cache: CacheScales | None = None) -> None:
         self._sharded.use(self._original)
@@ -170,19 +195,28 @@ class Calibration:
             squares = int(self._with_hessians + self._corrects)
             return squares * group.matrices[0].k ** 2 * FLOAT_BYTES
 
-        largest, unreached = 0.0, []
-        for groups in passes(stage, size_of, _MOST_SUMS_BYTES):
-            for group, sums in self._gather(groups):
-                sums.check(group.matrices[0].layer)
-                if sums.count == 0:
-                    unreached.append(group)
-                    continue
-                largest = max(largest, float(sums.largest))
-                self._round(group, sums, edited)
-        for group in unreached:  # Experts, which take the scale of their siblings.
-            sums = self._new_sums(group)
-            sums.largest += largest
-            self._round(group, sums, edited)
+        def gather_all() -> Iterator[tuple[_Group, Moments]]:
+            largest, unreached = 0.0, []
+            for groups in passes(stage, size_of, _MOST_SUMS_BYTES):
+                for group, sums in self._gather(groups):
+                    sums.check(group.matrices[0].layer)
+                    if sums.count == 0:
+                        unreached.append(group)
+                        continue
+                    largest = max(largest, float(sums.largest))
+                    yield group, sums
+            for group in unreached:  # Experts, which take the scale of their siblings.
+                sums = self._new_sums(group)
+                sums.largest += largest
+                yield group, sums
+
+        rounds: deque[_Round] = deque()
+        for group, sums in gather_all():
+            rounds.append(self._start(group, sums))
+            while len(rounds) >= _MOST_ROUNDS or sum(r.size() for r in rounds) > _MOST_ROUNDS_BYTES:
+                self._finish(rounds.popleft(), edited)
+        while rounds:
+            self._finish(rounds.popleft(), edited)
 
     def _new_sums(self, group: _Group) -> Moments:
         width, device = group.matrices[0].k, self._sharded.device
@@ -204,20 +238,18 @@ class Calibration:
                             own.add(as_rows(rows.x))
                             continue
                         x, z = _paired(original.rows[feed][number], rows)
-                        own.add_pair(x, z, self._streams(group, x, original, ours))
+                        if group.residual is None:
+                            own.add_pair(x, z)
+                        else:
+                            streams = self._stream(group, original, x), self._stream(group, ours, z)
+                            own.add_streams(*streams, z)
         for group in groups:
             yield group, sums.pop(0)
 
-    def _streams(
-        self, group: _Group, x: Any, original: _Seen, ours: _Seen
-    ) -> tuple[Any, Any, Any] | None:
-        if group.residual is None:
-            return None
-        self._sharded.use(self._original)
+    def _stream(self, group: _Group, seen: _Seen, rows: Any) -> Any:
+        """After the group's one layer, which is not rounded yet."""
         layer = self._sites[group.feeds[0]].module
-        before = as_rows(original.streams[group.residual])
-        after = before + layer(x.to(layer.weight.dtype))
-        return before, after, as_rows(ours.streams[group.residual])
+        return as_rows(seen.streams[group.residual]) + layer(rows.to(layer.weight.dtype))
 
     def _watch(self, run: Run, weights: Weights, groups: list[_Group]) -> _Seen:
         """Runs the block only as far as these groups."""
@@ -244,27 +276,31 @@ class Calibration:
             run.next.copy().run()
         return seen
 
-    def _round(self, group: _Group, sums: Moments, edited: dict[str, Any]) -> None:
-        device, matrices, hessian = self._sharded.device, group.matrices, sums.hessian
+    def _start(self, group: _Group, sums: Moments) -> _Round:
+        device, matrices = self._sharded.device, group.matrices
         sources = [m.within(self._sharded.stored(m.tensor)).to(device).float() for m in matrices]
         targets = sums.targets(sources) if isinstance(sums, Correction) else sources
         tensors = [t.to(getattr(torch, m.dtype)) for m, t in zip(matrices, targets, strict=True)]
-        if hessian is not None:  # A GPU need not sum the two halves alike.
-            tensors.insert(0, (hessian + hessian.T).div_(2))
+        if self._with_hessians:
+            tensors.insert(0, sums.ridged())
         inputs = {"input_absmax": float(sums.largest), "input_typical": float(sums.typical)}
         self._channel.send({"ask": "round", "tasks": group.tasks, **inputs}, tensors)
-        del tensors
-        rounded = (one.to(device).float() for one in self._receive(group, edited))
-        errors = [_errors(*three, hessian) for three in zip(sources, targets, rounded, strict=True)]
+        return _Round(group, sources, targets, sums.hessian)
+
+    def _finish(self, started: _Round, edited: dict[str, Any]) -> None:
+        self._channel.send({"ask": "fetch"})
+        rounded = (one.float() for one in self._receive(started.group, edited))
+        triples = zip(started.sources, started.targets, rounded, strict=True)
+        errors = [_errors(*three, started.hessian) for three in triples]
         self._channel.send({"ask": "keep", "errors": errors})
 
     def _receive(self, group: _Group, edited: dict[str, Any]) -> list[Any]:
         """Returns the rounded matrices, and puts them in copies of their tensors."""
-        received = []
+        received, device = [], self._sharded.device
         for matrix in group.matrices:
             dtype = getattr(torch, matrix.dtype)
-            received.append(self._channel.receive_tensor((matrix.n, matrix.k), dtype))
+            received.append(self._channel.receive_tensor((matrix.n, matrix.k), dtype, device))
             if matrix.tensor not in edited:
-                edited[matrix.tensor] = self._sharded.stored(matrix.tensor).clone()
+                edited[matrix.tensor] = self._sharded.stored(matrix.tensor).to(device, copy=True)
             matrix.within(edited[matrix.tensor]).copy_(received[-1])
         return received

@@ -161,7 +161,8 @@ class ShardedModel:
         """Those of the parameters that the checkpoint has. `edited` stand in for stored tensors."""
 
         def read_one(tensor: str) -> Any:
-            return edited[tensor] if edited and tensor in edited else self.stored(tensor)
+            found = edited[tensor] if edited and tensor in edited else self.stored(tensor)
+            return found.to(self.device)
 
         ties = self.model.all_tied_weights_keys
         stand_ins = {source: name for name, source in ties.items()} | ties

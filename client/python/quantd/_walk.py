@@ -22,7 +22,7 @@ import transformers
 from quantd._models import CommandError, first_line
 from quantd._shards import ShardedModel, Weights
 
-_BATCH_TOKENS = 4096
+BATCH_TOKENS = 4096
 
 
 def _own(value: Any) -> Any:
@@ -119,8 +119,8 @@ def _listed(name: str, module: Any) -> Iterator[str]:
             yield from _listed(inner, child)
 
 
-def batches_of(windows: list[list[int]]) -> list[list[list[int]]]:
-    size = max(_BATCH_TOKENS // len(windows[0]), 1)
+def batches_of(windows: list[list[int]], tokens: int = BATCH_TOKENS) -> list[list[list[int]]]:
+    size = max(tokens // len(windows[0]), 1)
     return [windows[first : first + size] for first in range(0, len(windows), size)]
 
 
