@@ -23,6 +23,7 @@ TEST_FILES = [
     "tests/data",
     "tests/python",
     "tests/system",
+    "bench/calibration.py",
     "bench/checkpoint.py",
     "bench/cpu.py",
     "bench/jobs",

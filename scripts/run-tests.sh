@@ -12,6 +12,7 @@
 #   ./run-tests convert [ARGS...]   that of Quantize and Dequantize on a GPU
 #   ./run-tests cpu [ARGS...]       that of the CPU device
 #   ./run-tests checkpoint [ARGS...]  that of quantctl on a model of 16 GB, beside cp
+#   ./run-tests calibration [ARGS...]  that of quantctl with --calibrate
 set -uo pipefail
 top=$(cd "$(dirname "$0")" && pwd)
 export PATH=$top/bin:$PATH QUANTD_TEST_DATA=$top/tests/data
@@ -48,7 +49,7 @@ case ${1-} in
   calls) quantd_call_bench "${@:2}" ;;
   convert) quantd_convert_bench "${@:2}" ;;
   cpu) python3 "$top/bench/cpu.py" "${@:2}" ;;
-  checkpoint) python3 "$top/bench/checkpoint.py" "${@:2}" ;;
+  checkpoint | calibration) python3 "$top/bench/$1.py" "${@:2}" ;;
   "")
     "$0" cpp
     cpp_status=$?
