@@ -6,7 +6,7 @@
 # environment is whole, so a set-up that was interrupted starts afresh.
 
 : "${root:?}"
-env_home=$root/.env
+env_home=$(realpath -m "$root/.env") # Checkouts may share it through a link.
 # Compiler flags and the first lines of scripts cannot hold a path with spaces or the like.
 plain_path='^[A-Za-z0-9_./+@-]+$'
 if [[ ! $env_home =~ $plain_path ]]; then
