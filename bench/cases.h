@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -37,6 +38,8 @@ inline std::vector<Case> AllCases() {
       {"nvfp4a16", {{"nvfp4a16"}}},
       {"nvfp4", {{"nvfp4"}}},
       {"mxfp4", {{"mxfp4"}}},
+      {"mxfp4afp8", {{"mxfp4afp8"}}},
+      {"mxfp4afp8-spans", {{.name = "mxfp4afp8", .input_group_size = kFp8BlockSize}}},
       {"w8a16", {{"w8a16", 128}}},
       {"fp8", {{"fp8", kPerChannel}}},
       {"fp8-squares", {{"fp8", kFp8BlockSize}}},
@@ -51,6 +54,12 @@ inline std::vector<Case> AllCases() {
       {"scale-float32", float32_scales},
       {"all-float32", float32_scales, DType::kFloat32},
   };
+}
+
+// `name` is one of them.
+inline Case CaseNamed(const std::string& name) {
+  const std::vector<Case> cases = AllCases();
+  return *std::ranges::find(cases, name, &Case::name);
 }
 
 struct PlanTime {
@@ -73,6 +82,7 @@ struct Cell {
     int k_slabs;
     int64_t tokens;
   } key{};
+  int slabs_per_panel = 0;
   cuda::TilePlan plan;
   double gemm = 0;
   double chained = 0;  // The same if each launch may start before the one ahead has ended.

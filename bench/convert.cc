@@ -26,15 +26,26 @@ using cuda::ToStatus;
 constexpr int kReplays = 7;
 constexpr std::string_view kGptqCase = "gptq";
 
-std::map<std::string, SchemeSpec> Cases() {
-  return {{"w4a16", {"w4a16", 128}},
-          {"w4a16_zeros", {"w4a16", 128, false}},
-          {"w4a16_g32", {"w4a16", 32}},
-          {"w4a8", {"w4a8", 128}},
-          {"w4a8_channel", {"w4a8", kPerChannel}},
-          {"w4afp8", {"w4afp8", 128}},
-          {"nvfp4", {"nvfp4"}},
-          {"w8a8", {"w8a8"}}};
+std::map<std::string, QuantizeOptions> Cases() {
+  const auto mse = [](const SchemeSpec& scheme) {
+    return QuantizeOptions{.scheme = scheme, .method = "mse"};
+  };
+  return {{"w4a16", {{"w4a16", 128}}},
+          {"w4a16_zeros", {{"w4a16", 128, false}}},
+          {"w4a16_g32", {{"w4a16", 32}}},
+          {"w4a16_mse", mse({"w4a16", 128})},
+          {"w4a8", {{"w4a8", 128}}},
+          {"w4a8_channel", {{"w4a8", kPerChannel}}},
+          {"w4afp8", {{"w4afp8", 128}}},
+          {"nvfp4", {{"nvfp4"}}},
+          {"nvfp4_mse", mse({"nvfp4"})},
+          {"mxfp4", {{"mxfp4"}}},
+          {"mxfp4_mse", mse({"mxfp4"})},
+          {"w8a16", {{"w8a16", 128}}},
+          {"fp8", {{"fp8", kPerChannel}}},
+          {"fp8_squares", {{"fp8", kFp8BlockSize}}},
+          {"w8a8", {{"w8a8"}}},
+          {"w8a8_mse", mse({"w8a8"})}};
 }
 
 struct Flags {
@@ -79,9 +90,9 @@ class Bench {
   }
 
   // A line of the table.
-  absl::StatusOr<std::string> Measure(const SchemeSpec& scheme, double copy_rate) {
+  absl::StatusOr<std::string> Measure(const QuantizeOptions& options, double copy_rate) {
     Trace trace;
-    ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall({source_}, {.scheme = scheme}));
+    ABSL_ASSIGN_OR_RETURN(const QuantizeCall plan, MakeQuantizeCall({source_}, options));
     ABSL_ASSIGN_OR_RETURN(const std::vector<QuantizeResult> on_cpu, cpu_->Quantize(plan, trace));
     const QuantizeResult& expected = on_cpu.front();
     const Quantized& matrix = expected.matrix;
@@ -126,12 +137,16 @@ class Bench {
         outputs.emplace_back(to, array = copy.value_or(nullptr));
       };
       mirror(job.codes, matrix.codes.size_bytes());
-      mirror(job.scales, matrix.scales.value_or(Tensor()).size_bytes());
+      mirror(job.scales, job.n * job.groups() * SizeOf(job.setting.scale_type));
       mirror(job.zeros, matrix.zeros.value_or(Tensor()).size_bytes());
       mirror(job.offsets, matrix.offsets.value_or(Tensor()).size_bytes());
       mirror(job.channel_scales, matrix.channel_scales.value_or(Tensor()).size_bytes());
       mirror(job.losses, job.n * int64_t{sizeof(RowLoss)});
       ABSL_RETURN_IF_ERROR(status);
+      if (const std::optional<Tensor>& shared = plan.sources.front().shared_largest) {
+        ABSL_ASSIGN_OR_RETURN(job.shared_largest,
+                              memory.Keep<float>(context_.Upload(shared->bytes())));
+      }
       ABSL_ASSIGN_OR_RETURN(job.source, memory.Keep(context_.Upload(source_.bytes())));
       ABSL_ASSIGN_OR_RETURN(
           void* scratch,
@@ -196,7 +211,7 @@ absl::StatusOr<std::string> MeasureGptq(cuda::Context& context, DType dtype, int
   using Clock = std::chrono::steady_clock;
   ABSL_ASSIGN_OR_RETURN(const Tensor source,
                         reference::RandomTensor(dtype, {n, k}, /*seed=*/1, 0.02F));
-  QuantizeOptions options{.scheme = Cases().at("w4a16"), .method = "gptq"};
+  QuantizeOptions options{.scheme = {"w4a16", 128}, .method = "gptq"};
   ABSL_ASSIGN_OR_RETURN(options.hessian, SampleHessian(k));
   Trace trace;
   const Clock::time_point start = Clock::now();
@@ -242,7 +257,7 @@ absl::Status Run(const Flags& flags) {
 
 int Main(int argc, char** argv) {
   Flags flags;
-  for (const auto& [name, scheme] : Cases()) flags.cases.push_back(name);
+  for (const auto& [name, options] : Cases()) flags.cases.push_back(name);
   flags.cases.emplace_back(kGptqCase);
   CLI::App app("Times Quantize and Dequantize on a GPU, checking every result against the CPU.");
   app.option_defaults()->always_capture_default()->delimiter(',');

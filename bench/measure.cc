@@ -1,13 +1,12 @@
 #include "bench/measure.h"
 
 #include <algorithm>
-#include <memory>
 
 #include "bench/checks.h"
+#include "bench/copies.h"
 #include "bench/probes.h"
 #include "bench/timer.h"
 #include "devices/cuda/gemm_job.h"
-#include "devices/cuda/gpu_weight.h"
 #include "devices/cuda/quantize.h"
 #include "formats/status.h"
 #include "kernels/cuda/plan/cost_model.h"
@@ -18,8 +17,6 @@ namespace quantd::bench {
 namespace {
 
 using cuda::GemmJob;
-using cuda::GpuWeight;
-using Copies = std::vector<std::unique_ptr<GpuWeight>>;
 
 constexpr float kWeightDeviation = 0.02F;
 
@@ -49,12 +46,13 @@ absl::StatusOr<std::vector<double>> TimeCublas(cuda::Context& context, const Cub
 }
 
 absl::StatusOr<std::vector<double>> TimeCublasFp8(cuda::Context& context, const Cublas& cublas,
-                                                  const Workload& workload, int64_t n, int64_t k) {
+                                                  const Size& size) {
+  const auto& [n, k, token_counts] = size;
   constexpr float kDeviation = 4;  // Few codes are subnormal, and no sum overflows float16.
   ABSL_ASSIGN_OR_RETURN(const Tensor w,
                         reference::RandomTensor(DType::kE4m3, {n, k}, 0, kDeviation));
   std::vector<Tensor> inputs;
-  for (const int64_t m : workload.token_counts) {
+  for (const int64_t m : token_counts) {
     ABSL_ASSIGN_OR_RETURN(inputs.emplace_back(),
                           reference::RandomTensor(DType::kE4m3, {m, k}, m, kDeviation));
   }
@@ -67,17 +65,14 @@ class CaseTimer {
   CaseTimer(cuda::Gpu& gpu, Quantized matrix) : gpu_(gpu), matrix_(std::move(matrix)) {}
 
   absl::Status Load() {
-    copies_.resize(ColdCopies(matrix_.size_bytes()));
-    for (auto& copy : copies_) {
-      ABSL_ASSIGN_OR_RETURN(copy, GpuWeight::Load(gpu_, matrix_, std::nullopt));
-    }
+    ABSL_ASSIGN_OR_RETURN(copies_, Copies::Of(gpu_, matrix_, ColdCopies(matrix_.size_bytes())));
     return absl::OkStatus();
   }
 
   absl::StatusOr<double> TimeRead() const {
     const int64_t bytes = RoundUp(matrix_.size_bytes(), 256);
     ABSL_ASSIGN_OR_RETURN(const cuda::DeviceMemory memory,
-                          gpu_.context->AllocateZeros(bytes * std::ssize(copies_)));
+                          gpu_.context->AllocateZeros(bytes * copies_.count()));
     return Time([&](int copy) {
       return cuda::ToStatus(StreamingRead(memory.get() + copy * bytes, bytes,
                                           gpu_.caps.limits.multiprocessors, gpu_.context->stream()),
@@ -88,8 +83,9 @@ class CaseTimer {
   absl::Status TimeGemm(const Tensor& x, int swept_plans, Cell& cell) const {
     ABSL_ASSIGN_OR_RETURN(const GemmCall call,
                           MakeGemmCall(matrix_, x, {.out_dtype = DType::kFloat16}));
-    ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, *copies_[0], call));
-    const cuda::SlabMatrix& w = copies_[0]->slabs;
+    ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, copies_.weights[0], call));
+    const cuda::SlabMatrix& w = copies_.weights[0].slabs;
+    cell.slabs_per_panel = w.slabs_per_panel;
     cell.kernel = job.kernel().name;
     cell.key = {w.layout.slab_bytes(), w.panels(), w.k_slabs, cuda::TokenClass(call.m())};
     cell.plan = job.plan();
@@ -97,20 +93,13 @@ class CaseTimer {
                                        {kCheckedElements, job.kernel().fp8_sum_inputs});
     ABSL_RETURN_IF_ERROR(job.Prepare());
     ABSL_ASSIGN_OR_RETURN(cell.gemm, TimeAndCheck(job, sample, {}));
+    cell.call = cell.chained = cell.gemm;
+    if (swept_plans > 0) return Sweep(job, sample, swept_plans, cell);
     ABSL_ASSIGN_OR_RETURN(cell.chained, TimeAndCheck(job, sample, {.chained = true}));
-    cell.call = cell.gemm;
     if (job.prepares()) {
       ABSL_ASSIGN_OR_RETURN(cell.call, TimeAndCheck(job, sample, {.prepares = true}));
       ABSL_ASSIGN_OR_RETURN(cell.prepare, Time([&](int) { return job.Prepare(); }));
       ABSL_ASSIGN_OR_RETURN(cell.copy, TimeCopy(job.prepared_bytes()));
-    }
-    if (swept_plans == 0 || !job.kernel().is_tiled() || job.splits_x()) return absl::OkStatus();
-
-    for (const cuda::TilePlan& plan : PlansToSweep(job.kernel(), call.m(), swept_plans)) {
-      ABSL_RETURN_IF_ERROR(job.Replan(plan));
-      ABSL_ASSIGN_OR_RETURN(const double time, TimeAndCheck(job, sample, {.replays = 1}),
-                            _ << " under the plan " << Describe(plan));
-      cell.sweep.push_back({plan, time});
     }
     return absl::OkStatus();
   }
@@ -119,12 +108,28 @@ class CaseTimer {
   struct Manner {
     bool prepares = false;
     bool chained = false;
-    int replays = kReplays;
   };
+
+  absl::Status Sweep(GemmJob& job, const reference::GemmSample& sample, int most,
+                     Cell& cell) const {
+    if (!job.kernel().is_tiled() || job.splits_x()) return absl::OkStatus();
+    int next_copy = 0;
+    for (const cuda::TilePlan& plan : PlansToSweep(job.kernel(), cell.m, most)) {
+      ABSL_RETURN_IF_ERROR(job.Replan(plan));
+      absl::StatusOr<double> time =
+          TimeBriefly(gpu_.context->stream(), copies_.count(), next_copy, cell.gemm,
+                      [&](int copy) { return job.Multiply(copies_.weights[copy]); });
+      ABSL_RETURN_IF_ERROR(time.ok() ? CheckAndSpoil(*gpu_.context, job.y(), sample)
+                                     : time.status())
+          << " under the plan " << Describe(plan);
+      cell.sweep.push_back({plan, *time});
+    }
+    return absl::OkStatus();
+  }
 
   // Those that the cost model expects most of. Small M must share a division, so it sweeps all.
   std::vector<cuda::TilePlan> PlansToSweep(const Kernel& kernel, int64_t m, int most) const {
-    const cuda::SlabMatrix& w = copies_[0]->slabs;
+    const cuda::SlabMatrix& w = copies_.weights[0].slabs;
     std::vector<cuda::TilePlan> plans = cuda::CandidatePlans(kernel, w, m, gpu_.caps.limits);
     if (m <= kMostInvariantTokens || std::ssize(plans) <= most) return plans;
     std::ranges::stable_sort(plans, {}, [&](const cuda::TilePlan& plan) {
@@ -134,9 +139,8 @@ class CaseTimer {
     return plans;
   }
 
-  absl::StatusOr<double> Time(absl::FunctionRef<absl::Status(int)> launch,
-                              int replays = kReplays) const {
-    return TimeLaunches(gpu_.context->stream(), static_cast<int>(copies_.size()), replays, launch);
+  absl::StatusOr<double> Time(absl::FunctionRef<absl::Status(int)> launch) const {
+    return TimeLaunches(gpu_.context->stream(), copies_.count(), kReplays, launch);
   }
 
   // Of a device copy that reads and writes so many bytes in all.
@@ -156,9 +160,9 @@ class CaseTimer {
       if (manner.prepares) {
         ABSL_RETURN_IF_ERROR(job.Prepare(manner.chained));
       }
-      return job.Multiply(*copies_[copy], manner.prepares || manner.chained);
+      return job.Multiply(copies_.weights[copy], manner.prepares || manner.chained);
     };
-    ABSL_ASSIGN_OR_RETURN(const double time, Time(launch, manner.replays));
+    ABSL_ASSIGN_OR_RETURN(const double time, Time(launch));
     ABSL_RETURN_IF_ERROR(CheckAndSpoil(*gpu_.context, job.y(), sample));
     return time;
   }
@@ -171,17 +175,18 @@ class CaseTimer {
 }  // namespace
 
 absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
-                                          const Workload& workload, int64_t n, int64_t k) {
+                                          const Workload& workload, const Size& size) {
+  const auto& [n, k, token_counts] = size;
   ABSL_ASSIGN_OR_RETURN(const Tensor w,
                         reference::RandomTensor(DType::kFloat16, {n, k}, 0, kWeightDeviation));
   std::vector<Tensor> inputs;
-  for (const int64_t m : workload.token_counts) {
+  for (const int64_t m : token_counts) {
     ABSL_ASSIGN_OR_RETURN(inputs.emplace_back(),
                           reference::RandomTensor(DType::kFloat16, {m, k}, m));
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<double> baseline,
                         workload.baseline == DType::kE4m3
-                            ? TimeCublasFp8(*gpu.context, cublas, workload, n, k)
+                            ? TimeCublasFp8(*gpu.context, cublas, size)
                             : TimeCublas(*gpu.context, cublas, w, inputs));
 
   std::vector<Cell> cells;
@@ -192,7 +197,7 @@ absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
     const Quantized& matrix = results.front().matrix;
     CaseTimer timer(gpu, matrix);
     ABSL_RETURN_IF_ERROR(timer.Load());
-    ABSL_ASSIGN_OR_RETURN(const double read, timer.TimeRead());
+    ABSL_ASSIGN_OR_RETURN(const double read, workload.swept_plans > 0 ? 0.0 : timer.TimeRead());
     for (size_t i = 0; i < inputs.size(); ++i) {
       Cell cell{.name = one.name,
                 .m = inputs[i].dim(0),

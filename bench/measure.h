@@ -6,19 +6,19 @@
 
 #include "bench/cases.h"
 #include "bench/cublas.h"
+#include "bench/shapes.h"
 #include "devices/cuda/gpu.h"
 
 namespace quantd::bench {
 
 struct Workload {
   std::vector<Case> cases;
-  std::vector<int64_t> token_counts;
   int swept_plans = 0;               // How many of the candidate plans to time too.
   DType baseline = DType::kFloat16;  // Of cuBLAS's operands; or kE4m3.
 };
 
-// Times the workload and cuBLAS on one Gaussian [n, k] matrix. A wrong result is an error.
+// Times the workload and cuBLAS on one Gaussian matrix of that size. A wrong result is an error.
 absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
-                                          const Workload& workload, int64_t n, int64_t k);
+                                          const Workload& workload, const Size& size);
 
 }  // namespace quantd::bench

@@ -7,33 +7,17 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "bench/plan_json.h"
 #include "kernels/cuda/plan/plan.h"
 
 namespace quantd::bench {
 
-namespace {
-
-nlohmann::ordered_json JsonOf(const cuda::TilePlan& plan) {
-  return {{"tokens", plan.tile_tokens},
-          {"panels", plan.tile_panels},
-          {"workers", plan.workers},
-          {"stages", plan.stages},
-          {"blocks", plan.blocks},
-          {"stream_k", plan.stream_k},
-          {"finishes_apart", plan.finishes_apart},
-          {"token_stages", plan.token_stages},
-          {"pairing", static_cast<int>(plan.pairing)},
-          {"stages_y", plan.stages_y}};
-}
-
-}  // namespace
-
 std::string CellTable(std::span<const Cell> cells) {
-  std::string text = absl::StrFormat("%-13s %-21s %8s %6s %5s %9s %9s %6s %8s %10s %8s\n", "case",
+  std::string text = absl::StrFormat("%-15s %-21s %8s %6s %5s %9s %9s %6s %8s %10s %8s\n", "case",
                                      "kernel", "N", "K", "M", "gemm us", "cuBLAS us", "ratio",
                                      "read us", "chained us", "call us");
   for (const Cell& cell : cells) {
-    absl::StrAppendFormat(&text, "%-13s %-21s %8d %6d %5d %9.2f %9.2f %6.2f %8.2f %10.2f %8.2f",
+    absl::StrAppendFormat(&text, "%-15s %-21s %8d %6d %5d %9.2f %9.2f %6.2f %8.2f %10.2f %8.2f",
                           cell.name, cell.kernel, cell.n, cell.k, cell.m, cell.gemm, cell.cublas,
                           cell.cublas / cell.gemm, cell.read, cell.chained, cell.call);
     if (!cell.sweep.empty()) {
@@ -58,15 +42,15 @@ std::string SummaryTable(std::span<const Cell> cells, double Cell::* time) {
     mean.log_sum += std::log(cell.cublas / cell.*time);
     ++mean.count;
   }
-  std::string text = absl::StrFormat("| %-13s |", "case");
-  std::string rule = "|---------------|";
+  std::string text = absl::StrFormat("| %-15s |", "case");
+  std::string rule = "|-----------------|";
   for (const auto& [m, mean] : means[names.front()]) {
     absl::StrAppendFormat(&text, " M=%-4d |", m);
     rule += "-------:|";
   }
   text += "\n" + rule + "\n";
   for (const std::string& name : names) {
-    absl::StrAppendFormat(&text, "| %-13s |", name);
+    absl::StrAppendFormat(&text, "| %-15s |", name);
     for (const auto& [m, mean] : means[name]) {
       absl::StrAppendFormat(&text, " %6.2f |", std::exp(mean.log_sum / mean.count));
     }
@@ -77,12 +61,14 @@ std::string SummaryTable(std::span<const Cell> cells, double Cell::* time) {
 
 std::string Json(const cuda::GpuCaps& gpu, const std::string& cublas_version,
                  std::span<const Cell> cells) {
-  nlohmann::ordered_json report = {{"gpu", gpu.model},
-                                   {"compute_capability", gpu.compute_capability},
-                                   {"kernel_capability", gpu.kernel_capability},
-                                   {"cublas", cublas_version}};
+  nlohmann::json report = {{"gpu", gpu.model},
+                           {"compute_capability", gpu.compute_capability},
+                           {"kernel_capability", gpu.kernel_capability},
+                           {"multiprocessors", gpu.limits.multiprocessors},
+                           {"block_shared_bytes", gpu.limits.block_shared_bytes},
+                           {"cublas", cublas_version}};
   for (const Cell& cell : cells) {
-    nlohmann::ordered_json entry = {
+    nlohmann::json entry = {
         {"case", cell.name},
         {"kernel", cell.kernel},
         {"m", cell.m},
@@ -97,9 +83,10 @@ std::string Json(const cuda::GpuCaps& gpu, const std::string& cublas_version,
         {"prepare_us", cell.prepare},
         {"copy_us", cell.copy},
         {"key", {cell.key.slab_bytes, cell.key.panels, cell.key.k_slabs, cell.key.tokens}},
-        {"plan", JsonOf(cell.plan)}};
+        {"slabs_per_panel", cell.slabs_per_panel},
+        {"plan", cell.plan}};
     for (const auto& [plan, time] : cell.sweep) {
-      entry["sweep"].push_back({{"plan", JsonOf(plan)}, {"gemm_us", time}});
+      entry["sweep"].push_back({{"plan", plan}, {"gemm_us", time}});
     }
     report["cells"].push_back(std::move(entry));
   }

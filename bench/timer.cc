@@ -40,6 +40,34 @@ absl::StatusOr<double> SecondsAfterPause(cudaStream_t stream, double pause,
   return 1e-3 * milliseconds;
 }
 
+// The median time of a graph of launch(0) to launch(launches - 1), for each of them.
+absl::StatusOr<double> TimeGraph(cudaStream_t stream, int launches, int replays, double pause,
+                                 absl::FunctionRef<absl::Status(int)> launch) {
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  const absl::Cleanup destroy = [&] {
+    if (executable != nullptr) cudaGraphExecDestroy(executable);
+    if (graph != nullptr) cudaGraphDestroy(graph);
+  };
+  absl::Status status =
+      ToStatus(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing");
+  for (int i = 0; i < launches; ++i) status.Update(launch(i));
+  status.Update(ToStatus(cudaStreamEndCapture(stream, &graph), "capturing"));
+  ABSL_RETURN_IF_ERROR(status);
+  ABSL_RETURN_IF_ERROR(ToStatus(cudaGraphInstantiate(&executable, graph, 0), "making a graph"));
+
+  const auto replay = [&] { return ToStatus(cudaGraphLaunch(executable, stream), "replaying"); };
+  // A single replay must find its weights cold.
+  ABSL_RETURN_IF_ERROR(replays > 1 ? replay()
+                                   : ToStatus(cudaGraphUpload(executable, stream), "uploading"));
+  std::vector<double> seconds(replays);
+  for (double& sample : seconds) {
+    ABSL_ASSIGN_OR_RETURN(sample, SecondsAfterPause(stream, pause, replay));
+  }
+  std::ranges::sort(seconds);
+  return 1e6 * seconds[replays / 2] / launches;
+}
+
 }  // namespace
 
 int ColdCopies(int64_t size_bytes) {
@@ -52,29 +80,19 @@ absl::StatusOr<double> TimeLaunches(cudaStream_t stream, int copies, int replays
   ABSL_ASSIGN_OR_RETURN(const double once,
                         SecondsAfterPause(stream, 0, [&] { return launch(copies - 1); }));
   const int wanted = once > kLongLaunchSeconds ? 6 : 24;
-  const int launches = RoundUp(replays == 1 ? wanted / 3 : wanted, copies);
+  const int launches = RoundUp(wanted, copies);
+  return TimeGraph(stream, launches, replays, 2 * once * launches,
+                   [&](int i) { return launch(i % copies); });
+}
 
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t executable = nullptr;
-  const absl::Cleanup destroy = [&] {
-    if (executable != nullptr) cudaGraphExecDestroy(executable);
-    if (graph != nullptr) cudaGraphDestroy(graph);
-  };
-  absl::Status status =
-      ToStatus(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "capturing");
-  for (int i = 0; i < launches; ++i) status.Update(launch(i % copies));
-  status.Update(ToStatus(cudaStreamEndCapture(stream, &graph), "capturing"));
-  ABSL_RETURN_IF_ERROR(status);
-  ABSL_RETURN_IF_ERROR(ToStatus(cudaGraphInstantiate(&executable, graph, 0), "making a graph"));
-
-  const auto replay = [&] { return ToStatus(cudaGraphLaunch(executable, stream), "replaying"); };
-  ABSL_RETURN_IF_ERROR(replay());
-  std::vector<double> seconds(replays);
-  for (double& sample : seconds) {
-    ABSL_ASSIGN_OR_RETURN(sample, SecondsAfterPause(stream, 2 * once * launches, replay));
-  }
-  std::ranges::sort(seconds);
-  return 1e6 * seconds[replays / 2] / launches;
+absl::StatusOr<double> TimeBriefly(cudaStream_t stream, int copies, int& next_copy,
+                                   double microseconds,
+                                   absl::FunctionRef<absl::Status(int)> launch) {
+  constexpr double kWantedMicroseconds = 400;
+  const auto launch_next = [&](int) { return launch(next_copy++ % copies); };
+  ABSL_RETURN_IF_ERROR(launch_next(0));
+  const int launches = std::clamp(static_cast<int>(kWantedMicroseconds / microseconds), 2, 16);
+  return TimeGraph(stream, launches, /*replays=*/1, 1e-6 * microseconds * launches, launch_next);
 }
 
 }  // namespace quantd::bench

@@ -20,4 +20,10 @@ int ColdCopies(int64_t size_bytes);
 absl::StatusOr<double> TimeLaunches(cudaStream_t stream, int copies, int replays,
                                     absl::FunctionRef<absl::Status(int copy)> launch);
 
+// Quicker and rougher, for sweeps: one replay of a few launches, each of about `microseconds`. They
+// go on through the copies from `next_copy`.
+absl::StatusOr<double> TimeBriefly(cudaStream_t stream, int copies, int& next_copy,
+                                   double microseconds,
+                                   absl::FunctionRef<absl::Status(int)> launch);
+
 }  // namespace quantd::bench

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 TABLE = Path(__file__).resolve().parents[1] / "kernels/cuda/plan/tuned_plans.inc"
 HEADER = "// Written by `./dev tune`. Each line is a TunedPlan, and they are sorted by GPU.\n"
+MAINLOOPS = ("kWarp", "kWarpgroup")
 PAIRINGS = ("kNone", "kSharesTokens", "kSplitsInputs")
 INVARIANT_TOKENS = 32
-# A smaller gain may be noise.
-LEAST_GAIN = 1.015
+# A smaller gain is not worth a row.
+LEAST_GAIN = 1.05
 
 
 class Plan(NamedTuple):
-    """A TilePlan without its mainloop, in the order of its fields."""
+    """A TilePlan, in the order of its fields."""
 
-    tokens: int
-    panels: int
+    mainloop: int
+    tile_tokens: int
+    tile_panels: int
     workers: int
     stages: int
     blocks: int
@@ -28,15 +30,18 @@ class Plan(NamedTuple):
     token_stages: int
     pairing: int
     stages_y: bool
+    splits: int
+    shares_weights: bool
 
     def division(self) -> tuple[int, ...]:
         """What settles the order of a sum."""
-        return self.panels, self.workers, self.blocks, self.stream_k, self.pairing
+        return self.tile_panels, self.workers, self.blocks, self.stream_k, self.splits
 
     def source(self) -> str:
         fields = {name: str(value).lower() for name, value in self._asdict().items()}
         fields["pairing"] = PAIRINGS[self.pairing]
-        return ", ".join(["kWarpgroup" if self.token_stages else "kWarp", *fields.values()])
+        fields["mainloop"] = MAINLOOPS[self.mainloop]
+        return ", ".join(fields.values())
 
 
 class Sweep(NamedTuple):

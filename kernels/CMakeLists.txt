@@ -21,6 +21,7 @@ quantd_library(quantd_kernels
   cuda/plan/candidates.cc
   cuda/plan/cost_model.cc
   cuda/plan/geometry.cc
+  cuda/plan/grouped.cc
   cuda/plan/kernel_table.cc
   cuda/plan/plan.cc
   cuda/plan/slab_plan.cc
@@ -45,6 +46,7 @@ set_source_files_properties(${cuda_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSIO
 add_library(quantd_cuda_kernels OBJECT
   cuda/chain/copy.cu
   cuda/chain/join.cu
+  cuda/chain/route.cu
   cuda/chain/top_k.cu
   cuda/common/status.cc
   cuda/gemm/activations.cu
@@ -62,7 +64,8 @@ add_library(quantd_cuda_kernels OBJECT
   cuda/gemm/tile_launch.cc
   cuda/layout/pack.cu
   cuda/quantize/fast_dequantize.cu
-  cuda/quantize/fast_round.cu
+  cuda/quantize/fast_integers.cu
+  cuda/quantize/fast_minifloats.cu
   cuda/quantize/general.cu
   cuda/quantize/gptq.cu)
 target_link_libraries(quantd_cuda_kernels PUBLIC quantd_ops CUDA::cudart_static)
@@ -118,7 +121,10 @@ if(90 IN_LIST quantd_archs)
   quantd_add_special_kernels(sm90 90a-real
     cuda/gemm/sm90/block_sparse.cu
     cuda/gemm/sm90/bytes.cu
+    cuda/gemm/sm90/centred.cu
+    cuda/gemm/sm90/fp8.cu
     cuda/gemm/sm90/minifloat.cu
+    cuda/gemm/sm90/mxfp4.cu
     cuda/gemm/sm90/two_of_four.cu
     cuda/gemm/sm90/unpacked.cu
     cuda/gemm/sm90/w4a16.cu

@@ -25,7 +25,7 @@ absl::StatusOr<GemmJob> GemmJob::Create(Gpu& gpu, const PackedWeight& weight,
 
 absl::Status GemmJob::Plan(const GemmParams& params, int64_t m,
                            const std::optional<TilePlan>& plan) {
-  ABSL_ASSIGN_OR_RETURN(launch_, PlanLaunch(gpu_->caps, *weight_, params, m, plan));
+  ABSL_ASSIGN_OR_RETURN(launch_, PlanLaunch(gpu_->caps, *weight_, params, m, {.plan = plan}));
   ABSL_ASSIGN_OR_RETURN(scratch_, gpu_->context->Allocate(launch_.scratch_bytes));
   return absl::OkStatus();
 }
@@ -45,7 +45,7 @@ absl::Status GemmJob::Replan(const TilePlan& plan) {
 }
 
 absl::Status GemmJob::Prepare(bool pdl) const {
-  return EnqueuePrepare(launch_, *weight_, pointers_.x, workspace(),
+  return EnqueuePrepare(launch_, *weight_, pointers_, workspace(),
                         pdl ? Pdl::kAll : Pdl::kAllButFirst, gpu_->context->stream());
 }
 

@@ -19,6 +19,21 @@ int64_t PackedRows(const Quantized& matrix) {
   return BandRows(matrix.n, CeilDiv(matrix.k * CodeBits(matrix.scheme.preset), 8), kBandBytes);
 }
 
+absl::Status PackInBands(Context& context, const Quantized& matrix, int64_t slabs,
+                         const PackedWeight& weight) {
+  const int64_t rows = PackedRows(matrix);
+  for (int64_t first = 0; first < matrix.n; first += rows) {
+    ABSL_ASSIGN_OR_RETURN(const Quantized band,
+                          SliceRows(matrix, first, std::min(rows, matrix.n - first)));
+    ABSL_ASSIGN_OR_RETURN(const DeviceMatrix plain, context.Upload(band));
+    ABSL_RETURN_IF_ERROR(
+        ToStatus(PackSlabs({plain.view, weight.order, weight.columns},
+                           weight.Rows(first, band.n).slabs, slabs, context.stream()),
+                 "arranging a weight"));
+  }
+  return absl::OkStatus();
+}
+
 // `block` is zeros.
 absl::Status FillBlock(Context& context, const WeightPlan& plan, const std::optional<Tensor>& bias,
                        void* block) {
@@ -30,7 +45,7 @@ absl::Status FillBlock(Context& context, const WeightPlan& plan, const std::opti
   ABSL_RETURN_IF_ERROR(copy(layout.channel_scales, plan.channel_scales));
   ABSL_RETURN_IF_ERROR(bias ? copy(layout.bias, bias->bytes()) : absl::OkStatus());
   if (layout.fp4_codes) {
-    ABSL_ASSIGN_OR_RETURN(const Fp4Operands operands, ArrangeFp4(plan.matrix));
+    ABSL_ASSIGN_OR_RETURN(const Fp4Operands operands, ArrangeFp4(plan.matrices.front()));
     ABSL_RETURN_IF_ERROR(copy(layout.fp4_codes, operands.codes.bytes()));
     return copy(layout.fp4_scales, operands.scales.bytes());
   }
@@ -44,16 +59,9 @@ absl::Status FillBlock(Context& context, const WeightPlan& plan, const std::opti
         ToStatus(MarkLiveSlabs(weight.slabs, layout.live.In<LiveSlabs>(block), context.stream()),
                  "listing blocks"));
   }
-  const Quantized& matrix = plan.matrix;
-  const int64_t rows = PackedRows(matrix);
-  for (int64_t first = 0; first < matrix.n; first += rows) {
-    ABSL_ASSIGN_OR_RETURN(const Quantized band,
-                          SliceRows(matrix, first, std::min(rows, matrix.n - first)));
-    ABSL_ASSIGN_OR_RETURN(const DeviceMatrix plain, context.Upload(band));
+  for (int expert = 0; expert < std::ssize(plan.matrices); ++expert) {
     ABSL_RETURN_IF_ERROR(
-        ToStatus(PackSlabs({plain.view, weight.order, weight.columns},
-                           weight.Rows(first, band.n).slabs, plan.slabs.slabs, context.stream()),
-                 "arranging a weight"));
+        PackInBands(context, plan.matrices[expert], plan.slabs.slabs, weight.OfExpert(expert)));
   }
   return absl::OkStatus();
 }
@@ -81,8 +89,9 @@ absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::Load(Gpu& gpu, const Quant
 LoadSize GpuWeight::SizeOfLoad(const GpuCaps& caps, const Quantized& matrix, bool has_bias) {
   const absl::StatusOr<WeightPlan> plan = PlanWeight(caps, matrix, has_bias);
   if (!plan.ok()) return {matrix.size_bytes()};  // The host is out of memory, as Load will say.
-  return {plan->layout.size_bytes,
-          plan->layout.fp4_codes ? 0 : LargestSliceBytes(plan->matrix, PackedRows(matrix))};
+  return {
+      plan->layout.size_bytes,
+      plan->layout.fp4_codes ? 0 : LargestSliceBytes(plan->matrices.front(), PackedRows(matrix))};
 }
 
 absl::StatusOr<std::unique_ptr<GpuWeight>> GpuWeight::CopyToShare(Context& context) const {

@@ -27,6 +27,7 @@ class GpuWeight : public PackedWeight {
                                                            const ExportedWeight& exported);
 
   const WeightLayout& layout() const { return layout_; }
+  const void* block() const { return block_; }
   int64_t shared_bytes() const { return shared_ != nullptr ? shared_->size_bytes() : 0; }
 
  private:

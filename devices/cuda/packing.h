@@ -12,7 +12,14 @@
 namespace quantd::cuda {
 
 // Where a call's tensors lie in a block of inputs and a block of outputs. x and y come first.
-struct Packing {
+class Packing {
+ public:
+  // An input other than x.
+  struct Extra {
+    int64_t offset;
+    std::span<const std::byte> bytes;
+  };
+
   explicit Packing(const ChainCall& call)
       : x_row_bytes(call.x.dim(1) * SizeOf(call.x.dtype())),
         y_row_bytes(call.y_shape.back() * SizeOf(call.params.out_dtype)),
@@ -21,40 +28,54 @@ struct Packing {
         output_bytes(
             indices_offset +
             RoundUp(call.m() * call.params.top_k * int64_t{sizeof(int64_t)}, kBlockAlignment)),
-        products(call.products.size()) {
-    for (size_t index = 0; index < products; ++index) {
-      if (const std::optional<Tensor>& bias = call.products[index].bias) {
-        biases.push_back({index, input_bytes, bias->bytes()});
-        input_bytes += RoundUp(bias->size_bytes(), kBlockAlignment);
-      }
-    }
+        routes_(call.params.routes) {
+    for (const ChainProduct& product : call.products) biases_.push_back(Add(product.bias));
+    has_bias = !extras.empty();
+    expert_ids_ = Add(call.expert_ids);
+    expert_weights_ = Add(call.expert_weights);
+    mask_ = Add(call.mask);
   }
 
-  // x and y are those of the rows from `row`.
-  ChainPointers PointersIn(const std::byte* inputs, std::byte* outputs, int64_t row = 0) const {
+  // For `rows` rows from `row`. A call with top-k has only one such band.
+  ChainPointers PointersIn(std::byte* inputs, std::byte* outputs, int64_t row, int64_t rows) const {
+    const auto at = [inputs](Offset offset) { return offset ? inputs + *offset : nullptr; };
+    const auto routes_at = [&](Offset offset, DType dtype) {
+      if (!offset) return Strided();
+      return Strided::RowMajor(at(offset) + row * routes_ * SizeOf(dtype), dtype, rows, routes_);
+    };
     ChainPointers pointers{.x = inputs + row * x_row_bytes,
-                           .biases = absl::InlinedVector<const float*, 1>(products),
                            .y = outputs + row * y_row_bytes,
-                           .indices = reinterpret_cast<int64_t*>(outputs + indices_offset)};
-    for (const Bias& bias : biases) {
-      pointers.biases[bias.product] = reinterpret_cast<const float*>(inputs + bias.offset);
+                           .indices = reinterpret_cast<int64_t*>(outputs + indices_offset),
+                           .expert_ids = routes_at(expert_ids_, DType::kInt32),
+                           .expert_weights = routes_at(expert_weights_, DType::kFloat32),
+                           .mask = reinterpret_cast<const uint8_t*>(at(mask_))};
+    for (const Offset bias : biases_) {
+      pointers.biases.push_back(reinterpret_cast<const float*>(at(bias)));
     }
     return pointers;
   }
-
-  struct Bias {
-    size_t product;
-    int64_t offset;
-    std::span<const std::byte> bytes;
-  };
 
   int64_t x_row_bytes;
   int64_t y_row_bytes;
   int64_t indices_offset;
   int64_t input_bytes;
   int64_t output_bytes;
-  size_t products;
-  std::vector<Bias> biases;
+  std::vector<Extra> extras;
+  bool has_bias = false;
+
+ private:
+  using Offset = std::optional<int64_t>;
+
+  Offset Add(const std::optional<Tensor>& tensor) {
+    if (!tensor) return std::nullopt;
+    extras.push_back({input_bytes, tensor->bytes()});
+    input_bytes += RoundUp(tensor->size_bytes(), kBlockAlignment);
+    return extras.back().offset;
+  }
+
+  int routes_;
+  absl::InlinedVector<Offset, 1> biases_;  // One for each product.
+  Offset expert_ids_, expert_weights_, mask_;
 };
 
 }  // namespace quantd::cuda

@@ -97,7 +97,8 @@ int64_t ChainRunner::ExtraBytes(const ChainCall& call) {
   const Packing packing(call);
   const int64_t ranked =
       call.params.top_k > 0 ? TopKRangeRows(call.m(), call.params.layers.back().columns) : 0;
-  return packing.input_bytes + packing.output_bytes + RankScratchBytes(call.m(), ranked);
+  return packing.input_bytes + packing.output_bytes + RankScratchBytes(call.m(), ranked) +
+         MostRoutingBytes(call.params, call.m());
 }
 
 absl::StatusOr<ChainResult> ChainRunner::Run(ChainWeights weights, const ChainCall& call,
@@ -127,8 +128,8 @@ absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
   if (!work.result.indices && IsDirect(work.result.y.bytes())) {
     work.direct.y = BytesOf(work.result.y).data();
   }
-  for (const Packing::Bias& bias : work.packing.biases) {
-    CopyBytes(staging_->inputs + bias.offset, bias.bytes);
+  for (const Packing::Extra& extra : work.packing.extras) {
+    CopyBytes(staging_->inputs + extra.offset, extra.bytes);
   }
   std::atomic_ref(staging_->completion.delivered).store(0, std::memory_order_release);
   if (absl::Status status = LaunchSmall(work, trace); !status.ok()) {
@@ -162,10 +163,11 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
                                 "copying to the GPU"));
   // Under PDL a GEMM may read its bias as early as its weights, before Fetch has ended. So the
   // first has PDL only if Fetch brings no bias.
-  ABSL_RETURN_IF_ERROR(Enqueue(
-      launch, work.weights, params, packing.PointersIn(inputs.get(), outputs.get()),
-      {scratch.get(), gpu_.counters()}, packing.biases.empty() ? Pdl::kAll : Pdl::kAllButFirst,
-      context.stream(), [](double) { return absl::OkStatus(); }));
+  ABSL_RETURN_IF_ERROR(Enqueue(launch, work.weights, params,
+                               packing.PointersIn(inputs.get(), outputs.get(), 0, work.call.m()),
+                               {scratch.get(), gpu_.counters()},
+                               packing.has_bias ? Pdl::kAllButFirst : Pdl::kAll, context.stream(),
+                               [](double) { return absl::OkStatus(); }));
   ABSL_RETURN_IF_ERROR(ToStatus(
       Deliver(y != nullptr ? y : staging_->outputs, outputs.get(),
               y != nullptr ? work.result.y.size_bytes() : packing.output_bytes, staging_state_,
@@ -240,8 +242,8 @@ absl::Status ChainRunner::EnqueueBands(Work& work, std::byte* inputs, std::byte*
   if (order == Order::kAside) {
     ABSL_RETURN_IF_ERROR(context.Wait());  // From here on, other streams can use the two blocks.
   }
-  for (const Packing::Bias& bias : packing.biases) {
-    ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + bias.offset, bias.bytes));
+  for (const Packing::Extra& extra : packing.extras) {
+    ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + extra.offset, extra.bytes));
   }
   double unchecked = 0;
   const auto proceed = [&](double product) -> absl::Status {
@@ -257,7 +259,7 @@ absl::Status ChainRunner::EnqueueBands(Work& work, std::byte* inputs, std::byte*
   for (int64_t row = 0; row < m; row += band_rows) {
     ABSL_RETURN_IF_ERROR(row > 0 ? work.wanted() : absl::OkStatus());
     const int64_t rows = std::min(band_rows, m - row);
-    const ChainPointers pointers = packing.PointersIn(inputs, outputs, row);
+    const ChainPointers pointers = packing.PointersIn(inputs, outputs, row, rows);
     const auto band_of = [&](auto bytes, int64_t row_bytes) {
       return bytes.subspan(row * row_bytes, rows * row_bytes);
     };

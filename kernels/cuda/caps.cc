@@ -5,6 +5,7 @@
 #include <mutex>
 #include <tuple>
 
+#include "absl/functional/function_ref.h"
 #include "formats/status.h"
 #include "kernels/cuda/common/status.h"
 #include "kernels/cuda/layout/pack.h"
@@ -39,8 +40,23 @@ absl::Status CheckMachineCode(const GpuCaps& caps) {
 }  // namespace
 
 struct GpuCaps::Plans {
-  // M, and all that planning reads of the kernel and the weight.
-  using Key = std::tuple<int, int64_t, int, int, const Kernel*, int, DType, int, int, int>;
+  // All that planning reads of the call, the kernel and the weight.
+  using Key = std::tuple<Routing, int64_t, int, int, int, const Kernel*, int, DType, int, int, int>;
+
+  TilePlan Find(const Kernel& kernel, const SlabMatrix& w, const Routing& call,
+                absl::FunctionRef<TilePlan()> make) {
+    constexpr size_t kMostPlans = 1 << 14;
+    const Key key(call, w.n, w.experts, w.k_slabs, w.slabs_per_panel, &kernel,
+                  w.layout.slab_bytes(), w.float_type, w.scheme.group_size, w.scheme.block_size,
+                  w.layout.param_shift);
+    std::unique_lock lock(mutex);
+    if (const auto found = known.find(key); found != known.end()) return found->second;
+    lock.unlock();
+    const TilePlan plan = make();
+    lock.lock();
+    if (known.size() >= kMostPlans) known.clear();
+    return known[key] = plan;
+  }
 
   std::mutex mutex;
   std::map<Key, TilePlan> known;
@@ -74,20 +90,20 @@ absl::StatusOr<GpuCaps> GpuCaps::Of(int ordinal, int force_capability) {
   return caps;
 }
 
+const Kernel& GpuCaps::KernelFor(const Quantized& matrix) const {
+  const Kernel& best =
+      ChooseKernel(matrix.scheme, matrix.float_type(), kernel_capability, disabled_kernels);
+  return matrix.experts > 0 && best.mainloop == Mainloop::kFp4 ? KernelAfter(best, matrix) : best;
+}
+
 TilePlan GpuCaps::PlanFor(const Kernel& kernel, const SlabMatrix& w, int m) const {
-  constexpr size_t kMostPlans = 1 << 14;
-  const Plans::Key key(m, w.n, w.k_slabs, w.slabs_per_panel, &kernel, w.layout.slab_bytes(),
-                       w.float_type, w.scheme.group_size, w.scheme.block_size,
-                       w.layout.param_shift);
-  std::unique_lock lock(plans_->mutex);
-  if (const auto found = plans_->known.find(key); found != plans_->known.end()) {
-    return found->second;
-  }
-  lock.unlock();
-  const TilePlan plan = PlanTiles(kernel, w, m, limits);
-  lock.lock();
-  if (plans_->known.size() >= kMostPlans) plans_->known.clear();
-  return plans_->known[key] = plan;
+  const int64_t tokens = m > kMostInvariantTokens ? TokenClass(m) : m;
+  return plans_->Find(kernel, w, {tokens}, [&] { return PlanTiles(kernel, w, tokens, limits); });
+}
+
+TilePlan GpuCaps::PlanFor(const Kernel& kernel, const SlabMatrix& w, const Routing& routing) const {
+  return plans_->Find(kernel, w, routing,
+                      [&] { return PlanGroupedTiles(kernel, w, routing, limits); });
 }
 
 std::string GpuCaps::SharingKey() const {

@@ -32,18 +32,27 @@ struct ChainPointers {
 struct ChainLaunch {
   const Kernel& last_kernel() const { return *gemms.back().kernel; }
 
-  // One for each product. Top-k has one for a whole range of rows, and one for the last range.
+  // One for each product. Top-k has one for each size of its pieces, which are in `piece_rows`.
   absl::InlinedVector<GemmLaunch, 1> gemms;
+  absl::InlinedVector<int64_t, 2> piece_rows;
+  int m = 0;
+  bool sorts_routes = false;
   Part gemm_scratch;
-  Part outputs[2];  // Of the layers but the last, in turn.
+  Part outputs[2];  // Of the layers, in turn. Without routes, the last has y instead.
   Part products;    // Of a layer, until they are joined.
   Part scores, best, rank_scratch;
+  // As in RouteArgs. `counts` has that of the rows, and then those of each layer's tiles.
+  Part counts, row_experts, row_tokens, route_rows, tiles[kMostRoutedLayers];
   int64_t scratch_bytes = 0;
 };
 
-// For `m` > 0 rows.
+// For `m` > 0 rows. `plans` are as in GemmSetting, for the first products.
 absl::StatusOr<ChainLaunch> PlanChain(const GpuCaps& caps, ChainWeights weights,
-                                      const ChainParams& params, int64_t m);
+                                      const ChainParams& params, int64_t m,
+                                      std::span<const TilePlan> plans = {});
+
+// At most what a chain with routes needs for sorting them.
+int64_t MostRoutingBytes(const ChainParams& params, int64_t m);
 
 // `weights` and `params` are those that were planned for. `proceed` is called before each GEMM with
 // its multiply-adds, and ends the chain if it fails.

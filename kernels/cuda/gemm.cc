@@ -1,6 +1,8 @@
 #include "kernels/cuda/gemm.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/status.h"
@@ -28,36 +30,28 @@ absl::Status NotBuilt(const Kernel& kernel) {
   return absl::UnimplementedError(absl::StrCat("this build has no ", kernel.name, " for this GPU"));
 }
 
-// A pass has as many whole tiles as leave their sums in L2, but one at least, if memory allows. Few
-// tokens must keep their bits, so their limbs stay within kMostInvariantTokens rows.
-int64_t MostPassTokens(int64_t m, int64_t n, int limbs) {
-  constexpr int64_t kSumsInL2 = (int64_t{16} << 20) / kFloatBytes;
-  constexpr int64_t kMostSums = (int64_t{256} << 20) / kFloatBytes;
-  const int64_t tiles = std::max<int64_t>(kSumsInL2 / n / kMostWgmmaTokens, 1);
-  const int64_t rows =
-      m <= kMostInvariantTokens ? 0 : std::min(tiles * kMostWgmmaTokens, kMostSums / n);
-  return std::min(std::max<int64_t>(rows, kMostInvariantTokens) / limbs, m);
-}
-
 void PlanLimbs(const PackedWeight& weight, GemmLaunch& launch, BlockLayout& scratch) {
   const int64_t m = launch.m;
-  const int64_t passes = CeilDiv(m, MostPassTokens(m, weight.slabs.n, launch.limbs));
+  // Few tokens must keep their bits, so their limbs stay within kMostInvariantTokens rows.
+  const bool is_small = m <= kMostInvariantTokens && weight.slabs.experts == 0;
+  const int64_t passes = is_small ? CeilDiv(m * launch.limbs, kMostInvariantTokens) : 1;
   launch.pass_tokens = static_cast<int>(CeilDiv(m, passes));
   launch.operand_columns = RoundUp(weight.columns, 16);
   launch.operands =
       scratch.Add(m * launch.limbs * launch.operand_columns * SizeOf(launch.operand_type));
-  launch.limb_scales = scratch.Add(m * int64_t{sizeof(LimbScale)});
-  launch.limb_sums = scratch.Add(launch.kernel_rows() * weight.slabs.n * kFloatBytes);
+  launch.token_scales = scratch.Add(PaddedTokens(m * launch.limbs) * kFloatBytes);
+  launch.least_sure_sums = scratch.Add(m * kFloatBytes);
 }
 
-void PlanOperands(const PackedWeight& weight, GemmLaunch& launch, BlockLayout& scratch) {
+void PlanOperands(const PackedWeight& weight, bool gathers, GemmLaunch& launch,
+                  BlockLayout& scratch) {
   const Kernel& kernel = *launch.kernel;
   const ActivationRule& rule = launch.params.activations;
   const int64_t m = launch.m;
   const auto k = static_cast<int>(launch.params.k);
   const SlabMatrix& w = weight.slabs;
   launch.operand_type = OperandType(kernel, w.scheme.preset, w.float_type, rule.source);
-  launch.limbs = LimbCount(kernel, w.scheme.preset, w.float_type, rule.source);
+  launch.limbs = LimbRows(kernel, w.scheme.preset, w.float_type, rule.source);
   if (launch.limbs > 0) return PlanLimbs(weight, launch, scratch);
   launch.operand_columns = k;
   if (rule.scaling == InputScaling::kPerBlock && kernel.scales_sums) {
@@ -66,7 +60,7 @@ void PlanOperands(const PackedWeight& weight, GemmLaunch& launch, BlockLayout& s
     launch.operand_type = DType::kFloat32;
   }
   if (launch.params.marks_nonfinite_rows) {
-    launch.token_scales = scratch.Add(RoundUp(m, kTokenScalePadding) * kFloatBytes);
+    launch.token_scales = scratch.Add(PaddedTokens(m) * kFloatBytes);
   }
   if (rule.scaling == InputScaling::kPerTensor) {
     launch.tensor_largest = scratch.Add(kLargestParts * kFloatBytes);
@@ -74,7 +68,9 @@ void PlanOperands(const PackedWeight& weight, GemmLaunch& launch, BlockLayout& s
 
   const bool aligned =
       kernel.mainloop == Mainloop::kPlain || k * SizeOf(launch.operand_type) % 16 == 0;
-  if (rule.type == ActivationType::kFloat && weight.order == nullptr && aligned) return;
+  if (rule.type == ActivationType::kFloat && weight.order == nullptr && aligned && !gathers) {
+    return;
+  }
   if (kernel.mainloop == Mainloop::kFp4) {
     launch.operand_columns = static_cast<int>(Fp4PaddedK(k));
     launch.block_scales = scratch.Add(BlockScaleBytes(m, launch.operand_columns));
@@ -85,51 +81,70 @@ void PlanOperands(const PackedWeight& weight, GemmLaunch& launch, BlockLayout& s
   }
 }
 
+// The other nonlinearities are too much code to unroll into every kernel's epilogue. Limbs want a
+// second look at y as it is.
+void PlanNext(const SlabMatrix& w, Nonlinearity next, GemmLaunch& launch) {
+  if (launch.limbs > 0) return;
+  launch.rectifies = next == Nonlinearity::kRelu;
+  if (w.experts == 0 || launch.kernel->mainloop != Mainloop::kWarpgroup ||
+      SizeOf(launch.params.out_dtype) != 2 || w.n % (int64_t{2} * w.layout.rows()) != 0) {
+    return;
+  }
+  if (next == Nonlinearity::kGatedSilu) launch.gate = {.slope = 1, .limit = INFINITY};
+  if (next == Nonlinearity::kClampedSwiglu) launch.gate = {kClampedSlope, kClampedLimit, 1};
+}
+
 // Without data if x needs no rewriting.
 Operands OperandsIn(const GemmLaunch& launch, void* scratch) {
   return {launch.operands.In(scratch), launch.operand_type, launch.operand_columns,
           launch.block_scales.In<uint8_t>(scratch), launch.span_scales.In<float>(scratch)};
 }
 
-ActivationArgs ActivationsOf(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
-                             void* scratch) {
-  return {.x = x,
+ActivationArgs ActivationsOf(const GemmLaunch& launch, const PackedWeight& weight,
+                             const GemmPointers& pointers, void* scratch) {
+  return {.x = pointers.x,
           .m = launch.m,
           .k = static_cast<int>(launch.params.k),
           .rule = launch.params.activations,
           .order = weight.order,
           .ordered_columns = weight.columns,
+          .routed = pointers.routed,
           .operands = launch.operands ? OperandsIn(launch, scratch) : Operands(),
           .token_scales = launch.token_scales.In<float>(scratch),
           .tensor_largest = launch.tensor_largest.In<uint32_t>(scratch)};
 }
 
 LimbArgs LimbsOf(const GemmLaunch& launch, const PackedWeight& weight, void* scratch) {
+  constexpr float kSafeOperand = 0x1p80F;  // Times any K and any float16, it is finite.
   return {launch.limbs, launch.params.marks_nonfinite_rows, weight.largest_operand,
-          launch.limb_scales.In<LimbScale>(scratch)};
+          weight.largest_operand > kSafeOperand || weight.channel_scales != nullptr,
+          launch.least_sure_sums.In<float>(scratch)};
 }
 
 // All passes have one plan, so the last may go over some tokens again.
-absl::Status MultiplyLimbs(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
-                           const Epilogue& epilogue, Workspace workspace, Launcher launcher) {
-  const ActivationArgs args = ActivationsOf(launch, weight, x, workspace.scratch);
-  const LimbArgs limbs = LimbsOf(launch, weight, workspace.scratch);
-  auto* sums = launch.limb_sums.In<float>(workspace.scratch);
-  const Epilogue to_sums{
-      .y = sums, .dtype = DType::kFloat32, .m = launch.kernel_rows(), .n = epilogue.n};
+absl::Status MultiplyLimbs(const GemmLaunch& launch, const PackedWeight& weight,
+                           const GemmPointers& pointers, Epilogue epilogue, Workspace workspace,
+                           Launcher launcher) {
+  const ActivationArgs args = ActivationsOf(launch, weight, pointers, workspace.scratch);
   for (int next = 0; next < launch.m; next += launch.pass_tokens) {
-    const int first = std::min(next, launch.m - launch.pass_tokens);
+    const int64_t first = std::min(next, launch.m - launch.pass_tokens);
     Operands rows = args.operands;
-    rows.data = static_cast<uint16_t*>(rows.data) + int64_t{first} * launch.limbs * rows.columns;
+    rows.data = static_cast<uint16_t*>(rows.data) + first * launch.limbs * rows.columns;
+    Epilogue pass = epilogue;
+    pass.y = static_cast<std::byte*>(pass.y) + first * pass.n * SizeOf(pass.dtype);
+    pass.m = launch.kernel_rows();
+    pass.token_scales += first * launch.limbs;
+    pass.limb_shift = std::countr_zero(static_cast<unsigned>(launch.limbs));
+    pass.unboost = rows.dtype == DType::kFloat16 ? 1 / kFloat16Boost : 1;
     ABSL_RETURN_IF_ERROR(
-        LaunchTiles({*launch.variant, launch.plan, weight.slabs, rows, to_sums,
+        LaunchTiles({*launch.variant, launch.plan, weight.slabs, rows, pointers.routed, pass,
                      launch.sums.In<float>(workspace.scratch), workspace.counters, launcher.pdl},
                     launcher.stream));
-    ABSL_RETURN_IF_ERROR(ToStatus(AddLimbSums({sums, first, launch.pass_tokens}, args, limbs,
-                                              weight.slabs, epilogue, launcher),
-                                  "adding the sums of limbs"));
   }
-  return absl::OkStatus();
+  epilogue.token_scales = nullptr;
+  return ToStatus(RepairLimbSums(args, LimbsOf(launch, weight, workspace.scratch), weight.slabs,
+                                 epilogue, launcher),
+                  "checking the sums of limbs");
 }
 
 cudaError_t LaunchFp4(const Fp4Kernel& kernel, const PackedWeight& weight, const Operands& x,
@@ -150,18 +165,28 @@ cudaError_t LaunchFp4(const Fp4Kernel& kernel, const PackedWeight& weight, const
 
 absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& weight,
                                       const GemmParams& params, int64_t m,
-                                      const std::optional<TilePlan>& plan) {
+                                      const GemmSetting& setting) {
   const SlabMatrix& w = weight.slabs;
   const Kernel& kernel = *weight.kernel;
   GemmLaunch launch{.params = params,
-                    .m = static_cast<int>(m),
+                    .m = static_cast<int>(m * std::max(setting.routes, 1)),
                     .kernel = &kernel,
                     .fp4_kernel = caps.fp4_kernel,
                     .has_pdl = caps.compute_capability >= 90};
   BlockLayout scratch;
-  PlanOperands(weight, launch, scratch);
+  PlanOperands(weight, setting.gathers, launch, scratch);
+  PlanNext(w, setting.next, launch);
+  launch.routing = {m, setting.routes, std::max(launch.limbs, 1), static_cast<bool>(launch.gate)};
+  if (m * std::max(setting.routes, 1) * launch.routing.limbs > kMaxRows) {
+    return InvalidArgument("x has ", m,
+                           " rows, which in this type and with these routes make over ", kMaxRows,
+                           "; split it");
+  }
+  launch.plan.tile_tokens = kPlainTileTokens;
   if (kernel.is_tiled()) {
-    launch.plan = plan ? *plan : caps.PlanFor(kernel, w, launch.kernel_rows());
+    launch.plan = setting.plan    ? *setting.plan
+                  : w.experts > 0 ? caps.PlanFor(kernel, w, launch.routing)
+                                  : caps.PlanFor(kernel, w, launch.kernel_rows());
     launch.variant = FindVariant(w, weight.decoding, launch.operand_type, launch.plan);
     if (launch.variant == nullptr) return NotBuilt(kernel);
     launch.sums = scratch.Add(GeometryOf(w, launch.kernel_rows(), launch.plan).partial_sum_bytes);
@@ -173,20 +198,25 @@ absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& w
   return launch;
 }
 
+bool TakesUnsortedRoutes(const PackedWeight& weight, const GemmParams& params) {
+  const SlabMatrix& w = weight.slabs;
+  return weight.kernel->mainloop == Mainloop::kWarpgroup && weight.order == nullptr &&
+         LimbRows(*weight.kernel, w.scheme.preset, w.float_type, params.activations.source) == 0;
+}
+
 int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const GemmParams& params,
                          int64_t m) {
   constexpr int kParts = 6;
   // Act-order pads each group.
-  const int64_t padding = matrix.g_idx ? GroupCount(matrix.scheme, matrix.k) * kSmallestGroup : 0;
+  const int64_t padding = matrix.g_idx ? GroupCount(matrix.scheme, matrix.k) * 128 : 0;
   const int64_t columns = RoundUp(matrix.k + padding, 128);
   const bool per_block = params.activations.scaling == InputScaling::kPerBlock;
   int64_t bytes = m * columns * std::max(SizeOf(params.activations.source), per_block ? 4 : 2) +
-                  (m + kTokenScalePadding + kLargestParts) * kFloatBytes + kParts * kBlockAlignment;
+                  (PaddedTokens(m) + kLargestParts) * kFloatBytes + kParts * kBlockAlignment;
   if (per_block) bytes += SpanScaleBytes(m, matrix.k);
-  if (const int limbs = LimbCount(caps.KernelFor(matrix), matrix.scheme.preset, matrix.float_type(),
-                                  params.activations.source)) {
-    bytes += m * (columns * 2 + kFloatBytes) +
-             MostPassTokens(m, matrix.n, limbs) * limbs * matrix.n * kFloatBytes;
+  if (const int limbs = LimbRows(caps.KernelFor(matrix), matrix.scheme.preset, matrix.float_type(),
+                                 params.activations.source)) {
+    bytes += m * limbs * (columns * 2 + kFloatBytes);
   }
   if (caps.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
     bytes += BlockScaleBytes(m, columns) + m * Fp4PaddedN(matrix.n) * kFloatBytes;
@@ -194,10 +224,11 @@ int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const Gem
   return bytes;
 }
 
-absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
-                            Workspace workspace, Pdl pdl, cudaStream_t stream) {
+absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight,
+                            const GemmPointers& pointers, Workspace workspace, Pdl pdl,
+                            cudaStream_t stream) {
   if (!launch.prepares()) return absl::OkStatus();
-  const ActivationArgs args = ActivationsOf(launch, weight, x, workspace.scratch);
+  const ActivationArgs args = ActivationsOf(launch, weight, pointers, workspace.scratch);
   if (launch.limbs > 0) {
     return ToStatus(SplitIntoLimbs(args, LimbsOf(launch, weight, workspace.scratch),
                                    {stream, launch.has_pdl && pdl == Pdl::kAll}),
@@ -218,6 +249,8 @@ absl::Status EnqueueMultiply(const GemmLaunch& launch, const PackedWeight& weigh
                              cudaStream_t stream) {
   Operands x = OperandsIn(launch, workspace.scratch);
   if (!launch.operands) x.data = const_cast<void*>(pointers.x);
+  RoutedRows routed = pointers.routed;
+  routed.gathers &= !launch.operands;
   const Epilogue epilogue{.y = pointers.y,
                           .dtype = launch.params.out_dtype,
                           .m = launch.m,
@@ -226,31 +259,32 @@ absl::Status EnqueueMultiply(const GemmLaunch& launch, const PackedWeight& weigh
                           .token_scales = launch.token_scales.In<float>(workspace.scratch),
                           .alpha = launch.params.alpha,
                           .bias = pointers.bias != nullptr ? pointers.bias : weight.bias,
-                          .rectifies = launch.rectifies};
+                          .rectifies = launch.rectifies,
+                          .gate = launch.gate};
   if (launch.limbs > 0) {
-    return MultiplyLimbs(launch, weight, pointers.x, epilogue, workspace,
+    return MultiplyLimbs(launch, weight, pointers, epilogue, workspace,
                          {stream, pdl && launch.has_pdl});
   }
   auto* sums = launch.sums.In<float>(workspace.scratch);
   switch (launch.kernel->mainloop) {
     case Mainloop::kWarp:
     case Mainloop::kWarpgroup:
-      return LaunchTiles(
-          {*launch.variant, launch.plan, weight.slabs, x, epilogue, sums, workspace.counters, pdl},
-          stream);
+      return LaunchTiles({*launch.variant, launch.plan, weight.slabs, x, routed, epilogue, sums,
+                          workspace.counters, pdl},
+                         stream);
     case Mainloop::kFp4:
       return ToStatus(LaunchFp4(*launch.fp4_kernel, weight, x, epilogue, sums, stream),
                       "multiplying");
     case Mainloop::kPlain:
       break;
   }
-  return ToStatus(PlainGemm(weight.slabs, x, epilogue, stream), "multiplying");
+  return ToStatus(PlainGemm(weight.slabs, x, routed, epilogue, stream), "multiplying");
 }
 
 absl::Status Enqueue(const GemmLaunch& launch, const PackedWeight& weight,
                      const GemmPointers& pointers, Workspace workspace, Pdl pdl,
                      cudaStream_t stream) {
-  ABSL_RETURN_IF_ERROR(EnqueuePrepare(launch, weight, pointers.x, workspace, pdl, stream));
+  ABSL_RETURN_IF_ERROR(EnqueuePrepare(launch, weight, pointers, workspace, pdl, stream));
   if (launch.prepares()) pdl = After(pdl);
   return EnqueueMultiply(launch, weight, pointers, workspace, pdl == Pdl::kAll, stream);
 }

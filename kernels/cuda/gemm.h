@@ -10,8 +10,10 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/cuda/common/launch.h"
+#include "kernels/cuda/common/routed_rows.h"
 #include "kernels/cuda/weight.h"
 #include "ops/gemm_call.h"
+#include "ops/nonlinearity.h"
 
 namespace quantd::cuda {
 
@@ -22,6 +24,7 @@ struct GemmPointers {
   const void* x = nullptr;
   const float* bias = nullptr;
   void* y = nullptr;
+  RoutedRows routed;  // For a weight with experts. y then has a row for each route.
 };
 
 // Launches that may run at once must not share either.
@@ -31,17 +34,29 @@ struct Workspace {
   uint32_t* counters = nullptr;
 };
 
+// What stands around a GEMM.
+struct GemmSetting {
+  Nonlinearity next = Nonlinearity::kNone;  // The kernel applies it if it can.
+  int routes = 0;                           // Of each token, if the weight has experts.
+  bool gathers = false;                     // Whether x must be copied into the order of routes.
+  std::optional<TilePlan> plan;             // One of the candidates, in the place of the best.
+};
+
 struct GemmLaunch {
   // False if the kernel takes x as it came.
   bool prepares() const { return operands || token_scales; }
   // Those that `plan` is for.
   int kernel_rows() const { return limbs > 0 ? limbs * pass_tokens : m; }
+  // Whether y has been through GemmSetting::next.
+  bool applies_next() const { return rectifies || gate; }
 
   GemmParams params;
-  int m = 0;
-  bool rectifies = false;  // Set it to have the kernel apply ReLU to y.
+  int m = 0;  // With experts, the routes of all tokens.
+  bool rectifies = false;
+  SigmoidGate gate;
+  Routing routing;  // With experts.
   const Kernel* kernel = nullptr;
-  TilePlan plan;  // Of a tiled kernel, as is its variant.
+  TilePlan plan;  // Of a tiled kernel, as is its variant. Any has its tile_tokens.
   const TileKernel* variant = nullptr;
   const Fp4Kernel* fp4_kernel = nullptr;
   bool has_pdl = false;  // Whether the GPU has.
@@ -55,16 +70,18 @@ struct GemmLaunch {
   // As in limbs.h; 0 if x is not split. The kernel then runs in passes over so many tokens each.
   int limbs = 0;
   int pass_tokens = 0;
-  Part limb_scales, limb_sums;
+  Part least_sure_sums;
 
   int64_t scratch_bytes = 0;
 };
 
-// For `m` > 0 rows. The N of `params` is not read, so `weight` may be a range of rows. A `plan`,
-// which is one of the kernel's CandidatePlans, takes the place of the best.
+// For `m` > 0 tokens. The N of `params` is not read, so `weight` may be a range of rows.
 absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& weight,
                                       const GemmParams& params, int64_t m,
-                                      const std::optional<TilePlan>& plan = std::nullopt);
+                                      const GemmSetting& setting = {});
+
+// Whether the weight's kernel takes RoutedRows::unsorted for such a call.
+bool TakesUnsortedRoutes(const PackedWeight& weight, const GemmParams& params);
 
 // At most the scratch of such a launch, without the partial sums of stream-K.
 int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const GemmParams& params,
@@ -77,8 +94,9 @@ absl::Status Enqueue(const GemmLaunch& launch, const PackedWeight& weight,
                      cudaStream_t stream);
 
 // The two halves of Enqueue, for benchmarks.
-absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight, const void* x,
-                            Workspace workspace, Pdl pdl, cudaStream_t stream);
+absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight,
+                            const GemmPointers& pointers, Workspace workspace, Pdl pdl,
+                            cudaStream_t stream);
 absl::Status EnqueueMultiply(const GemmLaunch& launch, const PackedWeight& weight,
                              const GemmPointers& pointers, Workspace workspace, bool pdl,
                              cudaStream_t stream);

@@ -7,6 +7,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "formats/experts.h"
 #include "formats/layouts/nvfp4_swizzle.h"
 #include "formats/parallel.h"
 #include "formats/status.h"
@@ -28,13 +29,43 @@ int PlaceOf(const Kernel& kernel) {
                                                     : &kernel - Kernels().data());
 }
 
-// Empty for the schemes that have none.
-std::vector<float> ChannelScales(const Quantized& matrix) {
-  if (!HasChannelScales(matrix.scheme)) return {};
+// Leaves `scales` empty for a matrix that has none.
+void AppendChannelScales(const Quantized& matrix, bool with_tensor_scale,
+                         std::vector<float>& scales) {
+  const std::optional<TensorScale> factor = with_tensor_scale ? matrix.tensor_scale : std::nullopt;
+  if (!HasChannelScales(matrix.scheme) && !factor) return;
   const QuantizedView view = matrix.View();
-  std::vector<float> scales(matrix.n);
-  for (int64_t n = 0; n < matrix.n; ++n) scales[n] = ChannelScale(view, n);
-  return scales;
+  for (int64_t n = 0; n < matrix.n; ++n) {
+    scales.push_back(factor.value_or(TensorScale{}).Apply(ChannelScale(view, n)));
+  }
+}
+
+// False, and `plan` stays as it is, unless all its matrices fit the range.
+absl::StatusOr<bool> NarrowAll(WeightPlan& plan, const Mxfp4Range& range) {
+  std::vector<Quantized> matrices;
+  std::vector<float> row_scales;
+  for (const Quantized& matrix : plan.matrices) {
+    ABSL_ASSIGN_OR_RETURN(std::optional<NarrowedMxfp4> narrowed, NarrowMxfp4(matrix, range));
+    if (!narrowed) return false;
+    matrices.push_back(std::move(narrowed->matrix));
+    row_scales.insert(row_scales.end(), narrowed->row_scales.begin(), narrowed->row_scales.end());
+  }
+  plan.matrices = std::move(matrices);
+  plan.channel_scales = std::move(row_scales);
+  return true;
+}
+
+// Returns the best kernel whose range the scales fit.
+absl::StatusOr<const Kernel*> NarrowForKernel(const GpuCaps& caps, const Quantized& matrix,
+                                              WeightPlan& plan) {
+  const Kernel* kernel = &caps.KernelFor(matrix);
+  if (kernel->fp8_sum_inputs > 0) {
+    ABSL_ASSIGN_OR_RETURN(const bool fits, NarrowAll(plan, kMxfp4AsE4m3));
+    if (fits) return kernel;
+    kernel = &caps.KernelAfter(*kernel, matrix);
+  }
+  ABSL_ASSIGN_OR_RETURN(const bool fits, NarrowAll(plan, kMxfp4AsHalves));
+  return fits ? kernel : &PlainKernel();
 }
 
 // Magnitudes are in the order of their bits.
@@ -100,6 +131,13 @@ PackedWeight PackedWeight::Rows(int64_t first, int64_t count) const {
   return range;
 }
 
+PackedWeight PackedWeight::OfExpert(int expert) const {
+  PackedWeight own = *this;
+  own.slabs = slabs.OfExpert(expert);
+  if (order != nullptr) own.order += int64_t{expert} * columns;
+  return own;
+}
+
 PackedWeight WeightLayout::In(void* block) const {
   PackedWeight weight{.kernel = &KernelAt(kernel),
                       .slabs = slabs,
@@ -123,7 +161,8 @@ Quantized WeightLayout::Outline() const {
           .n = slabs.n,
           .k = k,
           .tensor_scale = tensor_scale,
-          .input_scale = input_scale};
+          .input_scale = input_scale,
+          .experts = slabs.experts};
 }
 
 absl::Status WeightLayout::LoadKernels(const GpuCaps& caps) const {
@@ -135,18 +174,14 @@ absl::StatusOr<WeightPlan> PlanWeight(const GpuCaps& caps, const Quantized& matr
                              .k = matrix.k,
                              .tensor_scale = matrix.tensor_scale,
                              .input_scale = matrix.input_scale,
-                             .largest_operand = LargestOperand(matrix)},
-                  .matrix = matrix,
-                  .channel_scales = ChannelScales(matrix)};
+                             .largest_operand = LargestOperand(matrix)}};
+  for (int64_t expert = 0; expert < MatrixCount(matrix); ++expert) {
+    plan.matrices.push_back(ExpertOf(matrix, expert));
+    AppendChannelScales(plan.matrices.back(), matrix.experts > 0, plan.channel_scales);
+  }
   const Kernel* kernel = &caps.KernelFor(matrix);
   if (IsMxfp4(matrix.scheme.preset)) {
-    ABSL_ASSIGN_OR_RETURN(std::optional<NarrowedMxfp4> narrowed, NarrowMxfp4(matrix));
-    if (narrowed) {
-      plan.matrix = std::move(narrowed->matrix);
-      plan.channel_scales = std::move(narrowed->row_scales);
-    } else {
-      kernel = &PlainKernel();
-    }
+    ABSL_ASSIGN_OR_RETURN(kernel, NarrowForKernel(caps, matrix, plan));
   }
 
   WeightLayout& layout = plan.layout;
@@ -159,7 +194,8 @@ absl::StatusOr<WeightPlan> PlanWeight(const GpuCaps& caps, const Quantized& matr
     layout.fp4_codes = block.Add(Fp4PaddedN(matrix.n) * k / 2);
     layout.fp4_scales = block.Add(SwizzledScaleBytes(matrix.n, k / kNvfp4GroupSize));
   } else {
-    const SlabPlan& slabs = plan.slabs = PlanSlabs(plan.matrix, *kernel);
+    SlabPlan& slabs = plan.slabs = PlanSlabs(plan.matrices, *kernel);
+    slabs.matrix.experts = static_cast<int>(matrix.experts);
     layout.slabs = slabs.matrix;
     layout.decoding = slabs.decoding;
     layout.columns = slabs.columns;
@@ -170,7 +206,7 @@ absl::StatusOr<WeightPlan> PlanWeight(const GpuCaps& caps, const Quantized& matr
     layout.order = block.Add(BytesOf(slabs.order));
   }
   layout.channel_scales = block.Add(BytesOf(plan.channel_scales));
-  layout.bias = block.Add(has_bias ? matrix.n * SizeOf(DType::kFloat32) : 0);
+  layout.bias = block.Add(has_bias ? MatrixCount(matrix) * matrix.n * SizeOf(DType::kFloat32) : 0);
   layout.size_bytes = block.size_bytes();
   return plan;
 }
@@ -182,12 +218,13 @@ absl::StatusOr<PackedWeight> Stack(std::span<const PackedWeight> weights) {
   w.n = 0;
   for (size_t i = 0; i < weights.size(); ++i) {
     const PackedWeight& weight = weights[i];
-    const bool is_plain_order = weight.order == nullptr && !weight.slabs.layout.block_sparse;
+    const bool is_plain_order =
+        weight.order == nullptr && !weight.slabs.layout.block_sparse && weight.slabs.experts == 0;
     if (!IsLaidOutAlike(weight, stack) || !is_plain_order || weight.fp4_codes != nullptr ||
         weight.slabs.gaps.panels[0] != PanelGaps().panels[0] || w.n % w.layout.rows() != 0) {
       return absl::FailedPreconditionError(absl::StrCat(
           "weights[", i, "] cannot be stacked; that takes one scheme, type of scales and K, no ",
-          "act-order or block sparsity, and N in multiples of ", w.layout.rows(),
+          "experts, act-order or block sparsity, and N in multiples of ", w.layout.rows(),
           " in all but the last; multiply by each on its own"));
     }
     if (i > 0) {

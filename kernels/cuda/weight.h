@@ -20,6 +20,9 @@ struct PackedWeight {
   // Rows [first, first + count). `first` is a multiple of 256.
   PackedWeight Rows(int64_t first, int64_t count) const;
 
+  // That of one expert, but for its factors.
+  PackedWeight OfExpert(int expert) const;
+
   const Kernel* kernel = nullptr;  // That it is arranged for.
   // For the FP4 kernels, only its scheme, its type and its number of rows are set.
   SlabMatrix slabs;
@@ -30,7 +33,7 @@ struct PackedWeight {
   const int32_t* order = nullptr;
   int columns = 0;
   float largest_operand = 0;  // No GemmOperand exceeds it, if activations are not quantized.
-  const float* channel_scales = nullptr;
+  const float* channel_scales = nullptr;  // With experts, they hold the tensor scales too.
   const float* bias = nullptr;
 };
 
@@ -60,7 +63,7 @@ struct WeightLayout {
 // A layout, and what the host has worked out of the block's contents.
 struct WeightPlan {
   WeightLayout layout;
-  Quantized matrix;  // To pack. MXFP4 has been narrowed.
+  std::vector<Quantized> matrices;  // To pack: one, or each expert. MXFP4 has been narrowed.
   SlabPlan slabs;
   std::vector<float> channel_scales;
 };

@@ -114,7 +114,9 @@ TEST_P(BandTest, LargeOperationsAreRightAndStayWithinTheirBounds) {
     EXPECT_LE(PeakBytesOf([&] { decoded = Ok(device().Dequantize(w, kFloat16, trace)); }),
               device().DequantizeBytes(w, kFloat16));
     const QuantizeCall plan = Ok(MakeQuantizeCall({decoded}, {{"w4a16", 32}}));
-    EXPECT_LT(device().QuantizeBytes(plan), decoded.size_bytes() / 2);
+    // One band is copied while another is rounded.
+    EXPECT_LT(device().QuantizeBytes(plan), 80 << 20);
+    ASSERT_GT(decoded.size_bytes(), 128 << 20);
     EXPECT_LE(PeakBytesOf([&] { Ok(device().Quantize(plan, trace)); }),
               device().QuantizeBytes(plan));
   }

@@ -83,7 +83,9 @@ TEST(KernelTableTest, DisabledKernelHandsOverToThePortableOneAndThatToThePlainOn
 
 TEST(KernelTableTest, Float32ScalesHaveTensorCoreKernelsOfTheirOwn) {
   for (const int capability : kCapabilities) {
-    EXPECT_EQ(ChooseKernel({kW4a16}, kFloat32, capability).name, "sm80_w4a16_float32");
+    EXPECT_EQ(ChooseKernel({kW4a16, 64}, kFloat32, capability).name, "sm80_w4a16_float32");
+    EXPECT_EQ(ChooseKernel({kW4a16, 128}, kFloat32, capability).name,
+              capability == 90 ? "sm90_w4a16_float32" : "sm80_w4a16_float32");
     EXPECT_EQ(ChooseKernel({kW8a16, 64, true, kTwoOfFour}, kFloat32, capability).name,
               "sm80_w8a16_float32_2of4");
   }
@@ -94,17 +96,17 @@ TEST(KernelTableTest, ActivationsOfAnotherTypeAreSplitIntoEnoughLimbs) {
   const auto limbs = [](Preset preset, DType weights) {
     std::vector<int> counts;
     for (const DType x : {kFloat16, kBFloat16, kFloat32}) {
-      counts.push_back(LimbCount(ChooseKernel({preset}, weights, 80), preset, weights, x));
+      counts.push_back(LimbRows(ChooseKernel({preset}, weights, 80), preset, weights, x));
     }
     return counts;
   };
   using ::testing::ElementsAre;
   EXPECT_THAT(limbs(kW4a16, kFloat16), ElementsAre(0, 1, 2));
-  EXPECT_THAT(limbs(kW16a16, kBFloat16), ElementsAre(2, 0, 3));
+  EXPECT_THAT(limbs(kW16a16, kBFloat16), ElementsAre(2, 0, 4));
   EXPECT_THAT(limbs(kW8a16, kFloat32), ElementsAre(0, 1, 2));
   EXPECT_THAT(limbs(kNvfp4a16, kE4m3), ElementsAre(0, 0, 2));
   EXPECT_THAT(limbs(kW8a8, kFloat16), ElementsAre(0, 0, 0));
-  EXPECT_EQ(LimbCount(PlainKernel(), kW4a16, kFloat16, kFloat32), 0);
+  EXPECT_EQ(LimbRows(PlainKernel(), kW4a16, kFloat16, kFloat32), 0);
 }
 
 TEST(OpenDevicesTest, RepeatedDevicesGetDistinctNames) {

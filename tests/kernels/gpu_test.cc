@@ -46,7 +46,8 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
     const Quantized matrix = MatrixOf(kind, 328, 1400);
     const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
-    for (const int64_t m : {5, 16, 27, 70, 270}) {
+    std::set<std::tuple<bool, int, bool, Pairing, bool, bool, bool, bool>> tried;
+    for (const int64_t m : {5, 16, 27, 70, 100, 140, 215, 270, 510}) {
       const Kernel& kernel = *weight->kernel;
       if (!kernel.is_tiled()) continue;
       const GemmCall call = Ok(MakeGemmCall(matrix, Gaussian(kind.float_type, {m, matrix.k}),
@@ -55,11 +56,10 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
       GemmJob job = Ok(GemmJob::Create(gpu, *weight, call));
       // Plans do not depend on the decoder, so only the first kind tries them all.
       const bool tries_all = kind.scheme == EveryMatrixKind().front().scheme && !kind.act_order;
-      std::set<std::tuple<int, bool, Pairing, bool, bool, bool>> tried;
       for (const TilePlan& plan :
            CandidatePlans(kernel, weight->slabs, job.kernel_rows(), gpu.caps.limits)) {
-        const std::tuple sort(plan.tile_tokens, plan.workers > 2, plan.pairing, plan.stream_k,
-                              plan.stages_y, plan.exchanges());
+        const std::tuple sort(m < 16, plan.tile_tokens, plan.workers > 2, plan.pairing,
+                              plan.stream_k, plan.stages_y, plan.exchanges(), plan.shares_weights);
         if (!tried.insert(sort).second && !tries_all) continue;
         FailUnlessOk(job.Replan(plan));
         cudaMemsetAsync(job.y(), 0xFF, 2 * m * matrix.n, gpu.context->stream());
@@ -86,6 +86,7 @@ TEST_F(GpuTest, Fp8SumsOfOneSignAreWithinTwoThousandthsUnderEveryPlan) {
     const Tensor x = Repeated(data.x, 4096);
     for (const SchemeSpec& scheme : {SchemeSpec{"w4afp8"},
                                      {"w4afp8", 128, false},
+                                     {"mxfp4afp8"},
                                      {"fp8", kPerChannel},
                                      {"fp8", kFp8BlockSize}}) {
       Trace trace;
@@ -122,15 +123,22 @@ TEST_F(GpuTest, CommonCasesTakeTheFastKernelsOfQuantizeAndDequantize) {
                                      {"w4afp8"},
                                      {"nvfp4"},
                                      {"nvfp4a16"},
+                                     {"mxfp4"},
+                                     {"w8a16"},
+                                     {"fp8"},
+                                     {"fp8", kFp8BlockSize},
                                      {"w8a8"}}) {
       for (const std::string method : {"rtn", "mse"}) {
         Trace trace;
         const QuantizeCall plan = Ok(MakeQuantizeCall({Gaussian(type, {64, 4096}, 0.02F)},
                                                       {.scheme = scheme, .method = method}));
         const Quantized matrix = Ok(cuda::Quantize(*gpu.context, plan, trace)).front().matrix;
-        EXPECT_EQ(trace.took_fast_path, method == "rtn") << Describe(matrix.scheme);
-        Ok(cuda::Dequantize(*gpu.context, matrix, type, trace));
         EXPECT_TRUE(trace.took_fast_path) << Describe(matrix.scheme);
+        Ok(cuda::Dequantize(*gpu.context, matrix, type, trace));
+        const Preset preset = matrix.scheme.preset;
+        EXPECT_EQ(trace.took_fast_path,
+                  !IsMxfp4(preset) && preset != Preset::kW8a16 && preset != Preset::kFp8)
+            << Describe(matrix.scheme);
       }
     }
   }

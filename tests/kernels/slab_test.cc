@@ -22,7 +22,7 @@ constexpr std::pair<int, GpuLimits> kGpus[] = {{80, {108, 166912}}, {89, {58, 10
                                                {90, {7, 232448}},   {100, {148, 232448}}};
 
 SlabPlan PlanFor(const Quantized& matrix, int capability) {
-  return PlanSlabs(matrix, ChooseKernel(matrix.scheme, matrix.float_type(), capability));
+  return PlanSlabs({&matrix, 1}, ChooseKernel(matrix.scheme, matrix.float_type(), capability));
 }
 
 template <typename Body>
@@ -81,16 +81,17 @@ Quantized Mxfp4Under(const std::vector<std::array<uint8_t, 2>>& exponents) {
   return matrix;
 }
 
-TEST(SlabTest, NarrowedMxfp4KeepsEveryWeightUnderEveryScale) {
+void ExpectNarrowingKeepsEveryWeight(Preset preset, const Mxfp4Range& range) {
   std::vector<std::array<uint8_t, 2>> exponents;
   for (int greatest = 0; greatest < 253; ++greatest) {
-    for (const int apart : {0, 1, 17}) {
+    for (const int apart : {0, 1, range.greatest_exponent - range.least_exponent}) {
       exponents.push_back(
           {static_cast<uint8_t>(std::max(greatest - apart, 0)), static_cast<uint8_t>(greatest)});
     }
   }
-  const Quantized matrix = Mxfp4Under(exponents);
-  const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix));
+  Quantized matrix = Mxfp4Under(exponents);
+  matrix.scheme.preset = preset;
+  const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix, range));
   ASSERT_TRUE(narrowed.has_value());
   const Tensor operands = RoundTrip(narrowed->matrix, 90);
   const QuantizedView w = matrix.View();
@@ -100,12 +101,17 @@ TEST(SlabTest, NarrowedMxfp4KeepsEveryWeightUnderEveryScale) {
   }
 }
 
+TEST(SlabTest, NarrowedMxfp4KeepsEveryWeightUnderEveryScale) {
+  ExpectNarrowingKeepsEveryWeight(Preset::kMxfp4, kMxfp4AsHalves);
+  ExpectNarrowingKeepsEveryWeight(Preset::kMxfp4afp8, kMxfp4AsE4m3);
+}
+
 TEST(SlabTest, Mxfp4ScalesTooFarApartAreNotNarrowedUnlessABlockIsZero) {
   for (const std::array<uint8_t, 2> exponents : {std::array<uint8_t, 2>{100, 118}, {118, 100}}) {
     Quantized matrix = Mxfp4Under({exponents});
-    EXPECT_FALSE(Ok(NarrowMxfp4(matrix)).has_value());
+    EXPECT_FALSE(Ok(NarrowMxfp4(matrix, kMxfp4AsHalves)).has_value());
     std::memset(matrix.codes.mutable_data(), 0x80, kMxfp4GroupSize / 2);
-    const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix));
+    const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix, kMxfp4AsHalves));
     ASSERT_TRUE(narrowed.has_value());
     EXPECT_EQ(narrowed->row_scales[0] * narrowed->matrix.scales->FloatAt(2),
               DecodeE8m0(exponents[1]));
@@ -137,7 +143,7 @@ void ExpectPlansFit(int capability, const SlabMatrix& w, const GpuLimits& gpu) {
     const TilePlan plan = PlanTiles(kernel, w, m, gpu);
     const TileGeometry geometry = GeometryOf(w, m, plan);
     ASSERT_LE(geometry.shared_bytes, gpu.block_shared_bytes);
-    ASSERT_GE(plan.stages, 2);
+    ASSERT_GE(plan.shares_weights ? plan.token_stages : plan.stages, 2);
     ASSERT_LE(plan.blocks, std::min<int64_t>(geometry.tiles * geometry.tile_steps, INT32_MAX));
     ASSERT_TRUE(!plan.stream_k ||
                 plan.blocks <= int64_t{kMaxBlocksPerMultiprocessor} * gpu.multiprocessors);
@@ -178,7 +184,7 @@ TEST(TilePlanTest, TunedPlanOverridesTheModelUnlessItIsNoCandidate) {
   const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
   GpuLimits gpu{132, 232448};
   const TilePlan modelled = PlanTiles(kernel, w, 100, gpu);
-  std::array rows = {TunedPlan{"", kernel.name, w.layout.slab_bytes(), w.panels(), w.k_slabs, 128,
+  std::array rows = {TunedPlan{"", kernel.name, w.layout.slab_bytes(), w.panels(), w.k_slabs, 112,
                                CandidatePlans(kernel, w, 100, gpu).back()}};
   ASSERT_NE(rows[0].plan, modelled);
   gpu.tuned = rows;
@@ -221,8 +227,9 @@ TEST(TilePlanTest, EveryRowOfTheTableIsTaken) {
         varied.scheme.group_size = group_size;
       }
       Quantized matrix = MatrixOf(varied, 1, 256);
-      if (kind.scheme.preset == Preset::kMxfp4) {
-        const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix));
+      if (IsMxfp4(kind.scheme.preset)) {
+        const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(
+            matrix, kind.scheme.preset == Preset::kMxfp4 ? kMxfp4AsHalves : kMxfp4AsE4m3));
         if (narrowed) matrix = narrowed->matrix;
       }
       const SlabMatrix w = PlanFor(matrix, 90).matrix;
@@ -232,7 +239,6 @@ TEST(TilePlanTest, EveryRowOfTheTableIsTaken) {
   for (const std::string_view model : {"NVIDIA H100 80GB HBM3", "NVIDIA H200"}) {
     const GpuLimits gpu{132, 232448, TunedPlansOf(model)};
     for (const TunedPlan& row : gpu.tuned) {
-      if (row.gpu != model) continue;
       SCOPED_TRACE(absl::StrCat(model, ", ", row.kernel, ", ", row.panels, " panels of ",
                                 row.k_slabs, " slabs, ", row.tokens, " tokens"));
       ASSERT_TRUE(layouts.contains({row.kernel, row.slab_bytes}));
@@ -245,11 +251,59 @@ TEST(TilePlanTest, EveryRowOfTheTableIsTaken) {
   }
 }
 
-TEST(TilePlanTest, H200BorrowsOnlyPlansForManyTokens) {
-  const std::span<const TunedPlan> rows = TunedPlansOf("NVIDIA H200");
-  for (const TunedPlan& row : rows) EXPECT_TRUE(row.gpu == "NVIDIA H200" || row.tokens >= 1024);
-  for (const int64_t tokens : {32, 4096}) {
-    EXPECT_GT(std::ranges::count(rows, tokens, &TunedPlan::tokens), 0) << tokens;
+TEST(TilePlanTest, OneMoreTokenNeverDoublesTheWork) {
+  SlabMatrix w = PlanFor(MatrixOf({{Preset::kW4a16, 128}}, 1, 256), 90).matrix;
+  w.n = 151936;
+  w.slabs_per_panel = w.k_slabs = 20;
+  const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
+  for (int m = 33; m <= 1000; m += 16) {
+    const TilePlan plan = PlanTiles(kernel, w, m, {132, 232448});
+    const int whole = (m - 1) / plan.tile_tokens * plan.tile_tokens;
+    EXPECT_LE(whole + WidthFor(w, plan, m - whole), 1.25 * m + 15) << m << ": " << Describe(plan);
+  }
+}
+
+void ExpectGroupedPlansFit(const Kernel& kernel, const SlabMatrix& w, const GpuLimits& gpu) {
+  const bool gates = kernel.mainloop == Mainloop::kWarpgroup;
+  const TilePlan first = PlanGroupedTiles(kernel, w, {1, 4, 1, gates}, gpu);
+  for (const int64_t tokens : {7, 32, 33, 5000}) {
+    const Routing routing{tokens, 4, 1, gates};
+    const TilePlan plan = PlanGroupedTiles(kernel, w, routing, gpu);
+    ASSERT_GT(plan.blocks, 0);
+    ASSERT_LE(GeometryOf(w, routing.rows(), plan).shared_bytes, gpu.block_shared_bytes);
+    ASSERT_TRUE(tokens > kMostInvariantTokens || plan.step_slabs() == first.step_slabs());
+  }
+}
+
+TEST(TilePlanTest, ExpertsGetAPlanThatFitsEveryGpuAndOneSplitOfKForFewTokens) {
+  for (const MatrixKind& kind : EveryMatrixKind()) {
+    if (kind.scheme.sparsity != Sparsity::kDense) continue;
+    SCOPED_TRACE(Describe(kind));
+    for (const auto& [capability, gpu] : kGpus) {
+      SlabMatrix w = PlanFor(MatrixOf(kind, 256, 512), capability).matrix;
+      const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, capability);
+      for (const int experts : {1, 128}) {
+        w.experts = experts;
+        if (kernel.is_tiled()) ExpectGroupedPlansFit(kernel, w, gpu);
+      }
+    }
+  }
+}
+
+TEST(ScheduleTest, ExpertTileOrderVisitsEveryTileOnceAndPairsHaveTheSameTokens) {
+  for (const bool pairs : {false, true}) {
+    constexpr int kRowTiles = 6;
+    const ExpertTileOrder order(kRowTiles, /*width=*/7, pairs);
+    for (uint32_t token_tiles = 0; token_tiles < 30; ++token_tiles) {
+      std::set<std::pair<uint32_t, uint32_t>> places;
+      for (uint32_t tile = 0; tile < order.Tiles(token_tiles); ++tile) {
+        const auto [row_tile, token_tile] = order.PlaceOf(tile, token_tiles);
+        ASSERT_TRUE(row_tile < kRowTiles && token_tile < token_tiles);
+        ASSERT_TRUE(!pairs || order.PlaceOf(tile ^ 1, token_tiles).token_tile == token_tile);
+        places.emplace(row_tile, token_tile);
+      }
+      ASSERT_EQ(places.size(), kRowTiles * token_tiles);
+    }
   }
 }
 

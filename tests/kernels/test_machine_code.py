@@ -47,6 +47,10 @@ def tile_kernels(kernels, arch):
     return {name: opcodes for name, opcodes in kernels[arch].items() if "WarpGemm" in name}
 
 
+def is_fp8(name):
+    return E4M3 in name or "E2m1Table" in name
+
+
 def instruction_of(name):
     sparse = TWO_OF_FOUR in name
     if INT8 in name or "Int4Shifted" in name or "Int4Rescaled" in name:
@@ -70,7 +74,7 @@ def test_portable_kernels_multiply_on_tensor_cores_and_copy_asynchronously(kerne
 def test_hopper_kernels_use_wgmma_and_the_copy_engine(kernels):
     assert kernels["sm_90a"]
     for name, opcodes in kernels["sm_90a"].items():
-        unit = "QGMMA" if E4M3 in name else instruction_of(name)[0] + "GMMA"
+        unit = "QGMMA" if is_fp8(name) else instruction_of(name)[0] + "GMMA"
         assert uses(opcodes, unit + (r"\.SP\.64x.*" if TWO_OF_FOUR in name else r"\.64x.*")), name
         assert uses(opcodes, r"UBLKCP.*"), name
         assert uses(opcodes, r"UTMALDG.*MULTICAST.*"), name
@@ -80,7 +84,7 @@ def test_hopper_kernels_decode_while_they_multiply(kernels):
     """Short of registers, the assembler waits after each wgmma, and says so only in a note."""
     for name, opcodes in kernels["sm_90a"].items():
         # These have one batch, and always wait.
-        if not re.search(f"LowRegisters.*AsStored|{E4M3}.*Li256E", name):
+        if not re.search("LowRegisters|SharedWeights", name):
             assert LEAVES_PRODUCTS_RUNNING in opcodes, name
 
 

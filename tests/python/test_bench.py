@@ -71,7 +71,7 @@ def test_an_interrupted_sweep_deletes_its_weight(client, daemon):
         (["w", "--scheme", "w8a8"], 2, "excludes"),
         (["--rate", "1", "--concurrency", "1,2"], 1, "give one"),
         (["missing"], 1, "missing"),
-        (["--shape", "4,128", "--top-k", "5"], 1, "top_k"),
+        (["--shape", "4,128", "--top-k", "1025"], 1, "top_k"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(client, daemon, words, status, complaint):

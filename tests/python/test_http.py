@@ -106,6 +106,15 @@ def test_every_unary_method_answers_as_it_does_over_grpc(web, rng):
     assert [each["name"] for each in both("ListWeights", {})["weights"]] == ['é "w"']
     both("GetServerInfo", {})
     assert call(web, "DeleteWeight", {"weight": weight}) == {}
+    codes = {"dtype": "DATA_TYPE_FLOAT16", "shape": [2, 2, 2], "floats": [0, 0, 0, 0, 1, 2, 3, 4]}
+    blocks = [{**MATRIX, "shape": [2, 2, 2], "codes": codes}]
+    experts = {"id": call(web, "CreateWeight", {"blocks": blocks})["weight"]["id"]}
+    layer = {"x": X, "up": experts, "down": experts, "activation": "ACTIVATION_RELU"}
+    ids = base64.b64encode(np.int32(1).tobytes()).decode()
+    layer["expert_ids"] = {"dtype": "DATA_TYPE_INT32", "shape": [1, 1], "data": ids}
+    layer["expert_weights"] = {"shape": [1, 1], "floats": [0.5]}
+    assert both("Moe", layer)["y"]["floats"] == [40, 86]
+    call(web, "DeleteWeight", {"weight": experts})
     buffer = call(web, "CreateBuffer", {"size_bytes": 1})["id"]
     assert raw.write(web.stub, buffer, 0, b"a") == 1
     both("DeleteBuffer", {"id": buffer})

@@ -125,7 +125,7 @@ BAD_GEMMS = {
     "codes of another shape": ({"quantized": small_matrix(shape=[4, 2])}, "codes"),
     "a vast matrix": ({"quantized": small_matrix(shape=[2**32, 2**32])}, "shape"),
     "no codes": ({"quantized": small_matrix(codes=None)}, "codes"),
-    "a top-k past N": ({"top_k": 4}, "top_k"),
+    "a top-k past the limit": ({"top_k": 1025}, "top_k"),
     "a negative top-k": ({"top_k": -1}, "top_k"),
     "an empty chain": ({"quantized": None, "chain": {}}, "chain.layers"),
     "a layer without weights": ({"quantized": None, "chain": {"layers": [{}]}}, "weights"),

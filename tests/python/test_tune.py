@@ -12,9 +12,9 @@ pytestmark = pytest.mark.skipif(not TUNE.exists(), reason="needs a checkout")
 
 
 def plan(tokens, panels):
-    fixed = {"workers": 4, "stages": 6, "blocks": 128, "token_stages": 6, "pairing": 2}
-    flags = dict.fromkeys(["stream_k", "finishes_apart", "stages_y"], False)
-    return {"tokens": tokens, "panels": panels, **fixed, **flags}
+    fixed = {"workers": 4, "stages": 6, "blocks": 128, "token_stages": 6, "pairing": 2, "splits": 2}
+    flags = dict.fromkeys(["stream_k", "finishes_apart", "stages_y", "shares_weights"], False)
+    return {"mainloop": 1, "tile_tokens": tokens, "tile_panels": panels, **fixed, **flags}
 
 
 def cell(tokens, chosen, times):
@@ -32,13 +32,13 @@ def tune(folder, gpu, cells):
 
 
 def row(gpu, tokens, panels):
-    rest = "4, 6, 128, false, false, 6, kSplitsInputs, false"
+    rest = "4, 6, 128, false, false, 6, kSplitsInputs, false, 2, false"
     start = f'"{gpu}", "sm90_w4a16", 4224, 64, 32, {tokens}'
     return f"{{{start}, {{kWarpgroup, {tokens}, {panels}, {rest}}}}},"
 
 
 def test_only_a_clear_gain_gets_a_row(tmp_path):
-    cells = [cell(64, 1, {1: 10, 2: 9}), cell(128, 1, {1: 10, 2: 9.95})]
+    cells = [cell(64, 1, {1: 10, 2: 9}), cell(128, 1, {1: 10, 2: 9.6})]
     assert tune(tmp_path, "A", cells) == [row("A", 64, 2)]
 
 

@@ -9,6 +9,7 @@
 
 #include "formats/dtype.h"
 #include "kernels/cuda/common/launch.h"
+#include "kernels/cuda/common/routed_rows.h"
 #include "ops/nonlinearity.h"
 #include "ops/rank_key.h"
 #include "ops/strided.h"
@@ -38,6 +39,41 @@ struct JoinArgs {
 };
 cudaError_t Join(const JoinArgs& args, const Launcher& launcher);
 
+// route.cu
+
+// The tiles of one grouped GEMM.
+struct TileList {
+  int limbs = 1;        // The kernel's rows for each sorted row.
+  int tile_tokens = 0;  // The most that a tile may have: a multiple of kWidthStep.
+  int32_t* count = nullptr;
+  ExpertTile* tiles = nullptr;  // With room for MostExpertTiles.
+};
+
+// Sorts routes by expert, and cuts each expert's rows into tiles. The order of an expert's rows
+// varies from run to run, which changes no result.
+struct RouteArgs {
+  Routes routes;
+  // As in RoutedRows.
+  int32_t* count = nullptr;
+  int32_t* row_experts = nullptr;
+  int32_t* row_tokens = nullptr;
+  int32_t* rows = nullptr;  // Of each route.
+  TileList lists[kMostRoutedLayers];
+};
+cudaError_t Route(const RouteArgs& args, const Launcher& launcher);
+
+// The weighted sum of each token's routes.
+struct CombineArgs {
+  const void* products = nullptr;  // [rows, columns]
+  DType dtype = DType::kFloat16;   // Also of y.
+  int columns = 0;
+  Routes routes;
+  const int32_t* rows = nullptr;  // As in RouteArgs. Null if the routes are unsorted.
+  Strided expert_weights;         // Without data, all are 1.
+  void* y = nullptr;
+};
+cudaError_t Combine(const CombineArgs& args, const Launcher& launcher);
+
 // top_k.cu
 
 inline constexpr int kMostRanked = 1024;
@@ -50,8 +86,11 @@ struct RankArgs {
   int columns = 0;
   int first_column = 0;
   int k = 0;
-  RankKey* scratch = nullptr;  // Of RankScratchBytes.
-  RankKey* best = nullptr;     // [m, k], from one range to the next.
+  bool has_earlier = false;       // Whether another range came before.
+  const uint8_t* mask = nullptr;  // Over all columns of y, as in ChainCall.
+  int64_t mask_pitch = 0;         // From one row's to the next.
+  RankKey* scratch = nullptr;     // Of RankScratchBytes.
+  RankKey* best = nullptr;        // [m, k], from one range to the next.
   // [m, k] each; null but for the last range.
   void* values = nullptr;
   int64_t* indices = nullptr;

@@ -24,12 +24,14 @@ constexpr Pdl After(Pdl pdl) { return pdl == Pdl::kNone ? Pdl::kNone : Pdl::kAll
 struct Launcher {
   cudaStream_t stream;
   bool pdl;
+  size_t shared_bytes = 0;
 
   template <typename... Parameters, typename... Arguments>
   cudaError_t Launch(void (*kernel)(Parameters...), dim3 grid, int threads,
                      const Arguments&... arguments) const {
     cudaLaunchAttribute attribute = PdlAttribute();
-    const cudaLaunchConfig_t config{grid, dim3(threads), 0, stream, &attribute, pdl ? 1U : 0U};
+    const cudaLaunchConfig_t config{grid,   dim3(threads), shared_bytes,
+                                    stream, &attribute,    pdl ? 1U : 0U};
     return cudaLaunchKernelEx(&config, kernel, arguments...);
   }
 };

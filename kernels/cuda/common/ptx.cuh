@@ -136,6 +136,13 @@ __device__ inline uint32_t Arrive(uint32_t* counter, uint32_t last) {
   return before;
 }
 
+// Later loads of this thread see all that was in memory when it read this.
+__device__ inline int32_t LoadAcquiring(const int32_t* address) {
+  int32_t value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 // (word & mask) | bits in one instruction; the compiler makes two when both are constants.
 __device__ inline uint32_t AndOr(uint32_t word, uint32_t mask, uint32_t bits) {
   uint32_t result;

@@ -172,11 +172,10 @@ __device__ void WriteRow(const SpanQuantizer& quantizer, const ActivationArgs& a
 template <DType kSource, ActivationType kType, typename Quantizer, bool kGathers>
 __global__ void __launch_bounds__(kMostRowThreads, kGathers ? 1 : 0)
     PrepareKernel(const ActivationArgs args) {
-  ptx::LetNextKernelStart();  // The GEMM can fetch its first weights meanwhile.
   const ActivationRule rule{kType, kSource, args.rule.scaling, args.rule.static_scale};
-  ptx::WaitForPreviousKernel();
+  const int rows = BeginRows(args);
 #pragma unroll 1
-  for (int token = blockIdx.x; token < args.m; token += gridDim.x) {
+  for (int token = blockIdx.x; token < rows; token += gridDim.x) {
     RowPieces<kSource, kGathers> row(args, token);
     uint32_t of_tensor = 0;
     if (rule.scaling == InputScaling::kPerTensor) {

@@ -9,6 +9,7 @@
 #include "formats/rules/activations.h"
 #include "kernels/cuda/common/epilogue.h"
 #include "kernels/cuda/common/launch.h"
+#include "kernels/cuda/common/routed_rows.h"
 
 namespace quantd::cuda {
 
@@ -34,6 +35,8 @@ struct ActivationArgs {
   // order.
   const int32_t* order = nullptr;
   int ordered_columns = 0;
+  // With experts, `order` has a row for each, and `m` is the most rows that there can be.
+  RoutedRows routed;
   Operands operands;  // Its columns are a multiple of 16. Without data, only the scales are made.
   // [m]: each row's factor, or NaN for a row that is not finite. Null if neither is needed.
   float* token_scales = nullptr;

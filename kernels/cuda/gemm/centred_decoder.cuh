@@ -9,14 +9,14 @@ namespace quantd::cuda {
 
 // No tensor-core type holds a code times such a scale. But a code less its zero point is exact in
 // float16, so that is multiplied, and the scale goes on the sums of each kParamInputs.
-template <DType kType, int kBits>
+template <DType kType, int kBits, int kInputs = kSmallestGroup>
 struct Centred {
   static constexpr Decoding kDecoding =
       kBits == 4 ? Decoding::kInt4Centred : Decoding::kUInt8Centred;
   static constexpr DType kOperand = kType;
   static constexpr int kCodeBits = kBits;
   static constexpr int kParamBytes = 4;
-  static constexpr int kParamInputs = kSmallestGroup;
+  static constexpr int kParamInputs = kInputs;
   static constexpr int kParamPlanes = 2;
   static constexpr int kPlaneBytes = kMaxStrips * kStripRows * kParamBytes;
   static constexpr float kSumScale = 1;
@@ -49,8 +49,13 @@ struct Centred {
       zeros[strip] = Biases() + P::Of(points[2 * strip], points[2 * strip + 1]);
     }
   }
-  // Only the warp mainloop has it.
-  __device__ void LoadStripParams(uint32_t, bool);
+  __device__ void LoadStripParams(uint32_t address, bool has_second) {
+    const ptx::Words<2> pair = ptx::LoadShared<2>(address);
+    scales.halves[0] = {pair[0], pair[1]};
+    if (!has_second) return;
+    const ptx::Words<2> points = ptx::LoadShared<2>(address + kPlaneBytes);
+    zeros[0] = Biases() + P::Of(__uint_as_float(points[0]), __uint_as_float(points[1]));
+  }
 
   __device__ Fragment Decode(const uint32_t* words, int strip) const {
     Fragment a;

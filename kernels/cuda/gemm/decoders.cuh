@@ -275,4 +275,11 @@ struct E2m1Scaled {
   }
 };
 
+// Another decoder, for activations that have a scale for each span. SlabScaler applies those.
+template <typename Base, Decoding kDecodingArg>
+struct InSpans : Base {
+  static constexpr Decoding kDecoding = kDecodingArg;
+  static constexpr float scale = 1;  // Of the slab.
+};
+
 }  // namespace quantd::cuda

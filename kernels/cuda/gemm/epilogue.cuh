@@ -13,6 +13,27 @@ __device__ inline float Rectify(float y) {
   return y;
 }
 
+// Epilogue::gate on a pair of 16-bit gates and their up projections. A NaN stays one.
+template <DType kType>
+__device__ uint32_t GatePair(const SigmoidGate& form, uint32_t gates, uint32_t ups) {
+  const auto of = [&](int half) {
+    float gate = Half2<kType>{gates}.At(half);
+    float up = Half2<kType>{ups}.At(half);
+    asm("min.NaN.f32 %0, %0, %2; min.NaN.f32 %1, %1, %2; max.NaN.f32 %1, %1, %3;"
+        : "+f"(gate), "+f"(up)
+        : "f"(form.limit), "f"(-form.limit));
+    return __fdividef(gate, 1 + __expf(-form.slope * gate)) * (up + form.offset);
+  };
+  return Half2<kType>::Of(of(0), of(1)).bits;
+}
+
+// The sum of a token's limbs, of which this lane has two. With four, its neighbour has the others,
+// so the whole warp calls this.
+__device__ inline float AddLimbs(const Epilogue& epilogue, float first, float second) {
+  const float sum = fmaf(second, epilogue.unboost, first);
+  return epilogue.limb_shift == 1 ? sum : sum + __shfl_xor_sync(~0U, sum, 1);
+}
+
 // Finishes and stores the sums of kRows consecutive rows, for one token after another.
 template <int kRows>
 class RowWriter {
@@ -24,8 +45,15 @@ class RowWriter {
     bias_ = Load(epilogue.bias, 0);
   }
 
-  __device__ void Write(int token, const float (&sums)[kRows]) const {
-    if (row_ >= epilogue_.n) return;
+  template <typename T>
+  struct alignas(kRows * sizeof(T) < 16 ? kRows * sizeof(T) : 16) Run {
+    T value[kRows];
+  };
+
+  __device__ const Epilogue& epilogue() const { return epilogue_; }
+
+  // Before it is narrowed.
+  __device__ Run<float> Finish(int token, const float (&sums)[kRows]) const {
     const float token_scale = epilogue_.token_scales != nullptr ? epilogue_.token_scales[token] : 1;
     Run<float> y;
 #pragma unroll
@@ -33,7 +61,14 @@ class RowWriter {
       y.value[i] = sums[i] * scales_.value[i] * token_scale * epilogue_.alpha + bias_.value[i];
       if (epilogue_.rectifies) y.value[i] = Rectify(y.value[i]);
     }
-    const int64_t first = int64_t{token} * epilogue_.n + row_;
+    return y;
+  }
+
+  // With limbs, `token` is the first of their rows.
+  __device__ void Write(int token, const float (&sums)[kRows]) const {
+    if (row_ >= epilogue_.n) return;
+    const Run<float> y = Finish(token, sums);
+    const int64_t first = int64_t{token >> epilogue_.limb_shift} * epilogue_.n + row_;
     if (epilogue_.dtype == DType::kFloat32)
       return Store(y, static_cast<float*>(epilogue_.y) + first);
     Run<uint16_t> narrow;
@@ -46,11 +81,6 @@ class RowWriter {
   }
 
  private:
-  template <typename T>
-  struct alignas(kRows * sizeof(T) < 16 ? kRows * sizeof(T) : 16) Run {
-    T value[kRows];
-  };
-
   __device__ Run<float> Load(const float* values, float absent) const {
     Run<float> run;
 #pragma unroll

@@ -23,12 +23,11 @@ __global__ void __launch_bounds__(32 * kFinishWarps, 4)
   if (sharers.count == 1 || (by_block && sharers.first != blockIdx.x) || cell >= args.tile_cells)
     return;
 
-  const int tile_tokens = (args.tile_cells >> args.panel_shift) * kMmaTokens;
   const TileOrder::Place place = args.order.PlaceOf(tile);
-  const int token = place.token_tile * tile_tokens + LaneToken(cell >> args.panel_shift);
+  const int token = place.token_tile * args.tile_tokens + LaneToken(cell >> args.panel_shift);
   const int panel = (place.row_tile << args.panel_shift) + (cell & ((1 << args.panel_shift) - 1));
-  if (token >= args.epilogue.m) return;
-  Cell<Sum, kMaxStrips>::template AddSharers<4>(args, sharers, cell).Write(args, panel, token);
+  Cell<Sum, kMaxStrips>::template AddSharers<4>(args, sharers, cell, token < args.epilogue.m)
+      .Write(args, args.epilogue, panel, token);
 }
 
 }  // namespace

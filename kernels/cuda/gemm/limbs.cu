@@ -3,25 +3,23 @@
 #include "kernels/cuda/gemm/epilogue.cuh"
 #include "kernels/cuda/gemm/limbs.h"
 #include "kernels/cuda/gemm/row_pieces.cuh"
-#include "kernels/cuda/plan/kernel_table.h"
 
 namespace quantd::cuda {
 namespace {
 
 // A token's largest magnitude goes into the top binade of float16 from which none rounds to
-// infinity. The second limb is enlarged to the same range.
+// infinity.
 constexpr int kTopExponent = 14;
-constexpr float kFloat16Boost = 0x1p11F;
 // Two float16 limbs keep this much of a float32. An error beyond it counts as lost.
 constexpr float kRelativeError = 0x1p-22F;
-// A sum is sure if it is so many times what was lost. That costs 8 of the bound's roundoffs.
-constexpr float kSureMargin = 0x1p21F;
+// An element of y is sure if it is so many times what was lost, which then is under one roundoff.
+constexpr float kSureMargin = 0x1p24F;
 // Below this, float32 itself may have dropped bits that the unscaled numbers would have kept.
 constexpr float kNearUnderflow = 0x1p-100F;
 
-constexpr int kAddThreads = 256;
-constexpr int kQuad = 4;
-constexpr int kMostGridRows = 65535;
+constexpr int kRepairThreads = 256;
+constexpr int kRepairBlocks = 1024;  // Most find nothing to do.
+constexpr int kLookedAtOnce = 4;
 
 __device__ float PowerOfTwo(int exponent) { return BitsToFloat((exponent + 127) << 23); }
 
@@ -76,10 +74,9 @@ __device__ float WriteLimbs(const Piece<kSource>& piece, float scale, int limbs,
 template <DType kSource, DType kLimb, bool kGathers>
 __global__ void __launch_bounds__(kMostRowThreads)
     SplitKernel(const ActivationArgs args, const LimbArgs limbs) {
-  ptx::LetNextKernelStart();
-  ptx::WaitForPreviousKernel();
+  const int rows = BeginRows(args);
 #pragma unroll 1
-  for (int token = blockIdx.x; token < args.m; token += gridDim.x) {
+  for (int token = blockIdx.x; token < rows; token += gridDim.x) {
     const RowPieces<kSource, kGathers> row(args, token);
     uint32_t largest = LargestInBlock(row.template LargestBits<false>());
     const bool finite = largest < kInfinityBits;
@@ -95,20 +92,21 @@ __global__ void __launch_bounds__(kMostRowThreads)
     });
     lost = SumInBlock(lost);
     if (threadIdx.x != 0) continue;
-    LimbScale scale{PowerOfTwo(shift), -1};
-    if (shift > 0) scale.least_sure_sum = kNearUnderflow;
-    if (lost > 0) {
-      scale.least_sure_sum = fmaxf(lost * kSureMargin * limbs.largest_weight, kNearUnderflow);
+    const float factor = finite || !limbs.marks_nonfinite_rows ? PowerOfTwo(shift) : QuietNan();
+    for (int limb = 0; limb < limbs.limbs; ++limb) {
+      args.token_scales[int64_t{token} * limbs.limbs + limb] = factor;
     }
-    if (!finite) scale.least_sure_sum = QuietNan();
-    if (!finite && limbs.marks_nonfinite_rows) scale.factor = QuietNan();
-    limbs.scales[token] = scale;
+    float least = limbs.may_overflow ? 0 : -1;
+    if (lost > 0 || shift > 0) {
+      least = fmaxf(lost * kSureMargin * limbs.largest_weight, kNearUnderflow) * factor;
+    }
+    limbs.least_sure_sums[token] = finite ? least : -1;
   }
 }
 
 // One element of x times the weight. The whole warp calls it, and gets the result.
-__device__ float PlainSum(const SlabMatrix& w, const ActivationArgs& args, int token, int row) {
-  const SlabSource source{.order = args.order, .columns = args.ordered_columns};
+__device__ float PlainSum(const SlabMatrix& w, const ActivationArgs& args, const RowSource& source,
+                          int row) {
   const int64_t panel = row / w.layout.rows();
   float sum = 0;
 #pragma unroll 1
@@ -116,9 +114,9 @@ __device__ float PlainSum(const SlabMatrix& w, const ActivationArgs& args, int t
 #pragma unroll 1
     for (int column = threadIdx.x % 32; column < w.layout.slab_codes(); column += 32) {
       const SlabOperand operand = ReadOperand(w, {panel, slab, row % w.layout.rows(), column});
-      const int input = source.InputOf(operand.column);
+      const int input = source.inputs.InputOf(operand.column);
       if (input < 0) continue;
-      sum = fmaf(LoadFloat(args.rule.source, args.x, int64_t{token} * args.k + input),
+      sum = fmaf(LoadFloat(args.rule.source, args.x, int64_t{source.token} * args.k + input),
                  operand.value, sum);
     }
   }
@@ -126,63 +124,46 @@ __device__ float PlainSum(const SlabMatrix& w, const ActivationArgs& args, int t
   return sum;
 }
 
-// Zeros from `n` on.
-__device__ float4 LoadQuad(const float* values, int row, int n) {
-  if (n % kQuad == 0 && row < n) return *reinterpret_cast<const float4*>(values + row);
-  const auto at = [&](int i) { return row + i < n ? values[row + i] : 0; };
-  return {at(0), at(1), at(2), at(3)};
+// Each lane of a warp looks at an element of a token's y, and all compute those that need it.
+__device__ void Repair(const SlabMatrix& w, const ActivationArgs& args, const Epilogue& out,
+                       int token, int row, bool is_sure) {
+  for (uint32_t lanes = __ballot_sync(~0U, !is_sure); lanes != 0; lanes &= lanes - 1) {
+    const int lane = __ffs(lanes) - 1;
+    const float sum = PlainSum(w, args, RowSource(args, token), __shfl_sync(~0U, row, lane));
+    if (threadIdx.x % 32 == lane) RowWriter<1>(out, row).Write(token, {sum});
+  }
 }
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-constexpr int kAddBlocks = 2;  // With more on a multiprocessor, it would spill.
-#else
-constexpr int kAddBlocks = 4;
-#endif
-
-// A thread takes four rows of the weight.
-__global__ void __launch_bounds__(kAddThreads, kAddBlocks)
-    AddKernel(const LimbSums sums, const __grid_constant__ ActivationArgs args,
-              const LimbArgs limbs, const __grid_constant__ SlabMatrix w,
-              const __grid_constant__ Epilogue epilogue) {
+__global__ void __launch_bounds__(kRepairThreads, 2)
+    RepairKernel(const __grid_constant__ ActivationArgs args, const float* least_sure_sums,
+                 const __grid_constant__ SlabMatrix w, const __grid_constant__ Epilogue epilogue) {
   ptx::LetNextKernelStart();
-  const int row = (blockIdx.x * kAddThreads + threadIdx.x) * kQuad;
-  const float unboost = args.operands.dtype == DType::kFloat16 ? 1 / kFloat16Boost : 1;
   ptx::WaitForPreviousKernel();
-  const RowWriter<kQuad> writer(epilogue, row);
+  const int tokens = args.routed.count != nullptr ? *args.routed.count : epilogue.m;
 #pragma unroll 1
-  for (int place = blockIdx.y; place < sums.tokens; place += gridDim.y) {
-    const int token = sums.first_token + place;
-    const LimbScale scale = limbs.scales[token];
-    float total[kQuad] = {};
+  for (int token = blockIdx.y; token < tokens; token += gridDim.y) {
+    const float least = least_sure_sums[token];
+    if (least < 0) continue;
+    const int expert = args.routed.experts != nullptr ? args.routed.experts[token] : 0;
+    const Epilogue out = epilogue.OfExpert(expert);
+    constexpr int kBlockRows = kRepairThreads * kLookedAtOnce;
+#pragma unroll 1
+    for (int first = blockIdx.x * kBlockRows; first < out.n; first += gridDim.x * kBlockRows) {
+      uint32_t unsure = 0;
 #pragma unroll
-    for (int limb = kMostLimbs - 1; limb >= 0; --limb) {
-      if (limb >= limbs.limbs) continue;
-      const float4 quad =
-          LoadQuad(sums.sums + (int64_t{place} * limbs.limbs + limb) * epilogue.n, row, epilogue.n);
-      const float parts[kQuad] = {quad.x, quad.y, quad.z, quad.w};
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) total[i] = fmaf(total[i], unboost, parts[i]);
-    }
-
-    uint32_t unsure = 0;
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      const bool is_sure = IsFinite(total[i]) && fabsf(total[i]) > scale.least_sure_sum;
-      if (!is_sure && !isnan(scale.least_sure_sum) && row + i < epilogue.n) unsure |= 1U << i;
-      total[i] *= scale.factor;
-    }
-    while (const uint32_t lanes = __ballot_sync(~0U, unsure != 0)) {
-      const int lane = __ffs(lanes) - 1;
-      const int first = __ffs(unsure) - 1;
-      const float sum = PlainSum(w, args, token, __shfl_sync(~0U, row + first, lane));
-      if (threadIdx.x % 32 != lane) continue;
-      unsure &= unsure - 1;
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        if (i == first) total[i] = sum;
+      for (int i = 0; i < kLookedAtOnce; ++i) {
+        const int row = first + i * kRepairThreads + threadIdx.x;
+        if (row >= out.n) continue;
+        const float y = LoadFloat(out.dtype, out.y, int64_t{token} * out.n + row);
+        const float channel = out.channel_scales != nullptr ? out.channel_scales[row] : 1;
+        if (!IsFinite(y) || fabsf(y) < least * fabsf(channel * out.alpha)) unsure |= 1U << i;
+      }
+#pragma unroll 1
+      for (int i = 0; i < kLookedAtOnce; ++i) {
+        Repair(w.OfExpert(expert), args, out, token, first + i * kRepairThreads + threadIdx.x,
+               (unsure >> i) % 2 == 0);
       }
     }
-    writer.Write(token, total);
   }
 }
 
@@ -207,10 +188,13 @@ cudaError_t SplitIntoLimbs(const ActivationArgs& args, const LimbArgs& limbs, La
   return (is_wide ? Split<kFloat32, kBFloat16> : Split<kFloat16, kBFloat16>)(args, limbs, launcher);
 }
 
-cudaError_t AddLimbSums(const LimbSums& sums, const ActivationArgs& args, const LimbArgs& limbs,
-                        const SlabMatrix& w, const Epilogue& epilogue, Launcher launcher) {
-  const dim3 grid(CeilDiv(epilogue.n, kAddThreads * kQuad), std::min(sums.tokens, kMostGridRows));
-  return launcher.Launch(AddKernel, grid, kAddThreads, sums, args, limbs, w, epilogue);
+cudaError_t RepairLimbSums(const ActivationArgs& args, const LimbArgs& limbs, const SlabMatrix& w,
+                           const Epilogue& epilogue, Launcher launcher) {
+  const int down = std::min(epilogue.m, kRepairBlocks);
+  const int across =
+      std::min(CeilDiv(epilogue.n, kRepairThreads * kLookedAtOnce), kRepairBlocks / down);
+  return launcher.Launch(RepairKernel, dim3(across, down), kRepairThreads, args,
+                         limbs.least_sure_sums, w, epilogue);
 }
 
 }  // namespace quantd::cuda

@@ -12,14 +12,13 @@ namespace {
 
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kTokens = 16;
+constexpr int kTokens = kPlainTileTokens;
 constexpr int64_t kMaxBlocks = 1 << 20;
 
 template <typename Sum, DType kType>
 __device__ void MultiplyRow(const SlabMatrix& w, const Operands& x, const Epilogue& epilogue,
-                            int row, int first_token) {
+                            int row, int first_token, int tokens) {
   const int lane = threadIdx.x % 32;
-  const int tokens = min(epilogue.m - first_token, kTokens);
   const int64_t panel = row / w.layout.rows();
   Sum sums[kTokens] = {};
   for (int slab = 0; slab < w.SlabCount(panel); ++slab) {
@@ -51,11 +50,17 @@ __device__ void MultiplyRow(const SlabMatrix& w, const Operands& x, const Epilog
 
 template <typename Sum, DType kType>
 __global__ void __launch_bounds__(kThreads, 2)
-    PlainKernel(SlabMatrix w, Operands x, Epilogue epilogue) {
-  const int64_t tasks = w.n * CeilDiv(epilogue.m, kTokens);
-  for (int64_t task = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; task < tasks;
+    PlainKernel(SlabMatrix w, Operands x, RoutedRows routed, Epilogue epilogue) {
+  const int tiles = routed.tiles != nullptr ? *routed.tile_count : CeilDiv(epilogue.m, kTokens);
+  for (int64_t task = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32; task < w.n * tiles;
        task += int64_t{gridDim.x} * kWarps) {
-    MultiplyRow<Sum, kType>(w, x, epilogue, task % w.n, task / w.n * kTokens);
+    const int index = task / w.n;
+    const ExpertTile tile =
+        routed.tiles != nullptr
+            ? routed.tiles[index]
+            : ExpertTile{0, index * kTokens, min(epilogue.m - index * kTokens, kTokens)};
+    MultiplyRow<Sum, kType>(w.OfExpert(tile.expert), x, epilogue.OfExpert(tile.expert), task % w.n,
+                            tile.first_row, tile.rows);
   }
 }
 
@@ -71,14 +76,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-cudaError_t PlainGemm(const SlabMatrix& matrix, const Operands& x, const Epilogue& epilogue,
-                      cudaStream_t stream) {
+cudaError_t PlainGemm(const SlabMatrix& matrix, const Operands& x, const RoutedRows& routed,
+                      const Epilogue& epilogue, cudaStream_t stream) {
   auto* kernel = PlainKernel<float, DType::kFloat32>;
   if (x.dtype == DType::kFloat16) kernel = PlainKernel<float, DType::kFloat16>;
   if (x.dtype == DType::kBFloat16) kernel = PlainKernel<float, DType::kBFloat16>;
   if (x.dtype == DType::kInt8) kernel = PlainKernel<int, DType::kInt8>;
   const int64_t blocks = CeilDiv(matrix.n * CeilDiv(epilogue.m, kTokens), kWarps);
-  kernel<<<std::min(blocks, kMaxBlocks), kThreads, 0, stream>>>(matrix, x, epilogue);
+  kernel<<<std::min(blocks, kMaxBlocks), kThreads, 0, stream>>>(matrix, x, routed, epilogue);
   return cudaGetLastError();
 }
 

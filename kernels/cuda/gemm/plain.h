@@ -7,9 +7,11 @@
 
 namespace quantd::cuda {
 
+inline constexpr int kPlainTileTokens = 16;
+
 // Any scheme and any types, without tensor cores.
-cudaError_t PlainGemm(const SlabMatrix& matrix, const Operands& x, const Epilogue& epilogue,
-                      cudaStream_t stream);
+cudaError_t PlainGemm(const SlabMatrix& matrix, const Operands& x, const RoutedRows& routed,
+                      const Epilogue& epilogue, cudaStream_t stream);
 
 // Applies `epilogue` to sums [m, pitch], for kernels that have none of their own.
 cudaError_t FinishSums(const float* sums, int64_t pitch, const Epilogue& epilogue,

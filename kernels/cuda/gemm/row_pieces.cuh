@@ -50,18 +50,42 @@ __device__ inline uint64_t PieceAt(uint32_t token, uint32_t columns, uint32_t co
   return uint64_t{token} * (columns / kPiece) + column / kPiece;
 }
 
+// A kernel that gathers routed rows holds the next one back until the routes are there: a grouped
+// GEMM reads them as it starts. Any other lets it fetch its first weights meanwhile. Returns the
+// number of rows.
+__device__ inline int BeginRows(const ActivationArgs& args) {
+  if (!args.routed.gathers) ptx::LetNextKernelStart();
+  ptx::WaitForPreviousKernel();
+  if (args.routed.gathers) ptx::LetNextKernelStart();
+  return args.routed.count != nullptr ? *args.routed.count : static_cast<int>(args.m);
+}
+
+// Where the operands of a row come from.
+struct RowSource {
+  __device__ RowSource(const ActivationArgs& args, int row)
+      : token(args.routed.RowOfX(row)),
+        inputs{.order = args.order, .columns = args.ordered_columns} {
+    if (args.order != nullptr && args.routed.experts != nullptr) {
+      inputs.order += int64_t{args.routed.experts[row]} * args.ordered_columns;
+    }
+  }
+
+  int token;
+  SlabSource inputs;
+};
+
 // With kGathers, x is reordered or its rows are not aligned.
 template <DType kSource, bool kGathers>
-__device__ Piece<kSource> LoadPiece(const ActivationArgs& args, int token, int column) {
+__device__ Piece<kSource> LoadPiece(const ActivationArgs& args, const RowSource& row, int column) {
+  const int token = row.token;
   Piece<kSource> piece{};
   if constexpr (kGathers) {
-    const SlabSource source{.order = args.order, .columns = args.ordered_columns};
     constexpr int kBytes = SizeOf(kSource);
     using Bits = std::conditional_t<kBytes == 1, uint8_t,
                                     std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
-      const int input = source.InputOf(column + i);
+      const int input = row.inputs.InputOf(column + i);
       const uint32_t bits =
           input < 0 ? 0 : static_cast<const Bits*>(args.x)[int64_t{token} * args.k + input];
       piece.words[i * kBytes / 4] |= bits << (i * kBytes % 4 * 8);
@@ -103,7 +127,7 @@ __device__ inline uint32_t LargestInBlock(uint32_t largest) {
 template <DType kSource, bool kGathers>
 class RowPieces {
  public:
-  __device__ RowPieces(const ActivationArgs& args, int token) : args_(args), token_(token) {
+  __device__ RowPieces(const ActivationArgs& args, int row) : args_(args), source_(args, row) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) held_[i] = Load(i);
   }
@@ -148,11 +172,11 @@ class RowPieces {
 
   __device__ static int Column(int i) { return (i * blockDim.x + threadIdx.x) * kPiece; }
   __device__ Piece<kSource> Load(int i) const {
-    return LoadPiece<kSource, kGathers>(args_, token_, Column(i));
+    return LoadPiece<kSource, kGathers>(args_, source_, Column(i));
   }
 
   const ActivationArgs& args_;
-  int token_;
+  RowSource source_;
   bool zeros_ = false;
   Piece<kSource> held_[kHeld];
 };

@@ -36,7 +36,9 @@ template <typename F, int kTokens, int kWorkerWarps>
 __device__ void FinishSharedTiles(const TileArgs& args, const Role<kWorkerWarps>& role,
                                   void* scratch) {
   const Schedule& schedule = args.schedule;
-  if (F::kBlockSparse || kTokens > kMostTokensFinishedInPlace || args.arrivals == nullptr) return;
+  if (F::kBlockSparse || F::kGrouped || kTokens > kMostTokensFinishedInPlace ||
+      args.arrivals == nullptr)
+    return;
   struct Duty {
     uint32_t tile;
     Sharers sharers;  // None if there is nothing to do.
@@ -62,10 +64,11 @@ __device__ void FinishSharedTiles(const TileArgs& args, const Role<kWorkerWarps>
     if (duty.sharers.count == 0) continue;
     const Tile<F, kTokens> tile(args, duty.tile);
 #pragma unroll 1
-    for (int group = role.turn(); LaneToken(group) < tile.tokens; group += role.turns(args)) {
-      Cell<typename F::Sum, F::kStrips>::template AddSharers<4>(args, duty.sharers,
-                                                                role.CellOf(args, group))
-          .Write(args, tile.first_panel + role.panel, tile.first_token + LaneToken(group));
+    for (int group = role.turn(); group * kMmaTokens < tile.tokens; group += role.turns(args)) {
+      Cell<typename F::Sum, F::kStrips>::template AddSharers<4>(
+          args, duty.sharers, role.CellOf(args, group), LaneToken(group) < tile.tokens)
+          .Write(args, args.epilogue, tile.first_panel + role.panel,
+                 tile.first_token + LaneToken(group));
     }
   }
 }

@@ -9,10 +9,11 @@
 namespace quantd::cuda {
 
 // For a format that scales its sums: adds those of each slab to the totals, times the scale of the
-// weights' block and that of each token's span.
+// weights' block and that of each token's span. To spare registers, a lane holds the scales of
+// every 32nd token, and passes them round.
 template <typename F, int kTokens>
 class SlabScaler {
-  static_assert(F::Decoder::kParamInputs == F::Layout().slab_inputs());
+  static_assert(kFp8BlockSize % F::Layout().slab_inputs() == 0);
 
  public:
   // Before the first slab of a segment.
@@ -20,41 +21,39 @@ class SlabScaler {
     slab_ = first_slab;
     first_token_ = first_token;
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      factors_[group] = {};
-      next_scales_[group] = {1, 1};
+    for (int i = 0; i < kHeld; ++i) {
+      factors_[i] = 0;
+      next_scales_[i] = 1;
     }
     Fetch(args);
   }
 
-  // Goes on to the worker's next slab, whose weights have that scale.
-  __device__ void Advance(const TileArgs& args, float weight_scale) {
+  // Goes on to the worker's next slab, whose scales the decoder holds.
+  __device__ void Advance(const TileArgs& args, const typename F::Decoder& decoder) {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      factors_[group] = {next_scales_[group].x * weight_scale,
-                         next_scales_[group].y * weight_scale};
-    }
+    for (int i = 0; i < kHeld; ++i) factors_[i] = next_scales_[i] * decoder.scale;
     slab_ += args.step_slabs;
     Fetch(args);
   }
 
   // `sums` are those of the slab that it has advanced to.
-  template <int kStrips>
+  template <int kStrips, int kTotalTokens>
   __device__ void Add(const WarpSums<float, kStrips, kTokens>& sums,
-                      WarpSums<float, kStrips, kTokens>& totals) const {
+                      WarpSums<float, kStrips, kTotalTokens>& totals) const {
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
+    for (int group = 0; group < kTokens / kMmaTokens; ++group) {
+      const float factors[] = {__shfl_sync(~0U, factors_[group / 4], LaneToken(group % 4)),
+                               __shfl_sync(~0U, factors_[group / 4], LaneToken(group % 4) + 1)};
 #pragma unroll
       for (int i = 0; i < 4 * kStrips; ++i) {
         float& total = totals.cells[group].strips[i / 4].value[i % 4];
-        total = fmaf(sums.cells[group].strips[i / 4].value[i % 4],
-                     i % 2 == 0 ? factors_[group].x : factors_[group].y, total);
+        total = fmaf(sums.cells[group].strips[i / 4].value[i % 4], factors[i % 2], total);
       }
     }
   }
 
  private:
-  static constexpr int kGroups = kTokens / kMmaTokens;
+  static constexpr int kHeld = CeilDiv(kTokens, 32);
 
   // A whole step ahead, since a trip to L2 takes as long.
   __device__ void Fetch(const TileArgs& args) {
@@ -62,15 +61,13 @@ class SlabScaler {
     const int span = slab_ * F::Layout().slab_inputs() / kFp8BlockSize;
     const float* scales = args.span_scales + SpanScaleIndex(first_token_, span, args.epilogue.m);
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      next_scales_[group] = *reinterpret_cast<const float2*>(scales + LaneToken(group));
-    }
+    for (int i = 0; i < kHeld; ++i) next_scales_[i] = scales[32 * i + threadIdx.x % 32];
   }
 
   int slab_;  // That of next_scales_.
   int first_token_;
-  float2 next_scales_[kGroups];
-  float2 factors_[kGroups];
+  float next_scales_[kHeld];
+  float factors_[kHeld];
 };
 
 template <typename F, int kTokens>

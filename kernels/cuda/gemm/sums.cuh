@@ -5,6 +5,8 @@
 
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/gemm/epilogue.cuh"
 #include "kernels/cuda/plan/tiling.h"
 
@@ -46,16 +48,17 @@ struct Cell {
   }
 
   // Adds up the `cell`-th cell of a shared tile, first block to last. This is all latency, so it
-  // starts several loads before it adds any.
+  // starts several loads before it adds any. Zeros unless this lane `has_tokens`.
   template <int kAtOnce>
-  __device__ static Cell AddSharers(const TileArgs& args, const Sharers& sharers, int cell) {
+  __device__ static Cell AddSharers(const TileArgs& args, const Sharers& sharers, int cell,
+                                    bool has_tokens) {
     Cell sum{};
 #pragma unroll 1
     for (uint32_t first = 0; first < sharers.count; first += kAtOnce) {
       Cell parts[kAtOnce] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i >= sharers.count) continue;
+        if (first + i >= sharers.count || !has_tokens) continue;
         parts[i] = Load(At(args.partial_sums, sharers.Slot(first + i) * args.tile_cells + cell));
       }
 #pragma unroll
@@ -65,24 +68,40 @@ struct Cell {
   }
 
   static constexpr int kRows = 2 * kStrips;
-  __device__ static RowWriter<kRows> WriterOf(const TileArgs& args, int panel) {
-    return {args.epilogue, static_cast<int>(panel * 8 + threadIdx.x % 32 / 4) * kRows};
-  }
 
-  // `token` is this lane's first. Tokens and rows beyond Y are dropped.
-  __device__ void Write(const TileArgs& args, int panel, int token) const {
-    Write(args, WriterOf(args, panel), token);
+  // The whole warp calls these. `token` is this lane's first. Tokens and rows beyond Y are dropped.
+  __device__ void Write(const TileArgs& args, const Epilogue& epilogue, int panel,
+                        int token) const {
+    Write(args, {epilogue, static_cast<int>(panel * 8 + threadIdx.x % 32 / 4) * kRows}, token);
   }
   __device__ void Write(const TileArgs& args, const RowWriter<kRows>& writer, int token) const {
+    const Epilogue& epilogue = writer.epilogue();
+    Cell cell = *this;
+    int end = epilogue.m;
+    if constexpr (std::is_same_v<Sum, float>) {
+      if (epilogue.limb_shift > 0) {
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          float* pair = &cell.strips[row / 2].value[2 * (row % 2)];
+          pair[0] = AddLimbs(epilogue, pair[0], pair[1]);
+        }
+        end = min(end, (token >> epilogue.limb_shift << epilogue.limb_shift) + 1);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (token + i >= args.epilogue.m) break;
+      if (token + i >= end) break;
       float sums[kRows];
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        sums[row] = static_cast<float>(strips[row / 2].value[2 * (row % 2) + i]) * args.sum_scale;
-      }
+      cell.OfToken(args, i, sums);
       writer.Write(token + i, sums);
+    }
+  }
+
+  // Those of this lane's `index`-th token.
+  __device__ void OfToken(const TileArgs& args, int index, float (&sums)[kRows]) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      sums[row] = static_cast<float>(strips[row / 2].value[2 * (row % 2) + index]) * args.sum_scale;
     }
   }
 };

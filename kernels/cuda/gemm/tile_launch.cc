@@ -15,7 +15,7 @@ namespace {
 // TMA writes rows of 16-bit values that start at multiples of 16 bytes.
 bool CanStage(const Epilogue& epilogue) {
   return SizeOf(epilogue.dtype) == 2 && epilogue.n % 8 == 0 && epilogue.n <= INT32_MAX / 2 &&
-         reinterpret_cast<uintptr_t>(epilogue.y) % 16 == 0;
+         reinterpret_cast<uintptr_t>(epilogue.y) % 16 == 0 && epilogue.limb_shift == 0;
 }
 
 }  // namespace
@@ -28,6 +28,10 @@ absl::Status LaunchTiles(const TileLaunch& launch, cudaStream_t stream) {
   args.x = static_cast<const std::byte*>(launch.x.data);
   args.x_row_bytes = launch.x.columns * SizeOf(launch.x.dtype);
   args.span_scales = launch.x.span_scales;
+  args.expert_tile_count = launch.routed.tile_count;
+  args.expert_tiles = launch.routed.tiles;
+  args.unsorted = launch.routed.unsorted;
+  if (launch.routed.gathers) args.rows_of_x_row = launch.routed.unsorted.top;
   args.epilogue = epilogue;
   args.partial_sums = launch.partial_sums;
   args.sum_scale = launch.variant.sum_scale;
@@ -43,17 +47,19 @@ absl::Status LaunchTiles(const TileLaunch& launch, cudaStream_t stream) {
   CUtensorMap x_map{};
   CUtensorMap y_map{};
   if (plan.mainloop == Mainloop::kWarpgroup) {
-    ABSL_ASSIGN_OR_RETURN(x_map, MapRows(launch.x.data, epilogue.m, args.x_row_bytes,
-                                         args.wgmma.box_tokens, BoxBytes(launch.w.layout)));
+    ABSL_ASSIGN_OR_RETURN(
+        x_map, MapRows(launch.x.data, args.rows_of_x_row.Quotient(epilogue.m), args.x_row_bytes,
+                       args.wgmma.box_tokens, BoxBytes(launch.w.layout)));
     if (launch.pdl) attributes.at(config.numAttrs++) = PdlAttribute();
   }
-  if (args.wgmma.stages_y) {
+  if (args.wgmma.stages_y && !plan.grouped) {
     ABSL_ASSIGN_OR_RETURN(
         y_map, MapRows(epilogue.y, epilogue.m, 2 * epilogue.n, plan.tile_tokens, kStagedBytes));
   }
   if (plan.pairing != Pairing::kNone) {
+    const auto blocks = static_cast<unsigned>(plan.cluster_blocks());
     attributes.at(config.numAttrs++) = {.id = cudaLaunchAttributeClusterDimension,
-                                        .val = {.clusterDim = {2, 1, 1}}};
+                                        .val = {.clusterDim = {blocks, 1, 1}}};
   }
   std::array<void*, 3> arguments = {&args, &x_map, &y_map};
   ABSL_RETURN_IF_ERROR(ToStatus(

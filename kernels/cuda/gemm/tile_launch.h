@@ -13,6 +13,7 @@ struct TileLaunch {
   const TilePlan& plan;
   const SlabMatrix& w;
   const Operands& x;
+  const RoutedRows& routed;
   const Epilogue& epilogue;
   void* partial_sums;  // TileGeometry::partial_sum_bytes of them.
   uint32_t* arrivals;

@@ -15,7 +15,10 @@ std::vector<TileKernel> ListVariants() {
   AddW4a16WgmmaKernels(kernels);
   AddW4a8WgmmaKernels(kernels);
   AddMinifloatWgmmaKernels(kernels);
+  AddMxfp4WgmmaKernels(kernels);
   AddByteWgmmaKernels(kernels);
+  AddFp8WgmmaKernels(kernels);
+  AddCentredWgmmaKernels(kernels);
   AddTwoOfFourWgmmaKernels(kernels);
   AddBlockSparseWgmmaKernels(kernels);
   AddUnpackedWgmmaKernels(kernels);
@@ -41,7 +44,7 @@ const std::vector<TileKernel>& Variants() {
 bool Reads(const TileKernel& variant, Mainloop mainloop, const SlabMatrix& w, Decoding decoding) {
   return variant.mainloop == mainloop && variant.decoding == decoding &&
          variant.sparsity == w.scheme.sparsity && variant.strips == w.layout.strips &&
-         SizeOf(variant.operand) == w.layout.operand_bytes;
+         SizeOf(variant.operand) == w.layout.operand_bytes && variant.grouped == (w.experts > 0);
 }
 
 }  // namespace
@@ -62,7 +65,8 @@ const TileKernel* FindVariant(const SlabMatrix& w, Decoding decoding, DType oper
                               const TilePlan& plan) {
   const auto found = std::ranges::find_if(Variants(), [&](const TileKernel& variant) {
     return Reads(variant, plan.mainloop, w, decoding) && variant.operand == operand &&
-           variant.tile_tokens == plan.tile_tokens && variant.most_workers >= plan.workers;
+           variant.tile_tokens == plan.compiled_tokens() &&
+           variant.shares_weights == plan.shares_weights && variant.most_workers >= plan.workers;
   });
   return found != Variants().end() ? &*found : nullptr;
 }

@@ -21,9 +21,14 @@ struct Format {
   static constexpr bool kTwoOfFour = kSparsity == Sparsity::kTwoOfFour;
   static constexpr bool kBlockSparse = kSparsity == Sparsity::kBlock;
   static constexpr bool kFp8 = D::kOperand == DType::kE4m3;
-  static constexpr bool kScalesSums = D::kDecoding == Decoding::kE4m3Blocks;
+  static constexpr bool kScalesSums = D::kDecoding == Decoding::kE4m3Blocks ||
+                                      D::kDecoding == Decoding::kE2m1InSpans ||
+                                      D::kDecoding == Decoding::kE2m1TableInSpans;
   static constexpr bool kHasFloat32Scales =
       D::kDecoding == Decoding::kInt4Centred || D::kDecoding == Decoding::kUInt8Centred;
+  static constexpr bool kKeepsTotals = kFp8 || kHasFloat32Scales;  // On warpgroups.
+  static constexpr bool kGrouped = false;
+  static constexpr bool kSharesWeights = false;
   static_assert(kStrips == kMaxStrips || (D::kParamBytes == 0 && !kTwoOfFour));
 
   // The layout with the smallest groups and the most planes that the decoder takes.
@@ -33,8 +38,9 @@ struct Format {
             .two_of_four = kTwoOfFour,
             .block_sparse = kBlockSparse,
             .for_warpgroups = kForWarpgroups,
-            .picks_from_tables = D::kDecoding == Decoding::kInt4Table,
-            .splits_signs = D::kDecoding == Decoding::kE2m1,
+            .picks_from_tables = PicksFromTables(D::kDecoding),
+            .splits_signs = SplitsSigns(D::kDecoding),
+            .swizzles_rows = kForWarpgroups && kFp8 && D::kCodeBits == 8,
             .strips = kStrips,
             .param_bytes = D::kParamBytes,
             .param_planes = D::kParamPlanes,
@@ -58,14 +64,29 @@ struct Format {
     return D::kParamInputs < kSmallestGroup ? Layout().ParamOffset(input)
                                             : args.param_offsets[input / kSmallestGroup];
   }
-
-  template <typename Function>
-  static TileKernel Describe(Mainloop mainloop, int tokens, int workers, Function* function) {
-    return {mainloop,  D::kDecoding, D::kOperand,
-            kSparsity, kStrips,      tokens,
-            workers,   D::kSumScale, reinterpret_cast<const void*>(function)};
-  }
 };
+
+// Marks a format's variant for a grouped GEMM.
+template <typename F>
+struct Grouped : F {
+  static constexpr bool kGrouped = true;
+};
+
+template <typename F, typename Function>
+TileKernel DescribeVariant(Mainloop mainloop, int tokens, int workers, Function* function) {
+  using D = typename F::Decoder;
+  return {mainloop,
+          D::kDecoding,
+          D::kOperand,
+          F::kSparsity,
+          F::kStrips,
+          tokens,
+          workers,
+          F::kSharesWeights,
+          F::kGrouped,
+          D::kSumScale,
+          reinterpret_cast<const void*>(function)};
+}
 
 // A thread's place among the block's workers, each of kWorkerWarps warps.
 template <int kWorkerWarps>
@@ -101,14 +122,55 @@ struct Tile {
   int first_panel;
   int first_token;
   int tokens;
+  int expert = 0;
 
-  __device__ Tile(const TileArgs& args, uint32_t index) {
-    // Smaller tiles are only for calls that fit one.
-    const TileOrder::Place place =
-        kTokens < 32 ? TileOrder::Place{index, 0} : args.order.PlaceOf(index);
-    first_panel = place.row_tile * args.tile_panels;
-    first_token = place.token_tile * kTokens;
-    tokens = min(args.epilogue.m - first_token, kTokens);
+  // `token_tiles` is for a grouped GEMM.
+  __device__ Tile(const TileArgs& args, uint32_t index, uint32_t token_tiles = 0) {
+    if constexpr (F::kGrouped) {
+      const TileOrder::Place place = args.expert_order.PlaceOf(index, token_tiles);
+      const auto row = static_cast<int>(place.token_tile);
+      const ExpertTile own =
+          args.expert_tiles != nullptr
+              ? args.expert_tiles[place.token_tile]
+              : ExpertTile{args.unsorted.ExpertWith(args.unsorted.IdOf(row)), row, 1};
+      // Without an expert it lies past the last panel, where there is nothing to read or write.
+      first_panel = own.expert >= 0 ? place.row_tile * args.tile_panels : args.panels;
+      first_token = own.first_row;
+      tokens = own.rows;
+      expert = max(own.expert, 0);
+    } else {
+      // Smaller tiles are only for calls that fit one.
+      const TileOrder::Place place =
+          kTokens < 32 ? TileOrder::Place{index, 0} : args.order.PlaceOf(index);
+      first_panel = place.row_tile * args.tile_panels;
+      first_token = place.token_tile * args.tile_tokens;
+      tokens = min(args.epilogue.m - first_token, args.tile_tokens);
+    }
+  }
+
+  // Which of the matrix's, or of its expert's, is its `index`-th panel. Past the end if it has
+  // none. Under a gate, each panel of the first half is followed by its twin in the second.
+  __device__ int Panel(const TileArgs& args, int index) const {
+    const int panel = first_panel + index;
+    if (!F::kGrouped || !args.epilogue.gate || panel >= args.panels) return panel;
+    return panel % 2 * (args.panels / 2) + panel / 2;
+  }
+
+  // Without block sparsity.
+  __device__ const std::byte* SlabAt(const TileArgs& args, int panel, int k_slab) const {
+    const int64_t index = int64_t{expert * args.panels + panel} * args.panel_slabs + k_slab;
+    return args.slabs + index * args.slab_bytes + (F::kGrouped ? 0 : args.gaps.At(panel));
+  }
+
+  // One that writes no token past this tile's, if that would be another expert's.
+  __device__ decltype(auto) EpilogueOf(const TileArgs& args) const {
+    if constexpr (F::kGrouped) {
+      Epilogue own = args.epilogue.OfExpert(expert);
+      own.m = first_token + tokens;
+      return own;
+    } else {
+      return (args.epilogue);
+    }
   }
 
   // Of each of its panels.
@@ -123,9 +185,9 @@ struct Tile {
     const int offset = threadIdx.x * kSectorFloats;
     const int row = first_panel * F::Layout().rows() + offset;
     if (offset >= F::Layout().rows() << args.panel_shift || row >= args.epilogue.n) return;
-    if (args.epilogue.channel_scales != nullptr)
-      ptx::PrefetchToL2(args.epilogue.channel_scales + row);
-    if (args.epilogue.bias != nullptr) ptx::PrefetchToL2(args.epilogue.bias + row);
+    const Epilogue& out = EpilogueOf(args);
+    if (out.channel_scales != nullptr) ptx::PrefetchToL2(out.channel_scales + row);
+    if (out.bias != nullptr) ptx::PrefetchToL2(out.bias + row);
   }
 };
 
@@ -135,12 +197,17 @@ struct Segment {
   uint32_t tile = blockIdx.x;
   int first_step = 0;
   int steps;
-  int later_steps = 0;  // Those of the block's further segments.
+  int later_steps = 0;       // Those of the block's further segments.
+  uint32_t token_tiles = 0;  // Of a grouped GEMM.
 
-  // The block's first.
+  // The block's first. A grouped GEMM starts only once its routes are sorted, also with PDL.
   __device__ explicit Segment(const TileArgs& args) : steps(args.schedule.tile_steps.value()) {
     const Schedule& schedule = args.schedule;
-    if constexpr (F::kBlockSparse) {
+    if constexpr (F::kGrouped) {
+      token_tiles = args.expert_tiles != nullptr ? ptx::LoadAcquiring(args.expert_tile_count)
+                                                 : args.epilogue.m;
+      token_tiles = __shfl_sync(~0U, token_tiles, 0);
+    } else if constexpr (F::kBlockSparse) {
       // An empty panel takes one idle step, and so still gets its bias.
       steps = max(CeilDiv(Tile<F, kTokens>(args, tile).Slabs(args), args.step_slabs), 1);
     } else if (schedule.stream_k) {
@@ -151,13 +218,28 @@ struct Segment {
       steps = min(steps - first_step, all);
       later_steps = all - steps;
     } else if (args.wgmma.pairing == Pairing::kSplitsInputs) {
-      tile /= 2;
-      first_step = blockIdx.x % 2 * (steps / 2);
-      steps = (steps + blockIdx.x % 2) / 2;
+      const Divisor& splits = args.wgmma.splits;
+      const uint32_t rank = splits.Remainder(blockIdx.x);
+      tile = splits.Quotient(blockIdx.x);
+      first_step = splits.Quotient(rank * steps);
+      steps = splits.Quotient((rank + 1) * steps) - first_step;
     }
   }
 
+  // False for a block of a grouped GEMM that is left without work.
+  __device__ bool Exists(const TileArgs& args) const {
+    return !F::kGrouped || tile < args.expert_order.Tiles(token_tiles);
+  }
+
+  __device__ Tile<F, kTokens> TileOf(const TileArgs& args) const {
+    return {args, tile, token_tiles};
+  }
+
   __device__ bool Next(const TileArgs& args) {
+    if constexpr (F::kGrouped) {
+      tile += gridDim.x;
+      return Exists(args);
+    }
     if (later_steps == 0) {
       if (args.schedule.stream_k || tile + gridDim.x >= args.schedule.tiles) return false;
       tile += gridDim.x;
@@ -174,7 +256,8 @@ struct Segment {
 
   // Whether its sums must go through global memory, to meet those of other blocks.
   __device__ bool IsShared(const TileArgs& args) const {
-    return !F::kBlockSparse && args.schedule.stream_k && steps != args.schedule.tile_steps.value();
+    return !F::kBlockSparse && !F::kGrouped && args.schedule.stream_k &&
+           steps != args.schedule.tile_steps.value();
   }
 
   template <int kWarps>

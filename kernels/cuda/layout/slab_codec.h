@@ -82,6 +82,10 @@ QUANTD_HD void PackCode(const SlabSource& source, const SlabMatrix& matrix, cons
   GroupParams params = SymmetricParams(plain.scheme.preset, 0);
   if (const int first = source_input(run_start); layout.param_planes > 0 && first >= 0) {
     params = ParamsOf(plain, n, GroupOf(plain, first));
+  } else if (plain.scheme.preset == Preset::kFp8 && layout.param_planes > 0) {
+    // Kernels take the scale of a block from any of its rows, also from those that pad it.
+    const int of_slab = source.InputOf(matrix.ColumnOf(place.panel, place.slab, run_start));
+    if (of_slab >= 0) params = ParamsOf(plain, plain.n - 1, GroupOf(plain, of_slab));
   }
 
   const int k = source_input(input);

@@ -42,6 +42,7 @@ struct SlabLayout {
   bool for_warpgroups = false;
   bool picks_from_tables = false;  // Whether 4-bit codes lie in order, to serve as byte indices.
   bool splits_signs = false;       // Whether they are e2m1, whose signs lie apart.
+  bool swizzles_rows = false;      // Whether wgmma can read its 8-bit codes from shared memory.
   int strips = kMaxStrips;
   int param_bytes = 0;   // Of one scale; 0 if the codes need none.
   int param_planes = 0;  // 1 for scales, 2 with zero points or offsets.
@@ -76,6 +77,11 @@ struct SlabLayout {
   // The first bit, within its slab, of a row's `column`-th stored code. With splits_signs, that of
   // its magnitude or of its `sign`.
   QUANTD_HD constexpr int CodeBit(int row, int column, bool sign = false) const {
+    if (swizzles_rows) {
+      // Rows of 128 bytes, in the order in which a warpgroup takes them, swizzled as by TMA.
+      const int place = row / 16 * 16 + row % 2 * 8 + row % 8 / 2 * 2 + row / 8 % 2;
+      return 8 * (128 * place + (column ^ 16 * (place % 8)));
+    }
     const int unit = column / unit_codes() * strips + row % lane_rows() / 2;
     const int fragment = column % unit_codes() / fragment_codes();
     const int byte = column % fragment_codes() * operand_bytes;
@@ -85,7 +91,9 @@ struct SlabLayout {
     const int element = byte % 4 / operand_bytes;
 
     int bit = 32 * reg + element * code_bits;
-    if (splits_signs) {
+    if (sign && picks_from_tables) {
+      bit = 64 * fragment + 32 * (reg / 2) + 8 * element + (reg % 2 == 0 ? 7 : 3);
+    } else if (splits_signs && !picks_from_tables) {
       bit = 32 * fragment + (sign ? E2m1SignBit(reg) : E2m1MagnitudeBit(reg)) + 16 * element;
     } else if (code_bits == 4 && operand_bytes == 2) {
       bit = 32 * fragment + 4 * reg + 16 * element;  // One mask yields a register's two halves.
@@ -188,6 +196,12 @@ struct SlabMatrix {
   PanelGaps gaps;  // None under block sparsity.
 
   QUANTD_HD int64_t panels() const { return CeilDiv(n, layout.rows()); }
+  QUANTD_HD SlabMatrix OfExpert(int expert) const {
+    SlabMatrix own = *this;
+    own.experts = 0;
+    own.words += expert * panels() * slabs_per_panel * (layout.slab_bytes() / 4);
+    return own;
+  }
   QUANTD_HD int64_t FirstSlab(int64_t panel) const {
     return panel_starts != nullptr ? panel_starts[panel] : panel * slabs_per_panel;
   }

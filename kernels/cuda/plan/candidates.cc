@@ -17,7 +17,6 @@ class Candidates {
         m_(m),
         limits_(limits),
         warps_(kernel.mainloop == Mainloop::kWarp),
-        fp8_(kernel.fp8_sum_inputs > 0),
         lists_runs_(warps_ && w.layout.block_sparse) {}
 
   std::vector<TilePlan> All() && {
@@ -31,8 +30,19 @@ class Candidates {
         }
       }
       // Three panels cut some matrices more evenly, and read less of x than two.
-      if (!warps_ && (MostWorkersFor(tokens) > 3 || HasLowRegistersVariant(w_.layout))) {
+      if (!warps_ && (MostWorkersFor(tokens) > 3 ||
+                      (HasLowRegistersVariant(w_.layout) && tokens == kMostWgmmaTokens))) {
         AddWholeTiles({kernel_.mainloop, tokens, 3, 3});
+      }
+    }
+    if (w_.layout.swizzles_rows && m_ > kWorkerTokens) {
+      for (int tokens = 2 * kWorkerTokens; tokens <= kMostWgmmaTokens; tokens += kWorkerTokens) {
+        if (!IsTight(tokens, tokens - kWorkerTokens) && tokens > 2 * kWorkerTokens) continue;
+        AddWholeTiles({.mainloop = kernel_.mainloop,
+                       .tile_tokens = tokens,
+                       .tile_panels = kSharedPanels,
+                       .workers = kSharedPanels,
+                       .shares_weights = true});
       }
     }
     return std::move(plans_);
@@ -45,38 +55,66 @@ class Candidates {
   }
 
  private:
-  // The smallest tile that holds all tokens, or else the largest. Then the smaller ones that are
-  // worth trying: they decode every weight again, but leave a small matrix more tiles and less to
-  // add up.
+  // All that there are loops for, rising.
+  std::vector<int> Widths() const {
+    const bool sparse = w_.scheme.sparsity != Sparsity::kDense;
+    if (warps_ && kernel_.keeps_totals()) return {8, 16, 32};
+    if (warps_) return sparse ? std::vector{8, 16, 32, 64} : std::vector{8, 16, 32, 48, 64};
+    std::vector<int> widths;
+    for (int width = kWidthStep; width <= MostWgmmaTokens(kernel_.scales_totals());
+         width += kWidthStep) {
+      if (HasWidth(CompiledTokens(width), width, sparse, /*grouped=*/false))
+        widths.push_back(width);
+    }
+    return widths;
+  }
+
+  // Whether the narrower width would need more tiles.
+  bool IsTight(int width, int narrower) const { return CeilDiv(m_, width) < CeilDiv(m_, narrower); }
+
+  // The narrowest tile for each number of tiles. Those with more tiles decode every weight again,
+  // but leave a small matrix more blocks and less to add up.
   std::vector<int> TokenCounts() const {
     if (lists_runs_) return {m_ <= 16 ? 16 : 64};
-    const auto [least, most] =
-        warps_ ? std::pair(kMmaTokens, MostWarpTokens(fp8_ || kernel_.scales_sums ||
-                                                      kernel_.has_float32_scales))
-               : std::pair(16, MostWgmmaTokens(kernel_.scales_sums));
-    std::vector counts = {static_cast<int>(std::bit_ceil(std::clamp<uint64_t>(m_, least, most)))};
-    while (counts.back() > 32 && counts.size() < 3) counts.push_back(counts.back() / 2);
+    const std::vector<int> widths = Widths();
+    if (m_ <= kMostInvariantTokens) return {*std::ranges::lower_bound(widths, m_)};
+    std::vector<int> counts;
+    for (size_t i = 1; i < widths.size(); ++i) {
+      if (widths[i] >= 32 && IsTight(widths[i], widths[i - 1])) counts.push_back(widths[i]);
+    }
     return counts;
   }
 
-  int MostWorkersFor(int tokens) const { return MostWorkers(tokens, fp8_); }
+  int MostWorkersFor(int tokens) const {
+    return MostWorkers(CompiledTokens(tokens), kernel_.keeps_totals());
+  }
 
   std::vector<int> WorkerCounts(int tokens) const {
     if (warps_) return {4, kMostWarps};
     if (MostWorkersFor(tokens) < 4) return {2};
-    return tokens == 128 ? std::vector{2, 4} : std::vector{4};
+    return tokens > kMostInvariantTokens ? std::vector{2, 4} : std::vector{4};
+  }
+
+  // A cluster lies in one group of about 16 multiprocessors, so large ones leave some unused.
+  void AddSplits(TilePlan plan) {
+    const TileGeometry geometry = GeometryOf(w_, m_, plan);
+    plan.pairing = Pairing::kSplitsInputs;
+    for (const auto& [splits, usable] : {std::pair(2, 1.0), {3, 0.87}, {4, 0.91}, {6, 0.73}}) {
+      plan.splits = splits;
+      plan.blocks = splits * geometry.tiles;
+      if (static_cast<double>(plan.blocks) > usable * limits_.multiprocessors ||
+          geometry.tile_steps < splits || (plan.shares_weights && splits > 2)) {
+        break;
+      }
+      AddVariants(plan);
+    }
   }
 
   void AddWholeTiles(TilePlan plan) {
     plan.blocks = GeometryOf(w_, m_, plan).tiles;
     if (warps_) return AddVariants(plan);
     const int pairs = limits_.multiprocessors / 2;
-    if (plan.blocks <= pairs && GeometryOf(w_, m_, plan).tile_steps > 1) {
-      TilePlan split = plan;
-      split.pairing = Pairing::kSplitsInputs;
-      split.blocks *= 2;
-      AddVariants(split);
-    }
+    AddSplits(plan);
     // Warpgroups stay on from tile to tile, so that their producers run ahead into the next. As few
     // blocks as need no further round leave each more of the memory's bandwidth.
     for (const int size : {1, 2}) {
@@ -120,35 +158,22 @@ class Candidates {
       for (plan.stages = 2; plan.stages <= 4; ++plan.stages) AddFinishes(plan);
       return;
     }
-    const bool can_stage = !plan.exchanges() && plan.tile_tokens >= kLeastStagedTokens;
+    const bool can_stage = !plan.exchanges() && plan.compiled_tokens() >= kLeastStagedTokens;
+    if (plan.shares_weights) {  // Its other way to y is slow.
+      plan.stages_y = true;
+      return AddFinishes(Deepened(w_, m_, plan, limits_));
+    }
     for (const bool stages_y : {false, true}) {
       if (stages_y && !can_stage) break;
       plan.stages_y = stages_y;
-      const TilePlan even = Deepened(plan, 1);
+      const TilePlan even = Deepened(w_, m_, plan, limits_);
       AddFinishes(even);
       // Zero blocks take no stage, so the slabs' rings reach further.
-      if (const TilePlan other = Deepened(plan, 3); w_.layout.block_sparse && other != even) {
+      if (const TilePlan other = Deepened(w_, m_, plan, limits_, 3);
+          w_.layout.block_sparse && other != even) {
         AddFinishes(other);
       }
     }
-  }
-
-  // With rings of up to kSteps steps, as far as they fit. The one that holds fewer grows first,
-  // if a stage of slabs counts for `slab_steps`.
-  TilePlan Deepened(TilePlan plan, int slab_steps) const {
-    constexpr int kSteps = 6;
-    const int parts = StepParts(w_.layout, plan.tile_tokens);
-    const auto grow = [&](int& stages, int most) {
-      if (++stages <= most && Resident(plan) > 0) return true;
-      --stages;
-      return false;
-    };
-    plan.stages = plan.token_stages = 2;
-    while ((plan.token_stages <= plan.stages * slab_steps * parts &&
-            grow(plan.token_stages, kSteps * parts)) ||
-           grow(plan.stages, kSteps)) {
-    }
-    return plan;
   }
 
   void AddFinishes(TilePlan plan) {
@@ -169,7 +194,6 @@ class Candidates {
   int64_t m_;
   const GpuLimits& limits_;
   bool warps_;
-  bool fp8_;
   bool lists_runs_;
   std::vector<TilePlan> plans_;
 };

@@ -11,22 +11,78 @@ namespace quantd::cuda {
 double EstimateMicroseconds(const SlabMatrix& w, int64_t m, const TilePlan& plan,
                             const GpuLimits& limits);
 
-// The same for each mainloop, and what the two have in common.
+double EstimateMicroseconds(const SlabMatrix& w, const Routing& routing, const TilePlan& plan,
+                            const GpuLimits& limits);
+
+// The tiles of a call, on average.
+struct TileLoad {
+  double tiles;
+  double tokens;        // Of a tile.
+  double width;         // Of the loop that it takes.
+  double memory_bytes;  // Of the whole call.
+};
+
+// The constants of the warpgroup mainloop, in microseconds unless they are ratios.
+struct WgmmaCosts {
+  // A worker's step. A product is one fragment by one token.
+  double per_product;
+  double per_sparse_product;
+  double per_fragment;
+  double per_decode_instruction;
+  double per_totalled_token;
+  double per_scaled_token;
+  double per_worker_step;
+  double lone_worker;   // How much slower it issues than a full scheduler.
+  double lone_product;  // And how long it waits for its own products.
+  // With shared weights: a turn of kWorkerTokens, and what adding it costs a lone worker.
+  double per_turn;
+  double per_lone_turn;
+  // A block's step.
+  double per_shared_byte;
+  double per_fetched_byte;
+  double per_box;
+  double shallow_ring;
+  // The whole GPU, which lowers its clock when all tensor cores are busy.
+  double per_l2_byte;
+  double per_memory_byte;
+  double per_product_at_power_limit;
+  // Around the loop.
+  double launch;
+  double per_first_byte;
+  double per_segment;
+  double per_stored_sum;
+  double per_staged_sum;
+  double per_unswapped_sum;
+  double per_exchange;
+  double per_exchanged_sum;
+  double per_remote_sum;
+  double splitting_cluster;
+  double per_split;
+  double sharing_pair;
+  double finish_in_place;
+  double per_sum_in_place;
+  double finish_apart;
+  double per_sum_apart;
+};
+const WgmmaCosts& FittedWgmmaCosts();
+
+// The estimates of each mainloop, and what the two have in common.
 double EstimateWarps(const SlabMatrix& w, int64_t m, const TilePlan& plan, const GpuLimits& limits);
-double EstimateGroups(const SlabMatrix& w, int64_t m, const TilePlan& plan,
-                      const GpuLimits& limits);
+double EstimateWarpgroups(const SlabMatrix& w, const TileLoad& load, const TilePlan& plan,
+                          int tile_steps, const GpuLimits& limits);
 
 struct BlockWork {
   double steps;
   double segments;
   double sharers;  // Of a tile, if it is shared.
 };
-BlockWork BusiestBlock(const TilePlan& plan, const TileGeometry& geometry);
+BlockWork BusiestBlock(const TilePlan& plan, int64_t tiles, int tile_steps);
 
 // For a word of eight weights, as the decoders count them.
 int DecodeInstructions(const SlabMatrix& w);
 
 // Work that overlaps takes a little longer than its longest part; less so for a high `power`.
+// That is a power of two.
 double Overlapped(int power, std::initializer_list<double> parts);
 
 }  // namespace quantd::cuda

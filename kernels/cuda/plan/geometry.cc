@@ -11,6 +11,20 @@ constexpr int kBarrierBytes = 16;
 // Of activations, which stay in L2 while the weights stream past.
 constexpr int64_t kL2SwizzleBytes = 16 << 20;
 
+// It shares no factor with any usual number of blocks, so that each meets tiles of all widths.
+constexpr int64_t kExpertSwizzleWidth = 7;
+
+// What createpolicy gives for all of the accesses, with evict_first and with evict_normal.
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+constexpr uint64_t kEvictNormal = 0x1000000000000000;
+
+// Weights that are read once should not push code, activations and results out of L2.
+uint64_t SlabPolicy(const SlabMatrix& w, int64_t m, const TilePlan& plan) {
+  // Some experts get twice the mean of rows.
+  const int64_t rows = plan.grouped ? 2 * m / w.experts : m;
+  return rows <= plan.tile_tokens ? kEvictFirst : kEvictNormal;
+}
+
 int BarrierBytes(const TilePlan& plan) {
   return (plan.token_stages + plan.workers * plan.stages) * kBarrierBytes;
 }
@@ -27,14 +41,24 @@ void LayOutWarps(const SlabLayout& layout, const TilePlan& plan, TileGeometry& g
 
 // Stages of activations and scratch come in multiples of 1024 bytes, after which the swizzle of a
 // box repeats.
-void LayOutGroups(const SlabLayout& layout, const TilePlan& plan, TileGeometry& geometry) {
+void LayOutWarpgroups(const SlabLayout& layout, const TilePlan& plan, TileGeometry& geometry) {
+  const int compiled = plan.compiled_tokens();
+  const int parts = StepParts(layout, compiled);
   geometry.threads = 32 * kWarpgroupWarps * (plan.workers + 1);
-  geometry.stage_bytes = plan.step_slabs() * plan.tile_tokens * TokenBytes(layout) /
-                         StepParts(layout, plan.tile_tokens);
-  const int exchange_bytes =
-      plan.exchanges() ? plan.workers * layout.rows() * plan.tile_tokens * kSumBytes : 0;
+  // Where a stage can have several boxes, their distance is compiled in.
+  geometry.stage_tokens = compiled < 128 ? compiled : plan.tile_tokens;
+  geometry.stage_bytes = plan.step_slabs() * geometry.stage_tokens * TokenBytes(layout) / parts;
+  int exchanged_tokens = plan.exchanges() ? plan.tile_tokens : 0;
+  if (plan.shares_weights) {
+    geometry.stage_bytes +=
+        kSharedPanels * layout.params_offset() + (layout.param_bytes > 0 ? kStageScaleBytes : 0);
+    exchanged_tokens = RoundUp(exchanged_tokens, plan.workers * kWorkerTokens);
+  }
+  const int exchange_bytes = plan.workers * layout.rows() * exchanged_tokens * kSumBytes;
   if (plan.stages_y) {
-    geometry.scratch_bytes = plan.workers * plan.tile_tokens * kStagedBytes;
+    geometry.staged_bytes =
+        RoundUp(plan.tile_tokens, std::min(compiled, kLeastStagedTokens)) * kStagedBytes;
+    geometry.scratch_bytes = plan.workers * geometry.staged_bytes;
   } else if (plan.stream_k || plan.blocks < geometry.tiles) {
     geometry.scratch_bytes = exchange_bytes;  // A block with one tile exchanges in its rings.
   }
@@ -44,6 +68,7 @@ void LayOutGroups(const SlabLayout& layout, const TilePlan& plan, TileGeometry& 
 }
 
 int BoxTokens(int64_t m, const TilePlan& plan) {
+  if (plan.grouped) return plan.tile_tokens <= kLeastGroupedTokens ? 16 : 32;
   if (plan.pairing == Pairing::kSharesTokens) return plan.tile_tokens / 2;
   return static_cast<int>(std::min<int64_t>(m, plan.tile_tokens));
 }
@@ -54,14 +79,16 @@ TileGeometry GeometryOf(const SlabMatrix& w, int64_t m, const TilePlan& plan) {
   const int slabs = plan.mainloop == Mainloop::kWarp ? w.slabs_per_panel : w.k_slabs;
   TileGeometry geometry{.row_tiles = RoundUp(CeilDiv(w.panels(), plan.tile_panels),
                                              plan.pairing == Pairing::kSharesTokens ? 2 : 1),
-                        .token_tiles = CeilDiv(m, plan.tile_tokens),
+                        .token_tiles = plan.grouped
+                                           ? MostExpertTiles(m, w.experts, plan.tile_tokens)
+                                           : CeilDiv(m, plan.tile_tokens),
                         .tile_steps = std::max(CeilDiv(slabs, plan.step_slabs()), 1)};
   geometry.tiles = geometry.row_tiles * geometry.token_tiles;
   if (plan.stream_k) {
     const int tile_bytes = plan.tile_panels * w.layout.rows() * plan.tile_tokens * kSumBytes;
     geometry.partial_sum_bytes = 2 * plan.blocks * tile_bytes;
   }
-  (plan.mainloop == Mainloop::kWarp ? LayOutWarps : LayOutGroups)(w.layout, plan, geometry);
+  (plan.mainloop == Mainloop::kWarp ? LayOutWarps : LayOutWarpgroups)(w.layout, plan, geometry);
   return geometry;
 }
 
@@ -81,6 +108,33 @@ int64_t MostSwizzleWidth(const SlabMatrix& w, const TilePlan& plan) {
                            4);
 }
 
+int WidthFor(const SlabMatrix& w, const TilePlan& plan, int64_t tokens) {
+  if (plan.mainloop == Mainloop::kWarp || tokens >= plan.tile_tokens) return plan.tile_tokens;
+  if (plan.shares_weights) return RoundUp(static_cast<int>(tokens), kWorkerTokens);
+  const bool sparse = w.scheme.sparsity != Sparsity::kDense;
+  int width = RoundUp(static_cast<int>(tokens), kWidthStep);
+  while (!HasWidth(plan.compiled_tokens(), width, sparse, plan.grouped)) width += kWidthStep;
+  return width;
+}
+
+TilePlan Deepened(const SlabMatrix& w, int64_t m, TilePlan plan, const GpuLimits& limits,
+                  int slab_steps) {
+  constexpr int kSteps = 6;
+  const int parts = StepParts(w.layout, plan.compiled_tokens());
+  const auto grow = [&](int& stages, int most) {
+    if (++stages <= most && ResidentBlocks(plan, GeometryOf(w, m, plan), limits) > 0) return true;
+    --stages;
+    return false;
+  };
+  plan.token_stages = 2;
+  plan.stages = plan.shares_weights ? 0 : 2;
+  while (((plan.shares_weights || plan.token_stages <= plan.stages * slab_steps * parts) &&
+          grow(plan.token_stages, kSteps * parts)) ||
+         (!plan.shares_weights && grow(plan.stages, kSteps))) {
+  }
+  return plan;
+}
+
 TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
                 const TileGeometry& geometry) {
   const bool shares_tokens = plan.pairing == Pairing::kSharesTokens;
@@ -89,6 +143,7 @@ TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
       .slab_bytes = w.layout.slab_bytes(),
       .panel_slabs = w.k_slabs,
       .panels = static_cast<int>(w.panels()),
+      .tile_tokens = plan.tile_tokens,
       .tile_panels = plan.tile_panels,
       .panel_shift = static_cast<int>(std::bit_width(plan.tile_panels - 1U)),
       .step_slabs = plan.step_slabs(),
@@ -101,7 +156,8 @@ TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
       .schedule = Schedule::Of(geometry.tiles, geometry.tile_steps, plan.blocks, plan.stream_k),
       .panel_starts = w.panel_starts,
       .runs = w.runs,
-      .gaps = w.gaps};
+      .gaps = w.gaps,
+      .expert_order = ExpertTileOrder(geometry.row_tiles, kExpertSwizzleWidth, shares_tokens)};
   for (int group = 0; group < kMaxSlabGroups; ++group) {
     args.param_offsets[group] = w.layout.ParamOffset(group * kSmallestGroup);
   }
@@ -114,11 +170,15 @@ TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
   args.slabs_offset = ring_bytes + geometry.scratch_bytes;
   args.wgmma = {.token_stages = plan.token_stages,
                 .token_stage_bytes = geometry.stage_bytes,
+                .stage_tokens = geometry.stage_tokens,
                 .box_tokens = BoxTokens(m, plan),
+                .staged_bytes = geometry.staged_bytes,
+                .splits = Divisor(plan.splits),
                 .scratch_offset = geometry.scratch_bytes > 0 ? ring_bytes : 0,
                 .barriers_offset = geometry.shared_bytes - BarrierBytes(plan),
                 .pairing = plan.pairing,
                 .stages_y = plan.stages_y,
+                .slab_policy = SlabPolicy(w, m, plan),
                 .live = w.live};
   return args;
 }

@@ -21,6 +21,8 @@ constexpr int kSm120[] = {120};
 constexpr int kTestedCapability = 90;
 
 constexpr int kWarpgroupRows = 64;
+constexpr int kWarpgroupInputs = 128;
+constexpr int kFinestGroup = 32;
 
 constexpr Kernel kKernels[] = {
     {.name = "sm100_nvfp4", .preset = kNvfp4, .mainloop = kFp4, .families = kSm100},
@@ -55,6 +57,32 @@ constexpr Kernel kKernels[] = {
      .mainloop = kWarpgroup,
      .families = kSm90},
     {.name = "sm90_mxfp4", .preset = kMxfp4, .mainloop = kWarpgroup, .families = kSm90},
+    {.name = "sm90_mxfp4afp8",
+     .preset = kMxfp4afp8,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .fp8_sum_inputs = 128},
+    {.name = "sm90_mxfp4afp8_spans",
+     .preset = kMxfp4afp8,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .fp8_sum_inputs = 128,
+     .scales_sums = true},
+    {.name = "sm90_mxfp4afp8_widened",
+     .preset = kMxfp4afp8,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .native = false},
+    {.name = "sm90_w4a16_float32",
+     .preset = kW4a16,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .has_float32_scales = true},
+    {.name = "sm90_w8a16_float32",
+     .preset = kW8a16,
+     .mainloop = kWarpgroup,
+     .families = kSm90,
+     .has_float32_scales = true},
     {.name = "sm90_nvfp4",
      .preset = kNvfp4,
      .mainloop = kWarpgroup,
@@ -145,6 +173,17 @@ constexpr Kernel kKernels[] = {
      .families = kFromAmpere,
      .has_float32_scales = true},
     {.name = "sm80_mxfp4", .preset = kMxfp4, .mainloop = kWarp, .families = kFromAmpere},
+    {.name = "sm80_mxfp4afp8",
+     .preset = kMxfp4afp8,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .native = false},
+    {.name = "sm80_mxfp4afp8_spans",
+     .preset = kMxfp4afp8,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .native = false,
+     .scales_sums = true},
     {.name = "sm80_nvfp4",
      .preset = kNvfp4,
      .mainloop = kWarp,
@@ -181,9 +220,11 @@ constexpr Kernel kPlainKernel = {.name = "cuda_plain", .native = false};
 // Those that some size of group or block, or some type of scales, leads to.
 std::vector<const Kernel*> KernelsFor(Preset preset, Sparsity sparsity, int capability) {
   std::vector<const Kernel*> kernels;
-  for (const int group_size : {kFp8BlockSize, kPerChannel}) {
+  for (const int group_size : {kFp8BlockSize, kPerChannel, kFinestGroup}) {
     for (const int block_size : {0, kWarpgroupRows}) {
-      const Scheme scheme{preset, group_size, true, sparsity, block_size};
+      const int input_group_size =
+          preset == kMxfp4afp8 && group_size == kPerChannel ? kFp8BlockSize : 0;
+      const Scheme scheme{preset, group_size, true, sparsity, block_size, input_group_size};
       for (const DType float_type : {DType::kFloat16, DType::kFloat32}) {
         const Kernel* kernel = &ChooseKernel(scheme, float_type, capability);
         if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(kernel);
@@ -210,10 +251,12 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
   const bool has_float32_scales =
       IsWeightOnlyInteger(scheme.preset) && float_type == DType::kFloat32;
   const auto serves = [&](const Kernel& kernel) {
-    const bool too_fine = scheme.sparsity == kBlock && kernel.mainloop == kWarpgroup &&
-                          scheme.block_size < kWarpgroupRows;
+    const bool too_fine =
+        kernel.mainloop == kWarpgroup &&
+        ((scheme.sparsity == kBlock && scheme.block_size < kWarpgroupRows) ||
+         (has_float32_scales && scheme.grouped() && scheme.group_size < kWarpgroupInputs));
     return kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity && !too_fine &&
-           kernel.scales_sums == (scheme.preset == kFp8 && scheme.grouped()) &&
+           kernel.scales_sums == ScalesInputsInSpans(scheme) &&
            kernel.has_float32_scales == has_float32_scales &&
            std::ranges::count(kernel.families, FamilyOf(capability)) > 0 &&
            std::ranges::count(disabled, kernel.name) == 0;
@@ -222,11 +265,20 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
   return kernel != std::end(kKernels) ? *kernel : kPlainKernel;
 }
 
+const Kernel& ChooseKernelAfter(const Kernel& kernel, const Scheme& scheme, DType float_type,
+                                int capability, std::span<const std::string> disabled) {
+  std::vector<std::string> passed_over(disabled.begin(), disabled.end());
+  passed_over.emplace_back(kernel.name);
+  return ChooseKernel(scheme, float_type, capability, passed_over);
+}
+
 const Kernel& ChooseKernelLike(const Kernel& kernel, int capability,
                                std::span<const std::string> disabled) {
+  const bool is_for_fine_groups = kernel.has_float32_scales && kernel.mainloop == kWarp;
   const Scheme scheme{.preset = kernel.preset,
-                      .group_size = kernel.scales_sums ? kFp8BlockSize : kPerChannel,
-                      .sparsity = kernel.sparsity};
+                      .group_size = is_for_fine_groups ? kFinestGroup : kPerChannel,
+                      .sparsity = kernel.sparsity,
+                      .input_group_size = kernel.scales_sums ? kFp8BlockSize : 0};
   return ChooseKernel(scheme, kernel.has_float32_scales ? DType::kFloat32 : DType::kFloat16,
                       capability, disabled);
 }
@@ -260,10 +312,10 @@ DType OperandType(const Kernel& kernel, Preset preset, DType float_type, DType x
   return type == DType::kFloat32 ? DType::kFloat16 : type;
 }
 
-int LimbCount(const Kernel& kernel, Preset preset, DType float_type, DType x_type) {
+int LimbRows(const Kernel& kernel, Preset preset, DType float_type, DType x_type) {
   const DType limb = OperandType(kernel, preset, float_type, x_type);
   if (ActivationTypeOf(preset) != ActivationType::kFloat || limb == x_type) return 0;
-  return (limb == DType::kFloat16 ? 1 : 2) + (x_type == DType::kFloat32 ? 1 : 0);
+  return (limb == DType::kFloat16 ? 1 : 2) * (x_type == DType::kFloat32 ? 2 : 1);
 }
 
 int Fp8SumInputs(std::string_view name) {

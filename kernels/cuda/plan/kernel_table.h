@@ -33,9 +33,12 @@ struct Kernel {
   // Over at most how many inputs it leaves a sum to FP8 tensor cores, which keep fewer bits than
   // float32.
   int fp8_sum_inputs = 0;
-  bool scales_sums = false;  // Whether it is for fp8 in square blocks, which have a scale each.
+  bool scales_sums = false;         // Whether it is for the schemes of ScalesInputsInSpans.
   bool has_float32_scales = false;  // Whether it is for w4a16 or w8a16 with those.
 
+  // Whether its accumulators are added to totals, and whether they are scaled on the way.
+  bool keeps_totals() const { return fp8_sum_inputs > 0 || scales_totals(); }
+  bool scales_totals() const { return scales_sums || has_float32_scales; }
   bool is_tiled() const { return mainloop == Mainloop::kWarp || mainloop == Mainloop::kWarpgroup; }
 };
 
@@ -52,6 +55,10 @@ const Kernel& PlainKernel();
 const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
                            std::span<const std::string> disabled = {});
 
+// The next best to `kernel` for a weight that it cannot take after all.
+const Kernel& ChooseKernelAfter(const Kernel& kernel, const Scheme& scheme, DType float_type,
+                                int capability, std::span<const std::string> disabled);
+
 // The choice for the weights that `kernel` is for.
 const Kernel& ChooseKernelLike(const Kernel& kernel, int capability,
                                std::span<const std::string> disabled);
@@ -63,10 +70,9 @@ std::vector<std::string> SchemesLeftToPlainKernel(int capability,
 // The type in which `kernel` takes activations of type `x_type`. For NVFP4 codes it is kUInt8.
 DType OperandType(const Kernel& kernel, Preset preset, DType float_type, DType x_type);
 
-// Tensor cores want both operands in one type. This is into how many numbers of that type they
-// need each activation split; 0 if it is of that type, or is quantized.
-int LimbCount(const Kernel& kernel, Preset preset, DType float_type, DType x_type);
-inline constexpr int kMostLimbs = 3;
+// Tensor cores want both operands in one type. This is as how many rows of that type they take
+// each row of x; 0 if it is of that type, or is quantized. Three limbs take four rows.
+int LimbRows(const Kernel& kernel, Preset preset, DType float_type, DType x_type);
 
 // Kernel::fp8_sum_inputs of the kernel of that name; 0 for one that is not in the table.
 int Fp8SumInputs(std::string_view name);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <iterator>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
@@ -58,7 +57,9 @@ struct Chooser {
   }
 };
 
-std::span<const TunedPlan> RowsOf(std::string_view gpu) {
+}  // namespace
+
+std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
   using enum Mainloop;
   using enum Pairing;
   static const std::vector<TunedPlan> rows = {
@@ -67,33 +68,19 @@ std::span<const TunedPlan> RowsOf(std::string_view gpu) {
   return std::ranges::equal_range(rows, gpu, {}, &TunedPlan::gpu);
 }
 
-// An H200 is an H100's chip with faster memory, which makes no difference to many tokens.
-std::vector<TunedPlan> WithH100sForManyTokens(std::span<const TunedPlan> own) {
-  std::vector<TunedPlan> rows(own.begin(), own.end());  // The first that fits is taken.
-  std::ranges::copy_if(RowsOf("NVIDIA H100 80GB HBM3"), std::back_inserter(rows),
-                       [](const TunedPlan& row) { return row.tokens >= 1024; });
-  return rows;
-}
-
-}  // namespace
-
-std::span<const TunedPlan> TunedPlansOf(std::string_view gpu) {
-  if (gpu != "NVIDIA H200") return RowsOf(gpu);
-  static const std::vector<TunedPlan> rows = WithH100sForManyTokens(RowsOf(gpu));
-  return rows;
-}
-
 std::string Describe(const TilePlan& plan) {
-  constexpr std::array kPairings = {"", ", pairs share x", ", pairs split K"};
-  return absl::StrCat(
-      plan.tile_tokens, " tokens, ", plan.tile_panels, " panels, ", plan.workers, " workers, ",
-      plan.stages, "+", plan.token_stages, " stages, ", plan.blocks, " blocks",
-      kPairings.at(static_cast<size_t>(plan.pairing)), plan.stream_k ? ", stream-K" : "",
-      plan.finishes_apart ? " finished apart" : "", plan.stages_y ? ", staged" : "");
+  const std::array<std::string, 3> pairings = {"", ", pairs share x",
+                                               absl::StrCat(", K split by ", plan.splits)};
+  return absl::StrCat(plan.tile_tokens, " tokens, ", plan.tile_panels, " panels, ", plan.workers,
+                      " workers, ", plan.stages, "+", plan.token_stages, " stages, ", plan.blocks,
+                      " blocks", pairings.at(static_cast<size_t>(plan.pairing)),
+                      plan.stream_k ? ", stream-K" : "",
+                      plan.finishes_apart ? " finished apart" : "", plan.stages_y ? ", staged" : "",
+                      plan.shares_weights ? ", shared weights" : "");
 }
 
 int64_t TokenClass(int64_t m) {
-  if (m > kMostWgmmaTokens) return RoundUp(m, kMostWgmmaTokens);
+  if (m > kMostInvariantTokens) return RoundUp(m, kWidthStep);
   return static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(m, kMmaTokens)));
 }
 

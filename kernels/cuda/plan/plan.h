@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -23,15 +24,18 @@ struct TunedPlan {
   int64_t tokens;  // As TokenClass gives it.
   TilePlan plan;
 };
-// The rows of tuned_plans.inc for a model of GPU. An H200 may get some of an H100's too.
+// The rows of tuned_plans.inc for a model of GPU.
 std::span<const TunedPlan> TunedPlansOf(std::string_view gpu);
-// Numbers of tokens in one class share a row.
+// Numbers of tokens in one class share a row. Above kMostInvariantTokens they share their plans.
 int64_t TokenClass(int64_t m);
+
+struct WgmmaCosts;
 
 struct GpuLimits {
   int multiprocessors = 0;
   int block_shared_bytes = 0;
   std::span<const TunedPlan> tuned;
+  const WgmmaCosts* costs = nullptr;  // In the place of the fitted ones.
 };
 
 // Plans that share tiles have at most this many blocks for each multiprocessor.
@@ -41,10 +45,12 @@ inline constexpr int kMaxBlocksPerMultiprocessor = 3;
 struct TileGeometry {
   int threads = 0;
   int stage_bytes = 0;  // With warpgroups, of the activations' ring.
+  int stage_tokens = 0;
+  int staged_bytes = 0;
   int scratch_bytes = 0;
   int shared_bytes = 0;
   int64_t row_tiles = 0;
-  int64_t token_tiles = 0;
+  int64_t token_tiles = 0;  // For a grouped GEMM, the most that there can be.
   int64_t tiles = 0;
   int tile_steps = 0;             // For block sparsity in the warp mainloop, the mean.
   int64_t partial_sum_bytes = 0;  // 0 if no tile is shared.
@@ -56,6 +62,14 @@ int ResidentBlocks(const TilePlan& plan, const TileGeometry& geometry, const Gpu
 
 // For TileOrder.
 int64_t MostSwizzleWidth(const SlabMatrix& w, const TilePlan& plan);
+
+// The narrowest loop of the plan's variant that holds so many tokens.
+int WidthFor(const SlabMatrix& w, const TilePlan& plan, int64_t tokens);
+
+// Gives a plan for warpgroups rings of as many steps as pay and fit. The one that holds fewer grows
+// first, if a stage of slabs counts for `slab_steps`.
+TilePlan Deepened(const SlabMatrix& w, int64_t m, TilePlan plan, const GpuLimits& limits,
+                  int slab_steps = 1);
 
 std::string Describe(const TilePlan& plan);
 
@@ -74,5 +88,22 @@ std::vector<TilePlan> NarrowedPlans(const Kernel& kernel, const SlabMatrix& w, i
 // The tuned plan, or else the one that the cost model expects to be fastest. Either keeps the
 // promise of kMostInvariantTokens.
 TilePlan PlanTiles(const Kernel& kernel, const SlabMatrix& w, int64_t m, const GpuLimits& limits);
+
+// A call of a grouped GEMM. Its routes are known only on the GPU, so plans are made for even ones.
+struct Routing {
+  int64_t tokens = 0;
+  int routes = 0;      // Of each token.
+  int limbs = 1;       // The kernel's rows for each route.
+  bool gates = false;  // Whether it applies Epilogue::gate.
+
+  int64_t rows() const { return tokens * routes * limbs; }
+  auto operator<=>(const Routing&) const = default;
+};
+
+// As CandidatePlans and PlanTiles, with the promise of kMostInvariantTokens for `tokens`.
+std::vector<TilePlan> GroupedPlans(const Kernel& kernel, const SlabMatrix& w,
+                                   const Routing& routing, const GpuLimits& limits);
+TilePlan PlanGroupedTiles(const Kernel& kernel, const SlabMatrix& w, const Routing& routing,
+                          const GpuLimits& limits);
 
 }  // namespace quantd::cuda

@@ -70,6 +70,32 @@ class TileOrder {
   Divisor group_size_;
 };
 
+// The same for a grouped GEMM, whose number of token tiles is known only on the GPU.
+class ExpertTileOrder {
+ public:
+  ExpertTileOrder() = default;
+  ExpertTileOrder(int64_t row_tiles, int64_t width, bool pairs)
+      : pair_shift_(pairs ? 1 : 0),
+        row_tiles_(row_tiles),
+        width_(width),
+        group_size_((row_tiles >> pair_shift_) * width) {}
+
+  QUANTD_HD uint32_t Tiles(uint32_t token_tiles) const { return token_tiles * row_tiles_; }
+
+  QUANTD_HD TileOrder::Place PlaceOf(uint32_t tile, uint32_t token_tiles) const {
+    const uint32_t first = group_size_.Quotient(tile >> pair_shift_) * width_;
+    const uint32_t in_group = group_size_.Remainder(tile >> pair_shift_);
+    const uint32_t width = token_tiles - first < width_ ? token_tiles - first : width_;
+    return {in_group / width << pair_shift_ | (tile & pair_shift_), first + in_group % width};
+  }
+
+ private:
+  uint32_t pair_shift_ = 0;
+  uint32_t row_tiles_ = 0;
+  uint32_t width_ = 1;
+  Divisor group_size_;
+};
+
 // The blocks that have steps of a tile.
 struct Sharers {
   uint32_t first;

@@ -38,7 +38,8 @@ bool Saturates(const Quantized& matrix) {
   return FindFirst(w.n, w.k, [&w](int64_t n) { return RowSaturates(w, n); }).has_value();
 }
 
-Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
+Decoding ChooseDecoding(std::span<const Quantized> matrices, const Kernel& kernel) {
+  const Quantized& matrix = matrices.front();
   const bool has_tables = kernel.mainloop == Mainloop::kWarpgroup;
   switch (matrix.scheme.preset) {
     case Preset::kW4a16:
@@ -46,14 +47,17 @@ Decoding ChooseDecoding(const Quantized& matrix, const Kernel& kernel) {
     case Preset::kW4a8:
       if (matrix.scheme.group_size == kPerChannel) return Decoding::kInt4Shifted;
       if (has_tables) return Decoding::kInt4Table;
-      return Saturates(matrix) ? Decoding::kInt4RescaledClamped : Decoding::kInt4Rescaled;
+      return std::ranges::any_of(matrices, Saturates) ? Decoding::kInt4RescaledClamped
+                                                      : Decoding::kInt4Rescaled;
     case Preset::kW4afp8:
       return has_tables ? Decoding::kInt4Table : Decoding::kInt4ToE4m3;
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
     case Preset::kMxfp4:
-    case Preset::kMxfp4afp8:
       return Decoding::kE2m1;
+    case Preset::kMxfp4afp8:
+      if (!kernel.native) return kernel.scales_sums ? Decoding::kE2m1InSpans : Decoding::kE2m1;
+      return kernel.scales_sums ? Decoding::kE2m1TableInSpans : Decoding::kE2m1Table;
     case Preset::kW8a16:
       return kernel.has_float32_scales ? Decoding::kUInt8Centred : Decoding::kUInt8Scaled;
     case Preset::kFp8:
@@ -77,20 +81,34 @@ std::vector<int32_t> SortByGroup(const Quantized& matrix, int run) {
   return order;
 }
 
+// Gives the orders of all matrices the length of the longest.
+void SortAllByGroup(std::span<const Quantized> matrices, int run, SlabPlan& plan) {
+  std::vector<std::vector<int32_t>> orders;
+  plan.columns = 0;
+  for (const Quantized& matrix : matrices) {
+    orders.push_back(SortByGroup(matrix, run));
+    plan.columns = std::max(plan.columns, static_cast<int>(orders.back().size()));
+  }
+  plan.order.clear();
+  for (std::vector<int32_t>& order : orders) {
+    order.resize(plan.columns, -1);
+    plan.order.insert(plan.order.end(), order.begin(), order.end());
+  }
+}
+
 // Returns how many consecutive columns are sure to share a group.
-int OrderInputs(const Quantized& matrix, SlabPlan& plan) {
+int OrderInputs(std::span<const Quantized> matrices, const Kernel& kernel, SlabPlan& plan) {
+  const Quantized& matrix = matrices.front();
   plan.columns = static_cast<int>(matrix.k);
   const int slab_inputs = plan.matrix.layout.slab_inputs();
   if (!matrix.scheme.grouped()) return slab_inputs;
-  int run = std::min(matrix.scheme.group_size, slab_inputs);
+  const int run = std::min(matrix.scheme.group_size, slab_inputs);
   if (!matrix.g_idx) return run;
-  plan.order = SortByGroup(matrix, run);
-  if (std::ssize(plan.order) > RoundUp(matrix.k, run)) {  // Uneven groups: pad them less.
-    run = kSmallestGroup;
-    plan.order = SortByGroup(matrix, run);
-  }
-  plan.columns = static_cast<int>(plan.order.size());
-  return run;
+  SortAllByGroup(matrices, run, plan);
+  const bool scales_slabs = kernel.has_float32_scales && kernel.mainloop == Mainloop::kWarpgroup;
+  if (plan.columns <= RoundUp(matrix.k, run) || scales_slabs) return run;
+  SortAllByGroup(matrices, kSmallestGroup, plan);  // Uneven groups: pad them less.
+  return kSmallestGroup;
 }
 
 void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
@@ -115,24 +133,27 @@ void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
 
 }  // namespace
 
-SlabPlan PlanSlabs(const Quantized& matrix, const Kernel& kernel) {
+SlabPlan PlanSlabs(std::span<const Quantized> matrices, const Kernel& kernel) {
+  const Quantized& matrix = matrices.front();
   const Scheme& scheme = matrix.scheme;
   SlabPlan plan{.matrix = {.scheme = scheme, .float_type = matrix.float_type(), .n = matrix.n},
-                .decoding = ChooseDecoding(matrix, kernel)};
+                .decoding = ChooseDecoding(matrices, kernel)};
   SlabLayout& layout = plan.matrix.layout;
   layout.code_bits = CodeBits(scheme.preset);
   layout.operand_bytes =
       SizeOf(OperandType(kernel, scheme.preset, matrix.float_type(), DType::kFloat16));
-  layout.picks_from_tables = plan.decoding == Decoding::kInt4Table;
-  layout.splits_signs = plan.decoding == Decoding::kE2m1;
+  layout.picks_from_tables = PicksFromTables(plan.decoding);
+  layout.splits_signs = SplitsSigns(plan.decoding);
   layout.for_warpgroups = kernel.mainloop == Mainloop::kWarpgroup;
+  layout.swizzles_rows = layout.for_warpgroups && scheme.preset == Preset::kFp8;
   layout.block_sparse = scheme.sparsity == Sparsity::kBlock;
   layout.two_of_four = scheme.sparsity == Sparsity::kTwoOfFour;
 
-  const int run = OrderInputs(matrix, plan);
+  const int run = OrderInputs(matrices, kernel, plan);
   // Unless the only scales are those of the epilogue.
   if (matrix.scales && (scheme.grouped() || !HasChannelScales(scheme))) {
-    layout.param_bytes = SizeOf(kernel.scales_sums ? DType::kFloat32 : matrix.float_type());
+    layout.param_bytes =
+        SizeOf(plan.decoding == Decoding::kE4m3Blocks ? DType::kFloat32 : matrix.float_type());
     layout.param_planes = scheme.symmetric ? 1 : 2;
     layout.param_shift = std::countr_zero(static_cast<unsigned>(run));
   }

@@ -6,11 +6,14 @@
 
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
 #include "kernels/cuda/common/epilogue.h"
+#include "kernels/cuda/common/routed_rows.h"
 #include "kernels/cuda/layout/slab_layout.h"
 #include "kernels/cuda/plan/kernel_table.h"
 #include "kernels/cuda/plan/schedule.h"
@@ -32,7 +35,21 @@ enum class Decoding : uint8_t {
   kE4m3Blocks,
   kInt4Centred,
   kUInt8Centred,
+  kE2m1InSpans,
+  kE2m1Table,
+  kE2m1TableInSpans,
 };
+
+// As in SlabLayout.
+QUANTD_HD constexpr bool PicksFromTables(Decoding decoding) {
+  using enum Decoding;
+  return decoding == kInt4Table || decoding == kE2m1Table || decoding == kE2m1TableInSpans;
+}
+QUANTD_HD constexpr bool SplitsSigns(Decoding decoding) {
+  using enum Decoding;
+  return decoding == kE2m1 || decoding == kE2m1InSpans || decoding == kE2m1Table ||
+         decoding == kE2m1TableInSpans;
+}
 
 inline constexpr int kMmaTokens = 8;
 inline constexpr int kWarpgroupWarps = 4;
@@ -61,12 +78,26 @@ QUANTD_HD constexpr int MostWarpTokens(bool staged) { return staged ? 32 : 64; }
 QUANTD_HD constexpr int TokenPitch(const SlabLayout& layout) { return TokenBytes(layout) + 16; }
 
 // The warpgroup mainloop. FP8 tensor cores keep too few bits to carry a long sum, so workers add
-// their accumulators to float32 totals after each slab.
+// their accumulators to float32 totals after each slab. So do those whose sums are to be scaled.
 inline constexpr int kMostWgmmaTokens = 256;
 // Sums that are scaled after each slab need registers for their scales too.
 QUANTD_HD constexpr int MostWgmmaTokens(bool scales_sums) {
   return scales_sums ? kMostWgmmaTokens / 2 : kMostWgmmaTokens;
 }
+// A variant is compiled for a power of two of tokens. It has loops for several *widths* up to
+// that, and each tile takes the narrowest that holds its tokens.
+inline constexpr int kWidthStep = 16;
+QUANTD_HD constexpr int CompiledTokens(int tile_tokens) {
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(tile_tokens)));
+}
+QUANTD_HD constexpr bool HasWidth(int compiled_tokens, int width, bool sparse, bool grouped) {
+  if (sparse) return width == compiled_tokens || (width > 64 && 4 * width == 3 * compiled_tokens);
+  if (grouped) {
+    return 4 * width >= compiled_tokens && (width <= 96 || width == 144 || width % 32 == 0);
+  }
+  return 2 * width > compiled_tokens && (width <= 160 || width % 32 == 0);
+}
+inline constexpr int kLeastGroupedTokens = 32;
 // As many as have registers for their sums and their decoder.
 QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool with_totals) {
   return tile_tokens * (with_totals ? 2 : 1) < kMostWgmmaTokens ? 4 : 2;
@@ -86,15 +117,21 @@ QUANTD_HD constexpr int StepParts(const SlabLayout& layout, int tile_tokens) {
   return tile_tokens >= 128 ? TokenBytes(layout) / BoxBytes(layout) : 1;
 }
 
+// With TilePlan::shares_weights, a worker takes this many tokens at a time. A stage holds the
+// tile's tokens, the codes of both panels and, for block-wise FP8, all their scales.
+inline constexpr int kWorkerTokens = 64;
+inline constexpr int kSharedPanels = 2;
+inline constexpr int kStageScaleBytes = 2048;
+
 // Tiles of at least so many tokens can stage their results: 16 bits for each row of a panel.
 inline constexpr int kLeastStagedTokens = 64;
 inline constexpr int kStagedBytes = 2 * kMaxStrips * kStripRows;
 
-// What the two blocks of a cluster do together.
+// What the blocks of a cluster do together.
 enum class Pairing : uint8_t {
   kNone,
-  kSharesTokens,  // Their tiles have the same tokens, of which each fetches half for both.
-  kSplitsInputs,  // They have one tile, and half of its steps each.
+  kSharesTokens,  // The tiles of two have the same tokens, of which each fetches half for both.
+  kSplitsInputs,  // They have one tile, and an equal part of its steps each.
 };
 
 // How one GEMM is cut up.
@@ -110,10 +147,21 @@ struct TilePlan {
   // For warpgroups only. Their `stages` hold weights, and activations have a ring of their own.
   int token_stages = 0;
   Pairing pairing = Pairing::kNone;
-  bool stages_y = false;  // Whether results wait in shared memory for TMA.
+  bool stages_y = false;  // Whether results wait in shared memory on their way to y.
+  int splits = 1;         // With kSplitsInputs, the blocks of a cluster.
+  // For fp8: whether the workers divide the tile's tokens, and not its panels.
+  bool shares_weights = false;
+  bool grouped = false;  // Whether its tiles are those of RoutedRows.
 
   int worker_warps() const { return mainloop == Mainloop::kWarp ? 1 : kWarpgroupWarps; }
   int step_slabs() const { return workers / tile_panels; }
+  int cluster_blocks() const { return pairing == Pairing::kSharesTokens ? 2 : splits; }
+  // Of the variant that runs it.
+  int compiled_tokens() const {
+    if (mainloop == Mainloop::kWarp) return tile_tokens;
+    if (shares_weights) return kMostWgmmaTokens;
+    return CompiledTokens(std::max(tile_tokens, grouped ? kLeastGroupedTokens : 0));
+  }
   // Whether several workers have sums for the same place.
   bool exchanges() const { return step_slabs() > 1 || pairing == Pairing::kSplitsInputs; }
   bool operator==(const TilePlan&) const = default;
@@ -124,11 +172,15 @@ struct TilePlan {
 struct WgmmaArgs {
   int token_stages = 0;
   int token_stage_bytes = 0;
-  int box_tokens = 0;  // How many one copy fetches.
+  int stage_tokens = 0;  // How many a box of a stage has room for.
+  int box_tokens = 0;    // How many one copy fetches.
+  int staged_bytes = 0;  // Of one panel's results.
+  Divisor splits;
   int scratch_offset = 0;
   int barriers_offset = 0;
   Pairing pairing = Pairing::kNone;
   bool stages_y = false;
+  uint64_t slab_policy = 0;  // For L2.
   const LiveSlabs* live = nullptr;
 };
 
@@ -140,6 +192,7 @@ struct TileArgs {
   int slab_bytes = 0;
   int panel_slabs = 0;
   int panels = 0;
+  int tile_tokens = 0;
   int tile_panels = 0;
   int panel_shift = 0;  // Its logarithm, rounded up.
   int step_slabs = 0;   // Of one panel.
@@ -164,6 +217,12 @@ struct TileArgs {
   const int32_t* runs = nullptr;
   PanelGaps gaps;
   const float* span_scales = nullptr;  // As in Operands.
+  // For a grouped GEMM. `panels` are then those of one expert.
+  ExpertTileOrder expert_order;
+  const int32_t* expert_tile_count = nullptr;
+  const ExpertTile* expert_tiles = nullptr;
+  Routes unsorted;        // As in RoutedRows; only for warpgroups.
+  Divisor rows_of_x_row;  // How many consecutive rows take the same row of x.
 };
 
 // One compiled variant.
@@ -175,6 +234,8 @@ struct TileKernel {
   int strips;
   int tile_tokens;
   int most_workers;
+  bool shares_weights;
+  bool grouped;
   float sum_scale;       // What its decoder's sums must be multiplied by.
   const void* function;  // A __global__ void(TileArgs); warpgroups also take maps of x and y.
 };
@@ -194,7 +255,10 @@ void AddFp8Kernels(std::vector<TileKernel>& kernels);
 void AddW4a16WgmmaKernels(std::vector<TileKernel>& kernels);
 void AddW4a8WgmmaKernels(std::vector<TileKernel>& kernels);
 void AddMinifloatWgmmaKernels(std::vector<TileKernel>& kernels);
+void AddMxfp4WgmmaKernels(std::vector<TileKernel>& kernels);
 void AddByteWgmmaKernels(std::vector<TileKernel>& kernels);
+void AddFp8WgmmaKernels(std::vector<TileKernel>& kernels);
+void AddCentredWgmmaKernels(std::vector<TileKernel>& kernels);
 void AddUnpackedWgmmaKernels(std::vector<TileKernel>& kernels);
 void AddTwoOfFourWgmmaKernels(std::vector<TileKernel>& kernels);
 void AddBlockSparseWgmmaKernels(std::vector<TileKernel>& kernels);

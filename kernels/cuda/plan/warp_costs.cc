@@ -72,7 +72,7 @@ double EstimateWarps(const SlabMatrix& w, int64_t m, const TilePlan& plan,
   const double tile_bytes = 4.0 * plan.tile_panels * layout.rows() * RoundUp(tokens, 2);
 
   const auto blocks = static_cast<double>(plan.blocks);
-  const auto [steps, segments, sharers] = BusiestBlock(plan, geometry);
+  const auto [steps, segments, sharers] = BusiestBlock(plan, geometry.tiles, geometry.tile_steps);
   // Of the busiest multiprocessor.
   const double own_blocks = std::ceil(blocks / limits.multiprocessors);
   const double resident = std::min<double>(own_blocks, ResidentBlocks(plan, geometry, limits));

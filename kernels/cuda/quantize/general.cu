@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/quantize.h"
+#include "kernels/cuda/quantize/pieces.cuh"
 #include "kernels/cuda/quantize/row_passes.cuh"
 
 namespace quantd::cuda {
@@ -49,12 +50,19 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
 
 }  // namespace
 
+bool TryFastRounding(const RoundingJob& job, cudaStream_t stream) {
+  return job.ByOwnRule() && job.setting.scheme.sparsity == Sparsity::kDense &&
+         job.members == nullptr && job.k % kPieceSize == 0 && job.loss_unit == 1 &&
+         job.setting.source_type != DType::kFloat32 &&
+         (fast::TryIntegers(job, stream) || fast::TryMinifloats(job, stream));
+}
+
 int64_t RoundingScratchBytes(int64_t n, int64_t groups) {
   return std::min(n, kMaxBlocks) * groups * int64_t{sizeof(GroupScratch)};
 }
 
 cudaError_t LaunchRounding(const RoundingJob& job, void* scratch, cudaStream_t stream, bool* fast) {
-  const bool launched = !job.searches && TryFastRounding(job, stream);
+  const bool launched = TryFastRounding(job, stream);
   if (fast != nullptr) *fast = launched;
   if (!launched) {
     RoundingKernel<<<std::min(job.n, kMaxBlocks), kRowThreads, 0, stream>>>(

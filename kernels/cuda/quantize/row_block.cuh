@@ -29,6 +29,16 @@ __device__ inline float LargestInBlock(float value) {
   return LargestInWarp(of_warp[Lane() % kRowWarps]);
 }
 
+// The best trial of a team of kTrials threads, each of which has made one. The whole warp calls it.
+__device__ inline int BestOfTeam(float squares, const rules::TrialLevels& levels) {
+  const auto of_trial = [](float value, int from) {
+    return __shfl_sync(kWholeWarp, value, from, rules::kTrials);
+  };
+  const float cost =
+      rules::TrialCost(squares, levels.reciprocal_step, of_trial(levels.reciprocal_step, 0));
+  return rules::BestTrial([&](int other) { return of_trial(cost, other); });
+}
+
 // Adds up the threads' lanes in the order of FoldLanes. A barrier must come between two calls.
 __device__ inline void StoreRowLoss(RowLoss loss, RowLoss* to) {
   static_assert(kRowWarps == 4);

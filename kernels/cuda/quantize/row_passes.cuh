@@ -55,18 +55,13 @@ __device__ inline void MeasureGroups(const RoundingJob& job, int64_t row, int gr
 __device__ inline void SearchGroups(const RoundingJob& job, int64_t row, int groups,
                                     const float* importance, GroupScratch* scratch) {
   const int trial = Thread() % rules::kTrials;
-  const auto of_trial = [](float value, int from) {
-    return __shfl_sync(kWholeWarp, value, from, rules::kTrials);
-  };
   // Teams without a group still take part in the shuffles.
   for (int first = 0; first < groups; first += kRowThreads / rules::kTrials) {
     const int group = first + Thread() / rules::kTrials;
     const rules::Range range = group < groups ? scratch[group].range : rules::Range{};
     const rules::TrialLevels levels = job.Trial(range, trial);
     const float squares = group < groups ? job.TrialSquares(row, group, levels, importance) : 0;
-    const float cost =
-        rules::TrialCost(squares, levels.reciprocal_step, of_trial(levels.reciprocal_step, 0));
-    const int best = rules::BestTrial([&](int other) { return of_trial(cost, other); });
+    const int best = BestOfTeam(squares, levels);
     __syncwarp();  // The whole team has read the range.
     if (group < groups && trial == best) {
       scratch[group].range = rules::TrialRange(range, rules::TrialFactor(job.setting, best));

@@ -49,16 +49,15 @@ class Loader {
   static constexpr int kTokenLanes = kTokenBytes / 16;
   static constexpr int kRoundTokens = 32 / kTokenLanes;
   static constexpr int kShareTokens =
-      F::kBlockSparse ? kTokens : std::max(kTokens / 4, kRoundTokens);
+      F::kBlockSparse ? kTokens : RoundUp(CeilDiv(kTokens, 4), kRoundTokens);
 
   __device__ void EnterSegment() {
-    const Tile<F, kTokens> tile(args_, segment_.tile);
+    const Tile<F, kTokens> tile = segment_.TileOf(args_);
     const int panel = tile.first_panel + role_.panel;
     const int slab = segment_.FirstSlab(args_, role_);
-    const int64_t index =
-        (F::kBlockSparse ? args_.panel_starts[panel] : int64_t{panel} * args_.panel_slabs) + slab;
-    w_ = args_.slabs + index * args_.slab_bytes + 16 * role_.lane;
-    if constexpr (!F::kBlockSparse) w_ += args_.gaps.At(panel);
+    const int64_t index = F::kBlockSparse ? args_.panel_starts[panel] + slab : 0;
+    w_ = F::kBlockSparse ? args_.slabs + index * args_.slab_bytes : tile.SlabAt(args_, panel, slab);
+    w_ += 16 * role_.lane;
     steps_ = segment_.steps;
     idle_steps_ = steps_ - segment_.StepsWithSlab(args_, role_, tile);
 

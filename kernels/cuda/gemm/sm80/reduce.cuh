@@ -55,11 +55,11 @@ __device__ void FinishTile(const TileArgs& args, const Role<1>& role,
       Sums sum = of(0);
 #pragma unroll 1
       for (int k_slab = 1; k_slab < args.step_slabs; ++k_slab) sum += of(k_slab);
-      if (LaneToken(group) >= tile.tokens) continue;
       if (shared) {
-        sum.Store(in_slot(group));
+        if (LaneToken(group) < tile.tokens) sum.Store(in_slot(group));
       } else {
-        sum.Write(args, tile.first_panel + role.panel, tile.first_token + LaneToken(group));
+        sum.Write(args, tile.EpilogueOf(args), tile.first_panel + role.panel,
+                  tile.first_token + LaneToken(group));
       }
     }
   }

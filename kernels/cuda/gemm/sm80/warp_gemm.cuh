@@ -52,7 +52,7 @@ class Multiplier {
     if constexpr (F::kScalesSums) {
       WorkerSums<F, kTokens> unscaled{};
       AddProducts<kParts>(part, stage, unscaled);
-      if (part == 0) scaler_.Advance(args_, decoder_.scale);
+      if (part == 0) scaler_.Advance(args_, decoder_);
       scaler_.Add(unscaled, sums);
     } else if constexpr (F::kHasFloat32Scales) {
       constexpr int kPartGroups = F::Layout().slab_inputs() / kSmallestGroup / kParts;
@@ -186,6 +186,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
   const uint32_t last_stage = (args.stages - 1) * args.stage_bytes;
   const Role<1> role(args);
   Segment<F, kTokens> segment(args);
+  if (!segment.Exists(args)) return;
 
   Loader<F, kTokens> loader(args, role, ptx::SharedAddress(ring), segment);
 #pragma unroll 1
@@ -201,7 +202,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
   uint32_t stage = 0;
   uint32_t free_stage = last_stage;
   do {
-    const Tile<F, kTokens> tile(args, segment.tile);
+    const Tile<F, kTokens> tile = segment.TileOf(args);
     tile.PrefetchFactors(args);
     WorkerSums<F, kTokens> sums{};
     multiplier.Begin(segment.FirstSlab(args, role), tile.first_token);
@@ -228,13 +229,18 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
 // Compiles a format for the sizes of tile that plan.cc may choose.
 template <typename F>
 void Compile(std::vector<TileKernel>& kernels) {
-  kernels.push_back(F::Describe(Mainloop::kWarp, 16, kMostWarps, WarpGemm<F, 16>));
-  if constexpr (MostWarpTokens(F::kFp8 || F::kScalesSums || F::kHasFloat32Scales) == 64) {
-    kernels.push_back(F::Describe(Mainloop::kWarp, 64, kMostWarps, WarpGemm<F, 64>));
-  }
-  if constexpr (!F::kBlockSparse) {
-    kernels.push_back(F::Describe(Mainloop::kWarp, 8, kMostWarps, WarpGemm<F, 8>));
-    kernels.push_back(F::Describe(Mainloop::kWarp, 32, kMostWarps, WarpGemm<F, 32>));
+  const auto compile = [&]<typename Variant, int... kTokens>() {
+    (kernels.push_back(DescribeVariant<Variant>(Mainloop::kWarp, kTokens, kMostWarps,
+                                                WarpGemm<Variant, kTokens>)),
+     ...);
+  };
+  constexpr int kMost = MostWarpTokens(F::kKeepsTotals || F::kScalesSums);
+  compile.template operator()<F, 16, kMost>();
+  if constexpr (!F::kBlockSparse) compile.template operator()<F, 8>();
+  if constexpr (!F::kBlockSparse && kMost > 32) compile.template operator()<F, 32>();
+  if constexpr (F::kSparsity == Sparsity::kDense) {
+    if constexpr (kMost > 48) compile.template operator()<F, 48>();
+    compile.template operator()<Grouped<F>, 16, kMost>();
   }
 }
 

@@ -1,4 +1,4 @@
-// w8a16, and fp8 on FP8 tensor cores.
+// w8a16, dense and 2:4.
 
 #include "kernels/cuda/gemm/byte_decoders.cuh"
 #include "kernels/cuda/gemm/sm90/wgmma_gemm.cuh"
@@ -10,8 +10,6 @@ void AddByteWgmmaKernels(std::vector<TileKernel>& kernels) {
   CompileWgmma<UInt8Scaled<DType::kBFloat16>>(kernels);
   CompileWgmma<UInt8Scaled<DType::kFloat16>, Sparsity::kTwoOfFour>(kernels);
   CompileWgmma<UInt8Scaled<DType::kBFloat16>, Sparsity::kTwoOfFour>(kernels);
-  CompileWgmma<E4m3Codes<DType::kE4m3>>(kernels);
-  CompileWgmma<E4m3Blocks<DType::kE4m3>>(kernels);
 }
 
 }  // namespace quantd::cuda

@@ -28,51 +28,98 @@ __device__ void StoreCells(const TileArgs& args, const WarpgroupRole& role,
   }
 }
 
-// Adds up the sums of the workers that split a tile's K, in one block or in both of a pair. They
+// This lane's part of a panel's sums for a group of tokens, from all workers of all `splits`
+// blocks.
+template <typename F, int kTokens>
+__device__ Cell<typename F::Sum, 1> AddParts(const TileArgs& args, const WarpgroupRole& role,
+                                             void* scratch, int group, int panel, int splits) {
+  using Sums = Cell<typename F::Sum, 1>;
+  constexpr int kMostSlabs = kMostWorkers<F, kTokens> / 2 * 2;
+  const auto* own = LanePart<typename F::Sum>(role, scratch, group * args.workers + panel);
+  Sums sum{};
+  // This is all latency, so it reads two blocks at once.
+#pragma unroll 1
+  for (int first = 0; first < splits; first += 2) {
+    Sums parts[2][kMostSlabs] = {};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (first + i >= splits) break;
+      const auto* from =
+          splits > 1 ? cooperative_groups::cluster_group::map_shared_rank(own, first + i) : own;
+#pragma unroll
+      for (int k_slab = 0; k_slab < kMostSlabs; ++k_slab) {
+        const int distance = (k_slab << args.panel_shift) * 32 * kMaxStrips;
+        if (k_slab < args.step_slabs) parts[i][k_slab] = Sums::Load(from + distance);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kMostSlabs; ++i) sum += parts[i / kMostSlabs][i % kMostSlabs];
+  }
+  return sum;
+}
+
+// Writes the gate of a lane's two rows of `gates` and `ups`, for its two tokens from `token`.
+template <typename Sum>
+__device__ void WriteGated(const TileArgs& args, const Epilogue& out, int row, int token,
+                           const Cell<Sum, 1>& gates, const Cell<Sum, 1>& ups) {
+  const RowWriter<2> of_gates(out, row);
+  const RowWriter<2> of_ups(out, out.n / 2 + row);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (token + i >= out.m) break;
+    const auto narrowed = [&](const RowWriter<2>& writer, const Cell<Sum, 1>& cell) {
+      float sums[2];
+      cell.OfToken(args, i, sums);
+      const auto y = writer.Finish(token + i, sums);
+      return Narrow(out.dtype, y.value[0], y.value[1]);
+    };
+    const uint32_t gate = narrowed(of_gates, gates);
+    const uint32_t up = narrowed(of_ups, ups);
+    static_cast<uint32_t*>(out.y)[(int64_t{token + i} * (out.n / 2) + row) / 2] =
+        out.dtype == DType::kFloat16 ? GatePair<DType::kFloat16>(out.gate, gate, up)
+                                     : GatePair<DType::kBFloat16>(out.gate, gate, up);
+  }
+}
+
+// Adds up the sums of the workers that split a tile's K, in one block or in all of a cluster. They
 // call this together. `scratch` may lie over the rings if this is the block's last segment.
 template <typename F, int kTokens>
 __device__ void Exchange(const TileArgs& args, const WarpgroupRole& role,
                          const WgmmaSegment<F, kTokens>& segment, const WgmmaTile<F, kTokens>& tile,
                          const WgmmaSums<F, kTokens>& sums, void* scratch) {
-  using Sum = typename F::Sum;
-  using Sums = Cell<Sum, 1>;
-  const bool pairs = args.wgmma.pairing == Pairing::kSplitsInputs;
-  const RowWriter<Sums::kRows> writer(
-      args.epilogue, (tile.first_panel + role.panel) * F::Layout().rows() + LaneRows(role).first());
+  const int splits = F::kGrouped ? 1 : args.wgmma.splits.value();
+  const Epilogue& out = tile.EpilogueOf(args);
+  const int row = tile.Panel(args, role.panel) * F::Layout().rows() + LaneRows(role).first();
+  const RowWriter<2> writer(out, row);
   SyncWorkers<kWarpgroupWarps>(args);
   StoreCells<F, kTokens>(args, role, sums, tile.tokens, scratch, 0);
-  if (pairs) {
+  if (splits > 1) {
     ptx::ArriveWithCluster();
     ptx::WaitForCluster();
   } else {
     SyncWorkers<kWarpgroupWarps>(args);
   }
 
+  const int rank = splits > 1 ? cute::block_rank_in_cluster() : 0;
 #pragma unroll 1
-  for (int group = pairs ? 2 * role.k_slab + blockIdx.x % 2 : role.k_slab;
-       LaneToken(group) < tile.tokens; group += (pairs ? 2 : 1) * args.step_slabs) {
-    const auto* own = LanePart<Sum>(role, scratch, group * args.workers + role.panel);
-    const auto* other =
-        pairs ? cooperative_groups::cluster_group::map_shared_rank(own, ~blockIdx.x % 2) : own;
-    constexpr int kMostSlabs = kMostWorkers<F, kTokens> / 2 * 2;
-    Sums parts[kMostSlabs][2] = {};
-#pragma unroll
-    for (int k_slab = 0; k_slab < kMostSlabs; ++k_slab) {
-      const int distance = (k_slab << args.panel_shift) * 32 * kMaxStrips;
-      if (k_slab < args.step_slabs) parts[k_slab][0] = Sums::Load(own + distance);
-      if (k_slab < args.step_slabs && pairs) parts[k_slab][1] = Sums::Load(other + distance);
+  for (int group = role.k_slab * splits + rank; group * kMmaTokens < tile.tokens;
+       group += splits * args.step_slabs) {
+    const auto sum_of = [&](int panel) {
+      return AddParts<F, kTokens>(args, role, scratch, group, panel, splits);
+    };
+    const int token = tile.first_token + LaneToken(group);
+    if (F::kGrouped && out.gate) {
+      if (role.panel % 2 == 0 && row < out.n) {
+        WriteGated(args, out, row, token, sum_of(role.panel), sum_of(role.panel + 1));
+      }
+      continue;
     }
-    Sums sum{};
-#pragma unroll
-    for (auto& [first, second] : parts) {
-      first += second;  // This commutes, so both blocks of a pair would get the same bits.
-      sum += first;
-    }
-    if (segment.IsShared(args)) {
-      sum.Store(LanePart<Sum>(role, args.partial_sums,
-                              FirstCellInSlot(args, segment) + role.CellOf(args, group)));
-    } else {
-      sum.Write(args, writer, tile.first_token + LaneToken(group));
+    const auto sum = sum_of(role.panel);
+    if (!segment.IsShared(args)) {
+      sum.Write(args, writer, token);
+    } else if (LaneToken(group) < tile.tokens) {
+      sum.Store(LanePart<typename F::Sum>(
+          role, args.partial_sums, FirstCellInSlot(args, segment) + role.CellOf(args, group)));
     }
   }
 }

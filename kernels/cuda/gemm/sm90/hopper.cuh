@@ -4,6 +4,8 @@
 
 #include <cuda.h>
 
+// For the widths that are no powers of two.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
@@ -75,12 +77,12 @@ __device__ inline uint32_t InBlock(uint32_t address, uint32_t rank) {
   return cute::set_block_rank(address, rank);
 }
 
-__device__ inline void CopyBulk(uint32_t destination, const void* source, int bytes,
-                                Barrier landed) {
+__device__ inline void CopyBulk(uint32_t destination, const void* source, int bytes, Barrier landed,
+                                uint64_t l2_policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination),
-      "l"(source), "r"(bytes), "r"(landed.address)
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(landed.address), "l"(l2_policy)
       : "memory");
 }
 
@@ -120,6 +122,14 @@ __device__ inline void WaitForStores() {
 
 __device__ inline void StoreShared(uint32_t address, uint32_t word) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+// `never` is false, but the assembler cannot know that.
+__device__ inline void PretendToUse(bool never, const Words<4>& w) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; @p st.shared.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(
+          w[0]),
+      "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(never ? 16 : 0));
 }
 
 __device__ inline void PrefetchMap(const CUtensorMap& map) {
@@ -184,5 +194,14 @@ class Wgmma {
     }
   }
 };
+
+// The same for 64 tokens by 128 rows of weights, both e4m3 in shared memory.
+template <int... kIndices>
+__device__ void StartSharedWgmma(uint64_t tokens, uint64_t weights, bool adds, float (&sums)[64],
+                                 std::integer_sequence<int, kIndices...>) {
+  using cute::SM90::GMMA::ScaleOut;
+  cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>::fma(tokens, weights, sums[kIndices]...,
+                                                           adds ? ScaleOut::One : ScaleOut::Zero);
+}
 
 }  // namespace quantd::cuda::ptx

@@ -1,8 +1,4 @@
 // The epilogue of a warpgroup that has the whole sums of its panel, straight from its registers.
-//
-// All blocks end their tiles at about the same time, and L2 takes microseconds to swallow that. So
-// where there is room the results wait in shared memory, and TMA writes them under the
-// next tile.
 
 #pragma once
 
@@ -10,6 +6,7 @@
 #include <bit>
 
 #include "kernels/cuda/gemm/sm90/multiplier.cuh"
+#include "kernels/cuda/gemm/sm90/staged_results.cuh"
 
 namespace quantd::cuda {
 
@@ -19,10 +16,10 @@ class PanelWriter {
   __device__ PanelWriter(const TileArgs& args, const WarpgroupRole& role,
                          const WgmmaTile<F, kTokens>& tile)
       : args_(args),
-        out_(args.epilogue),
+        out_(tile.EpilogueOf(args)),
         role_(role),
         tile_(tile),
-        panel_row_((tile.first_panel + role.panel) * F::Layout().rows()),
+        panel_row_(tile.Panel(args, role.panel) * F::Layout().rows()),
         row_(panel_row_ + LaneRows(role).first()) {}
 
   // Otherwise the epilogue would start with trips to memory. Each sector is asked for only once:
@@ -44,35 +41,35 @@ class PanelWriter {
   __device__ void Write(const WgmmaSums<F, kTokens>& sums, const CUtensorMap& y,
                         uint32_t shared) const {
     if (panel_row_ >= out_.n) return;
-    const bool stages = kTokens >= kLeastStagedTokens && args_.wgmma.stages_y;
-    const uint32_t box =
-        shared + args_.wgmma.scratch_offset + role_.worker * kTokens * kStagedBytes;
-    const bool stores = threadIdx.x % kWarpgroupThreads == 0;
-    if (stages) {
-      if (stores) ptx::WaitForStores();
-      SyncWorker();
-    }
+    const bool stages = (F::kGrouped || kTokens >= kLeastStagedTokens) && args_.wgmma.stages_y;
+    const StagedResults<F, kTokens> staged(args_, role_, tile_, shared);
+    const RowFactors factors{OfRows(out_.channel_scales), OfRows(out_.bias)};
+    if (stages) staged.WaitForRoom();
 #pragma unroll
-    for (int token = 0; token < kTokens; token += kPassTokens) WritePass(sums, token, stages, box);
-    if (!stages) return;
-    ptx::FenceForTma();
-    SyncWorker();
-    if (stores) ptx::StoreBox(box, y, tile_.first_token, 2 * panel_row_);
+    for (int token = 0; token < kTokens; token += kPassTokens) {
+      if (token == 0 || token < tile_.tokens) WritePass(sums, factors, token, stages, staged);
+    }
+    if (stages) staged.Flush(y);
   }
 
  private:
   // Passes are short where registers are.
-  static constexpr int kPassTokens = kMostWorkers<F, kTokens> == 3 ? 32 : kTokens;
+  static constexpr int kPassTokens =
+      std::min(kTokens, kMostWorkers<F, kTokens> == 3 ? 32 : kLeastStagedTokens);
   // A lane has two rows for each of these tokens of a pass.
   static constexpr int kLaneTokens = kPassTokens / 4;
+  static constexpr bool kTakesLimbs = SizeOf(F::Decoder::kOperand) == 2;
 
-  __device__ void SyncWorker() const { ptx::SyncThreads(2 + role_.worker, kWarpgroupThreads); }
+  struct RowFactors {
+    float2 channels;
+    float2 bias;
+  };
 
   // `token` is the pass's first, within the tile.
-  __device__ void WritePass(const WgmmaSums<F, kTokens>& sums, int token, bool stages,
-                            uint32_t box) const {
+  __device__ void WritePass(const WgmmaSums<F, kTokens>& sums, const RowFactors& factors, int token,
+                            bool stages, const StagedResults<F, kTokens>& staged) const {
     float2 values[kLaneTokens];
-    Finish(sums, token, values);
+    Finish(sums, factors, token, values);
     if (out_.dtype == DType::kFloat32) return Store<float>(token, values);
     uint32_t pairs[kLaneTokens];
     if (out_.dtype == DType::kFloat16) {
@@ -80,8 +77,12 @@ class PanelWriter {
     } else {
       ForEach([&](int i) { pairs[i] = Narrow(DType::kBFloat16, values[i].x, values[i].y); });
     }
-    if (stages) return Stage(box + token * kStagedBytes, pairs);
-    Store<uint16_t>(token, pairs);
+    if (!stages) return Store<uint16_t>(token, pairs);
+    ForEach([&](int i) {
+      ptx::StoreShared(staged.At(role_.worker, LaneToken(0) + i % 2, row_ - panel_row_) +
+                           (token + Distance(i - i % 2)) * kStagedBytes,
+                       pairs[i]);
+    });
   }
 
   template <typename Body>
@@ -93,13 +94,14 @@ class PanelWriter {
   __device__ static constexpr int Distance(int i) { return i / 2 * kMmaTokens + i % 2; }
 
   __device__ float2 OfRows(const float* values) const {
+    if (values == nullptr) return {};
     return {values[min(row_, out_.n - 1)], values[min(row_ + 1, out_.n - 1)]};
   }
 
   // The arithmetic of RowWriter, less its multiplications by 1.
-  __device__ void Finish(const WgmmaSums<F, kTokens>& sums, int token,
+  __device__ void Finish(const WgmmaSums<F, kTokens>& sums, const RowFactors& factors, int token,
                          float2 (&values)[kLaneTokens]) const {
-    const float2 bias = out_.bias != nullptr ? OfRows(out_.bias) : float2{};
+    const float2 bias = factors.bias;
     const auto scale = [&values](int i, float2 by) {
       values[i] = {values[i].x * by.x, values[i].y * by.y};
     };
@@ -109,15 +111,21 @@ class PanelWriter {
       constexpr float kScale = F::Decoder::kSumScale;
       if (kScale != 1) scale(i, {kScale, kScale});
     });
-    if (out_.channel_scales != nullptr) {
-      const float2 channels = OfRows(out_.channel_scales);
-      ForEach([&](int i) { scale(i, channels); });
+    if (kTakesLimbs && out_.limb_shift > 0) {
+#pragma unroll
+      for (int i = 0; i < kLaneTokens; i += 2) {
+        values[i] = {AddLimbs(out_, values[i].x, values[i + 1].x),
+                     AddLimbs(out_, values[i].y, values[i + 1].y)};
+      }
     }
+    if (out_.channel_scales != nullptr) ForEach([&](int i) { scale(i, factors.channels); });
     if (out_.token_scales != nullptr) {
       const float* first = out_.token_scales + tile_.first_token + token + LaneToken(0);
 #pragma unroll
       for (int i = 0; i < kLaneTokens; i += 2) {
-        const float2 two = *reinterpret_cast<const float2*>(first + Distance(i));
+        // An expert's rows may start anywhere.
+        const float2 two = F::kGrouped ? float2{first[Distance(i)], first[Distance(i) + 1]}
+                                       : *reinterpret_cast<const float2*>(first + Distance(i));
         scale(i, {two.x, two.x});
         scale(i + 1, {two.y, two.y});
       }
@@ -131,13 +139,17 @@ class PanelWriter {
 
   template <typename Element, typename Two>
   __device__ void Store(int token, const Two (&values)[kLaneTokens]) const {
-    const int tokens = row_ < out_.n ? tile_.tokens - token - LaneToken(0) : 0;
+    // With limbs, only the first of a token's rows has a result.
+    const int shift = kTakesLimbs ? out_.limb_shift : 0;
+    const bool has_results = row_ < out_.n && LaneToken(0) % (1 << shift) == 0;
+    const int even_tokens = has_results ? tile_.tokens - token - LaneToken(0) : 0;
+    const int odd_tokens = shift == 0 ? even_tokens : 0;
     Element* to = static_cast<Element*>(out_.y) +
-                  int64_t{tile_.first_token + token + LaneToken(0)} * out_.n + row_;
+                  int64_t{(tile_.first_token + token + LaneToken(0)) >> shift} * out_.n + row_;
     const auto walk = [&](const auto& store) {
       ForEach([&](int i) {
-        if (Distance(i) < tokens) store(values[i]);
-        to += (Distance(i + 1) - Distance(i)) * int64_t{out_.n};
+        if (Distance(i) < (i % 2 == 0 ? even_tokens : odd_tokens)) store(values[i]);
+        to += (i % 2 == 0 ? 1 : (kMmaTokens >> shift) - 1) * int64_t{out_.n};
       });
     };
     if (out_.n % 2 == 0) return walk([&](Two two) { *reinterpret_cast<Two*>(to) = two; });
@@ -148,18 +160,8 @@ class PanelWriter {
     });
   }
 
-  // As [token][row], swizzled as the map expects, which also spreads a warp over all banks.
-  __device__ void Stage(uint32_t to, const uint32_t (&pairs)[kLaneTokens]) const {
-    const int byte = 2 * (row_ - panel_row_);
-    ForEach([&](int i) {
-      const int token = LaneToken(0) + i % 2;
-      ptx::StoreShared(to + (token + Distance(i - i % 2)) * kStagedBytes + (byte ^ 16 * token),
-                       pairs[i]);
-    });
-  }
-
   const TileArgs& args_;
-  const Epilogue& out_;
+  std::conditional_t<F::kGrouped, Epilogue, const Epilogue&> out_;
   const WarpgroupRole& role_;
   const WgmmaTile<F, kTokens>& tile_;
   int panel_row_;

@@ -22,18 +22,18 @@ __device__ void ProduceSlabs(const TileArgs& args, uint32_t shared, int first) {
     const std::byte* next;
   } walks[kOwnWorkers];
   const auto begin_segment = [&] {
-    const int first_panel = WgmmaTile<F, kTokens>(args, segment.tile).first_panel;
+    const WgmmaTile<F, kTokens> tile = segment.TileOf(args);
 #pragma unroll
     for (int i = 0; i < kOwnWorkers; ++i) {
       const int worker = first + 2 * i;
-      const int panel = first_panel + (worker & ((1 << args.panel_shift) - 1));
+      const int panel = tile.Panel(args, worker & ((1 << args.panel_shift) - 1));
       const int k_slab = segment.first_step * args.step_slabs + (worker >> args.panel_shift);
       walks[i] = {panel, k_slab,
                   worker < args.workers && panel < args.panels ? args.panel_slabs - k_slab : 0,
-                  args.slabs + args.gaps.At(panel) +
-                      (int64_t{panel} * args.panel_slabs + k_slab) * args.slab_bytes};
+                  tile.SlabAt(args, panel, k_slab)};
     }
   };
+  if (!segment.Exists(args)) return WaitForBarriers(args);
   begin_segment();
   WaitForBarriers(args);
 #pragma unroll 1
@@ -55,7 +55,7 @@ __device__ void ProduceSlabs(const TileArgs& args, uint32_t shared, int first) {
         ring.WaitUntilEmpty();
         if (ptx::Elected()) {
           ring.full().ArriveExpecting(args.slab_bytes);
-          ptx::CopyBulk(ring.address(), slab, args.slab_bytes, ring.full());
+          ptx::CopyBulk(ring.address(), slab, args.slab_bytes, ring.full(), args.wgmma.slab_policy);
         }
         ring.Advance();
       }
@@ -63,6 +63,66 @@ __device__ void ProduceSlabs(const TileArgs& args, uint32_t shared, int first) {
     if (!segment.Next(args)) return;
     begin_segment();
   }
+}
+
+// Otherwise each tile would start with a trip to L2, which is slow while weights stream.
+__device__ inline void PrefetchExpertTiles(const TileArgs& args, int lane) {
+  constexpr int kSectorTiles = 32 / sizeof(ExpertTile);
+  constexpr int kMostTiles = 512;
+  if (args.expert_tiles == nullptr) return;
+  ptx::WaitForPreviousKernel();
+  const int count = min(*args.expert_tile_count, kMostTiles);
+#pragma unroll 1
+  for (int tile = lane * kSectorTiles; tile < count; tile += 32 * kSectorTiles) {
+    ptx::PrefetchToL1(args.expert_tiles + tile);
+  }
+}
+
+// Where the parts of a stage lie if workers share their weights.
+template <typename F>
+struct SharedStage {
+  static constexpr int kCodeBytes = F::Layout().params_offset();
+  static constexpr int kWeightScaleBytes = 16;  // The least that a bulk copy moves.
+
+  __device__ SharedStage(const TileArgs& args, uint32_t stage)
+      : codes(stage + args.wgmma.stage_tokens * TokenBytes(F::Layout())) {}
+
+  __device__ uint32_t weight_scales() const { return codes + kSharedPanels * kCodeBytes; }
+  // They start at a token whose number is a multiple of 4.
+  __device__ uint32_t token_scales() const {
+    return weight_scales() + kSharedPanels * kWeightScaleBytes;
+  }
+
+  uint32_t codes;
+};
+
+// Starts the copies of all but the tokens into such a stage, and returns their bytes.
+template <typename F, int kTokens>
+__device__ int CopySharedWeights(const TileArgs& args, const WgmmaTile<F, kTokens>& tile,
+                                 int k_slab, const Ring& ring) {
+  using Stage = SharedStage<F>;
+  const Stage stage(args, ring.address());
+  int bytes = 0;
+  const auto copy = [&](uint32_t to, const void* from, int size) {
+    ptx::CopyBulk(to, from, size, ring.full(), args.wgmma.slab_policy);
+    bytes += size;
+  };
+#pragma unroll
+  for (int i = 0; i < kSharedPanels; ++i) {
+    const int panel = tile.Panel(args, i);
+    if (panel >= args.panels) break;
+    const std::byte* slab = tile.SlabAt(args, panel, k_slab);
+    copy(stage.codes + i * Stage::kCodeBytes, slab, Stage::kCodeBytes);
+    if (!F::kScalesSums) continue;
+    copy(stage.weight_scales() + i * Stage::kWeightScaleBytes, slab + Stage::kCodeBytes,
+         Stage::kWeightScaleBytes);
+  }
+  if (F::kScalesSums && args.span_scales != nullptr) {
+    copy(stage.token_scales(),
+         args.span_scales + SpanScaleIndex(tile.first_token & ~3, k_slab, args.epilogue.m),
+         4 * RoundUp(tile.first_token % 4 + tile.tokens, 4));
+  }
+  return bytes;
 }
 
 // A stage holds boxes as [k_slab][box]. Tokens beyond the last copy are left as they are, since
@@ -74,17 +134,24 @@ __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32
   constexpr int kParts = StepParts(F::Layout(), kTokens);
   constexpr int kPartBytes = TokenBytes(F::Layout()) / kParts;
   const bool pairs = args.wgmma.pairing == Pairing::kSharesTokens;
-  const int own_token = pairs ? blockIdx.x % 2 * args.wgmma.box_tokens : 0;
-  const int slab_bytes = (pairs ? 2 : 1) * args.wgmma.box_tokens * kPartBytes;
+  const int box_tokens = args.wgmma.box_tokens;
+  const int own_token = pairs ? blockIdx.x % 2 * box_tokens : 0;
   Ring ring = Ring::OfTokens(args, shared);
   WgmmaSegment<F, kTokens> segment(args);
-  WgmmaTile<F, kTokens> tile(args, segment.tile);
+  if (!segment.Exists(args)) return WaitForBarriers(args);
+  WgmmaTile<F, kTokens> tile = segment.TileOf(args);
   uint32_t own_steps = 0;
   uint32_t other_steps = 0;
   WaitForBarriers(args);
   ptx::WaitForPreviousKernel();
 #pragma unroll 1
   while (true) {
+    int tokens = pairs ? 2 * box_tokens : box_tokens;
+    int first_row = tile.first_token;
+    if constexpr (F::kGrouped) {
+      tokens = RoundUp(tile.tokens, box_tokens);
+      first_row = args.rows_of_x_row.Quotient(first_row);
+    }
 #pragma unroll 1
     for (int part = segment.first_step * kParts;
          part < (segment.first_step + segment.steps) * kParts; ++part) {
@@ -106,22 +173,31 @@ __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32
       const uint16_t blocks = (own ? 1 << blockIdx.x % 2 : 0) | (other ? 2 >> blockIdx.x % 2 : 0);
       ring.WaitUntilEmpty();
       if (ptx::Elected()) {
-        ring.full().ArriveExpecting(own ? slabs * slab_bytes : 0);
+        int bytes = own ? slabs * tokens * kPartBytes : 0;
+        if constexpr (F::kSharesWeights) {
+          bytes += CopySharedWeights<F, kTokens>(args, tile, k_slab, ring);
+        }
+        ring.full().ArriveExpecting(bytes);
 #pragma unroll 1
         for (int byte = 0; byte < slabs * kPartBytes; byte += kBox) {
-          const uint32_t to = ring.address() + byte * kTokens + own_token * kBox;
           const int column = (k_slab * kParts + part % kParts) * kPartBytes + byte * kParts;
-          if (pairs) {
-            ptx::CopyBoxToPair(to, x, tile.first_token + own_token, column, ring.full(), blocks);
-          } else {
-            ptx::CopyBox(to, x, tile.first_token, column, ring.full());
+#pragma unroll 1
+          for (int token = own_token; !F::kGrouped || token < tokens;
+               token += (pairs ? 2 : 1) * box_tokens) {
+            const uint32_t to = ring.address() + byte * args.wgmma.stage_tokens + token * kBox;
+            if (pairs) {
+              ptx::CopyBoxToPair(to, x, first_row + token, column, ring.full(), blocks);
+            } else {
+              ptx::CopyBox(to, x, first_row + token, column, ring.full());
+            }
+            if (!F::kGrouped) break;  // Its boxes are as wide as its tiles.
           }
         }
       }
       ring.Advance();
     }
     if (!segment.Next(args)) return;
-    tile = {args, segment.tile};
+    tile = segment.TileOf(args);
   }
 }
 

@@ -13,21 +13,31 @@ using WarpgroupRole = Role<kWarpgroupWarps>;
 // Marks a format's variant with three workers on the widest tile.
 template <typename F>
 struct LowRegisters : F {};
+// Marks that of shared_weights.cuh.
+template <typename F>
+struct SharedWeights : F {
+  static constexpr bool kSharesWeights = true;
+};
+
 template <typename F, int kTokens>
-inline constexpr int kMostWorkers = MostWorkers(kTokens, F::kFp8);
+inline constexpr int kMostWorkers = MostWorkers(kTokens, F::kKeepsTotals);
 template <typename F, int kTokens>
 inline constexpr int kMostWorkers<LowRegisters<F>, kTokens> = 3;
 
 // Beside the totals of the widest FP8 tile, registers hold accumulators for only half its tokens.
-template <typename F, int kTokens>
-inline constexpr bool kMultipliesInHalves = F::kFp8 && kTokens == kMostWgmmaTokens;
+template <typename F, int kWidth>
+inline constexpr bool kMultipliesInHalves =
+    F::kFp8 && !F::kSharesWeights && kWidth > kMostWgmmaTokens / 2;
 
 // Block-sparse panels are walked as dense ones, so that they can share their activations. A worker
 // sits out the steps in which its block is zero.
+template <typename F>
+using Walked = std::conditional_t<F::kGrouped, Grouped<Format<typename F::Decoder>>,
+                                  Format<typename F::Decoder>>;
 template <typename F, int kTokens>
-using WgmmaTile = Tile<Format<typename F::Decoder>, kTokens>;
+using WgmmaTile = Tile<Walked<F>, kTokens>;
 template <typename F, int kTokens>
-using WgmmaSegment = Segment<Format<typename F::Decoder>, kTokens>;
+using WgmmaSegment = Segment<Walked<F>, kTokens>;
 
 // Until the barriers are set up, in the other block too if it will use them. Every warp calls this
 // once, as late as it can: code that runs for the first time is slow, and all roles have some.
@@ -114,6 +124,40 @@ class Ring {
   int stage_bytes_;
   int room_;
   uint32_t parity_ = 0;  // Flips with each lap.
+};
+
+// A warp's end of the ring of tokens. A stage is freed later than it is left, once the last
+// products that read it are done.
+class TokenReader {
+ public:
+  __device__ TokenReader(const TileArgs& args, const WarpgroupRole& role, uint32_t shared,
+                         int offset)
+      : ring(Ring::OfTokens(args, shared, offset)) {
+    // Lane 0 frees tokens in its own block, and lane 1 in the other of a pair.
+    to_block_ = role.lane == 0 ? 0 : kNowhere;
+    if (role.lane == 1 && args.wgmma.pairing == Pairing::kSharesTokens) {
+      to_block_ = ptx::InBlock(shared, ~blockIdx.x % 2) - shared;
+    }
+    to_block_ = ptx::KeepInRegister(to_block_);
+  }
+
+  template <bool kInRun>
+  __device__ void Leave() {
+    left_ = ring.empty().address;
+    kInRun ? ring.Step() : ring.Advance();
+  }
+  __device__ void Free() {
+    ptx::Barrier{left_ + to_block_}.ArriveInClusterIf(left_ != 0 && to_block_ != kNowhere);
+    left_ = 0;
+  }
+
+  Ring ring;
+
+ private:
+  static constexpr uint32_t kNowhere = 1;
+
+  uint32_t left_ = 0;
+  uint32_t to_block_;
 };
 
 }  // namespace quantd::cuda

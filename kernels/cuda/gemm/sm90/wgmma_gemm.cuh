@@ -3,6 +3,7 @@
 //   producers.cuh    HBM --bulk copies--> a ring of slabs for each worker, and a ring of tokens
 //   multiplier.cuh   slab --Decoder--> A fragments --wgmma--> sums
 //   panel_writer.cuh, exchange.cuh   sums --> Y
+//   shared_weights.cuh               the last two steps for fp8 with many tokens
 //
 // A worker is a warpgroup, and takes one slab a step: its warps decode 16 rows each, and the tensor
 // cores read X straight from the ring. Nothing in the loop waits for the whole block.
@@ -16,31 +17,30 @@
 #include "kernels/cuda/gemm/sm90/exchange.cuh"
 #include "kernels/cuda/gemm/sm90/panel_writer.cuh"
 #include "kernels/cuda/gemm/sm90/producers.cuh"
+#include "kernels/cuda/gemm/sm90/shared_weights.cuh"
 
 namespace quantd::cuda {
 
-template <typename F, int kTokens>
-__device__ void MultiplySlabs(const TileArgs& args, const WarpgroupRole& role,
-                              const WgmmaSegment<F, kTokens>& segment,
-                              const WgmmaTile<F, kTokens>& tile,
-                              WgmmaMultiplier<F, kTokens>& multiplier,
-                              WgmmaSums<F, kTokens>& sums) {
+template <typename F, int kTokens, int kWidth>
+__device__ __forceinline__ void MultiplySlabs(const TileArgs& args, const WarpgroupRole& role,
+                                              const WgmmaSegment<F, kTokens>& segment,
+                                              const WgmmaTile<F, kTokens>& tile,
+                                              WgmmaMultiplier<F, kTokens, kWidth>& multiplier,
+                                              WgmmaSums<F, kTokens>& sums) {
   // The last step of a tile may have no slab for this worker, and the last tile no panel.
   const int busy_steps = segment.StepsWithSlab(args, role, tile);
-  multiplier.Begin(segment.FirstSlab(args, role), tile.first_token, sums);
   multiplier.Multiply(busy_steps, sums);
 #pragma unroll 1
   for (int steps = segment.steps - busy_steps; steps > 0; --steps) multiplier.Pass();
   multiplier.End(sums);
 }
 
-template <typename F, int kTokens>
-__device__ void MultiplyBlocks(const TileArgs& args, const WarpgroupRole& role,
-                               const WgmmaSegment<F, kTokens>& segment,
-                               const WgmmaTile<F, kTokens>& tile,
-                               WgmmaMultiplier<F, kTokens>& multiplier,
-                               WgmmaSums<F, kTokens>& sums) {
-  multiplier.Begin(segment.FirstSlab(args, role), tile.first_token, sums);
+template <typename F, int kTokens, int kWidth>
+__device__ __forceinline__ void MultiplyBlocks(const TileArgs& args, const WarpgroupRole& role,
+                                               const WgmmaSegment<F, kTokens>& segment,
+                                               const WgmmaTile<F, kTokens>& tile,
+                                               WgmmaMultiplier<F, kTokens, kWidth>& multiplier,
+                                               WgmmaSums<F, kTokens>& sums) {
 #pragma unroll 1
   for (int step = segment.first_step, end = step + segment.steps; step < end;) {
     constexpr int kPanels = kMostWorkers<F, kTokens>;
@@ -62,23 +62,61 @@ __device__ void MultiplyBlocks(const TileArgs& args, const WarpgroupRole& role,
   multiplier.End(sums);
 }
 
+// With the narrowest loop from kWidth on that holds the tile's tokens.
+template <typename F, int kTokens, int kWidth = kWidthStep>
+__device__ __forceinline__ void MultiplySegment(const TileArgs& args, const WarpgroupRole& role,
+                                                const WgmmaSegment<F, kTokens>& segment,
+                                                const WgmmaTile<F, kTokens>& tile,
+                                                WgmmaFeed<F, kTokens>& feed,
+                                                WgmmaSums<F, kTokens>& sums) {
+  if constexpr (kMostWorkers<F, kTokens> == 3
+                    ? kWidth == kTokens
+                    : HasWidth(kTokens, kWidth, F::kSparsity != Sparsity::kDense, F::kGrouped)) {
+    if (kWidth == kTokens || tile.tokens <= kWidth) {
+      WgmmaMultiplier<F, kTokens, kWidth> multiplier(args, feed, segment.FirstSlab(args, role),
+                                                     tile.first_token);
+      sums = {};
+      if constexpr (F::kBlockSparse) {
+        return MultiplyBlocks(args, role, segment, tile, multiplier, sums);
+      } else {
+        return MultiplySlabs(args, role, segment, tile, multiplier, sums);
+      }
+    }
+  }
+  if constexpr (kWidth < kTokens) {
+    MultiplySegment<F, kTokens, kWidth + kWidthStep>(args, role, segment, tile, feed, sums);
+  }
+}
+
+// The shuffles tell the compiler that all lanes agree on numbers that came from memory.
 template <typename F, int kTokens>
-__device__ void Consume(const TileArgs& args, const WarpgroupRole& role, const CUtensorMap& y,
-                        uint4* memory) {
+__device__ WgmmaTile<F, kTokens> WorkersTile(const TileArgs& args,
+                                             const WgmmaSegment<F, kTokens>& segment) {
+  WgmmaTile<F, kTokens> tile = segment.TileOf(args);
+  if constexpr (F::kGrouped) {
+    tile.tokens = __shfl_sync(~0U, tile.tokens, 0);
+    tile.first_token = __shfl_sync(~0U, tile.first_token, 0);
+    tile.expert = __shfl_sync(~0U, tile.expert, 0);
+    tile.first_panel = __shfl_sync(~0U, tile.first_panel, 0);
+  }
+  return tile;
+}
+
+template <typename F, int kTokens>
+__device__ __forceinline__ void ConsumeOwnSlabs(const TileArgs& args, const WarpgroupRole& role,
+                                                const CUtensorMap& y, uint4* memory) {
   const uint32_t shared = ptx::SharedAddress(memory);
   WgmmaSegment<F, kTokens> segment(args);
-  WgmmaMultiplier<F, kTokens> multiplier(args, role, shared);
+  WgmmaFeed<F, kTokens> feed(args, role, shared);
   ptx::WaitForPreviousKernel();
+  if (!segment.Exists(args)) return;
+  constexpr bool kMayExchange = !F::kGrouped || kTokens == kLeastGroupedTokens;
   do {
-    const WgmmaTile<F, kTokens> tile(args, segment.tile);
+    const WgmmaTile<F, kTokens> tile = WorkersTile<F, kTokens>(args, segment);
     PanelWriter<F, kTokens>(args, role, tile).PrefetchFactors();
     WgmmaSums<F, kTokens> sums;
-    if constexpr (F::kBlockSparse) {
-      MultiplyBlocks<F, kTokens>(args, role, segment, tile, multiplier, sums);
-    } else {
-      MultiplySlabs<F, kTokens>(args, role, segment, tile, multiplier, sums);
-    }
-    if (args.step_slabs > 1 || args.wgmma.pairing == Pairing::kSplitsInputs) {
+    MultiplySegment<F, kTokens>(args, role, segment, tile, feed, sums);
+    if (kMayExchange && (args.step_slabs > 1 || args.wgmma.pairing == Pairing::kSplitsInputs)) {
       Exchange<F, kTokens>(args, role, segment, tile, sums,
                            memory + args.wgmma.scratch_offset / sizeof(uint4));
     } else if (segment.IsShared(args)) {
@@ -88,8 +126,36 @@ __device__ void Consume(const TileArgs& args, const WarpgroupRole& role, const C
       PanelWriter<F, kTokens>(args, role, tile).Write(sums, y, shared);
     }
   } while (segment.Next(args));
-  FinishSharedTiles<Format<typename F::Decoder>, kTokens>(args, role, memory);
+  FinishSharedTiles<Walked<F>, kTokens>(args, role, memory);
+}
 
+template <typename F, int kTokens>
+__device__ __forceinline__ void ConsumeSharedWeights(const TileArgs& args,
+                                                     const WarpgroupRole& role,
+                                                     const CUtensorMap& y, uint4* memory) {
+  const uint32_t shared = ptx::SharedAddress(memory);
+  WgmmaSegment<F, kTokens> segment(args);
+  TokenReader reader(args, role, shared, 0);
+  ptx::WaitForPreviousKernel();
+  if (!segment.Exists(args)) return;
+  do {
+    const WgmmaTile<F, kTokens> tile = WorkersTile<F, kTokens>(args, segment);
+    PanelWriter<F, kTokens>(args, role, tile).PrefetchFactors();
+    SharedWeightsWorker<F, kTokens> worker(args, role, tile);
+    worker.Multiply(segment.steps, reader);
+    const bool splits = !F::kGrouped && args.wgmma.pairing == Pairing::kSplitsInputs;
+    if (!splits || worker.JoinSplits(memory)) worker.Write(y, shared);
+  } while (segment.Next(args));
+}
+
+template <typename F, int kTokens>
+__device__ __forceinline__ void Consume(const TileArgs& args, const WarpgroupRole& role,
+                                        const CUtensorMap& y, uint4* memory) {
+  if constexpr (F::kSharesWeights) {
+    ConsumeSharedWeights<F, kTokens>(args, role, y, memory);
+  } else {
+    ConsumeOwnSlabs<F, kTokens>(args, role, y, memory);
+  }
   // Shared memory must outlast what TMA and the other block do with it.
   ptx::WaitForStores();
   if (args.wgmma.pairing != Pairing::kNone) {
@@ -115,12 +181,13 @@ __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kWarpgroupThr
   const WarpgroupRole role(args);
   if (role.worker == args.workers) {
     if (kMovesRegisters) ptx::LowerRegisters<kProducerRegisters>();
-    if (role.warp < 2) {
+    if (!F::kSharesWeights && role.warp < 2) {
       ProduceSlabs<F, kTokens>(args, shared, role.warp);
     } else if (role.warp == 2) {
       ProduceTokens<F, kTokens>(args, x, shared);
     } else {
       WaitForBarriers(args);
+      if (F::kGrouped && role.warp == 3) PrefetchExpertTiles(args, role.lane);
     }
   } else {
     Ring::InitBarriers(args, role, shared);
@@ -131,22 +198,31 @@ __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kWarpgroupThr
   }
 }
 
+template <typename F, int... kTokens>
+void CompileVariants(std::vector<TileKernel>& kernels) {
+  (kernels.push_back(DescribeVariant<F>(Mainloop::kWarpgroup, kTokens, kMostWorkers<F, kTokens>,
+                                        WgmmaGemm<F, kTokens>)),
+   ...);
+}
+
 // Compiles a format for the sizes of tile that plan.cc may choose.
 template <Decoder D, Sparsity kSparsity = Sparsity::kDense>
 void CompileWgmma(std::vector<TileKernel>& kernels) {
   using F = Format<D, kSparsity, kMaxStrips, /*kForWarpgroups=*/true>;
-  const auto compile = [&]<int... kTokens>(std::integer_sequence<int, kTokens...>) {
-    (kernels.push_back(F::Describe(Mainloop::kWarpgroup, kTokens, kMostWorkers<F, kTokens>,
-                                   WgmmaGemm<F, kTokens>)),
-     ...);
+  const auto from_32 = [&]<typename Variant>() {
+    CompileVariants<Variant, 32, 64, 128>(kernels);
+    if constexpr (MostWgmmaTokens(F::kScalesSums || F::kHasFloat32Scales) == kMostWgmmaTokens) {
+      CompileVariants<Variant, kMostWgmmaTokens>(kernels);
+    }
+    if constexpr (F::Layout().swizzles_rows) {
+      CompileVariants<SharedWeights<Variant>, kMostWgmmaTokens>(kernels);
+    }
   };
-  compile(std::integer_sequence<int, 16, 32, 64, 128>());
-  if constexpr (MostWgmmaTokens(F::kScalesSums) == kMostWgmmaTokens) {
-    compile(std::integer_sequence<int, kMostWgmmaTokens>());
-  }
+  CompileVariants<F, 16>(kernels);
+  from_32.template operator()<F>();
+  if constexpr (kSparsity == Sparsity::kDense) from_32.template operator()<Grouped<F>>();
   if constexpr (HasLowRegistersVariant(F::Layout())) {
-    kernels.push_back(F::Describe(Mainloop::kWarpgroup, kMostWgmmaTokens, 3,
-                                  WgmmaGemm<LowRegisters<F>, kMostWgmmaTokens>));
+    CompileVariants<LowRegisters<F>, kMostWgmmaTokens>(kernels);
   }
 }
 

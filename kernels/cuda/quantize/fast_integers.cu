@@ -1,46 +1,18 @@
-// Quantize by our own rule, for dense schemes and 16-bit sources, at the pace of memory.
-//
-// That pace leaves some twenty instructions for a weight, its loss included. So Encoder::Code,
-// EffectiveWeight and the fit of NVFP4's small groups are restated here, in forms that give the
-// same bits for less. A block takes a row, and a thread a piece at a time:
-//
-//   integers   measure, fit and encode as in launch.cu; the second read of the row hits the cache
-//   NVFP4      a piece is a group, so one thread does all three
+// The fast kernel of Quantize for integer codes. It measures, searches, fits and encodes as
+// general.cu does; the later reads of the row hit the cache.
 
 #include <algorithm>
 #include <bit>
 
-#include "kernels/cuda/common/arithmetic.cuh"
-#include "kernels/cuda/common/half2.cuh"
 #include "kernels/cuda/common/ptx.cuh"
-#include "kernels/cuda/quantize.h"
-#include "kernels/cuda/quantize/level_divider.h"
-#include "kernels/cuda/quantize/row_block.cuh"
+#include "kernels/cuda/quantize/pieces.cuh"
 
-namespace quantd::cuda {
+namespace quantd::cuda::fast {
 namespace {
 
-constexpr int kResidentBlocks = 8;
 constexpr int kPiecesInFlight = 4;
 constexpr int kLargestGroup = 128;
 constexpr int kMostSharedBytes = 47 << 10;
-
-struct Piece {
-  uint32_t pairs[kPieceSize / 2];
-};
-
-__device__ Piece LoadPiece(const uint4* row, int index) {
-  const uint4 first = __ldg(row + 2 * index);
-  const uint4 second = __ldg(row + 2 * index + 1);
-  return {{first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w}};
-}
-
-// Keeps the compiler from working an address out anew for each piece, to save its registers.
-template <typename T>
-__device__ T* KeepInRegister(T* address) {
-  asm volatile("" : "+l"(address));
-  return address;
-}
 
 // A range as a pair: the least weight, and the greatest negated. Half2::Min merges two.
 template <DType kType>
@@ -57,21 +29,6 @@ __device__ Half2<kType> PackedRange(const Piece& piece) {
   return P{LowHalves(low.bits, high.bits)}.Min({HighHalves(low.bits, high.bits)});
 }
 
-template <DType kType>
-__device__ float Largest(const Piece& piece) {
-  using P = Half2<kType>;
-  P largest = P{piece.pairs[0]}.Abs();
-#pragma unroll
-  for (int i = 1; i < kPieceSize / 2; ++i) largest = largest.Max(P{piece.pairs[i]}.Abs());
-  return fmaxf(largest.At(0), largest.At(1));
-}
-
-template <DType kType>
-__device__ void Widen(const Piece& piece, float (&values)[kPieceSize]) {
-#pragma unroll
-  for (int i = 0; i < kPieceSize; ++i) values[i] = Half2<kType>{piece.pairs[i / 2]}.At(i % 2);
-}
-
 // Adding kRounder to a quotient rounds it to a whole number of steps, and leaves in the low half of
 // the sum's bits the float16 that is kLevelBase plus that number.
 constexpr float kLevelBase = 1536;
@@ -80,10 +37,6 @@ constexpr float kRounder = 0x1.8p23F + kLevelBaseBits;
 
 // A group whose step is below Divider::kLeastStep is divided as if it were this much larger.
 constexpr float kLift = 0x1p100F;
-
-__device__ LevelDivider DividerBy(float step) {
-  return LevelDivider::By(step, Divider::By(step).reciprocal);
-}
 
 // A pair of float16, each rounded to the nearest e4m3.
 __device__ Halves RoundedToE4m3(Halves pair) {
@@ -96,13 +49,16 @@ __device__ Halves RoundedToE4m3(Halves pair) {
 
 // What encoding a piece needs of its group's fit.
 struct alignas(16) Levels {
-  LevelDivider divider;  // Negated if the group is lifted.
-  Halves lowest;         // The least and greatest level, plus kLevelBase.
+  LevelDivider divider;
+  Halves lowest;  // The least and greatest level, plus kLevelBase.
   Halves highest;
   uint32_t scale;  // Halves, or a float32.
   Halves offset;
   Halves centre;    // Added to a level, gives what is scaled.
   uint32_t rebase;  // Added to the packed bits of levels, gives the codes.
+
+  // A group is lifted if `highest`, which is positive, is stored with its sign bits set.
+  __device__ bool lifted() const { return (highest.bits & Halves::kSigns) != 0; }
 };
 
 // With kRescales, it is w4a8 in groups, whose weights a GEMM rounds to int8.
@@ -112,6 +68,7 @@ struct Integers {
       kPreset == Preset::kW4a8, rules::OwnW4a8,
       std::conditional_t<kPreset == Preset::kW4afp8, rules::OwnW4afp8, rules::OwnInteger>>;
   static constexpr int kBits = CodeBits(kPreset);
+  static constexpr bool kIsSigned = CodeTypeOf(kPreset) == CodeType::kInt8;
   static constexpr int kHalfWordCodes = 16 / kBits;
   static constexpr bool kStepHasSourceType = std::is_same_v<Rule, rules::OwnInteger>;
   static constexpr DType kScaleType = kStepHasSourceType ? kSource : DType::kFloat16;
@@ -124,16 +81,17 @@ struct Integers {
         kPreset == Preset::kW4a8 && !kRescales ? 16 * channel_scale : fit.params.scale;
     // Packing sums the levels' bits, each shifted to its place, modulo 2^32.
     constexpr uint32_t kOnes = kBits == 4 ? 0x11111111 : 0x01010101;
-    const uint32_t zero = kBits == 4 ? static_cast<uint32_t>(encoder.zero) : 0x80;
-    const bool lifted = encoder.step < Divider::kLeastStep;
-    return {.divider = DividerBy(lifted ? -kLift * encoder.step : encoder.step),
-            .lowest = Halves::Of(kLevelBase + encoder.low - encoder.zero),
-            .highest = Halves::Of(kLevelBase + encoder.high - encoder.zero),
-            .scale = kScalesInHalves ? Halves::Of(scale).bits : FloatToBits(scale),
-            .offset = Halves::Of(fit.params.offset),
-            .centre = Halves::Of((kPreset == Preset::kW4afp8 ? encoder.zero - kInt4Zero : 0) -
-                                 kLevelBase),
-            .rebase = (zero - kLevelBaseBits) * kOnes};
+    const uint32_t zero = kIsSigned ? 0x80 : static_cast<uint32_t>(encoder.zero);
+    const bool lifted = fabsf(encoder.step) < Divider::kLeastStep;
+    return {
+        .divider = DividerBy(lifted ? kLift * encoder.step : encoder.step),
+        .lowest = Halves::Of(kLevelBase + encoder.low - encoder.zero),
+        .highest = Halves::Of((lifted ? -1.0F : 1.0F) * (kLevelBase + encoder.high - encoder.zero)),
+        .scale = kScalesInHalves ? Halves::Of(scale).bits : FloatToBits(scale),
+        .offset = Halves::Of(fit.params.offset),
+        .centre =
+            Halves::Of((kPreset == Preset::kW4afp8 ? encoder.zero - kInt4Zero : 0) - kLevelBase),
+        .rebase = (zero - kLevelBaseBits) * kOnes};
   }
 
   // A pair of levels as a pair of kScaleType, before the factor of the row or the tensor.
@@ -170,7 +128,7 @@ struct Integers {
   template <bool kLifted>
   __device__ static PieceLoss Encode(const Piece& piece, const Levels& levels, float factor,
                                      uint32_t (&words)[kBits / 2]) {
-    constexpr float kFactor = kLifted ? -kLift : 1;
+    constexpr float kFactor = kLifted ? kLift : 1;
     float values[kPieceSize];
     Widen<kSource>(piece, values);
     PieceLoss loss;
@@ -183,11 +141,12 @@ struct Integers {
       for (int i = 0; i < kHalfWordCodes; ++i) {
         const Halves rounded = Round(kFactor * values[first + i],
                                      kFactor * values[first + i + kHalfWordCodes], levels.divider);
-        const Halves pair = rounded.Max(levels.lowest).Min(levels.highest);
+        const Halves pair =
+            rounded.Max(levels.lowest).Min(kLifted ? -levels.highest : levels.highest);
         codes += pair.bits << (kBits * i);
         decoded[i] = Decode(pair, levels);
       }
-      words[word] = kBits == 4 ? codes : codes ^ 0x80808080;
+      words[word] = kIsSigned ? codes ^ 0x80808080 : codes;
 #pragma unroll
       for (int i = 0; i < 2 * kHalfWordCodes; ++i) {
         float weight = decoded[i % kHalfWordCodes].At(i / kHalfWordCodes);
@@ -256,14 +215,38 @@ __device__ rules::Range RangeOf(int group, const Grouping& grouping, const uint3
   return {range.At(0) + 0.0F, 0.0F - range.At(1)};
 }
 
-// Returns the row's channel scale, if the scheme has one.
+// As SearchGroups, but it leaves the factor of each group's best trial.
+template <Preset kPreset, DType kSource>
+__device__ void Search(const RoundingJob& job, const uint4* source, const Grouping& grouping,
+                       const uint32_t* ranges, float* factors) {
+  const int trial = Thread() % rules::kTrials;
+  const int group_pieces = grouping.per_channel() ? grouping.pieces : 1 << grouping.shift;
+#pragma unroll 1
+  for (int first = 0; first < grouping.groups; first += kRowThreads / rules::kTrials) {
+    if (first + Warp() * (kWarpSize / rules::kTrials) >= grouping.groups) break;
+    // A team without a group repeats its neighbour's, since it must take part in the shuffles.
+    const int group = min(first + Thread() / rules::kTrials, grouping.groups - 1);
+    const int piece = group * group_pieces;
+    const rules::TrialLevels levels = job.Trial(RangeOf<kSource>(group, grouping, ranges), trial);
+    const int best =
+        BestOfTeam(TrialSquares<kPreset, kSource>(
+                       source + 2 * piece, min(group_pieces, grouping.pieces - piece), levels),
+                   levels);
+    if (trial == 0 && group == first + Thread() / rules::kTrials) {
+      factors[group] = rules::TrialFactor(job.setting, best);
+    }
+  }
+}
+
+// Returns the row's channel scale, if the scheme has one. Without a search, `factors` is null.
 template <Preset kPreset, DType kSource, bool kRescales>
-__device__ float Fit(RoundingJob job, const Grouping& grouping, const uint32_t* ranges,
-                     Levels* levels) {
+__device__ float Fit(const RoundingJob& job, const Grouping& grouping, const uint32_t* ranges,
+                     const float* factors, Levels* levels) {
   using Scheme = Integers<kPreset, kSource, kRescales>;
-  job.setting.scheme.preset = kPreset;  // Known to the compiler from here on.
-  job.setting.scale_type = Scheme::kScaleType;
-  const auto range_of = [&](int group) { return RangeOf<kSource>(group, grouping, ranges); };
+  const auto range_of = [&](int group) {
+    const rules::Range range = RangeOf<kSource>(group, grouping, ranges);
+    return factors != nullptr ? rules::TrialRange(range, factors[group]) : range;
+  };
   float channel_scale = 0;
   if constexpr (kPreset == Preset::kW4a8) {
     for (int group = Thread(); group < grouping.groups; group += kRowThreads) {
@@ -274,14 +257,16 @@ __device__ float Fit(RoundingJob job, const Grouping& grouping, const uint32_t* 
     if (Thread() == 0) job.channel_scales[blockIdx.x] = channel_scale;
   }
   for (int group = Thread(); group < grouping.groups; group += kRowThreads) {
-    const rules::GroupFit fit = Scheme::Rule::Fit(job.setting, range_of(group), channel_scale);
+    const rules::GroupFit fit =
+        factors != nullptr ? job.Fit(range_of(group), channel_scale)
+                           : Scheme::Rule::Fit(job.setting, range_of(group), channel_scale);
     job.StoreParams(int64_t{blockIdx.x} * grouping.groups + group, fit.params);
     levels[group] = Scheme::LevelsOf(fit, channel_scale);
   }
   return channel_scale;
 }
 
-template <Preset kPreset, DType kSource, bool kRescales = false>
+template <Preset kPreset, DType kSource, bool kSearches, bool kRescales = false>
 __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
     RoundIntegers(const __grid_constant__ RoundingJob job, Grouping grouping) {
   using Scheme = Integers<kPreset, kSource, kRescales>;
@@ -292,7 +277,15 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
 
   Measure<kSource>(source, grouping, ranges);
   __syncthreads();
-  const float channel_scale = Fit<kPreset, kSource, kRescales>(job, grouping, ranges, levels);
+  const RoundingJob own_job = Specialized<typename Scheme::Rule, kPreset>(job, Scheme::kScaleType);
+  float* factors = nullptr;
+  if constexpr (kSearches) {
+    factors = reinterpret_cast<float*>(ranges + grouping.ranges());
+    Search<kPreset, kSource>(own_job, source, grouping, ranges, factors);
+    __syncthreads();
+  }
+  const float channel_scale =
+      Fit<kPreset, kSource, kRescales>(own_job, grouping, ranges, factors, levels);
   __syncthreads();
 
   struct alignas(2 * Scheme::kBits) Codes {
@@ -307,9 +300,8 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
     const Piece piece = LoadPiece(from, 0);
     const Levels own = levels[index >> grouping.shift];
     Codes encoded;
-    loss.Add(own.divider.reciprocal < 0
-                 ? Scheme::template Encode<true>(piece, own, factor, encoded.words)
-                 : Scheme::template Encode<false>(piece, own, factor, encoded.words));
+    loss.Add(own.lifted() ? Scheme::template Encode<true>(piece, own, factor, encoded.words)
+                          : Scheme::template Encode<false>(piece, own, factor, encoded.words));
     *to = encoded;
     from = KeepInRegister(from + 2 * kRowThreads);
     to = KeepInRegister(to + kRowThreads);
@@ -317,103 +309,29 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
   StoreRowLoss(loss, job.losses + blockIdx.x);
 }
 
-// The scale that OwnNvfp4 fits.
-__device__ float FitNvfp4(float largest, float unit, const Divider& by_widest) {
-  const float wanted =
-      largest == 0 ? 1 : fminf(fmaxf(by_widest.Divide(largest), 0x1p-9F), kE4m3Max);
-  const float scale = NearestE4m3(wanted);
-  const bool clips = scale < kE4m3Max && largest > rules::OwnNvfp4::kReach * scale * unit;
-  return clips ? scale + Binade(wanted, 0x1p-6F) / 8 : scale;
-}
-
-// `step` is also what a code decodes by.
-template <DType kSource>
-__device__ PieceLoss EncodeE2m1Piece(const Piece& piece, float step, uint2& codes) {
-  // The grid of e2m1 has two points in each binade, and below 1 is that of the binade of 1. So a
-  // sum with 2^22 times the binade rounds to it. The 3 more make the code appear, in the sum's last
-  // three bits, when twice its exponent is added.
-  constexpr float kAligner = 0x1p22F + 3;
-  float values[kPieceSize];
-  float quotients[kPieceSize];
-  Widen<kSource>(piece, values);
-  const LevelDivider divider = DividerBy(step);
-#pragma unroll
-  for (int i = 0; i < kPieceSize; ++i) quotients[i] = divider.Divide(values[i]);
-  PieceLoss loss;
-  uint32_t words[2];
-#pragma unroll
-  for (int word = 0; word < 2; ++word) {
-    uint32_t magnitudes = 0;
-    uint32_t signs = 0;
-#pragma unroll
-    for (int i = 8 * word; i < 8 * word + 8; ++i) {
-      const float magnitude = fminf(fabsf(quotients[i]), kE2m1Max);
-      const float binade = Binade(magnitude, 1);
-      const float sum = fmaf(binade, kAligner, magnitude);
-      magnitudes = __funnelshift_r(magnitudes, FloatToBits(sum) + (FloatToBits(sum) >> 22), 4);
-      signs = __funnelshift_l(FloatToBits(quotients[i ^ 7]), signs, 4);
-      loss.Add(values[i], fmaf(binade, -kAligner, sum) * step - fabsf(values[i]), /*unit=*/1);
-    }
-    words[word] = (magnitudes & 0x77777777) | (signs & 0x88888888);
-  }
-  codes = {words[0], words[1]};
-  return loss;
-}
-
-template <DType kSource>
-__global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
-    RoundNvfp4(const __grid_constant__ RoundingJob job, Grouping grouping) {
-  static_assert(kPieceSize == kNvfp4GroupSize);
-  const int64_t first_piece = int64_t{blockIdx.x} * grouping.pieces;
-  const uint4* source = static_cast<const uint4*>(job.source) + 2 * first_piece;
-  const float unit = job.setting.tensor_scale.value;
-  const Divider by_widest = Divider::By(kE2m1Max * unit);
-  RowLoss loss;
-  Piece next = LoadPiece(source, min(Thread(), grouping.pieces - 1));
-  const uint4* from = source + 2 * Thread();
-  uint8_t* scale_to = static_cast<uint8_t*>(job.scales) + first_piece + Thread();
-  uint2* codes_to = static_cast<uint2*>(job.codes) + first_piece + Thread();
-  for (int index = Thread(); index < grouping.pieces; index += kRowThreads) {
-    const Piece piece = next;
-    from = KeepInRegister(from + 2 * kRowThreads);
-    if (index + kRowThreads < grouping.pieces) next = LoadPiece(from, 0);
-    const float scale = FitNvfp4(Largest<kSource>(piece), unit, by_widest);
-    // The scale is an e4m3, whose bits are those of a float16 that is 2^8 times smaller.
-    *scale_to = static_cast<uint8_t>(Halves::Of(scale * 0x1p-8F, 0).bits >> 7);
-    uint2 codes;
-    loss.Add(EncodeE2m1Piece<kSource>(piece, scale * unit, codes));
-    *codes_to = codes;
-    scale_to = KeepInRegister(scale_to + kRowThreads);
-    codes_to = KeepInRegister(codes_to + kRowThreads);
-  }
-  StoreRowLoss(loss, job.losses + blockIdx.x);
-}
-
 using Kernel = void (*)(RoundingJob, Grouping);
 
-template <DType kSource>
+template <DType kSource, bool kSearches>
 Kernel KernelFor(const rules::Setting& setting) {
   using enum Preset;
   const bool own_type = setting.scale_type == kSource;
-  const float unit = setting.tensor_scale.value;
   switch (setting.scheme.preset) {
     case kW4a16:
-      return own_type ? RoundIntegers<kW4a16, kSource> : nullptr;
+      return own_type ? RoundIntegers<kW4a16, kSource, kSearches> : nullptr;
+    case kW8a16:
+      return own_type ? RoundIntegers<kW8a16, kSource, kSearches> : nullptr;
     case kW8a8:
-      return own_type ? RoundIntegers<kW8a8, kSource> : nullptr;
+      return own_type ? RoundIntegers<kW8a8, kSource, kSearches> : nullptr;
     case kW4a8:
-      return setting.scheme.grouped() ? RoundIntegers<kW4a8, kSource, true>
-                                      : RoundIntegers<kW4a8, kSource>;
+      return setting.scheme.grouped() ? RoundIntegers<kW4a8, kSource, kSearches, true>
+                                      : RoundIntegers<kW4a8, kSource, kSearches>;
     case kW4afp8:
       // Beyond this, the rest of a step's reciprocal could underflow.
-      return unit <= 0x1p80F ? RoundIntegers<kW4afp8, kSource> : nullptr;
+      return setting.tensor_scale.value <= 0x1p80F ? RoundIntegers<kW4afp8, kSource, kSearches>
+                                                   : nullptr;
     case kNvfp4:
     case kNvfp4a16:
-      // Within these bounds Divider takes every step, and no quotient underflows and loses its
-      // sign.
-      return unit >= 0x1p9F * Divider::kLeastStep && unit <= 2 ? RoundNvfp4<kSource> : nullptr;
     case kW16a16:
-    case kW8a16:
     case kFp8:
     case kMxfp4:
     case kMxfp4afp8:
@@ -422,18 +340,19 @@ Kernel KernelFor(const rules::Setting& setting) {
   return nullptr;
 }
 
+template <DType kSource>
+Kernel KernelFor(const RoundingJob& job) {
+  return (job.searches ? KernelFor<kSource, true> : KernelFor<kSource, false>)(job.setting);
+}
+
 }  // namespace
 
-bool TryFastRounding(const RoundingJob& job, cudaStream_t stream) {
+bool TryIntegers(const RoundingJob& job, cudaStream_t stream) {
   const Scheme& scheme = job.setting.scheme;
-  if (!job.ByOwnRule() || scheme.sparsity != Sparsity::kDense || job.members != nullptr ||
-      job.k % kPieceSize != 0 || job.loss_unit != 1 || job.setting.source_type == DType::kFloat32 ||
-      scheme.group_size > kLargestGroup) {
-    return false;
-  }
   const Kernel kernel = job.setting.source_type == DType::kFloat16
-                            ? KernelFor<DType::kFloat16>(job.setting)
-                            : KernelFor<DType::kBFloat16>(job.setting);
+                            ? KernelFor<DType::kFloat16>(job)
+                            : KernelFor<DType::kBFloat16>(job);
+  if (kernel == nullptr || scheme.group_size > kLargestGroup) return false;
   const Grouping grouping{
       .pieces = static_cast<int>(job.k / kPieceSize),
       .groups = static_cast<int>(job.groups()),
@@ -441,12 +360,10 @@ bool TryFastRounding(const RoundingJob& job, cudaStream_t stream) {
                    ? 31
                    : std::countr_zero(unsigned{1} * scheme.group_size / kPieceSize)};
   const size_t shared_bytes =
-      CodeTypeOf(scheme.preset) == CodeType::kE2m1
-          ? 0
-          : grouping.groups * sizeof(Levels) + grouping.ranges() * sizeof(uint32_t);
-  if (kernel == nullptr || shared_bytes > kMostSharedBytes) return false;
+      grouping.groups * (sizeof(Levels) + sizeof(float)) + grouping.ranges() * sizeof(uint32_t);
+  if (shared_bytes > kMostSharedBytes) return false;
   kernel<<<job.n, kRowThreads, shared_bytes, stream>>>(job, grouping);
   return true;
 }
 
-}  // namespace quantd::cuda
+}  // namespace quantd::cuda::fast
