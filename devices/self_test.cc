@@ -45,7 +45,8 @@ std::vector<DType> InputTypes(const MatrixKind& kind) {
 // `kernels`.
 absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, const Quantized& matrix,
                         std::span<const DType> types, std::span<const int64_t> row_counts,
-                        int64_t products, std::set<std::string>& kernels) {
+                        int64_t products, std::set<std::string>& kernels,
+                        std::optional<DType> out_dtype = std::nullopt) {
   Trace trace;
   ABSL_ASSIGN_OR_RETURN(const Multiplier multiply, load(matrix));
   GemmOptions options;
@@ -53,7 +54,7 @@ absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, const 
   for (const DType type : types) {
     for (const int64_t m : row_counts) {
       // Float32 shows the smallest errors, and 16 bits leave large tiles by another way.
-      options.out_dtype = m < 100 ? DType::kFloat32 : DType::kBFloat16;
+      options.out_dtype = out_dtype.value_or(m < 100 ? DType::kFloat32 : DType::kBFloat16);
       ABSL_ASSIGN_OR_RETURN(const Tensor x, reference::RandomTensor(type, {m, matrix.k}, m));
       ABSL_ASSIGN_OR_RETURN(const GemmCall call, MakeGemmCall(matrix, x, options));
       ABSL_ASSIGN_OR_RETURN(const Tensor y, multiply(call, trace));
@@ -83,6 +84,21 @@ absl::Status CheckEveryType(const MatrixLoader& load, const MatrixKind& kind, bo
   ABSL_ASSIGN_OR_RETURN(Quantized matrix, RandomMatrix(kind, n, k, 1));
   if (is_for_plain) matrix.scales->mutable_data<uint8_t>()[0] = 60;
   return CheckGemms(load, kind, matrix, kTypes, {{3}}, kShortProducts / 8, kernels);
+}
+
+// The FP4 kernels choose a tile by the number of tokens and the type of y, and an odd N takes a
+// second pass. The other extents go past the largest tile.
+absl::Status CheckFp4Tiles(const MatrixLoader& load, const MatrixKind& kind,
+                           std::set<std::string>& kernels) {
+  constexpr int64_t kRows[] = {3, 300};
+  for (const Size size : {Size{264, 320}, Size{7, 320}}) {
+    ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomMatrix(kind, size.n, size.k, 1));
+    for (const DType out_dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32}) {
+      ABSL_RETURN_IF_ERROR(CheckGemms(load, kind, matrix, InputTypes(kind), kRows, kShortProducts,
+                                      kernels, out_dtype));
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckSameValues(std::string_view what, const Tensor& actual, const Tensor& expected) {
@@ -143,6 +159,9 @@ absl::Status CheckKernel(const Kernel& kernel, int capability,
     const auto [m, n, k] = kUnsplitCheck;
     ABSL_RETURN_IF_ERROR(CheckGemms(load, kind, {n, k}, {{m}}, kShortProducts / 8, kernels));
     ABSL_RETURN_IF_ERROR(CheckEveryType(load, kind, /*is_for_plain=*/false, kernels));
+    if (kernel.mainloop == Mainloop::kFp4) {
+      ABSL_RETURN_IF_ERROR(CheckFp4Tiles(load, kind, kernels));
+    }
   }
   return absl::OkStatus();
 }

@@ -60,8 +60,8 @@ build() {
         die "\"$flavour\" is no list of architectures; use all, none, or a list such as 80,90"
       enter_environment cuda
       options=(--preset cuda "-DQUANTD_CUDA_ARCHS=$flavour")
-      # Each of the two Blackwell files that include CUTLASS takes 6 GiB.
-      [[ ! $flavour =~ all|1[02][0-9] ]] || reserved=8
+      # The two Blackwell files that include CUTLASS take 7 and 8 GiB.
+      [[ ! $flavour =~ all|1[02][0-9] ]] || reserved=11
       ;;
   esac
   build_dir=$(build_dir_of "$flavour")

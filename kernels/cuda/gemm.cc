@@ -26,6 +26,10 @@ int64_t BlockScaleBytes(int64_t m, int64_t columns) {
   return SwizzledScaleBytes(m, columns / kNvfp4GroupSize);
 }
 
+int64_t Fp4SumBytes(int64_t m, int64_t n, DType out_dtype) {
+  return Fp4CanStore(n, out_dtype) ? 0 : m * Fp4PaddedN(n) * kFloatBytes;
+}
+
 absl::Status NotBuilt(const Kernel& kernel) {
   return absl::UnimplementedError(absl::StrCat("this build has no ", kernel.name, " for this GPU"));
 }
@@ -147,18 +151,23 @@ absl::Status MultiplyLimbs(const GemmLaunch& launch, const PackedWeight& weight,
                   "checking the sums of limbs");
 }
 
+// With `sums`, the kernel stores those as they are, and a second pass applies the epilogue.
 cudaError_t LaunchFp4(const Fp4Kernel& kernel, const PackedWeight& weight, const Operands& x,
                       const Epilogue& epilogue, float* sums, cudaStream_t stream) {
-  const Fp4Problem problem{.m = epilogue.m,
-                           .n = static_cast<int>(Fp4PaddedN(epilogue.n)),
+  const Epilogue only_sums{.y = sums,
+                           .dtype = DType::kFloat32,
+                           .m = epilogue.m,
+                           .n = static_cast<int>(Fp4PaddedN(epilogue.n))};
+  const Fp4Problem problem{.epilogue = sums != nullptr ? only_sums : epilogue,
                            .k = x.columns,
                            .x_codes = x.data,
                            .x_scales = x.block_scales,
                            .w_codes = weight.fp4_codes,
-                           .w_scales = weight.fp4_scales,
-                           .sums = sums};
-  const cudaError_t error = kernel.launch(problem, stream);
-  return error != cudaSuccess ? error : FinishSums(sums, problem.n, epilogue, stream);
+                           .w_scales = weight.fp4_scales};
+  const cudaError_t error =
+      kernel.VariantFor(epilogue.m, problem.epilogue.dtype).launch(problem, stream);
+  if (error != cudaSuccess || sums == nullptr) return error;
+  return FinishSums(sums, only_sums.n, epilogue, stream);
 }
 
 }  // namespace
@@ -192,7 +201,7 @@ absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& w
     launch.sums = scratch.Add(GeometryOf(w, launch.kernel_rows(), launch.plan).partial_sum_bytes);
   } else if (kernel.mainloop == Mainloop::kFp4) {
     if (launch.fp4_kernel == nullptr) return NotBuilt(kernel);
-    launch.sums = scratch.Add(m * Fp4PaddedN(w.n) * kFloatBytes);
+    launch.sums = scratch.Add(Fp4SumBytes(m, w.n, params.out_dtype));
   }
   launch.scratch_bytes = scratch.size_bytes();
   return launch;
@@ -219,7 +228,7 @@ int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const Gem
     bytes += m * limbs * (columns * 2 + kFloatBytes);
   }
   if (caps.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {
-    bytes += BlockScaleBytes(m, columns) + m * Fp4PaddedN(matrix.n) * kFloatBytes;
+    bytes += BlockScaleBytes(m, columns) + Fp4SumBytes(m, matrix.n, params.out_dtype);
   }
   return bytes;
 }

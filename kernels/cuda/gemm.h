@@ -65,7 +65,7 @@ struct GemmLaunch {
   DType operand_type = DType::kFloat16;
   int operand_columns = 0;
   Part operands, block_scales, span_scales, token_scales, tensor_largest;
-  Part sums;  // Partial ones of a tiled mainloop, or all of an FP4 kernel.
+  Part sums;  // Partial ones of a tiled mainloop, or those for the second pass of an FP4 kernel.
 
   // As in limbs.h; 0 if x is not split. The kernel then runs in passes over so many tokens each.
   int limbs = 0;

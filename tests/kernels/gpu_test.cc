@@ -1,6 +1,8 @@
 // What only a GPU has: plans, the Blackwell path around its GEMM, and running out of memory.
 
 #include <cmath>
+#include <cstring>
+#include <numeric>
 #include <set>
 #include <tuple>
 
@@ -179,23 +181,44 @@ std::vector<float> DecodeFp4(const void* codes, const void* scales, int rows, in
   return values;
 }
 
+std::vector<float> FetchFloats(const float* values, int count, float absent, cudaStream_t stream) {
+  std::vector<float> floats(count, absent);
+  if (values == nullptr) return floats;
+  const std::vector<uint8_t> bytes = Fetch(values, count * int64_t{sizeof(float)}, stream);
+  std::memcpy(floats.data(), bytes.data(), bytes.size());
+  return floats;
+}
+
+// Like CUTLASS, it stores elements of one size, in aligned rows.
+template <int kElementBytes>
 cudaError_t MultiplyOnHost(const Fp4Problem& p, cudaStream_t stream) {
-  const std::vector<float> x = DecodeFp4(p.x_codes, p.x_scales, p.m, p.k, stream);
-  const std::vector<float> w = DecodeFp4(p.w_codes, p.w_scales, p.n, p.k, stream);
-  std::vector<float> sums(int64_t{p.m} * p.n);
-  for (int64_t i = 0; i < std::ssize(sums); ++i) {
-    for (int k = 0; k < p.k; ++k) sums[i] += x[i / p.n * p.k + k] * w[i % p.n * p.k + k];
+  const Epilogue& e = p.epilogue;
+  if (SizeOf(e.dtype) != kElementBytes || e.n * kElementBytes % 16 != 0 ||
+      reinterpret_cast<uintptr_t>(e.y) % 16 != 0) {
+    return cudaErrorInvalidValue;
   }
-  return cudaMemcpyAsync(p.sums, sums.data(), sums.size() * sizeof(float), cudaMemcpyHostToDevice,
-                         stream);
+  const std::vector<float> x = DecodeFp4(p.x_codes, p.x_scales, e.m, p.k, stream);
+  const std::vector<float> w = DecodeFp4(p.w_codes, p.w_scales, e.n, p.k, stream);
+  const std::vector<float> channel_scales = FetchFloats(e.channel_scales, e.n, 1, stream);
+  const std::vector<float> token_scales = FetchFloats(e.token_scales, e.m, 1, stream);
+  const std::vector<float> bias = FetchFloats(e.bias, e.n, 0, stream);
+  const Tensor y = Filled(e.dtype, e.m, e.n, [&](int64_t m, int64_t n) {
+    const float* row = &x[m * p.k];
+    const float sum = std::inner_product(row, row + p.k, &w[n * p.k], 0.0F);
+    const float value = sum * channel_scales[n] * token_scales[m] * e.alpha + bias[n];
+    return e.rectifies && value < 0 ? 0 : value;
+  });
+  return cudaMemcpyAsync(e.y, y.bytes().data(), y.bytes().size(), cudaMemcpyHostToDevice, stream);
 }
 
 TEST_F(GpuTest, BlackwellPathIsRightAroundItsGemm) {
   std::vector<std::string> notes;
-  const Fp4Kernel stand_in{.launch = MultiplyOnHost};
+  const Fp4Kernel stand_in{{MultiplyOnHost<2>}, {MultiplyOnHost<2>}, {MultiplyOnHost<4>}};
   const std::unique_ptr<Device> device = AsBlackwell(stand_in, notes);
   EXPECT_THAT(notes, ElementsAre());
-  for (const auto& [m, n, k] : {std::tuple(3, 136, 96), {1, 1, 16}, {130, 7, 272}}) {
+  // An N of 12 takes the second pass in 16 bits, but not in float32.
+  for (const auto& [m, n, k] :
+       {std::tuple(3, 136, 96), {1, 1, 16}, {130, 7, 272}, {5, 12, 64}, {260, 24, 64}}) {
     Resident weight(*device, MatrixOf({{Preset::kNvfp4, 16}}, n, k));
     Tensor x = Gaussian(DType::kBFloat16, {m, k});
     EXPECT_TRUE(weight.IsRight(x, {.bias = Gaussian(DType::kFloat16, {n})}));
@@ -207,10 +230,12 @@ TEST_F(GpuTest, BlackwellPathIsRightAroundItsGemm) {
 
 TEST_F(GpuTest, KernelThatFailsItsCheckIsSwitchedOffAndThePortableOneTakesOver) {
   std::vector<std::string> notes;
-  const Fp4Kernel all_zeros{.launch = [](const Fp4Problem& p, cudaStream_t stream) {
-    return cudaMemsetAsync(p.sums, 0, sizeof(float) * p.m * p.n, stream);
+  const Fp4Variant all_zeros{.launch = [](const Fp4Problem& p, cudaStream_t stream) {
+    const Epilogue& e = p.epilogue;
+    return cudaMemsetAsync(e.y, 0, int64_t{e.m} * e.n * SizeOf(e.dtype), stream);
   }};
-  const std::unique_ptr<Device> device = AsBlackwell(all_zeros, notes);
+  const Fp4Kernel wrong_for_many{{MultiplyOnHost<2>}, all_zeros, {MultiplyOnHost<4>}};
+  const std::unique_ptr<Device> device = AsBlackwell(wrong_for_many, notes);
   EXPECT_THAT(device->info().disabled_kernels, ElementsAre("sm100_nvfp4"));
   EXPECT_THAT(notes,
               ElementsAre(HasSubstr(

@@ -105,8 +105,17 @@ def test_fp8_kernel_uses_fp8_tensor_cores(kernels, arch):
     ],
 )
 def test_nvfp4_kernel_uses_block_scaled_fp4_tensor_cores(kernels, arch, instruction):
-    (opcodes,) = (code for name, code in kernels[arch].items() if "GemmUniversal" in name)
-    assert uses(opcodes, instruction), sorted(opcode for opcode in opcodes if "MMA" in opcode)
+    variants = [code for name, code in kernels[arch].items() if "GemmUniversal" in name]
+    assert len(variants) == 3
+    for opcodes in variants:
+        assert uses(opcodes, instruction), sorted(opcode for opcode in opcodes if "MMA" in opcode)
+        # The epilogue scales, adds the bias, rectifies so that a NaN stays one, and stores.
+        for step in (r"FMUL", r"FADD", r"FMNMX\.NAN", r"UTMASTG.*"):
+            assert uses(opcodes, step), step
+    for narrowing in (r"F2FP\.F16\.F32.*", r"F2FP\.BF16\.F32.*"):
+        assert sum(uses(opcodes, narrowing) for opcodes in variants) == 2, narrowing
+    paired = sum(uses(opcodes, r"UTCOMMA\.2CTA.*") for opcodes in variants)
+    assert paired == (1 if arch == "sm_100f" else 0)
 
 
 def test_no_kernel_spills(kernels):

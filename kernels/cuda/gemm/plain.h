@@ -13,7 +13,7 @@ inline constexpr int kPlainTileTokens = 16;
 cudaError_t PlainGemm(const SlabMatrix& matrix, const Operands& x, const RoutedRows& routed,
                       const Epilogue& epilogue, cudaStream_t stream);
 
-// Applies `epilogue` to sums [m, pitch], for kernels that have none of their own.
+// Applies `epilogue` to sums [m, pitch], for rows of y that a kernel cannot store itself.
 cudaError_t FinishSums(const float* sums, int64_t pitch, const Epilogue& epilogue,
                        cudaStream_t stream);
 
