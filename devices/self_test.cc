@@ -1,8 +1,10 @@
 #include "devices/self_test.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -26,6 +28,8 @@ struct Size {
 constexpr Size kShortSize = {136, 1200};
 constexpr int64_t kShortRows[] = {3, 13, 29, 50, 150};
 constexpr int64_t kShortProducts = 1 << 17;
+constexpr Size kRoutedSize = {72, 288};
+constexpr int64_t kRoutedRows[] = {5, 150};
 
 constexpr Size kLongSizes[] = {{1, 1}, {24, 100}, kShortSize, {128, 8192}, {1100, 520}};
 constexpr int64_t kLongRows[] = {1, 8, 9, 17, 33, 65, 300};
@@ -57,7 +61,7 @@ absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, const 
       options.out_dtype = out_dtype.value_or(m < 100 ? DType::kFloat32 : DType::kBFloat16);
       ABSL_ASSIGN_OR_RETURN(const Tensor x, reference::RandomTensor(type, {m, matrix.k}, m));
       ABSL_ASSIGN_OR_RETURN(const GemmCall call, MakeGemmCall(matrix, x, options));
-      ABSL_ASSIGN_OR_RETURN(const Tensor y, multiply(call, trace));
+      ABSL_ASSIGN_OR_RETURN(const Tensor y, multiply(ChainOf(call, &matrix), trace));
       kernels.insert(trace.kernel);
       ABSL_RETURN_IF_ERROR(Prefixed(
           absl::StrFormat("%s with M=%d, N=%d, K=%d: ", Describe(kind), m, matrix.n, matrix.k),
@@ -101,6 +105,34 @@ absl::Status CheckFp4Tiles(const MatrixLoader& load, const MatrixKind& kind,
   return absl::OkStatus();
 }
 
+// With few tokens and with many. One of the experts gets none.
+absl::Status CheckRoutes(const MatrixLoader& load, const MatrixKind& kind,
+                         std::set<std::string>& kernels) {
+  constexpr int64_t kExperts = 3;
+  constexpr int32_t kIds[] = {2, 0, 2, -1, 2};
+  const auto [n, k] = kRoutedSize;
+  ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomExperts(kind, kExperts, n, k, 1));
+  ABSL_ASSIGN_OR_RETURN(const Multiplier multiply, load(matrix));
+  LayerOptions layer{{&matrix}};
+  ABSL_ASSIGN_OR_RETURN(layer.options.bias,
+                        reference::RandomTensor(DType::kFloat32, {kExperts, matrix.n}, 2));
+  for (const int64_t m : kRoutedRows) {
+    ABSL_ASSIGN_OR_RETURN(const Tensor x,
+                          reference::RandomTensor(kind.float_type, {m, matrix.k}, m));
+    ABSL_ASSIGN_OR_RETURN(Tensor ids, Tensor::Zeros(DType::kInt32, {m}));
+    for (int64_t i = 0; i < m; ++i) ids.mutable_data<int32_t>()[i] = kIds[i % std::ssize(kIds)];
+    ABSL_ASSIGN_OR_RETURN(const ChainCall call, MakeChainCall({&layer, 1}, x, 0, {ids}));
+    Trace trace;
+    ABSL_ASSIGN_OR_RETURN(const Tensor y, multiply(call, trace));
+    kernels.insert(trace.kernel);
+    ABSL_RETURN_IF_ERROR(Prefixed(
+        absl::StrFormat("%s with experts and M=%d: ", Describe(kind), m),
+        reference::CheckRoutedGemm(matrix, call, y,
+                                   {kShortProducts / 8 / matrix.k, Fp8SumInputs(trace.kernel)})));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckSameValues(std::string_view what, const Tensor& actual, const Tensor& expected) {
   for (int64_t i = 0; i < expected.size(); ++i) {
     if (actual.FloatAt(i) != expected.FloatAt(i)) {
@@ -139,8 +171,11 @@ MatrixLoader LoaderOf(Device& device) {
     Trace unused;
     ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<ResidentWeight> weight,
                           device.Load(matrix, std::nullopt, unused));
-    return [&device, weight](const GemmCall& call, Trace& trace) {
-      return device.Gemm(*weight, call, trace);
+    return [&device, weight](const ChainCall& call, Trace& trace) -> absl::StatusOr<Tensor> {
+      const std::array<const ResidentWeight*, 1> weights = {weight.get()};
+      ABSL_ASSIGN_OR_RETURN(const ChainResult result,
+                            device.Chain(weights, call, absl::OkStatus, trace));
+      return result.y;
     };
   };
 }
@@ -148,6 +183,7 @@ MatrixLoader LoaderOf(Device& device) {
 absl::Status CheckKernel(const Kernel& kernel, int capability,
                          std::span<const std::string> disabled, const MatrixLoader& load) {
   std::set<std::string> kernels;
+  bool has_routed = false;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
     if (&kernel == &PlainKernel() && kind.scheme.preset == Preset::kMxfp4) {
       ABSL_RETURN_IF_ERROR(CheckEveryType(load, kind, /*is_for_plain=*/true, kernels));
@@ -161,6 +197,9 @@ absl::Status CheckKernel(const Kernel& kernel, int capability,
     ABSL_RETURN_IF_ERROR(CheckEveryType(load, kind, /*is_for_plain=*/false, kernels));
     if (kernel.mainloop == Mainloop::kFp4) {
       ABSL_RETURN_IF_ERROR(CheckFp4Tiles(load, kind, kernels));
+    }
+    if (kind.scheme.sparsity == Sparsity::kDense && !std::exchange(has_routed, true)) {
+      ABSL_RETURN_IF_ERROR(CheckRoutes(load, kind, kernels));
     }
   }
   return absl::OkStatus();
@@ -190,6 +229,9 @@ bool RunSelfTest(Device& device, std::ostream& report) {
     if (status.ok())
       status = CheckGemms(load, kind, kManyRowsSize, kManyRows, kLongProducts, kernels);
     if (status.ok()) status = CheckEveryType(load, kind, /*is_for_plain=*/false, kernels);
+    if (status.ok() && kind.scheme.sparsity == Sparsity::kDense) {
+      status = CheckRoutes(load, kind, kernels);
+    }
     report << absl::StrFormat("  %-42s %-33s %s\n", Describe(kind), absl::StrJoin(kernels, ","),
                               status.ok() ? "ok" : absl::StrCat("FAILED: ", status.message()))
            << std::flush;

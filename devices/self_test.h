@@ -19,13 +19,14 @@ inline constexpr struct {
   int64_t m, n, k;
 } kUnsplitCheck = {150, 200, 64};
 
-// What a check drives: it loads a matrix, and gives what multiplies by that.
-using Multiplier = std::function<absl::StatusOr<Tensor>(const GemmCall& call, Trace& trace)>;
+// What a check drives: it loads a matrix, and gives what runs a chain of one product by that.
+using Multiplier = std::function<absl::StatusOr<Tensor>(const ChainCall& call, Trace& trace)>;
 using MatrixLoader = std::function<absl::StatusOr<Multiplier>(const Quantized& matrix)>;
 MatrixLoader LoaderOf(Device& device);
 
 // The short check before a kernel's first use: every kind of matrix for which such a GPU chooses
-// it, on small ones with several numbers of tokens.
+// it, on small ones with several numbers of tokens. The first dense kind is also checked with
+// experts.
 absl::Status CheckKernel(const Kernel& kernel, int capability,
                          std::span<const std::string> disabled, const MatrixLoader& load);
 

@@ -88,9 +88,10 @@ TEST_P(CutlassTest, CheckAtStartUpMeetsEveryVariantInEveryTypeAndTheSecondPass) 
   std::set<Route> met;
   const std::unique_ptr<Device> oracle = MakeReferenceDevice();
   const MatrixLoader load = [&](const Quantized& matrix) -> absl::StatusOr<Multiplier> {
-    return [&, n = matrix.n, multiply = Ok(LoaderOf(*oracle)(matrix))](const GemmCall& call,
+    return [&, n = matrix.n, multiply = Ok(LoaderOf(*oracle)(matrix))](const ChainCall& call,
                                                                        Trace& trace) {
       absl::StatusOr<Tensor> y = multiply(call, trace);
+      if (call.params.routes > 0) return y;  // Another kernel takes experts.
       const Fp4Variant& variant = GetParam()->VariantFor(y->dim(0), y->dtype());
       met.emplace(cuda::Fp4CanStore(n, y->dtype()) ? &variant : nullptr, y->dtype());
       return y;

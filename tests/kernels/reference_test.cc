@@ -83,9 +83,11 @@ TEST(CheckGemmTest, OneScaleThatIsOffByOneInItsLastPlaceFails) {
   EXPECT_FALSE(Passes(right, wrong, DType::kFloat16));
 }
 
-// A CPU whose products with w4a8 are off by a thousandth.
+// A CPU whose products with w4a8 are off by a hundredth with experts, or else by a thousandth.
 class FaultyDevice : public Device {
  public:
+  explicit FaultyDevice(bool only_with_experts = false) : only_with_experts_(only_with_experts) {}
+
   const DeviceInfo& info() const override { return info_; }
   int64_t memory_used_bytes() const override { return 0; }
   absl::StatusOr<std::vector<QuantizeResult>> Quantize(const QuantizeCall& plan,
@@ -98,28 +100,31 @@ class FaultyDevice : public Device {
   absl::StatusOr<std::unique_ptr<ResidentWeight>> Load(const Quantized& matrix,
                                                        const std::optional<Tensor>& bias,
                                                        Trace& trace) override {
-    faulty_ = matrix.scheme.preset == Preset::kW4a8;
+    faulty_ = matrix.scheme.preset == Preset::kW4a8 && (matrix.experts > 0 || !only_with_experts_);
     return cpu_->Load(matrix, bias, trace);
   }
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> weights,
                                     const ChainCall& call, CheckWanted wanted,
                                     Trace& trace) override {
     ChainCall skewed = call;
-    if (faulty_) skewed.params.layers[0].products[0].alpha *= 1.001F;
+    if (faulty_) skewed.params.layers[0].products[0].alpha *= call.expert_ids ? 1.01F : 1.001F;
     return cpu_->Chain(weights, skewed, wanted, trace);
   }
 
  private:
   std::unique_ptr<Device> cpu_ = MakeCpuDevice();
   DeviceInfo info_ = {.kernel_capability = 80};
+  bool only_with_experts_;
   bool faulty_ = false;
 };
 
 TEST(SelfTestTest, StartUpCheckFailsTheFaultyKernelAlone) {
-  FaultyDevice device;
-  for (const Kernel& kernel : Kernels()) {
-    EXPECT_EQ(CheckKernel(kernel, 80, {}, LoaderOf(device)).ok(), kernel.name != "sm80_w4a8")
-        << kernel.name;
+  for (const bool only_with_experts : {false, true}) {
+    FaultyDevice device(only_with_experts);
+    for (const Kernel& kernel : Kernels()) {
+      EXPECT_EQ(CheckKernel(kernel, 80, {}, LoaderOf(device)).ok(), kernel.name != "sm80_w4a8")
+          << kernel.name;
+    }
   }
 }
 
