@@ -238,7 +238,7 @@ absl::Status MeasureCase(cuda::Gpu& gpu, const std::string& name, const Case& on
                             timer.Time(launch, skew == Skew::kNone ? kReplays : 3));
       report << absl::StrFormat(" %10.1f", time);
       if (skew != Skew::kNone) continue;
-      report << std::endl;
+      report << '\n' << std::flush;
       ABSL_RETURN_IF_ERROR(Sweep(gpu, timer, launch, {&up, &down}, swept_plans, report));
     }
   }

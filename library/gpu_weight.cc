@@ -117,7 +117,9 @@ class WeightOnGpu final : public Weight {
       // What a graph allocates is nowhere yet.
       absl::Status status = is_captured ? absl::OkStatus() : CheckAddresses(call, plan);
       if (!status.ok()) return status;
-      const bool may_overlap = !is_captured || cuda::DriverVersion() >= kDriverThatCapturesPdl;
+      // Outside a graph PDL gains little, and with many streams it can hang a GPU that other
+      // processes use too.
+      const bool may_overlap = is_captured && cuda::DriverVersion() >= kDriverThatCapturesPdl;
       const Pdl pdl = !may_overlap ? Pdl::kNone : call.bias ? Pdl::kAllButFirst : Pdl::kAll;
       if (std::ssize(call.workspace) >= plan.workspace_bytes) {
         return Enqueue(call, plan, {call.workspace.data(), counters}, pdl);

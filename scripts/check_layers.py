@@ -15,7 +15,7 @@ USES = {
     f"{CUDA}/layout": [f"{CUDA}/common"],
     f"{CUDA}/plan": [f"{CUDA}/layout"],
     f"{CUDA}/gemm": [f"{CUDA}/plan"],
-    f"{CUDA}/chain": [f"{CUDA}/common"],
+    f"{CUDA}/chain": [f"{CUDA}/plan"],
     f"{CUDA}/quantize": [f"{CUDA}/common"],
     CUDA: [f"{CUDA}/gemm", f"{CUDA}/chain", f"{CUDA}/quantize"],
     "devices": [CUDA, "kernels/cpu", "kernels/reference"],

@@ -44,7 +44,7 @@ def race(*runs: Callable[[], object]) -> list[float]:
 
 
 def row(job: str, ours: float, rival: float) -> str:
-    return f"{job:<58}{1e3 * ours:>8.3f} ms{1e3 * rival:>8.3f} ms{rival / ours:>7.2f}x"
+    return f"{job:<58}{1e3 * ours:>8.3f} ms {1e3 * rival:>7.3f} ms {rival / ours:>6.2f}x"
 
 
 def note(job: str, result: str) -> str:

@@ -55,7 +55,8 @@ absl::StatusOr<Range> Buffer::Claim(uint64_t offset, uint64_t size,
 }
 
 absl::Status Buffer::Write(uint64_t offset, std::span<const std::byte> bytes) {
-  return Write(offset, bytes.size(), [bytes](std::span<std::byte> range) { std::ranges::copy(bytes, range.begin()); });
+  return Write(offset, bytes.size(),
+               [bytes](std::span<std::byte> range) { std::ranges::copy(bytes, range.begin()); });
 }
 
 absl::Status Buffer::Write(uint64_t offset, uint64_t size_bytes,

@@ -43,7 +43,7 @@ struct Traffic {
   std::atomic<int64_t> request_bytes = 0;
   std::atomic<int64_t> unsent_bytes = 0;
   std::atomic<int64_t> segment_bytes = 0;
-  std::atomic<int64_t> pinned_bytes = 0;  // Of those.
+  std::atomic<int64_t> pinned_bytes = 0;     // Of those.
   std::atomic<int64_t> stalled_streams = 0;  // Since the start.
 };
 

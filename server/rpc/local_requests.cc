@@ -43,7 +43,8 @@ std::optional<absl::StatusOr<wire::Packet>> LocalRequests::Serve(const wire::Pac
   wire::Packet answer;
   absl::Status status = Admit(request);
   if (status.ok()) {
-    status = maps ? Map(request, words, answer) : request.Run([&](Exchange& call) { return ServeSegments(call, words, answer); });
+    status = maps ? Map(request, words, answer)
+                  : request.Run([&](Exchange& call) { return ServeSegments(call, words, answer); });
   }
   status = request.Finish(status);
   if (!status.ok()) return status;

@@ -246,8 +246,8 @@ TEST(ChainPlanTest, TopKTakesBoundedMemoryWhateverTheSizeOfY) {
   const ChainCall call = Ok(MakeChainCall(layers, Tensor::Placeholder(kFloat32, {4096, w.k}), 10));
   for (const std::string& name : FastDeviceNames()) {
     if (const Device* device = TestDevice(name)) {
-      // A GPU also sets 64 MiB aside for the partial sums of stream-K.
-      EXPECT_LT(device->ChainBytes(call), (name == "cpu" ? 300 : 364) << 20) << name;
+      // A GPU also sets 64 MiB aside for the partial sums of stream-K, and 32 for ranking.
+      EXPECT_LT(device->ChainBytes(call), (name == "cpu" ? 300 : 396) << 20) << name;
     }
   }
 }

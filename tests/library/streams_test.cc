@@ -49,6 +49,32 @@ TEST_F(StreamsTest, ThreadsWithStreamsOfTheirOwnShareAWeight) {
   }
 }
 
+TEST_F(StreamsTest, GraphsOfManyCallsRunOnManyStreamsAtOnce) {
+  const Handle weight = Load(matrix, 0);
+  const Tensor expected = Times(weight, matrix.n, x, 0);
+  const Placed input(x, 0);
+  constexpr int kStreams = 8;
+  std::vector<Placed> ys;
+  ys.reserve(kStreams);
+  while (ys.size() < kStreams) ys.push_back(Blank(x.dtype(), x.dim(0), matrix.n, 0));
+  std::vector<std::pair<std::shared_ptr<CUstream_st>, cudaGraphExec_t>> runs;
+  for (const Placed& y : ys) {
+    auto& [stream, executable] = runs.emplace_back(NewStream(), nullptr);
+    const quantd_gemm_args args{.x = input.rows(), .y = y.rows(), .stream = stream.get()};
+    cudaGraph_t graph = nullptr;
+    ASSERT_EQ(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeGlobal), cudaSuccess);
+    for (int i = 0; i < 16; ++i) EXPECT_EQ(quantd_gemm(weight.get(), &args), QUANTD_OK);
+    ASSERT_EQ(cudaStreamEndCapture(stream.get(), &graph), cudaSuccess);
+    ASSERT_EQ(cudaGraphInstantiate(&executable, graph, 0), cudaSuccess);
+    cudaGraphDestroy(graph);
+  }
+  for (int round = 0; round < 4; ++round) {
+    for (const auto& [stream, executable] : runs) cudaGraphLaunch(executable, stream.get());
+  }
+  for (Placed& y : ys) EXPECT_TRUE(SameTensor(y.Read(), expected));
+  for (const auto& [stream, executable] : runs) cudaGraphExecDestroy(executable);
+}
+
 TEST_F(StreamsTest, GraphKeepsItsWeightAndLoadsAndClosesDoNotBreakACapture) {
   Handle weight = Load(matrix, 0);
   Handle other = Load(matrix, 0);

@@ -71,7 +71,7 @@ def test_an_interrupted_sweep_deletes_its_weight(client, daemon):
         (["w", "--scheme", "w8a8"], 2, "excludes"),
         (["--rate", "1", "--concurrency", "1,2"], 1, "give one"),
         (["missing"], 1, "missing"),
-        (["--shape", "4,128", "--top-k", "1025"], 1, "top_k"),
+        (["--shape", "4,128", "--top-k", "1025"], 2, "top-k"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(client, daemon, words, status, complaint):
@@ -91,4 +91,4 @@ def test_a_token_file_opens_a_daemon_that_asks_for_one(tmp_path):
 def test_the_call_benchmark_fills_its_table_with_checked_results():
     command = ["quantd_call_bench", "--device=cpu", "--shrink=16", "--seconds=0.1"]
     table = subprocess.check_output(command, text=True)
-    assert len(re.findall(r"\| (yes|NO) \|$", table, re.MULTILINE)) == 10
+    assert len(re.findall(r"\| (yes|NO) \|$", table, re.MULTILINE)) == 11

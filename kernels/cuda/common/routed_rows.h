@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/plan/schedule.h"
+#include "kernels/cuda/common/divisor.h"
 #include "ops/strided.h"
 
 namespace quantd::cuda {

@@ -11,8 +11,9 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWantedBlocks = 4096;
 
-__global__ void __launch_bounds__(kThreads, 2) PackKernel(const __grid_constant__ SlabSource source,
-                                                       const __grid_constant__ SlabMatrix matrix) {
+__global__ void __launch_bounds__(kThreads, 2)
+    PackKernel(const __grid_constant__ SlabSource source,
+               const __grid_constant__ SlabMatrix matrix) {
   const int64_t panel = blockIdx.x;
   const int columns = matrix.layout.slab_codes();
   for (int slab = blockIdx.y; slab < matrix.SlabCount(panel); slab += gridDim.y) {

@@ -46,6 +46,7 @@ struct WgmmaCosts {
   double per_l2_byte;
   double per_memory_byte;
   double per_product_at_power_limit;
+  double per_l2_byte_at_power_limit;
   // Around the loop.
   double launch;
   double per_first_byte;

@@ -87,10 +87,12 @@ double EstimateWarpgroups(const SlabMatrix& w, const TileLoad& load, const TileP
   const BlockWork work = BusiestBlock(plan, std::llround(load.tiles), tile_steps);
   const Step step = StepOf(costs, w, load, plan);
   const double all_steps = load.tiles * tile_steps;
-  const double loop = Overlapped(
-      16, {work.steps * step.microseconds, load.memory_bytes * costs.per_memory_byte,
-           all_steps * step.l2_bytes * costs.per_l2_byte,
-           all_steps / limits.multiprocessors * step.products * costs.per_product_at_power_limit});
+  const double loop =
+      Overlapped(16, {work.steps * step.microseconds, load.memory_bytes * costs.per_memory_byte,
+                      all_steps * step.l2_bytes * costs.per_l2_byte,
+                      all_steps / limits.multiprocessors *
+                          (step.products * costs.per_product_at_power_limit +
+                           step.l2_bytes * costs.per_l2_byte_at_power_limit)});
 
   const double sums = plan.tile_panels * w.layout.rows() * load.tokens;
   const double total = costs.launch + step.fetched_bytes * costs.per_first_byte + loop +

@@ -88,6 +88,13 @@ __device__ __forceinline__ void MultiplySegment(const TileArgs& args, const Warp
   }
 }
 
+// The next kernel may start only once this one can run. Otherwise any number of them could queue up
+// on the multiprocessors, each waiting for the one ahead.
+__device__ inline void TakeTurn() {
+  ptx::WaitForPreviousKernel();
+  ptx::LetNextKernelStart();
+}
+
 // The shuffles tell the compiler that all lanes agree on numbers that came from memory.
 template <typename F, int kTokens>
 __device__ WgmmaTile<F, kTokens> WorkersTile(const TileArgs& args,
@@ -108,7 +115,7 @@ __device__ __forceinline__ void ConsumeOwnSlabs(const TileArgs& args, const Warp
   const uint32_t shared = ptx::SharedAddress(memory);
   WgmmaSegment<F, kTokens> segment(args);
   WgmmaFeed<F, kTokens> feed(args, role, shared);
-  ptx::WaitForPreviousKernel();
+  TakeTurn();
   if (!segment.Exists(args)) return;
   constexpr bool kMayExchange = !F::kGrouped || kTokens == kLeastGroupedTokens;
   do {
@@ -136,7 +143,7 @@ __device__ __forceinline__ void ConsumeSharedWeights(const TileArgs& args,
   const uint32_t shared = ptx::SharedAddress(memory);
   WgmmaSegment<F, kTokens> segment(args);
   TokenReader reader(args, role, shared, 0);
-  ptx::WaitForPreviousKernel();
+  TakeTurn();
   if (!segment.Exists(args)) return;
   do {
     const WgmmaTile<F, kTokens> tile = WorkersTile<F, kTokens>(args, segment);
@@ -192,7 +199,6 @@ __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kWarpgroupThr
   } else {
     Ring::InitBarriers(args, role, shared);
     WaitForBarriers(args);
-    ptx::LetNextKernelStart();
     if (kMovesRegisters) ptx::RaiseRegisters<kWorkerRegisters>();
     Consume<F, kTokens>(args, role, y, memory);
   }
