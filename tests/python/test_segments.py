@@ -220,20 +220,28 @@ def test_a_result_stays_valid_and_writable(tmp_path, rng, end):
         assert_identical(y, expected + 1)
 
 
-def test_a_result_that_a_forked_child_has_is_not_overwritten(local, rng):
-    x = normal(rng, 100, K)
-    y, expected = local.client.gemm(x, local.weight), local.remote.gemm(x, local.weight).tobytes()
-    reader, writer = os.pipe()
-    if (child := os.fork()) == 0:
-        os.read(reader, 1)
-        os._exit(int(y.tobytes() != expected))
-    del y
-    for _ in range(3):
-        local.client.gemm(x * 2, local.weight)
-    os.write(writer, b"!")
-    assert os.waitpid(child, 0)[1] == 0
-    os.close(reader)
-    os.close(writer)
+def test_a_result_that_a_forked_child_has_is_not_overwritten(local):
+    program = """if True:
+        import os, sys, numpy as np, quantd
+        client = quantd.connect(sys.argv[1], local_socket=sys.argv[2])
+        x = np.ones((100, int(sys.argv[4])), "float16")
+        y = client.gemm(x, sys.argv[3])
+        expected = y.tobytes()
+        assert y.any() and not y.flags.owndata
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            os.read(reader, 1)
+            os._exit(int(y.tobytes() != expected))
+        del y
+        for _ in range(3):
+            client.gemm(x * 2, sys.argv[3])
+        os.write(writer, b"!")
+        assert os.waitpid(child, 0)[1] == 0
+        client.close()
+    """
+    command = [sys.executable, "-c", program, local.address, local.link, local.weight.id, str(K)]
+    # gRPC's own handlers may abort the child.
+    subprocess.check_call(command, timeout=60, env=os.environ | {"GRPC_ENABLE_FORK_SUPPORT": "0"})
 
 
 def test_out_and_empty_need_no_further_segment(local, rng):

@@ -170,7 +170,7 @@ __device__ void WriteRow(const SpanQuantizer& quantizer, const ActivationArgs& a
 
 // `Quantizer` is the one that applies args.rule.
 template <DType kSource, ActivationType kType, typename Quantizer, bool kGathers>
-__global__ void __launch_bounds__(kMostRowThreads, kGathers ? 1 : 0)
+__global__ void __launch_bounds__(kMostRowThreads, kGathers || !ptx::kHasFp8 ? 1 : 0)
     PrepareKernel(const ActivationArgs args) {
   const ActivationRule rule{kType, kSource, args.rule.scaling, args.rule.static_scale};
   const int rows = BeginRows(args);

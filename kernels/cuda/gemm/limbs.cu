@@ -73,7 +73,7 @@ __device__ float WriteLimbs(const Piece<kSource>& piece, float scale, int limbs,
 
 template <DType kSource, DType kLimb, bool kGathers>
 __global__ void __launch_bounds__(kMostRowThreads)
-    SplitKernel(const ActivationArgs args, const LimbArgs limbs) {
+    SplitKernel(const __grid_constant__ ActivationArgs args, const LimbArgs limbs) {
   const int rows = BeginRows(args);
 #pragma unroll 1
   for (int token = blockIdx.x; token < rows; token += gridDim.x) {
@@ -93,6 +93,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
     lost = SumInBlock(lost);
     if (threadIdx.x != 0) continue;
     const float factor = finite || !limbs.marks_nonfinite_rows ? PowerOfTwo(shift) : QuietNan();
+#pragma unroll 1
     for (int limb = 0; limb < limbs.limbs; ++limb) {
       args.token_scales[int64_t{token} * limbs.limbs + limb] = factor;
     }

@@ -257,9 +257,12 @@ __device__ float Fit(const RoundingJob& job, const Grouping& grouping, const uin
     if (Thread() == 0) job.channel_scales[blockIdx.x] = channel_scale;
   }
   for (int group = Thread(); group < grouping.groups; group += kRowThreads) {
+    const rules::Range range = range_of(group);
     const rules::GroupFit fit =
-        factors != nullptr ? job.Fit(range_of(group), channel_scale)
-                           : Scheme::Rule::Fit(job.setting, range_of(group), channel_scale);
+        factors != nullptr
+            ? rules::WithSign(
+                  Scheme::Rule::Fit(job.setting, rules::Unswapped(range), channel_scale), range)
+            : Scheme::Rule::Fit(job.setting, range, channel_scale);
     job.StoreParams(int64_t{blockIdx.x} * grouping.groups + group, fit.params);
     levels[group] = Scheme::LevelsOf(fit, channel_scale);
   }
