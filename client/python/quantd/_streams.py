@@ -133,10 +133,7 @@ class StreamPool:
         except (grpc.RpcError, Error, OSError):
             pass
         finally:
-            if reply is None:
-                self._drop(stream)
-            else:
-                self._put_back(stream)
+            self._end_exchange(stream, answered=reply is not None)
         return reply
 
     def exchange_at_once(self, request: bytes) -> service_pb2.StreamGemmResponse | None:
@@ -150,10 +147,7 @@ class StreamPool:
         except OSError:
             pass
         finally:
-            if reply is None:
-                self._drop(stream)
-            else:
-                self._put_back(stream)
+            self._end_exchange(stream, answered=reply is not None)
         return reply
 
     def _take(self, route: str) -> _PooledStream | None:
@@ -178,6 +172,12 @@ class StreamPool:
             stream = _PooledStream(route)
             self._open.add(stream)
             return stream
+
+    def _end_exchange(self, stream: _PooledStream, *, answered: bool) -> None:
+        if answered:
+            self._put_back(stream)
+        else:
+            self._drop(stream)
 
     def _put_back(self, stream: _PooledStream) -> None:
         stream.deadline, stream.last_use = None, time.monotonic()
