@@ -4,7 +4,7 @@
 // squares, with a wide one, which adds that column's products to every column that is still to
 // come:
 //
-//              narrow: a thread for each row of a square    wide: a block for each square
+//              narrow: a square's lines one after another   wide: a block for each square
 //   factor     FactorDiagonalKernel, FactorBelowKernel      ExplainKernel
 //   round      RoundSquareKernel                            MoveKernel
 //
@@ -26,6 +26,15 @@ constexpr int kTileLines = 6;
 constexpr int kTilesAcross = kSquareSide / kTileWidth;
 constexpr int kProductThreads = kTilesAcross * (kSquareSide / kTileLines);
 static_assert(kSquareSide % kTileWidth == 0 && kSquareSide % kTileLines == 0);
+
+// A narrow step is bound by latency. So a thread has one element of every kTeams-th line, and the
+// teams load and update their lines side by side.
+constexpr int kTeams = 8;
+constexpr int kNarrowThreads = kTeams * kSquareSide;
+static_assert(kSquareSide % kTeams == 0);
+
+__device__ int Team() { return Thread() / kSquareSide; }
+__device__ int Element() { return Thread() % kSquareSide; }
 
 // A barrier must follow.
 template <int kThreads>
@@ -68,17 +77,18 @@ __device__ void AddProductInBlock(const Square& a, const Square& b, Square& sums
   }
 }
 
-// Until NormalizeKernel, the squares of L are transposed: thread i has element i of every line. One
-// whose turn is yet to come holds what the finished columns explain of it.
+// Until NormalizeKernel, the squares of L are transposed. One whose turn is yet to come holds what
+// the finished columns explain of it.
 
 // Fills the thread's part of `square` with what is left to explain of that in `row`.
 __device__ void LoadUnexplained(const FeedbackView& feedback, const HessianStrip& strip,
                                 int64_t row, Square& square) {
-  const int i = Thread();
+  const int i = Element();
   const int64_t lower = row * kSquareSide + i;
   const Square& explained = feedback.At(row, strip.column);
-#pragma unroll 1
-  for (int j = 0; j < kSquareSide; ++j) {
+#pragma unroll
+  for (int first = 0; first < kSquareSide; first += kTeams) {
+    const int j = first + Team();
     const int64_t upper = strip.column * kSquareSide + j;
     square[j][i] = Unexplained(feedback.k, lower, upper, strip.unit, explained[j][i], [&] {
       return LoadFloat(strip.dtype, strip.rows, j * feedback.k + feedback.inputs[lower]);
@@ -86,33 +96,40 @@ __device__ void LoadUnexplained(const FeedbackView& feedback, const HessianStrip
   }
 }
 
-// Takes the thread's element of line j out of its later ones.
+// Takes line j, which is final, out of the thread's part of the later ones.
 __device__ void EliminateInThread(Square& square, const Square& diagonal, int j) {
-  const int i = Thread();
+  const int i = Element();
   const float value = square[j][i];
-  for (int later = j + 1; later < kSquareSide; ++later) {
-    square[later][i] -= value * diagonal[j][later];
+#pragma unroll
+  for (int first = 0; first < kSquareSide; first += kTeams) {
+    if (const int later = first + Team(); later > j) square[later][i] -= value * diagonal[j][later];
   }
 }
 
 // After a failure the other kernels go on, with numbers that nothing is indexed by.
-__global__ void __launch_bounds__(kSquareSide)
+__global__ void __launch_bounds__(kNarrowThreads)
     FactorDiagonalKernel(const FeedbackView feedback, const HessianStrip strip) {
   __shared__ Square square;
-  const int i = Thread();
+  __shared__ float pivot;
+  const int i = Element();
   LoadUnexplained(feedback, strip, strip.column, square);
-  square[i][i] += static_cast<float>(strip.damping);
+  if (Team() == i % kTeams) square[i][i] += static_cast<float>(strip.damping);
 #pragma unroll 1
   for (int j = 0; j < kSquareSide; ++j) {
-    __syncthreads();  // Thread j has finished the pivot.
-    const float pivot = square[j][j];
-    if (i == 0 && !IsSoundPivot(pivot, strip.damping)) *feedback.failed = 1;
-    __syncthreads();  // All have read it.
-    square[j][i] = i < j ? 0 : square[j][i] / sqrtf(pivot);
-    feedback.At(strip.column, strip.column)[j][i] = square[j][i];
+    const bool has_line = Team() == j % kTeams;
+    if (has_line && i == j) {
+      pivot = square[j][j];
+      if (!IsSoundPivot(pivot, strip.damping)) *feedback.failed = 1;
+    }
+    __syncthreads();
+    if (has_line) {
+      square[j][i] = i < j ? 0 : square[j][i] / sqrtf(pivot);
+      feedback.At(strip.column, strip.column)[j][i] = square[j][i];
+    }
     __syncthreads();  // Line j is final.
     EliminateInThread(square, square, j);
   }
+  if (Team() != 0) return;
   const int64_t place = strip.column * kSquareSide + i;
   const float root = square[i][i];
   feedback.roots[place] = root;
@@ -120,19 +137,22 @@ __global__ void __launch_bounds__(kSquareSide)
 }
 
 // A block for each square below the diagonal.
-__global__ void __launch_bounds__(kSquareSide)
+__global__ void __launch_bounds__(kNarrowThreads)
     FactorBelowKernel(const FeedbackView feedback, const HessianStrip strip) {
   __shared__ Square diagonal;
   __shared__ Square square;
-  const int i = Thread();
+  const int i = Element();
   const int64_t row = strip.column + 1 + blockIdx.x;
-  StageSquare<kSquareSide>(diagonal, feedback.At(strip.column, strip.column));
+  StageSquare<kNarrowThreads>(diagonal, feedback.At(strip.column, strip.column));
   LoadUnexplained(feedback, strip, row, square);
   __syncthreads();
 #pragma unroll 1
   for (int j = 0; j < kSquareSide; ++j) {
-    square[j][i] /= diagonal[j][j];
-    feedback.At(row, strip.column)[j][i] = square[j][i];
+    if (Team() == j % kTeams) {
+      square[j][i] /= diagonal[j][j];
+      feedback.At(row, strip.column)[j][i] = square[j][i];
+    }
+    __syncthreads();  // Line j is final.
     EliminateInThread(square, diagonal, j);
   }
 }
@@ -197,32 +217,48 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
   FitGroups(job, row, groups, of_row);
 }
 
-// A block for each kSquareSide rows.
-__global__ void __launch_bounds__(kSquareSide)
+// A block for each kSquareSide rows. Lines are places, and their elements rows.
+__global__ void __launch_bounds__(kNarrowThreads)
     RoundSquareKernel(const __grid_constant__ RoundingJob job, const FeedbackView feedback,
                       int64_t square, const GptqScratch scratch) {
   __shared__ Square within;
   __shared__ Square moves;
   Square& stored = scratch.moves[blockIdx.x * feedback.squares() + square];
-  StageSquare<kSquareSide>(within, feedback.At(square, square));
-  StageSquare<kSquareSide>(moves, stored);
+  StageSquare<kNarrowThreads>(within, feedback.At(square, square));
+  StageSquare<kNarrowThreads>(moves, stored);
   __syncthreads();
-  const int r = Thread();
+  const int r = Element();
   const int64_t row = int64_t{blockIdx.x} * kSquareSide + r;
-  if (row >= job.n) return;
   const QuantizedView w = job.View();
-  const GroupScratch* groups = scratch.groups + row * job.groups();
-  const int64_t first = square * kSquareSide;
-  const int places = job.k - first < kSquareSide ? static_cast<int>(job.k - first) : kSquareSide;
+  const int64_t start = square * kSquareSide;
+  const int places = job.k - start < kSquareSide ? static_cast<int>(job.k - start) : kSquareSide;
 #pragma unroll 1
-  for (int i = places - 1; i >= 0; --i) {
-    const int64_t input = feedback.inputs[first + i];
-    const int64_t group = GroupOf(w, input);
-    const auto [code, error] = RoundMoved(job, w, row, input, job.Kept(row, input), moves[i][r],
-                                          {ParamsOf(w, row, group), groups[group].encoder});
-    scratch.codes[row * job.k + input] = static_cast<uint16_t>(code);
-    stored[i][r] = error;
-    for (int j = 0; j < i; ++j) moves[j][r] += error * within[i][j];
+  for (int first = (places - 1) / kTeams * kTeams; first >= 0; first -= kTeams) {
+    const int own = first + Team();
+    const bool has_weight = row < job.n && own < places;
+    int64_t input = 0;
+    float kept = 0;
+    rules::GroupFit fit{};
+    if (has_weight) {
+      input = feedback.inputs[start + own];
+      const int64_t group = GroupOf(w, input);
+      kept = job.Kept(row, input);
+      fit = {ParamsOf(w, row, group), scratch.groups[row * job.groups() + group].encoder};
+    }
+#pragma unroll 1
+    for (int i = (first + kTeams < places ? first + kTeams : places) - 1; i >= first; --i) {
+      if (has_weight && i == own) {
+        const auto [code, error] = RoundMoved(job, w, row, input, kept, moves[i][r], fit);
+        scratch.codes[row * job.k + input] = static_cast<uint16_t>(code);
+        stored[i][r] = moves[i][r] = error;
+      }
+      __syncthreads();  // Line i holds errors.
+      const float error = moves[i][r];
+#pragma unroll
+      for (int before = 0; before < kSquareSide; before += kTeams) {
+        if (const int j = before + Team(); j < i) moves[j][r] += error * within[i][j];
+      }
+    }
   }
 }
 
@@ -248,9 +284,9 @@ __global__ void __launch_bounds__(kRowThreads, kResidentBlocks)
 
 cudaError_t LaunchFactorColumn(const FeedbackView& feedback, const HessianStrip& strip,
                                cudaStream_t stream) {
-  FactorDiagonalKernel<<<1, kSquareSide, 0, stream>>>(feedback, strip);
+  FactorDiagonalKernel<<<1, kNarrowThreads, 0, stream>>>(feedback, strip);
   if (const auto below = static_cast<unsigned>(feedback.squares() - 1 - strip.column); below > 0) {
-    FactorBelowKernel<<<below, kSquareSide, 0, stream>>>(feedback, strip);
+    FactorBelowKernel<<<below, kNarrowThreads, 0, stream>>>(feedback, strip);
     ExplainKernel<<<dim3(below, below), kProductThreads, 0, stream>>>(feedback, strip.column);
   }
   return cudaGetLastError();
@@ -281,7 +317,7 @@ cudaError_t LaunchGptqSquare(const RoundingJob& job, const FeedbackView& feedbac
                              void* scratch, cudaStream_t stream) {
   const GptqScratch parts = PartsOf(job, scratch);
   const auto across = static_cast<unsigned>(CeilDiv(job.n, kSquareSide));
-  RoundSquareKernel<<<across, kSquareSide, 0, stream>>>(job, feedback, square, parts);
+  RoundSquareKernel<<<across, kNarrowThreads, 0, stream>>>(job, feedback, square, parts);
   if (square > 0) {
     MoveKernel<<<dim3(across, square), kProductThreads, 0, stream>>>(feedback, square, parts);
   }
