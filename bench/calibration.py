@@ -5,6 +5,7 @@ Run by ./dev bench --calibration. It needs no network. docs/calibration.md has t
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,7 @@ QWEN = {
 CONFIGS: dict[str, dict[str, Any]] = {"llama-3-8b": LLAMA, "qwen3-30b-a3b": QWEN}
 SHRUNK = ("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim")
 PERIOD_SECONDS = 0.1
+WRITERS = 8
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -76,24 +79,29 @@ def write_model(folder: Path, config: dict[str, Any]) -> None:
     """Gaussian bfloat16 weights, with a shard for each block."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
-    def weights(name: str, shape: tuple[int, ...]) -> Any:
+    def weights(name: str, shape: tuple[int, ...], generator: Any) -> Any:
         values = torch.ones(shape, dtype=torch.bfloat16, device=device)
         # With a small embedding, all tokens would soon look alike and go to the same experts.
         spread = 1 if name.endswith("embed_tokens") else 0.02
-        return (values if len(shape) == 1 else values.normal_(0, spread)).cpu()
+        return (values if len(shape) == 1 else values.normal_(0, spread, generator=generator)).cpu()
 
     table = config["vocab_size"], config["hidden_size"]
     shards: list[Shapes] = [{"model.embed_tokens": table}]
     for i in range(config["num_hidden_layers"]):
         shards.append({f"model.layers.{i}.{own}": shape for own, shape in block_of(config).items()})
     shards.append({"model.norm": table[1:], "lm_head": table})
-    torch.manual_seed(0)
-    weight_map: dict[str, str] = {}
-    for i, shapes in enumerate(shards):
-        file = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
-        tensors = {f"{name}.weight": weights(name, shape) for name, shape in shapes.items()}
+    files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+
+    def write(seed: int, file: str, shapes: Shapes) -> None:
+        generator = torch.Generator(device).manual_seed(seed)
+        tensors = {f"{n}.weight": weights(n, shape, generator) for n, shape in shapes.items()}
         safetensors.torch.save_file(tensors, folder / file, {"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, file)
+
+    with ThreadPoolExecutor(WRITERS) as pool:
+        list(pool.map(write, itertools.count(), files, shards))
+    weight_map = {
+        f"{name}.weight": file for file, own in zip(files, shards, strict=True) for name in own
+    }
     torch.cuda.empty_cache()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     fixed = {"dtype": "bfloat16", "tie_word_embeddings": False, "max_position_embeddings": 8192}
