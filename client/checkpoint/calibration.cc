@@ -1,6 +1,7 @@
 #include "client/checkpoint/calibration.h"
 
 #include <algorithm>
+#include <chrono>
 #include <deque>
 #include <filesystem>
 #include <functional>
@@ -15,6 +16,13 @@
 
 namespace quantd::checkpoint {
 namespace {
+
+// Layers that are on their way to the journal while the model runs on.
+constexpr size_t kMostPuts = 16;
+
+bool IsReady(const std::future<absl::Status>& future) {
+  return future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
 
 // All that settles how a task is rounded.
 Json SettingsOf(const Rounding& task) {
@@ -89,7 +97,10 @@ class Session {
     for (;;) {
       ABSL_ASSIGN_OR_RETURN(Json message, channel_.Receive());
       const std::string ask = message.at("ask");
-      if (ask == "end") return message;
+      if (ask == "end") {
+        ABSL_RETURN_IF_ERROR(AwaitPuts(0));
+        return message;
+      }
       ABSL_RETURN_IF_ERROR(ask == "begin"    ? Begin(message)
                            : ask == "expand" ? Expand(message)
                            : ask == "recall" ? Recall(message)
@@ -170,7 +181,7 @@ class Session {
     for (int64_t expert = 0; expert < std::max<int64_t>(expansion.experts, 1); ++expert) {
       ABSL_ASSIGN_OR_RETURN(const ExpandedMatrix expanded,
                             floats_.Expand(expansion, expert, client_));
-      ABSL_RETURN_IF_ERROR(channel_.Send(expanded.matrix.bytes()));
+      ABSL_RETURN_IF_ERROR(channel_.Send(expanded.matrix));
     }
     return absl::OkStatus();
   }
@@ -191,6 +202,10 @@ class Session {
 
   absl::Status Recall(const Json& message) {
     const std::vector<const Matrix*> matrices = MatricesOf(TasksOf(message));
+    const auto is_seen = [&](const Matrix* one) { return seen_.contains(one->layer); };
+    if (std::ranges::any_of(matrices, is_seen)) {
+      ABSL_RETURN_IF_ERROR(AwaitPuts(0));
+    }
     const bool found =
         std::ranges::all_of(matrices, [&](const Matrix* one) { return journal_->Has(one->layer); });
     ABSL_RETURN_IF_ERROR(channel_.Send(Json{{"found", found}}));
@@ -199,7 +214,7 @@ class Session {
       ABSL_ASSIGN_OR_RETURN(const Rounded rounded, journal_->Get(matrix->layer));
       ABSL_ASSIGN_OR_RETURN(const client::TensorReply floats,
                             client_.Dequantize(rounded.matrix, matrix->dtype));
-      ABSL_RETURN_IF_ERROR(channel_.Send(floats.tensor.bytes()));
+      ABSL_RETURN_IF_ERROR(channel_.Send(floats.tensor));
       result_.resumed_layers += seen_.insert(matrix->layer).second ? 1 : 0;
     }
     return absl::OkStatus();
@@ -207,6 +222,7 @@ class Session {
 
   absl::Status Round(const Json& message) {
     const std::vector<const Rounding*> tasks = TasksOf(message);
+    const PlacementScope scope(&client_.placement());
     std::optional<Tensor> hessian;
     if (const int64_t k = tasks.front()->form.k; uses_hessians()) {
       ABSL_ASSIGN_OR_RETURN(hessian, channel_.Receive(DType::kFloat32, {k, k}));
@@ -233,7 +249,7 @@ class Session {
     ABSL_ASSIGN_OR_RETURN(fetched_, rounds_.front().get());
     rounds_.pop_front();
     for (const Result& result : fetched_) {
-      ABSL_RETURN_IF_ERROR(channel_.Send(result.floats.bytes()));
+      ABSL_RETURN_IF_ERROR(channel_.Send(result.floats));
     }
     return absl::OkStatus();
   }
@@ -247,10 +263,20 @@ class Session {
       rounded.loss.max_abs_error = errors.at("max_abs_error");
       if (errors.contains("output_error"))
         rounded.output_error = errors["output_error"].get<double>();
-      ABSL_RETURN_IF_ERROR(journal_->Put(matrix->layer, rounded));
+      puts_.push_back(std::async(std::launch::async, &Journal::Put, journal_, matrix->layer,
+                                 std::move(rounded)));
       seen_.insert(matrix->layer);
     }
     fetched_.clear();
+    return AwaitPuts(kMostPuts);
+  }
+
+  // Until at most so many are left.
+  absl::Status AwaitPuts(size_t most) {
+    while (!puts_.empty() && (puts_.size() > most || IsReady(puts_.front()))) {
+      ABSL_RETURN_IF_ERROR(puts_.front().get());
+      puts_.pop_front();
+    }
     return absl::OkStatus();
   }
 
@@ -262,6 +288,7 @@ class Session {
   Journal* const journal_;
   std::deque<std::future<absl::StatusOr<std::vector<Result>>>> rounds_;
   std::vector<Result> fetched_;
+  std::deque<std::future<absl::Status>> puts_;
   std::set<std::string> seen_;
   Calibrated result_;
 };

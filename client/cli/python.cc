@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/ascii.h"
@@ -124,14 +125,19 @@ absl::Status RunModel(const checkpoint::Checkpoint& source, const RewriteArgumen
   }
   UniqueFd ours(ends[0]);
   UniqueFd theirs(ends[1]);
+  ABSL_ASSIGN_OR_RETURN(const UniqueFd memory,
+                        wire::MakeSealedMemory(checkpoint::Channel::kPieceBytes));
+  ABSL_ASSIGN_OR_RETURN(wire::SharedMemory piece, wire::SharedMemory::Map(memory));
   std::vector<std::string> words = FlagsOf(arguments.calibration);
-  words.insert(words.end(), {absl::StrCat("--socket=", ends[0]), "--", source.path()});
+  words.insert(words.end(), {absl::StrCat("--socket=", ends[0]), absl::StrCat("--memory=", ends[1]),
+                             "--", source.path()});
   // Nothing that a library prints may end up in the report.
-  ABSL_ASSIGN_OR_RETURN(const pid_t pid,
-                        PythonCommand("quantd._calibrator", words)
-                            .Spawn({{ends[1], ends[0]}, {STDERR_FILENO, STDOUT_FILENO}}));
+  ABSL_ASSIGN_OR_RETURN(
+      const pid_t pid,
+      PythonCommand("quantd._calibrator", words)
+          .Spawn({{ends[1], ends[0]}, {memory.get(), ends[1]}, {STDERR_FILENO, STDOUT_FILENO}}));
   theirs = {};
-  absl::Status result = session(checkpoint::Channel(ours.get()), client);
+  absl::Status result = session(checkpoint::Channel(ours.get(), std::move(piece)), client);
   ours = {};  // That ends the child.
   int status = 0;
   if (waitpid(pid, &status, 0) == pid && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL &&

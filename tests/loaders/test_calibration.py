@@ -273,7 +273,7 @@ def test_an_interrupted_run_resumes_and_gives_the_same_bytes(tmp_path, address):
     whole = job.calibrate("whole", *W4)
     command = job.command("out", *W4, "--calibrate", job.text, *WINDOWS)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if line.startswith("block 2 of 12"))
+        next(line for line in process.stderr if line.startswith("block 3 of 12"))
         process.send_signal(signal.SIGSTOP)
         (python,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         second = subprocess.run(command, capture_output=True, text=True)

@@ -35,7 +35,7 @@ def _calibrate(options: argparse.Namespace) -> None:
     from quantd._shards import ShardedModel, choose_device
 
     device = choose_device(options.device)
-    channel = Channel(options.socket, device)
+    channel = Channel(options.socket, options.memory, device)
     plan = channel.receive()
     # The sums of products take most of a GPU's time, and need no more than its tensor cores give.
     torch.backends.cuda.matmul.allow_tf32 = True
@@ -71,7 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()  # quantctl has checked the arguments.
     for name in ("model", "--data", "--device"):
         parser.add_argument(name)
-    for name in ("--socket", "--samples", "--length"):
+    for name in ("--socket", "--memory", "--samples", "--length"):
         parser.add_argument(name, type=int)
     try:
         _calibrate(parser.parse_args())

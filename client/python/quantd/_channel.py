@@ -1,6 +1,8 @@
 """The socket to quantctl. client/checkpoint/calibration.h describes the messages."""
 
+import contextlib
 import json
+import mmap
 import os
 import select
 import socket
@@ -11,17 +13,23 @@ from typing import Any
 import torch
 
 _LENGTH_BYTES = 8
-_PIECE_BYTES = 16 << 20
 
 
-def _pieces_of(tensor: Any) -> Any:
-    return tensor.view(-1).view(torch.uint8).split(_PIECE_BYTES)
+def _pin(memory: Any, device: Any) -> None:
+    """A GPU copies many times faster to and from pinned memory."""
+    with torch.cuda.device(device):
+        if int(torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), len(memory), 0)):
+            with contextlib.suppress(RuntimeError):  # The next launch reports the failure.
+                torch.ones(1, device=device)
 
 
 class Channel:
-    def __init__(self, descriptor: int, device: Any) -> None:
-        # Tensors pass through this. A GPU copies many times faster to it than to fresh memory.
-        self._piece = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    """As Channel in client/checkpoint/channel.h."""
+
+    def __init__(self, descriptor: int, memory: int, device: Any) -> None:
+        self._piece = torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8)
+        if device.type == "cuda":
+            _pin(self._piece, device)
         self._socket = socket.socket(fileno=descriptor)
         threading.Thread(target=self._end_with_peer, daemon=True).start()
 
@@ -34,15 +42,37 @@ class Channel:
 
     def send(self, message: dict[str, Any], tensors: Iterable[Any] = ()) -> None:
         text = json.dumps(message).encode()
+        self._write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        for tensor in tensors:
+            for piece in self._pieces_of(tensor.contiguous()):
+                self._piece[: len(piece)].copy_(piece)
+                self._write(b"\0")
+                self._read(1)
+
+    def receive(self) -> Any:
+        return json.loads(self._read(int.from_bytes(self._read(_LENGTH_BYTES), "little")))
+
+    def receive_tensor(self, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+        # quantctl sends a stack of matrices one by one.
+        for matrix in tensor if len(shape) == 3 else [tensor]:
+            for piece in self._pieces_of(matrix):
+                self._read(1)
+                piece.copy_(self._piece[: len(piece)])
+                self._write(b"\0")
+        return tensor
+
+    def _pieces_of(self, tensor: Any) -> Any:
+        return tensor.view(-1).view(torch.uint8).split(len(self._piece))
+
+    def _write(self, data: bytes) -> None:
         try:
-            self._socket.sendall(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-            for tensor in tensors:
-                for piece in _pieces_of(tensor.contiguous()):
-                    self._socket.sendall(self._piece[: len(piece)].copy_(piece).numpy().data)
+            self._socket.sendall(data)
         except ConnectionError:
             os._exit(1)
 
-    def _fill(self, view: Any) -> None:
+    def _read(self, size: int) -> bytearray:
+        view = memoryview(data := bytearray(size))
         while len(view):
             try:
                 count = self._socket.recv_into(view)
@@ -51,16 +81,4 @@ class Channel:
             if count == 0:
                 os._exit(1)
             view = view[count:]
-
-    def _read(self, size: int) -> bytearray:
-        self._fill(memoryview(data := bytearray(size)))
         return data
-
-    def receive(self) -> Any:
-        return json.loads(self._read(int.from_bytes(self._read(_LENGTH_BYTES), "little")))
-
-    def receive_tensor(self, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
-        for piece in _pieces_of(tensor := torch.empty(shape, dtype=dtype, device=device)):
-            self._fill((staged := self._piece[: len(piece)]).numpy().data)
-            piece.copy_(staged)
-        return tensor

@@ -55,9 +55,8 @@ class Correction(Moments):
         damped.diagonal().add_(_DAMPING * self.hessian.diagonal().mean())
         factor = torch.linalg.cholesky(damped)
         del damped
-        pulls = (self._products if self._has_streams else w @ self._products for w in matrices)
+        weights = torch.cat(matrices)
+        pulls = self._products if self._has_streams else weights @ self._products
         share = 1 / (1 + _CAUTION * self.scarcity) if self._has_streams else 1
-        return [
-            w + share * torch.cholesky_solve(pull.T, factor).T
-            for w, pull in zip(matrices, pulls, strict=True)
-        ]
+        weights.add_(torch.cholesky_solve(pulls.T, factor).T, alpha=share)
+        return list(weights.split([len(w) for w in matrices]))

@@ -25,8 +25,7 @@ class Moments:
 
     def __init__(self, width: int, device: Any, *, with_hessian: bool) -> None:
         self.count, self._width = 0, width
-        self.largest = torch.zeros(1, device=device)
-        self._logs = torch.zeros(2, device=device)  # Their sum, and their number.
+        self._peaks = [torch.zeros(1, device=device)]  # The largest magnitude of each row.
         self._upper = torch.zeros(width, width, device=device) if with_hessian else None
 
     def add(self, rows: Any, weighted: Any = None) -> None:
@@ -34,9 +33,7 @@ class Moments:
         if len(rows) == 0:
             return
         self.count += len(rows)
-        peaks = torch.linalg.vector_norm(rows, torch.inf, dim=1)
-        self.largest = torch.maximum(self.largest, peaks.max())
-        self._logs += torch.stack([peaks.log().nan_to_num(neginf=0).sum(), (peaks > 0).sum()])
+        self._peaks.append(torch.linalg.vector_norm(rows, torch.inf, dim=1))
         if self._upper is not None:
             weighted = rows if weighted is None else weighted
             for first in range(0, rows.shape[1], _STRIP_ROWS):
@@ -49,6 +46,11 @@ class Moments:
     def hessian(self) -> Any:
         """None if it is not wanted. No rows may be added after it is read."""
         return None if self._upper is None else self._upper.triu_().add_(self._upper.triu(1).T)
+
+    @cached_property
+    def largest(self) -> Any:
+        """No rows may be added after it is read."""
+        return torch.cat(self._peaks).amax(dim=0, keepdim=True)
 
     @property
     def scarcity(self) -> float:
@@ -64,11 +66,13 @@ class Moments:
     @property
     def typical(self) -> Any:
         """The geometric mean of the largest magnitudes of the rows that are not zero."""
-        return (self._logs[:1] / self._logs[1:]).exp().nan_to_num()
+        peaks = torch.cat(self._peaks)
+        logs = peaks.log().nan_to_num(neginf=0).sum(dim=0, keepdim=True)
+        return (logs / peaks.count_nonzero()).exp().nan_to_num()
 
     def check(self, layer: str) -> None:
         sums = self.largest if self._upper is None else self._upper.diagonal()
-        if not (self.largest.isfinite().all() and sums.isfinite().all()):
+        if not torch.cat([self.largest, sums]).isfinite().all():
             raise CommandError(f"the inputs of {layer} are not finite; {REMEDY_FOR_OVERFLOW}")
 
 

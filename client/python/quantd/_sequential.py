@@ -25,7 +25,7 @@ _MOST_SUMS_BYTES = 8 << 30
 _MOST_ROUNDS = 8
 _MOST_ROUNDS_BYTES = 1 << 30
 # Each expert costs a GPU some launches for each batch, however few of its tokens it gets.
-_EXPERT_BATCH_TOKENS = 16384
+_EXPERT_BATCH_TOKENS = 32768
 _LOGIT_ROWS = 256
 
 
@@ -66,27 +66,28 @@ class _Enough(BaseException):
 
 def _paired(original: Rows, ours: Rows) -> tuple[Any, Any]:
     """A token that only we route to an expert has no original, and stands for itself."""
-    x, z = as_rows(original.x), as_rows(ours.x)
+    z = as_rows(ours.x)
     if ours.tokens is None:
-        return x, z
-    if len(x) == 0:
+        return as_rows(original.x), z
+    if len(original.x) == 0:
         return z, z
-    places = torch.searchsorted(original.tokens, ours.tokens).clamp(max=len(x) - 1)
-    return torch.where((original.tokens[places] == ours.tokens)[:, None], x[places], z), z
+    places = torch.searchsorted(original.tokens[:-1], ours.tokens)
+    is_shared = original.tokens.index_select(0, places) == ours.tokens
+    return torch.where(is_shared[:, None], original.x.index_select(0, places), z), z
 
 
 def _errors(source: Any, target: Any, rounded: Any, hessian: Any) -> dict[str, float]:
-    def share(part: Any, whole: Any) -> float:
-        return float((part / whole).clamp(min=0).sqrt()) if whole > 0 else 0.0
+    def share(part: float, whole: float) -> float:
+        return math.sqrt(max(part, 0) / whole) if whole > 0 else 0.0
 
     lost = rounded - source
-    errors = {
-        "relative_rms_error": share(lost.square().sum(), source.square().sum()),
-        "max_abs_error": float(lost.abs().max()),
-    }
-    if hessian is not None and hessian.any():
-        powers = (((w @ hessian) * w).sum() for w in (rounded - target, target))
-        errors["output_error"] = share(*powers)
+    sums = [lost.abs().max(), lost.square().sum(), source.square().sum()]
+    if hessian is not None:
+        sums += [hessian.trace(), *(((w @ hessian) * w).sum() for w in (rounded - target, target))]
+    largest, part, whole, *powers = torch.stack(sums).tolist()  # A GPU is waited for once.
+    errors = {"relative_rms_error": share(part, whole), "max_abs_error": largest}
+    if powers and powers[0] > 0:
+        errors["output_error"] = share(*powers[1:])
     return errors
 
 
@@ -301,6 +302,9 @@ class Calibration:
             dtype = getattr(torch, matrix.dtype)
             received.append(self._channel.receive_tensor((matrix.n, matrix.k), dtype, device))
             if matrix.tensor not in edited:
-                edited[matrix.tensor] = self._sharded.stored(matrix.tensor).to(device, copy=True)
+                stored = self._sharded.stored(matrix.tensor)
+                edited[matrix.tensor] = torch.empty_like(stored, device=device)
+                if stored.numel() > matrix.n * matrix.k:
+                    edited[matrix.tensor].copy_(stored)
             matrix.within(edited[matrix.tensor]).copy_(received[-1])
         return received

@@ -54,25 +54,23 @@ def _linear_site(name: str, module: Any, width: int) -> Site:
     return Site(module, {feed: width}, rows)
 
 
-def _routed(module: Any, hidden_states: Any, *routing: Any, **named: Any) -> Callable[[int], Rows]:
+def _tokens_of_each(has_token: Any) -> Any:
+    """From a mask [experts, tokens]."""
+    return has_token.nonzero()[:, 1].contiguous().split(has_token.sum(dim=1).tolist())
+
+
+def _routed(count: int, hidden_states: Any, *routing: Any, **named: Any) -> Callable[[int], Rows]:
     picks = next(value for value in (*routing, *named.values()) if not value.is_floating_point())
-
-    def rows_of(expert: int) -> Rows:
-        tokens = (picks == expert).any(dim=-1).nonzero()[:, 0]
-        return Rows(hidden_states[tokens], tokens)
-
-    return rows_of
+    experts = torch.arange(count, device=picks.device)
+    tokens = _tokens_of_each((picks == experts[:, None, None]).any(dim=-1))
+    return lambda expert: Rows(hidden_states.index_select(0, tokens[expert]), tokens[expert])
 
 
-def _repeated(module: Any, hidden_states: Any) -> Callable[[int], Rows]:
+def _repeated(count: int, hidden_states: Any) -> Callable[[int], Rows]:
     """Llama 4 gives every expert all tokens, times a score that is 0 for those of other experts."""
-    copies = hidden_states.view(module.num_experts, -1, hidden_states.shape[-1])
-
-    def rows_of(expert: int) -> Rows:
-        tokens = copies[expert].any(dim=-1).nonzero()[:, 0]
-        return Rows(copies[expert, tokens], tokens)
-
-    return rows_of
+    copies = hidden_states.view(count, -1, hidden_states.shape[-1])
+    tokens = _tokens_of_each(copies.any(dim=-1))
+    return lambda expert: Rows(copies[expert, tokens[expert]], tokens[expert])
 
 
 def _experts_site(name: str, module: Any, *, is_llama4: bool) -> Site:
@@ -92,7 +90,7 @@ def _experts_site(name: str, module: Any, *, is_llama4: bool) -> Site:
         return module._apply_gate(y) if has_gate else module.act_fn(y)
 
     def rows(wanted: Collection[Feed], *args: Any, **named: Any) -> Iterator[tuple[Feed, Rows]]:
-        rows_of = (_repeated if is_llama4 else _routed)(module, *args, **named)
+        rows_of = (_repeated if is_llama4 else _routed)(count, *args, **named)
         for expert, (first, second) in enumerate(zip(ups, downs, strict=True)):
             if first in wanted or second in wanted:
                 own = rows_of(expert)
