@@ -77,6 +77,7 @@ struct RowRange {
   int64_t first = 0;
   int64_t count = 0;
 
+  int64_t end() const { return first + count; }
   bool operator==(const RowRange&) const = default;
 };
 
@@ -118,7 +119,8 @@ struct ChainCall {
   Shape y_shape;                                  // With top-k, it ends in k.
   std::optional<Tensor> expert_ids;               // int32 [m, routes], from -1.
   std::optional<Tensor> expert_weights;           // float32 [m, routes]
-  // uint8 [1 or m, ceil(n / 8)]. Bit i % 8 of byte i / 8, from the lowest, allows row i.
+  // uint8 [1 or m, ceil(n / 8)]. Bit i % 8 of byte i / 8, from the lowest, allows row i. It is the
+  // caller's memory, so no bit is to be trusted to stay, and the spare ones mean nothing.
   std::optional<Tensor> mask;
 
   int64_t m() const { return x.dim(0); }
@@ -135,7 +137,7 @@ struct ChainResult {
   std::optional<Tensor> indices;  // With top-k: int64, in the shape of y.
 };
 
-// `top_k` is 0 for none. The call has copies of the tensors of `rows`.
+// `top_k` is 0 for none. The call has copies of the routes of `rows`.
 absl::StatusOr<ChainCall> MakeChainCall(std::span<const LayerOptions> layers, const Tensor& x,
                                         int64_t top_k = 0, const RowOptions& rows = {});
 

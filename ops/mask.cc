@@ -17,57 +17,66 @@ constexpr int64_t kMaskRunRows = 256;
 constexpr int64_t kLeastGapBytes = int64_t{16} << 20;
 constexpr size_t kMostRankedRanges = 32;
 
-bool AllowsAny(const uint8_t* bits, int64_t bytes) {
+// Whether some query allows a row of that run.
+bool AllowsAny(const uint8_t* bits, int64_t queries, int64_t row_bytes, int64_t run) {
   std::array<uint64_t, kMaskRunRows / 64> words{};
-  if (bytes < int64_t{sizeof(words)}) {
-    return std::any_of(bits, bits + bytes, [](uint8_t byte) { return byte != 0; });
+  const int64_t first = run * kMaskRunRows / 8;
+  for (int64_t query = 0; query < queries; ++query, bits += row_bytes) {
+    if (row_bytes - first >= int64_t{sizeof(words)}) {
+      std::memcpy(words.data(), bits + first, sizeof(words));
+    } else {
+      std::memcpy(words.data(), bits + first, row_bytes - first);
+    }
+    if ((words[0] | words[1] | words[2] | words[3]) != 0) return true;
   }
-  std::memcpy(words.data(), bits, sizeof(words));
-  return (words[0] | words[1] | words[2] | words[3]) != 0;
+  return false;
 }
 
-// The runs of rows in which some query allows one.
-std::vector<RowRange> AllowedRuns(const Tensor& mask, int64_t n) {
-  const int64_t row_bytes = mask.dim(1);
-  std::vector<uint8_t> allowed(CeilDiv(n, kMaskRunRows));
-  for (int64_t query = 0, left = std::ssize(allowed); query < mask.dim(0) && left > 0; ++query) {
-    const uint8_t* bits = mask.data<uint8_t>() + query * row_bytes;
-    for (int64_t run = 0; run < std::ssize(allowed); ++run) {
-      const int64_t first = run * kMaskRunRows / 8;
-      if (allowed[run] != 0 || !AllowsAny(bits + first, row_bytes - first)) continue;
-      allowed[run] = 1;
-      --left;
+// What is left without the excluded runs at either end, and those that make a gap of `least_gap`
+// rows. It leaps by that gap, and so reads little of a mask that allows much.
+std::vector<RowRange> AllowedRanges(const Tensor& mask, int64_t n, int64_t least_gap) {
+  const int64_t runs = CeilDiv(n, kMaskRunRows);
+  const int64_t leap = std::max<int64_t>(CeilDiv(least_gap, kMaskRunRows), 1);
+  const auto allows = [bits = mask.data<uint8_t>(), queries = mask.dim(0), bytes = mask.dim(1)](
+                          int64_t run) { return AllowsAny(bits, queries, bytes, run); };
+  std::vector<RowRange> ranges;
+  for (int64_t first = 0; first < runs; ++first) {
+    if (!allows(first)) continue;
+    int64_t last = first;
+    for (int64_t run = std::min(last + leap, runs - 1); run > last;) {
+      if (allows(run)) {
+        last = run;
+        run = std::min(last + leap, runs - 1);
+      } else {
+        --run;
+      }
     }
+    const int64_t end = std::min((last + 1) * kMaskRunRows, n);
+    ranges.push_back({first * kMaskRunRows, end - first * kMaskRunRows});
+    first = last + leap;
   }
-  std::vector<RowRange> runs;
-  for (auto begin = std::ranges::find(allowed, 1); begin != allowed.end();) {
-    const auto end = std::find(begin, allowed.end(), 0);
-    const int64_t first = (begin - allowed.begin()) * kMaskRunRows;
-    runs.push_back({first, std::min((end - begin) * kMaskRunRows, n - first)});
-    begin = std::find(end, allowed.end(), 1);
-  }
-  return runs;
+  return ranges;
 }
 
 absl::InlinedVector<RowRange, 1> RankedRows(const Tensor& mask, const Quantized& matrix) {
-  const std::vector<RowRange> runs = AllowedRuns(mask, matrix.n);
-  if (runs.empty()) return {{0, std::min(kMaskRunRows, matrix.n)}};
+  const int64_t row_bytes = CeilDiv(matrix.k * CodeBits(matrix.scheme.preset), 8);
+  const std::vector<RowRange> allowed = AllowedRanges(mask, matrix.n, kLeastGapBytes / row_bytes);
+  if (allowed.empty()) return {{0, std::min(kMaskRunRows, matrix.n)}};
   std::vector<int64_t> gaps;
-  for (size_t i = 1; i < runs.size(); ++i) {
-    gaps.push_back(runs[i].first - runs[i - 1].first - runs[i - 1].count);
-  }
-  int64_t least_gap = kLeastGapBytes / CeilDiv(matrix.k * CodeBits(matrix.scheme.preset), 8);
+  for (size_t i = 1; i < allowed.size(); ++i)
+    gaps.push_back(allowed[i].first - allowed[i - 1].end());
+  int64_t least_gap = 0;
   if (gaps.size() >= kMostRankedRanges) {
     const auto too_many = gaps.begin() + kMostRankedRanges - 1;
     std::ranges::nth_element(gaps, too_many, std::greater());
-    least_gap = std::max(least_gap, *too_many + 1);
+    least_gap = *too_many + 1;
   }
   absl::InlinedVector<RowRange, 1> ranges;
-  for (const RowRange& run : runs) {
-    if (ranges.empty() || run.first - ranges.back().first - ranges.back().count >= least_gap) {
-      ranges.push_back(run);
+  for (const RowRange& range : allowed) {
+    if (ranges.empty() || range.first - ranges.back().end() >= least_gap) {
+      ranges.push_back(range);
     } else {
-      ranges.back().count = run.first + run.count - ranges.back().first;
+      ranges.back().count = range.end() - ranges.back().first;
     }
   }
   return ranges;
@@ -92,6 +101,9 @@ absl::StatusOr<Tensor> CheckMask(const Tensor& mask, int64_t n, const Shape& x_s
 absl::StatusOr<Tensor> SliceMask(const Tensor& mask, int64_t first, int64_t count) {
   const int64_t bytes = CeilDiv(count, 8);
   const int shift = static_cast<int>(first % 8);
+  if (mask.dim(0) == 1 && shift == 0) {
+    return mask.Reshaped({mask.size()}).Rows(first / 8, bytes).Reshaped({1, bytes});
+  }
   const bool spills = first / 8 + bytes < mask.dim(1);
   ABSL_ASSIGN_OR_RETURN(Tensor slice, Tensor::Zeros(DType::kUInt8, {mask.dim(0), bytes}));
   ParallelFor(mask.dim(0), bytes, [&](int64_t begin, int64_t end) {
@@ -106,8 +118,7 @@ absl::StatusOr<Tensor> SliceMask(const Tensor& mask, int64_t first, int64_t coun
           to[i] = static_cast<uint8_t>(from[i] >> shift | from[i + 1] << (8 - shift));
         }
       }
-      const int rest = (from[last] | (spills ? from[bytes] << 8 : 0)) >> shift;
-      to[last] = static_cast<uint8_t>(rest & 0xFF >> (8 * bytes - count));
+      to[last] = static_cast<uint8_t>((from[last] | (spills ? from[bytes] << 8 : 0)) >> shift);
     }
   });
   return slice;
@@ -118,8 +129,8 @@ absl::Status AddMask(const RowOptions& rows, ChainCall& call) {
   ABSL_ASSIGN_OR_RETURN(const Tensor mask, CheckMask(*rows.mask, matrix.n, call.y_shape));
   call.params.mask = mask.dim(0) == 1 ? MaskKind::kForAll : MaskKind::kForEach;
   if (rows.are_elsewhere) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(call.mask, SliceMask(mask, 0, matrix.n));
-  call.params.ranked_rows = RankedRows(*call.mask, matrix);
+  call.mask = mask;
+  call.params.ranked_rows = RankedRows(mask, matrix);
   return absl::OkStatus();
 }
 

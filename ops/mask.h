@@ -12,7 +12,7 @@ namespace quantd {
 // [1 or m, ceil(n / 8)], and shares the memory.
 absl::StatusOr<Tensor> CheckMask(const Tensor& mask, int64_t n, const Shape& x_shape);
 
-// A copy of the bits [first, first + count) of each row of a checked mask. Its spare bits are 0.
+// The bits [first, first + count) of each row of a checked mask. It may share the memory.
 absl::StatusOr<Tensor> SliceMask(const Tensor& mask, int64_t first, int64_t count);
 
 // Gives the mask of `rows` to a call with top-k, and leaves out of its ranked_rows the long runs

@@ -31,10 +31,11 @@ struct Replay {
   const Kernel* kernel = nullptr;
 };
 
-// Where a call's kernels read x and write y in its caller's pinned memory; null for one that is
-// staged.
+// Where a call's kernels read x and the mask, and write y, in its caller's pinned memory; null for
+// one that is staged.
 struct DirectEnds {
   const std::byte* x = nullptr;
+  const std::byte* mask = nullptr;
   std::byte* y = nullptr;
 
   bool operator==(const DirectEnds&) const = default;

@@ -11,10 +11,11 @@
 
 namespace quantd::cuda {
 
-// Where a call's tensors lie in a block of inputs and a block of outputs. x and y come first.
+// Where a call's tensors lie in a block of inputs and a block of outputs. x and y come first,
+// and the mask last.
 class Packing {
  public:
-  // An input other than x.
+  // An input other than x, or a part of one.
   struct Extra {
     int64_t offset;
     std::span<const std::byte> bytes;
@@ -33,7 +34,8 @@ class Packing {
     has_bias = !extras.empty();
     expert_ids_ = Add(call.expert_ids);
     expert_weights_ = Add(call.expert_weights);
-    mask_ = Add(call.mask);
+    bytes_before_mask = input_bytes;
+    if (call.mask) AddMask(*call.mask, call.params.ranked_rows);
   }
 
   // For `rows` rows from `row`. A call with top-k has only one such band.
@@ -60,7 +62,9 @@ class Packing {
   int64_t indices_offset;
   int64_t input_bytes;
   int64_t output_bytes;
-  std::vector<Extra> extras;
+  int64_t bytes_before_mask = 0;
+  std::vector<Extra> extras;  // Without the mask.
+  Extra mask{};               // From the first bit of it that is read to the last.
   bool has_bias = false;
 
  private:
@@ -71,6 +75,14 @@ class Packing {
     extras.push_back({input_bytes, tensor->bytes()});
     input_bytes += RoundUp(tensor->size_bytes(), kBlockAlignment);
     return extras.back().offset;
+  }
+
+  void AddMask(const Tensor& bits, std::span<const RowRange> ranked) {
+    const int64_t begin = ranked.front().first / 8;
+    const int64_t end = bits.size() - bits.dim(1) + CeilDiv(ranked.back().end(), 8);
+    mask_ = input_bytes;
+    mask = {input_bytes + begin, bits.bytes().subspan(begin, end - begin)};
+    input_bytes += RoundUp(bits.size_bytes(), kBlockAlignment);
   }
 
   int routes_;

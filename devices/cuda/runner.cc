@@ -40,11 +40,16 @@ std::span<std::byte> BytesOf(Tensor& tensor) {
   return {tensor.mutable_data<std::byte>(), tensor.bytes().size()};
 }
 
-// Whether Fetch or Deliver can take these host bytes as they are.
-bool IsDirect(std::span<const std::byte> bytes) {
-  constexpr size_t kVectorBytes = 16;
-  return bytes.size() % kVectorBytes == 0 &&
-         reinterpret_cast<uintptr_t>(bytes.data()) % kVectorBytes == 0 && IsPinned(bytes);
+constexpr size_t kVectorBytes = 16;
+
+// Whether Fetch can take these host bytes as they are. It reads on to the end of a vector, which is
+// in the same page.
+bool CanFetch(std::span<const std::byte> bytes) {
+  return reinterpret_cast<uintptr_t>(bytes.data()) % kVectorBytes == 0 && IsPinned(bytes);
+}
+
+bool CanDeliver(std::span<const std::byte> bytes) {
+  return bytes.size() % kVectorBytes == 0 && CanFetch(bytes);
 }
 
 }  // namespace
@@ -118,17 +123,23 @@ absl::StatusOr<ChainResult> ChainRunner::Run(ChainWeights weights, const ChainCa
 }
 
 absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
-  // Each kernel moves one block, so x and y must be alone in theirs.
+  // x and y must be alone in the blocks that the kernels move.
   const Tensor& x = work.call.x;
-  if (work.packing.input_bytes == RoundUp(x.size_bytes(), kBlockAlignment) && IsDirect(x.bytes())) {
+  const Packing& packing = work.packing;
+  if (packing.extras.empty() && CanFetch(x.bytes())) {
     work.direct.x = x.bytes().data();
   } else {
     CopyBytes(staging_->inputs, x.bytes());
   }
-  if (!work.result.indices && IsDirect(work.result.y.bytes())) {
+  if (work.call.mask && CanFetch(packing.mask.bytes)) {
+    work.direct.mask = packing.mask.bytes.data();
+  } else if (work.call.mask) {
+    CopyBytes(staging_->inputs + packing.mask.offset, packing.mask.bytes);
+  }
+  if (!work.result.indices && CanDeliver(work.result.y.bytes())) {
     work.direct.y = BytesOf(work.result.y).data();
   }
-  for (const Packing::Extra& extra : work.packing.extras) {
+  for (const Packing::Extra& extra : packing.extras) {
     CopyBytes(staging_->inputs + extra.offset, extra.bytes);
   }
   std::atomic_ref(staging_->completion.delivered).store(0, std::memory_order_release);
@@ -143,7 +154,7 @@ absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
               {staging_->outputs + offset, tensor.bytes().size()});
   };
   take(work.result.y, 0);
-  if (work.result.indices) take(*work.result.indices, work.packing.indices_offset);
+  if (work.result.indices) take(*work.result.indices, packing.indices_offset);
   return absl::OkStatus();
 }
 
@@ -156,11 +167,14 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
   ABSL_ASSIGN_OR_RETURN(const ChainLaunch launch,
                         PlanChain(gpu_.caps, work.weights, params, work.call.m()));
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory scratch, context.Allocate(launch.scratch_bytes));
-  const auto [x, y] = work.direct;
-  ABSL_RETURN_IF_ERROR(ToStatus(Fetch(inputs.get(), x != nullptr ? x : staging_->inputs,
-                                      x != nullptr ? work.call.x.size_bytes() : packing.input_bytes,
-                                      staging_state_, context.stream()),
-                                "copying to the GPU"));
+  const auto [x, mask, y] = work.direct;
+  const Transfer of_inputs{inputs.get(), x != nullptr ? x : staging_->inputs,
+                           x != nullptr ? work.call.x.size_bytes() : packing.bytes_before_mask};
+  const Transfer of_mask{inputs.get() + packing.mask.offset,
+                         mask != nullptr ? mask : staging_->inputs + packing.mask.offset,
+                         std::ssize(packing.mask.bytes)};
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(Fetch(of_inputs, of_mask, staging_state_, context.stream()), "copying to the GPU"));
   // Under PDL a GEMM may read its bias as early as its weights, before Fetch has ended. So the
   // first has PDL only if Fetch brings no bias.
   ABSL_RETURN_IF_ERROR(Enqueue(launch, work.weights, params,
@@ -168,11 +182,12 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
                                {scratch.get(), gpu_.counters()},
                                packing.has_bias ? Pdl::kAllButFirst : Pdl::kAll, context.stream(),
                                [](double) { return absl::OkStatus(); }));
-  ABSL_RETURN_IF_ERROR(ToStatus(
-      Deliver(y != nullptr ? y : staging_->outputs, outputs.get(),
-              y != nullptr ? work.result.y.size_bytes() : packing.output_bytes, staging_state_,
-              &staging_->completion, {context.stream(), gpu_.caps.compute_capability >= 90}),
-      "copying from the GPU"));
+  ABSL_RETURN_IF_ERROR(
+      ToStatus(Deliver({y != nullptr ? y : staging_->outputs, outputs.get(),
+                        y != nullptr ? work.result.y.size_bytes() : packing.output_bytes},
+                       staging_state_, &staging_->completion,
+                       {context.stream(), gpu_.caps.compute_capability >= 90}),
+               "copying from the GPU"));
   return &launch.last_kernel();
 }
 
@@ -244,6 +259,9 @@ absl::Status ChainRunner::EnqueueBands(Work& work, std::byte* inputs, std::byte*
   }
   for (const Packing::Extra& extra : packing.extras) {
     ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + extra.offset, extra.bytes));
+  }
+  if (work.call.mask) {
+    ABSL_RETURN_IF_ERROR(context.CopyIn(inputs + packing.mask.offset, packing.mask.bytes));
   }
   double unchecked = 0;
   const auto proceed = [&](double product) -> absl::Status {

@@ -20,31 +20,40 @@ __device__ uint64_t Nanoseconds() {
   return now;
 }
 
-// Past the caches, which may hold the previous call's bytes.
-__device__ void Copy(uint4* to, const uint4* from, int count) {
+QUANTD_HD int VectorsOf(const Transfer& transfer) {
+  return static_cast<int>(CeilDiv(transfer.size_bytes, sizeof(uint4)));
+}
+
+// Past the caches, which may hold the previous call's bytes. The threads are dealt out over both,
+// so that neither waits for the other's trip over the bus.
+__device__ void Copy(const Transfer& first, const Transfer& second = {}) {
+  const int split = VectorsOf(first);
+  const int count = split + VectorsOf(second);
   for (int i = blockIdx.x * kThreads + threadIdx.x; i < count; i += gridDim.x * kThreads) {
-    to[i] = __ldcv(from + i);
+    const bool is_first = i < split;
+    const int place = is_first ? i : i - split;
+    static_cast<uint4*>(is_first ? first.to : second.to)[place] =
+        __ldcv(static_cast<const uint4*>(is_first ? first.from : second.from) + place);
   }
 }
 
 __global__ void __launch_bounds__(kThreads)
-    FetchKernel(uint4* to, const uint4* from, int count, StagingState* state) {
+    FetchKernel(Transfer inputs, Transfer mask, StagingState* state) {
   ptx::LetNextKernelStart();
   const uint64_t started = Nanoseconds();
-  Copy(to, from, count);
+  Copy(inputs, mask);
   if (blockIdx.x != 0 || threadIdx.x != 0) return;
   state->started_ns = started;
   state->fetched_ns = Nanoseconds();
 }
 
 __global__ void __launch_bounds__(kThreads)
-    DeliverKernel(uint4* to, const uint4* from, int count, StagingState* state,
-                  Completion* completion) {
+    DeliverKernel(Transfer outputs, StagingState* state, Completion* completion) {
   ptx::WaitForPreviousKernel();
   const uint64_t computed = Nanoseconds();
   const uint64_t started = __ldcv(&state->started_ns);
   const uint64_t fetched = __ldcv(&state->fetched_ns);
-  Copy(to, from, count);
+  Copy(outputs);
   __syncthreads();
   if (threadIdx.x != 0) return;
   __threadfence_system();
@@ -60,24 +69,19 @@ __global__ void __launch_bounds__(kThreads)
          {span(started, fetched), span(fetched, computed), span(computed, Nanoseconds()), 1});
 }
 
-int VectorsOf(int64_t size_bytes) { return static_cast<int>(CeilDiv(size_bytes, sizeof(uint4))); }
 int BlocksFor(int vectors) { return std::min(CeilDiv(vectors, kThreads), kMostBlocks); }
 
 }  // namespace
 
-cudaError_t Fetch(void* to, const void* from, int64_t size_bytes, StagingState* state,
-                  cudaStream_t stream) {
-  const int count = VectorsOf(size_bytes);
-  return Launcher{stream, false}.Launch(FetchKernel, BlocksFor(count), kThreads,
-                                        static_cast<uint4*>(to), static_cast<const uint4*>(from),
-                                        count, state);
+cudaError_t Fetch(Transfer inputs, Transfer mask, StagingState* state, cudaStream_t stream) {
+  return Launcher{stream, false}.Launch(FetchKernel, BlocksFor(VectorsOf(inputs) + VectorsOf(mask)),
+                                        kThreads, inputs, mask, state);
 }
 
-cudaError_t Deliver(void* to, const void* from, int64_t size_bytes, StagingState* state,
-                    Completion* completion, const Launcher& launcher) {
-  const int count = VectorsOf(size_bytes);
-  return launcher.Launch(DeliverKernel, BlocksFor(count), kThreads, static_cast<uint4*>(to),
-                         static_cast<const uint4*>(from), count, state, completion);
+cudaError_t Deliver(Transfer outputs, StagingState* state, Completion* completion,
+                    const Launcher& launcher) {
+  return launcher.Launch(DeliverKernel, BlocksFor(VectorsOf(outputs)), kThreads, outputs, state,
+                         completion);
 }
 
 }  // namespace quantd::cuda

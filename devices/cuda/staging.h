@@ -23,11 +23,17 @@ struct alignas(16) Completion {
   uint32_t delivered;  // Becomes 1.
 };
 
-// Copy from and to pinned host memory. Both sides are aligned, and have room, for multiples of 16
-// bytes.
-cudaError_t Fetch(void* to, const void* from, int64_t size_bytes, StagingState* state,
-                  cudaStream_t stream);
-cudaError_t Deliver(void* to, const void* from, int64_t size_bytes, StagingState* state,
-                    Completion* completion, const Launcher& launcher);
+// Bytes on their way from or to pinned host memory. Both sides are aligned, and have room, for
+// multiples of 16 bytes.
+struct Transfer {
+  void* to = nullptr;
+  const void* from = nullptr;
+  int64_t size_bytes = 0;
+};
+
+// `mask` may be empty.
+cudaError_t Fetch(Transfer inputs, Transfer mask, StagingState* state, cudaStream_t stream);
+cudaError_t Deliver(Transfer outputs, StagingState* state, Completion* completion,
+                    const Launcher& launcher);
 
 }  // namespace quantd::cuda

@@ -42,7 +42,7 @@ absl::StatusOr<Tensor> Exchange::Read(const v1::Tensor& message, std::string_vie
   return InField(field, ReadTensor(message, Use::kFloatsInPlace));
 }
 
-absl::StatusOr<Tensor> Exchange::ReadCodes(const v1::Tensor& message, std::string_view field) {
+absl::StatusOr<Tensor> Exchange::ReadBits(const v1::Tensor& message, std::string_view field) {
   return InField(field, ReadTensor(message, Use::kInPlace));
 }
 

@@ -41,11 +41,12 @@ class Exchange : public engine::Call {
   // Lets the request name segments, and its results go where `offer` says, unless that is empty.
   void AllowSegments(SegmentTable& table, std::string_view offer);
 
-  // The caller can change a segment during the call. So of the tensors there, only floats and codes
-  // are used in place: no value of theirs is unsafe. Whoever keeps one copies it, and checks the
-  // copy. The others, which may be indices, and all of a matrix but its codes are copied here.
+  // The caller can change a segment during the call. So of the tensors there, only floats and bits
+  // (codes and masks) are used in place: no value of theirs is unsafe. Whoever keeps one copies it,
+  // and checks the copy. The others, which may be indices, and all of a matrix but its codes are
+  // copied here.
   absl::StatusOr<Tensor> Read(const v1::Tensor& message, std::string_view field);
-  absl::StatusOr<Tensor> ReadCodes(const v1::Tensor& message, std::string_view field);
+  absl::StatusOr<Tensor> ReadBits(const v1::Tensor& message, std::string_view field);
   absl::StatusOr<Quantized> Read(const v1::Quantized& message, std::string_view field);
 
   // Lets the reply's tensors take `most_bytes`. `hold` hears of their size before the memory is

@@ -107,7 +107,7 @@ absl::StatusOr<ChainResult> Multiply(Exchange& call, const v1::GemmRequest& requ
     ABSL_ASSIGN_OR_RETURN(rows.expert_ids, call.Read(request.expert_ids(), "expert_ids"));
   }
   if (request.has_mask()) {
-    ABSL_ASSIGN_OR_RETURN(rows.mask, call.Read(request.mask(), "mask"));
+    ABSL_ASSIGN_OR_RETURN(rows.mask, call.ReadBits(request.mask(), "mask"));
   }
   if (request.has_weight()) {
     ABSL_ASSIGN_OR_RETURN(const engine::WeightKey key, ReadKey(request.weight()));
@@ -167,7 +167,8 @@ absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResp
   if (!result.indices) return absl::OkStatus();
   // Unless floats were demanded, indices that a float may not hold go as bytes.
   const std::span indices(result.indices->data<int64_t>(), result.indices->size());
-  if (std::ranges::any_of(indices, [](int64_t i) { return i > wire::kMaxExactInteger; })) {
+  if (!request.x().floats().empty() &&
+      std::ranges::any_of(indices, [](int64_t i) { return i > wire::kMaxExactInteger; })) {
     ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery()));
   }
   return call.Write(*result.indices, *reply.mutable_indices());

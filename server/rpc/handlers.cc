@@ -207,7 +207,7 @@ absl::Status Handle(Exchange& call, const v1::UnpackRequest& request, v1::Unpack
   for (const auto& [name, tensor] : request.tensors()) {
     const std::string field = absl::StrCat("tensors[", Quoted(name), "]");
     ABSL_ASSIGN_OR_RETURN(
-        tensors[name], HoldsCodes(name) ? call.ReadCodes(tensor, field) : call.Read(tensor, field));
+        tensors[name], HoldsCodes(name) ? call.ReadBits(tensor, field) : call.Read(tensor, field));
   }
   ABSL_ASSIGN_OR_RETURN(const Unpacked unpacked,
                         engine::Engine::Unpack(tensors, request.layout(), shape, scheme, call));

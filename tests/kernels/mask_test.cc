@@ -127,23 +127,24 @@ QUANTD_TEST_ON_DEVICES(LargeMaskTest, (std::vector<std::string>{"cpu", "gpu", "g
 
 // Scores that rise with the row defeat every threshold that earlier rows have set.
 TEST_P(LargeMaskTest, ManyQueriesOverManyRowsMissNoneInWhateverOrderTheScoresCome) {
-  const int64_t queries = GetParam() == "cpu" ? 12 : 200;
-  const Quantized w = ExactRows(100'000, 32);
+  const bool is_cpu = GetParam() == "cpu";
+  const int64_t queries = is_cpu ? 12 : 700;  // A GPU then ranks the rows in three ranges.
+  const Quantized w = ExactRows(is_cpu ? 100'000 : 200'003, 32);
   const RowOptions masked{.mask = MaskOf(queries, w.n, Scattered)};
-  for (const float slope : {0.0F, 100.0F}) {
+  for (const float slope : {0.0F, 50.0F, -50.0F}) {
     const auto rising = [slope](int64_t, int64_t row) { return slope * static_cast<float>(row); };
     const Tensor bias = Filled(kFloat32, 1, w.n, rising).Reshaped({w.n});
     const Tensor x = ExactQueries(queries, w.k, slope == 0 ? kFloat32 : kFloat16);
-    const Tensor y = Resident(device(), w, bias).Times(x, kInFloat32);
+    Resident resident(device(), w, bias);
     Network network(device());
     network.Layer(Nonlinearity::kNone, kInFloat32).Weight(w, bias);
     const auto check = [&](const RowOptions& rows, const Allows& allows) {
       for (const int k : {10, kMaxTopK}) {
         const ChainResult best = network.Run(x, k, rows);
-        for (int64_t query = 0; query < queries; query += 11) {
+        for (int64_t query = 0; query < queries; query += is_cpu ? 11 : 99) {
           const Allows own = [&](int64_t, int64_t row) { return allows(query, row); };
           ExpectSame({best.y.Rows(query, 1), best.indices.value().Rows(query, 1)},
-                     BestOf(y.Rows(query, 1), k, own));
+                     BestOf(resident.Times(x.Rows(query, 1), kInFloat32), k, own));
         }
       }
     };
@@ -196,7 +197,7 @@ TEST(MaskPlanTest, LongRunsOfExcludedRowsAreLeftOutInAtMost32Ranges) {
   }
 }
 
-TEST(MaskPlanTest, AWrongMaskIsRefusedAndARightOneCopied) {
+TEST(MaskPlanTest, AWrongMaskIsRefusedAndARightOneUsedInPlace) {
   const Quantized w = ExactRows(20, 32);
   const LayerOptions layer{{&w}};
   const auto plan = [&](const Tensor& mask, int k = 1) {
@@ -207,7 +208,7 @@ TEST(MaskPlanTest, AWrongMaskIsRefusedAndARightOneCopied) {
   EXPECT_TRUE(Refused(plan(Gaussian(kFloat32, {3})).status(), {"mask is float32"}));
   EXPECT_TRUE(Refused(plan(mask, 0).status(), {"mask", "top_k"}));
   const ChainCall call = Ok(plan(mask.Reshaped({2, 2, 3})));
-  EXPECT_NE(call.mask.value().data(), mask.data());
+  EXPECT_EQ(call.mask.value().data(), mask.data());
   EXPECT_FALSE(DifferInRowsAlone(call, call));
 }
 
