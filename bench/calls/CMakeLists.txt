@@ -11,7 +11,7 @@ extern const char* const kUploadClient = R\"py(@upload@)py\";
 ")
 
 add_executable(quantd_call_bench
-  child.cc echo.cc main.cc measures.cc rig.cc ${CMAKE_CURRENT_BINARY_DIR}/scripts.cc)
+  child.cc echo.cc main.cc measures.cc rig.cc usage.cc ${CMAKE_CURRENT_BINARY_DIR}/scripts.cc)
 target_link_libraries(quantd_call_bench PRIVATE
   CLI11::CLI11 quantd_client quantd_devices quantd_load)
 # These time nothing themselves, and compile much sooner this way.

@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <fstream>
 
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -45,17 +44,6 @@ Child::~Child() {
   close(input_);
   if (pid_ > 0) waitpid(pid_, nullptr, 0);
   std::fclose(output_);
-}
-
-double Child::CpuSeconds() const {
-  std::ifstream stat(absl::StrCat("/proc/", pid_, "/stat"));
-  std::string field;
-  std::getline(stat, field, ')');
-  for (int i = 3; i < 14; ++i) stat >> field;
-  double user_ticks = 0;
-  double system_ticks = 0;
-  stat >> user_ticks >> system_ticks;
-  return (user_ticks + system_ticks) / static_cast<double>(sysconf(_SC_CLK_TCK));
 }
 
 absl::StatusOr<std::string> Child::ReadLine() {

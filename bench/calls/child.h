@@ -20,8 +20,7 @@ class Child {
   // Closes its stdin, and waits for it.
   ~Child();
 
-  // What it has used so far.
-  double CpuSeconds() const;
+  pid_t pid() const { return pid_; }
 
   // The next line that it prints.
   absl::StatusOr<std::string> ReadLine();

@@ -159,15 +159,8 @@ absl::Status MeasureBatching(const Rig& rig) {
   }
   add(streams);
 
-  const std::array servers = {daemons[0].process.get(), daemons[1].process.get(),
-                              echo.process.get()};
-  std::array<double, 3> cpu_seconds{};
-  std::ranges::transform(servers, cpu_seconds.begin(), &Child::CpuSeconds);
-  ABSL_ASSIGN_OR_RETURN(const auto reports, Race(rig, contenders, kCallers));
-  for (size_t i = 0; i < servers.size(); ++i) {
-    cpu_seconds[i] = (servers[i]->CpuSeconds() - cpu_seconds[i]) /
-                     static_cast<double>(reports[i].latency.count());
-  }
+  std::array costs = {Costs(daemons[0]), Costs(daemons[1]), Costs(echo)};
+  ABSL_ASSIGN_OR_RETURN(const auto reports, Race(rig, contenders, kCallers, costs));
   const double on = reports[0].calls_per_second();
   const double off = reports[1].calls_per_second();
   const double bare = reports[2].calls_per_second();
@@ -177,8 +170,8 @@ absl::Status MeasureBatching(const Rig& rig) {
            "≥ 70% of echo", on >= 0.7 * bare);
   Explain("with batching", reports[0]);
   Explain("without", reports[1]);
-  std::cerr << absl::StrFormat("  the server's CPU µs a call: %.0f, without %.0f, echo %.0f\n",
-                               cpu_seconds[0] * 1e6, cpu_seconds[1] * 1e6, cpu_seconds[2] * 1e6);
+  costs[0].Explain("with batching", reports[0]);
+  costs[2].Explain("echo", reports[2]);
   return absl::OkStatus();
 }
 
@@ -283,7 +276,8 @@ absl::Status MeasureUpload(const Rig& rig) {
         results.push_back(reply.matrices[0]);
         return std::move(reply.run);
       }};
-  ABSL_ASSIGN_OR_RETURN(const auto times, Race(rig, contenders));
+  std::array costs = {Costs(echo), Costs(daemon)};
+  ABSL_ASSIGN_OR_RETURN(const auto times, Race(rig, contenders, /*callers=*/1, costs));
   for (const Quantized& result : results) {
     ABSL_RETURN_IF_ERROR(CheckSame(result.codes, expected[0].matrix.codes));
     ABSL_RETURN_IF_ERROR(CheckSame(*result.scales, *expected[0].matrix.scales));
@@ -298,6 +292,8 @@ absl::Status MeasureUpload(const Rig& rig) {
   };
   print("C++", Median(times[0]), Median(times[1]));
   Explain("quantize", times[1]);
+  costs[1].Explain("quantize", times[1]);
+  costs[0].Explain("bare upload", times[0]);
   ABSL_ASSIGN_OR_RETURN(
       const auto python,
       TimeFromPython(kUploadClient, {absl::StrCat(shape[0]), absl::StrCat(shape[1]), echo.address,

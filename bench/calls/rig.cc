@@ -1,5 +1,7 @@
 #include "bench/calls/rig.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <iostream>
@@ -92,15 +94,34 @@ Contender Remote(const client::Client& client, const client::Weight& weight,
 }
 
 absl::StatusOr<std::vector<load::Report>> Race(const Rig& rig,
-                                               std::span<const Contender> contenders, int callers) {
+                                               std::span<const Contender> contenders, int callers,
+                                               std::span<Costs> costs) {
   std::vector<load::Report> reports(contenders.size());
   for (int round = 0; round < kRounds; ++round) {
     for (size_t i = 0; i < contenders.size(); ++i) {
-      load::Run({.callers = callers, .seconds = rig.seconds / kRounds}, contenders[i], reports[i]);
+      const auto run = [&] {
+        load::Run({.callers = callers, .seconds = rig.seconds / kRounds}, contenders[i],
+                  reports[i]);
+      };
+      costs.empty() ? run() : costs[i].Add(run);
       ABSL_RETURN_IF_ERROR(reports[i].first_failure);
     }
   }
   return reports;
+}
+
+void Costs::Add(absl::FunctionRef<void()> run) {
+  const Usage server_before = Usage::Of(server_pid);
+  const Usage client_before = Usage::Of(getpid());
+  run();
+  client.AddDifference(client_before, Usage::Of(getpid()));
+  server.AddDifference(server_before, Usage::Of(server_pid));
+}
+
+void Costs::Explain(std::string_view name, const load::Report& report) const {
+  const int64_t calls = report.latency.count();
+  std::cerr << absl::StrFormat("  %s, a call in the server: %s\n    in the client: %s\n", name,
+                               server.Text(calls), client.Text(calls));
 }
 
 void PrintRow(std::string_view measure, std::string_view result, std::string_view bar, bool met) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bench/calls/child.h"
+#include "bench/calls/usage.h"
 #include "client/cpp/client.h"
 #include "client/load/load.h"
 #include "devices/device.h"
@@ -51,10 +52,24 @@ Contender InProcess(const Rig& rig, const Problem& problem);
 Contender Remote(const client::Client& client, const client::Weight& weight,
                  const Problem& problem);
 
-// Times the contenders in turns, so that a drift of the machine reaches them all alike.
+// What a contender's calls cost its server and this process.
+struct Costs {
+  explicit Costs(const Server& server) : server_pid(server.process->pid()) {}
+
+  void Add(absl::FunctionRef<void()> run);
+  // On stderr.
+  void Explain(std::string_view name, const load::Report& report) const;
+
+  pid_t server_pid;
+  Usage server;
+  Usage client;
+};
+
+// Times the contenders in turns, so that a drift of the machine reaches them all alike. `costs` is
+// empty, or has one for each.
 absl::StatusOr<std::vector<load::Report>> Race(const Rig& rig,
                                                std::span<const Contender> contenders,
-                                               int callers = 1);
+                                               int callers = 1, std::span<Costs> costs = {});
 
 // One line of the table of results. A ratio meets its bar if it is no higher.
 void PrintRow(std::string_view measure, std::string_view result, std::string_view bar, bool met);

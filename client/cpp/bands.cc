@@ -17,9 +17,6 @@
 namespace quantd::client {
 namespace {
 
-// Small enough for the first to reach the device soon, and for 4-bit results to come back inline.
-constexpr int64_t kBandBytes = 8 << 20;
-
 // The whole matrix. Each band is copied in as it arrives, while others travel. Thread-safe.
 class Assembly {
  public:
@@ -107,13 +104,15 @@ RunInfo MergeRuns(const std::vector<QuantizeReply>& bands, double seconds) {
 
 }  // namespace
 
-int64_t ExpertsPerBand(DType dtype, const Shape& shape, const QuantizeOptions& options) {
+int64_t ExpertsPerBand(DType dtype, const Shape& shape, const QuantizeOptions& options,
+                       int64_t band_bytes) {
   if (options.hessian || options.g_idx || shape[0] > kMaxExperts) return shape[0];
   const int64_t expert_bytes = std::max<int64_t>(shape[1] * shape[2] * SizeOf(dtype), 1);
-  return std::min(shape[0], std::max<int64_t>(kBandBytes / expert_bytes, 1));
+  return std::min(shape[0], std::max<int64_t>(band_bytes / expert_bytes, 1));
 }
 
-int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& options) {
+int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& options,
+                    int64_t band_bytes) {
   const absl::StatusOr<Scheme> scheme = ResolveScheme(options.scheme, n, k);
   // gptq would send its hessian with each band.
   if (!scheme.ok() || options.method == "gptq" || scheme->sparsity == Sparsity::kBlock) return n;
@@ -121,7 +120,7 @@ int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& op
       TraitsOf(scheme->preset).tensor_scale != Presence::kNever || scheme->group_size == kPerTensor;
   if (has_tensor_scale) return n;
   const int64_t multiple = int64_t{1} << ScaleRowShift(*scheme);
-  return std::min(n, std::max<int64_t>(kBandBytes / (k * SizeOf(dtype)) / multiple, 1) * multiple);
+  return std::min(n, std::max<int64_t>(band_bytes / (k * SizeOf(dtype)) / multiple, 1) * multiple);
 }
 
 absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
@@ -132,11 +131,12 @@ absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
   Assembly assembly(n);
   std::atomic<size_t> next = 0;
   const int connections = connection.options().connections;
+  std::vector<std::mutex> uploading(connections);
   const auto work = [&](int index) {
     size_t i = next++;  // A retry goes on from here.
     absl::Status status =
         Retry(connection, RandomToken(), deadline, [&](Operation& operation) -> absl::Status {
-          operation.KeepTo(index % connections);
+          operation.KeepTo(index % connections, uploading[index % connections]);
           for (; i < bands.size(); i = next++) {
             const auto first = static_cast<int64_t>(i) * rows_per_band;
             ABSL_ASSIGN_OR_RETURN(QuantizeReply band,

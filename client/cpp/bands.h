@@ -15,11 +15,18 @@ namespace quantd::client {
 class Connection;
 class Operation;
 
+// Small enough for 4-bit results to come back inline.
+inline constexpr int64_t kBandBytes = 8 << 20;
+// Where many travel at once, nothing hides the last ones' way through the device and back.
+inline constexpr int64_t kOverlappedBandBytes = 4 << 20;
+
 // How many rows of a matrix of [n, k] make a band; all, if `options` let them depend on one
 // another.
-int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& options);
+int64_t RowsPerBand(DType dtype, int64_t n, int64_t k, const QuantizeOptions& options,
+                    int64_t band_bytes = kBandBytes);
 // The same for the experts of [E, N, K].
-int64_t ExpertsPerBand(DType dtype, const Shape& shape, const QuantizeOptions& options);
+int64_t ExpertsPerBand(DType dtype, const Shape& shape, const QuantizeOptions& options,
+                       int64_t band_bytes = kBandBytes);
 
 // Quantizes `count` rows from `first` on as a part of `operation`. It is called on several threads.
 using BandQuantizer = absl::FunctionRef<absl::StatusOr<QuantizeReply>(

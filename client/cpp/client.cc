@@ -126,8 +126,9 @@ absl::StatusOr<QuantizeReply> ReadAndQuantize(const Connection& connection,
     }
     return QuantizeAtOnce(operation, {rows}, options);
   };
-  const int64_t rows = whole.size() == 3 ? ExpertsPerBand(dtype, whole, options)
-                                         : RowsPerBand(dtype, n, whole.back(), options);
+  const int64_t bytes = connection.options().connections > 1 ? kOverlappedBandBytes : kBandBytes;
+  const int64_t rows = whole.size() == 3 ? ExpertsPerBand(dtype, whole, options, bytes)
+                                         : RowsPerBand(dtype, n, whole.back(), options, bytes);
   if (rows < n) {
     auto reply = QuantizeInBands(connection, deadline, n, rows, quantize);
     // Only the whole matrix gets a refusal with the right position.

@@ -294,6 +294,8 @@ absl::StatusOr<std::string> Operation::TakeBuffer(size_t size) {
 
 absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
   ABSL_ASSIGN_OR_RETURN(std::string id, TakeBuffer(bytes.size()));
+  const auto turn =
+      uploading_ != nullptr ? std::unique_lock(*uploading_) : std::unique_lock<std::mutex>();
   ABSL_RETURN_IF_ERROR(MoveInParallel(bytes.size(), [&](int index, size_t begin, size_t end) {
     RawCall call(connection_, index, "WriteBuffer", NewContext());
     v1::WriteBufferRequest head;

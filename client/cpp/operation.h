@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
@@ -36,8 +37,12 @@ class Operation {
   ~Operation();
 
   const Connection& connection() const { return connection_; }
-  // Makes it use that connection alone. Call it before anything else.
-  void KeepTo(int index) { connection_index_ = index; }
+  // Makes it use that connection alone, and hold `uploading` for each upload: two that share a
+  // connection would both end late. Call it before anything else.
+  void KeepTo(int index, std::mutex& uploading) {
+    connection_index_ = index;
+    uploading_ = &uploading;
+  }
 
   // Puts a tensor in a request, or in a segment, or in a buffer if the request is full.
   absl::Status Send(const Tensor& tensor, v1::Tensor& message);
@@ -122,6 +127,7 @@ class Operation {
   const Clock::time_point deadline_;
   const bool is_repeat_;
   std::optional<int> connection_index_;
+  std::mutex* uploading_ = nullptr;
   const Clock::time_point start_ = Clock::now();
   Clock::duration call_time_{};
   int64_t request_bytes_ = 0;

@@ -17,7 +17,7 @@ std::shared_ptr<Replay> GraphCache::Find(const void* runner,
                                          std::span<const PackedWeight* const> weights, int64_t m,
                                          const ChainParams& params, DirectEnds ends) {
   constexpr size_t kMostEntries = 1024;
-  const size_t hash = absl::HashOf(absl::MakeConstSpan(weights), m, ends.x, ends.mask, ends.y);
+  const size_t hash = absl::HashOf(absl::MakeConstSpan(weights), m, ends.x, ends.mask);
   const std::scoped_lock lock(mutex_);
   for (auto [at, end] = entries_.equal_range(hash); at != end; ++at) {
     Entry& entry = at->second;

@@ -31,12 +31,12 @@ struct Replay {
   const Kernel* kernel = nullptr;
 };
 
-// Where a call's kernels read x and the mask, and write y, in its caller's pinned memory; null for
-// one that is staged.
+// Which of a call's tensors its kernels use in the caller's pinned memory. x and the mask are null
+// if they are staged.
 struct DirectEnds {
   const std::byte* x = nullptr;
   const std::byte* mask = nullptr;
-  std::byte* y = nullptr;
+  bool has_y = false;
 
   bool operator==(const DirectEnds&) const = default;
 };

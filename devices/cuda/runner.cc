@@ -58,6 +58,7 @@ struct ChainRunner::PinnedStaging {
   std::byte inputs[kStagedInBytes];
   std::byte outputs[kStagedOutBytes];
   Completion completion;
+  alignas(64) void* destination;
 };
 
 struct ChainRunner::Work {
@@ -136,9 +137,8 @@ absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
   } else if (work.call.mask) {
     CopyBytes(staging_->inputs + packing.mask.offset, packing.mask.bytes);
   }
-  if (!work.result.indices && CanDeliver(work.result.y.bytes())) {
-    work.direct.y = BytesOf(work.result.y).data();
-  }
+  work.direct.has_y = !work.result.indices && CanDeliver(work.result.y.bytes());
+  staging_->destination = work.direct.has_y ? work.result.y.mutable_data() : staging_->outputs;
   for (const Packing::Extra& extra : packing.extras) {
     CopyBytes(staging_->inputs + extra.offset, extra.bytes);
   }
@@ -148,7 +148,7 @@ absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
     return status;
   }
   ABSL_RETURN_IF_ERROR(AwaitCompletion(trace));
-  if (work.direct.y != nullptr) return absl::OkStatus();
+  if (work.direct.has_y) return absl::OkStatus();
   const auto take = [this](Tensor& tensor, int64_t offset) {
     CopyBytes(tensor.mutable_data<std::byte>(),
               {staging_->outputs + offset, tensor.bytes().size()});
@@ -167,14 +167,15 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
   ABSL_ASSIGN_OR_RETURN(const ChainLaunch launch,
                         PlanChain(gpu_.caps, work.weights, params, work.call.m()));
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory scratch, context.Allocate(launch.scratch_bytes));
-  const auto [x, mask, y] = work.direct;
+  const auto [x, mask, has_y] = work.direct;
   const Transfer of_inputs{inputs.get(), x != nullptr ? x : staging_->inputs,
                            x != nullptr ? work.call.x.size_bytes() : packing.bytes_before_mask};
   const Transfer of_mask{inputs.get() + packing.mask.offset,
                          mask != nullptr ? mask : staging_->inputs + packing.mask.offset,
                          std::ssize(packing.mask.bytes)};
   ABSL_RETURN_IF_ERROR(
-      ToStatus(Fetch(of_inputs, of_mask, staging_state_, context.stream()), "copying to the GPU"));
+      ToStatus(Fetch(of_inputs, of_mask, &staging_->destination, staging_state_, context.stream()),
+               "copying to the GPU"));
   // Under PDL a GEMM may read its bias as early as its weights, before Fetch has ended. So the
   // first has PDL only if Fetch brings no bias.
   ABSL_RETURN_IF_ERROR(Enqueue(launch, work.weights, params,
@@ -183,8 +184,7 @@ absl::StatusOr<const Kernel*> ChainRunner::EnqueueSmall(const Work& work) {
                                packing.has_bias ? Pdl::kAllButFirst : Pdl::kAll, context.stream(),
                                [](double) { return absl::OkStatus(); }));
   ABSL_RETURN_IF_ERROR(
-      ToStatus(Deliver({y != nullptr ? y : staging_->outputs, outputs.get(),
-                        y != nullptr ? work.result.y.size_bytes() : packing.output_bytes},
+      ToStatus(Deliver(outputs.get(), has_y ? work.result.y.size_bytes() : packing.output_bytes,
                        staging_state_, &staging_->completion,
                        {context.stream(), gpu_.caps.compute_capability >= 90}),
                "copying from the GPU"));

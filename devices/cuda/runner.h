@@ -3,7 +3,7 @@
 //   small calls   The host writes the inputs into pinned memory, and polls that for completion.
 //                 Only kernels are enqueued, with PDL, and their memory is the context's kept
 //                 block. So they are alike from call to call, and are replayed as a graph.
-//                 An x or y in the caller's pinned memory is used where it is.
+//                 An x, mask or y in pinned memory is used where it is.
 //   large calls   The rows go in bands. While one is multiplied, the next is copied in and the last
 //                 out.
 

@@ -37,12 +37,19 @@ __device__ void Copy(const Transfer& first, const Transfer& second = {}) {
   }
 }
 
+__device__ void* LoadPastCaches(void* const* address) {
+  return reinterpret_cast<void*>(__ldcv(reinterpret_cast<const uint64_t*>(address)));
+}
+
 __global__ void __launch_bounds__(kThreads)
-    FetchKernel(Transfer inputs, Transfer mask, StagingState* state) {
+    FetchKernel(Transfer inputs, Transfer mask, void* const* destination, StagingState* state) {
   ptx::LetNextKernelStart();
   const uint64_t started = Nanoseconds();
+  const bool is_first = blockIdx.x == 0 && threadIdx.x == 0;
+  void* to = is_first ? LoadPastCaches(destination) : nullptr;
   Copy(inputs, mask);
-  if (blockIdx.x != 0 || threadIdx.x != 0) return;
+  if (!is_first) return;
+  state->destination = to;
   state->started_ns = started;
   state->fetched_ns = Nanoseconds();
 }
@@ -53,6 +60,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint64_t computed = Nanoseconds();
   const uint64_t started = __ldcv(&state->started_ns);
   const uint64_t fetched = __ldcv(&state->fetched_ns);
+  outputs.to = LoadPastCaches(&state->destination);
   Copy(outputs);
   __syncthreads();
   if (threadIdx.x != 0) return;
@@ -73,13 +81,15 @@ int BlocksFor(int vectors) { return std::min(CeilDiv(vectors, kThreads), kMostBl
 
 }  // namespace
 
-cudaError_t Fetch(Transfer inputs, Transfer mask, StagingState* state, cudaStream_t stream) {
+cudaError_t Fetch(Transfer inputs, Transfer mask, void* const* destination, StagingState* state,
+                  cudaStream_t stream) {
   return Launcher{stream, false}.Launch(FetchKernel, BlocksFor(VectorsOf(inputs) + VectorsOf(mask)),
-                                        kThreads, inputs, mask, state);
+                                        kThreads, inputs, mask, destination, state);
 }
 
-cudaError_t Deliver(Transfer outputs, StagingState* state, Completion* completion,
-                    const Launcher& launcher) {
+cudaError_t Deliver(const void* from, int64_t size_bytes, StagingState* state,
+                    Completion* completion, const Launcher& launcher) {
+  const Transfer outputs{.from = from, .size_bytes = size_bytes};
   return launcher.Launch(DeliverKernel, BlocksFor(VectorsOf(outputs)), kThreads, outputs, state,
                          completion);
 }

@@ -10,6 +10,7 @@ namespace quantd::cuda {
 
 // What Fetch leaves in device memory for Deliver.
 struct StagingState {
+  void* destination;
   uint64_t started_ns;
   uint64_t fetched_ns;
   uint32_t delivered_blocks;  // 0 between calls.
@@ -23,17 +24,19 @@ struct alignas(16) Completion {
   uint32_t delivered;  // Becomes 1.
 };
 
-// Bytes on their way from or to pinned host memory. Both sides are aligned, and have room, for
-// multiples of 16 bytes.
+// Bytes on their way from pinned host memory. Here and in Deliver, both sides are aligned, and have
+// room, for multiples of 16 bytes.
 struct Transfer {
   void* to = nullptr;
   const void* from = nullptr;
   int64_t size_bytes = 0;
 };
 
-// `mask` may be empty.
-cudaError_t Fetch(Transfer inputs, Transfer mask, StagingState* state, cudaStream_t stream);
-cudaError_t Deliver(Transfer outputs, StagingState* state, Completion* completion,
-                    const Launcher& launcher);
+// `mask` may be empty. `destination` is in pinned memory, and says where Deliver is to write, so
+// that one graph serves for any place.
+cudaError_t Fetch(Transfer inputs, Transfer mask, void* const* destination, StagingState* state,
+                  cudaStream_t stream);
+cudaError_t Deliver(const void* from, int64_t size_bytes, StagingState* state,
+                    Completion* completion, const Launcher& launcher);
 
 }  // namespace quantd::cuda

@@ -122,7 +122,8 @@ absl::Status Batcher::RunMerged(DeviceQueue& queue, std::span<Job* const> batch,
     for (const Job* job : batch) parts.push_back(*(job->work.plan.*member));
     ABSL_ASSIGN_OR_RETURN(plan.*member, Concatenate(parts));
   }
-  const PlacementScope scope(nullptr);  // No caller may see the rows of the others.
+  // Not in a caller's memory, where it would see the rows of the others.
+  const PlacementScope scope(&work.lease.device->batch_results);
   Trace trace;
   // The batch goes on while any of its callers waits.
   const auto wanted = [&] {

@@ -117,7 +117,8 @@ absl::StatusOr<std::string> NewBuffers::AddScratch(uint64_t size_bytes) {
                         table_.Reserve("size_bytes asks for", size_bytes, tenant_));
   const auto size = static_cast<int64_t>(size_bytes);
   // What a block holds cannot be read, since a buffer knows which of its bytes were written.
-  const std::optional<Tensor> block = table_.blocks_ ? table_.blocks_->Take(size) : std::nullopt;
+  const std::optional<Tensor> block =
+      table_.blocks_ ? table_.blocks_->Place(DType::kUInt8, {size}) : std::nullopt;
   ABSL_ASSIGN_OR_RETURN(Tensor memory, block ? *block : Tensor::Zeros(DType::kUInt8, {size}));
   return Add(Buffer::Kind::kScratch, std::move(memory), std::move(charge));
 }

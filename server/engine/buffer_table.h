@@ -31,7 +31,7 @@ class BufferTable {
               int64_t max_buffers = Limits().max_buffers);
 
   // Lets scratch buffers be PinnedBlocks. Call it before any other method.
-  void UsePinnedBlocks(Pinner pin) { blocks_.emplace(std::move(pin)); }
+  void UsePinnedBlocks(Pinner pin) { blocks_.emplace(std::move(pin), PinnedBlocks::kBands); }
 
   // Aborted for an unknown id. Here and in Delete, that of another caller's buffer is unknown.
   absl::StatusOr<std::shared_ptr<Buffer>> Find(std::string_view id,

@@ -16,6 +16,7 @@
 #include "server/engine/budget.h"
 #include "server/engine/limits.h"
 #include "server/engine/periodic.h"
+#include "server/engine/pinned_blocks.h"
 #include "server/engine/turn_queue.h"
 
 namespace quantd::engine {
@@ -47,7 +48,8 @@ struct PoolDevice {
   Budget memory;       // Weights and the scratch of running operations.
   Budget weights;      // The part of that which weights may take.
   DeviceQueue quick;
-  DeviceQueue bulk;                        // Takes every Quantize and Dequantize.
+  DeviceQueue bulk;  // Takes every Quantize and Dequantize.
+  PinnedBlocks batch_results;
   std::atomic<int64_t> scratch_bytes = 0;  // What running operations will give back to `memory`.
   std::atomic<bool> healthy = true;
 };

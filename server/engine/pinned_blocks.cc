@@ -15,20 +15,21 @@ std::unique_ptr<PinnedBlocks::Block> PinnedBlocks::TakeBlock() {
   --left_to_make_;
   lock.unlock();
   // Whole pages of its own, since pages are what is pinned.
-  void* start =
-      mmap(nullptr, kBlockBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const auto size = static_cast<size_t>(sizes_.block_bytes);
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return nullptr;
   auto block = std::make_unique<Block>();
-  block->memory.reset(static_cast<std::byte*>(start), [](void* own) { munmap(own, kBlockBytes); });
-  block->pin = pin_({block->memory.get(), kBlockBytes});
+  block->memory.reset(static_cast<std::byte*>(start), [size](void* own) { munmap(own, size); });
+  block->pin = pin_({block->memory.get(), size});
   if (block->pin != nullptr) return block;
   lock.lock();
   left_to_make_ = 0;
   return nullptr;
 }
 
-std::optional<Tensor> PinnedBlocks::Take(int64_t size_bytes) {
-  if (size_bytes < kBlockBytes / 4 || size_bytes > kBlockBytes) return std::nullopt;
+std::optional<Tensor> PinnedBlocks::Place(DType dtype, const Shape& shape) {
+  const int64_t size_bytes = ByteSize(dtype, shape).value_or(0);
+  if (size_bytes < sizes_.least_bytes || size_bytes > sizes_.block_bytes) return std::nullopt;
   std::unique_ptr<Block> block = TakeBlock();
   if (block == nullptr) return std::nullopt;
   const std::span<const std::byte> bytes(block->memory.get(), size_bytes);
@@ -36,7 +37,7 @@ std::optional<Tensor> PinnedBlocks::Take(int64_t size_bytes) {
     const std::scoped_lock lock(mutex_);
     idle_.emplace_back(ended);
   });
-  return *Tensor::Wrap(DType::kUInt8, {size_bytes}, bytes, owner);
+  return *Tensor::Wrap(dtype, shape, bytes, owner);
 }
 
 }  // namespace quantd::engine

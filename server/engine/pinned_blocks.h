@@ -10,26 +10,33 @@
 #include <utility>
 #include <vector>
 
-#include "formats/tensor.h"
+#include "formats/placement.h"
 
 namespace quantd::engine {
 
 // As Device::Pin.
 using Pinner = std::function<std::shared_ptr<const void>(std::span<std::byte>)>;
 
-// Memory for the buffers in which clients send the bands of a matrix. It is pinned and kept, so
-// that a band is copied once on the host, and meets no page fault. Thread-safe. It must outlive the
-// tensors that it gives.
-class PinnedBlocks {
+// Memory that is pinned and kept, so that a device reaches it without a copy on the host, and
+// nobody meets a page fault. Thread-safe. It must outlive the tensors that it gives.
+class PinnedBlocks final : public Placement {
  public:
-  static constexpr int64_t kBlockBytes = 8 << 20;
-  static constexpr int kMostBlocks = 16;
+  struct Sizes {
+    int64_t least_bytes;  // For which a block is given.
+    int64_t block_bytes;
+    int most_blocks;
+  };
 
-  explicit PinnedBlocks(Pinner pin) : pin_(std::move(pin)) {}
+  // For the buffers in which clients send the bands of a matrix.
+  static constexpr Sizes kBands = {2 << 20, 8 << 20, 16};
+  // For the results of merged calls, until each has been copied into its reply.
+  static constexpr Sizes kBatches = {64 << 10, 4 << 20, 8};
 
-  // So many bytes, which may hold what another caller left there. Nothing if they are too many or
-  // too few for a block, if all blocks are in use, or if memory cannot be pinned.
-  std::optional<Tensor> Take(int64_t size_bytes);
+  PinnedBlocks(Pinner pin, Sizes sizes) : pin_(std::move(pin)), sizes_(sizes) {}
+
+  // It may hold what another caller left there. Nothing if it is too large or too small for a
+  // block, if all blocks are in use, or if memory cannot be pinned.
+  std::optional<Tensor> Place(DType dtype, const Shape& shape) override;
 
  private:
   struct Block {
@@ -40,9 +47,10 @@ class PinnedBlocks {
   std::unique_ptr<Block> TakeBlock();
 
   const Pinner pin_;
+  const Sizes sizes_;
   std::mutex mutex_;  // Guards what follows.
   std::vector<std::unique_ptr<Block>> idle_;
-  int left_to_make_ = kMostBlocks;
+  int left_to_make_ = sizes_.most_blocks;
 };
 
 }  // namespace quantd::engine

@@ -10,21 +10,28 @@
 namespace quantd::engine {
 namespace {
 
-constexpr int64_t kBlock = PinnedBlocks::kBlockBytes;
+constexpr PinnedBlocks::Sizes kSizes = PinnedBlocks::kBands;
+constexpr int64_t kBlock = kSizes.block_bytes;
+
+std::optional<Tensor> Take(PinnedBlocks& blocks, int64_t bytes) {
+  return blocks.Place(DType::kUInt8, {bytes});
+}
 
 TEST(PinnedBlocksTest, AreBoundedAndReusedAndUnpinnedAtTheEnd) {
   int pinned = 0;
   {
-    PinnedBlocks blocks([&](std::span<std::byte> /*memory*/) {
-      ++pinned;
-      return std::shared_ptr<const void>(&pinned, [&](const void* /*own*/) { --pinned; });
-    });
-    EXPECT_FALSE(blocks.Take(kBlock + 1) || blocks.Take(100));
+    PinnedBlocks blocks(
+        [&](std::span<std::byte> /*memory*/) {
+          ++pinned;
+          return std::shared_ptr<const void>(&pinned, [&](const void* /*own*/) { --pinned; });
+        },
+        kSizes);
+    EXPECT_FALSE(Take(blocks, kBlock + 1) || Take(blocks, 100));
     for (int round = 0; round < 2; ++round) {
       std::vector<Tensor> taken;
-      while (const std::optional<Tensor> block = blocks.Take(kBlock / 2)) taken.push_back(*block);
-      EXPECT_EQ(taken.size(), PinnedBlocks::kMostBlocks);
-      EXPECT_EQ(pinned, PinnedBlocks::kMostBlocks);
+      while (const std::optional<Tensor> block = Take(blocks, kBlock / 2)) taken.push_back(*block);
+      EXPECT_EQ(taken.size(), kSizes.most_blocks);
+      EXPECT_EQ(pinned, kSizes.most_blocks);
     }
   }
   EXPECT_EQ(pinned, 0);
@@ -32,11 +39,13 @@ TEST(PinnedBlocksTest, AreBoundedAndReusedAndUnpinnedAtTheEnd) {
 
 TEST(PinnedBlocksTest, AreNotTriedAgainWherePinningFails) {
   int tries = 0;
-  PinnedBlocks blocks([&](std::span<std::byte> /*memory*/) {
-    ++tries;
-    return nullptr;
-  });
-  EXPECT_FALSE(blocks.Take(kBlock) || blocks.Take(kBlock));
+  PinnedBlocks blocks(
+      [&](std::span<std::byte> /*memory*/) {
+        ++tries;
+        return nullptr;
+      },
+      kSizes);
+  EXPECT_FALSE(Take(blocks, kBlock) || Take(blocks, kBlock));
   EXPECT_EQ(tries, 1);
 }
 
