@@ -18,10 +18,12 @@ quantd_library(quantd_store
   OpenSSL::Crypto)
 
 quantd_library(quantd_engine
+  engine/admission.cc
   engine/batcher.cc
   engine/buffer.cc
   engine/buffer_table.cc
   engine/catalog.cc
+  engine/chains.cc
   engine/device_pool.cc
   engine/engine.cc
   engine/fan_out.cc
@@ -114,6 +116,7 @@ quantd_library(quantd_rpc
   rpc/request.cc
   rpc/server.cc
   rpc/stream.cc
+  rpc/streamed_gemm.cc
   DEPS
   quantd_handlers
   quantd_metrics

@@ -32,60 +32,65 @@ void Add(const Trace& part, Trace& total) {
   total.copy_out_seconds += part.copy_out_seconds;
 }
 
-struct Batcher::Job : TurnQueue::Batchable {
-  const GemmWork& work;
-  int64_t most_rows;  // Of a batch that it is in. 0 if it must run alone.
-  bool is_brief;
-  // Whoever has the turn fills in the rest.
-  std::optional<absl::StatusOr<ChainResult>> result;
-  Trace trace;
-  int batch_calls = 1;
-};
-
-absl::StatusOr<ChainResult> Batcher::Run(const GemmWork& work, Call& call) {
-  PoolDevice& device = *work.lease.device;
+Batcher::Job::Job(Batcher& batcher, const GemmWork& work, Call& call)
+    : batcher_(batcher),
+      work_(work),
+      call_(call),
+      queue_(work.lease.device->QueueForGemm(work.plan.m(), call.run().work)),
+      is_brief_(work.lease.device->IsBrief(call.run().work)) {
   const ChainCall& plan = work.plan;
-  DeviceQueue& queue = device.QueueForGemm(plan.m(), call.run().work);
-  const int64_t most_rows = std::min({max_rows_, device.device->info().most_invariant_rows,
-                                      kMostMergedBytes / (plan.x.size_bytes() / plan.m())});
-  Job job{.work = work,
-          .most_rows = plan.params.RowsAreIndependent() ? most_rows : 0,
-          .is_brief = device.IsBrief(call.run().work)};
-  // A second round is for a call whose batch failed, perhaps only for being large.
-  for (; !job.result; job.most_rows = 0) {
-    TurnQueue::Ticket turn(queue, &job);
-    ABSL_RETURN_IF_ERROR(turn.Await(call));
-    if (turn.served() || !RunBatch(queue, turn, job, call)) continue;
-    // This call waits for at most half as many as one that arrives now.
-    for (int left = std::min((queue.depth() - 1) / 2, kMostFollowers); left > 0; --left) {
-      auto* next = static_cast<Job*>(turn.TakeNext(
-          [](TurnQueue::Batchable& batchable) { return static_cast<Job&>(batchable).is_brief; }));
-      // Waking a whole batch takes long too, and is better done beside the next turn.
-      if (next == nullptr || !RunBatch(queue, turn, *next, Call())) break;
-      turn.ReleaseBatch();
-    }
+  if (plan.params.RowsAreIndependent()) {
+    most_rows_ = std::min({batcher.max_rows_, work.lease.device->device->info().most_invariant_rows,
+                           kMostMergedBytes / (plan.x.size_bytes() / plan.m())});
+  }
+  turn_.emplace(queue_, static_cast<Batchable*>(this));
+}
+
+absl::StatusOr<ChainResult> Batcher::Job::Finish() {
+  while (true) {
+    const absl::Status status = turn_->Await(call_);
+    if (status.ok() && !turn_->served()) batcher_.UseTurn(*this);
+    turn_.reset();
+    ABSL_RETURN_IF_ERROR(status);
+    if (result_) break;
+    most_rows_ = 0;  // Its batch failed, perhaps only for being large.
+    turn_.emplace(queue_, static_cast<Batchable*>(this));
   }
 
-  Add(job.trace, call.run().trace);
-  call.run().batch_calls = job.batch_calls;
-  ABSL_ASSIGN_OR_RETURN(ChainResult result, *std::move(job.result));
-  if (job.batch_calls > 1) {
+  Add(trace_, call_.run().trace);
+  call_.run().batch_calls = batch_calls_;
+  ABSL_ASSIGN_OR_RETURN(ChainResult result, *std::move(result_));
+  if (batch_calls_ > 1) {
     ABSL_RETURN_IF_ERROR(CopyIfLarge(result.y));
     ABSL_RETURN_IF_ERROR(result.indices ? CopyIfLarge(*result.indices) : absl::OkStatus());
   }
   return result;
 }
 
+void Batcher::UseTurn(Job& job) {
+  DeviceQueue& queue = job.queue_;
+  TurnQueue::Ticket& turn = *job.turn_;
+  if (!RunBatch(queue, turn, job, job.call_)) return;
+  // This call waits for at most half as many as one that arrives now.
+  for (int left = std::min((queue.depth() - 1) / 2, kMostFollowers); left > 0; --left) {
+    auto* next = static_cast<Job*>(turn.TakeNext(
+        [](TurnQueue::Batchable& batchable) { return static_cast<Job&>(batchable).is_brief_; }));
+    // Waking a whole batch takes long too, and is better done beside the next turn.
+    if (next == nullptr || !RunBatch(queue, turn, *next, Call())) break;
+    turn.ReleaseBatch();
+  }
+}
+
 bool Batcher::RunBatch(DeviceQueue& queue, TurnQueue::Ticket& turn, Job& job, const Call& call) {
-  const ChainCall& plan = job.work.plan;
+  const ChainCall& plan = job.work_.plan;
   std::vector<Job*> batch;
   int64_t rows = plan.m();
-  if (rows < job.most_rows && queue.depth() > 1) {
+  if (rows < job.most_rows_ && queue.depth() > 1) {
     batch.reserve(queue.depth());
     turn.TakeAlong([&](TurnQueue::Batchable& batchable) {
       Job& other = static_cast<Job&>(batchable);
-      const ChainCall& other_plan = other.work.plan;
-      if (rows + other_plan.m() > other.most_rows || !DifferInRowsAlone(plan, other_plan)) {
+      const ChainCall& other_plan = other.work_.plan;
+      if (rows + other_plan.m() > other.most_rows_ || !DifferInRowsAlone(plan, other_plan)) {
         return false;
       }
       batch.push_back(&other);
@@ -98,9 +103,9 @@ bool Batcher::RunBatch(DeviceQueue& queue, TurnQueue::Ticket& turn, Job& job, co
     batch.push_back(&job);
     if (RunMerged(queue, batch, rows, call).ok()) return false;
   }
-  const PlacementScope scope(job.work.placement);
-  job.result =
-      Execute(queue, job.work.lease, plan, call, [&] { return call.CheckWanted(); }, job.trace);
+  const PlacementScope scope(job.work_.placement);
+  job.result_ =
+      Execute(queue, job.work_.lease, plan, call, [&] { return call.CheckWanted(); }, job.trace_);
   return is_alone;
 }
 
@@ -108,10 +113,10 @@ absl::Status Batcher::RunMerged(DeviceQueue& queue, std::span<Job* const> batch,
                                 const Call& call) {
   queue.merged_rows.clear();
   for (const Job* job : batch) {
-    const std::span<const std::byte> x = job->work.plan.x.bytes();
+    const std::span<const std::byte> x = job->work_.plan.x.bytes();
     queue.merged_rows.insert(queue.merged_rows.end(), x.begin(), x.end());
   }
-  const GemmWork& work = batch.back()->work;
+  const GemmWork& work = batch.back()->work_;
   ChainCall plan = work.plan;
   plan.y_shape = {rows, plan.y_shape.back()};
   ABSL_ASSIGN_OR_RETURN(plan.x, Tensor::Wrap(plan.x.dtype(), {rows, plan.x.dim(1)},
@@ -119,7 +124,7 @@ absl::Status Batcher::RunMerged(DeviceQueue& queue, std::span<Job* const> batch,
   for (const auto member : {&ChainCall::expert_ids, &ChainCall::expert_weights}) {
     if (!(plan.*member)) continue;
     std::vector<Tensor> parts;
-    for (const Job* job : batch) parts.push_back(*(job->work.plan.*member));
+    for (const Job* job : batch) parts.push_back(*(job->work_.plan.*member));
     ABSL_ASSIGN_OR_RETURN(plan.*member, Concatenate(parts));
   }
   // Not in a caller's memory, where it would see the rows of the others.
@@ -136,12 +141,12 @@ absl::Status Batcher::RunMerged(DeviceQueue& queue, std::span<Job* const> batch,
 
   int64_t first = 0;
   for (Job* job : batch) {
-    const int64_t count = job->work.plan.m();
+    const int64_t count = job->work_.plan.m();
     ChainResult own{all.y.Rows(first, count)};
     if (all.indices) own.indices = all.indices->Rows(first, count);
-    job->trace = trace;
-    job->batch_calls = static_cast<int>(batch.size());
-    job->result = std::move(own);
+    job->trace_ = trace;
+    job->batch_calls_ = static_cast<int>(batch.size());
+    job->result_ = std::move(own);
     first += count;
   }
   return absl::OkStatus();

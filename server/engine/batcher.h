@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <span>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "ops/chain_call.h"
@@ -31,12 +34,37 @@ class Batcher {
   // With `max_rows` of 0 or 1, nothing is merged.
   Batcher(Residency& residency, int64_t max_rows) : residency_(residency), max_rows_(max_rows) {}
 
-  // The result has the rows of x, but not necessarily its leading extents.
-  absl::StatusOr<ChainResult> Run(const GemmWork& work, Call& call);
+  // One call. `call`, and what `work` refers to, must outlive it.
+  class Job : TurnQueue::Batchable {
+   public:
+    Job(Batcher& batcher, const GemmWork& work, Call& call);
+
+    // As for a TurnQueue::Ticket, with Finish in the place of Await.
+    bool Join(std::function<void()> on_due) { return turn_->Join(call_, std::move(on_due)); }
+    // Whether another call has done its work, so that Finish will not block.
+    bool is_done() const { return turn_->served() && result_; }
+    // The result has the rows of x, but not necessarily its leading extents.
+    absl::StatusOr<ChainResult> Finish();
+
+   private:
+    friend class Batcher;
+
+    Batcher& batcher_;
+    const GemmWork work_;
+    Call& call_;
+    DeviceQueue& queue_;
+    int64_t most_rows_ = 0;  // Of a batch that it is in. 0 if it must run alone.
+    const bool is_brief_;
+    // Whoever has the turn fills in the next three.
+    std::optional<absl::StatusOr<ChainResult>> result_;
+    Trace trace_;
+    int batch_calls_ = 1;
+    std::optional<TurnQueue::Ticket> turn_;
+  };
 
  private:
-  struct Job;
-
+  // Runs `job`, which has the turn, and perhaps some that wait.
+  void UseTurn(Job& job);
   // Runs `job` with whatever can be merged with it. False if it had company.
   bool RunBatch(DeviceQueue& queue, TurnQueue::Ticket& turn, Job& job, const Call& call);
   absl::StatusOr<ChainResult> Execute(DeviceQueue& queue, const Lease& lease, const ChainCall& plan,

@@ -59,7 +59,7 @@ struct RunInfo {
 };
 
 // One operation on behalf of one caller. The base class is a caller who waits for ever and can take
-// any result. The engine uses it on the caller's thread alone.
+// any result. The engine uses it only on the thread that is in one of its methods.
 class Call {
  public:
   // `tenant` must outlive the call. Without one, only the limits of the daemon apply.

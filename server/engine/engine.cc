@@ -1,7 +1,5 @@
 #include "server/engine/engine.h"
 
-#include <array>
-#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_split.h"
@@ -9,11 +7,9 @@
 #include "formats/presets.h"
 #include "formats/stack.h"
 #include "formats/status.h"
-#include "ops/list_call.h"
 #include "ops/quantize_experts.h"
-#include "ops/ranking.h"
-#include "server/engine/batcher.h"
-#include "server/engine/fan_out.h"
+#include "server/engine/admission.h"
+#include "server/engine/chains.h"
 #include "server/engine/random_id.h"
 #include "server/engine/weights.h"
 
@@ -50,83 +46,7 @@ int64_t SizeBytes(std::span<const Quantized> blocks) {
   return bytes;
 }
 
-// Adds `rows` uses of each weight of `matrix`, or of one of its experts, to the call's work.
-void Count(const Quantized& matrix, int64_t rows, Call& call) {
-  RunInfo& run = call.run();
-  if (run.scheme.empty()) run.scheme = Name(matrix.scheme.preset);
-  run.work += static_cast<double>(rows) * static_cast<double>(matrix.n * matrix.k);
-}
-
 void CountWhole(const Quantized& matrix, Call& call) { Count(matrix, MatrixCount(matrix), call); }
-
-absl::Status AdmitResult(const Limits& limits, std::string_view field, DType dtype,
-                         const Shape& shape, bool with_indices, Call& call) {
-  ABSL_ASSIGN_OR_RETURN(int64_t bytes, ByteSize(dtype, shape));
-  int64_t elements = bytes / SizeOf(dtype);
-  if (with_indices) {
-    bytes += elements * SizeOf(DType::kInt64);
-    elements *= 2;
-  }
-  if (bytes > std::min(limits.max_tensor_bytes, limits.max_output_bytes)) {
-    const std::string what = absl::StrCat(field, ", ", Name(dtype), " ", ShapeText(shape),
-                                          with_indices ? " with its indices," : ",");
-    ABSL_RETURN_IF_ERROR(limits.CheckTensor(what, bytes));
-    return limits.CheckOutput(what, bytes);
-  }
-  return call.ExpectResult(elements, bytes);
-}
-
-// Of the layer `index`.
-absl::Status CheckLayerSize(const Layer& layer, size_t index, size_t most) {
-  if (!layer.weights.empty() && layer.weights.size() <= most) return absl::OkStatus();
-  return InvalidArgument("layers[", index, "].weights has ", layer.weights.size(),
-                         " entries; give 1 to ", most);
-}
-
-// What a layer's products take before its activation, which may halve it. Top-k never holds its
-// products whole.
-absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
-  for (size_t i = 0; i < plan.params.layers.size(); ++i) {
-    const ChainLayer& layer = plan.params.layers[i];
-    if (plan.params.Ranks(layer)) continue;
-    int64_t columns = 0;
-    for (const ProductParams& product : layer.products) columns += product.n;
-    const std::array shape = {plan.m() * plan.params.Passes(), columns};
-    ABSL_ASSIGN_OR_RETURN(const int64_t bytes, ByteSize(layer.dtype(), shape));
-    if (bytes <= std::min(limits.max_tensor_bytes, limits.max_output_bytes)) continue;
-    const std::string what = absl::StrCat("the output of layers[", i, "], ", Name(layer.dtype()),
-                                          " ", ShapeText(shape), ",");
-    ABSL_RETURN_IF_ERROR(limits.CheckTensor(what, bytes));
-    return limits.CheckOutput(what, bytes);
-  }
-  return absl::OkStatus();
-}
-
-// `is_final` is false if the caller will not get this result.
-absl::StatusOr<ChainCall> CheckAndAdmit(const Limits& limits, std::span<const LayerOptions> layers,
-                                        const Tensor& x, int64_t top_k, const RowOptions& rows,
-                                        bool is_final, Call& call) {
-  ABSL_ASSIGN_OR_RETURN(ChainCall plan, MakeChainCall(layers, x, top_k, rows));
-  if (is_final) {
-    ABSL_RETURN_IF_ERROR(
-        AdmitResult(limits, "y", plan.params.out_dtype, plan.y_shape, top_k > 0, call));
-  }
-  ABSL_RETURN_IF_ERROR(AdmitLayers(limits, plan));
-  call.run().work = 0;
-  for (const ChainProduct& product : plan.products) {
-    Count(*product.matrix, plan.m() * plan.params.Passes(), call);
-  }
-  return plan;
-}
-
-absl::StatusOr<ChainResult> NoRows(const ChainCall& plan) {
-  ChainResult result;
-  ABSL_ASSIGN_OR_RETURN(result.y, Tensor::Zeros(plan.params.out_dtype, plan.y_shape));
-  if (plan.params.top_k > 0) {
-    ABSL_ASSIGN_OR_RETURN(result.indices, Tensor::Zeros(DType::kInt64, plan.y_shape));
-  }
-  return result;
-}
 
 // The layout's name enters the trace, and so the metrics, only once it has proved to be one.
 template <typename Codec>
@@ -158,13 +78,13 @@ struct Engine::Parts {
             ? MakeMemoryCatalog(options.limits, drop)
             : OpenStoreCatalog(options.store, options.store_refresh, options.limits, drop));
     parts->weights.emplace(std::move(catalog), parts->residency, parts->pool, options.limits);
+    parts->chains.emplace(*parts->weights, parts->residency, parts->pool, options);
     return parts;
   }
 
   Parts(std::vector<std::unique_ptr<Device>> devices, const EngineOptions& options)
       : pool(std::move(devices), options.limits, options.on_fault),
         residency(pool, options.limits.max_queue),
-        batcher(residency, options.max_batch_rows),
         has_store(!options.store.empty()) {}
 
   // Returns work(device, trace) from the least loaded device, with size(device) bytes reserved.
@@ -194,79 +114,11 @@ struct Engine::Parts {
     return results;
   }
 
-  absl::StatusOr<ChainResult> Multiply(const GemmWork& work, Call& call) {
-    call.run().device = work.lease.device->name();
-    if (work.plan.m() == 0) return NoRows(work.plan);
-    ABSL_ASSIGN_OR_RETURN(ChainResult result, batcher.Run(work, call));
-    const Shape& shape = work.plan.y_shape;
-    if (result.y.shape() == shape) return result;
-    result.y = result.y.Reshaped(shape);
-    if (result.indices) result.indices = result.indices->Reshaped(shape);
-    return result;
-  }
-
-  // On one device.
-  absl::StatusOr<ChainResult> Chain(const Limits& limits, std::span<const Layer> layers,
-                                    const Tensor& x, int64_t top_k, const RowOptions& rows,
-                                    bool is_final, Call& call) {
-    std::vector<WeightKey> keys;
-    for (size_t i = 0; i < layers.size(); ++i) {
-      ABSL_RETURN_IF_ERROR(CheckLayerSize(layers[i], i, kMaxLayerWeights));
-      keys.insert(keys.end(), layers[i].weights.begin(), layers[i].weights.end());
-    }
-    ABSL_ASSIGN_OR_RETURN(const Lease lease, weights->Acquire(keys, call));
-
-    std::vector<LayerOptions> options;
-    options.reserve(layers.size());
-    auto replica = lease.replicas.begin();
-    for (const Layer& layer : layers) {
-      options.push_back({.options = layer.options, .nonlinearity = layer.nonlinearity});
-      for (size_t i = 0; i < layer.weights.size(); ++i) {
-        options.back().matrices.push_back(&(*replica++)->outline);
-      }
-    }
-    ABSL_ASSIGN_OR_RETURN(const ChainCall plan,
-                          CheckAndAdmit(limits, options, x, top_k, rows, is_final, call));
-    return Multiply({lease, plan, is_final ? call.placement() : nullptr}, call);
-  }
-
-  // Top-k over the weights of `layer`, each on a device that holds it.
-  absl::StatusOr<ChainResult> RankList(const Limits& limits, const Layer& layer, const Tensor& x,
-                                       int64_t top_k, const RowOptions& rows, Call& call) {
-    std::vector<std::string> ids = std::move(call.run().weight_ids);
-    std::vector<Lease> leases;
-    LayerOptions options{.options = layer.options, .nonlinearity = layer.nonlinearity};
-    for (const WeightKey& key : layer.weights) {
-      ABSL_ASSIGN_OR_RETURN(leases.emplace_back(), weights->Acquire({&key, 1}, call));
-      ids.push_back(call.run().weight_ids.front());
-      options.matrices.push_back(&leases.back().replicas.front()->outline);
-    }
-    call.run().weight_ids = std::move(ids);
-    ABSL_ASSIGN_OR_RETURN(const ListCall list, MakeListCall(options, x, top_k, rows));
-    ABSL_RETURN_IF_ERROR(
-        AdmitResult(limits, "y", list.out_dtype, list.y_shape, /*with_indices=*/true, call));
-    const int64_t m = list.parts.front().call.m();
-    for (const Quantized* matrix : options.matrices) Count(*matrix, m, call);
-
-    ABSL_ASSIGN_OR_RETURN(Ranking ranking, Ranking::Make(m, top_k));
-    std::mutex merging;
-    ABSL_RETURN_IF_ERROR(FanOut(leases, call, [&](size_t i, Call& own) -> absl::Status {
-      const ListCall::Part& part = list.parts[i];
-      own.run().work = static_cast<double>(m) * part.call.params.RowWork();
-      ABSL_ASSIGN_OR_RETURN(const ChainResult best, Multiply({leases[i], part.call}, own));
-      const std::scoped_lock lock(merging);
-      ranking.Merge(best, part.first_row);
-      return absl::OkStatus();
-    }));
-    ABSL_ASSIGN_OR_RETURN(const ChainResult best, std::move(ranking).Finish(list.out_dtype));
-    return ChainResult{best.y.Reshaped(list.y_shape), best.indices->Reshaped(list.y_shape)};
-  }
-
   DevicePool pool;
   Residency residency;
-  Batcher batcher;
   const bool has_store;
   std::optional<Weights> weights;
+  std::optional<Chains> chains;
 };
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Open(std::vector<std::unique_ptr<Device>> devices,
@@ -341,38 +193,23 @@ absl::StatusOr<Unpacked> Engine::Unpack(const TensorMap& tensors, std::string_vi
   return unpacked;
 }
 
+absl::StatusOr<std::unique_ptr<PendingChain>> Engine::BeginChain(std::span<const Layer> layers,
+                                                                 const Tensor& x, int64_t top_k,
+                                                                 Call& call,
+                                                                 const RowOptions& rows) {
+  return parts_->chains->Begin(layers, x, top_k, rows, call);
+}
+
 absl::StatusOr<ChainResult> Engine::Chain(std::span<const Layer> layers, const Tensor& x,
                                           int64_t top_k, Call& call, const RowOptions& rows) {
-  // MakeChainCall knows these limits too, but only runs once the weights are loaded.
-  if (layers.empty() || layers.size() > kMaxLayers) {
-    return InvalidArgument("layers has ", layers.size(), " entries; give 1 to ", kMaxLayers);
-  }
-  if (top_k == 0 || layers.back().weights.size() <= 1) {
-    return parts_->Chain(limits_, layers, x, top_k, rows, /*is_final=*/true, call);
-  }
-  const size_t last = layers.size() - 1;
-  ABSL_RETURN_IF_ERROR(CheckLayerSize(layers[last], last, kMaxRankedWeights));
-  ChainResult queries{x};
-  call.run().weight_ids.clear();
-  call.run().work = 0;
-  if (last > 0) {
-    ABSL_ASSIGN_OR_RETURN(queries, parts_->Chain(limits_, layers.first(last), x, /*top_k=*/0, {},
-                                                 /*is_final=*/false, call));
-  }
-  return parts_->RankList(limits_, layers[last], queries.y, top_k, rows, call);
+  ABSL_ASSIGN_OR_RETURN(const auto pending, BeginChain(layers, x, top_k, call, rows));
+  return pending->Finish();
 }
 
 absl::StatusOr<ChainResult> Engine::Chain(const Quantized& matrix, const Tensor& x,
                                           const GemmOptions& options, int64_t top_k, Call& call,
                                           const RowOptions& rows) {
-  const LayerOptions layer{{&matrix}, options};
-  ABSL_ASSIGN_OR_RETURN(const ChainCall plan, CheckAndAdmit(limits_, {&layer, 1}, x, top_k, rows,
-                                                            /*is_final=*/true, call));
-  Lease lease{&parts_->pool.LeastLoaded(&PoolDevice::quick)};
-  if (plan.m() > 0) {
-    ABSL_ASSIGN_OR_RETURN(lease, parts_->residency.Borrow(*lease.device, matrix, call));
-  }
-  return parts_->Multiply({lease, plan, call.placement()}, call);
+  return parts_->chains->Run(matrix, x, options, top_k, rows, call);
 }
 
 absl::StatusOr<Weight> Engine::CreateWeight(std::span<const Quantized> blocks,

@@ -45,6 +45,26 @@ struct Layer {
   Nonlinearity nonlinearity = Nonlinearity::kNone;
 };
 
+// A chain that has been checked, and holds its weights. The base class is one that has run already.
+// Different threads may use it, one after the other.
+class PendingChain {
+ public:
+  explicit PendingChain(ChainResult result = {}) : result_(std::move(result)) {}
+  virtual ~PendingChain() = default;
+
+  // Joins its device's queue, and is true if it has to wait there. It needs no thread for that:
+  // `on_due` is called, on any thread and perhaps late, when Finish has something to do. It must
+  // not block. Finish must follow in any case, and within kGiveUpPoll to notice a caller who gives
+  // up.
+  virtual bool Join(std::function<void()>&& /*on_due*/) { return false; }
+  // Whether Finish will not block.
+  virtual bool is_done() const { return true; }
+  virtual absl::StatusOr<ChainResult> Finish() { return std::move(result_); }
+
+ private:
+  ChainResult result_;
+};
+
 struct DeviceStats {
   const DeviceInfo* info = nullptr;
   int queue_depth = 0;  // Calls that run or wait.
@@ -97,7 +117,11 @@ class Engine {
   // the last layer may have up to kMaxRankedWeights, and each is ranked where it lies.
   absl::StatusOr<ChainResult> Chain(std::span<const Layer> layers, const Tensor& x, int64_t top_k,
                                     Call& call, const RowOptions& rows = {});
-  // The same for one layer whose matrix is loaded for this call alone.
+  // The same in two steps. `call` and the memory of the tensors must outlive the result.
+  absl::StatusOr<std::unique_ptr<PendingChain>> BeginChain(std::span<const Layer> layers,
+                                                           const Tensor& x, int64_t top_k,
+                                                           Call& call, const RowOptions& rows = {});
+  // The same as Chain for one layer whose matrix is loaded for this call alone.
   absl::StatusOr<ChainResult> Chain(const Quantized& matrix, const Tensor& x,
                                     const GemmOptions& options, int64_t top_k, Call& call,
                                     const RowOptions& rows = {});

@@ -29,9 +29,15 @@ absl::StatusOr<std::optional<Budget::Reservation>> ReserveWait(const Call& call,
                            : tenant->OverShare(excess, "try again later", "--max-queue");
 }
 
-absl::Status TurnQueue::Ticket::Await(Call& call) {
+bool TurnQueue::Ticket::Join(Call& call, std::function<void()> on_due) {
+  on_due_ = std::move(on_due);
+  admission_ = Enter(call);
+  return entered_at_.has_value();
+}
+
+absl::Status TurnQueue::Ticket::Enter(const Call& call) {
   ABSL_RETURN_IF_ERROR(call.CheckWanted());
-  std::unique_lock lock(queue_.mutex_);
+  const std::scoped_lock lock(queue_.mutex_);
   if (queue_.free_turns_ > 0) {
     --queue_.free_turns_;
     ++queue_.depth_;
@@ -41,34 +47,41 @@ absl::Status TurnQueue::Ticket::Await(Call& call) {
   if (std::ssize(queue_.line_) >= queue_.max_waiting_) {
     return QueueFull(queue_.name_, queue_.max_waiting_);
   }
-  ABSL_ASSIGN_OR_RETURN(const auto waiting,
+  ABSL_ASSIGN_OR_RETURN(tenants_place_,
                         ReserveWait(call, queue_.max_waiting_ - std::ssize(queue_.line_)));
-  const auto entry = JoinLine(queue_.line_, this, call.tenant(), queue_.round_);
+  entry_ = JoinLine(queue_.line_, this, call.tenant(), queue_.round_);
   in_line_ = true;
   ++queue_.depth_;
-  const Clock::time_point start = Clock::now();
-  lock.unlock();
+  entered_at_ = Clock::now();
+  return absl::OkStatus();
+}
 
-  absl::Status status = Wait(call, entry);
-  call.run().queue_seconds += std::chrono::duration<double>(left_at_ - start).count();
+absl::Status TurnQueue::Ticket::Await(Call& call) {
+  if (!admission_) admission_ = Enter(call);
+  if (!entered_at_) return *admission_;
+  absl::Status status = Wait(call);
+  tenants_place_.reset();
+  call.run().queue_seconds += std::chrono::duration<double>(left_at_ - *entered_at_).count();
   return status.ok() ? call.CheckWanted() : status;
 }
 
-absl::Status TurnQueue::Ticket::Wait(const Call& call, std::list<Ticket*>::iterator entry) {
+absl::Status TurnQueue::Ticket::Wait(const Call& call) {
   const timespec poll{.tv_nsec = std::chrono::nanoseconds(kGiveUpPoll).count()};
-  while (true) {
+  while (state_ == State::kWaiting) {
+    if (absl::Status wanted = call.CheckWanted(); !wanted.ok()) {
+      if (batchable_ != nullptr) batchable_->is_abandoned = true;
+      const std::scoped_lock lock(queue_.mutex_);
+      // If not, a running call is using its batchable, or its turn is on the way.
+      if (in_line_) {
+        queue_.line_.erase(entry_);
+        --queue_.depth_;
+        LeaveLine(Clock::now());
+        return wanted;
+      }
+    }
     syscall(SYS_futex, &state_, FUTEX_WAIT_PRIVATE, State::kWaiting, &poll);
-    if (state_ != State::kWaiting) return absl::OkStatus();
-    absl::Status wanted = call.CheckWanted();
-    if (wanted.ok()) continue;
-    if (batchable_ != nullptr) batchable_->is_abandoned = true;
-    const std::scoped_lock lock(queue_.mutex_);
-    if (!in_line_) continue;  // A running call is using its batchable, or its turn is on the way.
-    queue_.line_.erase(entry);
-    --queue_.depth_;
-    LeaveLine(Clock::now());
-    return wanted;
   }
+  return absl::OkStatus();
 }
 
 void TurnQueue::Ticket::LeaveLine(Clock::time_point now) {
@@ -79,8 +92,10 @@ void TurnQueue::Ticket::LeaveLine(Clock::time_point now) {
 // The ticket may be gone as soon as its state has changed. Waking needs only the address.
 void TurnQueue::Ticket::Wake(State state) {
   std::atomic<State>* const address = &state_;
+  const std::function<void()> on_due = std::move(on_due_);
   *address = state;
   syscall(SYS_futex, address, FUTEX_WAKE_PRIVATE, 1);
+  if (on_due) on_due();
 }
 
 void TurnQueue::Ticket::TakeAlong(absl::FunctionRef<bool(Batchable&)> takes) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <mutex>
 #include <optional>
@@ -45,6 +46,11 @@ class TurnQueue {
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
 
+    // Takes a place without waiting, so that the call needs no thread meanwhile. True if it has to
+    // wait: `on_due` is then called, on any thread and perhaps after the ticket has gone, once
+    // Await need not. It must not block. Await must follow, and soon, since only that notices a
+    // caller who gives up.
+    bool Join(Call& call, std::function<void()> on_due);
     // Waits until the call has its turn or was served. A full line refuses at once, and a call
     // whose caller gives up leaves it.
     absl::Status Await(Call& call);
@@ -63,13 +69,20 @@ class TurnQueue {
    private:
     enum class State : uint32_t { kWaiting, kHasTurn, kServed };
 
-    absl::Status Wait(const Call& call, std::list<Ticket*>::iterator entry);
+    absl::Status Enter(const Call& call);
+    absl::Status Wait(const Call& call);
     void Wake(State state);
     void LeaveLine(Clock::time_point now);
 
     TurnQueue& queue_;
     Batchable* const batchable_;
     std::vector<Ticket*> taken_;
+    std::optional<absl::Status> admission_;  // Once it has joined.
+    std::function<void()> on_due_;
+    // These three are set if it has had to wait.
+    std::optional<Clock::time_point> entered_at_;
+    std::list<Ticket*>::iterator entry_;
+    std::optional<Budget::Reservation> tenants_place_;
     bool in_line_ = false;       // Guarded by the queue's mutex, as is the next.
     Clock::time_point left_at_;  // When it left the line.
 

@@ -98,7 +98,7 @@ absl::StatusOr<std::vector<engine::Layer>> ReadLayers(Exchange& call, const v1::
   return layers;
 }
 
-absl::StatusOr<ChainResult> Multiply(Exchange& call, const v1::GemmRequest& request,
+absl::StatusOr<Pending> BeginProduct(Exchange& call, const v1::GemmRequest& request,
                                      const Tensor& x, const GemmOptions& options) {
   engine::Engine& engine = call.engine();
   const int top_k = request.top_k();
@@ -112,17 +112,18 @@ absl::StatusOr<ChainResult> Multiply(Exchange& call, const v1::GemmRequest& requ
   if (request.has_weight()) {
     ABSL_ASSIGN_OR_RETURN(const engine::WeightKey key, ReadKey(request.weight()));
     const engine::Layer layer{.weights = {key}, .options = options};
-    return engine.Chain({&layer, 1}, x, top_k, call, rows);
+    return engine.BeginChain({&layer, 1}, x, top_k, call, rows);
   }
   if (request.has_chain()) {
     ABSL_ASSIGN_OR_RETURN(const auto layers, ReadLayers(call, request.chain(), options));
-    return engine.Chain(layers, x, top_k, call, rows);
+    return engine.BeginChain(layers, x, top_k, call, rows);
   }
   if (!request.has_quantized()) {
     return InvalidArgument("matrix is not set; set one of quantized, weight and chain");
   }
   ABSL_ASSIGN_OR_RETURN(const Quantized matrix, call.Read(request.quantized(), "quantized"));
-  return engine.Chain(matrix, x, options, top_k, call, rows);
+  ABSL_ASSIGN_OR_RETURN(ChainResult result, engine.Chain(matrix, x, options, top_k, call, rows));
+  return std::make_unique<engine::PendingChain>(std::move(result));
 }
 
 absl::StatusOr<std::array<engine::Layer, 2>> ReadLayers(const v1::MoeRequest& request) {
@@ -138,7 +139,14 @@ absl::StatusOr<std::array<engine::Layer, 2>> ReadLayers(const v1::MoeRequest& re
   return layers;
 }
 
-absl::Status AnswerMoe(Exchange& call, const v1::MoeRequest& request, v1::Tensor& y) {
+// Lets go of the weights before the result is copied anywhere.
+absl::StatusOr<ChainResult> ResultOf(Pending& pending) {
+  return Pending(std::move(pending))->Finish();
+}
+
+}  // namespace
+
+absl::StatusOr<Pending> Begin(Exchange& call, const v1::MoeRequest& request) {
   ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery(), !request.x().floats().empty()));
   if (!request.has_x()) return InvalidArgument("x is not set; give the tokens, [..., H]");
   if (!request.has_expert_ids() || !request.has_expert_weights()) {
@@ -150,19 +158,25 @@ absl::Status AnswerMoe(Exchange& call, const v1::MoeRequest& request, v1::Tensor
   RowOptions rows;
   ABSL_ASSIGN_OR_RETURN(rows.expert_ids, call.Read(request.expert_ids(), "expert_ids"));
   ABSL_ASSIGN_OR_RETURN(rows.expert_weights, call.Read(request.expert_weights(), "expert_weights"));
-  ABSL_ASSIGN_OR_RETURN(const ChainResult result,
-                        call.engine().Chain(layers, x, /*top_k=*/0, call, rows));
-  return call.Write(result.y, y);
+  return call.engine().BeginChain(layers, x, /*top_k=*/0, call, rows);
 }
 
-}  // namespace
-
-absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResponse& reply) {
+absl::StatusOr<Pending> Begin(Exchange& call, const v1::GemmRequest& request) {
   ABSL_RETURN_IF_ERROR(call.SetDelivery(request.delivery(), !request.x().floats().empty()));
   if (!request.has_x()) return InvalidArgument("x is not set; give the activations, [..., K]");
   ABSL_ASSIGN_OR_RETURN(const Tensor x, call.Read(request.x(), "x"));
   ABSL_ASSIGN_OR_RETURN(const GemmOptions options, ReadOptions(call, request));
-  ABSL_ASSIGN_OR_RETURN(const ChainResult result, Multiply(call, request, x, options));
+  return BeginProduct(call, request, x, options);
+}
+
+absl::Status Finish(Exchange& call, Pending pending, v1::Tensor& y) {
+  ABSL_ASSIGN_OR_RETURN(const ChainResult result, ResultOf(pending));
+  return call.Write(result.y, y);
+}
+
+absl::Status Finish(Exchange& call, Pending pending, const v1::GemmRequest& request,
+                    v1::GemmResponse& reply) {
+  ABSL_ASSIGN_OR_RETURN(const ChainResult result, ResultOf(pending));
   ABSL_RETURN_IF_ERROR(call.Write(result.y, *reply.mutable_y()));
   if (!result.indices) return absl::OkStatus();
   // Unless floats were demanded, indices that a float may not hold go as bytes.
@@ -174,12 +188,14 @@ absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResp
   return call.Write(*result.indices, *reply.mutable_indices());
 }
 
-absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::MoeResponse& reply) {
-  return AnswerMoe(call, request, *reply.mutable_y());
+absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResponse& reply) {
+  ABSL_ASSIGN_OR_RETURN(Pending pending, Begin(call, request));
+  return Finish(call, std::move(pending), request, reply);
 }
 
-absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::GemmResponse& reply) {
-  return AnswerMoe(call, request, *reply.mutable_y());
+absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::MoeResponse& reply) {
+  ABSL_ASSIGN_OR_RETURN(Pending pending, Begin(call, request));
+  return Finish(call, std::move(pending), *reply.mutable_y());
 }
 
 }  // namespace quantd::rpc

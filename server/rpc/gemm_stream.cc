@@ -1,12 +1,15 @@
-// StreamGemm. Each request runs on the thread that read it, after the next read has begun.
+// StreamGemm. Each request runs on the thread that read it, after the next read has begun, unless
+// it has to wait for its device.
 
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 
 #include "server/rpc/methods.h"
+#include "server/rpc/streamed_gemm.h"
 #include "wire/stack_arena.h"
 
 namespace quantd::rpc {
@@ -72,13 +75,38 @@ bool TookRequest(const std::shared_ptr<GemmStream>& self, bool came) {
   return took;
 }
 
-// Returns the reply if it is for this thread to write.
-const Outgoing* AnswerGemm(GemmStream& self, const absl::Cord& bytes) {
-  const Pollers::Away away(self.stream->pollers(), /*likely_brief=*/true);
+// Awaiting it gives up the thread until a request that has joined a queue is due.
+class Pause final : Pollers::Event {
+ public:
+  explicit Pause(Pollers& pollers) : pollers_(pollers) {}
+
+  std::function<void()> OnDue() const {
+    return [&pollers = pollers_, suspension = suspension_] { pollers.Resume(*suspension); };
+  }
+
+  bool await_ready() const { return false; }
+  void await_suspend(std::coroutine_handle<> coroutine) {
+    coroutine_ = coroutine;
+    pollers_.Suspend(suspension_, *this);
+  }
+  void await_resume() const {}
+
+ private:
+  void Complete(bool /*ok*/) override { coroutine_.resume(); }
+
+  Pollers& pollers_;
+  const std::shared_ptr<Pollers::Suspension> suspension_ = std::make_shared<Pollers::Suspension>();
+  std::coroutine_handle<> coroutine_;
+};
+
+// Ends `gemm`. Returns the reply if it is for this thread to write.
+const Outgoing* AnswerGemm(GemmStream& self, std::optional<StreamedGemm>& gemm,
+                           Pollers::Away& away) {
+  if (!gemm->is_done()) away.Linger();
   wire::StackArena arena;
   auto& reply = arena.Make<v1::StreamGemmResponse>();
-  const absl::Status status =
-      AnswerGemm(self.stream->backend(), self.name, *self.stream, bytes, reply);
+  const absl::Status status = gemm->Answer(reply);
+  gemm.reset();
   Outgoing outgoing = self.stream->Serialize(reply);
   const Lock lock(self.mutex);
   if (absl::IsUnauthenticated(status)) Close(self, status);  // Its token was withdrawn.
@@ -103,8 +131,18 @@ Task ServeNext(std::shared_ptr<GemmStream> self) {
   const bool came = co_await self->stream->Read(/*may_idle=*/true);
   absl::Cord bytes = self->stream->TakeMessage();
   if (!TookRequest(self, came)) co_return;
-  const Outgoing* reply = AnswerGemm(*self, bytes);
+  Pollers& pollers = self->stream->pollers();
+  std::optional<Pollers::Away> away(std::in_place, pollers, Pollers::Stay::kPassing);
+  std::optional<StreamedGemm> gemm(std::in_place, self->stream->backend(), self->name,
+                                   *self->stream, bytes);
   bytes.Clear();
+  if (Pause pause(pollers); gemm->Join(pause.OnDue())) {
+    away.reset();
+    co_await pause;
+    away.emplace(pollers, Pollers::Stay::kPassing);
+  }
+  const Outgoing* reply = AnswerGemm(*self, gemm, *away);
+  away.reset();
   while (reply != nullptr) {
     const bool sent = co_await self->stream->Write(*reply);
     reply = Wrote(self, sent);

@@ -2,7 +2,9 @@
 
 #pragma once
 
-#include "absl/status/status.h"
+#include <memory>
+
+#include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "quantd/v1/service.pb.h"
 #include "server/rpc/exchange.h"
@@ -17,8 +19,13 @@ absl::Status Handle(Exchange& call, const v1::DequantizeRequest& request,
                     v1::DequantizeResponse& reply);
 absl::Status Handle(Exchange& call, const v1::GemmRequest& request, v1::GemmResponse& reply);
 absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::MoeResponse& reply);
-// The same on a stream.
-absl::Status Handle(Exchange& call, const v1::MoeRequest& request, v1::GemmResponse& reply);
+// The last two in two steps, between which the call may wait without a thread.
+using Pending = std::unique_ptr<engine::PendingChain>;
+absl::StatusOr<Pending> Begin(Exchange& call, const v1::GemmRequest& request);
+absl::StatusOr<Pending> Begin(Exchange& call, const v1::MoeRequest& request);
+absl::Status Finish(Exchange& call, Pending pending, const v1::GemmRequest& request,
+                    v1::GemmResponse& reply);
+absl::Status Finish(Exchange& call, Pending pending, v1::Tensor& y);
 
 absl::Status Handle(Exchange& call, const v1::CreateWeightRequest& request,
                     v1::CreateWeightResponse& reply);

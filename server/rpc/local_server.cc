@@ -14,6 +14,7 @@
 #include "formats/status.h"
 #include "server/log.h"
 #include "server/rpc/local_requests.h"
+#include "server/rpc/streamed_gemm.h"
 #include "wire/local_link.h"
 #include "wire/stack_arena.h"
 
@@ -110,7 +111,8 @@ class LocalServer::Session final : public Caller {
       wire::StackArena arena;
       auto& reply = arena.Make<v1::StreamGemmResponse>();
       absl::Status status =
-          AnswerGemm(backend_, kRpc, *this, absl::MakeCordFromExternal(bytes, [] {}), reply);
+          StreamedGemm(backend_, kRpc, *this, absl::MakeCordFromExternal(bytes, [] {}))
+              .Answer(reply);
       ABSL_RETURN_IF_ERROR(link_->Send(reply, StallDeadline()));
       if (absl::IsUnauthenticated(status)) return status;
     }

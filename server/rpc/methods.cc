@@ -62,7 +62,9 @@ Task ServeUnary(std::shared_ptr<Stream> stream, std::string_view name, UnaryHand
   }
   Outgoing outgoing;
   if (status.ok()) {
-    const Pollers::Away away(stream->pollers(), /*likely_brief=*/name == "Gemm" || name == "Moe");
+    const bool multiplies = name == "Gemm" || name == "Moe";
+    const Pollers::Away away(stream->pollers(),
+                             multiplies ? Pollers::Stay::kBrief : Pollers::Stay::kLong);
     status = answer(*request, stream->TakeMessage(),
                     [&](const auto& reply) { outgoing = stream->Serialize(reply); });
   } else {

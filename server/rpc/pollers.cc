@@ -21,6 +21,9 @@ constexpr std::chrono::microseconds kLongAbsence(200);
 constexpr int kCrowdOfRequests = 3;
 // How long after a request the watch goes on, and after an overlap the crowded mode.
 constexpr std::chrono::milliseconds kMemory(5);
+constexpr std::chrono::milliseconds kSuspensionTick(5);
+// Answering so many takes about as long as waking another thread.
+constexpr int kReadyForEachThread = 3;
 constexpr std::chrono::seconds kSpareThreadLife(10);
 
 }  // namespace
@@ -38,29 +41,92 @@ Pollers::~Pollers() {
   if (last_ended_.joinable()) last_ended_.join();
 }
 
-Pollers::Away::Away(Pollers& pollers, bool likely_brief) : pollers_(pollers) {
+Pollers::Away::Away(Pollers& pollers, Stay stay) : pollers_(pollers), stay_(stay) {
   const Clock::time_point now = Clock::now();
   Lock lock(pollers_.mutex_);
   --pollers_.polling_;
+  if (stay == Stay::kPassing) ++pollers_.passing_;
   pollers_.last_departure_ = now;
   pollers_.unpaused_ = std::min(pollers_.unpaused_ + 1, kCrowdOfRequests);
   if (pollers_.away_++ > 0 || pollers_.unpaused_ == kCrowdOfRequests) {
     pollers_.crowded_until_ = now + kMemory;
   }
-  const bool can_wait = likely_brief && pollers_.watched_ && now >= pollers_.crowded_until_;
-  if (!can_wait && pollers_.polling_ < pollers_.Wanted(now)) pollers_.Summon(std::move(lock));
+  pollers_.Replace(std::move(lock), stay, now);
+}
+
+void Pollers::Away::Linger() {
+  const Clock::time_point now = Clock::now();
+  Lock lock(pollers_.mutex_);
+  --pollers_.passing_;
+  stay_ = Stay::kBrief;
+  pollers_.Replace(std::move(lock), stay_, now);
 }
 
 Pollers::Away::~Away() {
   const Lock lock(pollers_.mutex_);
+  if (stay_ == Stay::kPassing) --pollers_.passing_;
   --pollers_.away_;
   ++pollers_.polling_;
+}
+
+void Pollers::Replace(Lock lock, Stay stay, Clock::time_point now) {
+  const bool is_covered =
+      polling_ >= Wanted(now) || (stay == Stay::kBrief && watched_ && now >= crowded_until_) ||
+      (stay == Stay::kPassing && polling_ + passing_ >= Wanted(now) && (polling_ > 0 || watched_));
+  const bool strands_ready = stay != Stay::kPassing && !ready_.empty() && coming_ == 0;
+  if (!is_covered || strands_ready) Summon(std::move(lock));
+}
+
+void Pollers::Suspend(const std::shared_ptr<Suspension>& suspension, Event& event) {
+  const Clock::time_point now = Clock::now();
+  const Lock lock(mutex_);
+  if (suspension->is_due) return ready_.push_back(&event);  // This thread goes on to take it.
+  suspension->event = &event;
+  suspension->since = now;
+  if (suspended_.empty()) timer_.Set();
+  suspended_.push_back(suspension);
+}
+
+void Pollers::Resume(Suspension& suspension) {
+  Lock lock(mutex_);
+  suspension.is_due = true;
+  if (suspension.event == nullptr) return;
+  ready_.push_back(std::exchange(suspension.event, nullptr));
+  if (std::ssize(ready_) > int64_t{kReadyForEachThread} * coming_) Summon(std::move(lock));
+}
+
+void Pollers::Timer::Set() {
+  alarm.Set(&pollers.queue_, std::chrono::system_clock::now() + kSuspensionTick,
+            static_cast<Event*>(this));
+}
+
+// This thread goes on to take them.
+void Pollers::ResumeOverdue() {
+  const Clock::time_point limit = Clock::now() - kSuspensionTick;
+  const Lock lock(mutex_);
+  for (; !suspended_.empty(); suspended_.pop_front()) {
+    Suspension& oldest = *suspended_.front();
+    if (oldest.event == nullptr) continue;
+    if (oldest.since > limit) return timer_.Set();
+    ready_.push_back(std::exchange(oldest.event, nullptr));
+  }
+}
+
+bool Pollers::TakeReady(Lock& lock) {
+  if (ready_.empty()) return false;
+  Event* event = ready_.front();
+  ready_.pop_front();
+  lock.unlock();
+  event->Complete(true);
+  lock.lock();
+  return true;
 }
 
 void Pollers::Summon(Lock lock) {
   if (parked_ > 0) {
     --parked_;
     ++summoned_;
+    ++coming_;
     ++polling_;
     lock.unlock();  // Waking a core takes long, above all in a virtual machine.
     summons_.notify_one();
@@ -68,6 +134,7 @@ void Pollers::Summon(Lock lock) {
   }
   try {
     running_.emplace_back(&Pollers::Work, this);
+    ++coming_;
     ++polling_;
   } catch (const std::system_error& error) {
     // The next thread to finish its request polls.
@@ -77,11 +144,15 @@ void Pollers::Summon(Lock lock) {
 
 void Pollers::Work() {
   Lock lock(mutex_);
-  while (Poll(lock)) {
-    // Parking while requests wait would cost a wake-up for each.
-    while (polling_ > Wanted(Clock::now()) && TakeWaiting(lock)) {
+  --coming_;
+  while (true) {
+    if (TakeReady(lock)) continue;
+    if (polling_ <= Wanted(Clock::now())) {
+      if (Poll(lock)) continue;
+      break;
     }
-    if (polling_ <= Wanted(Clock::now())) continue;
+    // Parking while requests wait would cost a wake-up for each.
+    if (TakeWaiting(lock) || !ready_.empty() || polling_ <= Wanted(Clock::now())) continue;
     --polling_;
     if (!Park(lock)) break;
   }
@@ -155,6 +226,7 @@ bool Pollers::Park(Lock& lock) {
     }
   }
   --summoned_;
+  --coming_;
   return true;
 }
 

@@ -10,21 +10,23 @@
 //   crowded   Requests have overlapped lately, or come with no pause between them. Several threads
 //             poll, and each that turns to a request is replaced at once.
 //
-// There are as many threads as requests that run or wait, and those not needed end after a while.
-// With no traffic, all of them sleep.
+// A streamed Gemm that finds its device busy is suspended, and its thread polls on. A few threads
+// then answer a whole batch. Any other request that runs or waits has a thread, and those not
+// needed end after a while. With no traffic, all of them sleep.
 
 #pragma once
+
+#include <grpcpp/alarm.h>
 
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdint>
+#include <deque>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <thread>
-
-namespace grpc {
-class CompletionQueue;
-}  // namespace grpc
 
 namespace quantd::rpc {
 
@@ -39,28 +41,64 @@ class Pollers {
     ~Event() = default;
   };
 
+  // How long a thread expects to be away.
+  enum class Stay : uint8_t {
+    kPassing,  // For less than a wake-up takes. It still counts as one of a crowd.
+    kBrief,    // Only one of a crowd is replaced at once.
+    kLong,
+  };
+
   // Within Complete, surrounds work that may take long or block.
   class Away {
    public:
-    // Unless the work is `likely_brief`, another thread polls at once.
-    explicit Away(Pollers& pollers, bool likely_brief = false);
+    explicit Away(Pollers& pollers, Stay stay = Stay::kLong);
     Away(const Away&) = delete;
     Away& operator=(const Away&) = delete;
     ~Away();
 
+    // Makes a passing stay a brief one.
+    void Linger();
+
    private:
     Pollers& pollers_;
+    Stay stay_;
+  };
+
+  // An event that is on no queue of gRPC's. The members belong to Pollers.
+  struct Suspension {
+    Event* event = nullptr;  // Until it is ready.
+    bool is_due = false;
+    std::chrono::steady_clock::time_point since;
   };
 
   Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll);
   // Waits for the threads, which end when the queue is shut down and empty.
   ~Pollers();
 
+  // Within Complete: has some thread complete `event` after Resume, which may have come already, or
+  // else after 5 to 10 ms.
+  void Suspend(const std::shared_ptr<Suspension>& suspension, Event& event);
+  void Resume(Suspension& suspension);
+
  private:
   using Clock = std::chrono::steady_clock;
   using Lock = std::unique_lock<std::mutex>;
 
+  struct Timer final : Event {
+    explicit Timer(Pollers& pollers) : pollers(pollers) {}
+    void Complete(bool /*ok*/) override { pollers.ResumeOverdue(); }
+    void Set();
+
+    Pollers& pollers;
+    grpc::Alarm alarm;
+  };
+
   void Work();
+  // False if none was ready.
+  bool TakeReady(Lock& lock);
+  void ResumeOverdue();
+  // Finds a stand-in for a thread that has left, if one is needed.
+  void Replace(Lock lock, Stay stay, Clock::time_point now);
   // False once the queue has ended.
   bool Poll(Lock& lock);
   // False if no event was waiting.
@@ -80,13 +118,19 @@ class Pollers {
   std::condition_variable ended_;
   int polling_ = 0;  // With those that were summoned and are on their way.
   int away_ = 0;
+  int passing_ = 0;   // Of those.
+  int coming_ = 0;    // Summoned or new, and not yet there.
   int parked_ = 0;    // Without them.
   int summoned_ = 0;  // Of the parked.
   bool watched_ = false;
   bool stopping_ = false;
   Clock::time_point crowded_until_;
   Clock::time_point last_departure_;
-  std::thread last_ended_;  // Each thread that ends joins the one before.
+  // The oldest first, with some that are due already. The timer is set while there are any.
+  std::deque<std::shared_ptr<Suspension>> suspended_;
+  Timer timer_{*this};
+  std::deque<Event*> ready_;  // While there are any, some thread is awake to take them.
+  std::thread last_ended_;    // Each thread that ends joins the one before.
   std::list<std::thread> running_;
 };
 

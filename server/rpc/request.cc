@@ -15,10 +15,8 @@
 #include "formats/status.h"
 #include "server/engine/random_id.h"
 #include "server/log.h"
-#include "server/rpc/handlers.h"
 #include "server/rpc/parse.h"
 #include "wire/metadata.h"
-#include "wire/stack_arena.h"
 
 namespace quantd::rpc {
 namespace {
@@ -270,24 +268,31 @@ absl::Status Request::CheckWanted() const {
   return caller_.HasGone() ? absl::CancelledError("the call was cancelled") : absl::OkStatus();
 }
 
-absl::Status Request::Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
-  if (trace_ != nullptr) trace_->parsed = engine::Clock::now();
-  Exchange call(backend_.engine, [this] { return CheckWanted(); }, tenant());
-  if (backend_.segments != nullptr) call.AllowSegments(*backend_.segments, segments_);
-  if (caller_.takes_json) {
-    call.AllowInline(backend_.engine.limits().max_message_bytes,
-                     [this, held = memory_.amount()](int64_t bytes) {
-                       return HoldMemory(held + kJsonReplyGrowth * bytes);
-                     });
+absl::Status Request::RunStep(absl::FunctionRef<absl::Status(Exchange&)> step) {
+  if (!call_) {
+    if (trace_ != nullptr) trace_->parsed = engine::Clock::now();
+    call_.emplace(backend_.engine, [this] { return CheckWanted(); }, tenant());
+    if (backend_.segments != nullptr) call_->AllowSegments(*backend_.segments, segments_);
+    if (caller_.takes_json) {
+      call_->AllowInline(backend_.engine.limits().max_message_bytes,
+                         [this, held = memory_.amount()](int64_t bytes) {
+                           return HoldMemory(held + kJsonReplyGrowth * bytes);
+                         });
+    }
   }
-  absl::Status status;
   try {
-    status = handler(call);
+    return step(*call_);
   } catch (const std::bad_alloc&) {
-    status = absl::ResourceExhaustedError("the host is out of memory; send a smaller request");
+    return absl::ResourceExhaustedError("the host is out of memory; send a smaller request");
   }
-  run_ = std::move(call.run());
-  return status.ok() ? call.Commit() : status;
+}
+
+absl::Status Request::EndRun(const absl::Status& status) {
+  if (!call_) return status;
+  run_ = std::move(call_->run());
+  absl::Status outcome = status.ok() ? call_->Commit() : status;
+  call_.reset();
+  return outcome;
 }
 
 absl::Status Request::Finish(const absl::Status& status, v1::RunInfo* run) {
@@ -376,37 +381,6 @@ void Request::WriteLog(const absl::Status& status, double seconds, bool slow) co
   }
   if (!status.ok()) fields.emplace_back("message", Shortened(status).message());
   LogThrottled(level, slow ? "slow_call" : "call", std::move(fields));
-}
-
-absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, Caller& caller,
-                        const absl::Cord& bytes, v1::StreamGemmResponse& reply) {
-  Request request(backend, rpc, caller);
-  wire::StackArena arena;
-  auto& message = arena.Make<v1::StreamGemmRequest>();
-  absl::Status status = request.Admit();
-  if (status.ok()) status = request.Parse(bytes, message);
-  reply.set_id(status.ok() ? message.id() : PeekStreamId(bytes));
-  request.Identify(message, reply.id());
-  if (status.ok()) {
-    status = request.Run([&](Exchange& call) {
-      const double timeout = message.timeout_seconds();
-      if (!(timeout >= 0)) {
-        return InvalidArgument("timeout_seconds is ", timeout, "; use a positive number, or 0");
-      }
-      if (timeout > 0) request.LimitTo(timeout);
-      if (!message.has_moe()) return Handle(call, message.gemm(), *reply.mutable_gemm());
-      if (message.has_gemm()) return InvalidArgument("gemm and moe are set; use only one");
-      return Handle(call, message.moe(), *reply.mutable_gemm());
-    });
-  }
-  status = request.Finish(status, reply.mutable_gemm()->mutable_run());
-  if (!status.ok()) {
-    v1::Failure& failure = *reply.mutable_failure();
-    failure.set_code(status.raw_code());
-    failure.set_message(status.message());
-    failure.set_request_id(request.id());
-  }
-  return status;
 }
 
 }  // namespace quantd::rpc

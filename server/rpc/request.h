@@ -100,7 +100,12 @@ class Request {
   void SetPacedByCaller() { paced_by_caller_ = true; }
 
   // Runs a handler, and keeps the buffers that it made if it succeeds.
-  absl::Status Run(absl::FunctionRef<absl::Status(Exchange&)> handler);
+  absl::Status Run(absl::FunctionRef<absl::Status(Exchange&)> handler) {
+    return EndRun(RunStep(handler));
+  }
+  // The same for a handler of several steps, which share their Exchange. EndRun takes the outcome.
+  absl::Status RunStep(absl::FunctionRef<absl::Status(Exchange&)> step);
+  absl::Status EndRun(const absl::Status& status);
 
   // Records the request, and describes it in `run` unless that is null. Returns `status`, with a
   // message that is valid UTF-8 and short enough for gRPC's metadata.
@@ -134,10 +139,7 @@ class Request {
   metrics::Share tenants_memory_;
   engine::RunInfo run_;
   std::unique_ptr<tracing::TracedCall> trace_;  // Null unless it is traced.
+  std::optional<Exchange> call_;                // While a handler runs.
 };
-
-// Serves the bytes of one StreamGemmRequest. A failure is in the reply, and is also returned.
-absl::Status AnswerGemm(const Backend& backend, std::string_view rpc, Caller& caller,
-                        const absl::Cord& bytes, v1::StreamGemmResponse& reply);
 
 }  // namespace quantd::rpc

@@ -197,6 +197,40 @@ TEST_F(BatchingTest, ACallerWhoGivesUpDuringABatchHarmsNoOther) {
   EXPECT_EQ(calls[2].run().batch_calls, 3);
 }
 
+TEST_F(BatchingTest, CallsThatWaitWithoutAThreadAreMergedAndToldWhenTheyAreDue) {
+  const std::array requests = {Row(1), Row(2), Row(3)};
+  std::array<Call, 3> calls;
+  std::vector<std::unique_ptr<PendingChain>> pending;
+  std::array<std::latch, 3> due = {std::latch(1), std::latch(1), std::latch(1)};
+  {
+    const Blocker busy = BlockQuickQueue();
+    for (size_t i = 0; i < requests.size(); ++i) {
+      pending.push_back(Ok(engine->BeginChain(requests[i].layers, requests[i].x, 0, calls[i])));
+      EXPECT_TRUE(pending[i]->Join([&due, i] { due[i].count_down(); }));
+    }
+    AwaitDepth(4);
+    EXPECT_FALSE(due[0].try_wait());
+  }
+  for (size_t i = 0; i < requests.size(); ++i) {
+    due[i].wait();
+    EXPECT_EQ(pending[i]->is_done(), i > 0);  // The first gets the turn.
+    const Tensor y = Ok(pending[i]->Finish()).y;
+    EXPECT_TRUE(SameTensor(y, Ok(Gemm(ByName("w"), requests[i].x))));
+    EXPECT_EQ(calls[i].run().batch_calls, 3);
+  }
+}
+
+TEST_F(BatchingTest, ACallThatHasWaitedWithoutAThreadCanStillGiveUp) {
+  const Request request = Row(1);
+  CancellableCall own;
+  const Blocker busy = BlockQuickQueue();
+  const auto pending = Ok(engine->BeginChain(request.layers, request.x, 0, own));
+  ASSERT_TRUE(pending->Join([] { ADD_FAILURE(); }));
+  own.cancelled = true;
+  EXPECT_TRUE(Fails(pending->Finish().status(), kCancelled));
+  AwaitDepth(1);
+}
+
 TEST_F(BatchingTest, ABatchOfChainsStopsOnceAllItsCallersHaveGone) {
   Ok(Create({.name = "square"}, Matrix(2, kK)));
   const std::vector<Layer> layers(3, {{ByName("square")}});
