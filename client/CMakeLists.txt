@@ -3,13 +3,17 @@ quantd_library(quantd_client
   cpp/bands.cc
   cpp/client.cc
   cpp/connection.cc
+  cpp/conversions.cc
   cpp/loan.cc
   cpp/operation.cc
   cpp/private_daemon.cc
+  cpp/products.cc
   cpp/replies.cc
+  cpp/requests.cc
   cpp/segments.cc
   cpp/stream_pool.cc
   cpp/strided.cc
+  cpp/weights.cc
   DEPS
   quantd_kernels_header
   quantd_wire

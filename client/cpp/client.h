@@ -40,6 +40,10 @@ inline bool IsUnreadable(const absl::Status& status) {
 // call has returned, and results own their memory, also when the client or the daemon has ended.
 // Every operation is safe to retry, and is retried as ClientOptions says. A failure has the code
 // and the message of the daemon's gRPC status.
+//
+// `out` is writable memory of the result's type and shape, which takes the result and is the
+// reply's tensor. It may be an input too. A local daemon writes straight into one from Allocate.
+// After a failure its elements are undefined.
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. Unavailable if no daemon answers there.
@@ -73,7 +77,8 @@ class Client {
   absl::StatusOr<QuantizeReply> QuantizeRows(DType dtype, int64_t n, int64_t k, RowReader read,
                                              const QuantizeOptions& options) const;
   absl::StatusOr<TensorReply> Dequantize(const Matrix& matrix,
-                                         std::optional<DType> dtype = std::nullopt) const;
+                                         std::optional<DType> dtype = std::nullopt,
+                                         const std::optional<Tensor>& out = std::nullopt) const;
 
   // To and from the layout of another tool, such as "awq". Neither changes a value.
   absl::StatusOr<PackReply> Pack(const Matrix& matrix, std::string_view layout) const;

@@ -38,18 +38,28 @@ bool Loan::Send(const Tensor& tensor, v1::Tensor& message) {
   return true;
 }
 
-std::string Loan::Offer() {
+std::string Loan::Offer(const Tensor* out) {
   rooms_.clear();
   rooms_ = pool_->TakeOneOfEachSize();
   std::string offer = pool_->id();
   for (const SegmentLease& room : rooms_) absl::StrAppend(&offer, " ", room->number);
+  if (const auto place = out != nullptr ? pool_->Locate(out->bytes()) : std::nullopt) {
+    out_ = out;
+    out_place_ = *place;
+    absl::StrAppend(&offer, " ", place->first, ":", place->second, ":", out->size_bytes());
+  }
   return offer;
+}
+
+void Loan::Spoil() {
+  for (const SegmentLease& room : rooms_) room->is_spoiled = true;
+  if (out_ != nullptr) pool_->Spoil(out_place_.first);
 }
 
 void Loan::Settle(const absl::Status& status) {
   if (status.ok() && !inputs_.empty()) pool_->NoteUse(start_);
   if (status.ok() || IsRefusal(status)) return;
-  for (const SegmentLease& room : rooms_) room->is_spoiled = true;
+  Spoil();
   // The pool may have gone with the daemon, or with its lease.
   if (absl::IsAborted(status) || absl::IsUnavailable(status)) pool_->Close(/*waits=*/false);
 }
@@ -60,7 +70,7 @@ SegmentLease Loan::Find(uint64_t number) const {
 }
 
 void Loan::Adopt(const wire::SegmentId& id) {
-  if (Find(id.number) != nullptr) return;
+  if (Find(id.number) != nullptr || (out_ != nullptr && id.number == out_place_.first)) return;
   if (SegmentLease segment = pool_->Fetch(connection_, id.number)) {
     rooms_.push_back(std::move(segment));
   }
@@ -68,6 +78,9 @@ void Loan::Adopt(const wire::SegmentId& id) {
 
 absl::StatusOr<Tensor> Loan::Receive(const wire::SegmentId& id, uint64_t offset, DType dtype,
                                      const Shape& shape) const {
+  if (out_ != nullptr && id.number == out_place_.first) {
+    return Tensor::Wrap(dtype, shape, out_->bytes(), /*owner=*/nullptr);
+  }
   const SegmentLease segment = Find(id.number);
   if (segment == nullptr) return absl::AbortedError("id names a segment that cannot be mapped");
   ABSL_ASSIGN_OR_RETURN(Tensor view, segment->memory.View(offset, dtype, shape, segment));

@@ -24,8 +24,11 @@ class Loan {
   // Lets the segments of the requests so far be overwritten.
   void DropInputs() { inputs_.clear(); }
 
-  // Room for the results of the next call, which must be followed by Settle.
-  std::string Offer();
+  // Room for the results of the next call, which must be followed by Settle. `out` is null, or
+  // where the caller wants the result, and outlives this.
+  std::string Offer(const Tensor* out);
+  // For an offer that the daemon may still write to: its room is not used again.
+  void Spoil();
   // With the outcome of each call.
   void Settle(const absl::Status& status);
   // For each segment that the reply names, before Receive.
@@ -45,6 +48,8 @@ class Loan {
   std::vector<SegmentLease> inputs_;
   int64_t filled_bytes_ = 0;  // Of the last of those.
   std::vector<SegmentLease> rooms_;
+  const Tensor* out_ = nullptr;             // If it was offered,
+  std::pair<uint64_t, int64_t> out_place_;  // as this segment and offset.
 };
 
 }  // namespace quantd::client

@@ -39,6 +39,15 @@ Seconds PauseBefore(int retry) {
   return longest * std::uniform_real_distribution(0.75, 1.0)(Random());
 }
 
+bool Overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
+  const std::less<> before;
+  return before(a.data(), b.data() + b.size()) && before(b.data(), a.data() + a.size());
+}
+
+bool HasForm(const Tensor& tensor, DType dtype, const Shape& shape) {
+  return tensor.dtype() == dtype && tensor.shape() == shape;
+}
+
 }  // namespace
 
 std::string RandomToken() {
@@ -127,7 +136,7 @@ Loan* Operation::loan() {
   return loan_ ? &*loan_ : nullptr;
 }
 
-std::string Operation::Offer() { return loan() != nullptr ? loan()->Offer() : ""; }
+std::string Operation::Offer() { return loan() != nullptr ? loan()->Offer(direct_out()) : ""; }
 
 void Operation::AddOffer(grpc::ClientContext& context, const std::string& offer) {
   if (!offer.empty()) context.AddMetadata(wire::kSegmentsKey, offer);
@@ -192,7 +201,16 @@ absl::StatusOr<const v1::GemmResponse*> Operation::CallGemm(v1::StreamGemmReques
   request.set_segments(Offer());
   const auto reply = std::make_shared<v1::StreamGemmResponse>();
   absl::Status status;
-  if (!takes_stream || !connection_.streams().Exchange(route_, request, *reply, deadline_)) {
+  using Outcome = StreamPool::Outcome;
+  const Outcome outcome = takes_stream
+                              ? connection_.streams().Exchange(route_, request, *reply, deadline_)
+                              : Outcome::kNoStream;
+  if (outcome == Outcome::kBroke && loan_) {
+    loan_->Spoil();
+    request.set_segments(Offer());
+  }
+  if (outcome != Outcome::kServed) {
+    reply->Clear();
     status = CallUnaryGemm(request, *reply->mutable_gemm());
   }
   if (status.ok() && reply->has_failure()) {
@@ -237,6 +255,7 @@ void Operation::AdoptBuffers(const google::protobuf::Message& message) {
 }
 
 absl::Status Operation::Send(const Tensor& tensor, v1::Tensor& message) {
+  if (out_ && Overlap(tensor.bytes(), out_->bytes())) out_is_input_ = true;
   if (tensor.size_bytes() >= wire::kLeastSegmentTensorBytes && loan() != nullptr &&
       loan()->Send(tensor, message)) {
     return absl::OkStatus();
@@ -262,6 +281,18 @@ absl::StatusOr<Tensor> Operation::Receive(const v1::Tensor& message) {
 
 absl::StatusOr<Quantized> Operation::Receive(const v1::Quantized& message) {
   return wire::FromProto(message, [&](const v1::Tensor& part) { return Receive(part); });
+}
+
+absl::StatusOr<TensorReply> Operation::ReceiveResult(const v1::Tensor& message,
+                                                     const v1::RunInfo& run) {
+  ABSL_ASSIGN_OR_RETURN(Tensor result, Receive(message));
+  if (!out_) return TensorReply{std::move(result), Describe(run)};
+  if (!HasForm(*out_, result.dtype(), result.shape())) {
+    return InvalidArgument("out is ", out_->Describe(), "; use ", result.Describe(),
+                           ", as the result is");
+  }
+  if (result.data() != out_->data()) CopyBytes(out_->mutable_data<std::byte>(), result.bytes());
+  return TensorReply{*out_, Describe(run)};
 }
 
 absl::Status Operation::MoveInParallel(size_t size, Mover move) {
@@ -321,7 +352,10 @@ absl::StatusOr<Tensor> Operation::Download(const v1::BufferSlice& slice, DType d
   if (const std::optional<wire::SegmentId> id = wire::SegmentId::Parse(slice.id()); id && loan_) {
     return loan_->Receive(*id, slice.offset(), dtype, shape);
   }
-  ABSL_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Zeros(dtype, shape));
+  const Tensor* out = direct_out();
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, out != nullptr && HasForm(*out, dtype, shape)
+                                           ? *out
+                                           : Tensor::Zeros(dtype, shape));
   if (tensor.size() == 0) return tensor;
   const auto read = [&](int index, size_t next, size_t end) {
     v1::ReadBufferRequest request;

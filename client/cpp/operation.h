@@ -44,6 +44,9 @@ class Operation {
     uploading_ = &uploading;
   }
 
+  // Makes `out`, if there is one, take what ReceiveResult gives. Call it before Send.
+  void DeliverTo(const std::optional<Tensor>& out) { out_ = out; }
+
   // Puts a tensor in a request, or in a segment, or in a buffer if the request is full.
   absl::Status Send(const Tensor& tensor, v1::Tensor& message);
   absl::Status Send(const Quantized& matrix, v1::Quantized& message);
@@ -69,6 +72,8 @@ class Operation {
   // `message` is a part of the latest reply.
   absl::StatusOr<Tensor> Receive(const v1::Tensor& message);
   absl::StatusOr<Quantized> Receive(const v1::Quantized& message);
+  // The same for the only tensor of a reply, with its `run`. Call it last.
+  absl::StatusOr<TensorReply> ReceiveResult(const v1::Tensor& message, const v1::RunInfo& run);
 
   // Deletes the buffers that Send has made, and makes room in the next request.
   void DropInputs();
@@ -109,6 +114,8 @@ class Operation {
   }
   // Null if there are no segments.
   Loan* loan();
+  // Where the result may be written as it comes, or null.
+  const Tensor* direct_out() const { return out_ && !out_is_input_ ? &*out_ : nullptr; }
   // Empty if there are none.
   std::string Offer();
   static void AddOffer(grpc::ClientContext& context, const std::string& offer);
@@ -135,6 +142,8 @@ class Operation {
   std::multimap<size_t, std::string> filled_;  // Of those, by size: the ones that a request names,
   std::multimap<size_t, std::string> spare_;   // and the others.
   std::set<std::string> result_ids_;
+  std::optional<Tensor> out_;
+  bool out_is_input_ = false;  // Then only a whole result may overwrite it.
   std::optional<Loan> loan_;
   std::shared_ptr<const void> reply_;
 };

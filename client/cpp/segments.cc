@@ -131,6 +131,13 @@ std::optional<std::pair<uint64_t, int64_t>> SegmentPool::Locate(
   return offset ? std::optional(std::pair(segment.number, *offset)) : std::nullopt;
 }
 
+void SegmentPool::Spoil(uint64_t number) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [address, segment] : all_) {
+    if (segment->number == number) segment->is_spoiled = true;
+  }
+}
+
 absl::StatusOr<SegmentLease> SegmentPool::Add(const Connection& connection,
                                               std::string_view request) {
   ABSL_ASSIGN_OR_RETURN(const wire::Packet answer, Ask(connection, request));

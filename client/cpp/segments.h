@@ -27,7 +27,7 @@ class Connection;
 struct Segment {
   uint64_t number = 0;
   wire::SharedMemory memory;
-  bool is_spoiled = false;  // The daemon may still be writing to it.
+  std::atomic<bool> is_spoiled = false;  // The daemon may still be writing to it.
 };
 
 // It goes back to its pool when the last copy ends, and stays mapped until then whatever happens.
@@ -58,6 +58,8 @@ class SegmentPool : public std::enable_shared_from_this<SegmentPool> {
   bool MayHold() const;
   // The number of the segment in which `bytes` lie, and their offset.
   std::optional<std::pair<uint64_t, int64_t>> Locate(std::span<const std::byte> bytes) const;
+  // For a segment that some tensor holds: it is not to be used again after that.
+  void Spoil(uint64_t number);
 
  private:
   absl::StatusOr<wire::Packet> Ask(const Connection& connection, std::string_view request);
@@ -77,7 +79,7 @@ class SegmentPool : public std::enable_shared_from_this<SegmentPool> {
   std::mutex asking_;  // Held for a request and its answer.
 
   mutable std::mutex mutex_;                                       // Guards what follows.
-  std::map<const std::byte*, const Segment*> all_;                 // By address.
+  std::map<const std::byte*, Segment*> all_;                       // By address.
   std::map<int64_t, std::vector<std::unique_ptr<Segment>>> idle_;  // By size.
   int64_t all_bytes_ = 0;
   int64_t idle_bytes_ = 0;

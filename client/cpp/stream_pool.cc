@@ -128,10 +128,12 @@ absl::Status StreamPool::OpenOne(Clock::time_point deadline) {
   return absl::OkStatus();
 }
 
-bool StreamPool::Exchange(const std::string& route, const v1::StreamGemmRequest& request,
-                          v1::StreamGemmResponse& reply, Clock::time_point deadline) {
+StreamPool::Outcome StreamPool::Exchange(const std::string& route,
+                                         const v1::StreamGemmRequest& request,
+                                         v1::StreamGemmResponse& reply,
+                                         Clock::time_point deadline) {
   std::unique_ptr<GemmStream> stream = Take(route, deadline).value_or(nullptr);
-  if (stream == nullptr) return false;
+  if (stream == nullptr) return Outcome::kNoStream;
   // A daemon that stops, or that has withdrawn the stream's token, ends the stream. A new call may
   // fare better.
   const bool served = stream->Exchange(request, reply, deadline) &&
@@ -139,7 +141,7 @@ bool StreamPool::Exchange(const std::string& route, const v1::StreamGemmRequest&
                       reply.failure().code() != grpc::UNAUTHENTICATED;
   if (!served) stream.reset();
   Return(route, std::move(stream));
-  return served;
+  return served ? Outcome::kServed : Outcome::kBroke;
 }
 
 }  // namespace quantd::client

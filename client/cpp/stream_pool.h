@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -36,9 +37,14 @@ class StreamPool {
   // Opens a stream now, to learn why that fails.
   absl::Status OpenOne(Clock::time_point deadline);
 
-  // False if no stream could carry the request, or the one that did broke: send it the unary way.
-  bool Exchange(const std::string& route, const v1::StreamGemmRequest& request,
-                v1::StreamGemmResponse& reply, Clock::time_point deadline);
+  enum class Outcome : uint8_t {
+    kServed,
+    // After these two, send the request the unary way.
+    kNoStream,
+    kBroke,  // The daemon may still be working on it.
+  };
+  Outcome Exchange(const std::string& route, const v1::StreamGemmRequest& request,
+                   v1::StreamGemmResponse& reply, Clock::time_point deadline);
 
  private:
   struct Idle {

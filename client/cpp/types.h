@@ -155,6 +155,7 @@ struct GemmOptions {
   std::optional<Tensor> expert_ids;
   // For TopK: uint8 [ceil(N / 8)], or that for each row of x. Bit i % 8 of byte i / 8 allows row i.
   std::optional<Tensor> mask;
+  std::optional<Tensor> out;  // Takes the result, as Client says. Not for TopK.
 };
 
 enum class Activation : uint8_t {
@@ -173,6 +174,7 @@ struct MoeOptions {
   Activation activation = Activation::kGatedSilu;  // Not kNone.
   std::optional<DType> out_dtype;
   InputScaling input_scaling = InputScaling::kDefault;
+  std::optional<Tensor> out;  // Takes the result, as Client says.
 };
 
 // One step of a chain. Its weights take the same input, and their outputs lie side by side.

@@ -1,12 +1,14 @@
 // The C++ client's large tensors, in memory that it and the daemon both map.
 
 #include <gtest/gtest.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <csignal>
 #include <fstream>
 #include <list>
 #include <optional>
@@ -18,6 +20,7 @@
 #include "client/cpp/client.h"
 #include "kernels/reference/random.h"
 #include "tests/support/matchers.h"
+#include "wire/packets.h"
 
 namespace quantd::client {
 namespace {
@@ -68,6 +71,15 @@ class SegmentsTest : public ::testing::Test {
 
   Tensor Product(const Client& client, const Tensor& x) const {
     return Ok(client.Gemm(x, weight)).tensor;
+  }
+
+  // The daemon is whoever listens at the local socket.
+  void SignalDaemon(int signal) const {
+    const UniqueFd socket = Ok(wire::ConnectToLocalSocket(local->local_socket()));
+    ucred peer{};
+    socklen_t size = sizeof(peer);
+    ASSERT_EQ(getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size), 0);
+    ASSERT_EQ(kill(peer.pid, signal), 0);
   }
 
   const QuantizeOptions w4a16 = {.scheme = {.name = "w4a16"}};
@@ -123,6 +135,72 @@ TEST_F(SegmentsTest, AnAllocatedInputIsUsedWhereItIs) {
                          Ok(remote->Gemm(values.Rows(512, 256), narrow)).tensor));
   EXPECT_LE(SharedRanges().size(), before + 1);  // The ring.
   EXPECT_FALSE(IsView(Ok(remote->Allocate(values.dtype(), values.shape()))));
+}
+
+TEST_F(SegmentsTest, OutTakesTheResultWhereverItLiesAndHoweverThatTravels) {
+  Start();
+  for (const int64_t rows : {1, 100, 1500}) {
+    const Tensor x = Halves(rows, kColumns, 12);
+    const Tensor expected = Product(*remote, x);
+    for (const Client& client : {*local, *remote}) {
+      const Tensor allocated = Ok(local->Allocate(DType::kFloat16, {rows + 100, kRows}));
+      for (const Tensor& out : {allocated.Rows(50, rows), Halves(rows, kRows, 13)}) {
+        EXPECT_EQ(Ok(client.Gemm(x, weight, {.out = out})).tensor.data(), out.data());
+        EXPECT_TRUE(SameTensor(out, expected));
+      }
+    }
+  }
+  const Tensor out = Ok(local->Allocate(DType::kFloat32, {kRows, kColumns}));
+  EXPECT_EQ(Ok(local->Dequantize(weight, DType::kFloat32, out)).tensor.data(), out.data());
+  EXPECT_TRUE(SameTensor(out, Ok(remote->Dequantize(weight, DType::kFloat32)).tensor));
+}
+
+TEST_F(SegmentsTest, AnAllocatedOutNeedsNoOtherSegment) {
+  Start();
+  const Tensor x = Halves(20, kColumns, 14);  // It travels inline.
+  const Tensor out = Ok(local->Allocate(DType::kFloat32, {100, kRows})).Rows(0, 20);
+  const size_t before = SharedRanges().size();
+  Ok(local->Chain(x, {{.weights = {weight}}}, {.out_dtype = DType::kFloat32, .out = out}));
+  EXPECT_EQ(SharedRanges().size(), before);
+}
+
+TEST_F(SegmentsTest, OutMayBeTheInput) {
+  Start();
+  const Weight square = Ok(remote->QuantizeAndPut({Halves(kColumns, kColumns, 15)}, w4a16)).weight;
+  const Tensor values = Halves(8000, kColumns, 16);
+  for (const Client& client : {*local, *remote}) {
+    Tensor x = Ok(client.Allocate(values.dtype(), values.shape()));
+    std::ranges::copy(values.bytes(), x.mutable_data<std::byte>());
+    Ok(client.Gemm(x, square, {.out = x}));
+    EXPECT_TRUE(SameTensor(x, Ok(remote->Gemm(values, square)).tensor));
+  }
+}
+
+TEST_F(SegmentsTest, AnOutOfAnotherFormIsRefused) {
+  Start();
+  const Tensor x = Halves(100, kColumns, 17);
+  for (const Shape& shape : {Shape{kRows, 100}, Shape{101, kRows}}) {
+    const GemmOptions options{.out = Ok(local->Allocate(DType::kFloat16, shape))};
+    EXPECT_TRUE(testing::Refused(local->Gemm(x, weight, options).status(),
+                                 {"out is float16", "use float16 [100, 2048]"}));
+    EXPECT_TRUE(testing::Refused(local->TopK(x, weight, 3, options).status(), {"out", "TopK"}));
+  }
+}
+
+TEST_F(SegmentsTest, AnOutThatTheDaemonMayStillWriteIsNotUsedAgain) {
+  Start({"--devices", "cpu"});
+  const Client hasty =
+      Ok(Client::Connect(local->address(), {.timeout = std::chrono::milliseconds(500),
+                                            .local_socket = local->local_socket()}));
+  const Tensor x = Halves(100, kColumns, 18);
+  std::optional<Tensor> out = Ok(hasty.Allocate(DType::kFloat16, {100, kRows}));
+  ASSERT_TRUE(IsView(*out));
+  const Tensor address = Ok(Tensor::Wrap(out->dtype(), out->shape(), out->bytes(), nullptr));
+  SignalDaemon(SIGSTOP);
+  EXPECT_TRUE(absl::IsDeadlineExceeded(hasty.Gemm(x, weight, {.out = out}).status()));
+  SignalDaemon(SIGCONT);
+  out.reset();
+  EXPECT_FALSE(IsView(address));
 }
 
 TEST_F(SegmentsTest, AResultOutlivesTheLeaseTheClientAndTheDaemon) {
