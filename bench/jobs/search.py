@@ -47,13 +47,16 @@ def _search(
     places = np.arange(count)
     masks = {
         "half": np.random.default_rng(0).random(count) < 0.5,
-        "one run of 1%": (places >= count // 3) & (places < count // 3 + count // 100),
+        "a 1% run": (places >= count // 3) & (places < count // 3 + count // 100),
     }
-    for queries, (kept, mask) in itertools.product((1, 16, 128), masks.items()):
-        job = f"  top-10 of {kept}, {queries} queries, beside no mask"
-        masked = ours(queries, mask=np.packbits(mask, bitorder="little"))
-        check_close(job, mask[masked()[1]], np.ones((queries, 10)), 1e-9)
-        yield row(job, *race(masked, ours(queries)))
+    for queries, (share, mask) in itertools.product((1, 16, 128), masks.items()):
+        forms = {"bits": np.packbits(mask, bitorder="little"), "a Mask": quantd.Mask(mask)}
+        masked = [ours(queries, mask=form) for form in forms.values()]
+        *times, unmasked = race(*masked, ours(queries))
+        for form, run, seconds in zip(forms, masked, times, strict=True):
+            job = f"  top-10 of {share} as {form}, {queries} queries, beside all"
+            check_close(job, mask[run()[1]], np.ones((queries, 10)), 1e-9)
+            yield row(job, seconds, unmasked)
 
     if beside_halves:
         halves = client.put_rows(chunks, "w4a16")

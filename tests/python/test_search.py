@@ -80,7 +80,7 @@ def test_excluded_rows_never_come_back(client, rng, queries, edges):
     rows, x = integers(rng, 3001, K), integers(rng, *queries, K)
     parts = [put(client, part) for part in np.split(rows, edges)]
     for mask in masks(rng, queries, len(rows)).values():
-        for given in mask, np.packbits(mask, -1, bitorder="little"):
+        for given in mask, np.packbits(mask, -1, bitorder="little"), quantd.Mask(mask):
             result = client.gemm(x, parts if edges else parts[0], top_k=40, mask=given)
             check_best(result, x, rows, 40, mask)
 
@@ -117,6 +117,7 @@ def test_a_wrong_mask_is_refused(client, rng):
         (weight, np.ones(100, np.uint8)),
         (weight, np.arange(100)),
         (weight, True),
+        (weight, quantd.Mask(np.ones(99, bool))),
     ]:
         with refused("mask"):
             client.gemm(x, matrix, top_k=3, mask=mask)

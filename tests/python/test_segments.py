@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import mmap
 import os
 import socket
@@ -305,6 +306,20 @@ def test_a_call_that_timed_out_cannot_write_into_a_later_result(tmp_path, rng):
             (mine := daemon.client.empty((100, N)))[...] = 5
         eventually(lambda: daemon.metric("quantd_running_calls") == 0)
         assert (mine == 5).all()
+
+
+def test_the_out_of_a_call_that_timed_out_does_not_become_another_array(tmp_path, rng):
+    with serving(tmp_path, kind=Puppet) as daemon:
+        weight, x = put(daemon, rng), normal(rng, 100, K)
+        with daemon.held():
+            with fails("DEADLINE_EXCEEDED"):
+                daemon.client.gemm(x, weight, out=daemon.client.empty((100, N)), timeout=0.2)
+            gc.collect()
+            mine = [daemon.client.empty((100, N)) for _ in range(3)]
+            for array in mine:
+                array[...] = 5
+        eventually(lambda: daemon.metric("quantd_running_calls") == 0)
+        assert all((array == 5).all() for array in mine)
 
 
 @pytest.mark.parametrize("limit", ["0", "2MiB"])

@@ -16,6 +16,7 @@ from quantd._client import Client, connect
 from quantd._errors import Error, Note
 from quantd._info import DeviceInfo, KernelSupport, Limits, SchemeInfo, ServerInfo
 from quantd._local import LocalClient, local
+from quantd._masks import Mask
 from quantd._values import Layer, Loss, Quantized, Run, TensorScale, Weight
 from quantd._version import __version__
 
@@ -29,6 +30,7 @@ __all__ = [
     "Limits",
     "LocalClient",
     "Loss",
+    "Mask",
     "Note",
     "Quantized",
     "Run",

@@ -1,24 +1,17 @@
 """The calls of both clients, written once, as coroutines. _waiters.py says how they can block."""
 
 import contextlib
-import dataclasses
-import functools
 import itertools
-import math
-import weakref
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
-    Awaitable,
-    Callable,
     Iterable,
     Iterator,
     Mapping,
     Sequence,
 )
-from typing import TYPE_CHECKING, Any, SupportsFloat, TypedDict, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, SupportsFloat, TypedDict, cast, overload
 
-import grpc
 import numpy as np
 from google.protobuf.message import Message
 
@@ -26,16 +19,13 @@ from quantd import _calls as calls
 from quantd._arrays import DTYPES, Array, DType, parse_dtype
 from quantd._attached import Attached, device_number
 from quantd._bands import Bands, rows_per_band
-from quantd._connection import Options
 from quantd._errors import Error, bad_value, is_unreadable, warn
-from quantd._ids import Ids
 from quantd._info import ServerInfo
-from quantd._library import CPU, LibraryWeight, library
+from quantd._library import LibraryWeight, library
 from quantd._messages import read_record
 from quantd._operation import Operation
 from quantd._rows import RowStack
-from quantd._scope import Scope
-from quantd._transport import Transport
+from quantd._steps import Steps
 from quantd._values import (
     Activation,
     InputScaling,
@@ -48,13 +38,10 @@ from quantd._values import (
     TensorScale,
     Weight,
 )
-from quantd._waiters import Waiter
-from quantd.v1.service_pb2 import CreateWeightResponse, QuantizeResponse, RunInfo
+from quantd.v1.service_pb2 import RunInfo
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-T = TypeVar("T")
 
 
 class QuantizeOptions(TypedDict, total=False):
@@ -78,19 +65,12 @@ class QuantizeOptions(TypedDict, total=False):
     positive_scales: bool | None
 
 
-class Api:
+class Api(Steps):
     """Thread-safe. Its public methods are those of `quantd.Client` and `quantd.aio.Client`.
 
     Each also takes `timeout`, the most seconds for the whole call in place of the client's, and
     `request_id`, by which the daemon's log and `last_run` know the call.
     """
-
-    def __init__(self, address: str, options: Options, waiter: Waiter) -> None:
-        self.address = address
-        self._transport = Transport(address, options, waiter)
-        self._waiter = waiter
-        self._ids = Ids()
-        self._runs: weakref.WeakKeyDictionary[object, Run | RunInfo] = weakref.WeakKeyDictionary()
 
     @property
     def last_run(self) -> Run | None:
@@ -274,6 +254,7 @@ class Api:
                 the lower index. Where fewer rows match, the rest have the index -1.
             mask: With `top_k`, the rows that may come back: bool [N], or [..., N] for each row of
                 `x`. uint8 holds the same as bits, from `np.packbits(..., -1, bitorder="little")`.
+                A `Mask` is sent only once.
             expert_ids: For a weight [E, N, K]: the expert of each row of `x`, [...]. The id -1
                 gives a row of zeros.
             out: An array in host memory of the result's type and shape, which takes it and is
@@ -568,105 +549,6 @@ class Api:
         """Describes the daemon's devices, schemes, kernels and limits."""
         scope = await self._transport.begin(timeout, request_id)
         return await self._send(scope, calls.info())
-
-    async def _map(self, weight: Weight, device: int, scope: Scope | None = None) -> Attached:
-        scope = scope or await self._transport.begin(None, None)
-        connection = self._transport.usable_connection()
-        socket = connection.options.local_socket
-        timeout = None if scope.deadline is None else scope.bound(math.inf)
-        if socket is None or device == CPU:
-            message = "mapping a weight takes a GPU, and the daemon's local_socket"
-            raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
-        handle = await self._waiter.offload(
-            lambda: LibraryWeight.map(socket, connection.token.get(), weight.id, device, timeout)
-        )
-        return Attached(handle, weight, device, shared=True)
-
-    async def _get(self, scope: Scope, weight: Weight | str) -> Weight:
-        return await self._send(scope, calls.get(weight))
-
-    async def _find(self, scope: Scope, key: Weight | str) -> Weight:
-        return await self._get(scope, await self._resolve(scope, key))
-
-    async def _fetch(self, scope: Scope, weight: Weight | str) -> Quantized:
-        return await self._send(scope, calls.fetch(await self._resolve(scope, weight)))
-
-    async def _resolve(self, scope: Scope, weight: T) -> T | Weight | str:
-        return await self._ids.resolve(weight, functools.partial(self._get, scope))
-
-    async def _resolve_layer(self, scope: Scope, layer: Layer | Weight | str) -> Layer:
-        layer = layer if isinstance(layer, Layer) else Layer(layer)
-        weights = [await self._resolve(scope, weight) for weight in calls.weights_of(layer)]
-        return dataclasses.replace(layer, weights=weights)
-
-    async def _with_holders(
-        self,
-        scope: Scope,
-        weights: Sequence[Weight | str],
-        use: Callable[[list[Weight]], Awaitable[T]],
-    ) -> T:
-        """Looks names up for `use`, and again if one has changed hands before it was used."""
-
-        async def look_up() -> list[Weight]:
-            return [
-                await self._find(scope, each) if isinstance(each, str) else each for each in weights
-            ]
-
-        holders = await look_up()
-        while True:
-            try:
-                return await use(holders)
-            except Error as error:
-                if error.code != grpc.StatusCode.NOT_FOUND:
-                    raise
-                tried, holders = holders, await look_up()
-                if all(old.id == new.id for old, new in zip(tried, holders, strict=True)):
-                    raise
-
-    async def _fetch_block(
-        self, scope: Scope, block: Weight | str, options: calls.WeightOptions
-    ) -> Quantized:
-        try:
-            return await self._fetch(scope, block)
-        except Error as error:
-            key = block.id if isinstance(block, Weight) else block
-            if error.code != grpc.StatusCode.NOT_FOUND or key != options.replaced_id:
-                raise
-        raise Error(
-            grpc.StatusCode.FAILED_PRECONDITION,
-            f"replaces is {key!r}, which no longer has the name {options.name!r}; get the name "
-            "again, and make the change to what it holds",
-        )
-
-    async def _delete(self, scope: Scope, weight: Weight | str) -> None:
-        call = calls.delete(weight)
-
-        async def attempt(operation: Operation) -> None:
-            try:
-                await operation.send(call)
-            except grpc.RpcError as failure:
-                # The attempt whose reply was lost may have done it.
-                if not operation.is_repeat or failure.code() != grpc.StatusCode.NOT_FOUND:
-                    raise
-
-        # A name may have a new holder by the time of a retry.
-        await self._transport.run(
-            call.route(), attempt, scope, repeatable=bool(call.request.weight.id)
-        )
-
-    async def _send(self, scope: Scope, call: calls.Call[T]) -> T:
-        return self._finish(
-            *await self._transport.run(call.route(), lambda step: step.run(call), scope)
-        )
-
-    def _finish(self, reply: Message, value: T) -> T:
-        if isinstance(reply, CreateWeightResponse | QuantizeResponse):
-            self._ids.forget(reply.weight.name)
-        if run := getattr(reply, "run", None):
-            self._runs[self._waiter.caller()] = read_record(Run, run)
-        for note in getattr(reply, "notes", ()):
-            warn(note)
-        return value
 
 
 def _check_keywords(options: QuantizeOptions) -> None:

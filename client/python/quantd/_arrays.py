@@ -144,18 +144,28 @@ def to_indices(name: str, value: Array) -> NDArray[Any]:
     return narrow
 
 
-def to_mask(value: Array, rows: int | None) -> NDArray[np.uint8]:
-    """Packs a bool for each of a weight's `rows`, if those are known. uint8 is packed already."""
+def to_bools_or_bits(value: Array) -> NDArray[Any]:
+    """For a mask."""
     try:
         array = np.asarray(_from_torch(value) if _is_torch(value) else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise invalid(f"mask is not a dense array: {error}") from None
-    if array.dtype == np.uint8:
-        return array
-    if array.dtype != np.bool_:
+    if array.dtype not in (np.bool_, np.uint8):
         raise bad_value("mask.dtype", str(array.dtype), "bool, or uint8 for packed bits")
-    if array.ndim == 0 or rows not in (None, array.shape[-1]):
-        raise bad_value("mask.shape", list(array.shape), f"[..., {rows or 'N'}], a bool a row")
+    return array
+
+
+def check_mask_shape(shape: tuple[int, ...], rows: int | None) -> None:
+    """For bools, and a weight's `rows` if those are known."""
+    if not shape or rows not in (None, shape[-1]):
+        raise bad_value("mask.shape", list(shape), f"[..., {rows or 'N'}], a bool a row")
+
+
+def to_mask(value: Array, rows: int | None) -> NDArray[np.uint8]:
+    """Packs a bool for each of a weight's `rows`, if those are known. uint8 is packed already."""
+    if (array := to_bools_or_bits(value)).dtype == np.uint8:
+        return array
+    check_mask_shape(array.shape, rows)
     return np.packbits(array, axis=-1, bitorder="little")
 
 

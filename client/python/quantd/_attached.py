@@ -10,11 +10,12 @@ import grpc
 import numpy as np
 
 from quantd import _library
-from quantd._arrays import DTYPES, Array, DType
+from quantd._arrays import DTYPES, Array, DType, check_mask_shape
 from quantd._calls import gemm_options
-from quantd._errors import Error, bad_value
+from quantd._errors import Error, bad_value, invalid
 from quantd._frameworks import Framework, View, framework_of
 from quantd._library import CPU, GEMM_ARGS, OPTIONS, LibraryWeight
+from quantd._masks import Mask
 from quantd._operands import (
     FRESH_ADDRESS,
     INDICES,
@@ -151,13 +152,12 @@ class Attached:
         return plan
 
     def _packed(self, mask: Array) -> Array:
+        if isinstance(mask, Mask):
+            raise invalid("mask is a Mask, which is for a client; give an array on this device")
         mask = np.asarray(mask) if isinstance(mask, list | tuple) else mask
         if name_of(getattr(mask, "dtype", None)) != "bool":
             return mask
-        if tuple(mask.shape[-1:]) != self.shape[-2:-1]:
-            raise bad_value(
-                "mask.shape", list(mask.shape), f"[..., {self.shape[-2]}], a bool a row"
-            )
+        check_mask_shape(tuple(mask.shape), self.shape[-2])
         return framework_of(type(mask)).pack_bits(mask)
 
     def _gemm(

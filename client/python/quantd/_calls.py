@@ -17,6 +17,7 @@ from quantd import _messages as messages
 from quantd._arrays import (
     Array,
     DType,
+    check_mask_shape,
     like,
     parse_dtype,
     to_destination,
@@ -29,6 +30,7 @@ from quantd._arrays import (
 from quantd._copying import fill
 from quantd._errors import bad_value, invalid
 from quantd._info import ServerInfo
+from quantd._masks import Mask
 from quantd._messages import Reader, assign
 from quantd._payload import Results, Upload
 from quantd._values import Activation, Layer, Loss, Matrix, Quantized, Sparsity, TensorScale, Weight
@@ -65,6 +67,7 @@ class Call(Generic[T]):
         weight: The matrix that it is about, or the name of the weight that it creates.
         has_condition: Whether it is a create with `replaces`.
         out: The caller's array for its one result, and `destination` the same as NumPy's.
+        mask: One that the daemon is to keep. Its bits are in `upload`.
     """
 
     request: Any
@@ -75,6 +78,7 @@ class Call(Generic[T]):
     has_condition: bool = False
     out: Array = None
     destination: NDArray[Any] | None = None
+    mask: Mask | None = None
 
     @property
     def rpc(self) -> str:
@@ -304,13 +308,17 @@ def gemm(
         first = matrix
     if expert_ids is not None:
         upload.add(request.expert_ids, to_numpy("expert_ids", expert_ids))
-    if mask is not None:
+    if kept := mask if isinstance(mask, Mask) else None:
+        if kept.rows is not None:
+            check_mask_shape((*kept.bits.shape[:-1], kept.rows), _output_count(matrix))
+        upload.add(request.mask, kept.bits)
+    elif mask is not None:
         upload.add(request.mask, to_mask(mask, _output_count(matrix)))
 
     def decode(reply: service_pb2.GemmResponse, read: Reader) -> Any:
         return (read(reply.y), read(reply.indices)) if request.top_k else read(reply.y)
 
-    return Call(request, decode, upload, x, first)
+    return Call(request, decode, upload, x, first, mask=kept)
 
 
 def moe_options(

@@ -13,6 +13,7 @@ from google.protobuf.message import Message
 from quantd._calls import Call
 from quantd._connection import Connection
 from quantd._errors import Error, status_code
+from quantd._masks import KeptMasks
 from quantd._payload import (
     Download,
     Part,
@@ -26,6 +27,7 @@ from quantd._scope import Scope
 from quantd._segments import Bytes, Pool, Segments
 from quantd._sharing import Loan, is_shared
 from quantd._streams import Streamed, StreamPool
+from quantd._values import Weight
 from quantd._waiters import Waiter, start_thread
 from quantd.v1 import service_pb2, tensor_pb2
 
@@ -50,6 +52,7 @@ class Operation:
         connection: Connection,
         streams: StreamPool,
         segments: Segments,
+        masks: KeptMasks,
         waiter: Waiter,
         route: str,
         scope: Scope,
@@ -62,6 +65,7 @@ class Operation:
         self._only: int | None = 0 if is_repeat else None
         self._streams = streams
         self._segments = segments
+        self._masks = masks
         self._waiter = waiter
         self._route = route
         self._scope = scope
@@ -105,14 +109,15 @@ class Operation:
             raise Error(grpc.StatusCode.UNIMPLEMENTED, message)
         pool = await self._pool_for(call)
         try:
-            return await (self._send_shared(call, pool) if pool else self._send(call))
+            parts = await self._use_kept_mask(call, pool)
+            return await (self._send_shared(call, parts, pool) if pool else self._send(call, parts))
         except (grpc.RpcError, Error) as failure:
             # Segments count as buffers, so this client's own may be what is in the way.
             if not pool or "max-buffer-bytes" not in str(failure):
                 raise
             if not await self._waiter.offload(lambda: pool.release_unlent(self._scope)):
                 raise
-        return await self._send(call)
+        return await self._send(call, call.upload.large)
 
     async def renew_results(self) -> None:
         """Keeps the buffers of its replies from expiring."""
@@ -128,12 +133,46 @@ class Operation:
             return pool
         return await self._waiter.offload(lambda: self._segments.open(self._scope))
 
-    async def _send_shared(self, call: Call[Any], pool: Pool) -> Any:
+    async def _use_kept_mask(self, call: Call[Any], pool: Pool | None) -> list[Part]:
+        """Returns the large tensors that have no place yet."""
+        parts, mask = call.upload.large, call.mask
+        if mask is None:
+            return parts
+        if self.is_repeat:  # Its buffer may be what the daemon has lost.
+            self._masks.drop_buffers(mask)
+            return parts
+        others = [part for part in parts if part[1] is not mask.bits]
+        if len(others) == len(parts):
+            return parts
+        tensor = call.request.mask
+        if pool:
+            kept = self._masks.find_segment(mask, pool) or await self._waiter.offload(
+                lambda: self._masks.keep_in_segment(mask, pool, self._scope)
+            )
+            return [*others, (tensor, kept.bits)] if kept else parts
+        if not isinstance(call.weight, Weight | str):  # Its route is new each time.
+            return parts
+        if buffer_id := self._masks.find_buffer(mask, self._route):
+            tensor.ClearField("data")
+            tensor.buffer.id, tensor.buffer.offset = buffer_id, 0
+            return others
+        try:
+            buffer_id = await self._fill_buffer([(tensor, mask.bits)])
+        except grpc.RpcError as failure:
+            if failure.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise
+            return parts
+        if self._masks.keep_buffer(mask, self._route, buffer_id):
+            self.buffers.remove(buffer_id)
+        return others
+
+    async def _send_shared(self, call: Call[Any], parts: list[Part], pool: Pool) -> Any:
         loan = Loan(pool, self._waiter, self._scope)
         try:
-            rest = await loan.place(call.upload.large)
-            offer = loan.offer(call.destination) if call.has_tensors_in_reply() else ""
-            reply = await self._send(call, rest, offer)
+            rest = await loan.place(parts)
+            if call.has_tensors_in_reply():
+                loan.make_offer(call.destination)
+            reply = await self._send(call, rest, loan)
             tensors = filter(is_shared, buffered_tensors(reply))
             self._shared = await loan.finish(tensors, call.destination)
         except BaseException as failure:
@@ -141,26 +180,34 @@ class Operation:
             raise
         return reply
 
-    async def _send(self, call: Call[Any], parts: list[Part] | None = None, offer: str = "") -> Any:
-        """`parts` are the large tensors that have no place yet; by default all."""
-        if not (parts := call.upload.inline(call.upload.large if parts is None else parts)):
-            reply = await self._over_stream(call.request, offer)
-            return self._adopt(reply or await self._invoke(call.rpc, call.request, offer))
-        offsets, size = lay_out(parts)
-        request = service_pb2.CreateBufferRequest(size_bytes=size)
-        buffer_id = (await self._invoke("CreateBuffer", request)).id
-        self.buffers.add(buffer_id)
-        for (tensor, _), offset in zip(parts, offsets, strict=True):
-            tensor.buffer.id, tensor.buffer.offset = buffer_id, offset
+    async def _send(self, call: Call[Any], parts: list[Part], loan: Loan | None = None) -> Any:
+        """`parts` are the large tensors that have no place yet."""
+        if not (parts := call.upload.inline(parts)):
+            reply = await self._over_stream(call.request, loan)
+            return self._adopt(reply or await self._invoke(call.rpc, call.request, loan))
+        before = set(self.buffers)
         try:
-            await self._upload(parts, size)
-            reply = self._adopt(await self._invoke(call.rpc, call.request, offer))
+            buffer_id = await self._fill_buffer(parts)
+            reply = self._adopt(await self._invoke(call.rpc, call.request, loan))
         except grpc.RpcError as failure:
             if failure.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                await self._delete(buffer_id)
+                for buffer_id in self.buffers - before:
+                    await self._delete(buffer_id)
             raise
         await self._delete(buffer_id)
         return reply
+
+    async def _fill_buffer(self, parts: list[Part]) -> str:
+        """Points the tensors at a new buffer that holds their arrays, and returns its id."""
+        offsets, size = lay_out(parts)
+        request = service_pb2.CreateBufferRequest(size_bytes=size)
+        buffer_id: str = (await self._invoke("CreateBuffer", request)).id
+        self.buffers.add(buffer_id)
+        for (tensor, _), offset in zip(parts, offsets, strict=True):
+            tensor.ClearField("data")
+            tensor.buffer.id, tensor.buffer.offset = buffer_id, offset
+        await self._upload(parts, size)
+        return buffer_id
 
     def _adopt(self, reply: Any) -> Any:
         for tensor in buffered_tensors(reply):
@@ -176,7 +223,7 @@ class Operation:
     def _clean_up_options(self) -> dict[str, Any]:
         return self._options() | {"timeout": CLEAN_UP_SECONDS}
 
-    async def _invoke(self, rpc: str, request: object, offer: str = "") -> Any:
+    async def _invoke(self, rpc: str, request: object, loan: Loan | None = None) -> Any:
         def give_up(call: grpc.Future) -> None:
             if rpc != "CreateBuffer":  # Only its reply says what to delete.
                 call.cancel()
@@ -184,8 +231,8 @@ class Operation:
 
         method = getattr(self._stub, rpc)
         options = self._options()
-        if offer:
-            options["metadata"] += (("quantd-segments", offer),)
+        if loan and loan.offer:
+            options["metadata"] += (("quantd-segments", loan.offer),)
         return await self._waiter.call(method, request, give_up, **options)
 
     def _discard_reply(self, call: grpc.Future) -> None:
@@ -198,12 +245,12 @@ class Operation:
                 {tensor.buffer.id for tensor in buffered_tensors(reply) if not is_shared(tensor)}
             )
 
-    async def _over_stream(self, request: Message, offer: str) -> Message | None:
+    async def _over_stream(self, request: Message, loan: Loan | None) -> Message | None:
         if self.is_repeat or not isinstance(request, Streamed):
             return None
         if isinstance(request, service_pb2.GemmRequest) and request.HasField("quantized"):
             return None
-        reply = await self._streams.exchange(self._route, request, offer, self._scope)
+        reply = await self._streams.exchange(self._route, request, loan, self._scope)
         if reply is not None and reply.HasField("failure"):
             raise Error(status_code(reply.failure.code), reply.failure.message)
         if reply is None and self._scope.is_over():

@@ -18,6 +18,7 @@ from quantd._arrays import Array, data_type_of
 from quantd._copying import SHARE_BYTES
 from quantd._errors import Error, status_code
 from quantd._ids import may_be_id
+from quantd._masks import Mask
 from quantd._payload import LARGE_BYTES, buffered_tensors
 from quantd._scope import Scope
 from quantd._segments import LEAST_VIEW_BYTES, Pool, Segment
@@ -65,7 +66,8 @@ class Repeats:
         if not _is_small_array(x) or not plain.keys() <= _PLAIN_OPTIONS:
             return
         mask = options.get("mask")
-        if mask is not None and not (_is_small_array(mask) and mask.dtype == np.uint8):
+        bits = mask.bits if type(mask) is Mask else mask
+        if bits is not None and not (_is_small_array(bits) and bits.dtype == np.uint8):
             return
         if type(weight) is not Weight and (type(weight) is not str or may_be_id(weight)):
             return
@@ -99,13 +101,18 @@ class Repeats:
             return None
         if kind is None or (pool := self._segments.ready()) is None or trace_context():
             return None
-        mask = options.get("mask")
+        request, mask = kind.request, options.get("mask")
+        if type(mask) is Mask:
+            masks = self._transport.masks
+            if kept := masks.find_segment(mask, pool) or masks.keep_in_segment(mask, pool, Scope()):
+                request += kept.segment.as_mask
+            mask = None if kept else mask.bits
         source = _holding(x, pool)
         bits = None if mask is None else _holding(mask, pool)
         try:
             if source is None or (bits is None and mask is not None):
                 return None
-            request = kind.request + source.as_x
+            request += source.as_x
             return self._exchange(request + bits.as_mask if bits else request, kind, pool)
         finally:  # The daemon only reads these, so it may do that late.
             if source:
@@ -187,4 +194,6 @@ def _key_of(x: Array, weight: Any, options: dict[str, Any]) -> object:
     kind, mask = type(weight), options.get("mask")
     if type(mask) is np.ndarray:
         options = options | {"mask": (np.ndarray, mask.dtype, mask.shape)}
+    elif type(mask) is Mask:
+        options = options | {"mask": (Mask, mask.rows, mask.bits.shape)}
     return (weight.id if kind is Weight else weight, kind, x.dtype, x.shape, *options.items())

@@ -46,7 +46,8 @@ class Segment:
         as_x: The end of a StreamGemmRequest whose `x` starts here.
         as_mask: The same for its `mask`.
         as_offer: The end of one whose results may go here.
-        is_forked: Whether another process may have arrays in it, so that it must not be used again.
+        is_spoiled: Whether it must not be used again: a forked process may have arrays in it, or
+            the daemon may still write to it.
     """
 
     def __init__(self, pool_id: str, number: str, memory: mmap.mmap) -> None:
@@ -61,7 +62,7 @@ class Segment:
         self.as_x = request(gemm=service_pb2.GemmRequest(x=here)).SerializeToString()
         self.as_mask = request(gemm=service_pb2.GemmRequest(mask=here)).SerializeToString()
         self.as_offer = request(segments=f"{pool_id} {number}").SerializeToString()
-        self.is_forked = False
+        self.is_spoiled = False
 
 
 class Pool:
@@ -125,7 +126,9 @@ class Pool:
         return [segment for size in self._idle if (segment := self.take(size, size))]
 
     def give_back(self, segment: Segment) -> None:
-        if (idle := self._idle.get(segment.size)) is not None and segment.id in self._all:
+        if segment.is_spoiled:
+            self.release([segment])
+        elif (idle := self._idle.get(segment.size)) is not None and segment.id in self._all:
             idle.append(segment)
 
     def release(self, segments: Iterable[Segment]) -> None:
@@ -183,6 +186,9 @@ class Pool:
             self._held[segment] = weakref.ref(array, functools.partial(self._let_go, segment))
         return array
 
+    def holds(self, segment: Segment) -> bool:
+        return segment in self._held
+
     def locate(self, array: Any) -> tuple[Segment, int] | None:
         """The held segment and the offset at which `array` lies as a tensor would."""
         if not self._held or not isinstance(array, np.ndarray) or array.base is None:
@@ -197,10 +203,7 @@ class Pool:
 
     def _let_go(self, segment: Segment, _: object) -> None:
         self._held.pop(segment, None)
-        if segment.is_forked:
-            self.release([segment])
-        else:
-            self.give_back(segment)
+        self.give_back(segment)
 
     def _ask(self, request: str, scope: Scope) -> tuple[str, list[int]]:
         answer = b""
@@ -252,7 +255,7 @@ class Pool:
 
     def before_fork(self) -> None:
         for segment in [*self._held]:
-            segment.is_forked = True
+            segment.is_spoiled = True
 
     def after_fork_in_child(self) -> None:
         self.is_open = False  # The socket is the parent's too.

@@ -34,9 +34,14 @@ def is_shared(tensor: tensor_pb2.Tensor) -> bool:
 
 
 class Loan:
-    """Takes segments from a pool. It ends with `finish` or `fail`."""
+    """Takes segments from a pool. It ends with `finish` or `fail`.
+
+    Attributes:
+        offer: Room for the results, as the request names it.
+    """
 
     def __init__(self, pool: Pool, waiter: Waiter, scope: Scope) -> None:
+        self.offer = ""
         self._pool = pool
         self._waiter = waiter
         self._scope = scope
@@ -79,8 +84,8 @@ class Loan:
         await self._waiter.offload(copy) if size > SHARE_BYTES else copy()
         return []
 
-    def offer(self, out: NDArray[Any] | None) -> str:
-        """Room for the results. `out` is where the caller wants one."""
+    def make_offer(self, out: NDArray[Any] | None) -> None:
+        """`out` is where the caller wants a result."""
         offered = self._pool.take_one_of_each_size()
         self._segments += offered
         words = [self._pool.id, *(segment.number for segment in offered)]
@@ -88,7 +93,13 @@ class Loan:
             self._out = self._pool.locate(out)
             if self._out:
                 words.append(f"{self._out[0].number}:{self._out[1]}:{out.nbytes}")
-        return " ".join(words)
+        self.offer = " ".join(words)
+
+    def withdraw_offer(self) -> None:
+        """For a request that was given up: the daemon may still write its results."""
+        self.offer = ""
+        for segment in self._segments + ([self._out[0]] if self._out else []):
+            segment.is_spoiled = True
 
     async def finish(
         self, tensors: Iterable[tensor_pb2.Tensor], out: NDArray[Any] | None
@@ -120,12 +131,11 @@ class Loan:
 
     def fail(self, failure: BaseException) -> None:
         code = failure.code() if isinstance(failure, grpc.RpcError) else getattr(failure, "code", 0)
-        if code in REFUSALS:
-            self._give_back()
-        elif code in _LOSSES:
+        if code in _LOSSES:
             self._pool.close()
-        else:
-            self._pool.release(self._segments)
+        elif code not in REFUSALS:
+            self.withdraw_offer()
+        self._give_back()
 
     async def _segment_of(self, segment_id: str) -> Segment:
         for segment in self._segments + self._kept + ([self._out[0]] if self._out else []):

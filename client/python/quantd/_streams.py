@@ -16,6 +16,7 @@ from quantd._credentials import File
 from quantd._diagnosis import from_rpc
 from quantd._errors import Error, invalid
 from quantd._scope import Scope
+from quantd._sharing import Loan
 from quantd._waiters import Waiter, run_blocking
 from quantd._watchdog import Watchdog
 from quantd.v1 import service_pb2
@@ -108,7 +109,7 @@ class StreamPool:
             self._put_back(stream)
 
     async def exchange(
-        self, route: str, call: Streamed, offer: str, scope: Scope
+        self, route: str, call: Streamed, loan: Loan | None, scope: Scope
     ) -> service_pb2.StreamGemmResponse | None:
         """Returns None if no stream could carry the request, or the one that did broke."""
         if (stream := self._take(route)) is None:
@@ -120,7 +121,7 @@ class StreamPool:
                 request = service_pb2.StreamGemmRequest(gemm=call, request_id=scope.request_id)
             else:
                 request = service_pb2.StreamGemmRequest(moe=call, request_id=scope.request_id)
-            request.segments = offer
+            request.segments = loan.offer if loan else ""
             for field, value in scope.trace:
                 setattr(request, field, value)
             if (deadline := scope.deadline) is not None:
@@ -134,6 +135,8 @@ class StreamPool:
             pass
         finally:
             self._end_exchange(stream, answered=reply is not None)
+        if reply is None and loan:
+            loan.withdraw_offer()
         return reply
 
     def exchange_at_once(self, request: bytes) -> service_pb2.StreamGemmResponse | None:

@@ -12,6 +12,7 @@ from quantd._calls import random_id
 from quantd._connection import Connection, Options
 from quantd._diagnosis import cause_of, from_rpc
 from quantd._errors import Error
+from quantd._masks import KeptMasks
 from quantd._operation import Operation
 from quantd._scope import Scope
 from quantd._segments import Segments
@@ -40,6 +41,7 @@ class Transport:
         self._connection = Connection(address, options)
         self.streams = StreamPool(self._connection, waiter)
         self.segments = Segments(self._connection)
+        self.masks = KeptMasks(self.segments)
         self._waiter = waiter
         self._greeted = self._closed = False
         self._owner = os.getpid()
@@ -55,6 +57,7 @@ class Transport:
             raise
 
     def close(self) -> None:
+        self.delete_masks()
         self._closed = True
         if os.getpid() != self._owner:
             return  # The sockets are the parent's too.
@@ -82,6 +85,7 @@ class Transport:
     ) -> T:
         """Returns body(operation), and tries again while that is UNAVAILABLE or ABORTED."""
         self._check_usable()
+        self._delete_dropped_masks()
         options = self._connection.options
         retry = 0
         while True:
@@ -99,9 +103,20 @@ class Transport:
     def discard_buffer(self, buffer_id: str) -> None:
         self._operation(random_id(), Scope(), is_repeat=False).abandon([buffer_id])
 
+    def delete_masks(self) -> None:
+        """For a client that is about to close."""
+        if not self._closed and os.getpid() == self._owner:
+            self.masks.drop_all_buffers()
+            self._delete_dropped_masks()
+
     def usable_connection(self) -> Connection:
         self._check_usable()
         return self._connection
+
+    def _delete_dropped_masks(self) -> None:
+        while dropped := self.masks.next_dropped():
+            route, buffer_id = dropped
+            self._operation(route, Scope(), is_repeat=False).abandon([buffer_id])
 
     def _check_usable(self) -> None:
         if self._closed:
@@ -112,7 +127,14 @@ class Transport:
 
     def _operation(self, route: str, scope: Scope, is_repeat: bool) -> Operation:
         return Operation(
-            self._connection, self.streams, self.segments, self._waiter, route, scope, is_repeat
+            self._connection,
+            self.streams,
+            self.segments,
+            self.masks,
+            self._waiter,
+            route,
+            scope,
+            is_repeat,
         )
 
     async def _attempt(

@@ -48,6 +48,7 @@ class Client(Api):
     async def close(self) -> None:
         """Lets cancelled calls finish cleaning up, cancels those in flight and disconnects."""
         try:
+            self._transport.delete_masks()
             await self._waiter.drain(CLEAN_UP_SECONDS)
         finally:
             self._transport.close()
