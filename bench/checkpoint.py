@@ -5,6 +5,7 @@ Run by ./dev bench --checkpoint. docs/checkpoints.md has the method.
 
 import argparse
 import contextlib
+import functools
 import json
 import math
 import os
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,11 +84,11 @@ def generate(folder: Path, layers: int) -> None:
             shards.append({})
         shards[-1][name] = shape
     folder.mkdir()
-    weight_map: dict[str, str] = {}
-    for i, shapes in enumerate(shards):
-        file = f"model-{i + 1:05}-of-{len(shards):05}.safetensors"
-        write_shard(folder / file, shapes, values)
-        weight_map |= dict.fromkeys(shapes, file)
+    files = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
+    with ThreadPoolExecutor() as threads:
+        paths = [folder / file for file in files]
+        list(threads.map(functools.partial(write_shard, values=values), paths, shards))
+    weight_map = {name: file for file, shapes in zip(files, shards, strict=True) for name in shapes}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "bfloat16"}))
 
@@ -131,6 +133,10 @@ def measure(command: list[str | Path]) -> Run:
         return Run(seconds, cpu_seconds, own, sum(peaks.values()), output.read())
 
 
+def median_seconds(runs: list[Run]) -> float:
+    return statistics.median(run.seconds for run in runs)
+
+
 def report(name: str, command: list[str | Path], target: Path, repeats: int) -> list[Run]:
     runs = []
     for _ in range(repeats):
@@ -139,7 +145,7 @@ def report(name: str, command: list[str | Path], target: Path, repeats: int) -> 
         shutil.rmtree(target)
     times = sorted(run.seconds for run in runs)
     print(
-        f"{name:22} {statistics.median(times):7.2f} {times[0]:7.2f} {times[-1]:7.2f}"
+        f"{name:22} {median_seconds(runs):7.2f} {times[0]:7.2f} {times[-1]:7.2f}"
         f" {statistics.median(run.cpu_seconds for run in runs):7.2f}"
         f" {max(run.own_bytes for run in runs) / 1e6:7.0f}"
         f" {max(run.children_bytes for run in runs) / 1e6:10.0f}",
@@ -154,6 +160,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=32, help="of the generated model")
     parser.add_argument("--scratch", type=Path, help="where to write; it needs 33 GB")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--no-fsync", action="store_true", help="time no wait for the disk")
     parser.add_argument("--peer", metavar="PYTHON", help="one that has llmcompressor, to time too")
     arguments, flags = parser.parse_known_args()
     if "--scheme" not in flags:
@@ -175,8 +182,14 @@ def main() -> None:
             "quantctl --no-fsync": [*quantize, "--no-fsync"],
             "quantctl": quantize,
         }
-        for name, command in commands.items():
-            runs = report(name, command, target, arguments.repeats)
+        if arguments.no_fsync:
+            del commands["cp, then sync"], commands["quantctl"]
+        results = {
+            name: report(name, each, target, arguments.repeats) for name, each in commands.items()
+        }
+        runs = results["quantctl --no-fsync"]
+        ratio = median_seconds(runs) / median_seconds(results["cp"])
+        print(f"Without waiting for the disk, quantctl takes {ratio:.2f} of the time of cp.")
         if arguments.peer:
             rows = json.loads(runs[0].output)["tensors"]
             scheme = next(row["scheme"] for row in rows if "scheme" in row)
