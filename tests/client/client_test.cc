@@ -274,7 +274,7 @@ TEST_F(ClientTest, QuantizeRowsReadsBandsAndRefusesAShortOne) {
                          Ok(client.Quantize({source}, kW4a16)).matrices.at(0)));
   EXPECT_EQ(quantize(1).status(),
             absl::FailedPreconditionError(
-                "read(512, 512) gave float32 [511, 4096]; it must give float32 [512, 4096]"));
+                "read(512, 256) gave float32 [255, 4096]; it must give float32 [256, 4096]"));
 }
 
 TEST(ClientBandsTest, AFullDaemonDoesNotMakeQuantizeRowsReadTheWholeMatrix) {

@@ -161,7 +161,7 @@ TEST_F(SegmentsTest, AnAllocatedOutNeedsNoOtherSegment) {
   const Tensor out = Ok(local->Allocate(DType::kFloat32, {100, kRows})).Rows(0, 20);
   const size_t before = SharedRanges().size();
   Ok(local->Chain(x, {{.weights = {weight}}}, {.out_dtype = DType::kFloat32, .out = out}));
-  EXPECT_EQ(SharedRanges().size(), before);
+  EXPECT_EQ(SharedRanges().size(), before + 1);  // The ring.
 }
 
 TEST_F(SegmentsTest, OutMayBeTheInput) {

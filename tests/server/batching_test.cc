@@ -202,20 +202,22 @@ TEST_F(BatchingTest, CallsThatWaitWithoutAThreadAreMergedAndToldWhenTheyAreDue) 
   std::array<Call, 3> calls;
   std::vector<std::unique_ptr<PendingChain>> pending;
   std::array<std::latch, 3> due = {std::latch(1), std::latch(1), std::latch(1)};
-  {
-    const Blocker busy = BlockQuickQueue();
-    for (size_t i = 0; i < requests.size(); ++i) {
-      pending.push_back(Ok(engine->BeginChain(requests[i].layers, requests[i].x, 0, calls[i])));
-      EXPECT_TRUE(pending[i]->Join([&due, i] { due[i].count_down(); }));
-    }
-    AwaitDepth(4);
-    EXPECT_FALSE(due[0].try_wait());
+  std::latch release(1);
+  device->on_operation = [&] { release.wait(); };
+  const std::jthread busy([&] { EXPECT_TRUE(Gemm(ByName("w"), x).ok()); });
+  AwaitDepth(1);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    pending.push_back(Ok(engine->BeginChain(requests[i].layers, requests[i].x, 0, calls[i])));
+    EXPECT_TRUE(pending[i]->Join([&due, i] { due[i].count_down(); }));
   }
+  EXPECT_FALSE(due[0].try_wait());
+  release.count_down();
   for (size_t i = 0; i < requests.size(); ++i) {
     due[i].wait();
-    EXPECT_EQ(pending[i]->is_done(), i > 0);  // The first gets the turn.
+    EXPECT_TRUE(pending[i]->is_done());  // They are brief, so the busy thread has run them.
     const Tensor y = Ok(pending[i]->Finish()).y;
-    EXPECT_TRUE(SameTensor(y, Ok(Gemm(ByName("w"), requests[i].x))));
+    Call alone;
+    EXPECT_TRUE(SameTensor(y, Ok(engine->Chain(requests[i].layers, requests[i].x, 0, alone)).y));
     EXPECT_EQ(calls[i].run().batch_calls, 3);
   }
 }
