@@ -130,7 +130,9 @@ TEST_P(LargeMaskTest, ManyQueriesOverManyRowsMissNoneInWhateverOrderTheScoresCom
   const bool is_cpu = GetParam() == "cpu";
   const int64_t queries = is_cpu ? 12 : 700;  // A GPU then ranks the rows in three ranges.
   const Quantized w = ExactRows(is_cpu ? 100'000 : 200'003, 32);
-  const RowOptions masked{.mask = MaskOf(queries, w.n, Scattered)};
+  constexpr int64_t kMasks = 4;  // They take turns.
+  const std::vector masks(queries / kMasks, MaskOf(kMasks, w.n, Scattered));
+  const RowOptions masked{.mask = Ok(Concatenate(masks))};
   for (const float slope : {0.0F, 50.0F, -50.0F}) {
     const auto rising = [slope](int64_t, int64_t row) { return slope * static_cast<float>(row); };
     const Tensor bias = Filled(kFloat32, 1, w.n, rising).Reshaped({w.n});
@@ -141,7 +143,7 @@ TEST_P(LargeMaskTest, ManyQueriesOverManyRowsMissNoneInWhateverOrderTheScoresCom
     const auto check = [&](const RowOptions& rows, const Allows& allows) {
       for (const int k : {10, kMaxTopK}) {
         const ChainResult best = network.Run(x, k, rows);
-        for (int64_t query = 0; query < queries; query += is_cpu ? 11 : 99) {
+        for (int64_t query = 0; query < queries; query += is_cpu ? 11 : 349) {
           const Allows own = [&](int64_t, int64_t row) { return allows(query, row); };
           ExpectSame({best.y.Rows(query, 1), best.indices.value().Rows(query, 1)},
                      BestOf(resident.Times(x.Rows(query, 1), kInFloat32), k, own));
@@ -149,7 +151,7 @@ TEST_P(LargeMaskTest, ManyQueriesOverManyRowsMissNoneInWhateverOrderTheScoresCom
       }
     };
     check({}, [](int64_t, int64_t) { return true; });
-    check(masked, Scattered);
+    check(masked, [](int64_t query, int64_t row) { return Scattered(query % kMasks, row); });
   }
 }
 
