@@ -164,6 +164,15 @@ absl::StatusOr<std::unique_ptr<PendingChain>> Chains::Begin(std::span<const Laye
   if (top_k == 0 || layers.back().weights.size() <= 1) {
     return BeginOnOneDevice(layers, x, top_k, rows, /*is_final=*/true, call);
   }
+  return std::make_unique<PendingChain>(
+      [=, this, layers = std::vector(layers.begin(), layers.end()), &call] {
+        return RunEndingInList(layers, x, top_k, rows, call);
+      });
+}
+
+absl::StatusOr<ChainResult> Chains::RunEndingInList(std::span<const Layer> layers, const Tensor& x,
+                                                    int64_t top_k, const RowOptions& rows,
+                                                    Call& call) {
   const size_t last = layers.size() - 1;
   ABSL_RETURN_IF_ERROR(CheckLayerSize(layers[last], last, kMaxRankedWeights));
   ChainResult queries{x};
@@ -174,8 +183,7 @@ absl::StatusOr<std::unique_ptr<PendingChain>> Chains::Begin(std::span<const Laye
                                                                {}, /*is_final=*/false, call));
     ABSL_ASSIGN_OR_RETURN(queries, earlier->Finish());
   }
-  ABSL_ASSIGN_OR_RETURN(ChainResult best, RankList(layers[last], queries.y, top_k, rows, call));
-  return std::make_unique<PendingChain>(std::move(best));
+  return RankList(layers[last], queries.y, top_k, rows, call);
 }
 
 absl::StatusOr<ChainResult> Chains::Run(const Quantized& matrix, const Tensor& x,

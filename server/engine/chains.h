@@ -35,6 +35,8 @@ class Chains {
                                                                  const Tensor& x, int64_t top_k,
                                                                  const RowOptions& rows,
                                                                  bool is_final, Call& call);
+  absl::StatusOr<ChainResult> RunEndingInList(std::span<const Layer> layers, const Tensor& x,
+                                              int64_t top_k, const RowOptions& rows, Call& call);
   // Top-k over the weights of `layer`, each on a device that holds it.
   absl::StatusOr<ChainResult> RankList(const Layer& layer, const Tensor& x, int64_t top_k,
                                        const RowOptions& rows, Call& call);

@@ -45,11 +45,13 @@ struct Layer {
   Nonlinearity nonlinearity = Nonlinearity::kNone;
 };
 
-// A chain that has been checked, and holds its weights. The base class is one that has run already.
-// Different threads may use it, one after the other.
+// A chain that is yet to run. Different threads may use it, one after the other. The base class
+// leaves all to Finish, which calls `run`.
 class PendingChain {
  public:
-  explicit PendingChain(ChainResult result = {}) : result_(std::move(result)) {}
+  using Run = std::function<absl::StatusOr<ChainResult>()>;
+
+  explicit PendingChain(Run run = nullptr) : run_(std::move(run)) {}
   virtual ~PendingChain() = default;
 
   // Joins its device's queue, and is true if it has to wait there. It needs no thread for that:
@@ -58,11 +60,11 @@ class PendingChain {
   // up.
   virtual bool Join(std::function<void()>&& /*on_due*/) { return false; }
   // Whether Finish will not block.
-  virtual bool is_done() const { return true; }
-  virtual absl::StatusOr<ChainResult> Finish() { return std::move(result_); }
+  virtual bool is_done() const { return false; }
+  virtual absl::StatusOr<ChainResult> Finish() { return run_(); }
 
  private:
-  ChainResult result_;
+  const Run run_;
 };
 
 struct DeviceStats {
@@ -117,7 +119,7 @@ class Engine {
   // the last layer may have up to kMaxRankedWeights, and each is ranked where it lies.
   absl::StatusOr<ChainResult> Chain(std::span<const Layer> layers, const Tensor& x, int64_t top_k,
                                     Call& call, const RowOptions& rows = {});
-  // The same in two steps. `call` and the memory of the tensors must outlive the result.
+  // The same in two steps. `call`, the keys' text and the tensors' memory must outlive the result.
   absl::StatusOr<std::unique_ptr<PendingChain>> BeginChain(std::span<const Layer> layers,
                                                            const Tensor& x, int64_t top_k,
                                                            Call& call, const RowOptions& rows = {});

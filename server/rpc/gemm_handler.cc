@@ -122,8 +122,8 @@ absl::StatusOr<Pending> BeginProduct(Exchange& call, const v1::GemmRequest& requ
     return InvalidArgument("matrix is not set; set one of quantized, weight and chain");
   }
   ABSL_ASSIGN_OR_RETURN(const Quantized matrix, call.Read(request.quantized(), "quantized"));
-  ABSL_ASSIGN_OR_RETURN(ChainResult result, engine.Chain(matrix, x, options, top_k, call, rows));
-  return std::make_unique<engine::PendingChain>(std::move(result));
+  return std::make_unique<engine::PendingChain>(
+      [=, &call] { return call.engine().Chain(matrix, x, options, top_k, call, rows); });
 }
 
 absl::StatusOr<std::array<engine::Layer, 2>> ReadLayers(const v1::MoeRequest& request) {
