@@ -206,7 +206,10 @@ def test_a_parent_may_ask_about_the_weight_and_pass_it_to_linear_but_no_more(cli
     quantize_(model, client, "w4a16")
     for run in (model, traced(model)):
         assert torch.equal(run(x.float().cpu()), model[0](x.reshape(2, 128)))
-    for use in (lambda w: torch.matmul(w, x), lambda w: x @ w, lambda w: w @ x, lambda w: w[0]):
+    weight, rows = model[0].weight, x.reshape(1, 2, 128)
+    assert torch.equal(weight @ rows.mT, nn.functional.linear(rows, weight).mT)
+    assert torch.equal(weight @ x[:128], nn.functional.linear(x[:128], weight))
+    for use in (lambda w: torch.matmul(w, x), lambda w: x @ w, lambda w: w[0]):
         with fails("UNIMPLEMENTED", "filter_fn"):
             use(model[0].weight)
     with pytest.raises(AttributeError, match="filter_fn"):

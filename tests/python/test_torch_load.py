@@ -76,6 +76,17 @@ def test_a_model_has_the_logits_of_its_dequantized_weights_and_none_of_them(
     assert model.num_parameters() == expected.num_parameters() - gone < gone
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_experts_that_are_not_joined_give_the_same_logits(
+    daemon, client, tmp_path, kind, monkeypatch
+):
+    monkeypatch.setattr("quantd._torch_load.can_join_experts", lambda _: False)
+    expected = checkpoint(daemon, tmp_path, kind)
+    model = quantd.torch.load(tmp_path / "quantized", client, dtype=torch.float32)
+    assert {len(weight.shape) for weight in client.list_weights()} == {2}
+    assert error_of(model, expected) < 2e-3
+
+
 @pytest.mark.parametrize(
     ("flags", "bound"),
     [

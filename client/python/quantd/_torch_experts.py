@@ -15,14 +15,19 @@ from quantd._torch_linear import QuantizedLinear
 
 
 class Expert:
-    """One expert's matrix, made of layers side by side, such as gate and up."""
+    """One expert's matrix, made of layers side by side, such as gate and up.
 
-    def __init__(self, parts: Sequence[QuantizedLinear]) -> None:
-        self.parts = parts
+    With `rows`, it has only those rows of them, in that order.
+    """
+
+    def __init__(self, parts: Sequence[QuantizedLinear], rows: Sequence[slice] = ()) -> None:
+        self.parts, self._rows = parts, rows
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         ys = [part(x) for part in self.parts]
         y = ys[0] if len(ys) == 1 else torch.cat(ys, -1)
+        if self._rows:
+            y = torch.cat([y[..., rows] for rows in self._rows], -1)
         return y if bias is None else y + bias
 
     __rmatmul__ = multiply
@@ -52,6 +57,14 @@ class ExpertStack:
 
     def __getitem__(self, expert: Any) -> Expert:
         return self._experts[int(expert)]
+
+    def transpose(self, *axes: int) -> "ExpertStack":
+        """Swaps the last two axes. Only the shape changes, since a product always takes x first."""
+        if sorted(axis % 3 for axis in axes) != [1, 2]:
+            raise _unsupported("transpose")
+        return ExpertStack(
+            self._experts, torch.empty(self.shape, dtype=self.dtype, device="meta").mT
+        )
 
     def release(self) -> None:
         for expert in self._experts:

@@ -175,7 +175,7 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc, unused-ignore]
 class RemoteWeight:
     """The `weight` of a `QuantizedLinear`: what a parent module may ask of it, but no tensor.
 
-    `F.linear` with it runs in the daemon, and other functions of torch raise. Fused paths, such as
+    `F.linear` and `weight @ x` work, and other functions of torch raise. Fused paths, such as
     that of `nn.TransformerEncoderLayer`, see its `__torch_function__` and call the layer instead.
     """
 
@@ -205,10 +205,16 @@ class RemoteWeight:
             return _linear(*args, **(keywords or {}))
         raise _not_a_tensor(getattr(function, "__name__", "this function"))
 
+    def __matmul__(self, columns: torch.Tensor) -> torch.Tensor:
+        """As Mamba's layers use their weight."""
+        if columns.ndim == 1:
+            return self._layer._multiply(columns, None)
+        return self._layer._multiply(columns.mT, None).mT
+
     def _refuse(self, *_: object) -> NoReturn:
         raise _not_a_tensor("an operator")
 
-    __getitem__ = __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __add__ = __radd__ = _refuse
+    __getitem__ = __rmatmul__ = __mul__ = __rmul__ = __add__ = __radd__ = _refuse
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(_not_a_tensor(f".{name}").message)

@@ -4,7 +4,6 @@
 whose quantized layers have no weight to fill.
 """
 
-import collections
 import hashlib
 import json
 import os
@@ -17,23 +16,13 @@ import torch
 from torch import nn
 
 from quantd import _hub, _programs
-from quantd._architectures import Architecture, expand, pattern_of
 from quantd._client import Client
 from quantd._credentials import File
 from quantd._errors import Error, bad_value, invalid, warn
 from quantd._models import CommandError, first_line, model_class
-from quantd._torch_experts import Expert, ExpertStack
-from quantd._torch_linear import QuantizedLinear, check_arguments, find_siblings
-from quantd._torch_moe import FloatStack, QuantizedExperts, stack_names
-from quantd._torch_ops import Handle
+from quantd._torch_linear import check_arguments, find_siblings
+from quantd._torch_places import Entry, Places, can_join_experts
 from quantd._values import Weight
-
-# These compute what nn.Linear does.
-_LINEAR_CLASSES = ("Linear", "Conv1D", "FalconLinear")
-_DOWN_PARTS = ("down_proj", "w2", "output_linear")
-
-# One of the weights of `quantctl put --json`, with its Weight under "weight".
-Entry = dict[str, Any]
 
 
 def load(
@@ -76,7 +65,7 @@ def load(
     kind = model_class(config)
     with torch.device("meta"):
         skeleton = kind(config) if issubclass(kind, nn.Module) else kind.from_config(config)
-    entries = _put(path, client, joins_experts=_can_join_experts(skeleton))
+    entries = _put(path, client, joins_experts=can_join_experts(skeleton))
 
     floats: dict[str, torch.Tensor] = {}
     for shard in _shards(path):
@@ -84,7 +73,7 @@ def load(
     for name in {name for entry in entries for name in entry["tensors"]}:
         floats.pop(name, None)
 
-    places = _Places(skeleton, entries)
+    places = Places(skeleton, entries)
     for entry in places.others:
         weight = torch.from_numpy(client.dequantize(entry["weight"], "float32"))
         floats[f"{entry['layer']}.weight"] = weight.T if places.is_transposed(entry) else weight
@@ -103,137 +92,8 @@ def load(
     return model
 
 
-class _Places:
-    """Where in a model the daemon's weights belong.
-
-    Attributes:
-        layers: The entry for each linear layer.
-        stacks: For each stack of experts, by module and attribute, the entries of each expert.
-        joined: For each module of experts that came as two weights, their entries by attribute.
-        others: The entries that fit nowhere.
-    """
-
-    def __init__(self, model: nn.Module, entries: list[Entry]) -> None:
-        self._architecture = Architecture.of(model.config)
-        self.layers: dict[str, Entry] = {}
-        self.stacks: dict[tuple[str, str], dict[int, list[Entry]]] = {}
-        self.joined: dict[str, dict[str, Entry]] = {}
-        self.others: list[Entry] = []
-        modules = collections.defaultdict(list)
-        for name, module in model.named_modules():
-            modules[self._architecture.unwrapped(name)].append((name, module))
-
-        # Up comes before down.
-        for entry in sorted(entries, key=lambda entry: entry.get("part", ""), reverse=True):
-            if "experts" in entry:
-                self._join(modules[entry["module"]], entry)
-        for entry in sorted(entries, key=lambda entry: entry.get("part", "")):
-            if "experts" in entry:
-                continue
-            is_expert = "expert" in entry
-            own = ".".join(str(entry[key]) for key in ("module", "expert", "part") if key in entry)
-            if len(found := modules[own]) == 1 and self._fits(found[0][1], entry):
-                self.layers[found[0][0]] = entry
-            elif is_expert and len(found := modules[entry["module"]]) == 1 and not modules[own]:
-                place = found[0][0], _stack_of(found[0][1], entry)
-                self.stacks.setdefault(place, {}).setdefault(entry["expert"], []).append(entry)
-            else:
-                self.others.append(entry)
-        for (name, attribute), experts in self.stacks.items():
-            shape = getattr(model.get_submodule(name), attribute).shape
-            sizes = {sum(_size_of(e) for e in parts) for parts in experts.values()}
-            if sorted(experts) != list(range(shape[0])) or sizes != {shape[1] * shape[2]}:
-                raise invalid(
-                    f"only a part of {name}.{attribute} is quantized; quantize all or none"
-                )
-
-    def is_transposed(self, entry: Entry) -> bool:
-        return self._architecture.role(entry["layer"]) == "transposed"
-
-    def hollow(self, model: nn.Module) -> None:
-        """Leaves the weights as tensors without memory that are no parameters."""
-        places = [*((name, "weight") for name in self.layers), *self.stacks]
-        for name, both in self.joined.items():
-            for own, entry in both.items():
-                places += [(name, own), (name, f"{own}_bias")][: 1 + entry["weight"].has_bias]
-        for name, attribute in places:
-            module = model.get_submodule(name)
-            old = module._parameters.pop(attribute)
-            vars(module)[attribute] = torch.empty_like(old, device="meta", requires_grad=False)
-
-    def fill(
-        self, model: nn.Module, client: Client, example: torch.Tensor, attach: bool | None
-    ) -> None:
-        def handle_of(entry: Entry) -> Handle:
-            return Handle(client, entry["weight"], {}, owns_weight=False)
-
-        def part_of(entry: Entry) -> QuantizedLinear:
-            weight, layer = entry["weight"], nn.Linear(1, 1, bias=False, device="meta")
-            if weight.has_bias:  # The module adds it, from a stack of its own.
-                layer.bias = nn.Parameter(example.new_zeros(weight.shape[0]), requires_grad=False)
-            QuantizedLinear._take_over(layer, handle_of(entry), example, attach)
-            return layer  # type: ignore[no-any-return, return-value, unused-ignore]
-
-        for name, entry in self.layers.items():
-            QuantizedLinear._take_over(model.get_submodule(name), handle_of(entry), example, attach)
-        for (name, attribute), experts in self.stacks.items():
-            members = [Expert([part_of(e) for e in experts[i]]) for i in range(len(experts))]
-            module = vars(model.get_submodule(name))
-            module[attribute] = ExpertStack(members, module[attribute])
-        for name, both in self.joined.items():
-            handles = {own: handle_of(entry) for own, entry in both.items()}
-            QuantizedExperts._take_over(model.get_submodule(name), handles, example, attach)
-
-    def _join(self, modules: list[tuple[str, Any]], entry: Entry) -> None:
-        weight = entry["weight"]
-        if len(modules) == 1 and (names := stack_names(module := modules[0][1])):
-            own = names[entry["part"] == "down_proj"]
-            stack = FloatStack(module, own)
-            if (stack.shape, module.has_bias) == (weight.shape, weight.has_bias):
-                self.joined.setdefault(modules[0][0], {})[own] = entry
-                return
-        raise Error(
-            grpc.StatusCode.UNIMPLEMENTED,
-            f"the model has no stack for {entry['layer']}, of shape {list(weight.shape)} and "
-            f"with{'' if weight.has_bias else 'out'} a bias; dequantize it",
-        )
-
-    def _fits(self, module: nn.Module, entry: Entry) -> bool:
-        rows = self._architecture.rows
-        changed = {name for row in rows for name in expand(row.get("reshaped", []))}
-        bases = (row.get("base", "") for row in rows)
-        return (
-            type(module).__name__ in _LINEAR_CLASSES
-            and module.weight.numel() == _size_of(entry)
-            and pattern_of(entry["layer"], *bases) not in changed
-        )
-
-
-def _can_join_experts(model: nn.Module) -> bool:
-    """Whether it has modules of experts, and `QuantizedExperts` can stand in for them all."""
-    modules = [module for name, module in model.named_modules() if name.endswith(".experts")]
-    return bool(modules) and all(map(stack_names, modules))
-
-
-def _size_of(entry: Entry) -> int:
-    n, k = entry["weight"].shape
-    return int(n * k)
-
-
-def _stack_of(module: nn.Module, entry: Entry) -> str:
-    """The parameter of a module of experts that holds this part."""
-    names = [name for name, each in module.named_parameters(recurse=False) if each.ndim == 3]
-    if entry["part"] not in names:
-        names = [n for n in names if (n in _DOWN_PARTS) == (entry["part"] in _DOWN_PARTS)]
-        if len(names) != 1:
-            message = f"{type(module).__name__} has no stack for {entry['layer']}; dequantize it"
-            raise Error(grpc.StatusCode.UNIMPLEMENTED, message)
-        return str(names[0])
-    return str(entry["part"])
-
-
 def _load_hollow(
-    kind: Any, config: Any, floats: dict[str, torch.Tensor], dtype: Any, places: _Places
+    kind: Any, config: Any, floats: dict[str, torch.Tensor], dtype: Any, places: Places
 ) -> Any:
     def build(self: Any, *arguments: Any, **keywords: Any) -> None:
         kind.__init__(self, *arguments, **keywords)
