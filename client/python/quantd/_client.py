@@ -72,7 +72,7 @@ class Client:
         self._options = _options or Options(timeout=timeout, connect_timeout=connect_timeout)
         self.local_socket = self._options.local_socket
         self._api = Api(address, self._options, BlockingWaiter())
-        self._owned_weights = OwnedWeights()
+        self._owned_weights = OwnedWeights(address, self._options)
         has_short_way = self.local_socket is not None and self._options.timeout is None
         self._repeats = Repeats(self._api._transport, self._api._runs) if has_short_way else None
         run_blocking(self._api._transport.open())

@@ -11,18 +11,23 @@ from collections.abc import Callable
 
 import grpc
 
+from quantd._cleaner import Cleaner
+from quantd._connection import Options
 from quantd._errors import Error
 from quantd._values import Weight
 
 _LOG = logging.getLogger("quantd")
+_CREDENTIALS = ("token", "token_file", "tls", "tls_ca", "tls_cert", "tls_key", "tls_server_name")
 
 
 class OwnedWeights:
     """One client's weights of that kind. Each is deleted when its holder is collected, the client
-    is closed or the process exits, whichever is first. Thread-safe.
+    is closed or the process ends, whichever is first. Thread-safe.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, address: str, options: Options) -> None:
+        self._address, self._options = address, options
+        self._cleaner: Cleaner | None = None  # It runs while there are weights.
         self._owner = os.getpid()
         # Held across a delete, so that a client does not close under one that has begun.
         self._lock = threading.Lock()
@@ -30,7 +35,12 @@ class OwnedWeights:
 
     def add(self, weight: Weight, holder: object, delete: Callable[[Weight], None]) -> None:
         """Holds on to `delete`, and so to its client, until the weight is deleted."""
-        self._deletes[weight.id] = functools.partial(delete, weight)
+        with self._lock:
+            self._deletes[weight.id] = functools.partial(delete, weight)
+            if self._options.describe_end is None:  # A private daemon ends with this process.
+                keywords = {name: getattr(self._options, name) for name in _CREDENTIALS}
+                self._cleaner = self._cleaner or Cleaner(self._address, keywords)
+                self._cleaner.add(weight.id)
         # The collector may interrupt any code, gRPC's too, so it only leaves word for a thread.
         ending = functools.partial(self._end_or_log, [weight.id])
         weakref.finalize(holder, _reaper(self._owner).put, ending)
@@ -48,11 +58,22 @@ class OwnedWeights:
             except Error as error:
                 if error.code != grpc.StatusCode.NOT_FOUND:
                     raise
-            self._deletes.pop(weight_id, None)
+            self._forget(weight_id)
 
     def end_all(self) -> None:
         self._end_or_log(list(self._deletes))
-        self._deletes.clear()
+        if os.getpid() == self._owner:
+            with self._lock:
+                for weight_id in list(self._deletes):
+                    self._forget(weight_id)
+
+    def _forget(self, weight_id: str) -> None:
+        del self._deletes[weight_id]
+        if self._cleaner and self._deletes:
+            self._cleaner.remove(weight_id)
+        elif self._cleaner:
+            self._cleaner.stop()
+            self._cleaner = None
 
     def _end_or_log(self, weight_ids: list[str]) -> None:
         """Stops at the first failure, since each further weight would wait for the same one."""
