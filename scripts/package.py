@@ -15,10 +15,18 @@ from wheels import write_client_wheel, write_linux_wheel
 
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = Path(os.environ["CONDA_PREFIX"])
-DOCUMENTS = ["CHANGELOG.md", "LICENSE", "README.md", "VERSION", "docs", "proto/quantd"]
+DOCUMENTS = [
+    "CHANGELOG.md",
+    "LICENSE",
+    "README.md",
+    "VERSION",
+    "client/examples",
+    "deploy",
+    "docs",
+    "proto/quantd",
+]
 TEST_FILES = [
     "client/python",
-    "client/examples",
     "library/include",
     "tests/data",
     "tests/python",
@@ -91,6 +99,15 @@ def copy_kernel_interface(build_dir: Path, tree: Path) -> None:
         shutil.copy(path, package)
 
 
+def linked_files() -> list[str]:
+    """What the manual links to, so that its links also work in the archive."""
+    return [
+        os.path.relpath(page.parent / link, ROOT)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    ]
+
+
 def assemble(build_dir: Path, tree: Path, with_tests: bool) -> None:
     built = build_dir / "bin"
     programs = [built / "quantd", built / "quantctl"]
@@ -111,12 +128,12 @@ def assemble(build_dir: Path, tree: Path, with_tests: bool) -> None:
     packages = COMPILED_IN | (COMPILED_IN_WITH_CUDA if has_cuda else set())
     copy_licences(set(libraries.values()), packages, tree / "licenses")
 
-    for name in DOCUMENTS + (TEST_FILES if with_tests else []):
+    for name in {*DOCUMENTS, *linked_files(), *(TEST_FILES if with_tests else [])}:
         if (ROOT / name).is_dir():
             litter = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build")
-            shutil.copytree(ROOT / name, tree / name, ignore=litter)
+            shutil.copytree(ROOT / name, tree / name, ignore=litter, dirs_exist_ok=True)
         elif (ROOT / name).exists():
-            (tree / name).parent.mkdir(exist_ok=True)
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, tree / name)
 
 

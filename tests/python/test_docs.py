@@ -17,6 +17,7 @@ import models
 import quantd
 from checks import assert_same_matrix
 from daemons import Daemon
+from links import broken_links
 from samples import ROOT, normal
 
 PAGES = [path.relative_to(ROOT) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
@@ -121,16 +122,10 @@ def test_quantctls_examples_succeed_one_after_another(daemon, client, rng, tmp_p
     assert "up" in [weight.name for weight in client.list_weights()]
 
 
-def anchors_of(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
-    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
-
-
-@pytest.mark.skipif(not (ROOT / "dev").exists(), reason="needs a checkout")
 @pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"], ids=str)
 def test_every_link_leads_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
-        target = (ROOT / page).parent / file if file else ROOT / page
-        assert target.exists(), file
-        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+    assert broken_links(ROOT / page) == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page for page in PAGES[1:] if f"]({page})" not in text_of("README.md")] == []
