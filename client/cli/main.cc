@@ -418,6 +418,7 @@ int Main(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
+    if (argc == 1) std::cerr << app.help();
     return app.exit(error) == 0 ? 0 : kUsageStatus;
   }
   if (status.ok() && !std::cout.flush()) status = absl::InternalError("cannot write to stdout");

@@ -1,7 +1,6 @@
 #include "client/cli/report.h"
 
 #include <algorithm>
-#include <functional>
 #include <iostream>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -9,6 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "client/checkpoint/names.h"
 #include "client/cli/table.h"
 #include "formats/byte_text.h"
 
@@ -46,6 +46,32 @@ struct Totals {
   int64_t dropped = 0;
 };
 
+// Tensors that differ only in the numbers in their names share a row, which has the sum of their
+// sizes and the largest of their errors. Calibrated layers stay apart, so that the worst show.
+std::vector<Row> MergeAlike(const Work& work) {
+  std::vector<Row> merged;
+  std::map<std::string, size_t> places;
+  for (const Row& row : work.rows) {
+    const std::string name = row.output_error ? row.name : checkpoint::WithoutNumbers(row.name);
+    const std::string kind = row.form ? Describe(*row.form) : row.reason_to_keep;
+    const auto [place, is_new] =
+        places.try_emplace(name + ShapeText(row.shape) + kind, merged.size());
+    if (is_new) {
+      merged.push_back(row);
+      continue;
+    }
+    Row& all = merged[place->second];
+    all.name = name;
+    all.bytes_before += row.bytes_before;
+    all.bytes_after += row.bytes_after;
+    if (!all.loss || !row.loss) continue;
+    all.loss->relative_rms_error =
+        std::max(all.loss->relative_rms_error, row.loss->relative_rms_error);
+    all.loss->max_abs_error = std::max(all.loss->max_abs_error, row.loss->max_abs_error);
+  }
+  return merged;
+}
+
 void PrintTables(const Work& work, const Summary& summary) {
   std::vector<std::string> titles = {
       summary.dry_run
@@ -60,7 +86,7 @@ void PrintTables(const Work& work, const Summary& summary) {
   Table changed(titles);
   Table kept({"LEFT ALONE", "SHAPE", ">SIZE", "WHY"});
   // The worst come last, where they are seen.
-  std::vector<std::reference_wrapper<const Row>> rows(work.rows.begin(), work.rows.end());
+  std::vector<Row> rows = MergeAlike(work);
   std::ranges::stable_sort(rows, {}, [](const Row& row) { return row.output_error; });
   for (const Row& row : rows) {
     if (!row.form) {

@@ -32,6 +32,17 @@ def test_only_a_terminal_gets_a_progress_bar(daemon, rng, tmp_path, out):
         assert b"100%" in screen.read(1 << 16)
 
 
+def test_the_report_has_one_line_for_like_layers_with_their_worst_error(daemon, rng, tmp_path, out):
+    model = write_model(tmp_path / "in", llama(rng, layers=3), model_type="llama")
+    command = ["quantctl", "--server", daemon.address, "quantize", model, out, "--scheme", "w4a16"]
+    command += ["--exclude", "layers.0.mlp", "--force"]
+    rows = [row for row in json.loads(run(*command, "--json"))["tensors"] if "up_" in row["name"]]
+    kept, changed = (line for line in run(*command).splitlines() if "up_proj" in line)
+    assert kept.startswith("model.layers.0.mlp.up_proj.weight")
+    assert changed.startswith("model.layers.*.mlp.up_proj.weight")
+    assert f"{max(row['relative_rms_error'] for row in rows[1:]):.2%}" in changed
+
+
 def peak_memory(daemon, model, out):
     """Of the client, which may take 1 GiB of addresses."""
     # Not preexec_fn: it makes a whole fork, in which this process's gRPC may abort.
