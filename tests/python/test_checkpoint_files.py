@@ -9,8 +9,10 @@ import time
 import numpy as np
 import pytest
 
+from checks import eventually
 from daemons import Daemon
 from models import INDEX, contents, files_of, llama, load, run, save, write_model, write_statistics
+from proxies import proxy_of
 
 SHARD = "model-00002-of-00003.safetensors"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -294,18 +296,17 @@ def test_a_run_that_is_stopped_leaves_no_target(quantize, model, out, number):
     assert set(out.parent.iterdir()) == {model, out}
 
 
-def test_ctrl_c_stops_a_run_whose_daemon_hangs(model, out):
-    with Daemon() as daemon:
-        daemon.process.send_signal(signal.SIGSTOP)
-        command = ["quantctl", "--server", daemon.address, "quantize", "--scheme", "w8a8"]
+@pytest.mark.parametrize("rpc", ["GetServerInfo", "Quantize"])
+def test_ctrl_c_stops_a_run_whose_daemon_hangs(daemon, model, out, rpc):
+    with proxy_of(daemon) as proxy:
+        proxy.held.add(rpc)
+        command = ["quantctl", "--server", proxy.address, "quantize", "--scheme", "w8a8"]
         # A shell that runs the tests in the background has them ignore SIGINT.
         with subprocess.Popen(["env", "--default-signal=INT", *command, model, out]) as client:
             try:
-                draft = out.with_name(".out.quantd-draft")
-                while not (draft / "out/tokenizer.json").exists() and client.poll() is None:
-                    time.sleep(0.01)
+                eventually(lambda: rpc in dict(proxy.routes))
                 client.send_signal(signal.SIGINT)
                 assert client.wait(timeout=15) == -signal.SIGINT
             finally:
-                daemon.process.send_signal(signal.SIGCONT)
+                client.kill()
     assert list(out.parent.iterdir()) == [model]

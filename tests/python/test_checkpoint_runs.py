@@ -40,7 +40,7 @@ def test_the_report_has_one_line_for_like_layers_with_their_worst_error(daemon, 
     kept, changed = (line for line in run(*command).splitlines() if "up_proj" in line)
     assert kept.startswith("model.layers.0.mlp.up_proj.weight")
     assert changed.startswith("model.layers.*.mlp.up_proj.weight")
-    assert f"{max(row['relative_rms_error'] for row in rows[1:]):.2%}" in changed
+    assert f"{max(row.get('relative_rms_error', 0) for row in rows):.2%}" in changed
 
 
 def peak_memory(daemon, model, out):

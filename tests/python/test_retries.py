@@ -165,13 +165,15 @@ def test_every_call_on_a_named_weight_takes_one_route(client, proxy):
     proxy.client.delete("é w")
     weight = client.put(q, name="é w")
     assert {route for _, route in proxy.routes} == {"___w"}
-    proxy.client.get(weight.id)  # Learns its name.
-    proxy.routes.clear()
     for key in ("é w", weight, weight.id):
+        if key == weight.id:
+            proxy.client.get(key)  # Learns its name.
+        proxy.routes.clear()
         proxy.client.gemm([2], key)
         proxy.client.gemm([2], [key, key])
         proxy.client.chain([2], [key])
         proxy.client.dequantize(key)
         proxy.client.fetch(key)
+        assert {route for _, route in proxy.routes} == {"___w"}
     proxy.client.delete(weight)
     assert {route for _, route in proxy.routes} == {"___w"}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import resource
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -141,6 +142,34 @@ def test_both_clients_delete_a_torn_weight_by_its_name_or_its_id(tmp_path):
             with fails("NOT_FOUND"):
                 client.get(name)
     assert not list(tmp_path.glob("weights/*"))
+
+
+@pytest.mark.parametrize("name", [None, "w"])
+def test_a_delete_without_file_descriptors_fails_only_if_the_weight_stays(tmp_path, name):
+    flags = ["--devices", "cpu", "--store", tmp_path]
+    with Daemon(*flags) as daemon, quantd.connect(daemon.address) as client:
+        weight = client.put(row(client, 3), name)
+        limits = resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        with fails("RESOURCE_EXHAUSTED", "ulimit -n"):
+            client.delete(weight)
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, limits)
+        assert client.list_weights() == [weight]
+
+
+def test_a_list_has_a_name_once_while_it_is_being_replaced(tmp_path):
+    with (
+        Daemon("--devices", "cpu", "--store", tmp_path) as daemon,
+        quantd.connect(daemon.address) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        q, names = row(client, 3), sorted(map(str, range(50)))
+        for name in names:
+            client.put(q, name)
+        writer = pool.submit(lambda: [client.put(q, "7") for _ in range(100)])
+        while not writer.done():
+            assert sorted(weight.name for weight in client.list_weights()) == names
+        assert len(writer.result()) == 100
 
 
 def test_a_store_that_was_copied_without_its_empty_files_is_reported(tmp_path):
