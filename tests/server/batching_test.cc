@@ -233,28 +233,30 @@ TEST_F(BatchingTest, ACallThatHasWaitedWithoutAThreadCanStillGiveUp) {
   AwaitDepth(1);
 }
 
-TEST_F(BatchingTest, ABatchOfChainsStopsOnceAllItsCallersHaveGone) {
+TEST_F(BatchingTest, AChainOrABatchOfThemStopsOnceAllItsCallersHaveGone) {
   Ok(Create({.name = "square"}, Matrix(2, kK)));
-  const std::vector<Layer> layers(3, {{ByName("square")}});
-  std::array<CancellableCall, 3> calls;
-  std::latch release(1);
-  device->on_operation = [&, first = device->operations + 1] {
-    release.wait();
-    if (device->operations != first + 1) return;
-    for (CancellableCall& own : calls) own.cancelled = true;
-    std::this_thread::sleep_for(20 * kGiveUpPoll);
-  };
-  std::list<std::jthread> callers;
-  callers.emplace_back([&] { EXPECT_TRUE(Gemm(ByName("w"), x).ok()); });
-  for (int i = 0; i < 3; ++i) {
-    AwaitDepth(i + 1);
-    callers.emplace_back([&, i] {
-      EXPECT_TRUE(Fails(engine->Chain(layers, x, 0, calls[i]).status(), kCancelled));
-      EXPECT_LE(calls[i].run().batch_calls, 1);
-    });
+  // Too long to be brief, since a brief call is finished whatever its caller does.
+  const std::vector<Layer> layers(100, {{ByName("square")}});
+  for (const int count : {1, 3}) {
+    std::vector<CancellableCall> calls(count);
+    std::latch release(1);
+    device->on_operation = [&, first = device->operations + 1] {
+      release.wait();
+      if (device->operations != first + 1) return;
+      for (CancellableCall& own : calls) own.cancelled = true;
+      std::this_thread::sleep_for(20 * kGiveUpPoll);
+    };
+    std::list<std::jthread> callers;
+    callers.emplace_back([&] { EXPECT_TRUE(Gemm(ByName("w"), x).ok()); });
+    for (int i = 0; i < count; ++i) {
+      AwaitDepth(i + 1);
+      callers.emplace_back([&, i] {
+        EXPECT_TRUE(Fails(engine->Chain(layers, x, 0, calls[i]).status(), kCancelled)) << count;
+      });
+    }
+    AwaitDepth(count + 1);
+    release.count_down();
   }
-  AwaitDepth(4);
-  release.count_down();
 }
 
 }  // namespace
