@@ -108,6 +108,7 @@ quantd_proto_library(quantd_standard_proto rpc/health.proto rpc/reflection.proto
 quantd_library(quantd_rpc
   rpc/gemm_stream.cc
   rpc/json.cc
+  rpc/json_elements.cc
   rpc/local_requests.cc
   rpc/local_server.cc
   rpc/methods.cc

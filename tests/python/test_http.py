@@ -423,3 +423,38 @@ def test_a_private_daemon_does_not_take_the_port_of_a_shared_one(web, monkeypatc
     monkeypatch.setenv("QUANTD_HTTP_LISTEN", web.http_address)
     with quantd.local("cpu") as client:
         assert client.list_weights() == []
+
+
+def test_large_tensors_give_the_same_bits_as_over_grpc_in_both_forms(web, client, rng):
+    w = rng.integers(0, 1 << 32, (40, 64), dtype="u4").view("f4")
+    w = np.where(np.isfinite(w), w, 0) * np.float32(2.0**-10)
+    x = rng.normal(size=(9, 64)).astype("f4")
+    x[0], x[1, 0], x[2, 0], x[3, 0] = 0, 3e38, -3e38, 1e-45
+    sources = [{"shape": w.shape, "floats": w.ravel().tolist()}]
+    name = 'a \\"data":"' + "A" * 400 + "\\"  # Text that looks like a tensor's stays text.
+    request = {"sources": sources, "scheme": {"name": "fp8"}, "keep": {"name": name}}
+    assert call(web, "Quantize", json.dumps(request, indent=1))["weight"]["name"] == name
+    expected = client.gemm(x, client.quantize(w, "fp8"))
+    assert {np.inf, -np.inf} <= set(expected.ravel())
+
+    floats = {"shape": x.shape, "floats": x.ravel().tolist()}
+    y = call(web, "Gemm", {"x": floats, "weight": {"name": name}})["y"]["floats"]
+    np.testing.assert_array_equal(np.array(y, "f8").astype("f4"), expected.ravel())
+    for encode in (base64.b64encode, base64.urlsafe_b64encode):
+        data = {"dtype": "DATA_TYPE_FLOAT32", "shape": x.shape, "data": encode(x).decode()}
+        y = call(web, "Gemm", {"x": data, "weight": {"name": name}})["y"]["data"]
+        assert base64.b64decode(y) == expected.tobytes()
+    call(web, "DeleteWeight", {"weight": {"name": name}})
+
+
+@pytest.mark.parametrize("last", ["nan", ".5", "05", "1e39", "0x1", "1 1", '"one"'])
+def test_a_long_list_of_floats_is_refused_as_a_short_one_is(web, last):
+    for count in (1, 1000):
+        body = json.dumps({"x": {"shape": [count + 1], "floats": [1] * count + ["LAST"]}})
+        reply = post(web, "Gemm", body.replace('"LAST"', last))
+        assert_fails(reply, 400, "INVALID_ARGUMENT", "the body is no GemmRequest")
+
+
+def test_long_elements_outside_a_tensor_are_refused_by_their_name(web):
+    reply = post(web, "Gemm", {"weight": {"floats": [1] * 1000}})
+    assert_fails(reply, 400, "INVALID_ARGUMENT", "floats")
