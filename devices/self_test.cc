@@ -57,7 +57,7 @@ absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, const 
   ABSL_ASSIGN_OR_RETURN(options.bias, reference::RandomTensor(DType::kFloat32, {matrix.n}, 2));
   for (const DType type : types) {
     for (const int64_t m : row_counts) {
-      // Float32 shows the smallest errors, and 16 bits leave large tiles by another way.
+      // Float32 shows the smallest errors, and 16-bit results take another epilogue in large tiles.
       options.out_dtype = out_dtype.value_or(m < 100 ? DType::kFloat32 : DType::kBFloat16);
       ABSL_ASSIGN_OR_RETURN(const Tensor x, reference::RandomTensor(type, {m, matrix.k}, m));
       ABSL_ASSIGN_OR_RETURN(const GemmCall call, MakeGemmCall(matrix, x, options));

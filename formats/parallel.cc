@@ -20,8 +20,8 @@ constexpr int64_t kMinRangeCost = 1 << 16;
 // Threads change jobs only between ranges, so a long job must not hold them for long.
 constexpr int64_t kMaxRangeCost = 1 << 22;
 constexpr int kRangesPerThread = 8;
-// Waking a thread can take longer than a whole job, above all in a virtual machine. So threads look
-// out for this long before they sleep.
+// Waking a thread can take longer than a whole job, above all in a virtual machine. So threads spin
+// for this long before they sleep.
 constexpr std::chrono::milliseconds kLookOut(1);
 // A yield that takes longer has let another thread run, which needs the core more.
 constexpr std::chrono::microseconds kLongYield(50);

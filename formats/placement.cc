@@ -18,7 +18,7 @@ thread_local Placement* current_placement = nullptr;
 void ShareBytes(size_t size, absl::FunctionRef<void(size_t offset, size_t size)> body) {
   constexpr size_t kShareBytes = size_t{256} << 10;
   if (size == 0) return;
-  // Less is not worth the cores that would then look out for more.
+  // A smaller copy is not worth waking threads, which then spin for more work.
   if (size <= 8 * kShareBytes) return body(0, size);
   ParallelFor(static_cast<int64_t>(CeilDiv(size, kShareBytes)), kShareBytes,
               [&](int64_t begin, int64_t end) {
@@ -41,7 +41,7 @@ PlacementScope::~PlacementScope() { current_placement = outer_; }
 
 absl::StatusOr<Tensor> PlacedTensor(DType dtype, Shape shape) {
   if (std::optional<Tensor> tensor = AskPlacement(dtype, shape)) return *std::move(tensor);
-  // Larger ones get fresh pages, which are zero for nothing.
+  // Larger ones get fresh pages, which are zero already.
   constexpr int64_t kMostReusedBytes = 4 << 20;
   ABSL_ASSIGN_OR_RETURN(const int64_t size, ByteSize(dtype, shape));
   if (size == 0 || size >= kMostReusedBytes) return Tensor::Zeros(dtype, std::move(shape));

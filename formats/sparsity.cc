@@ -28,7 +28,8 @@ struct Codes {
     return (run >> (kBits * position)) & kMask;
   }
   static uint32_t NonzeroMask(uint64_t quad) {
-    constexpr uint64_t kValueBits = kBits == 16 ? 0x7FFF : kMask;  // The sign of a zero is not.
+    // A negative zero counts as zero.
+    constexpr uint64_t kValueBits = kBits == 16 ? 0x7FFF : kMask;
     const auto bit = [&](uint32_t i) {
       return (At(quad ^ kZeroQuad, i) & kValueBits) != 0 ? 1U << i : 0U;
     };

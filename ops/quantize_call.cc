@@ -190,8 +190,8 @@ std::string FirstElement(const Tensor& source, absl::FunctionRef<bool(float)> ma
   return absl::StrCat("[", i / source.dim(1), ", ", i % source.dim(1), "] is ", source.FloatAt(i));
 }
 
-// Refuses a source that would be lost in the type that its weights decode to. MXFP4 and schemes
-// with a tensor scale have float32's range, and other tools' rules do what those tools do.
+// Refuses a source that would overflow or underflow the type that its weights decode to. MXFP4 and
+// schemes with a tensor scale have float32's range, and other tools' rules do what those tools do.
 absl::Status CheckRange(const QuantizeSource& source, const std::string& field, float largest) {
   const Preset preset = source.setting.scheme.preset;
   const DType type = source.setting.scale_type;

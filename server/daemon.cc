@@ -243,7 +243,7 @@ class Daemon {
     return absl::OkStatus();
   }
 
-  // The gRPC port opens afterwards, since proxies pass over a closed port but not a refusal.
+  // The gRPC port opens afterwards: a proxy skips a closed port, but would pass on an error.
   absl::Status Preload() {
     if (options_.preload.empty()) return absl::OkStatus();
     const Clock::time_point start = Clock::now();

@@ -170,7 +170,8 @@ class Session {
       settings.push_back(
           std::filesystem::last_write_time(shard.path, error).time_since_epoch().count());
     }
-    for (const auto& [name, entry] : floats_.source().entries()) {  // Some tools fix those times.
+    // Some tools set every file's time to a fixed value.
+    for (const auto& [name, entry] : floats_.source().entries()) {
       ABSL_ASSIGN_OR_RETURN(settings.emplace_back(), DigestOfStart(floats_.source(), name));
     }
     return journal_->Select(settings.dump());

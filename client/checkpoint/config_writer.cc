@@ -17,7 +17,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-// Layers that a config can describe in the same words.
+// Layers that have the same settings in a config.
 struct Group {
   Form form;
   Names layers;

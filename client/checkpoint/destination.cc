@@ -46,7 +46,7 @@ void SyncFolder(const fs::path& path) {
   close(descriptor);
 }
 
-// Takes from the group and from others each right to `path` that they lack to one of `models`.
+// Removes each group or other permission from `path` that any of `models` lacks.
 absl::Status LimitLike(const fs::path& path, const std::vector<fs::path>& models) {
   struct stat own{};
   if (stat(path.c_str(), &own) != 0) return SystemError("examine", path);
@@ -55,7 +55,7 @@ absl::Status LimitLike(const fs::path& path, const std::vector<fs::path>& models
     struct stat other{};
     if (stat(model.c_str(), &other) != 0) continue;
     const mode_t of_others = other.st_mode & S_IRWXO;
-    // Members of our group may be mere others to a file of another.
+    // If the groups differ, our group's members may have only the permissions of others.
     const mode_t of_group = other.st_gid == own.st_gid ? other.st_mode & S_IRWXG : of_others << 3;
     mode &= ~mode_t{S_IRWXG | S_IRWXO} | of_group | of_others;
   }
@@ -150,7 +150,8 @@ absl::Status Destination::Copy(const std::string& name, const std::string& from)
 }
 
 absl::Status Destination::LimitAccess() const {
-  // A shard or a config may hold something of any shard of the source, and stands for any old one.
+  // A shard or config may hold data of any source shard and replace any old one, so all their modes
+  // count.
   std::vector<fs::path> shards(target_.shards.begin(), target_.shards.end());
   if (!target_.is_folder) return LimitLike(draft(), {shards.front(), path_});
   for (const std::string& name : NamesIn(path_).value_or(std::vector<std::string>{})) {

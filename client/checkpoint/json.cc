@@ -27,7 +27,7 @@ constexpr std::string_view kNonFinite[] = {"NaN", "Infinity", "-Infinity"};
 // A string that stands for one of kNonFinite.
 std::string StandIn(std::string_view word) { return absl::StrCat("\"\\u0000", word, "\""); }
 
-// Standard JSON for Python's.
+// Turns Python's NaN and Infinity into standard JSON.
 absl::StatusOr<std::string> Standardized(std::string_view text) {
   std::string result;
   bool in_string = false;

@@ -312,7 +312,7 @@ constexpr Rule kQuantizedRules[] = {
 
 bool IsQuantizedExpert(const Layer& layer) { return layer.form && !ExpertsOf(layer.name).empty(); }
 
-// The first of the worst.
+// The first objection with the worst outcome.
 Trouble Apply(std::span<const Rule> rules, const Case& c, Loader loader) {
   Trouble worst;
   for (const Rule& rule : rules) {
@@ -348,7 +348,7 @@ Verdict VerdictOf(const Offer& offer, Loader loader) {
   return {loader};
 }
 
-// Where the offer, as it is, could go instead.
+// The loaders that would accept the checkpoint as it is.
 std::string OtherLoaders(const std::vector<Verdict>& verdicts, const Architecture& architecture) {
   std::vector<std::string> flags;
   for (const Verdict& verdict : verdicts) {

@@ -290,7 +290,8 @@ absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& as
   Request request = asked;
   // With int8 activations, vLLM's Marlin kernels read a scale as unsigned.
   request.options.positive_scales = request.loader.value_or(Loader::kVllm) == Loader::kVllm;
-  if (!source.is_folder()) request.loader = Loader::kQuantd;  // No other takes a lone file.
+  // No other loader reads a single file.
+  if (!source.is_folder()) request.loader = Loader::kQuantd;
   request.is_whole_model = source.is_folder();
   if (const Statistics* statistics = evidence.statistics) {
     request.has_statistics = true;
@@ -332,7 +333,7 @@ absl::StatusOr<Work> PrepareQuantize(const Checkpoint& source, const Request& as
     if (step.stays()) kept.emplace_back(step.tensor, step.reason_to_keep);
   }
   AddKept(kept, work);
-  // Quantized, GPT-2's shapes no longer give it away.
+  // GPT-2 cannot be recognised by its shapes once it is quantized.
   if (architecture.Has("transposed")) work.metadata[kModelTypeKey] = architecture.model_type();
   ABSL_RETURN_IF_ERROR(work.AskLoaders(source));
   return work;

@@ -21,8 +21,8 @@ constexpr int64_t kDefaultMemoryBytes = 768 << 20;
 constexpr int kMinWorkers = 4;
 constexpr int kMaxWorkers = 16;
 
-// Bands and messages come and go by the thousand. By default their pages would go back to the
-// system each time, and touching fresh ones takes longer than reading a file into them.
+// Thousands of bands and messages are allocated and freed. By default their pages would go back to
+// the system each time, and touching fresh ones takes longer than reading a file into them.
 void KeepFreedMemory() {
   constexpr int kLargestKeptBytes = 12 << 20;
   mallopt(M_MMAP_THRESHOLD, kLargestKeptBytes);
@@ -36,7 +36,7 @@ int64_t FitToLimits(int64_t asked) {
     rlimit limit{};
     if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
     bytes = std::min(bytes, static_cast<int64_t>(limit.rlim_cur / 5));
-    mallopt(M_ARENA_MAX, 1);  // Each further one takes 64 MiB of addresses.
+    mallopt(M_ARENA_MAX, 1);  // Each further malloc arena takes 64 MiB of address space.
   }
   return asked > 0 ? asked : bytes;
 }

@@ -137,7 +137,7 @@ absl::Status CheckStore(const StoreArguments& arguments) {
 
 absl::StatusOr<Store> BeginExport(const std::string& directory) {
   ABSL_ASSIGN_OR_RETURN(std::vector<std::string> entries, store::ListDirectory(directory));
-  std::erase(entries, store::kLostAndFound);  // A fresh volume has one.
+  std::erase(entries, store::kLostAndFound);  // A fresh volume has a lost+found folder.
   if (!entries.empty()) {
     return absl::AlreadyExistsError(
         absl::StrCat(Quoted(directory), " is not empty; name a new folder for the export"));
@@ -186,7 +186,7 @@ absl::Status ExportStore(const client::Client& client, const StoreArguments& arg
   return tally.Finish("Exported");
 }
 
-// Takes out of `weights` those that the daemon's own are to win over.
+// Removes from `weights` those whose names the daemon has already and is to keep.
 absl::Status SettleTakenNames(const client::Client& client, const StoreArguments& arguments,
                               std::vector<WeightInfo>& weights) {
   if (arguments.force) return absl::OkStatus();

@@ -118,7 +118,7 @@ absl::StatusOr<std::vector<Upload>> StoredUploads(const Checkpoint& source,
   for (const StoredLayer& layer : layers.empty() ? contents.layers : layers) {
     ABSL_RETURN_IF_ERROR(CheckNoDivisors(layer));
     const auto shared = std::make_shared<StoredLayer>(layer);
-    // An expert whose zero points are all neutral is to stay like the others.
+    // An expert whose zero points are all neutral keeps them, so that all experts have one scheme.
     if (arguments.join_experts && !layer.form.scheme.symmetric &&
         !AsExpert(source, layer, 0).experts.empty()) {
       shared->options.scheme.symmetric = false;

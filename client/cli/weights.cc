@@ -141,7 +141,7 @@ absl::Status List(const client::Client& client) {
 }
 
 absl::Status Remove(const client::Client& client, const std::vector<std::string>& weights) {
-  // A slip in one name deletes nothing.
+  // Looks all up first, so that a typo in one name deletes nothing.
   std::vector<WeightRef> found;
   std::set<std::string> keys;
   for (const std::string& key : weights) {

@@ -153,7 +153,7 @@ absl::StatusOr<QuantizeReply> QuantizeInBands(const Connection& connection,
   };
   std::vector<std::future<absl::Status>> workers;
   // Two for each connection, so that it carries one band while the other is rounded. A client with
-  // just one is among others, and is to hold one band at a time.
+  // one connection is one of several workers, and holds one band at a time.
   const int at_once = connections > 1 ? 2 * connections : 1;
   for (int index = 1; index < std::min<int64_t>(at_once, std::ssize(bands)); ++index) {
     workers.push_back(std::async(work, index));

@@ -71,7 +71,7 @@ absl::Status Retry(const Connection& connection, const std::string& route,
     return body(operation);
   };
   for (int retry = 0;; ++retry) {
-    // A new route leads past a daemon that is stopping, which a proxy still takes for sound.
+    // A new route avoids a daemon that is stopping, which a proxy may still consider healthy.
     absl::Status status = retry == 0 ? attempt(route, false) : attempt(RandomToken(), true);
     if (!absl::IsUnavailable(status) && !absl::IsAborted(status)) return status;
     const Seconds pause = PauseBefore(retry);

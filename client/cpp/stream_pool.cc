@@ -33,7 +33,7 @@ class GrpcStream final : public GemmStream {
  public:
   GrpcStream(const Connection& connection, int stub, const std::string& route)
       : connection_(connection), context_(connection.NewContext(route, Clock::time_point::max())) {
-    context_->set_initial_metadata_corked(true);  // It leaves with the first request.
+    context_->set_initial_metadata_corked(true);  // The metadata is sent with the first request.
     stream_ = connection.stub(stub).AsyncStreamGemm(context_.get(), &queue_, nullptr);
   }
 
@@ -54,7 +54,7 @@ class GrpcStream final : public GemmStream {
  private:
   const Connection& connection_;
   grpc::CompletionQueue queue_;
-  const std::unique_ptr<grpc::ClientContext> context_;  // Its end cancels the stream.
+  const std::unique_ptr<grpc::ClientContext> context_;  // Its destructor cancels the stream.
   std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::StreamGemmRequest, v1::StreamGemmResponse>>
       stream_;
 };

@@ -53,7 +53,8 @@ absl::StatusOr<std::unique_ptr<Context>> Context::Create(int ordinal, bool with_
   properties.location = {cudaMemLocationTypeDevice, ordinal};
   ABSL_RETURN_IF_ERROR(
       ToStatus(cudaMemPoolCreate(&pool->handle, &properties), "creating a memory pool"));
-  int allowed = 0;  // Or one stream could be made to wait for memory that another is about to free.
+  // Otherwise one stream could be made to wait for memory that another is about to free.
+  int allowed = 0;
   cudaMemPoolSetAttribute(pool->handle, cudaMemPoolReuseAllowInternalDependencies, &allowed);
   return Create(std::move(pool), /*urgent=*/true);
 }
@@ -112,7 +113,8 @@ absl::Status Context::BeginUntimed(Lifetime lifetime) {
 }
 
 cudaGraphExec_t Context::Capture(absl::FunctionRef<absl::Status()> enqueue) {
-  int priority = 0;  // The graph's kernels take that of the stream that they are captured on.
+  // The graph's kernels take the priority of the stream that they are captured on.
+  int priority = 0;
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t executable = nullptr;
   if (cudaStreamGetPriority(stream_, &priority) == cudaSuccess &&

@@ -27,7 +27,7 @@ struct Common {
   std::atomic<int64_t> shared_bytes = 0;  // Of weights that other processes can map.
 };
 
-// A weight that takes its graphs with it.
+// A weight whose destructor drops the CUDA graphs that use it.
 class Resident final : public ResidentWeight {
  public:
   Resident(std::unique_ptr<GpuWeight> weight, Common& common)
@@ -93,7 +93,7 @@ class GpuDevice final : public Device {
 
   Device& bulk() override { return bulk_ != nullptr ? *bulk_ : *this; }
 
-  // A copy reaches the card without waiting for a multiprocessor. Whatever stops one is fatal.
+  // Probes with a copy, which needs no free SM. Any failure of it means that the GPU is lost.
   absl::Status CheckHealth() override {
     const std::scoped_lock lock(probe_mutex_);
     absl::Status status = probe_->Begin();

@@ -20,9 +20,9 @@ constexpr int64_t kStagedInBytes = int64_t{1} << 20;
 constexpr int64_t kStagedOutBytes = int64_t{4} << 20;
 // Making a graph takes as long as several calls, so one is made only for a call that has recurred.
 constexpr int kRunsBeforeCapture = 3;
-// Only the driver can tell of a fault, so a longer wait is left to it.
+// Polling cannot see a fault, so after this long the driver does the waiting.
 constexpr std::chrono::microseconds kLongestPoll(500);
-// A band must be worth a pass over the weights.
+// Each band reads all the weights again, so it must have enough rows to pay for that.
 constexpr int64_t kLeastBandRows = 512;
 constexpr int64_t kInputBandBytes = int64_t{8} << 20;
 // After this many multiply-adds, about a millisecond's, the host waits for the GPU and asks whether

@@ -25,7 +25,7 @@ absl::StatusOr<Tensor> Convert(const Tensor& tensor, DType dtype) {
   return result;
 }
 
-// Words are bit patterns, so both readings of 32 bits are welcome.
+// Words are bit patterns, so both signed and unsigned 32-bit values are accepted.
 absl::StatusOr<Tensor> NarrowWords(std::string_view name, const Tensor& tensor) {
   const auto* words = tensor.data<int64_t>();
   const std::optional<int64_t> wide = FindFirst(tensor.size(), 1, [words](int64_t i) {

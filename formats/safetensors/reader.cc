@@ -11,7 +11,7 @@
 namespace quantd {
 namespace {
 
-// What a file is that starts with `start` and is no safetensors file.
+// Names the format of a file that starts with `start` and is not safetensors.
 std::string_view Diagnose(std::string_view start) {
   if (start.starts_with("version https://git-lfs")) {
     return "is a Git LFS pointer and not the file itself; fetch that with `git lfs pull`";

@@ -29,7 +29,7 @@ struct WeightRow {
   int64_t n;
   float scale;
   std::vector<float> operands;
-  std::vector<float> block_scales;  // Of fp8 in squares. The operands include them.
+  std::vector<float> block_scales;  // For block-wise FP8. The operands include them.
 };
 
 // A row of operands that it does not own, with the scales of its blocks, if they have any.

@@ -21,7 +21,7 @@ namespace quantd::access {
 namespace {
 
 // Whether a file that says who may call has been removed, or holds only blank lines and comments.
-// An editor leaves it so for a moment, hence the second look.
+// An editor may empty it for a moment while it saves, so this checks twice.
 bool IsWithdrawn(const std::string& path) {
   constexpr std::chrono::milliseconds kRewriteTime(50);
   const auto is_void = [&] {
@@ -157,7 +157,7 @@ std::optional<TokenDigest> Credentials::Remember(std::string_view token) const {
 
 std::shared_ptr<const Grant> Credentials::GrantOf(const std::optional<TokenDigest>& token) const {
   if (trusts_no_authority_) return nullptr;
-  // It has no owner, and so no count of references for calls to contend for.
+  // A shared_ptr without an owner, so that concurrent calls do not contend on a reference count.
   if (files_.token_file.empty()) return {std::shared_ptr<void>(), &anonymous_};
   const std::scoped_lock lock(mutex_);
   return token ? tokens_.GrantOf(*token) : nullptr;

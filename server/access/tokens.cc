@@ -22,7 +22,7 @@ namespace {
 constexpr size_t kMinTokenBytes = 16;
 constexpr size_t kMaxCallerBytes = 64;
 
-// No name has a colon, so none can be mistaken for what stands in for one.
+// Names have no colon, so none can be mistaken for a default such as "line:3".
 bool IsCallerName(std::string_view text) {
   return !text.empty() && text.size() <= kMaxCallerBytes && std::ranges::all_of(text, [](char c) {
     return absl::ascii_isalnum(c) || absl::StrContains("._-@/", c);
@@ -91,7 +91,7 @@ absl::StatusOr<Grant> ParseGrant(std::span<const std::string_view> words, int nu
     }
   }
   if (tenant.name.empty()) {
-    // Unlike its line, this stays the same when the file changes.
+    // Unlike the line number, this stays the same when the file is edited.
     const TokenDigest mark = DigestOf(absl::StrCat("owner ", token));
     tenant.owner =
         "token:" + absl::BytesToHexString({reinterpret_cast<const char*>(mark.data()), 8});

@@ -21,7 +21,7 @@
 
 namespace quantd::engine {
 
-// Threads for work that its callers may walk away from, such as reading from a store that hangs.
+// Threads for work that callers may stop waiting for, such as reading from a store that hangs.
 // A task that has started always finishes, so a load that outlasts one deadline still serves the
 // next call. Thread-safe.
 class BackgroundTasks {
@@ -33,7 +33,7 @@ class BackgroundTasks {
     std::optional<Clock::duration> patience;
   };
 
-  // `name` completes "the queue for".
+  // Errors speak of "the queue for `name`".
   BackgroundTasks(std::string name, int threads, int64_t max_waiting);
   BackgroundTasks(const BackgroundTasks&) = delete;
   BackgroundTasks& operator=(const BackgroundTasks&) = delete;

@@ -71,11 +71,12 @@ void Batcher::UseTurn(Job& job) {
   DeviceQueue& queue = job.queue_;
   TurnQueue::Ticket& turn = *job.turn_;
   if (!RunBatch(queue, turn, job, job.call_)) return;
-  // This call waits for at most half as many as one that arrives now.
+  // Runs some brief calls on this thread. Half the queue at most, which bounds the delay to its own
+  // reply.
   for (int left = std::min((queue.depth() - 1) / 2, kMostFollowers); left > 0; --left) {
     auto* next = static_cast<Job*>(turn.TakeNext(
         [](TurnQueue::Batchable& batchable) { return static_cast<Job&>(batchable).is_brief_; }));
-    // Waking a whole batch takes long too, and is better done beside the next turn.
+    // Stops after a merged batch, so that waking its callers overlaps with the next turn.
     if (next == nullptr || !RunBatch(queue, turn, *next, Call())) break;
     turn.ReleaseBatch();
   }

@@ -24,8 +24,8 @@ struct GemmWork {
 
 // Runs Gemm calls on their callers' threads. A call that gets its turn takes along those that wait
 // for the same weights with the same options, and runs all their rows as one GEMM. So no call ever
-// waits for company, and batches grow only while the device is busy. Calls are merged only where
-// the device promises each row the bits that it would get alone.
+// waits for others to arrive, and batches grow only while the device is busy. Calls are merged only
+// where the device promises each row the bits that it would get alone.
 //
 // Handing the turn to a sleeping thread idles the device for longer than a small GEMM takes. So
 // where many brief calls wait that cannot be merged, one thread runs several in a row. Thread-safe.
@@ -65,7 +65,7 @@ class Batcher {
  private:
   // Runs `job`, which has the turn, and perhaps some that wait.
   void UseTurn(Job& job);
-  // Runs `job` with whatever can be merged with it. False if it had company.
+  // Runs `job` with whatever can be merged with it. Returns false if others were merged with it.
   bool RunBatch(DeviceQueue& queue, TurnQueue::Ticket& turn, Job& job, const Call& call);
   absl::StatusOr<ChainResult> Execute(DeviceQueue& queue, const Lease& lease, const ChainCall& plan,
                                       const Call& call, CheckWanted wanted, Trace& trace);

@@ -44,7 +44,7 @@ void BufferTable::DeleteIdleSince(Clock::time_point time) {
   std::vector<std::shared_ptr<Buffer>> deleted;
   const std::scoped_lock lock(mutex_);
   absl::erase_if(buffers_, [&](const auto& entry) {
-    // A further owner has found the buffer, and is about to use it.
+    // Another reference means that a call has found the buffer, and is about to use it.
     if (entry.second.use_count() > 1 || !entry.second->IdleSince(time)) return false;
     deleted.push_back(entry.second);
     ++expired_;
@@ -62,7 +62,9 @@ absl::StatusOr<Buffer::Charge> BufferTable::Reserve(std::string_view what, uint6
   std::optional<Budget::Reservation> owners_bytes;
   std::unique_lock lock(mutex_, std::defer_lock);
   if (tenant != nullptr) {
-    lock.lock();  // Or its other calls could be in one budget and not yet in the other.
+    // Otherwise a tenant's concurrent calls could be counted in one budget and not yet in the
+    // other.
+    lock.lock();
     Budget& own = tenant->usage->buffer_bytes;
     const int64_t most = tenant->max_buffer_bytes.value_or(FairShare(own.used(), budget_.free()));
     owners_bytes = own.Reserve(bytes, most);
@@ -116,7 +118,7 @@ absl::StatusOr<std::string> NewBuffers::AddScratch(uint64_t size_bytes) {
   ABSL_ASSIGN_OR_RETURN(Buffer::Charge charge,
                         table_.Reserve("size_bytes asks for", size_bytes, tenant_));
   const auto size = static_cast<int64_t>(size_bytes);
-  // What a block holds cannot be read, since a buffer knows which of its bytes were written.
+  // A block's old contents cannot leak, since a buffer knows which of its bytes were written.
   const std::optional<Tensor> block =
       table_.blocks_ ? table_.blocks_->Place(DType::kUInt8, {size}) : std::nullopt;
   ABSL_ASSIGN_OR_RETURN(Tensor memory, block ? *block : Tensor::Zeros(DType::kUInt8, {size}));

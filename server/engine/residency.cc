@@ -172,7 +172,7 @@ absl::Status Residency::NoRoom(std::span<const Offer> offers, std::span<const Ne
       ", or raise the daemon's --device-budget"));
 }
 
-// A weight that calls hold leaves the holdings like any other, and its room follows when they end.
+// A weight that is in use is evicted like any other. Its memory is freed when its calls end.
 std::optional<Residency::Admission> Residency::TryAdmit(const Offer& offer,
                                                         std::span<const Need> weights,
                                                         Removed& removed) {
@@ -197,7 +197,8 @@ std::optional<Residency::Admission> Residency::TryAdmit(const Offer& offer,
   return admission;
 }
 
-// It holds nothing while it waits, and waits only for calls and loads that need no admission.
+// This cannot deadlock: it holds no memory while it waits, and waits only for work that needs no
+// admission.
 absl::StatusOr<std::vector<Residency::Admission>> Residency::Admit(std::span<const Need> weights,
                                                                    const Demand& demand,
                                                                    Call& call) {
@@ -243,7 +244,7 @@ absl::StatusOr<std::vector<Residency::Admission>> Residency::Admit(std::span<con
 absl::StatusOr<Lease> Residency::Place(std::span<const Need> weights, const Demand& demand,
                                        Call& call) {
   ABSL_ASSIGN_OR_RETURN(std::vector<Admission> admissions, Admit(weights, demand, call));
-  // The first goes last, and so is the one that the call reports.
+  // The first device is loaded last, so it is the one that the call reports.
   for (Admission& admission : std::views::reverse(admissions)) {
     PoolDevice& device = *admission.lease.device;
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -406,7 +407,7 @@ absl::Status Residency::Operate(PoolDevice& device, int64_t bytes, const Call& c
   ABSL_RETURN_IF_ERROR(share.status());
   device.scratch_bytes += bytes;
   const absl::Cleanup finish = [&] {
-    share->Split(share->bytes());  // Given back before it is no longer expected.
+    share->Split(share->bytes());  // Released first, while waiters still count on getting it.
     device.scratch_bytes -= bytes;
   };
   absl::Status status = operation(*share);

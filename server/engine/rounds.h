@@ -1,4 +1,4 @@
-// Round robin between tenants, in one line.
+// Round robin between tenants, in one queue.
 
 #pragma once
 
@@ -16,7 +16,7 @@ struct RoundPlace {
   uint64_t round = 0;
 };
 
-// Sets `entry->place`, and inserts it. `current` is the round of the last to leave the line's
+// Sets `entry->place`, and inserts it. `current` is the round of the last to leave the queue's
 // front.
 template <typename Pointer>
 std::list<Pointer>::iterator JoinLine(std::list<Pointer>& line, const Pointer& entry,

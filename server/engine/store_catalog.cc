@@ -48,7 +48,7 @@ class StoreCatalog final : public Catalog {
 
   bool is_durable() const override { return true; }
 
-  // Daemons that create at the same time may each pass the limit by a thirty-second of it.
+  // Daemons that create at the same time may each exceed the limit by 1/32.
   absl::Status CheckRoom(const std::string& name, Call& call) override {
     if (CheckCount(count_).ok()) return absl::OkStatus();
     const auto replaces = [this, name](Call&) -> absl::StatusOr<bool> {
@@ -132,7 +132,7 @@ class StoreCatalog final : public Catalog {
         Confirm(entry);
         return true;
       };
-      // After a change of our own, an task that began earlier may bring old news.
+      // After a change of our own, a lookup that began earlier may return a stale answer.
       const BackgroundTasks::Options options =
           known.doubted ? BackgroundTasks::Options{}
                         : BackgroundTasks::Options{known.entry->info.id, kConfirmPatience};
@@ -280,7 +280,7 @@ class StoreCatalog final : public Catalog {
     return entry;
   }
 
-  // A store that fails says nothing against the weight, which stays in service.
+  // A failed lookup does not show that the weight is gone, so it stays in service.
   void Confirm(const EntryRef& entry) {
     const Clock::time_point as_of = Clock::now();
     if (Noted(store_.IsLive(entry->info)).value_or(true)) {

@@ -144,7 +144,7 @@ TurnQueue::Ticket::~Ticket() {
       next->LeaveLine(Clock::now());
     }
   }
-  // The next turn first: it runs while the company wakes.
+  // Grants the next turn first, so that it runs while the batch's callers wake.
   if (next != nullptr) next->Wake(State::kHasTurn);
   ReleaseBatch();
 }

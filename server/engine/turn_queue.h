@@ -37,7 +37,7 @@ class TurnQueue {
     std::atomic<bool> is_abandoned = false;  // Its caller gave up after it was taken along.
   };
 
-  // A place in the line, and then the turn, which ends when this is destroyed.
+  // A place in the queue, and then the turn, which ends when this is destroyed.
   class Ticket {
    public:
     explicit Ticket(TurnQueue& queue, Batchable* batchable = nullptr)
@@ -51,7 +51,7 @@ class TurnQueue {
     // Await need not. It must not block. Await must follow, and soon, since only that notices a
     // caller who gives up.
     bool Join(Call& call, std::function<void()> on_due);
-    // Waits until the call has its turn or was served. A full line refuses at once, and a call
+    // Waits until the call has its turn or was served. A full queue refuses at once, and a call
     // whose caller gives up leaves it.
     absl::Status Await(Call& call);
     // True if another call took this one along, and has finished.
@@ -84,13 +84,13 @@ class TurnQueue {
     std::list<Ticket*>::iterator entry_;
     std::optional<Budget::Reservation> tenants_place_;
     bool in_line_ = false;       // Guarded by the queue's mutex, as is the next.
-    Clock::time_point left_at_;  // When it left the line.
+    Clock::time_point left_at_;  // When it left the queue.
 
     // A futex, so that a thread that wakes up need not wait for any lock.
     std::atomic<State> state_ = State::kWaiting;
   };
 
-  // `name` completes "the queue for".
+  // Errors speak of "the queue for `name`".
   TurnQueue(std::string name, int64_t max_waiting, int width = 1)
       : name_(std::move(name)), max_waiting_(max_waiting), free_turns_(width) {}
 
@@ -105,7 +105,7 @@ class TurnQueue {
   std::mutex mutex_;         // Guards what follows.
   int free_turns_;           // 0 whenever a call waits.
   std::list<Ticket*> line_;  // In the order of their rounds.
-  uint64_t round_ = 0;       // Of the last call that left the front of the line.
+  uint64_t round_ = 0;       // Of the last call that left the front of the queue.
 };
 
 }  // namespace quantd::engine

@@ -133,7 +133,7 @@ absl::StatusOr<Weights::AwaitedShare> Weights::ReserveAwaited(int64_t bytes, con
   std::optional<Budget::Reservation> of_tenant;
   if (const Tenant* tenant = call.tenant()) {
     Budget& awaited = tenant->usage->awaited_weight_bytes;
-    // The ledger has judged one that is alone.
+    // The ledger has already checked the size of a single replica.
     const int64_t most = std::max(
         FairShare(static_cast<int64_t>(awaited.used()), catalog_->free_host_bytes()), bytes);
     of_tenant = awaited.Reserve(bytes, most);
@@ -199,7 +199,7 @@ absl::StatusOr<std::optional<WeightInfo>> Weights::FindRepeated(const std::strin
   return info;
 }
 
-// An id has one name for good, so nothing can change between the check and the deletion.
+// An id's name never changes, so nothing can change between the check and the deletion.
 absl::Status Weights::Delete(WeightKey key, Call& call) {
   if (HasPrefix(call)) {
     ABSL_RETURN_IF_ERROR(key.kind == WeightKey::Kind::kName ? CheckPrefix("weight.", key.text, call)

@@ -170,7 +170,7 @@ class Metrics::Calls {
     if (run.load_seconds > 0) observe("load", run.load_seconds);
     if (run.device.empty()) return;
     observe("queue", run.queue_seconds);
-    // The zeros of a call that gave up in the queue would flatter the other stages.
+    // A call that gave up in the queue would add zeros to the other stages' histograms.
     if (code != absl::StatusCode::kOk) return;
     observe("copy_in", run.trace.copy_in_seconds);
     observe("kernel", run.trace.kernel_seconds);

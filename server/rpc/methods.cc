@@ -40,7 +40,7 @@ absl::Status AnswerUnary(Request& request, absl::Cord bytes,
   absl::Status status = request.Parse(bytes, message);
   bytes.Clear();
   if (status.ok() && ChangesWeights(message)) {
-    status = request.Reauthenticate();  // The message may have been long in coming.
+    status = request.Reauthenticate();  // The message may have taken long to arrive.
     if (status.ok()) status = request.CheckMayWrite();
   }
   if (status.ok()) {

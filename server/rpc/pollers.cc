@@ -16,7 +16,7 @@ namespace {
 using Next = grpc::CompletionQueue::NextStatus;
 
 constexpr std::chrono::microseconds kWatchInterval(500);
-// A stand-in for a shorter absence would only move the work to a core with cold caches.
+// Replacing the poller sooner would only move the work to a core with cold caches.
 constexpr std::chrono::microseconds kLongAbsence(200);
 constexpr int kCrowdOfRequests = 3;
 // How long after a request the watch goes on, and after an overlap the crowded mode.

@@ -135,7 +135,8 @@ absl::Status AdmitStream(const Backend& backend, Caller& caller, const metrics::
   const std::shared_ptr<const access::Grant> grant = backend.credentials.GrantOf(caller.token);
   ABSL_RETURN_IF_ERROR(CheckGrant(backend, caller, grant.get()));
   ABSL_RETURN_IF_ERROR(CheckServing(backend.health));
-  // These may idle for good, so they leave room for unary calls, to which clients fall back.
+  // These may stay open and idle indefinitely, so they leave room for unary calls, to which clients
+  // fall back.
   const int64_t most = backend.options.max_streams - backend.options.max_streams / 4;
   if (!slot.Exceeds(most)) return TakeTenantsSlot(backend, *grant, most, caller);
   return Busy(absl::StrCat(most, " streams are open, and the rest are for unary calls"),

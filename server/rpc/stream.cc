@@ -13,7 +13,8 @@ namespace {
 
 using engine::Clock;
 
-// While too many replies are unsent, those who leave theirs unread get only this long.
+// While too many replies are unsent, a caller who does not read its reply is cancelled after this
+// long.
 constexpr std::chrono::duration<double> kCrowdedStallTimeout = std::chrono::seconds(1);
 
 std::string_view Metadata(const grpc::ServerContext& context, std::string_view key) {
@@ -109,7 +110,7 @@ Stream::Operation Stream::Accept(const Ask& ask) {
 
 void Stream::Accepted(bool ok) {
   if (!ok) {
-    end_.stream.reset();  // gRPC tells nothing of a call that never began.
+    end_.stream.reset();  // gRPC sends no done event for a call that never began.
     return;
   }
   slot_ = {backend().traffic.open_streams, 1};

@@ -21,7 +21,7 @@ absl::Status Failure(std::string_view action, const std::string& path, int error
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", action, " ", Quoted(path)));
 }
 
-// NFS says ESTALE of what another machine has removed.
+// NFS returns ESTALE for a file that another machine has removed.
 bool MeansAbsent(int error) { return error == ENOENT || error == ESTALE; }
 
 }  // namespace

@@ -149,7 +149,8 @@ absl::StatusOr<bool> Store::TakeHeldName(const Bids& bids, const std::string& id
   if (!won) return false;
 
   absl::Status sound = SyncDirectory(bids.directory);
-  if (sound.ok()) sound = SyncDirectory(Path(kNames));  // The holder's writer may not have yet.
+  // The holder's writer may not have synced it yet.
+  if (sound.ok()) sound = SyncDirectory(Path(kNames));
   if (sound.ok() && !HasFile(id).value_or(true)) {
     sound = absl::UnavailableError("the new weight was removed before it had its name");
   }
@@ -175,7 +176,7 @@ absl::Status Store::RetireOutbid(const Bids& bids) const {
 }
 
 absl::StatusOr<bool> Store::RemoveHolder(const Bids& bids) const {
-  // The outbid go first, or one of them would hold the name again.
+  // Removes the weights with lower bids first, or one of them would hold the name again.
   ABSL_RETURN_IF_ERROR(RetireOutbid(bids));
   const std::string id = bids.HolderId();
   // A deletion must work on a full disk, so it does without the receipt and the mark there.

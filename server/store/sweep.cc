@@ -18,8 +18,8 @@ absl::Status Store::Sweep(std::chrono::seconds grace, GoOn go_on) const {
   return Explained(status);
 }
 
-// A weight is judged only if a writer left a mark: a store that was copied without its empty files
-// loses no weight.
+// The sweep looks only at weights that are marked in pending/, so a store that was copied without
+// its empty files loses no weight.
 absl::Status Store::SweepPending(std::chrono::seconds grace, GoOn go_on) const {
   ABSL_RETURN_IF_ERROR(VisitDirectory(Path(kWeights), [&](std::string_view name) {
     if (!name.starts_with(".quantd-") || !name.ends_with(".tmp")) return;
@@ -94,7 +94,7 @@ absl::StatusOr<std::vector<WeightInfo>> Store::FindUnmarked(GoOn go_on) const {
   for (const std::string& id : ids) {
     if (!go_on()) break;
     absl::StatusOr<WeightInfo> info = ReadWeightInfo(WeightPath(id));
-    if (!info.ok()) continue;  // Whoever asks for it hears why.
+    if (!info.ok()) continue;  // A call that uses the weight gets the error.
     const absl::StatusOr<bool> is_unmarked = IsUnmarked(*info);
     ABSL_RETURN_IF_ERROR(Explained(is_unmarked.status()));
     if (*is_unmarked) unmarked.push_back(*std::move(info));

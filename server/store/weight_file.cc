@@ -105,7 +105,7 @@ absl::Status Corrupt(const std::string& path, const Parts&... parts) {
   return absl::DataLossError(absl::StrCat(Quoted(path), " is corrupt: ", parts...));
 }
 
-// What is a caller's mistake elsewhere is damage here.
+// A matrix that fails validation here means that the file is corrupt.
 absl::Status AsDamage(const absl::Status& status) {
   if (!absl::IsInvalidArgument(status)) return status;
   return absl::DataLossError(absl::StripSuffix(status.message(), "; download or copy it again"));
@@ -165,7 +165,7 @@ class WeightFile {
     if (Text(kTensorSumKey) != TensorSum(ByName(weight))) {
       return Corrupt(path_, "its tensors do not match their checksum");
     }
-    // A checksum finds accidents. Whoever can write the file can also write that.
+    // The checksum only detects accidents, since whoever can write the file can also rewrite it.
     if (const absl::Status valid = Validate(weight.matrix); !valid.ok()) {
       return Corrupt(path_, valid.message());
     }
