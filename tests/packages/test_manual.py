@@ -1,6 +1,6 @@
 """The manual as it comes in the archive."""
 
-from links import broken_links
+from manual import broken_links
 from samples import ROOT
 
 

@@ -17,20 +17,12 @@ import models
 import quantd
 from checks import assert_same_matrix
 from daemons import Daemon
-from links import broken_links
+from manual import broken_links, code_blocks, text_of
 from samples import ROOT, normal
 
 PAGES = [path.relative_to(ROOT) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 needs_grpcurl = pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-
-
-def text_of(page):
-    return (ROOT / page).read_text()
-
-
-def code_blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
 
 
 def shell(script, daemon, folder=None):
@@ -102,6 +94,21 @@ def test_the_backup_and_the_restore_bring_back_every_weight(client, daemon, rng,
         assert_same_matrix(reader.fetch(weight.name), expected)
     shutil.rmtree(tmp_path / "store/names")
     assert "restored" in shell(repair.replace("/var/lib/quantd", "store"), daemon, tmp_path).stdout
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_the_guide_to_deploying_works_step_by_step(daemon, rng, tmp_path):
+    tokens, start, *calls = code_blocks("docs/deploy-a-daemon.md", "sh")
+    models.write_model(tmp_path / "in", models.llama(rng), model_type="llama")
+    prepare = f"set -e\n{tokens}quantctl quantize in smol-int4 --scheme w4a16"
+    assert shell(prepare, daemon, tmp_path).returncode == 0
+    flags = [word if word.startswith("--") else tmp_path / word for word in start.split()[1:]]
+    with Daemon(*flags) as guarded:
+        script = "".join(calls).replace("--concurrency", "--seconds 0.05 --concurrency")
+        run = shell(f"set -e\n{script}", guarded, tmp_path)
+    assert run.returncode == 0, run.stderr
+    kept, saved = (list(tmp_path.glob(f"{name}/weights/*")) for name in ("weights", "backup"))
+    assert len(kept) == len(saved) == 14
 
 
 @pytest.mark.long

@@ -1,6 +1,16 @@
-"""The links between the pages of the manual, in a checkout or in the archive."""
+"""The pages of the manual: their examples and their links."""
 
 import re
+
+from samples import ROOT
+
+
+def text_of(page):
+    return (ROOT / page).read_text()
+
+
+def code_blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
 
 
 def anchors_of(page):
