@@ -176,6 +176,27 @@ Output OutputOf(std::string name, const Tensor& tensor) {
           [tensor](const SafetensorsStream::Slot& slot) { return slot.Write(0, tensor.bytes()); }};
 }
 
+void InterleaveShards(std::vector<Job>& jobs) {
+  constexpr size_t kShardsAtOnce = 4;
+  std::map<size_t, std::vector<Job>> shards;
+  for (Job& job : jobs) shards[job.shard].push_back(std::move(job));
+  // By the group of its shard, and the share of that shard which comes before it.
+  std::multimap<std::pair<size_t, double>, Job> ordered;
+  for (size_t rank = 0; auto& [shard, own] : shards) {
+    double total = 1;
+    for (const Job& job : own) total += static_cast<double>(job.source_bytes);
+    double before = 0;
+    for (Job& job : own) {
+      const std::pair place(rank / kShardsAtOnce, before / total);
+      before += static_cast<double>(job.source_bytes);
+      ordered.emplace(place, std::move(job));
+    }
+    ++rank;
+  }
+  jobs.clear();
+  for (auto& [place, job] : ordered) jobs.push_back(std::move(job));
+}
+
 absl::StatusOr<Written> RunPipeline(std::span<const Job> jobs,
                                     std::span<const Clients* const> clients,
                                     const PipelineOptions& options) {

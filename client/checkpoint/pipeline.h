@@ -57,7 +57,11 @@ struct Written {
   std::map<std::string, int64_t> tensor_bytes;  // For each file.
 };
 
-// `jobs` are in the order of their shards. There is one worker for each of `clients`.
+// Puts jobs in the order in which to run them. A file takes one writer at a time, so a few shards
+// advance side by side. The jobs of each keep their order.
+void InterleaveShards(std::vector<Job>& jobs);
+
+// There is one worker for each of `clients`.
 absl::StatusOr<Written> RunPipeline(std::span<const Job> jobs,
                                     std::span<const Clients* const> clients,
                                     const PipelineOptions& options);

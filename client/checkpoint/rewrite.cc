@@ -103,7 +103,7 @@ absl::StatusOr<Written> WriteTensors(const Checkpoint& source, Work& work,
       .durable = options.durable,
       .progress = options.progress};
   KeepFreedMemory();
-  std::ranges::stable_sort(work.jobs, {}, &Job::shard);
+  InterleaveShards(work.jobs);
   if (!work.needs_daemon) {
     const std::vector<const Clients*> none(WorkerCount(options, 0, work.jobs.size()));
     return RunPipeline(work.jobs, none, pipeline);
