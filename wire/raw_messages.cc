@@ -1,6 +1,7 @@
 #include "wire/raw_messages.h"
 
 #include <array>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -75,11 +76,19 @@ absl::Cord TakeField(absl::Cord& bytes, int number) {
 
 grpc::ByteBuffer WithField(const google::protobuf::MessageLite& head, int number,
                            const grpc::Slice& value) {
-  std::array<uint8_t, 16> start{};
-  uint8_t* end = CodedOutputStream::WriteTagToArray(number << 3 | kDelimited, start.data());
-  end = CodedOutputStream::WriteVarint64ToArray(value.size(), end);
-  const std::array slices = {grpc::Slice(head.SerializeAsString().append(start.data(), end)),
-                             value};
+  return WithField(head, std::span(&number, 1), value);
+}
+
+grpc::ByteBuffer WithField(const google::protobuf::MessageLite& head, std::span<const int> path,
+                           const grpc::Slice& value) {
+  std::string starts;
+  for (const int number : std::views::reverse(path)) {
+    std::array<uint8_t, 16> start{};
+    uint8_t* end = CodedOutputStream::WriteTagToArray(number << 3 | kDelimited, start.data());
+    end = CodedOutputStream::WriteVarint64ToArray(starts.size() + value.size(), end);
+    starts.insert(starts.begin(), start.data(), end);
+  }
+  const std::array slices = {grpc::Slice(head.SerializeAsString() + starts), value};
   return {slices.data(), slices.size()};
 }
 

@@ -5,6 +5,7 @@
 #include <grpcpp/support/byte_buffer.h>
 
 #include <cstdint>
+#include <span>
 
 #include "absl/strings/cord.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -26,6 +27,10 @@ absl::Cord TakeField(absl::Cord& bytes, int number);
 
 // `head` with `value` as its bytes field `number`.
 grpc::ByteBuffer WithField(const google::protobuf::MessageLite& head, int number,
+                           const grpc::Slice& value);
+
+// The same for a field within singular ones: `path` has their numbers, the outermost first.
+grpc::ByteBuffer WithField(const google::protobuf::MessageLite& head, std::span<const int> path,
                            const grpc::Slice& value);
 
 // `to` has room for all of `from`.

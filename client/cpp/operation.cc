@@ -39,6 +39,33 @@ Seconds PauseBefore(int retry) {
   return longest * std::uniform_real_distribution(0.75, 1.0)(Random());
 }
 
+// Gives gRPC the caller's bytes without a copy. Its end waits until gRPC has let go of them all.
+class Lender {
+ public:
+  Lender() {
+    auto ended = std::make_shared<std::promise<void>>();
+    all_returned_ = ended->get_future();
+    token_ = Token(nullptr, [ended](void* /*none*/) { ended->set_value(); });
+  }
+  Lender(const Lender&) = delete;
+  Lender& operator=(const Lender&) = delete;
+  ~Lender() {
+    token_.reset();
+    all_returned_.wait();
+  }
+
+  grpc::Slice Lend(std::string_view bytes) const {
+    return {const_cast<char*>(bytes.data()), bytes.size(),
+            [](void* own) { delete static_cast<Token*>(own); }, new Token(token_)};
+  }
+
+ private:
+  using Token = std::shared_ptr<void>;
+
+  std::future<void> all_returned_;
+  Token token_;
+};
+
 bool Overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
   const std::less<> before;
   return before(a.data(), b.data() + b.size()) && before(b.data(), a.data() + a.size());
@@ -328,14 +355,17 @@ absl::StatusOr<std::string> Operation::Upload(std::string_view bytes) {
   const auto turn =
       uploading_ != nullptr ? std::unique_lock(*uploading_) : std::unique_lock<std::mutex>();
   ABSL_RETURN_IF_ERROR(MoveInParallel(bytes.size(), [&](int index, size_t begin, size_t end) {
+    const Lender lender;
     RawCall call(connection_, index, "WriteBuffer", NewContext());
     v1::WriteBufferRequest head;
     head.set_id(id);
     for (size_t offset = begin; offset < end; offset += wire::kChunkBytes) {
       const size_t size = std::min(wire::kChunkBytes, end - offset);
       head.set_offset(offset);
-      // A copy, since gRPC may keep the data of a call that has failed.
-      const grpc::Slice data(&bytes[offset], size);
+      // A stalled connection keeps its data past any deadline, so with one it gets a copy.
+      const grpc::Slice data = deadline_ == Clock::time_point::max()
+                                   ? lender.Lend(bytes.substr(offset, size))
+                                   : grpc::Slice(&bytes[offset], size);
       const grpc::ByteBuffer chunk =
           wire::WithField(head, v1::WriteBufferRequest::kDataFieldNumber, data);
       if (!call.Write(chunk, /*is_last=*/offset + size == end)) break;  // Finish says why.

@@ -129,7 +129,7 @@ absl::Status Batcher::RunMerged(DeviceQueue& queue, std::span<Job* const> batch,
     ABSL_ASSIGN_OR_RETURN(plan.*member, Concatenate(parts));
   }
   // Not in a caller's memory, where it would see the rows of the others.
-  const PlacementScope scope(&work.lease.device->batch_results);
+  const PlacementScope scope(&work.lease.device->results);
   Trace trace;
   // The batch goes on while any of its callers waits.
   const auto wanted = [&] {

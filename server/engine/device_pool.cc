@@ -46,7 +46,7 @@ PoolDevice::PoolDevice(std::unique_ptr<Device> device, size_t index, int64_t mem
       weights(WeightBudget(this->device->info(), memory_bytes, limits)),
       quick(*this->device, name(), limits.max_queue),
       bulk(this->device->bulk(), "long operations on " + name(), limits.max_queue),
-      batch_results(std::bind_front(&Device::Pin, this->device.get()), PinnedBlocks::kBatches) {}
+      results(std::bind_front(&Device::Pin, this->device.get()), PinnedBlocks::kResults) {}
 
 DeviceQueue& PoolDevice::QueueForLoad(int64_t bytes) {
   constexpr int64_t kQuickBytes = 4 << 20;

@@ -49,7 +49,7 @@ struct PoolDevice {
   Budget weights;      // The part of that which weights may take.
   DeviceQueue quick;
   DeviceQueue bulk;  // Takes every Quantize and Dequantize.
-  PinnedBlocks batch_results;
+  PinnedBlocks results;
   std::atomic<int64_t> scratch_bytes = 0;  // What running operations will give back to `memory`.
   std::atomic<bool> healthy = true;
 };

@@ -162,7 +162,9 @@ absl::StatusOr<std::vector<QuantizeResult>> Engine::Quantize(std::vector<Tensor>
   ABSL_RETURN_IF_ERROR(limits_.CheckOutput("the result", bytes));
   ABSL_ASSIGN_OR_RETURN(const QuantizePlan plan, QuantizePlan::Make(std::move(sources), options));
   ABSL_RETURN_IF_ERROR(call.ExpectResult(/*elements=*/bytes / 2, bytes));
-  const PlacementScope scope(call.placement());
+  // What one device has pinned, all can reach.
+  Placement* own = call.placement();
+  const PlacementScope scope(own != nullptr ? own : &parts_->pool.devices().front().results);
   return parts_->Quantize(plan, call);
 }
 

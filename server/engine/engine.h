@@ -93,7 +93,7 @@ struct Stats {
 // how long. Every method blocks, and an idle device runs the call on the thread that brought it.
 // Matrices must have passed Validate; everything else is checked here, before memory is taken.
 // Weights keep no memory of the inputs, but the results of Pack and Unpack may share it. Those of
-// Chain must not outlive the engine. Thread-safe.
+// Quantize and Chain must not outlive the engine. Thread-safe.
 class Engine {
  public:
   static absl::StatusOr<std::unique_ptr<Engine>> Open(std::vector<std::unique_ptr<Device>> devices,

@@ -29,8 +29,8 @@ class PinnedBlocks final : public Placement {
 
   // For the buffers in which clients send the bands of a matrix.
   static constexpr Sizes kBands = {2 << 20, 8 << 20, 16};
-  // For the results of merged calls, until each has been copied into its reply.
-  static constexpr Sizes kBatches = {64 << 10, 4 << 20, 8};
+  // For the results of merged calls and of bands, until they have been copied into replies.
+  static constexpr Sizes kResults = {64 << 10, 2 << 20, 16};
 
   PinnedBlocks(Pinner pin, Sizes sizes) : pin_(std::move(pin)), sizes_(sizes) {}
 

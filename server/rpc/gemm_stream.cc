@@ -10,6 +10,7 @@
 
 #include "server/rpc/methods.h"
 #include "server/rpc/streamed_gemm.h"
+#include "wire/raw_messages.h"
 #include "wire/stack_arena.h"
 
 namespace quantd::rpc {
@@ -99,15 +100,29 @@ class Pause final : Pollers::Event {
   std::coroutine_handle<> coroutine_;
 };
 
+// A large y is moved out of `reply`, and follows the rest in a field of its own, which parsers
+// merge.
+Outgoing Serialize(const Stream& stream, v1::StreamGemmResponse& reply) {
+  constexpr size_t kLeastMovedBytes = 16 << 10;
+  if (reply.gemm().y().data().size() < kLeastMovedBytes) return stream.Serialize(reply);
+  auto data = std::make_unique<std::string>();
+  data->swap(*reply.mutable_gemm()->mutable_y()->mutable_data());
+  constexpr int kPath[] = {v1::StreamGemmResponse::kGemmFieldNumber,
+                           v1::GemmResponse::kYFieldNumber, v1::Tensor::kDataFieldNumber};
+  const std::string_view bytes = *data;
+  const grpc::Slice slice(
+      const_cast<char*>(bytes.data()), bytes.size(),
+      [](void* own) { delete static_cast<std::string*>(own); }, data.release());
+  return stream.Count(wire::WithField(reply, kPath, slice));
+}
+
 // Ends `gemm`. Returns the reply if it is for this thread to write.
-const Outgoing* AnswerGemm(GemmStream& self, std::optional<StreamedGemm>& gemm,
-                           Pollers::Away& away) {
-  if (!gemm->is_done()) away.Linger();
+const Outgoing* AnswerGemm(GemmStream& self, std::optional<StreamedGemm>& gemm) {
   wire::StackArena arena;
   auto& reply = arena.Make<v1::StreamGemmResponse>();
   const absl::Status status = gemm->Answer(reply);
   gemm.reset();
-  Outgoing outgoing = self.stream->Serialize(reply);
+  Outgoing outgoing = Serialize(*self.stream, reply);
   const Lock lock(self.mutex);
   if (absl::IsUnauthenticated(status)) Close(self, status);  // Its token was withdrawn.
   self.unsent_bytes += outgoing.bytes.Length();
@@ -139,9 +154,11 @@ Task ServeNext(std::shared_ptr<GemmStream> self) {
   if (Pause pause(pollers); gemm->Join(pause.OnDue())) {
     away.reset();
     co_await pause;
-    away.emplace(pollers, Pollers::Stay::kPassing);
+    if (!gemm->is_done()) away.emplace(pollers, Pollers::Stay::kBrief);
+  } else if (!gemm->is_done()) {
+    away->Linger();
   }
-  const Outgoing* reply = AnswerGemm(*self, gemm, *away);
+  const Outgoing* reply = AnswerGemm(*self, gemm);
   away.reset();
   while (reply != nullptr) {
     const bool sent = co_await self->stream->Write(*reply);

@@ -1,8 +1,10 @@
 #include "server/rpc/pollers.h"
 
 #include <grpcpp/completion_queue.h>
+#include <pthread.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <system_error>
 #include <utility>
 
@@ -22,8 +24,13 @@ constexpr int kCrowdOfRequests = 3;
 // How long after a request the watch goes on, and after an overlap the crowded mode.
 constexpr std::chrono::milliseconds kMemory(5);
 constexpr std::chrono::milliseconds kSuspensionTick(5);
+int Setting(const char* name, int usual) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::atoi(text) : usual;
+}
 // Answering so many takes about as long as waking another thread.
-constexpr int kReadyForEachThread = 3;
+const int kReadyForEachThread = Setting("POLLERS_READY", 3);
+const std::chrono::microseconds kCrowdSpin(Setting("POLLERS_SPIN", 0));
 constexpr std::chrono::seconds kSpareThreadLife(10);
 
 }  // namespace
@@ -31,7 +38,9 @@ constexpr std::chrono::seconds kSpareThreadLife(10);
 Pollers::Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll)
     : queue_(queue),
       busy_poll_(std::chrono::ceil<Clock::duration>(busy_poll)),
-      crowd_size_(std::clamp(HostThreadCount() / 4, 1, 8)) {
+      crowd_size_(Setting("POLLERS_CROWD", std::clamp(HostThreadCount() / 4, 1, 8))) {
+  // It is held for moments, so a thread that finds it taken spins a little before it sleeps.
+  *mutex_.native_handle() = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
   Summon(Lock(mutex_));
 }
 
@@ -73,14 +82,14 @@ void Pollers::Replace(Lock lock, Stay stay, Clock::time_point now) {
   const bool is_covered =
       polling_ >= Wanted(now) || (stay == Stay::kBrief && watched_ && now >= crowded_until_) ||
       (stay == Stay::kPassing && polling_ + passing_ >= Wanted(now) && (polling_ > 0 || watched_));
-  const bool strands_ready = stay != Stay::kPassing && !ready_.empty() && coming_ == 0;
+  const bool strands_ready = !ready_.empty() && Awake() == 0;
   if (!is_covered || strands_ready) Summon(std::move(lock));
 }
 
 void Pollers::Suspend(const std::shared_ptr<Suspension>& suspension, Event& event) {
   const Clock::time_point now = Clock::now();
   const Lock lock(mutex_);
-  if (suspension->is_due) return ready_.push_back(&event);  // This thread goes on to take it.
+  if (suspension->is_due) return MakeReady(event);  // This thread goes on to take it.
   suspension->event = &event;
   suspension->since = now;
   if (suspended_.empty()) timer_.Set();
@@ -91,8 +100,8 @@ void Pollers::Resume(Suspension& suspension) {
   Lock lock(mutex_);
   suspension.is_due = true;
   if (suspension.event == nullptr) return;
-  ready_.push_back(std::exchange(suspension.event, nullptr));
-  if (std::ssize(ready_) > int64_t{kReadyForEachThread} * coming_) Summon(std::move(lock));
+  MakeReady(*std::exchange(suspension.event, nullptr));
+  if (std::ssize(ready_) > int64_t{kReadyForEachThread} * Awake()) Summon(std::move(lock));
 }
 
 void Pollers::Timer::Set() {
@@ -108,14 +117,20 @@ void Pollers::ResumeOverdue() {
     Suspension& oldest = *suspended_.front();
     if (oldest.event == nullptr) continue;
     if (oldest.since > limit) return timer_.Set();
-    ready_.push_back(std::exchange(oldest.event, nullptr));
+    MakeReady(*std::exchange(oldest.event, nullptr));
   }
+}
+
+void Pollers::MakeReady(Event& event) {
+  ready_.push_back(&event);
+  has_ready_ = true;
 }
 
 bool Pollers::TakeReady(Lock& lock) {
   if (ready_.empty()) return false;
   Event* event = ready_.front();
   ready_.pop_front();
+  has_ready_ = !ready_.empty();
   lock.unlock();
   event->Complete(true);
   lock.lock();
@@ -126,7 +141,6 @@ void Pollers::Summon(Lock lock) {
   if (parked_ > 0) {
     --parked_;
     ++summoned_;
-    ++coming_;
     ++polling_;
     lock.unlock();  // Waking a core takes long, above all in a virtual machine.
     summons_.notify_one();
@@ -134,7 +148,6 @@ void Pollers::Summon(Lock lock) {
   }
   try {
     running_.emplace_back(&Pollers::Work, this);
-    ++coming_;
     ++polling_;
   } catch (const std::system_error& error) {
     // The next thread to finish its request polls.
@@ -144,7 +157,6 @@ void Pollers::Summon(Lock lock) {
 
 void Pollers::Work() {
   Lock lock(mutex_);
-  --coming_;
   while (true) {
     if (TakeReady(lock)) continue;
     if (polling_ <= Wanted(Clock::now())) {
@@ -167,7 +179,9 @@ void Pollers::Work() {
 bool Pollers::Poll(Lock& lock) {
   const bool crowded = Clock::now() < crowded_until_;
   // A request that is running may want every core.
-  const bool spins = !crowded && away_ == 0 && busy_poll_.count() > 0;
+  const Clock::duration spin = crowded      ? std::min<Clock::duration>(busy_poll_, kCrowdSpin)
+                               : away_ == 0 ? busy_poll_
+                                            : Clock::duration();
   lock.unlock();
 
   void* tag = nullptr;
@@ -178,11 +192,19 @@ bool Pollers::Poll(Lock& lock) {
     return next != Next::TIMEOUT;
   };
   if (!look()) unpaused_ = 0;
-  if (next == Next::TIMEOUT && (!spins || !wire::SpinUntil(busy_poll_, look))) {
+  if (next == Next::TIMEOUT && spin.count() > 0) {
+    wire::SpinUntil(spin, [&] { return has_ready_ || look(); });
+  }
+  if (next == Next::TIMEOUT) {
+    lock.lock();
+    if (!ready_.empty()) return true;
+    ++asleep_;
+    lock.unlock();
     // Spare pollers must come back, or they would take the sockets from the one that spins.
     const gpr_timespec deadline = crowded ? gpr_time_from_millis(kMemory.count(), GPR_TIMESPAN)
                                           : gpr_inf_future(GPR_CLOCK_MONOTONIC);
     next = queue_.AsyncNext(&tag, &ok, deadline);
+    --asleep_;
   }
   if (next == Next::GOT_EVENT) static_cast<Event*>(tag)->Complete(ok);
 
@@ -226,7 +248,6 @@ bool Pollers::Park(Lock& lock) {
     }
   }
   --summoned_;
-  --coming_;
   return true;
 }
 

@@ -106,12 +106,17 @@ class Pollers {
   // Returns when the thread is to poll again, or false if it is to end.
   bool Park(Lock& lock);
   void Summon(Lock lock);
+  void MakeReady(Event& event);
+  // The threads that will soon look for ready events.
+  int Awake() const { return polling_ - asleep_; }
   int Wanted(Clock::time_point now) const { return now < crowded_until_ ? crowd_size_ : 1; }
 
   grpc::CompletionQueue& queue_;
   const Clock::duration busy_poll_;
   const int crowd_size_;
   std::atomic<int> unpaused_ = 0;  // Requests since the queue was last found empty.
+  std::atomic<bool> has_ready_ = false;
+  std::atomic<int> asleep_ = 0;  // Of those that poll. It rises only under the mutex.
 
   std::mutex mutex_;  // Guards what follows.
   std::condition_variable summons_;
@@ -119,7 +124,6 @@ class Pollers {
   int polling_ = 0;  // With those that were summoned and are on their way.
   int away_ = 0;
   int passing_ = 0;   // Of those.
-  int coming_ = 0;    // Summoned or new, and not yet there.
   int parked_ = 0;    // Without them.
   int summoned_ = 0;  // Of the parked.
   bool watched_ = false;

@@ -130,10 +130,16 @@ Outgoing Stream::Serialize(const google::protobuf::Message& message) const {
   const size_t size = message.ByteSizeLong();
   grpc::Slice slice(size);
   std::ignore = message.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(slice.begin()));
-  const auto bytes = static_cast<int64_t>(size);
-  return {{&slice, 1},
-          {backend().traffic.unsent_bytes, bytes},
-          usage == nullptr ? metrics::Share() : metrics::Share(usage->unsent_bytes, bytes)};
+  return Count({&slice, 1});
+}
+
+Outgoing Stream::Count(grpc::ByteBuffer bytes) const {
+  const auto size = static_cast<int64_t>(bytes.Length());
+  Outgoing outgoing{.unsent = {backend().traffic.unsent_bytes, size},
+                    .tenants_unsent = usage == nullptr ? metrics::Share()
+                                                       : metrics::Share(usage->unsent_bytes, size)};
+  outgoing.bytes.Swap(&bytes);
+  return outgoing;
 }
 
 Stream::Operation Stream::Write(const Outgoing& message, bool bulk) {

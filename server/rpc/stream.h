@@ -116,6 +116,8 @@ class Stream final : public Caller, public std::enable_shared_from_this<Stream> 
   absl::Cord TakeMessage();
 
   Outgoing Serialize(const google::protobuf::Message& message) const;
+  // For a message that is bytes already.
+  Outgoing Count(grpc::ByteBuffer bytes) const;
   // `message` must live until the operation ends. Sending a `bulk` one may take a while.
   Operation Write(const Outgoing& message, bool bulk = false);
   Operation WriteAndFinish(const Outgoing& message);
