@@ -181,7 +181,8 @@ class ShardedModel:
                         f"{key} of {self.folder} is {list(made[key].shape)}, but config.json makes "
                         f"it {list(like.shape)}; give the config that belongs to the weights"
                     )
-                weights[key] = made[key].to(self.device, like.dtype, copy=True).contiguous()
+                is_in_file = self.device.type == "cpu"
+                weights[key] = made[key].to(self.device, like.dtype, copy=is_in_file).contiguous()
         return weights
 
     def use(self, weights: Weights) -> None:

@@ -181,6 +181,9 @@ class Walk:
 
     def start(self, batch: list[list[int]]) -> Run:
         self._runs.append(Run(lambda: self.forward(batch)))
+        if self._sharded.device.type == "cuda":
+            # PyTorch keeps up to 32 MiB for each thread that has multiplied matrices.
+            torch._C._cuda_clearCublasWorkspaces()
         return self._runs[-1]
 
     def blocks(self) -> Iterator[tuple[str, Weights]]:
