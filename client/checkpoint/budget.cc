@@ -14,10 +14,19 @@ namespace {
 
 constexpr int kGroupSizes[] = {128, 64, 32};
 constexpr int kMeasuredGroupSize = 32;
-// How the squared error of real weights grows as their groups double.
-constexpr double kLossOfADoubling = 1.25;
+// What the loss of real layers is multiplied by: as their groups double, with zero points, and in
+// NVFP4 beside the measured scheme.
+constexpr double kLossOfADoubling = 1.22;
+constexpr double kLossWithZeroPoints = 0.81;
+constexpr double kLossOfNvfp4 = 0.72;
 // For each weight. Layers that were not measured get the bits that no other wants.
 constexpr double kLeastSensitivity = 1e-30;
+
+// transformers reads the experts of all blocks by one scheme, and only as symmetric integers.
+constexpr const char* kExperts = "experts";
+
+// What a budget may buy. Each includes those before it, and fewer loaders take it.
+enum class Range : uint8_t { kGroupsAndBytes, kZeroPoints, kNvfp4 };
 
 double BitsOf(const Scheme& scheme, const Rounding& rounding, const Matrix& matrix) {
   const int code_bits = CodeBits(scheme.preset);
@@ -34,9 +43,10 @@ double BitsOf(const Scheme& scheme, const Rounding& rounding, const Matrix& matr
 
 // As a multiple of a sensitivity.
 double LossOf(const Scheme& scheme, int64_t k) {
+  if (IsNvfp4(scheme.preset)) return kLossOfNvfp4;
   const auto size = static_cast<double>(scheme.grouped() ? scheme.group_size : k);
   return std::pow(kLossOfADoubling, std::log2(size / kMeasuredGroupSize)) *
-         std::pow(4, 4 - CodeBits(scheme.preset));
+         std::pow(4, 4 - CodeBits(scheme.preset)) * (scheme.symmetric ? 1 : kLossWithZeroPoints);
 }
 
 double WeightCount(const Work& work) {
@@ -59,41 +69,47 @@ struct Partners {
   size_t chosen = 0;
 };
 
-// Finer groups unless the user chose their size, and 8 bits.
-std::vector<Scheme> SchemesFor(const Partners& partners, const Request& request) {
+// 8 bits, and for w4a16 other 4-bit schemes unless the user chose the size of its groups.
+std::vector<Scheme> SchemesFor(const Partners& partners, const Request& request, Range range) {
   const Scheme& planned = partners.roundings.front()->form.scheme;
+  const bool is_open = planned.preset == Preset::kW4a16 && request.options.scheme.group_size == 0;
+  const auto divides = [&](int size) {
+    return std::ranges::all_of(partners.roundings,
+                               [size](const Rounding* one) { return one->form.k % size == 0; });
+  };
   std::vector<Scheme> schemes = {planned};
   Scheme wide{Preset::kW8a16, kPerChannel};
   for (const int size : kGroupSizes) {
-    const auto fits = [size](const Rounding* one) { return one->form.k % size == 0; };
-    if (!std::ranges::all_of(partners.roundings, fits)) continue;
+    if (!divides(size)) continue;
     if (!wide.grouped()) wide.group_size = size;
-    if (planned.preset == Preset::kW4a16 && request.options.scheme.group_size == 0) {
-      schemes.emplace_back(planned).group_size = size;
-    }
+    if (!is_open) continue;
+    schemes.emplace_back(planned).group_size = size;
+    if (range >= Range::kZeroPoints) schemes.push_back({Preset::kW4a16, size, /*symmetric=*/false});
+  }
+  if (is_open && range >= Range::kNvfp4 && divides(kNvfp4GroupSize)) {
+    schemes.push_back({Preset::kNvfp4a16, kNvfp4GroupSize});
   }
   schemes.push_back(wide);
   return schemes;
 }
 
 std::vector<Partners> ListPartners(const Work& plan, const Request& request,
-                                   const Sensitivities& sensitivities) {
+                                   const Sensitivities& sensitivities, Range range) {
   std::map<std::string, Partners> by_key;
   for (const Rounding& rounding : plan.roundings) {
     if (Name(rounding.form.scheme.preset) != request.options.scheme.name ||
         rounding.form.in_bytes) {
       continue;
     }
-    // transformers reads the experts of all blocks by one scheme.
     const std::string& layer = rounding.matrices.front().layer;
-    const std::string key = ExpertsOf(layer).empty()
-                                ? plan.floats->source().architecture().FusionKey(layer)
-                                : "experts";
+    const std::string key =
+        ExpertsOf(layer).empty() ? plan.floats->source().architecture().FusionKey(layer) : kExperts;
     by_key[key.empty() ? layer : key].roundings.push_back(&rounding);
   }
   std::vector<Partners> all;
   for (auto& [key, partners] : by_key) {
-    for (const Scheme& scheme : SchemesFor(partners, request)) {
+    const Range own = key == kExperts ? Range::kGroupsAndBytes : range;
+    for (const Scheme& scheme : SchemesFor(partners, request, own)) {
       Partners::Option option{scheme};
       for (const Rounding* rounding : partners.roundings) {
         for (const Matrix& matrix : rounding->matrices) {
@@ -134,6 +150,39 @@ bool TakeBestStep(std::vector<Partners>& all, double& spare_bits) {
   return true;
 }
 
+std::map<std::string, Override> SpendWithin(Range range, const Work& plan, const Request& request,
+                                            const Sensitivities& sensitivities) {
+  std::vector<Partners> all = ListPartners(plan, request, sensitivities, range);
+  double spare_bits = (request.bits - MeanBits(plan)) * WeightCount(plan);
+  while (TakeBestStep(all, spare_bits)) {
+  }
+  std::map<std::string, Override> choices;
+  for (const Partners& partners : all) {
+    if (partners.chosen == 0) continue;
+    const Scheme& scheme = partners.options[partners.chosen].scheme;
+    for (const Rounding* rounding : partners.roundings) {
+      for (const Matrix& matrix : rounding->matrices) {
+        choices[matrix.tensor] = {.scheme = std::string(Name(scheme.preset)),
+                                  .group_size = scheme.group_size,
+                                  .adds_zero_points = !scheme.symmetric};
+      }
+    }
+  }
+  return choices;
+}
+
+// With the same layers quantized, and in the same type.
+bool LoadsAsWell(const Work& mixed, const Work& plan) {
+  const auto is_no_worse = [&](const Verdict& now, const Verdict& before) {
+    return now.outcome <= before.outcome || plan.loader.value_or(now.loader) != now.loader;
+  };
+  const Checkpoint& source = plan.floats->source();
+  return WeightCount(mixed) == WeightCount(plan) &&
+         std::ranges::equal(mixed.verdicts, plan.verdicts, is_no_worse) &&
+         DTypeForTransformers(mixed.MakeOffer(source)) ==
+             DTypeForTransformers(plan.MakeOffer(source));
+}
+
 }  // namespace
 
 double MeanBits(const Work& work) {
@@ -165,22 +214,15 @@ absl::Status CheckBudget(const Work& plan, const Request& request) {
 
 std::map<std::string, Override> SpendBudget(const Work& plan, const Request& request,
                                             const Sensitivities& sensitivities) {
-  std::vector<Partners> all = ListPartners(plan, request, sensitivities);
-  double spare_bits = (request.bits - MeanBits(plan)) * WeightCount(plan);
-  while (TakeBestStep(all, spare_bits)) {
-  }
-  std::map<std::string, Override> choices;
-  for (const Partners& partners : all) {
-    if (partners.chosen == 0) continue;
-    const Scheme& scheme = partners.options[partners.chosen].scheme;
-    for (const Rounding* rounding : partners.roundings) {
-      for (const Matrix& matrix : rounding->matrices) {
-        choices[matrix.tensor] = {.scheme = std::string(Name(scheme.preset)),
-                                  .group_size = scheme.group_size};
-      }
+  for (const Range range : {Range::kNvfp4, Range::kZeroPoints}) {
+    Request trial = request;
+    trial.choices = SpendWithin(range, plan, request, sensitivities);
+    const absl::StatusOr<Work> mixed = PrepareQuantize(plan.floats->source(), trial, {});
+    if (mixed.ok() && MeanBits(*mixed) <= request.bits && LoadsAsWell(*mixed, plan)) {
+      return trial.choices;
     }
   }
-  return choices;
+  return SpendWithin(Range::kGroupsAndBytes, plan, request, sensitivities);
 }
 
 }  // namespace quantd::checkpoint

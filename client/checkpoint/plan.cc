@@ -297,9 +297,10 @@ absl::Status SettleScheme(const Architecture& architecture, const Request& reque
 }
 
 // Layers that get another scheme get its defaults too.
-absl::StatusOr<Request> Overridden(Request request, const std::string& scheme, int group_size,
-                                   std::string_view layout) {
-  request.options.scheme.group_size = group_size;
+absl::StatusOr<Request> Overridden(Request request, const Override& one, std::string_view layout) {
+  const std::string& scheme = one.scheme;
+  request.options.scheme.group_size = one.group_size;
+  if (one.adds_zero_points) request.options.scheme.symmetric = false;
   if (scheme == request.options.scheme.name) return request;
   ABSL_ASSIGN_OR_RETURN(const Preset preset, ParsePreset(scheme));
   if (layout != kPreferredLayout) {
@@ -309,7 +310,7 @@ absl::StatusOr<Request> Overridden(Request request, const std::string& scheme, i
   if (std::ranges::count(LayoutsOf(preset), layout) == 0) {
     return InvalidArgument(layout, " does not hold ", scheme, "; choose another scheme");
   }
-  request.options.scheme = {.name = scheme, .group_size = group_size};
+  request.options.scheme = {.name = scheme, .group_size = one.group_size};
   request.options.scale_dtype.reset();
   request.options.act_order = false;
   request.static_inputs &= CapacityOf(layout, preset)->input_scale;
@@ -319,10 +320,9 @@ absl::StatusOr<Request> Overridden(Request request, const std::string& scheme, i
 absl::Status SettleSchemes(const Architecture& architecture, Request request, Plan& plan) {
   ABSL_ASSIGN_OR_RETURN(auto taken, Selection(architecture, request, plan).TakeOverridden());
   std::vector<Plan> parts;
-  for (auto& [key, steps] : taken) {
-    const auto& [scheme, group_size] = key;
-    const std::string flag = absl::StrCat("--override with ", Quoted(scheme), ": ");
-    const absl::StatusOr<Request> own = Overridden(request, scheme, group_size, plan.layout);
+  for (auto& [one, steps] : taken) {
+    const std::string flag = absl::StrCat("--override with ", Quoted(one.scheme), ": ");
+    const absl::StatusOr<Request> own = Overridden(request, one, plan.layout);
     ABSL_RETURN_IF_ERROR(Prefixed(flag, own.status()));
     parts.push_back({.layout = plan.layout, .steps = std::move(steps)});
     ABSL_RETURN_IF_ERROR(Prefixed(flag, SettleScheme(architecture, *own, parts.back())));

@@ -22,6 +22,9 @@ struct Override {
   std::string pattern;
   std::string scheme;
   int group_size = 0;  // 0 has one chosen.
+  bool adds_zero_points = false;
+
+  auto operator<=>(const Override&) const = default;
 };
 
 // What the user asked for.

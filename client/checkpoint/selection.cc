@@ -117,7 +117,7 @@ absl::StatusOr<Selection::StepsByScheme> Selection::TakeOverridden() const {
       continue;
     }
     if (!one->pattern.empty() && !IsMatchedBy(one->pattern, step)) partners.push_back(step.tensor);
-    taken[{one->scheme, one->group_size}].push_back(std::move(step));
+    taken[{"", one->scheme, one->group_size, one->adds_zero_points}].push_back(std::move(step));
   }
   plan_.steps = std::move(others);
   if (!partners.empty()) {

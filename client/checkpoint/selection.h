@@ -28,8 +28,8 @@ class Selection {
   absl::Status Start(const SafetensorsEntries& entries) const;
 
   // Takes the steps that have an override out of the plan, with all that loaders fuse them with.
-  // Returns them by their schemes and group sizes.
-  using StepsByScheme = std::map<std::pair<std::string, int>, std::vector<Step>>;
+  // Returns them by that override, less its pattern.
+  using StepsByScheme = std::map<Override, std::vector<Step>>;
   absl::StatusOr<StepsByScheme> TakeOverridden() const;
 
   // Of the steps that are quantized so far, the first that passes; or null.
