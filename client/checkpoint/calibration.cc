@@ -142,7 +142,8 @@ class Session {
                             {"k", matrix.k},
                             {"expert", matrix.expert},
                             {"first_row", matrix.first_row},
-                            {"transposed", matrix.transposed}});
+                            {"transposed", matrix.transposed},
+                            {"bits", CodeBits(task.form.scheme.preset)}});
       }
     }
     Json tensors = Json::array();

@@ -18,7 +18,7 @@
 //           `cache_scales`, each as a CacheScale
 //
 // If the plan says that Python `measures`, it only expands, and ends with `sensitivities`.
-// Rounds run side by side until they are fetched.
+// Rounds run side by side until they are fetched. One that is fetched but not kept was a trial.
 // A Hessian travels in float32, and a matrix as [n, k] in the type of its source.
 
 #pragma once

@@ -118,7 +118,6 @@ absl::StatusOr<checkpoint::Checkpoint> OpenSource(const std::string& source) {
 
 absl::Status RunModel(const checkpoint::Checkpoint& source, const RewriteArguments& arguments,
                       ModelSession session) {
-  ABSL_ASSIGN_OR_RETURN(const client::Client client, ConnectToDaemon(arguments.options));
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
     return absl::ErrnoToStatus(errno, "cannot make a socket");
@@ -137,7 +136,11 @@ absl::Status RunModel(const checkpoint::Checkpoint& source, const RewriteArgumen
       PythonCommand("quantd._calibrator", words)
           .Spawn({{ends[1], ends[0]}, {memory.get(), ends[1]}, {STDERR_FILENO, STDOUT_FILENO}}));
   theirs = {};
-  absl::Status result = session(checkpoint::Channel(ours.get(), std::move(piece)), client);
+  // The daemon starts while Python loads its libraries.
+  const absl::StatusOr<client::Client> client = ConnectToDaemon(arguments.options);
+  absl::Status result = client.ok()
+                            ? session(checkpoint::Channel(ours.get(), std::move(piece)), *client)
+                            : client.status();
   ours = {};  // That ends the child.
   int status = 0;
   if (waitpid(pid, &status, 0) == pid && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL &&

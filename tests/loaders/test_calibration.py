@@ -38,6 +38,17 @@ def assert_loads_as_dequantized(job, out):
     assert distance(runner.run(job.folder / out)[2], runner.run(job.dequantized(out))[2]) < SAME
 
 
+@torch.no_grad()
+def divergence_in_transformers(job, out):
+    """With the activations rounded too."""
+    ids = torch.tensor(job.tokens).view(-1, 64)
+    log_p, log_q = (
+        load(str(folder))[0](input_ids=ids).logits.float().log_softmax(-1)
+        for folder in (job.source, job.folder / out)
+    )
+    return (log_p.exp() * (log_p - log_q)).sum(-1).mean().item()
+
+
 @pytest.fixture
 def job(tmp_path, address):
     return Job(llama(), tmp_path, address)
@@ -120,7 +131,7 @@ def test_other_schemes_load_in_transformers(job, flags):
     [
         *("llama4_text", "llama4", "nemotron_h", "kimi_k25", "deepseek_v4", "mixtral", "qwen3_moe"),
         *("gpt_oss", "gpt2", "gemma3n_text", "mamba", "olmo_hybrid", "albert", "opt"),
-        *("rwkv", "xlm"),
+        *("rwkv", "xlm", "gpt_neox"),
     ],
 )
 def test_both_routes_reach_every_layer_of_an_architecture(model_type, tmp_path, address):
@@ -154,6 +165,7 @@ def test_inputs_that_a_few_tokens_dwarf_get_no_static_int8_scale(tmp_path, addre
         assert not is_static["model.layers.0.mlp.down_proj.weight"]
         assert is_static["model.layers.1.self_attn.q_proj.weight"]
         assert any("a scale for each token" in note for note in report["notes"])
+        assert divergence_in_transformers(job, "out") < 0.01
         assert_loads_as_dequantized(job, "out")
 
 
@@ -196,6 +208,10 @@ def test_a_quantized_source_gives_what_its_floats_give(
         job.source = source
         report = job.calibrate(out, "--scheme", *second.split())
         assert not [note for note in report["notes"] if "did not reach" in note]
+    if report["loaders"]["transformers"]["outcome"] == "loads":
+        assert_loads_as_dequantized(job, "direct")
+    else:
+        assert "--for" in second
     direct, long = (tensors_in(tmp_path / out) for out in ("direct", "long"))
     assert direct.keys() == long.keys()
     for name, value in long.items():
@@ -214,12 +230,28 @@ def test_a_budget_goes_to_the_layer_that_matters_most(scheme, bits, tmp_path, ad
     rows = {row["name"]: row for row in quantized(report)}
     assert rows["model.layers.1.self_attn.o_proj.weight"]["scheme"].startswith("w8a16")
     stored = tensors_in(job.folder / "out")
-    size = sum(t.nbytes for name, t in stored.items() if name.endswith(("_packed", "weight_scale")))
+    parts = "_packed", "weight_scale", "zero_point"
+    size = sum(t.nbytes for name, t in stored.items() if name.endswith(parts))
     spent = 8 * size / sum(math.prod(row["shape"]) for row in rows.values())
     assert bits - 0.25 < spent <= bits
     assert report["calibration"]["bits_per_weight"] == pytest.approx(spent)
     assert {one["outcome"] for one in report["loaders"].values()} == {"loads"}
     assert_loads_as_dequantized(job, "out")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [(torch.bfloat16, "nvfp4a16"), (torch.float16, "asymmetric")]
+)
+def test_a_budget_beats_small_groups_and_keeps_the_models_type(dtype, kind, tmp_path, address):
+    job = Job(llama().to(dtype), tmp_path, address)
+    report = job.calibrate("out", *W4, "--bits", 4.5)
+    schemes = " ".join(row["scheme"] for row in quantized(report))
+    assert kind in schemes
+    assert {one["outcome"] for one in report["loaders"].values()} == {"loads"}
+    assert load(str(job.folder / "out"))[0].dtype == dtype
+    assert_loads_as_dequantized(job, "out")
+    job.calibrate("small", *W4, "--group-size", 32)
+    assert job.divergence("out") < job.divergence("small")
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gemma3n_text", "opt"])
@@ -229,6 +261,16 @@ def test_a_budget_lowers_the_divergence_of_other_architectures(model_type, tmp_p
     assert plain["calibration"]["bits_per_weight"] < wide["calibration"]["bits_per_weight"] <= 5.5
     assert wide["calibration"]["kl_divergence"] < 0.8 * plain["calibration"]["kl_divergence"]
     assert_loads_as_dequantized(job, "out")
+
+
+def test_nvfp4_experts_beside_fp8_attention_are_written_for_vllm_alone(tmp_path, address):
+    job = Job(tiny_model("mixtral"), tmp_path, address)
+    flags = ["--scheme", "nvfp4", "--override", "self_attn=fp8"]
+    refused = job.run("out", *flags, "--calibrate", job.text, *WINDOWS)
+    assert "drops the tensor scales of NVFP4 experts" in refused.stderr
+    report = job.calibrate("out", *flags, "--for", "vllm")
+    assert {row["scheme"].split()[0] for row in quantized(report)} == {"nvfp4", "fp8"}
+    assert report["loaders"]["vllm"]["outcome"] == "loads"
 
 
 def test_calibrated_experts_load_in_transformers(tmp_path, address):

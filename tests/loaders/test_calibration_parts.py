@@ -1,12 +1,14 @@
 """The parts of calibration that need no daemon."""
 
 import json
+import threading
 
 import pytest
 import torch
 from architectures.tiny import tiny_model
 from calibrating import WORDS, llama, make_tokenizer
 
+from quantd import _row_feedback
 from quantd._correction import Correction
 from quantd._data import read_windows
 from quantd._models import CommandError
@@ -14,8 +16,8 @@ from quantd._moments import Moments
 from quantd._sequential import _paired
 from quantd._shards import ShardedModel
 from quantd._sites import Feed, Rows, find_sites
-from quantd._trace import trace
-from quantd._walk import Walk
+from quantd._trace import Residual, trace
+from quantd._walk import Run, Walk
 
 pytestmark = pytest.mark.quick
 
@@ -144,9 +146,56 @@ def test_a_trace_finds_shared_inputs_and_the_residual_stream(tmp_path):
     assert leaders == [*["q_proj"] * 3, "o_proj", *["gate_proj"] * 2, "down_proj"]
     block = lazy.model.model.layers[0]
     assert found.residuals == {
-        Feed("model.layers.0.self_attn.o_proj.weight"): block,
-        Feed("model.layers.0.mlp.down_proj.weight"): block.post_attention_layernorm,
+        Feed("model.layers.0.self_attn.o_proj.weight"): Residual(block),
+        Feed("model.layers.0.mlp.down_proj.weight"): Residual(block.post_attention_layernorm),
     }
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("model_type", ["gpt_neox", "cohere"])
+def test_a_trace_finds_the_stream_behind_two_branches_side_by_side(model_type, tmp_path):
+    lazy = sharded(tiny_model(model_type), tmp_path)
+    sites = find_sites(lazy.model)
+    with Walk(lazy, []) as walk:
+        run, blocks = walk.start([list(range(20))]), walk.blocks()
+        next(blocks)
+        call = run.next
+        found = trace(call, sites, [feed for feed in sites if ".0." in feed.parameter])
+    layers = [sites[feed].module for feed in found.calls]
+    ((last, residual),) = found.residuals.items()
+    assert (sites[last].module, residual.module) == (layers[-1], call.module)
+    assert residual.beside is layers[1 if model_type == "gpt_neox" else 3]
+
+
+def test_all_batches_multiply_in_one_thread_outside_the_blocks():
+    threads = set()
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            threads.add(threading.current_thread())
+            return torch.zeros(())
+
+    x = torch.ones(2, 2).as_subclass(Watched)
+    runs = [Run(lambda: (x @ x, torch.nn.functional.linear(x, x))) for _ in range(3)]
+    assert len(threads) == 1
+    assert not threads & set(runs)
+
+
+def test_rows_make_up_for_each_other_where_the_gradients_go_together():
+    torch.manual_seed(0)
+    targets, trials = [torch.randn(128, 32), 3 * torch.randn(40, 32)], []
+    gradients = torch.randn(2000, 2) @ torch.randn(2, 168) + torch.randn(2000, 168) / 10
+
+    def round_all(some):
+        trials.append(torch.cat(some).round())
+        return [one.round() for one in some]
+
+    moved = _row_feedback.feed_back(targets, gradients.T @ gradients, round_all)
+    round_all(moved)
+    first, last = ((gradients @ (one - torch.cat(targets))).square().sum() for one in trials[::3])
+    assert last < 0.2 * first
+    assert [one.abs().max() for one in moved] == [one.abs().max() for one in targets]
 
 
 def test_a_hessian_of_several_strips_is_whole_and_symmetric():

@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import json
+import os
 import signal
 import sys
 from functools import partial
@@ -68,6 +69,8 @@ def _calibrate(options: argparse.Namespace) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends with quantctl.
+    # Without this, older versions of PyTorch refuse to multiply where results must be repeatable.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     parser = argparse.ArgumentParser()  # quantctl has checked the arguments.
     for name in ("model", "--data", "--device"):
         parser.add_argument(name)

@@ -20,6 +20,7 @@ class Matrix:
     expert: int
     first_row: int
     transposed: bool
+    bits: int  # Of the codes that it is to have.
 
     def within(self, tensor: Any) -> Any:
         """A view of its [n, k] weights."""

@@ -5,10 +5,12 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
+from quantd import _row_feedback
 from quantd._cache_scales import CacheScales
 from quantd._channel import Channel
 from quantd._correction import Correction
@@ -17,7 +19,7 @@ from quantd._models import CommandError
 from quantd._moments import FLOAT_BYTES, REMEDY_FOR_OVERFLOW, Moments, as_rows, passes
 from quantd._shards import ShardedModel, Weights
 from quantd._sites import Feed, Rows, find_sites, watching
-from quantd._trace import Trace, trace
+from quantd._trace import Residual, Trace, trace
 from quantd._walk import BATCH_TOKENS, Call, Run, Walk, batches_of
 
 _MOST_SUMS_BYTES = 8 << 30
@@ -36,7 +38,7 @@ class _Group:
     feeds: tuple[Feed, ...]
     tasks: list[int] = field(default_factory=list)
     matrices: list[Matrix] = field(default_factory=list)
-    residual: Any = None  # As in Trace.
+    residual: Residual | None = None
 
 
 @dataclass
@@ -44,7 +46,7 @@ class _Seen:
     """Of one run of a block."""
 
     rows: dict[Feed, list[Rows]] = field(default_factory=lambda: defaultdict(list))
-    streams: dict[Any, Any] = field(default_factory=dict)  # The inputs of some modules.
+    terms: dict[Residual, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
 
 @dataclass
@@ -242,15 +244,16 @@ class Calibration:
                         if group.residual is None:
                             own.add_pair(x, z)
                         else:
-                            streams = self._stream(group, original, x), self._stream(group, ours, z)
-                            own.add_streams(*streams, z)
+                            wanted = self._stream(group, original.terms[group.residual], x)
+                            got = self._stream(group, ours.terms[group.residual], z)
+                            own.add_streams(wanted, got, z)
         for group in groups:
             yield group, sums.pop(0)
 
-    def _stream(self, group: _Group, seen: _Seen, rows: Any) -> Any:
+    def _stream(self, group: _Group, terms: list[Any], rows: Any) -> Any:
         """After the group's one layer, which is not rounded yet."""
         layer = self._sites[group.feeds[0]].module
-        return as_rows(seen.streams[group.residual]) + layer(rows.to(layer.weight.dtype))
+        return sum(map(as_rows, terms), layer(rows.to(layer.weight.dtype)))
 
     def _watch(self, run: Run, weights: Weights, groups: list[_Group]) -> _Seen:
         """Runs the block only as far as these groups."""
@@ -266,13 +269,16 @@ class Calibration:
             if is_regular and left == 0:
                 raise _Enough
 
-        def see_stream(module: Any, args: Any) -> None:
-            seen.streams[module] = args[0].clone()
+        def see_term(residual: Residual, _: Any, args: Any, output: Any = None) -> None:
+            seen.terms[residual].append((args[0] if output is None else output).clone())
 
         self._sharded.use(weights)
         with contextlib.ExitStack() as hooks, contextlib.suppress(_Enough):
-            for module in {group.residual for group in groups} - {None}:
-                hooks.enter_context(module.register_forward_pre_hook(see_stream))
+            for residual in {group.residual for group in groups if group.residual}:
+                hook = partial(see_term, residual)
+                hooks.enter_context(residual.module.register_forward_pre_hook(hook))
+                if residual.beside is not None:
+                    hooks.enter_context(residual.beside.register_forward_hook(hook))
             hooks.enter_context(watching(self._sites, feeds, see))
             run.next.copy().run()
         return seen
@@ -281,12 +287,46 @@ class Calibration:
         device, matrices = self._sharded.device, group.matrices
         sources = [m.within(self._sharded.stored(m.tensor)).to(device).float() for m in matrices]
         targets = sums.targets(sources) if isinstance(sums, Correction) else sources
-        tensors = [t.to(getattr(torch, m.dtype)) for m, t in zip(matrices, targets, strict=True)]
+        gradients = self._gather_gradients(group) if isinstance(sums, Correction) else None
+
+        def try_rounding(some: list[Any]) -> list[Any]:
+            self._send(group, sums, some)
+            self._channel.send({"ask": "fetch"})
+            return self._receive(group, {})
+
+        if gradients is None:
+            self._send(group, sums, targets)
+        else:
+            self._send(group, sums, _row_feedback.feed_back(targets, gradients, try_rounding))
+        return _Round(group, sources, targets, sums.hessian)
+
+    def _gather_gradients(self, group: _Group) -> Any:
+        """None unless the rows of its layers are to make up for each other."""
+        feeds = [feed for task in group.tasks for feed in self._feeds[task]]
+        if len(set(feeds)) < len(feeds) or not all(
+            matrix.bits == 4
+            and _row_feedback.feeds_attention(feed.module)
+            and self._trace.calls[feed] == 1
+            and feed.kind == feed.parameter
+            and self._sharded.is_as_stored(feed.parameter)
+            for matrix, feed in zip(group.matrices, feeds, strict=True)
+        ):
+            return None
+        self._sharded.use(self._original)
+        return _row_feedback.gather(
+            (original.next for original, _ in self._pairs),
+            [self._sites[feed].module for feed in feeds],
+            [self._sites[feed].module for feed in self._trace.calls if feed.expert is None],
+            sum(matrix.n for matrix in group.matrices),
+        )
+
+    def _send(self, group: _Group, sums: Moments, targets: list[Any]) -> None:
+        pairs = zip(group.matrices, targets, strict=True)
+        tensors = [target.to(getattr(torch, matrix.dtype)) for matrix, target in pairs]
         if self._with_hessians:
             tensors.insert(0, sums.ridged())
         inputs = {"input_absmax": float(sums.largest), "input_typical": float(sums.typical)}
         self._channel.send({"ask": "round", "tasks": group.tasks, **inputs}, tensors)
-        return _Round(group, sources, targets, sums.hessian)
 
     def _finish(self, started: _Round, edited: dict[str, Any]) -> None:
         self._channel.send({"ask": "fetch"})

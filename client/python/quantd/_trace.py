@@ -1,15 +1,23 @@
 """Finds out how the layers of a block hang together, by running it once."""
 
 import contextlib
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from quantd._sites import Feed, Rows, Site, watching
 from quantd._walk import Call
+
+
+class Residual(NamedTuple):
+    """What a layer's output is added to."""
+
+    module: Any  # The input of this, which is the residual stream,
+    beside: Any = None  # and in a block with two branches side by side the output of this layer.
 
 
 @dataclass
@@ -18,17 +26,27 @@ class Trace:
     """How often each feed was used, in the order of their first uses."""
     leaders: dict[Feed, Feed] = field(default_factory=dict)
     """For each feed, the first that takes the very same tensor."""
-    residuals: dict[Feed, Any] = field(default_factory=dict)
-    """For a layer whose output is added to the residual stream, a module that took that stream."""
+    residuals: dict[Feed, Residual] = field(default_factory=dict)
+    """For the layers whose outputs are added to the residual stream."""
 
 
-def _find_residual(output: Any, before: list[tuple[Any, Any]], after: list[Any]) -> Any:
-    """The module whose input, plus `output`, is a later input or the block's result."""
-    for module, stream in before:
-        if stream.shape == output.shape:
-            total = stream + output
-            if any(torch.equal(total, later) for later in after if later.dtype == total.dtype):
-                return module
+def _find_residual(
+    output: Any, before: list[tuple[Any, Any]], earlier: dict[Any, Any], after: list[Any]
+) -> Residual | None:
+    """Its sum with `output` is in `after`. `before` are inputs, and `earlier` outputs."""
+
+    def comes(total: Any) -> bool:
+        return any(torch.equal(total, later) for later in after if later.dtype == total.dtype)
+
+    streams = [(module, x) for module, x in before if x.shape == output.shape]
+    for module, stream in streams:
+        if comes(stream + output):
+            return Residual(module)
+    for (module, stream), (layer, other) in itertools.product(streams, earlier.items()):
+        if other.shape != output.shape:
+            continue
+        if comes(output + other + stream) or comes(stream + other + output):
+            return Residual(module, layer)
     return None
 
 
@@ -68,6 +86,7 @@ def trace(call: Call, sites: Mapping[Feed, Site], feeds: list[Feed]) -> Trace:
         count, output = outputs[sites[feed].module]
         before = [(module, x) for module, x in inputs[:count] if uses[module] == 1]
         after = [*(x for _, x in inputs[count:]), *filter(torch.is_tensor, results)]
-        if output.any() and (module := _find_residual(output, before, after)) is not None:
-            found.residuals[feed] = module
+        earlier = {m: y for m, (place, y) in outputs.items() if place < count and uses[m] == 1}
+        if output.any() and (residual := _find_residual(output, before, earlier, after)):
+            found.residuals[feed] = residual
     return found

@@ -13,16 +13,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from quantd._models import CommandError, first_line
 from quantd._shards import ShardedModel, Weights
 
 BATCH_TOKENS = 4096
+_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "addmm", "einsum", "linear"}
 
 
 def _own(value: Any) -> Any:
@@ -55,6 +59,18 @@ class _Abandoned(BaseException):
     """Unwinds a forward whose result is not needed."""
 
 
+class _ProductsInOneThread(TorchFunctionMode):
+    """cuBLAS takes up to 100 MB of a GPU for each thread that multiplies matrices, as models do
+    outside their blocks to encode positions."""
+
+    _thread = ThreadPoolExecutor(max_workers=1)
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = partial(func, *args, **(kwargs or {}))
+        is_product = getattr(func, "__name__", "") in _PRODUCTS
+        return self._thread.submit(call).result() if is_product else call()
+
+
 class Run(threading.Thread):
     """One batch on its way through the model. `call` is None once it has a `result`."""
 
@@ -70,7 +86,7 @@ class Run(threading.Thread):
 
     def run(self) -> None:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _ProductsInOneThread():
                 self.result = self._forward()
             self._stops.put(None)
         except BaseException as error:
@@ -181,9 +197,6 @@ class Walk:
 
     def start(self, batch: list[list[int]]) -> Run:
         self._runs.append(Run(lambda: self.forward(batch)))
-        if self._sharded.device.type == "cuda":
-            # PyTorch keeps up to 32 MiB for each thread that has multiplied matrices.
-            torch._C._cuda_clearCublasWorkspaces()
         return self._runs[-1]
 
     def blocks(self) -> Iterator[tuple[str, Weights]]:

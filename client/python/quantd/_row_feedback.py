@@ -1,0 +1,122 @@
+"""Lets the rows of attention's projections make up for each other's rounding errors.
+
+Attention heeds some directions of its queries, keys and values far more than others. With G the
+sum of g g^T over the gradients g of those outputs, errors E of the weights cost tr(E^T G E H). GPTQ
+lowers that within each row, by the Hessian H. Here the rows are settled in a few parts, and each
+part is moved by G to make up for those before it. The daemon rounds all rows each time. It rounds
+each on its own, so a row that is settled gets the same codes again.
+"""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from quantd._moments import as_rows
+from quantd._walk import Call
+
+_PROJECTION = re.compile(r"(q|k|v|qkv|q_b|kv_b)_proj|query|key|value|query_key_value|c_attn|W?qkv")
+_TOKENS_FOR_EACH_ROW = 2.5
+_RIDGE = 0.25  # Times the rows for each token.
+_MOST_WEIGHT = 4  # Of a token, beside the median.
+# Rows go together within a head, so each run of rows has some in each part. Those that lose most
+# come first. These are the ranks within a run at which the later parts end.
+_RUN = 64
+_CUTS = (32, 16, 8)
+
+
+def feeds_attention(layer: str) -> bool:
+    return bool(_PROJECTION.fullmatch(layer.rpartition(".")[2]))
+
+
+class _Reached(BaseException):
+    """Stops a block, with the output of a layer."""
+
+
+@contextlib.contextmanager
+def _repeatable_gradients() -> Iterator[None]:
+    """On a GPU, those of attention are otherwise summed in any order."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _gradients(call: Call, layers: list[Any], others: Iterable[Any], seed: int) -> Any:
+    """At the outputs of `layers`, of a random sum of those of the first other that they reach."""
+    outputs: dict[Any, Any] = {}
+
+    def cut(layer: Any, _: Any, output: Any) -> Any:
+        outputs[layer] = output.detach().requires_grad_()
+        return outputs[layer].clone()
+
+    def stop(_: Any, __: Any, output: Any) -> None:
+        if output.requires_grad:
+            raise _Reached(output)
+
+    with contextlib.ExitStack() as hooks, _repeatable_gradients():
+        for layer in {*layers, *others}:
+            hooks.enter_context(layer.register_forward_hook(cut if layer in layers else stop))
+        try:
+            call.copy().run()
+            return None
+        except _Reached as reached:
+            (end,) = reached.args
+        if len(outputs) < len(layers):
+            return None
+        probe = torch.empty_like(end).normal_(
+            generator=torch.Generator(end.device).manual_seed(seed)
+        )
+        found = torch.autograd.grad(end, [outputs[layer] for layer in layers], probe)
+    return torch.cat([as_rows(one) for one in found], dim=1)
+
+
+def gather(calls: Iterable[Call], layers: list[Any], others: list[Any], rows: int) -> Any:
+    """G with a ridge, from as many calls as it needs. None if the block gives no gradients."""
+    sums: Any = 0
+    tokens = 0
+    for seed, call in enumerate(calls):
+        try:
+            gradients = _gradients(call, layers, others, seed)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # An operation has no derivative, or none that can be repeated.
+            return None
+        if gradients is None or gradients.shape[1] != rows:
+            return None
+        squares = gradients.square().sum(dim=1, keepdim=True)
+        gradients *= (squares + _MOST_WEIGHT * squares.median()).clamp(min=1e-30).rsqrt()
+        sums, tokens = sums + gradients.T @ gradients, tokens + len(gradients)
+        if tokens >= _TOKENS_FOR_EACH_ROW * rows:
+            break
+    return sums + torch.diag(sums.diagonal() * (_RIDGE * rows / tokens) + 1e-20)
+
+
+def feed_back(
+    targets: list[Any], sums: Any, round_all: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    """Returns what to round in place of the targets, whose rows are those of `sums` in turn."""
+    whole, sizes = torch.cat(targets), [len(one) for one in targets]
+    losses = sums.diagonal() * whole.square().mean(dim=1)
+    runs = torch.nn.functional.pad(losses, (0, -len(losses) % _RUN), value=torch.inf)
+    ranks = runs.view(-1, _RUN).argsort(stable=True).argsort().flatten()[: len(losses)]
+    order = ranks.argsort(stable=True)
+    factor, failed = torch.linalg.cholesky_ex(sums[order][:, order])
+    if failed or not factor.isfinite().all():
+        return targets
+    # A matrix keeps its largest magnitude, on which a scale of all its rows may depend.
+    peaks = torch.cat([one.abs().max().expand(len(one), 1) for one in targets])
+    moved = whole.clone()
+    for end, start in itertools.pairwise([*(int((ranks < cut).sum()) for cut in _CUTS), 0]):
+        rounded = torch.cat(round_all(list(moved.split(sizes))))
+        pulls = factor[end:, start:end].T @ (whole - rounded)[order[end:]]
+        moves = torch.linalg.solve_triangular(factor[start:end, start:end].T, pulls, upper=True)
+        part = order[start:end]
+        own, peak = whole[part], peaks[part]
+        moved[part] = torch.where(own.abs() == peak, own, (own + moves).clamp(-peak, peak))
+    return list(moved.split(sizes))
