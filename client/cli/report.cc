@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "client/checkpoint/names.h"
@@ -55,7 +56,7 @@ std::vector<Row> MergeAlike(const Work& work) {
     const std::string name = row.output_error ? row.name : checkpoint::WithoutNumbers(row.name);
     const std::string kind = row.form ? Describe(*row.form) : row.reason_to_keep;
     const auto [place, is_new] =
-        places.try_emplace(name + ShapeText(row.shape) + kind, merged.size());
+        places.try_emplace(absl::StrCat(name, ShapeText(row.shape), kind), merged.size());
     if (is_new) {
       merged.push_back(row);
       continue;
