@@ -100,12 +100,17 @@ std::optional<float> TakeFloat(std::string_view& text) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
   if (error != std::errc() || std::abs(value) > std::numeric_limits<float>::max()) return {};
   // from_chars also takes "nan", ".5", "5." and "05", which JSON does not.
-  const std::string_view digits = absl::StripPrefix({text.data(), end}, "-");
-  if (!absl::ascii_isdigit(digits.front()) || !absl::ascii_isdigit(digits.back()) ||
-      (digits.size() > 1 && digits[0] == '0' && absl::ascii_isdigit(digits[1]))) {
+  const size_t length = end - text.data();
+  const std::string_view digits = absl::StripPrefix(text.substr(0, length), "-");
+  const size_t point = digits.find('.');
+  const auto is_digit = [&](size_t i) {
+    return i < digits.size() && absl::ascii_isdigit(digits[i]);
+  };
+  if (!is_digit(0) || (digits[0] == '0' && is_digit(1)) ||
+      (point != std::string_view::npos && !is_digit(point + 1))) {
     return {};
   }
-  text.remove_prefix(end - text.data());
+  text.remove_prefix(length);
   return static_cast<float>(value);
 }
 
@@ -124,7 +129,15 @@ std::string TakeFloats(std::string_view& text) {
 
 std::string TakeBase64(std::string_view& text) {
   std::string bytes;
-  if (!TakeSign(text, '"') || !absl::Base64Unescape(TakeString(text), &bytes)) return {};
+  if (!TakeSign(text, '"')) return {};
+  const std::string_view code = TakeString(text);
+  if (!absl::Base64Unescape(code, &bytes)) return {};
+  // Abseil also takes spaces, and dots for padding.
+  const size_t padding = (3 - bytes.size() % 3) % 3;
+  if (code.size() != (bytes.size() + padding) / 3 * 4 ||
+      !code.ends_with(std::string(padding, '='))) {
+    return {};
+  }
   return bytes;
 }
 

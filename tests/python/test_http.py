@@ -447,7 +447,7 @@ def test_large_tensors_give_the_same_bits_as_over_grpc_in_both_forms(web, client
     call(web, "DeleteWeight", {"weight": {"name": name}})
 
 
-@pytest.mark.parametrize("last", ["nan", ".5", "05", "1e39", "0x1", "1 1", '"one"'])
+@pytest.mark.parametrize("last", ["nan", ".5", "5.e1", "05", "1e39", "0x1", "1 1", '"one"'])
 def test_a_long_list_of_floats_is_refused_as_a_short_one_is(web, last):
     for count in (1, 1000):
         body = json.dumps({"x": {"shape": [count + 1], "floats": [1] * count + ["LAST"]}})
