@@ -18,7 +18,8 @@ def profile(folder, metadata=(), program="quantd", **variables):
     wrapper = folder / "counted"
     wrapper.write_text(
         '#!/bin/sh\nexec valgrind --quiet --tool=callgrind --callgrind-out-file="$PROFILE" '
-        f"--toggle-collect='quantd::rpc::AnswerGemm(*' {program} \"$@\"\n"
+        "--toggle-collect='quantd::rpc::StreamedGemm::StreamedGemm(*' "
+        f"--toggle-collect='quantd::rpc::StreamedGemm::Answer(*' {program} \"$@\"\n"
     )
     wrapper.chmod(0o755)
     counted = type("Counted", (Daemon,), {"program": wrapper})
