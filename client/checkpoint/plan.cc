@@ -159,7 +159,7 @@ absl::StatusOr<std::string> ShapeMisfit(const Shape& shape, const SchemeSpec& sc
                                         std::string_view layout, const Capacity& capacity) {
   const absl::Status resolved = ResolveScheme(scheme, shape[0], shape[1]).status();
   if (!resolved.ok()) {
-    // What fails for the friendliest of shapes too is no fault of this one.
+    // A failure that even an ideal shape gets is not caused by this shape.
     constexpr int64_t kEasyExtent = 1024;
     ABSL_RETURN_IF_ERROR(ResolveScheme(scheme, kEasyExtent, kEasyExtent).status());
     return std::string(resolved.message());
@@ -254,7 +254,7 @@ absl::Status UnpackForTransformers(const Architecture& architecture, const Reque
                          (is_minority || selection.Find(is_cut) != nullptr);
   const bool is_served =
       !request.loader && (architecture.Has("vllm") || architecture.Has("sglang"));
-  // A minority can also stay in floats for the servers.
+  // If they are a minority, they can also stay in floats, which vLLM and SGLang accept.
   const bool takes_bytes = IsWeightOnlyInteger(asked.scheme.preset) && asked.scheme.symmetric &&
                            !asked.act_order && !(is_served && (takes_fp8 || is_minority));
   if (!takes_bytes && !takes_fp8) return absl::OkStatus();

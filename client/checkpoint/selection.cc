@@ -193,7 +193,8 @@ void Selection::Suit(Loader loader) const {
   std::map<const Step*, std::string_view> troubled;
   const auto is_troubled = [&](const Step& step) { return troubled.contains(&step); };
   const std::vector<Trouble> troubles = FindTroubles(offer, loader);
-  // If it cannot be made to load, it may still be made to fail with an error.
+  // If the loader cannot load it, try at least to make it fail with an error instead of misreading
+  // it.
   for (const Outcome least : {Outcome::kRejects, Outcome::kMisreads}) {
     for (const Trouble& trouble : troubles) {
       if (trouble.outcome >= least) troubled[steps[trouble.layer]] = trouble.why;
