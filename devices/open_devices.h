@@ -21,6 +21,8 @@ struct DeviceOptions {
   std::vector<std::string> disabled_kernels;
   // If false, GPUs do without memory pools, as fractional ones must.
   bool uses_memory_pools = true;
+  // If true, GPUs open sooner: they check no GEMM kernel, and therefore load no weight.
+  bool quantizes_only = false;
 };
 
 struct OpenedDevices {

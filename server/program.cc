@@ -186,6 +186,8 @@ void AddPoolFlags(CLI::App& app, DaemonOptions& options) {
       ->type_name("ARCH");
   add.List("--disable-kernels", options.devices.disabled_kernels,
            "GPU kernels to do without; the next in the table takes over");
+  add.Switch("--quantize-only", options.devices.quantizes_only,
+             "Start sooner: GPUs check no GEMM kernel, and so hold no weights");
   add.Size("--device-budget", options.engine.limits.device_budget,
            "What weights may hold on each device; by default 80% of its free memory");
   add.Count("--max-batch-rows", options.engine.max_batch_rows,

@@ -164,8 +164,9 @@ absl::StatusOr<Target> TargetOf(const Checkpoint& source, const SideFiles& side_
 }  // namespace
 
 absl::StatusOr<client::Client> ConnectToDaemon(const RewriteOptions& options) {
-  return options.server.empty() ? client::Client::StartLocal({.client = options.client})
-                                : client::Client::Connect(options.server, options.client);
+  return options.server.empty()
+             ? client::Client::StartLocal({.flags = {"--quantize-only"}, .client = options.client})
+             : client::Client::Connect(options.server, options.client);
 }
 
 absl::Status Rewrite(const Checkpoint& source, Work& work, const RewriteOptions& options) {

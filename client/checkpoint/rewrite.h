@@ -27,7 +27,7 @@ struct RewriteOptions {
   std::function<absl::Status(int64_t done_bytes, int64_t total_bytes)> progress;
 };
 
-// The daemon that the options name, or a private one.
+// The daemon that the options name, or a private one, whose GPUs do not multiply.
 absl::StatusOr<client::Client> ConnectToDaemon(const RewriteOptions& options);
 
 // The target appears whole or not at all. Fills in the rows of `work`, and adds to its notes.

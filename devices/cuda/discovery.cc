@@ -33,7 +33,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int ordinal, const std::string& 
         gpu.caps.disabled_kernels.emplace_back(kernel.name);
       }
     }
-    return MakeGpuDevice(std::move(gpu), name, notes);
+    return MakeGpuDevice(std::move(gpu), name, notes, options.quantizes_only);
   };
   absl::StatusOr<std::unique_ptr<Device>> device = open();
   ABSL_RETURN_IF_ERROR(Prefixed(absl::StrCat(name, " cannot be used: "), device.status()));

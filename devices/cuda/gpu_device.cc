@@ -25,6 +25,7 @@ struct Common {
 
   GraphCache graphs;
   std::atomic<int64_t> shared_bytes = 0;  // Of weights that other processes can map.
+  bool quantizes_only = false;
 };
 
 // A weight whose destructor drops the CUDA graphs that use it.
@@ -145,6 +146,10 @@ class GpuDevice final : public Device {
   absl::StatusOr<std::unique_ptr<ResidentWeight>> Load(const Quantized& matrix,
                                                        const std::optional<Tensor>& bias,
                                                        Trace& trace) override {
+    if (common_->quantizes_only) {
+      return absl::FailedPreconditionError(
+          "the daemon runs with --quantize-only, so its GPUs hold no weights; start it without");
+    }
     const std::scoped_lock lock(mutex_);
     Context& context = *gpu_.context;
     ABSL_RETURN_IF_ERROR(context.Begin());
@@ -219,11 +224,13 @@ class GpuDevice final : public Device {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> MakeGpuDevice(Gpu gpu, const std::string& name,
-                                                      std::vector<std::string>& notes) {
+                                                      std::vector<std::string>& notes,
+                                                      bool quantizes_only) {
   auto common = std::make_shared<Common>(gpu.context->ordinal());
+  common->quantizes_only = quantizes_only;
   auto device = std::make_unique<GpuDevice>(std::move(gpu), name, std::move(common));
   ABSL_RETURN_IF_ERROR(device->Open());
-  ABSL_RETURN_IF_ERROR(device->CheckKernels(notes));
+  ABSL_RETURN_IF_ERROR(quantizes_only ? absl::OkStatus() : device->CheckKernels(notes));
   ABSL_RETURN_IF_ERROR(device->OpenBulk());
   return device;
 }

@@ -204,3 +204,18 @@ def test_an_empty_block_sparse_matrix_too_large_to_expand_is_refused_without_a_s
     with pytest.raises(quantd.Error) as refusal:
         client.dequantize(q, "float16")
     assert refusal.value.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_with_quantize_only_a_gpu_converts_matrices_and_refuses_to_multiply(client, on_gpu, rng):
+    w, x = normal(rng, 64, 256), normal(rng, 2, 256)
+    with Daemon("--quantize-only") as daemon, quantd.connect(daemon.address) as other:
+        q = other.quantize(w, "w4a16")
+        np.testing.assert_array_equal(
+            other.dequantize(q), client.dequantize(client.quantize(w, "w4a16"))
+        )
+        if not on_gpu:
+            np.testing.assert_array_equal(other.gemm(x, q), client.gemm(x, q))
+            return
+        for call in lambda: other.put(q), lambda: other.gemm(x, q):
+            with fails("FAILED_PRECONDITION", "--quantize-only"):
+                call()
