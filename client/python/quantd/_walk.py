@@ -59,7 +59,7 @@ class _Abandoned(BaseException):
     """Unwinds a forward whose result is not needed."""
 
 
-class _ProductsInOneThread(TorchFunctionMode):
+class _ProductsInOneThread(TorchFunctionMode):  # type: ignore[misc]
     """cuBLAS takes up to 100 MB of a GPU for each thread that multiplies matrices, as models do
     outside their blocks to encode positions."""
 
