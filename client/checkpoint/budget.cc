@@ -86,7 +86,8 @@ std::vector<Scheme> SchemesFor(const Partners& partners, const Request& request,
     schemes.emplace_back(planned).group_size = size;
     if (range >= Range::kZeroPoints) schemes.push_back({Preset::kW4a16, size, /*symmetric=*/false});
   }
-  if (is_open && range >= Range::kNvfp4 && divides(kNvfp4GroupSize)) {
+  const bool is_dense = planned.sparsity == Sparsity::kDense;
+  if (is_open && is_dense && range >= Range::kNvfp4 && divides(kNvfp4GroupSize)) {
     schemes.push_back({Preset::kNvfp4a16, kNvfp4GroupSize});
   }
   schemes.push_back(wide);
