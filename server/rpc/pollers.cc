@@ -4,7 +4,6 @@
 #include <pthread.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <system_error>
 #include <utility>
 
@@ -24,13 +23,8 @@ constexpr int kCrowdOfRequests = 3;
 // How long after a request the watch goes on, and after an overlap the crowded mode.
 constexpr std::chrono::milliseconds kMemory(5);
 constexpr std::chrono::milliseconds kSuspensionTick(5);
-int Setting(const char* name, int usual) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : usual;
-}
 // Answering so many takes about as long as waking another thread.
-const int kReadyForEachThread = Setting("POLLERS_READY", 3);
-const std::chrono::microseconds kCrowdSpin(Setting("POLLERS_SPIN", 0));
+constexpr int kReadyForEachThread = 3;
 constexpr std::chrono::seconds kSpareThreadLife(10);
 
 }  // namespace
@@ -38,7 +32,7 @@ constexpr std::chrono::seconds kSpareThreadLife(10);
 Pollers::Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll)
     : queue_(queue),
       busy_poll_(std::chrono::ceil<Clock::duration>(busy_poll)),
-      crowd_size_(Setting("POLLERS_CROWD", std::clamp(HostThreadCount() / 4, 1, 8))) {
+      crowd_size_(std::clamp(HostThreadCount() / 4, 1, 8)) {
   // It is held for moments, so a thread that finds it taken spins a little before it sleeps.
   *mutex_.native_handle() = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
   Summon(Lock(mutex_));
@@ -179,9 +173,7 @@ void Pollers::Work() {
 bool Pollers::Poll(Lock& lock) {
   const bool crowded = Clock::now() < crowded_until_;
   // A request that is running may want every core.
-  const Clock::duration spin = crowded      ? std::min<Clock::duration>(busy_poll_, kCrowdSpin)
-                               : away_ == 0 ? busy_poll_
-                                            : Clock::duration();
+  const bool spins = !crowded && away_ == 0 && busy_poll_.count() > 0;
   lock.unlock();
 
   void* tag = nullptr;
@@ -192,8 +184,8 @@ bool Pollers::Poll(Lock& lock) {
     return next != Next::TIMEOUT;
   };
   if (!look()) unpaused_ = 0;
-  if (next == Next::TIMEOUT && spin.count() > 0) {
-    wire::SpinUntil(spin, [&] { return has_ready_ || look(); });
+  if (next == Next::TIMEOUT && spins) {
+    wire::SpinUntil(busy_poll_, [&] { return has_ready_ || look(); });
   }
   if (next == Next::TIMEOUT) {
     lock.lock();
