@@ -61,6 +61,7 @@ std::vector<Sweep> ReadSweeps(const std::vector<std::string>& paths) {
                   weights[name].slabs,
                   cell.at("m"),
                   {report.at("multiprocessors"), report.at("block_shared_bytes")}};
+      sweep.limits.memory_bytes_per_microsecond = report.at("memory_bytes_per_microsecond");
       sweep.w.n = cell.at("n");
       sweep.w.k_slabs = cell.at("key").at(2);
       sweep.w.slabs_per_panel = cell.at("slabs_per_panel");

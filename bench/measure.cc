@@ -157,10 +157,9 @@ class CaseTimer {
   absl::StatusOr<double> TimeAndCheck(const GemmJob& job, const reference::GemmSample& sample,
                                       const Manner& manner) const {
     const auto launch = [&](int copy) -> absl::Status {
-      if (manner.prepares) {
-        ABSL_RETURN_IF_ERROR(job.Prepare(manner.chained));
-      }
-      return job.Multiply(copies_.weights[copy], manner.prepares || manner.chained);
+      const cuda::PackedWeight& weight = copies_.weights[copy];
+      return manner.prepares ? job.Run(weight, manner.chained)
+                             : job.Multiply(weight, manner.chained);
     };
     ABSL_ASSIGN_OR_RETURN(const double time, Time(launch));
     ABSL_RETURN_IF_ERROR(CheckAndSpoil(*gpu_.context, job.y(), sample));

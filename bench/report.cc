@@ -61,12 +61,14 @@ std::string SummaryTable(std::span<const Cell> cells, double Cell::* time) {
 
 std::string Json(const cuda::GpuCaps& gpu, const std::string& cublas_version,
                  std::span<const Cell> cells) {
-  nlohmann::json report = {{"gpu", gpu.model},
-                           {"compute_capability", gpu.compute_capability},
-                           {"kernel_capability", gpu.kernel_capability},
-                           {"multiprocessors", gpu.limits.multiprocessors},
-                           {"block_shared_bytes", gpu.limits.block_shared_bytes},
-                           {"cublas", cublas_version}};
+  nlohmann::json report = {
+      {"gpu", gpu.model},
+      {"compute_capability", gpu.compute_capability},
+      {"kernel_capability", gpu.kernel_capability},
+      {"multiprocessors", gpu.limits.multiprocessors},
+      {"memory_bytes_per_microsecond", gpu.limits.memory_bytes_per_microsecond},
+      {"block_shared_bytes", gpu.limits.block_shared_bytes},
+      {"cublas", cublas_version}};
   for (const Cell& cell : cells) {
     nlohmann::json entry = {
         {"case", cell.name},

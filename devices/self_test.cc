@@ -26,7 +26,7 @@ struct Size {
 
 // Neither extent fills a tile, and K is long enough to be split.
 constexpr Size kShortSize = {136, 1200};
-constexpr int64_t kShortRows[] = {3, 13, 29, 50, 150};
+constexpr int64_t kShortRows[] = {1, 3, 13, 29, 50, 150};
 constexpr int64_t kShortProducts = 1 << 17;
 constexpr Size kRoutedSize = {72, 288};
 constexpr int64_t kRoutedRows[] = {5, 150};

@@ -53,6 +53,11 @@ absl::Status GemmJob::Multiply(const PackedWeight& weight, bool pdl) const {
   return EnqueueMultiply(launch_, weight, pointers_, workspace(), pdl, gpu_->context->stream());
 }
 
+absl::Status GemmJob::Run(const PackedWeight& weight, bool pdl) const {
+  return Enqueue(launch_, weight, pointers_, workspace(), pdl ? Pdl::kAll : Pdl::kAllButFirst,
+                 gpu_->context->stream());
+}
+
 absl::StatusOr<Tensor> GemmJob::Result() const {
   return gpu_->context->Download(pointers_.y, launch_.params.out_dtype, y_shape_);
 }

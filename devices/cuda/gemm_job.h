@@ -27,6 +27,8 @@ class GemmJob {
   absl::Status Prepare(bool pdl = false) const;
   // `weight` is the job's, or another copy of its matrix.
   absl::Status Multiply(const PackedWeight& weight, bool pdl = false) const;
+  // Both, as a call does them. With `pdl`, also from its first kernel on.
+  absl::Status Run(const PackedWeight& weight, bool pdl = false) const;
   // Waits for the stream.
   absl::StatusOr<Tensor> Result() const;
 

@@ -74,6 +74,11 @@ absl::StatusOr<GpuCaps> GpuCaps::Of(int ordinal, int force_capability) {
   caps.has_memory_pools = properties.memoryPoolsSupported != 0;
   caps.most_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
   caps.limits = {properties.multiProcessorCount, caps.most_shared_bytes, TunedPlansOf(caps.model)};
+  int kilohertz = 0;
+  if (cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, ordinal) == cudaSuccess &&
+      kilohertz > 0 && properties.memoryBusWidth > 0) {
+    caps.limits.memory_bytes_per_microsecond = 2e-3 * kilohertz * properties.memoryBusWidth / 8;
+  }
   if (force_capability > caps.compute_capability) {
     return InvalidArgument("--force-arch is sm", force_capability, ", but ", caps.model, " is sm",
                            caps.compute_capability, "; only an older one can be forced");

@@ -63,8 +63,10 @@ struct Steps {
                    .row_tokens = Indices(launch.row_tokens),
                    .rows = Indices(launch.route_rows)};
     for (size_t i = 0; i < launch.gemms.size(); ++i) {
-      args.lists[i] = {launch.gemms[i].routing.limbs, launch.gemms[i].plan.tile_tokens,
-                       args.count + 1 + i, launch.tiles[i].In<ExpertTile>(workspace.scratch)};
+      const TilePlan& plan = launch.gemms[i].plan;
+      args.lists[i] = {launch.gemms[i].routing.limbs, plan.tile_tokens,
+                       plan.shares_weights ? kWorkerTokens : kWidthStep, args.count + 1 + i,
+                       launch.tiles[i].In<ExpertTile>(workspace.scratch)};
     }
     const cudaError_t error = Route(args, launcher());
     pdl = After(pdl);
@@ -78,6 +80,8 @@ struct Steps {
             .count = Indices(launch.counts),
             .experts = Indices(launch.row_experts),
             .tokens = Indices(launch.row_tokens),
+            .of_routes = product == 0 ? Indices(launch.route_rows) : nullptr,
+            .top = params.routes,
             .tile_count = Indices(launch.counts) + 1 + product,
             .tiles = launch.tiles[product].In<ExpertTile>(workspace.scratch)};
   }
@@ -217,6 +221,8 @@ absl::StatusOr<ChainLaunch> PlanChain(const GpuCaps& caps, ChainWeights weights,
                         Nonlinearity next) -> absl::Status {
     const size_t index = launch.gemms.size();
     GemmSetting setting{next, params.routes, launch.sorts_routes && index == 0};
+    if (params.routes > 0 && index > 0)
+      setting.last_variant = launch.gemms.back().plan.compiled_tokens();
     if (index < plans.size()) setting.plan = plans[index];
     ABSL_ASSIGN_OR_RETURN(launch.gemms.emplace_back(),
                           PlanLaunch(caps, weight, product, m, setting));

@@ -106,13 +106,16 @@ Operands OperandsIn(const GemmLaunch& launch, void* scratch) {
 
 ActivationArgs ActivationsOf(const GemmLaunch& launch, const PackedWeight& weight,
                              const GemmPointers& pointers, void* scratch) {
+  RoutedRows routed = pointers.routed;
+  // Those make other operands for each expert.
+  if (weight.order != nullptr || launch.limbs > 0) routed.of_routes = nullptr;
   return {.x = pointers.x,
           .m = launch.m,
           .k = static_cast<int>(launch.params.k),
           .rule = launch.params.activations,
           .order = weight.order,
           .ordered_columns = weight.columns,
-          .routed = pointers.routed,
+          .routed = routed,
           .operands = launch.operands ? OperandsIn(launch, scratch) : Operands(),
           .token_scales = launch.token_scales.In<float>(scratch),
           .tensor_largest = launch.tensor_largest.In<uint32_t>(scratch)};
@@ -170,6 +173,60 @@ cudaError_t LaunchFp4(const Fp4Kernel& kernel, const PackedWeight& weight, const
   return FinishSums(sums, only_sums.n, epilogue, stream);
 }
 
+// The variant for a lone token has code for the usual rules. Every block quantizes all of x, so a
+// long row with one scale is better left to a kernel of its own.
+bool QuantizesX(const GemmLaunch& launch, const PackedWeight& weight) {
+  constexpr int64_t kMostInputs = 8192;
+  const ActivationRule& rule = launch.params.activations;
+  return launch.plan.has_lone_token() && SizeOf(launch.operand_type) == 1 &&
+         SizeOf(rule.source) == 2 && weight.order == nullptr && launch.params.k % 8 == 0 &&
+         (launch.kernel->scales_sums ? rule.scaling == InputScaling::kPerBlock
+                                     : !rule.by_spans() && launch.params.k <= kMostInputs);
+}
+
+absl::Status Multiply(const GemmLaunch& launch, const PackedWeight& weight,
+                      const GemmPointers& pointers, Workspace workspace, bool is_prepared, bool pdl,
+                      cudaStream_t stream) {
+  Operands x = OperandsIn(launch, workspace.scratch);
+  if (!launch.operands) x.data = const_cast<void*>(pointers.x);
+  if (!is_prepared) {
+    x.data = const_cast<void*>(pointers.x);
+    x.dtype = launch.params.activations.source;
+    x.columns = static_cast<int>(launch.params.k);
+  }
+  RoutedRows routed = pointers.routed;
+  routed.gathers &= !launch.operands;
+  const Epilogue epilogue{.y = pointers.y,
+                          .dtype = launch.params.out_dtype,
+                          .m = launch.m,
+                          .n = static_cast<int>(weight.slabs.n),
+                          .channel_scales = weight.channel_scales,
+                          .token_scales = launch.token_scales.In<float>(workspace.scratch),
+                          .alpha = launch.params.alpha,
+                          .bias = pointers.bias != nullptr ? pointers.bias : weight.bias,
+                          .rectifies = launch.rectifies,
+                          .gate = launch.gate};
+  if (launch.limbs > 0) {
+    return MultiplyLimbs(launch, weight, pointers, epilogue, workspace,
+                         {stream, pdl && launch.has_pdl});
+  }
+  auto* sums = launch.sums.In<float>(workspace.scratch);
+  switch (launch.kernel->mainloop) {
+    case Mainloop::kWarp:
+    case Mainloop::kWarpgroup:
+      return LaunchTiles(
+          {*launch.variant, launch.plan, weight.slabs, x, routed, epilogue, sums,
+           workspace.counters, pdl, is_prepared ? ActivationRule() : launch.params.activations},
+          stream);
+    case Mainloop::kFp4:
+      return ToStatus(LaunchFp4(*launch.fp4_kernel, weight, x, epilogue, sums, stream),
+                      "multiplying");
+    case Mainloop::kPlain:
+      break;
+  }
+  return ToStatus(PlainGemm(weight.slabs, x, routed, epilogue, stream), "multiplying");
+}
+
 }  // namespace
 
 absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& weight,
@@ -185,7 +242,8 @@ absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& w
   BlockLayout scratch;
   PlanOperands(weight, setting.gathers, launch, scratch);
   PlanNext(w, setting.next, launch);
-  launch.routing = {m, setting.routes, std::max(launch.limbs, 1), static_cast<bool>(launch.gate)};
+  launch.routing = {m, setting.routes, std::max(launch.limbs, 1), static_cast<bool>(launch.gate),
+                    setting.last_variant};
   if (m * std::max(setting.routes, 1) * launch.routing.limbs > kMaxRows) {
     return InvalidArgument("x has ", m,
                            " rows, which in this type and with these routes make over ", kMaxRows,
@@ -198,6 +256,7 @@ absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& w
                                   : caps.PlanFor(kernel, w, launch.kernel_rows());
     launch.variant = FindVariant(w, weight.decoding, launch.operand_type, launch.plan);
     if (launch.variant == nullptr) return NotBuilt(kernel);
+    launch.quantizes_x = QuantizesX(launch, weight);
     launch.sums = scratch.Add(GeometryOf(w, launch.kernel_rows(), launch.plan).partial_sum_bytes);
   } else if (kernel.mainloop == Mainloop::kFp4) {
     if (launch.fp4_kernel == nullptr) return NotBuilt(kernel);
@@ -256,46 +315,18 @@ absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight
 absl::Status EnqueueMultiply(const GemmLaunch& launch, const PackedWeight& weight,
                              const GemmPointers& pointers, Workspace workspace, bool pdl,
                              cudaStream_t stream) {
-  Operands x = OperandsIn(launch, workspace.scratch);
-  if (!launch.operands) x.data = const_cast<void*>(pointers.x);
-  RoutedRows routed = pointers.routed;
-  routed.gathers &= !launch.operands;
-  const Epilogue epilogue{.y = pointers.y,
-                          .dtype = launch.params.out_dtype,
-                          .m = launch.m,
-                          .n = static_cast<int>(weight.slabs.n),
-                          .channel_scales = weight.channel_scales,
-                          .token_scales = launch.token_scales.In<float>(workspace.scratch),
-                          .alpha = launch.params.alpha,
-                          .bias = pointers.bias != nullptr ? pointers.bias : weight.bias,
-                          .rectifies = launch.rectifies,
-                          .gate = launch.gate};
-  if (launch.limbs > 0) {
-    return MultiplyLimbs(launch, weight, pointers, epilogue, workspace,
-                         {stream, pdl && launch.has_pdl});
-  }
-  auto* sums = launch.sums.In<float>(workspace.scratch);
-  switch (launch.kernel->mainloop) {
-    case Mainloop::kWarp:
-    case Mainloop::kWarpgroup:
-      return LaunchTiles({*launch.variant, launch.plan, weight.slabs, x, routed, epilogue, sums,
-                          workspace.counters, pdl},
-                         stream);
-    case Mainloop::kFp4:
-      return ToStatus(LaunchFp4(*launch.fp4_kernel, weight, x, epilogue, sums, stream),
-                      "multiplying");
-    case Mainloop::kPlain:
-      break;
-  }
-  return ToStatus(PlainGemm(weight.slabs, x, routed, epilogue, stream), "multiplying");
+  return Multiply(launch, weight, pointers, workspace, /*is_prepared=*/true, pdl, stream);
 }
 
 absl::Status Enqueue(const GemmLaunch& launch, const PackedWeight& weight,
                      const GemmPointers& pointers, Workspace workspace, Pdl pdl,
                      cudaStream_t stream) {
-  ABSL_RETURN_IF_ERROR(EnqueuePrepare(launch, weight, pointers, workspace, pdl, stream));
-  if (launch.prepares()) pdl = After(pdl);
-  return EnqueueMultiply(launch, weight, pointers, workspace, pdl == Pdl::kAll, stream);
+  if (launch.prepares() && !launch.quantizes_x) {
+    ABSL_RETURN_IF_ERROR(EnqueuePrepare(launch, weight, pointers, workspace, pdl, stream));
+    pdl = After(pdl);
+  }
+  return Multiply(launch, weight, pointers, workspace, !launch.quantizes_x, pdl == Pdl::kAll,
+                  stream);
 }
 
 }  // namespace quantd::cuda

@@ -39,6 +39,7 @@ struct GemmSetting {
   Nonlinearity next = Nonlinearity::kNone;  // The kernel applies it if it can.
   int routes = 0;                           // Of each token, if the weight has experts.
   bool gathers = false;                     // Whether x must be copied into the order of routes.
+  int last_variant = 0;                     // As in Routing.
   std::optional<TilePlan> plan;             // One of the candidates, in the place of the best.
 };
 
@@ -59,7 +60,8 @@ struct GemmLaunch {
   TilePlan plan;  // Of a tiled kernel, as is its variant. Any has its tile_tokens.
   const TileKernel* variant = nullptr;
   const Fp4Kernel* fp4_kernel = nullptr;
-  bool has_pdl = false;  // Whether the GPU has.
+  bool quantizes_x = false;  // Whether the kernel does, so that Enqueue need not prepare it.
+  bool has_pdl = false;      // Whether the GPU has.
 
   // As in Operands and ActivationArgs.
   DType operand_type = DType::kFloat16;
@@ -93,7 +95,7 @@ absl::Status Enqueue(const GemmLaunch& launch, const PackedWeight& weight,
                      const GemmPointers& pointers, Workspace workspace, Pdl pdl,
                      cudaStream_t stream);
 
-// The two halves of Enqueue, for benchmarks.
+// The work of Enqueue in two halves, for benchmarks.
 absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight,
                             const GemmPointers& pointers, Workspace workspace, Pdl pdl,
                             cudaStream_t stream);

@@ -49,7 +49,7 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
     const Quantized matrix = MatrixOf(kind, 328, 1400);
     const auto weight = Ok(GpuWeight::Load(gpu, matrix, std::nullopt));
     std::set<std::tuple<bool, int, bool, Pairing, bool, bool, bool, bool>> tried;
-    for (const int64_t m : {5, 16, 27, 70, 100, 140, 215, 270, 510}) {
+    for (const int64_t m : {1, 5, 16, 27, 70, 100, 140, 215, 270, 510}) {
       const Kernel& kernel = *weight->kernel;
       if (!kernel.is_tiled()) continue;
       const GemmCall call = Ok(MakeGemmCall(matrix, Gaussian(kind.float_type, {m, matrix.k}),
@@ -65,8 +65,7 @@ void ExpectEveryCandidatePlanIsRight(int force_capability) {
         if (!tried.insert(sort).second && !tries_all) continue;
         FailUnlessOk(job.Replan(plan));
         cudaMemsetAsync(job.y(), 0xFF, 2 * m * matrix.n, gpu.context->stream());
-        FailUnlessOk(job.Prepare());
-        FailUnlessOk(job.Multiply(*weight, /*pdl=*/job.prepares()));
+        FailUnlessOk(job.Run(*weight));
         const Tensor y = Ok(job.Result());
         ASSERT_EQ(sample.Check([&](size_t i) { return y.FloatAt(sample.indices()[i]); }),
                   absl::OkStatus())

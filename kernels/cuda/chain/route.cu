@@ -5,7 +5,6 @@
 #include "kernels/cuda/chain/steps.h"
 #include "kernels/cuda/common/half2.cuh"
 #include "kernels/cuda/common/ptx.cuh"
-#include "kernels/cuda/plan/tiling.h"
 
 namespace quantd::cuda {
 namespace {
@@ -41,6 +40,32 @@ __device__ void ForEachRoute(const Routes& routes, int begin, int end, const Vis
       visit(route, routes.ExpertWith(ids[i]));
     }
   }
+}
+
+// The same for the first routes, in a quarter of the instructions, if their ids have no gaps.
+// Returns how many it took.
+template <typename Id, typename Visit>
+__device__ int ForEachPackedRoute(const Routes& routes, const Visit& visit) {
+  struct alignas(16) Run {
+    Id ids[16 / sizeof(Id)];
+  };
+  constexpr int kIds = sizeof(Run) / sizeof(Id);
+  const auto* runs = reinterpret_cast<const Run*>(routes.ids.data);
+  if (routes.ids.column_pitch != sizeof(Id) || reinterpret_cast<uintptr_t>(runs) % 16 != 0) return 0;
+  const int count = routes.count() / kIds;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += kIdsAtOnce * blockDim.x) {
+    Run own[kIdsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kIdsAtOnce; ++i) own[i] = runs[min(first + i * blockDim.x, count - 1)];
+#pragma unroll
+    for (int i = 0; i < kIdsAtOnce * kIds; ++i) {
+      const int index = first + i / kIds * blockDim.x;
+      if (index >= count) break;
+      visit(index * kIds + i % kIds, routes.ExpertWith(own[i / kIds].ids[i % kIds]));
+    }
+  }
+  return count * kIds;
 }
 
 // Rows, and the tiles of each list.
@@ -84,7 +109,7 @@ __device__ int WriteTiles(const TileList& list, int first_tile, int expert, int 
   const int count = TileCount(list, rows);
   const int end = (first_row + rows) * list.limbs;
   const int width =
-      count > 1 ? RoundUp(CeilDiv(rows * list.limbs, count), kWidthStep) : list.tile_tokens;
+      count > 1 ? RoundUp(CeilDiv(rows * list.limbs, count), list.width_step) : list.tile_tokens;
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
     const int first = first_row * list.limbs + i * width;
@@ -108,9 +133,15 @@ __global__ void __launch_bounds__(kMostRouteThreads)
   __syncthreads();
   ptx::WaitForPreviousKernel();
   const int first_route = blockIdx.x * own_routes;
-  ForEachRoute(routes, 0, routes.count(), [&](int route, int expert) {
+  const auto count = [&](int route, int expert) {
     if (expert >= 0) atomicAdd(route < first_route ? &places[expert] : &later[expert], 1);
-  });
+  };
+  int counted = 0;
+  if (gridDim.x > kIdsAtOnce / 2 && routes.gap == 0) {
+    counted = routes.ids.dtype == DType::kInt64 ? ForEachPackedRoute<int64_t>(routes, count)
+                                                : ForEachPackedRoute<int32_t>(routes, count);
+  }
+  ForEachRoute(routes, counted, routes.count(), count);
   __syncthreads();
 
   Counts own;

@@ -44,7 +44,8 @@ cudaError_t Join(const JoinArgs& args, const Launcher& launcher);
 // The tiles of one grouped GEMM.
 struct TileList {
   int limbs = 1;        // The kernel's rows for each sorted row.
-  int tile_tokens = 0;  // The most that a tile may have: a multiple of kWidthStep.
+  int tile_tokens = 0;  // The most that a tile may have: a multiple of `width_step`.
+  int width_step = 0;   // A power of two. Rounding a tile up to it costs nothing.
   int32_t* count = nullptr;
   ExpertTile* tiles = nullptr;  // With room for MostExpertTiles.
 };

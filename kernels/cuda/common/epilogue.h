@@ -41,6 +41,9 @@ struct Epilogue {
   // For experts on warpgroups. With it y is [m, n / 2], and has 16 bits.
   SigmoidGate gate;
 
+  // Of y.
+  QUANTD_HD int columns() const { return gate ? n / 2 : n; }
+
   // Experts have n channel scales and biases each.
   QUANTD_HD Epilogue OfExpert(int expert) const {
     Epilogue own = *this;

@@ -10,6 +10,15 @@
 
 namespace quantd::cuda {
 
+// As std::bit_cast, which nvcc cannot compile for most arrays.
+template <typename To, typename From>
+__device__ To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
 // Two 16-bit floats in a register, the first in its low half. No operation here is ever fused with
 // another.
 template <DType kType>

@@ -112,6 +112,11 @@ __device__ inline void SyncThreads(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// Counts at such a barrier, and goes on.
+__device__ inline void PassBarrier(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 // From sm90 a kernel may be launched to start before the one ahead of it has ended. It must wait
 // before it touches that one's results. Otherwise both do nothing.
 __device__ inline void LetNextKernelStart() {

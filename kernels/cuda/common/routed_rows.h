@@ -19,12 +19,15 @@ inline constexpr int32_t kBadExpert = -2;
 struct Routes {
   Routes() = default;
   // `ids` is as in ChainPointers.
-  Routes(const Strided& ids, int experts) : ids(ids), top(ids.columns), experts(experts) {}
+  Routes(const Strided& ids, int experts)
+      : ids(ids),
+        top(ids.columns),
+        experts(experts),
+        gap(ids.row_pitch - ids.columns * ids.column_pitch) {}
 
   QUANTD_HD int count() const { return static_cast<int>(ids.rows * ids.columns); }
   QUANTD_HD int64_t IdOf(int route) const {
-    const std::byte* id =
-        ids.data + top.Quotient(route) * ids.row_pitch + top.Remainder(route) * ids.column_pitch;
+    const std::byte* id = ids.data + route * ids.column_pitch + top.Quotient(route) * gap;
     return ids.dtype == DType::kInt64 ? *reinterpret_cast<const int64_t*>(id)
                                       : *reinterpret_cast<const int32_t*>(id);
   }
@@ -35,6 +38,7 @@ struct Routes {
   Strided ids;
   Divisor top;  // The routes of a token.
   int experts = 0;
+  int64_t gap = 0;  // The bytes between the ids of two tokens.
 };
 
 // Consecutive rows that meet one expert.
@@ -60,12 +64,15 @@ struct RoutedRows {
   const int32_t* count = nullptr;    // Of the rows. A route to no expert has none.
   const int32_t* experts = nullptr;  // Of each row.
   const int32_t* tokens = nullptr;   // Of each row.
+  const int32_t* of_routes = nullptr;  // Each route's row, or kNoExpert or kBadExpert.
+  int top = 0;                         // The routes of a token.
   // As the GEMM's plan wants them. Their rows are those of the kernel, and so count limbs.
   const int32_t* tile_count = nullptr;
   const ExpertTile* tiles = nullptr;
 
+  // With `of_routes`, a kernel that gathers reads each token once and writes all its rows.
   QUANTD_HD int RowOfX(int row) const {
-    if (!gathers) return row;
+    if (!gathers || of_routes != nullptr) return row;
     return tokens != nullptr ? tokens[row] : static_cast<int>(unsorted.top.Quotient(row));
   }
 };

@@ -41,6 +41,11 @@ struct ActivationArgs {
   // [m]: each row's factor, or NaN for a row that is not finite. Null if neither is needed.
   float* token_scales = nullptr;
   uint32_t* tensor_largest = nullptr;  // [kLargestParts]: scratch for scaling per tensor.
+
+  // Of x, as far as the host knows them.
+  QUANTD_HD int rows() const {
+    return static_cast<int>(m) / (routed.of_routes != nullptr ? routed.top : 1);
+  }
 };
 
 // Orders, pads and quantizes the activations.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/cuda/common/epilogue.h"
@@ -27,11 +28,52 @@ __device__ uint32_t GatePair(const SigmoidGate& form, uint32_t gates, uint32_t u
   return Half2<kType>::Of(of(0), of(1)).bits;
 }
 
+template <size_t kCount>
+__device__ void GatePairs(const Epilogue& out, std::array<uint32_t, kCount>& gates,
+                          const std::array<uint32_t, kCount>& ups) {
+  const auto gate = [&]<DType kType>() {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) gates[i] = GatePair<kType>(out.gate, gates[i], ups[i]);
+  };
+  if (out.dtype == DType::kFloat16) return gate.template operator()<DType::kFloat16>();
+  gate.template operator()<DType::kBFloat16>();
+}
+
 // The sum of a token's limbs, of which this lane has two. With four, its neighbour has the others,
 // so the whole warp calls this.
 __device__ inline float AddLimbs(const Epilogue& epilogue, float first, float second) {
   const float sum = fmaf(second, epilogue.unboost, first);
   return epilogue.limb_shift == 1 ? sum : sum + __shfl_xor_sync(~0U, sum, 1);
+}
+
+// Turns sums into results. The functions give the channel's scale, the token's scale and the bias
+// for the index of a value. Without a bias, `bias` gives 0 if kAddsZero: that turns -0 into 0, as
+// exact sums do on every device.
+template <bool kAddsZero = true, size_t kCount, typename Channel, typename Token, typename Bias>
+__device__ void ApplyEpilogue(const Epilogue& out, std::array<float, kCount>& values,
+                              const Channel& channel, const Token& token, const Bias& bias) {
+  const auto change = [&values](const auto& changed) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = changed(values[i], i);
+  };
+  if (out.channel_scales != nullptr) change([&](float y, int i) { return y * channel(i); });
+  if (out.token_scales != nullptr) change([&](float y, int i) { return y * token(i); });
+  if (out.alpha != 1) change([&](float y, int) { return y * out.alpha; });
+  if (kAddsZero || out.bias != nullptr) change([&](float y, int i) { return y + bias(i); });
+  if (out.rectifies) change([](float y, int) { return Rectify(y); });
+}
+
+// To float16 or bfloat16.
+template <size_t kCount>
+__device__ std::array<uint32_t, kCount / 2> NarrowPairs(DType dtype,
+                                                        const std::array<float, kCount>& values) {
+  std::array<uint32_t, kCount / 2> pairs;
+  const auto narrow = [&](DType known) {
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) pairs[i] = Narrow(known, values[2 * i], values[2 * i + 1]);
+  };
+  dtype == DType::kFloat16 ? narrow(DType::kFloat16) : narrow(DType::kBFloat16);
+  return pairs;
 }
 
 // Finishes and stores the sums of kRows consecutive rows, for one token after another.
@@ -54,14 +96,11 @@ class RowWriter {
 
   // Before it is narrowed.
   __device__ Run<float> Finish(int token, const float (&sums)[kRows]) const {
-    const float token_scale = epilogue_.token_scales != nullptr ? epilogue_.token_scales[token] : 1;
-    Run<float> y;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      y.value[i] = sums[i] * scales_.value[i] * token_scale * epilogue_.alpha + bias_.value[i];
-      if (epilogue_.rectifies) y.value[i] = Rectify(y.value[i]);
-    }
-    return y;
+    auto y = BitCast<std::array<float, kRows>>(sums);
+    ApplyEpilogue(
+        epilogue_, y, [&](int i) { return scales_.value[i]; },
+        [&](int) { return epilogue_.token_scales[token]; }, [&](int i) { return bias_.value[i]; });
+    return BitCast<Run<float>>(y);
   }
 
   // With limbs, `token` is the first of their rows.

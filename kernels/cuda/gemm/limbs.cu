@@ -53,7 +53,7 @@ __device__ float WriteLimbs(const Piece<kSource>& piece, float scale, int limbs,
   float unboost = 1;
 #pragma unroll 1
   for (int limb = 0; limb < limbs; ++limb) {
-    StorePiece<kLimb>(out, limb, column, [&](int i) {
+    StorePiece<kLimb>(out, Targets(limb), column, [&](int i) {
       const float leading = LeadingLimb<kLimb>(rest[i]);
       rest[i] = IsFinite(leading) ? (rest[i] - leading) * kBoost : 0;
       return leading;
@@ -77,10 +77,11 @@ __global__ void __launch_bounds__(kMostRowThreads)
   const int rows = BeginRows(args);
 #pragma unroll 1
   for (int token = blockIdx.x; token < rows; token += gridDim.x) {
-    const RowPieces<kSource, kGathers> row(args, token);
-    uint32_t largest = LargestInBlock(row.template LargestBits<false>());
+    const Team team = Team::OfBlock();
+    const RowPieces<kSource, kGathers> row(args, token, team);
+    uint32_t largest = team.Largest(row.template LargestBits<false>());
     const bool finite = largest < kInfinityBits;
-    if (!finite) largest = LargestInBlock(row.template LargestBits<true>());
+    if (!finite) largest = team.Largest(row.template LargestBits<true>());
     const int exponent = static_cast<int>(largest >> 23) - 127;
     const int shift = kLimb == DType::kFloat16 ? max(exponent - kTopExponent, -126) : 0;
 

@@ -1,4 +1,5 @@
-// How a block reads a row of activations and writes it as operands, a piece for each thread.
+// How a team of threads reads a row of activations and writes it as operands, a piece for each
+// thread.
 
 #pragma once
 
@@ -57,8 +58,30 @@ __device__ inline int BeginRows(const ActivationArgs& args) {
   if (!args.routed.gathers) ptx::LetNextKernelStart();
   ptx::WaitForPreviousKernel();
   if (args.routed.gathers) ptx::LetNextKernelStart();
+  if (args.routed.of_routes != nullptr) return args.rows();
   return args.routed.count != nullptr ? *args.routed.count : static_cast<int>(args.m);
 }
+
+// Where the operands of a row go: to the row of its number, or to those of a token's routes.
+class Targets {
+ public:
+  __device__ explicit Targets(int row, const RoutedRows& routed = {})
+      : row_(row), routed_(routed.of_routes), top_(routed.top) {}
+
+  template <typename Write>
+  __device__ void ForEach(const Write& write) const {
+    if (routed_ == nullptr) return write(row_);
+#pragma unroll 4
+    for (int i = 0; i < top_; ++i) {
+      if (const int row = routed_[row_ * top_ + i]; row >= 0) write(row);
+    }
+  }
+
+ private:
+  int row_;
+  const int32_t* routed_;
+  int top_;
+};
 
 // Where the operands of a row come from.
 struct RowSource {
@@ -96,8 +119,17 @@ __device__ Piece<kSource> LoadPiece(const ActivationArgs& args, const RowSource&
   return piece;
 }
 
+template <DType kType>
+__device__ void CopyPiece(const Operands& out, const Targets& targets, int column,
+                          const Piece<kType>& piece) {
+  targets.ForEach([&](int row) {
+    static_cast<Piece<kType>*>(out.data)[PieceAt(row, out.columns, column)] = piece;
+  });
+}
+
 template <DType kType, typename Value>
-__device__ void StorePiece(const Operands& out, int token, int column, const Value& value) {
+__device__ void StorePiece(const Operands& out, const Targets& targets, int column,
+                           const Value& value) {
   Piece<kType> piece;
   if constexpr (kType == DType::kE4m3 && ptx::kHasFp8) {
 #pragma unroll
@@ -108,26 +140,39 @@ __device__ void StorePiece(const Operands& out, int token, int column, const Val
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) StoreFloat(kType, piece.words, i, value(i));
   }
-  static_cast<Piece<kType>*>(out.data)[PieceAt(token, out.columns, column)] = piece;
+  CopyPiece(out, targets, column, piece);
 }
 
-// Every thread of the block gets the result.
-__device__ inline uint32_t LargestInBlock(uint32_t largest) {
-  __shared__ uint32_t of_warp[kMostRowThreads / 32];
-  largest = __reduce_max_sync(~0U, largest);
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = largest;
-  __syncthreads();
-  const unsigned lane = threadIdx.x % 32;
-  largest = __reduce_max_sync(~0U, lane < blockDim.x / 32 ? of_warp[lane] : 0);
-  __syncthreads();
-  return largest;
-}
+// The threads that share a row: the first so many of a block.
+struct Team {
+  __device__ static Team OfBlock() {
+    __shared__ uint32_t of_warp[kMostRowThreads / 32];
+    return {static_cast<int>(blockDim.x), 0, of_warp};
+  }
+
+  // Every thread gets the result.
+  __device__ uint32_t Largest(uint32_t own) const {
+    uint32_t largest = __reduce_max_sync(~0U, own);
+    if (threads == 32) return largest;
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = largest;
+    ptx::SyncThreads(barrier, threads);
+    const unsigned lane = threadIdx.x % 32;
+    largest = __reduce_max_sync(~0U, lane < threads / 32 ? of_warp[lane] : 0);
+    ptx::SyncThreads(barrier, threads);
+    return largest;
+  }
+
+  int threads;
+  int barrier;        // Its number.
+  uint32_t* of_warp;  // In shared memory.
+};
 
 // A thread's pieces of a row.
 template <DType kSource, bool kGathers>
 class RowPieces {
  public:
-  __device__ RowPieces(const ActivationArgs& args, int row) : args_(args), source_(args, row) {
+  __device__ RowPieces(const ActivationArgs& args, int row, const Team& team)
+      : args_(args), source_(args, row), threads_(team.threads) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) held_[i] = Load(i);
   }
@@ -170,13 +215,14 @@ class RowPieces {
  private:
   static constexpr int kHeld = kGathers ? 1 : kHeldPieces / CeilDiv(SizeOf(kSource), 2);
 
-  __device__ static int Column(int i) { return (i * blockDim.x + threadIdx.x) * kPiece; }
+  __device__ int Column(int i) const { return (i * threads_ + threadIdx.x) * kPiece; }
   __device__ Piece<kSource> Load(int i) const {
     return LoadPiece<kSource, kGathers>(args_, source_, Column(i));
   }
 
   const ActivationArgs& args_;
   RowSource source_;
+  int threads_;
   bool zeros_ = false;
   Piece<kSource> held_[kHeld];
 };
@@ -185,13 +231,25 @@ inline bool MustGather(const ActivationArgs& args) {
   return args.order != nullptr || args.k % kPiece != 0;
 }
 
+// Rows that leave the GPU room take more threads, since one thread's pieces follow each other. Very
+// few are shared among several blocks instead.
+inline int RowThreads(const ActivationArgs& args) {
+  const int pieces = CeilDiv(args.ordered_columns, kPiece);
+  const int64_t rounds = CeilDiv(int64_t{args.rows()} * pieces, kBlocksToFillGpu * kMostRowThreads);
+  const int own = args.rows() * kHeldPieces <= kBlocksToFillGpu
+                      ? kHeldPieces
+                      : static_cast<int>(std::min<int64_t>(rounds, kHeldPieces));
+  return std::min(RoundUp(CeilDiv(pieces, own), 32), kMostRowThreads);
+}
+
 template <typename... Arguments>
 cudaError_t LaunchOnRows(void (*kernel)(ActivationArgs, Arguments...), dim3 grid, int threads,
                          Launcher launcher, const ActivationArgs& args, const Arguments&... more) {
   // A GEMM can start beside it only where shared memory has all of L1's room.
+  constexpr int kMostRowsBesideGemm = 2048;
   cudaFuncSetAttribute(
       kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-      args.m < kBlocksToFillGpu ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault);
+      args.m < kMostRowsBesideGemm ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault);
   return launcher.Launch(kernel, grid, threads, args, more...);
 }
 

@@ -18,6 +18,7 @@ struct TileLaunch {
   void* partial_sums;  // TileGeometry::partial_sum_bytes of them.
   uint32_t* arrivals;
   bool pdl;
+  ActivationRule rule = {};  // As in TileArgs. With one, `x` is not yet quantized.
 };
 
 // Enqueues a tiled mainloop and, if the plan has one, the kernel that adds up its shared tiles.

@@ -35,13 +35,19 @@ class Candidates {
         AddWholeTiles({kernel_.mainloop, tokens, 3, 3});
       }
     }
+    if (m_ == 1) {
+      std::ranges::transform(plans_, plans_.begin(), [this](const TilePlan& plan) {
+        return Candidates(kernel_, w_, m_, limits_).Like(plan).front();
+      });
+    }
     if (w_.layout.swizzles_rows && m_ > kWorkerTokens) {
-      for (int tokens = 2 * kWorkerTokens; tokens <= kMostWgmmaTokens; tokens += kWorkerTokens) {
+      for (int tokens = 2 * kWorkerTokens; tokens <= kMostSharingWorkers * kWorkerTokens;
+           tokens += kWorkerTokens) {
         if (!IsTight(tokens, tokens - kWorkerTokens) && tokens > 2 * kWorkerTokens) continue;
         AddWholeTiles({.mainloop = kernel_.mainloop,
                        .tile_tokens = tokens,
                        .tile_panels = kSharedPanels,
-                       .workers = kSharedPanels,
+                       .workers = tokens / kWorkerTokens,
                        .shares_weights = true});
       }
     }
@@ -50,7 +56,13 @@ class Candidates {
 
   std::vector<TilePlan> Like(TilePlan division) && {
     division.tile_tokens = TokenCounts().front();
-    AddVariants(division);
+    if (m_ == 1 && !warps_ && w_.scheme.sparsity == Sparsity::kDense &&
+        int64_t{w_.k_slabs} * TokenBytes(w_.layout) <= kMostLoneTokenBytes) {
+      TilePlan lone = division;
+      lone.tile_tokens = kLoneTokenWidth;
+      AddVariants(lone);
+    }
+    if (plans_.empty()) AddVariants(division);
     return std::move(plans_);
   }
 

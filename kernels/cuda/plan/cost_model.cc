@@ -60,7 +60,9 @@ TileLoad LoadOf(const SlabMatrix& w, const Routing& routing, const TilePlan& pla
     const int64_t rows = std::max<int64_t>(std::llround(mean + deviation * spread), 1);
     const int64_t count = CeilDiv(rows, plan.tile_tokens);
     tiles += static_cast<double>(count);
-    widths += static_cast<double>(count * WidthFor(w, plan, CeilDiv(rows, count)));
+    widths +=
+        static_cast<double>(plan.shares_weights ? RoundUp(rows, kWorkerTokens)
+                                                : count * WidthFor(w, plan, CeilDiv(rows, count)));
   }
   const double token_tiles = experts * tiles / kDeviations.size();
   return {token_tiles * static_cast<double>(geometry.row_tiles),

@@ -27,16 +27,14 @@ struct WgmmaCosts {
   // A worker's step. A product is one fragment by one token.
   double per_product;
   double per_sparse_product;
-  double per_fragment;
   double per_decode_instruction;
   double per_totalled_token;
   double per_scaled_token;
   double per_worker_step;
-  double lone_worker;   // How much slower it issues than a full scheduler.
-  double lone_product;  // And how long it waits for its own products.
-  // With shared weights: a turn of kWorkerTokens, and what adding it costs a lone worker.
+  double lone_worker;  // How much slower it issues than a full scheduler.
+  // With shared weights: a turn of kWorkerTokens, and the least that a worker needs for one.
   double per_turn;
-  double per_lone_turn;
+  double lone_turn;
   // A block's step.
   double per_shared_byte;
   double per_fetched_byte;
@@ -44,12 +42,11 @@ struct WgmmaCosts {
   double shallow_ring;
   // The whole GPU, which lowers its clock when all tensor cores are busy.
   double per_l2_byte;
-  double per_memory_byte;
+  double memory_over_peak;  // The time of its traffic over that at the peak rate.
   double per_product_at_power_limit;
   double per_l2_byte_at_power_limit;
   // Around the loop.
   double launch;
-  double per_first_byte;
   double per_segment;
   double per_stored_sum;
   double per_staged_sum;

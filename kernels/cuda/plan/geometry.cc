@@ -14,10 +14,6 @@ constexpr int64_t kL2SwizzleBytes = 16 << 20;
 // It shares no factor with any usual number of blocks, so that each meets tiles of all widths.
 constexpr int64_t kExpertSwizzleWidth = 7;
 
-// What createpolicy gives for all of the accesses, with evict_first and with evict_normal.
-constexpr uint64_t kEvictFirst = 0x12F0000000000000;
-constexpr uint64_t kEvictNormal = 0x1000000000000000;
-
 // Weights that are read once should not push code, activations and results out of L2.
 uint64_t SlabPolicy(const SlabMatrix& w, int64_t m, const TilePlan& plan) {
   // Some experts get twice the mean of rows.
@@ -41,24 +37,34 @@ void LayOutWarps(const SlabLayout& layout, const TilePlan& plan, TileGeometry& g
 
 // Stages of activations and scratch come in multiples of 1024 bytes, after which the swizzle of a
 // box repeats.
-void LayOutWarpgroups(const SlabLayout& layout, const TilePlan& plan, TileGeometry& geometry) {
+void LayOutWarpgroups(const SlabMatrix& w, int64_t m, const TilePlan& plan,
+                      TileGeometry& geometry) {
+  const SlabLayout& layout = w.layout;
   const int compiled = plan.compiled_tokens();
   const int parts = StepParts(layout, compiled);
   geometry.threads = 32 * kWarpgroupWarps * (plan.workers + 1);
   // Where a stage can have several boxes, their distance is compiled in.
-  geometry.stage_tokens = compiled < 128 ? compiled : plan.tile_tokens;
-  geometry.stage_bytes = plan.step_slabs() * geometry.stage_tokens * TokenBytes(layout) / parts;
-  int exchanged_tokens = plan.exchanges() ? plan.tile_tokens : 0;
+  geometry.stage_tokens =
+      TokenBytes(layout) > parts * BoxBytes(layout) ? compiled : plan.tile_tokens;
+  // The narrowest ring is the exception. Tensor cores then take the next box for its other tokens.
+  if (compiled == kWidthStep && m <= kMmaTokens && BoxBytes(layout) == 128) {
+    geometry.stage_tokens = kMmaTokens;
+  }
+  geometry.stage_bytes =
+      plan.has_lone_token()
+          ? RoundUp(w.k_slabs * TokenBytes(layout) + kLoneTokenSpareBytes, 1024)
+          : plan.step_slabs() * geometry.stage_tokens * TokenBytes(layout) / parts;
+  const int exchanged_tokens = plan.exchanges() ? plan.tile_tokens : 0;
   if (plan.shares_weights) {
     geometry.stage_bytes +=
         kSharedPanels * layout.params_offset() + (layout.param_bytes > 0 ? kStageScaleBytes : 0);
-    exchanged_tokens = RoundUp(exchanged_tokens, plan.workers * kWorkerTokens);
   }
-  const int exchange_bytes = plan.workers * layout.rows() * exchanged_tokens * kSumBytes;
+  const int exchange_bytes =
+      plan.tile_panels * plan.step_slabs() * layout.rows() * exchanged_tokens * kSumBytes;
   if (plan.stages_y) {
     geometry.staged_bytes =
         RoundUp(plan.tile_tokens, std::min(compiled, kLeastStagedTokens)) * kStagedBytes;
-    geometry.scratch_bytes = plan.workers * geometry.staged_bytes;
+    geometry.scratch_bytes = plan.tile_panels * geometry.staged_bytes;
   } else if (plan.stream_k || plan.blocks < geometry.tiles) {
     geometry.scratch_bytes = exchange_bytes;  // A block with one tile exchanges in its rings.
   }
@@ -67,10 +73,19 @@ void LayOutWarpgroups(const SlabLayout& layout, const TilePlan& plan, TileGeomet
   geometry.shared_bytes = std::max(bytes, exchange_bytes) + BarrierBytes(plan);
 }
 
-int BoxTokens(int64_t m, const TilePlan& plan) {
-  if (plan.grouped) return plan.tile_tokens <= kLeastGroupedTokens ? 16 : 32;
-  if (plan.pairing == Pairing::kSharesTokens) return plan.tile_tokens / 2;
-  return static_cast<int>(std::min<int64_t>(m, plan.tile_tokens));
+// Those of the first tile of each block, or as near as even spacing comes.
+FirstSlabs FirstSlabsOf(const SlabMatrix& w, const TilePlan& plan, const TileGeometry& geometry) {
+  constexpr int64_t kBlockBytes = 32 << 10;
+  if (plan.grouped || plan.stream_k || w.layout.block_sparse || w.panels() > w.gaps.panels[0]) {
+    return {};
+  }
+  const int64_t width = std::min(geometry.token_tiles, MostSwizzleWidth(w, plan));
+  const int64_t panels =
+      std::min(w.panels(), CeilDiv(plan.blocks / plan.splits, width) * plan.tile_panels);
+  const int64_t runs = panels * plan.splits;
+  const int64_t pitch = int64_t{w.k_slabs} * w.layout.slab_bytes() / plan.splits;
+  const int64_t bytes = std::min(kBlockBytes / plan.tile_panels, pitch) / 16 * 16;
+  return {pitch, static_cast<uint32_t>(runs), static_cast<int>(bytes)};
 }
 
 }  // namespace
@@ -88,7 +103,11 @@ TileGeometry GeometryOf(const SlabMatrix& w, int64_t m, const TilePlan& plan) {
     const int tile_bytes = plan.tile_panels * w.layout.rows() * plan.tile_tokens * kSumBytes;
     geometry.partial_sum_bytes = 2 * plan.blocks * tile_bytes;
   }
-  (plan.mainloop == Mainloop::kWarp ? LayOutWarps : LayOutWarpgroups)(w.layout, plan, geometry);
+  if (plan.mainloop == Mainloop::kWarp) {
+    LayOutWarps(w.layout, plan, geometry);
+  } else {
+    LayOutWarpgroups(w, m, plan, geometry);
+  }
   return geometry;
 }
 
@@ -109,7 +128,8 @@ int64_t MostSwizzleWidth(const SlabMatrix& w, const TilePlan& plan) {
 }
 
 int WidthFor(const SlabMatrix& w, const TilePlan& plan, int64_t tokens) {
-  if (plan.mainloop == Mainloop::kWarp || tokens >= plan.tile_tokens) return plan.tile_tokens;
+  if (plan.mainloop == Mainloop::kWarp || plan.has_lone_token() || tokens >= plan.tile_tokens)
+    return plan.tile_tokens;
   if (plan.shares_weights) return RoundUp(static_cast<int>(tokens), kWorkerTokens);
   const bool sparse = w.scheme.sparsity != Sparsity::kDense;
   int width = RoundUp(static_cast<int>(tokens), kWidthStep);
@@ -126,13 +146,36 @@ TilePlan Deepened(const SlabMatrix& w, int64_t m, TilePlan plan, const GpuLimits
     --stages;
     return false;
   };
-  plan.token_stages = 2;
+  plan.token_stages = plan.has_lone_token() ? 1 : 2;
   plan.stages = plan.shares_weights ? 0 : 2;
+  const int most_token_stages = plan.has_lone_token() ? 1 : kSteps * parts;
+  // With few tokens, more slabs than this only hold up the first activations.
+  constexpr int kMostRingBytes = 100 << 10;
+  const bool is_small =
+      !plan.grouped && !w.layout.block_sparse && plan.tile_tokens <= kMostInvariantTokens;
+  const int most_stages =
+      is_small ? std::min(kMostRingBytes / plan.workers / w.layout.slab_bytes(), kSteps) : kSteps;
   while (((plan.shares_weights || plan.token_stages <= plan.stages * slab_steps * parts) &&
-          grow(plan.token_stages, kSteps * parts)) ||
-         (!plan.shares_weights && grow(plan.stages, kSteps))) {
+          grow(plan.token_stages, most_token_stages)) ||
+         (!plan.shares_weights && grow(plan.stages, most_stages))) {
   }
   return plan;
+}
+
+// TMA takes three times as long to fill a row beyond x with zeros as to fetch one, and over 100
+// cycles to start a copy.
+TokenCopy TokenCopyFor(const SlabMatrix& w, const TilePlan& plan, const TileGeometry& geometry,
+                       int tokens, int x_row_bytes) {
+  if (plan.grouped) return {plan.tile_tokens <= kLeastGroupedTokens ? 16 : 32};
+  if (plan.pairing == Pairing::kSharesTokens) return {RoundUp(CeilDiv(tokens, 2), kMmaTokens)};
+  const int box_bytes = BoxBytes(w.layout);
+  const int boxes = plan.step_slabs() * TokenBytes(w.layout) / box_bytes;
+  const bool has_whole_boxes = x_row_bytes % box_bytes == 0 && x_row_bytes >= boxes * box_bytes;
+  if (boxes > 1 && has_whole_boxes && RoundUp(tokens, kMmaTokens) == geometry.stage_tokens &&
+      StepParts(w.layout, plan.compiled_tokens()) == 1) {
+    return {geometry.stage_tokens, boxes};
+  }
+  return {tokens};
 }
 
 TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
@@ -166,12 +209,12 @@ TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan,
     args.tokens_offset = plan.workers * args.slab_bytes;
     return args;
   }
+  args.first_slabs = FirstSlabsOf(w, plan, geometry);
   const int ring_bytes = plan.token_stages * geometry.stage_bytes;
   args.slabs_offset = ring_bytes + geometry.scratch_bytes;
   args.wgmma = {.token_stages = plan.token_stages,
                 .token_stage_bytes = geometry.stage_bytes,
                 .stage_tokens = geometry.stage_tokens,
-                .box_tokens = BoxTokens(m, plan),
                 .staged_bytes = geometry.staged_bytes,
                 .splits = Divisor(plan.splits),
                 .scratch_offset = geometry.scratch_bytes > 0 ? ring_bytes : 0,

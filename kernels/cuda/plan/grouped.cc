@@ -34,7 +34,7 @@ void AddWarpgroupPlans(const Kernel& kernel, const SlabMatrix& w, const Routing&
   };
   // A variant for wider tiles is slower on narrow ones.
   const double mean = static_cast<double>(routing.rows()) / w.experts;
-  for (const int tokens : {32, 64, 96, 128, 160, 192, 256}) {
+  for (const int tokens : {32, 64, 128, 160, 192, 256}) {
     if (tokens > 32 && CompiledTokens(tokens) > 2 * (mean + 3 * std::sqrt(mean))) break;
     if (tokens <= MostWgmmaTokens(kernel.scales_totals())) {
       const int most = MostWorkers(CompiledTokens(tokens), kernel.keeps_totals());
@@ -46,11 +46,11 @@ void AddWarpgroupPlans(const Kernel& kernel, const SlabMatrix& w, const Routing&
       }
     }
     if (w.layout.swizzles_rows && tokens > kWorkerTokens && tokens % kWorkerTokens == 0 &&
-        routing.tokens > kMostInvariantTokens) {
+        tokens <= kMostSharingWorkers * kWorkerTokens && routing.tokens > kMostInvariantTokens) {
       add({.mainloop = Mainloop::kWarpgroup,
            .tile_tokens = tokens,
            .tile_panels = kSharedPanels,
-           .workers = kSharedPanels,
+           .workers = tokens / kWorkerTokens,
            .shares_weights = true});
     }
   }
@@ -67,7 +67,12 @@ Choice Best(const Kernel& kernel, const SlabMatrix& w, const Routing& routing,
   Choice best;
   for (const TilePlan& plan : GroupedPlans(kernel, w, routing, limits)) {
     if (step_slabs != 0 && plan.step_slabs() != step_slabs) continue;
-    const double microseconds = EstimateMicroseconds(w, routing, plan, limits);
+    // Two variants that take turns push each other's code out of the caches.
+    constexpr double kOtherCodeMicroseconds = 4;
+    const bool has_other_code =
+        routing.last_variant != 0 && routing.last_variant != plan.compiled_tokens();
+    const double microseconds = EstimateMicroseconds(w, routing, plan, limits) +
+                                (has_other_code ? kOtherCodeMicroseconds : 0);
     if (microseconds < best.microseconds) best = {plan, microseconds};
   }
   return best;
@@ -78,6 +83,7 @@ int InvariantSplit(const Kernel& kernel, const SlabMatrix& w, Routing routing,
                    const GpuLimits& limits) {
   return std::ranges::min({1, 2, 4, 8}, {}, [&](int step_slabs) {
     double product = 1;
+    routing.last_variant = 0;
     for (const int tokens : {1, 4, 16, kMostInvariantTokens}) {
       routing.tokens = tokens;
       product *= Best(kernel, w, routing, limits, step_slabs).microseconds;

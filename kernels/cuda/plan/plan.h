@@ -35,7 +35,8 @@ struct GpuLimits {
   int multiprocessors = 0;
   int block_shared_bytes = 0;
   std::span<const TunedPlan> tuned;
-  const WgmmaCosts* costs = nullptr;  // In the place of the fitted ones.
+  double memory_bytes_per_microsecond = 3.35e6;  // At its peak.
+  const WgmmaCosts* costs = nullptr;             // In the place of the fitted ones.
 };
 
 // Plans that share tiles have at most this many blocks for each multiprocessor.
@@ -76,6 +77,10 @@ std::string Describe(const TilePlan& plan);
 // The arguments of a launch, but for the pointers to x, y and scratch.
 TileArgs ArgsOf(const SlabMatrix& w, int64_t m, const TilePlan& plan, const TileGeometry& geometry);
 
+// How the warpgroup mainloop fetches the activations of a tile with so many tokens.
+TokenCopy TokenCopyFor(const SlabMatrix& w, const TilePlan& plan, const TileGeometry& geometry,
+                       int tokens, int x_row_bytes);
+
 // The plans worth trying for `m` > 0 tokens. All fit `limits`, and there is at least one.
 std::vector<TilePlan> CandidatePlans(const Kernel& kernel, const SlabMatrix& w, int64_t m,
                                      const GpuLimits& limits);
@@ -95,6 +100,8 @@ struct Routing {
   int routes = 0;      // Of each token.
   int limbs = 1;       // The kernel's rows for each route.
   bool gates = false;  // Whether it applies Epilogue::gate.
+  int last_variant =
+      0;  // TilePlan::compiled_tokens of the layer's GEMM before it, if there is one.
 
   int64_t rows() const { return tokens * routes * limbs; }
   auto operator<=>(const Routing&) const = default;

@@ -62,16 +62,20 @@ class ExpertTileOrder {
   QUANTD_HD uint32_t Tiles(uint32_t token_tiles) const { return token_tiles * row_tiles_; }
 
   QUANTD_HD TileOrder::Place PlaceOf(uint32_t tile, uint32_t token_tiles) const {
-    const uint32_t first = group_size_.Quotient(tile >> pair_shift_) * width_;
+    const uint32_t first = group_size_.Quotient(tile >> pair_shift_) * width_.value();
     const uint32_t in_group = group_size_.Remainder(tile >> pair_shift_);
-    const uint32_t width = token_tiles - first < width_ ? token_tiles - first : width_;
-    return {in_group / width << pair_shift_ | (tile & pair_shift_), first + in_group % width};
+    // The GPU divides slowly, and only the last group needs it to.
+    const uint32_t left = token_tiles - first;
+    const bool is_narrow = left < width_.value();
+    const uint32_t row = is_narrow ? in_group / left : width_.Quotient(in_group);
+    return {row << pair_shift_ | (tile & pair_shift_),
+            first + in_group - row * (is_narrow ? left : width_.value())};
   }
 
  private:
   uint32_t pair_shift_ = 0;
   uint32_t row_tiles_ = 0;
-  uint32_t width_ = 1;
+  Divisor width_;
   Divisor group_size_;
 };
 

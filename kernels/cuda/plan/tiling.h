@@ -12,6 +12,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "formats/rules/activations.h"
 #include "kernels/cuda/common/epilogue.h"
 #include "kernels/cuda/common/routed_rows.h"
 #include "kernels/cuda/layout/slab_layout.h"
@@ -97,6 +98,10 @@ QUANTD_HD constexpr bool HasWidth(int compiled_tokens, int width, bool sparse, b
   }
   return 2 * width > compiled_tokens && (width <= 160 || width % 32 == 0);
 }
+// The variant with tiles of this width is for one token, which it keeps whole in shared memory.
+inline constexpr int kLoneTokenWidth = kMmaTokens;
+inline constexpr int kMostLoneTokenBytes = 64 << 10;
+inline constexpr int kLoneTokenSpareBytes = 256;  // Tensor cores read on, for the other columns.
 inline constexpr int kLeastGroupedTokens = 32;
 // As many as have registers for their sums and their decoder.
 QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool with_totals) {
@@ -117,14 +122,17 @@ QUANTD_HD constexpr int StepParts(const SlabLayout& layout, int tile_tokens) {
   return tile_tokens >= 128 ? TokenBytes(layout) / BoxBytes(layout) : 1;
 }
 
-// With TilePlan::shares_weights, a worker takes this many tokens at a time. A stage holds the
+// With TilePlan::shares_weights, a worker takes this many tokens at a time: and a tile has
+// two or three workers. A stage holds the
 // tile's tokens, the codes of both panels and, for block-wise FP8, all their scales.
 inline constexpr int kWorkerTokens = 64;
 inline constexpr int kSharedPanels = 2;
+inline constexpr int kMostSharingWorkers = 3;
 inline constexpr int kStageScaleBytes = 2048;
 
 // Tiles of at least so many tokens can stage their results: 16 bits for each row of a panel.
 inline constexpr int kLeastStagedTokens = 64;
+inline constexpr int kStagedBoxTokens = 16;
 inline constexpr int kStagedBytes = 2 * kMaxStrips * kStripRows;
 
 // What the blocks of a cluster do together.
@@ -159,12 +167,32 @@ struct TilePlan {
   // Of the variant that runs it.
   int compiled_tokens() const {
     if (mainloop == Mainloop::kWarp) return tile_tokens;
-    if (shares_weights) return kMostWgmmaTokens;
+    if (shares_weights) return tile_tokens;
     return CompiledTokens(std::max(tile_tokens, grouped ? kLeastGroupedTokens : 0));
+  }
+  bool has_lone_token() const {
+    return mainloop == Mainloop::kWarpgroup && tile_tokens == kLoneTokenWidth;
   }
   // Whether several workers have sums for the same place.
   bool exchanges() const { return step_slabs() > 1 || pairing == Pairing::kSplitsInputs; }
   bool operator==(const TilePlan&) const = default;
+};
+
+// What createpolicy gives for all of the accesses, with evict_first and with evict_normal.
+inline constexpr uint64_t kEvictFirst = 0x12F0000000000000;
+inline constexpr uint64_t kEvictNormal = 0x1000000000000000;
+
+// The first weights that the blocks of a GEMM will ask for: the starts of evenly spaced runs.
+struct FirstSlabs {
+  int64_t pitch = 0;
+  uint32_t runs = 0;
+  int bytes = 0;  // Of each.
+};
+
+// What one copy of activations fetches.
+struct TokenCopy {
+  int tokens = 0;
+  int boxes = 1;  // One, or all of a stage.
 };
 
 // The arguments that only the warpgroup mainloop has. Its shared memory holds the ring of
@@ -173,7 +201,7 @@ struct WgmmaArgs {
   int token_stages = 0;
   int token_stage_bytes = 0;
   int stage_tokens = 0;  // How many a box of a stage has room for.
-  int box_tokens = 0;    // How many one copy fetches.
+  TokenCopy copies[2];   // For whole tiles, and for the narrower one at the end of x.
   int staged_bytes = 0;  // Of one panel's results.
   Divisor splits;
   int scratch_offset = 0;
@@ -187,6 +215,7 @@ struct WgmmaArgs {
 // Everything that the host can work out is in here, since the kernel would do it in every thread.
 struct TileArgs {
   const std::byte* slabs = nullptr;
+  FirstSlabs first_slabs;  // Only for warpgroups.
   const std::byte* x = nullptr;
   int x_row_bytes = 0;  // A multiple of 16.
   int slab_bytes = 0;
@@ -223,6 +252,9 @@ struct TileArgs {
   const ExpertTile* expert_tiles = nullptr;
   Routes unsorted;        // As in RoutedRows; only for warpgroups.
   Divisor rows_of_x_row;  // How many consecutive rows take the same row of x.
+  // With a lone token, and unless its type is kFloat: how the kernel quantizes x. It then writes
+  // the token's scales too.
+  ActivationRule rule;
 };
 
 // One compiled variant.
@@ -237,7 +269,7 @@ struct TileKernel {
   bool shares_weights;
   bool grouped;
   float sum_scale;       // What its decoder's sums must be multiplied by.
-  const void* function;  // A __global__ void(TileArgs); warpgroups also take maps of x and y.
+  const void* function;  // A __global__ void(TileArgs); warpgroups also take TileMaps.
 };
 
 // The __global__ void(TileArgs) of finish.cu.

@@ -9,7 +9,6 @@ namespace {
 struct Step {
   double microseconds;
   double products;
-  double fetched_bytes;
   double l2_bytes;
 };
 
@@ -18,9 +17,7 @@ struct Step {
 double WorkersTime(const WgmmaCosts& costs, const SlabMatrix& w, const TileLoad& load, double live,
                    const TilePlan& plan) {
   if (plan.shares_weights) {
-    const double turns = load.width / kWorkerTokens;
-    return Overlapped(
-        4, {turns * costs.per_turn, std::ceil(turns / 2) * (costs.per_turn + costs.per_lone_turn)});
+    return Overlapped(4, {load.width / kWorkerTokens * costs.per_turn, costs.lone_turn});
   }
   const SlabLayout& layout = w.layout;
   const int fragments = layout.slab_codes() / layout.fragment_codes();
@@ -29,14 +26,13 @@ double WorkersTime(const WgmmaCosts& costs, const SlabMatrix& w, const TileLoad&
       (layout.operand_bytes == 1 && ActivationTypeOf(w.scheme.preset) == ActivationType::kE4m3) ||
       layout.param_bytes == 4;
   const double per_product = layout.two_of_four ? costs.per_sparse_product : costs.per_product;
-  const double multiplying = live * fragments * (load.width * per_product + costs.per_fragment);
+  const double multiplying = live * fragments * load.width * per_product;
   const double per_token = (keeps_totals ? costs.per_totalled_token : 0) +
                            (ScalesInputsInSpans(w.scheme) ? costs.per_scaled_token : 0);
   const double issue = costs.per_worker_step + load.width * per_token +
                        words * DecodeInstructions(w) * costs.per_decode_instruction;
   // Decoding does not hide under wgmma, even under another worker's.
-  return Overlapped(4, {plan.workers * (multiplying + issue),
-                        costs.lone_product * multiplying + costs.lone_worker * issue});
+  return Overlapped(4, {plan.workers * (multiplying + issue), costs.lone_worker * issue});
 }
 
 Step StepOf(const WgmmaCosts& costs, const SlabMatrix& w, const TileLoad& load,
@@ -50,6 +46,7 @@ Step StepOf(const WgmmaCosts& costs, const SlabMatrix& w, const TileLoad& load,
   const double x_bytes = load.tokens * x_row_bytes * needed;
   const double operand_bytes = plan.workers * live * load.width * TokenBytes(layout);
   double ahead = (plan.token_stages - 1.0) / StepParts(layout, plan.compiled_tokens());
+  if (plan.has_lone_token()) ahead = plan.stages;
   if (!plan.shares_weights) ahead = std::min(ahead, (plan.stages - 0.5) / live);
   const double busy = Overlapped(
       4, {WorkersTime(costs, w, load, live, plan),
@@ -57,7 +54,7 @@ Step StepOf(const WgmmaCosts& costs, const SlabMatrix& w, const TileLoad& load,
           costs.per_fetched_byte * (w_bytes + x_bytes), costs.per_box * x_row_bytes / 128});
   const int fragments = layout.slab_codes() / layout.fragment_codes();
   return {busy + costs.shallow_ring / (ahead * ahead * ahead),
-          plan.workers * live * fragments * load.width, w_bytes + x_bytes,
+          plan.workers * live * fragments * load.width,
           w_bytes + x_bytes / (plan.pairing == Pairing::kSharesTokens ? 2 : 1)};
 }
 
@@ -87,16 +84,16 @@ double EstimateWarpgroups(const SlabMatrix& w, const TileLoad& load, const TileP
   const BlockWork work = BusiestBlock(plan, std::llround(load.tiles), tile_steps);
   const Step step = StepOf(costs, w, load, plan);
   const double all_steps = load.tiles * tile_steps;
-  const double loop =
-      Overlapped(16, {work.steps * step.microseconds, load.memory_bytes * costs.per_memory_byte,
-                      all_steps * step.l2_bytes * costs.per_l2_byte,
-                      all_steps / limits.multiprocessors *
-                          (step.products * costs.per_product_at_power_limit +
-                           step.l2_bytes * costs.per_l2_byte_at_power_limit)});
+  const double loop = Overlapped(
+      16, {work.steps * step.microseconds,
+           load.memory_bytes / limits.memory_bytes_per_microsecond * costs.memory_over_peak,
+           all_steps * step.l2_bytes * costs.per_l2_byte,
+           all_steps / limits.multiprocessors *
+               (step.products * costs.per_product_at_power_limit +
+                step.l2_bytes * costs.per_l2_byte_at_power_limit)});
 
   const double sums = plan.tile_panels * w.layout.rows() * load.tokens;
-  const double total = costs.launch + step.fetched_bytes * costs.per_first_byte + loop +
-                       work.segments * SegmentTime(costs, sums, plan);
+  const double total = costs.launch + loop + work.segments * SegmentTime(costs, sums, plan);
   if (plan.pairing == Pairing::kSharesTokens) return total + costs.sharing_pair;
   if (plan.splits > 1) return total + costs.splitting_cluster + plan.splits * costs.per_split;
   if (!plan.stream_k) return total;

@@ -215,23 +215,57 @@ __device__ rules::Range RangeOf(int group, const Grouping& grouping, const uint3
   return {range.At(0) + 0.0F, 0.0F - range.At(1)};
 }
 
+// TrialSquares for a row that is one group. It has work for only one team, so both halves of a warp
+// take half of each piece, and then add their terms in turn.
+template <Preset kPreset, DType kSource>
+__device__ float RowTrialSquares(const uint4* row, int pieces, const rules::TrialLevels& levels) {
+  static_assert(2 * rules::kTrials == kWarpSize);
+  constexpr int kOwn = kPieceSize / 2;
+  constexpr bool kPenalizes = rules::PenalizesShrinking(kPreset);
+  rules::TrialSums sums;
+#pragma unroll 2
+  for (int piece = 0; piece < pieces; ++piece) {
+    const uint4 words = __ldg(row + 2 * piece + Lane() / rules::kTrials);
+    const uint32_t pairs[] = {words.x, words.y, words.z, words.w};
+    float steps[kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      steps[i] = Half2<kSource>{pairs[i / 2]}.At(i % 2) * levels.reciprocal_step;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (const float own : steps) {
+        sums.Add(own, rules::Miss<false>(own, levels.low, levels.high), /*importance=*/1);
+      }
+      const auto take = [half](float& sum) {
+        sum = __shfl_sync(kWholeWarp, sum, half * rules::kTrials + Lane() % rules::kTrials);
+      };
+      take(sums.misses);
+      if (kPenalizes) take(sums.products), take(sums.weights);
+    }
+  }
+  return kPenalizes ? sums.Penalized() : sums.misses;
+}
+
 // As SearchGroups, but it leaves the factor of each group's best trial.
 template <Preset kPreset, DType kSource>
 __device__ void Search(const RoundingJob& job, const uint4* source, const Grouping& grouping,
                        const uint32_t* ranges, float* factors) {
   const int trial = Thread() % rules::kTrials;
-  const int group_pieces = grouping.per_channel() ? grouping.pieces : 1 << grouping.shift;
 #pragma unroll 1
   for (int first = 0; first < grouping.groups; first += kRowThreads / rules::kTrials) {
     if (first + Warp() * (kWarpSize / rules::kTrials) >= grouping.groups) break;
     // A team without a group repeats its neighbour's, since it must take part in the shuffles.
     const int group = min(first + Thread() / rules::kTrials, grouping.groups - 1);
-    const int piece = group * group_pieces;
+    const int piece = group << grouping.shift;
     const rules::TrialLevels levels = job.Trial(RangeOf<kSource>(group, grouping, ranges), trial);
-    const int best =
-        BestOfTeam(TrialSquares<kPreset, kSource>(
-                       source + 2 * piece, min(group_pieces, grouping.pieces - piece), levels),
-                   levels);
+    const float squares =
+        grouping.per_channel()
+            ? RowTrialSquares<kPreset, kSource>(source, grouping.pieces, levels)
+            : TrialSquares<kPreset, kSource>(
+                  source + 2 * piece, min(1 << grouping.shift, grouping.pieces - piece), levels);
+    const int best = BestOfTeam(squares, levels);
     if (trial == 0 && group == first + Thread() / rules::kTrials) {
       factors[group] = rules::TrialFactor(job.setting, best);
     }

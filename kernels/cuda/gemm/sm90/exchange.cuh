@@ -2,126 +2,130 @@
 
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "kernels/cuda/gemm/shared_tiles.cuh"
-#include "kernels/cuda/gemm/sm90/multiplier.cuh"
+#include "kernels/cuda/gemm/sm90/panel_writer.cuh"
 
 namespace quantd::cuda {
 
-// This lane's part of the `index`-th cell in `memory`.
-template <typename Sum>
-__device__ StripSums<Sum>* LanePart(const WarpgroupRole& role, void* memory, int index) {
+// Stores a lane's part of `count` groups of a shared tile, from its `first` on, in the block's slot.
+template <int kCount, typename F, int kTokens>
+__device__ void StoreInSlot(const TileArgs& args, const WarpgroupRole& role,
+                            const WgmmaSegment<F, kTokens>& segment, int tokens,
+                            const Cell<typename F::Sum, 1>* sums, int first) {
+  constexpr int kCellParts = 32 * kMaxStrips;
   const LaneRows rows(role);
-  return static_cast<StripSums<Sum>*>(memory) + 32 * (index * kMaxStrips + rows.strip) + rows.lane;
-}
-
-// Stores a worker's sums as cells, among those of the block's other workers.
-template <typename F, int kTokens>
-__device__ void StoreCells(const TileArgs& args, const WarpgroupRole& role,
-                           const WgmmaSums<F, kTokens>& sums, int tokens, void* memory, int first) {
+  auto* own = static_cast<StripSums<typename F::Sum>*>(args.partial_sums) + 32 * rows.strip +
+              rows.lane + kCellParts * (FirstCellInSlot(args, segment) + role.CellOf(args, first));
 #pragma unroll
-  for (int group = 0; group < kTokens / kMmaTokens; ++group) {
-    if (LaneToken(group) >= tokens) continue;
-    sums.cells[group].Store(
-        LanePart<typename F::Sum>(role, memory, first + group * args.workers + role.worker));
+  for (int i = 0; i < kCount; ++i) {
+    if (LaneToken(first + i) < tokens) sums[i].Store(own + i * kCellParts * args.tile_panels);
   }
 }
 
-// This lane's part of a panel's sums for a group of tokens, from all workers of all `splits`
-// blocks.
+// Adds up the sums of the workers that split a tile's K, in one block or in all of a cluster.
+//
+// Each leaves its sums in its block's scratch, as [worker][group of tokens][thread]. The workers of
+// a panel then take turns at finishing its groups.
 template <typename F, int kTokens>
-__device__ Cell<typename F::Sum, 1> AddParts(const TileArgs& args, const WarpgroupRole& role,
-                                             void* scratch, int group, int panel, int splits) {
+class Exchange {
+ public:
+  __device__ Exchange(const TileArgs& args, const WarpgroupRole& role, uint32_t shared)
+      : args_(args),
+        role_(role),
+        splits_(F::kGrouped ? 1 : args.wgmma.splits.value()),
+        worker_bytes_(args.tile_tokens / kMmaTokens * kGroupBytes),
+        own_(shared + args.wgmma.scratch_offset + role.worker * worker_bytes_ +
+             threadIdx.x % kWarpgroupThreads * sizeof(Sums)),
+        first_(own_ - (role.worker - role.panel) * worker_bytes_),
+        turn_(role.k_slab * splits_ + (splits_ > 1 ? cute::block_rank_in_cluster() : 0)) {}
+
+  // As in PanelWriter.
+  __device__ void Pin() { asm volatile("" : "+r"(own_), "+r"(first_)); }
+
+  // All those workers call this together. The scratch may lie over the rings if this is the block's
+  // last segment.
+  __device__ void Finish(const WgmmaSegment<F, kTokens>& segment, const WgmmaTile<F, kTokens>& tile,
+                         const PanelWriter<F, kTokens>& writer,
+                         const WgmmaSums<F, kTokens>& sums) const {
+    SyncWorkers<kWarpgroupWarps>(args_);
+#pragma unroll
+    for (int group = 0; group < kTokens / kMmaTokens; ++group) {
+      if (group >= 2 && group % 2 == 0 && group * kMmaTokens >= tile.tokens) break;
+      ptx::StoreShared(own_ + group * kGroupBytes, BitCast<ptx::Words<4>>(sums.cells[group]));
+    }
+    if (splits_ > 1) {
+      ptx::ArriveWithCluster();
+      ptx::WaitForCluster();
+    } else {
+      SyncWorkers<kWarpgroupWarps>(args_);
+    }
+
+#pragma unroll 1
+    for (int group = turn_ * kGroups; group * kMmaTokens < tile.tokens;
+         group += splits_ * args_.step_slabs * kGroups) {
+      const Turn whole = AddParts(first_ + group * kGroupBytes);
+      if (F::kGrouped && args_.epilogue.gate) {
+        if (role_.panel % 2 != 0) break;
+        const Turn ups = AddParts(first_ + worker_bytes_ + group * kGroupBytes);
+        writer.template WriteGated<kGroups>(whole.cells, {args_, role_, tile, role_.panel + 1},
+                                            ups.cells, group * kMmaTokens);
+      } else if (segment.IsShared(args_)) [[unlikely]] {
+        StoreInSlot<kGroups, F, kTokens>(args_, role_, segment, tile.tokens, whole.cells, group);
+      } else {
+        writer.template Write<kGroups>(whole.cells, group * kMmaTokens);
+      }
+    }
+  }
+
+ private:
   using Sums = Cell<typename F::Sum, 1>;
-  constexpr int kMostSlabs = kMostWorkers<F, kTokens> / 2 * 2;
-  const auto* own = LanePart<typename F::Sum>(role, scratch, group * args.workers + panel);
-  Sums sum{};
-  // This is all latency, so it reads two blocks at once.
+  static constexpr int kGroupBytes = kWarpgroupThreads * sizeof(Sums);
+  // How many a worker takes in a turn.
+  static constexpr int kGroups = kTokens <= kMostTokensFinishedInPlace ? 1 : 2;
+  using Turn = WgmmaSums<F, kGroups * kMmaTokens>;
+  static constexpr int kMostSlabs = kMostWorkers<F, kTokens> / 2 * 2;
+
+  // From the part at `address` in the first block on.
+  __device__ Turn AddParts(uint32_t address) const {
+    Turn sum{};
+    if (splits_ == 1) {
+      AddBlocks<1>(1, sum, [&](int, int offset) { return ptx::LoadShared<4>(address + offset); });
+      return sum;
+    }
 #pragma unroll 1
-  for (int first = 0; first < splits; first += 2) {
-    Sums parts[2][kMostSlabs] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (first + i >= splits) break;
-      const auto* from =
-          splits > 1 ? cooperative_groups::cluster_group::map_shared_rank(own, first + i) : own;
-#pragma unroll
-      for (int k_slab = 0; k_slab < kMostSlabs; ++k_slab) {
-        const int distance = (k_slab << args.panel_shift) * 32 * kMaxStrips;
-        if (k_slab < args.step_slabs) parts[i][k_slab] = Sums::Load(from + distance);
-      }
+    for (int first = 0; first < splits_; first += 2) {
+      AddBlocks<2>(splits_ - first, sum, [&](int block, int offset) {
+        return ptx::LoadInCluster(ptx::InBlock(address, first + block) + offset);
+      });
     }
-#pragma unroll
-    for (int i = 0; i < 2 * kMostSlabs; ++i) sum += parts[i / kMostSlabs][i % kMostSlabs];
-  }
-  return sum;
-}
-
-// Writes the gate of a lane's two rows of `gates` and `ups`, for its two tokens from `token`.
-template <typename Sum>
-__device__ void WriteGated(const TileArgs& args, const Epilogue& out, int row, int token,
-                           const Cell<Sum, 1>& gates, const Cell<Sum, 1>& ups) {
-  const RowWriter<2> of_gates(out, row);
-  const RowWriter<2> of_ups(out, out.n / 2 + row);
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (token + i >= out.m) break;
-    const auto narrowed = [&](const RowWriter<2>& writer, const Cell<Sum, 1>& cell) {
-      float sums[2];
-      cell.OfToken(args, i, sums);
-      const auto y = writer.Finish(token + i, sums);
-      return Narrow(out.dtype, y.value[0], y.value[1]);
-    };
-    const uint32_t gate = narrowed(of_gates, gates);
-    const uint32_t up = narrowed(of_ups, ups);
-    static_cast<uint32_t*>(out.y)[(int64_t{token + i} * (out.n / 2) + row) / 2] =
-        out.dtype == DType::kFloat16 ? GatePair<DType::kFloat16>(out.gate, gate, up)
-                                     : GatePair<DType::kBFloat16>(out.gate, gate, up);
-  }
-}
-
-// Adds up the sums of the workers that split a tile's K, in one block or in all of a cluster. They
-// call this together. `scratch` may lie over the rings if this is the block's last segment.
-template <typename F, int kTokens>
-__device__ void Exchange(const TileArgs& args, const WarpgroupRole& role,
-                         const WgmmaSegment<F, kTokens>& segment, const WgmmaTile<F, kTokens>& tile,
-                         const WgmmaSums<F, kTokens>& sums, void* scratch) {
-  const int splits = F::kGrouped ? 1 : args.wgmma.splits.value();
-  const Epilogue& out = tile.EpilogueOf(args);
-  const int row = tile.Panel(args, role.panel) * F::Layout().rows() + LaneRows(role).first();
-  const RowWriter<2> writer(out, row);
-  SyncWorkers<kWarpgroupWarps>(args);
-  StoreCells<F, kTokens>(args, role, sums, tile.tokens, scratch, 0);
-  if (splits > 1) {
-    ptx::ArriveWithCluster();
-    ptx::WaitForCluster();
-  } else {
-    SyncWorkers<kWarpgroupWarps>(args);
+    return sum;
   }
 
-  const int rank = splits > 1 ? cute::block_rank_in_cluster() : 0;
-#pragma unroll 1
-  for (int group = role.k_slab * splits + rank; group * kMmaTokens < tile.tokens;
-       group += splits * args.step_slabs) {
-    const auto sum_of = [&](int panel) {
-      return AddParts<F, kTokens>(args, role, scratch, group, panel, splits);
-    };
-    const int token = tile.first_token + LaneToken(group);
-    if (F::kGrouped && out.gate) {
-      if (role.panel % 2 == 0 && row < out.n) {
-        WriteGated(args, out, row, token, sum_of(role.panel), sum_of(role.panel + 1));
-      }
-      continue;
+  // This is all latency, so it starts every load before it adds any.
+  template <int kMostBlocks, typename Load>
+  __device__ void AddBlocks(int blocks, Turn& sum, const Load& load) const {
+    Turn parts[kMostBlocks * kMostSlabs] = {};
+#pragma unroll
+    for (int i = 0; i < kMostBlocks * kMostSlabs * kGroups; ++i) {
+      const int part = i / kGroups;
+      const int k_slab = part % kMostSlabs;
+      if (part / kMostSlabs >= blocks || (k_slab > 0 && k_slab >= args_.step_slabs)) continue;
+      parts[part].cells[i % kGroups] = BitCast<Sums>(load(
+          part / kMostSlabs, (k_slab << args_.panel_shift) * worker_bytes_ + i % kGroups * kGroupBytes));
     }
-    const auto sum = sum_of(role.panel);
-    if (!segment.IsShared(args)) {
-      sum.Write(args, writer, token);
-    } else if (LaneToken(group) < tile.tokens) {
-      sum.Store(LanePart<typename F::Sum>(
-          role, args.partial_sums, FirstCellInSlot(args, segment) + role.CellOf(args, group)));
+#pragma unroll
+    for (int i = 0; i < kMostBlocks * kMostSlabs * kGroups; ++i) {
+      sum.cells[i % kGroups] += parts[i / kGroups].cells[i % kGroups];
     }
   }
-}
+
+  const TileArgs& args_;
+  const WarpgroupRole& role_;
+  int splits_;
+  int worker_bytes_;
+  uint32_t own_;    // Where this thread leaves its first group.
+  uint32_t first_;  // And where its twin in the panel's first worker does.
+  int turn_;
+};
 
 }  // namespace quantd::cuda

@@ -10,6 +10,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "kernels/cuda/common/half2.cuh"
 #include "kernels/cuda/common/mma.cuh"
 
 namespace quantd::cuda::ptx {
@@ -86,6 +87,10 @@ __device__ inline void CopyBulk(uint32_t destination, const void* source, int by
       : "memory");
 }
 
+__device__ inline void PrefetchBulk(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
 // Copies the box at [row, column] of a matrix. What lies outside it arrives as zeros.
 __device__ inline void CopyBox(uint32_t destination, const CUtensorMap& map, int row, int column,
                                Barrier landed) {
@@ -96,7 +101,17 @@ __device__ inline void CopyBox(uint32_t destination, const CUtensorMap& map, int
       : "memory");
 }
 
-// The same into the blocks of a pair whose bits are set, counted on each one's own barrier.
+// The same for a map of several boxes side by side, from the `box`-th of the row on.
+__device__ inline void CopyBoxes(uint32_t destination, const CUtensorMap& map, int row, int box,
+                                 Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, "
+      "%2, %3}], [%4];" ::"r"(destination),
+      "l"(&map), "r"(row), "r"(box), "r"(landed.address)
+      : "memory");
+}
+
+// One box into the blocks of a pair whose bits are set, counted on each one's own barrier.
 __device__ inline void CopyBoxToPair(uint32_t destination, const CUtensorMap& map, int row,
                                      int column, Barrier landed, uint16_t blocks) {
   asm volatile(
@@ -122,6 +137,45 @@ __device__ inline void WaitForStores() {
 
 __device__ inline void StoreShared(uint32_t address, uint32_t word) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+__device__ inline void StoreShared(uint32_t address, const Words<4>& w) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(w[0]), "r"(w[1]),
+               "r"(w[2]), "r"(w[3])
+               : "memory");
+}
+
+// The reverse of LoadMatrices.
+__device__ inline void StoreMatrices(uint32_t row_address, const uint32_t* w) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+      : "memory");
+}
+
+// For an address that InBlock made.
+__device__ inline Words<4> LoadInCluster(uint32_t address) {
+  Words<4> w;
+  asm volatile("ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "r"(address));
+  return w;
+}
+
+// To global memory, without the branch that the compiler would put around it.
+template <typename T>
+__device__ void StoreIf(bool store, void* to, T value) {
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(to),
+                 "h"(value), "r"(static_cast<uint32_t>(store)));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to),
+                 "r"(BitCast<uint32_t>(value)), "r"(static_cast<uint32_t>(store)));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(to),
+        "f"(value.x), "f"(value.y), "r"(static_cast<uint32_t>(store)));
+  }
 }
 
 // `never` is false, but the assembler cannot know that.
@@ -154,6 +208,12 @@ __device__ inline uint64_t DescribeOperand(uint32_t address) {
   constexpr uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2;
   constexpr uint64_t kEightRows = 8 * kRowBytes / 16;
   return kSwizzle << 62 | kEightRows << 32 | (address / 16 + (1U << 16));
+}
+
+// The same for a single row without a swizzle. The operand's other rows are the bytes after it.
+__device__ inline uint64_t DescribeRow(uint32_t address) {
+  constexpr uint32_t kInBlock = (1 << 18) - 1;  // Above that is the block's rank in its cluster.
+  return (address & kInBlock) / 16 + (1U << 16);
 }
 
 // wgmma with 64 rows of weights from registers, by kTokens from shared memory. It only starts the

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/cuda/gemm/slab_scaler.cuh"
+#include "kernels/cuda/gemm/sm90/lone_token.cuh"
 #include "kernels/cuda/gemm/sm90/rings.cuh"
 #include "kernels/cuda/gemm/sums.cuh"
 
@@ -34,9 +35,20 @@ struct WgmmaFeed {
   // How many fragments' scales are loaded together.
   static constexpr int kBundle = F::Layout().bundles_params() ? kMaxStrips : 1;
 
+  static constexpr bool kHasLoneToken = kTokens == kLoneTokenWidth;
+  using Reader = std::conditional_t<kHasLoneToken, LoneTokenReader, TokenReader>;
+
+  __device__ static Reader ReaderOf(const TileArgs& args, const WarpgroupRole& role,
+                                    uint32_t shared) {
+    if constexpr (kHasLoneToken) {
+      return {args, shared, kPartBytes};
+    } else {
+      return {args, role, shared, role.k_slab * args.wgmma.stage_tokens * kPartBytes};
+    }
+  }
+
   __device__ WgmmaFeed(const TileArgs& args, const WarpgroupRole& role, uint32_t shared)
-      : slabs(Ring::OfSlabs(args, shared, role.worker)),
-        tokens(args, role, shared, role.k_slab * args.wgmma.stage_tokens * kPartBytes) {
+      : slabs(Ring::OfSlabs(args, shared, role.worker)), tokens(ReaderOf(args, role, shared)) {
     constexpr SlabLayout kLayout = F::Layout();
     const LaneRows rows(role);
     const int row = rows.first();
@@ -56,7 +68,7 @@ struct WgmmaFeed {
   }
 
   Ring slabs;
-  TokenReader tokens;
+  Reader tokens;
   // Where in a slab this lane reads.
   uint32_t codes_offset;
   uint32_t params_offset;
@@ -74,6 +86,7 @@ class WgmmaMultiplier {
                              int first_token)
       : args_(args), feed_(feed), slabs_(feed.slabs), tokens_(feed.tokens), decoder_(feed.decoder) {
     if constexpr (kKeepsTotals) slab_sums_ = {};
+    if constexpr (Feed::kHasLoneToken) tokens_.Seek(first_slab);
     if constexpr (F::kScalesSums) scaler_.Begin(args_, first_slab, first_token);
   }
 
@@ -97,9 +110,16 @@ class WgmmaMultiplier {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       tokens_.ring.WaitUntilFull();
-      tokens_.Leave</*kInRun=*/false>();
+      tokens_.template Leave</*kInRun=*/false>();
       tokens_.Free();
     }
+  }
+
+  // Makes the compiler hold the accumulators in their registers here.
+  __device__ void Settle(Sums& totals) {
+#pragma unroll
+    for (int i = 0; i < kRunningTokens / 2; ++i)
+      cute::warpgroup_fence_operand(At(Running(totals), i));
   }
 
   // Completes `totals`.
@@ -222,7 +242,7 @@ class WgmmaMultiplier {
       cute::warpgroup_wait<kHasOneBatch ? 0 : 1>();
       if (starts_part && !kHasOneBatch && !(kKeepsTotals && first == 0)) tokens_.Free();
       if ((first + kBatch) % kPartFragments == 0) {
-        tokens_.Leave<kInRun>();
+        tokens_.template Leave<kInRun>();
         if (kHasOneBatch) tokens_.Free();
       }
     }
@@ -262,7 +282,7 @@ class WgmmaMultiplier {
     cute::warpgroup_wait<0>();
     Promote(totals, 0);
     StartBatch(0, a, meta, slab_sums_, kRunningTokens);
-    tokens_.Leave</*kInRun=*/true>();
+    tokens_.template Leave</*kInRun=*/true>();
   }
 
   // Waits for the products under way.
@@ -275,8 +295,7 @@ class WgmmaMultiplier {
   // Adds finished accumulators to the totals of their tokens, unless they are the totals.
   __device__ void Promote(Sums& totals, int first_token) {
     auto& sums = Running(totals);
-#pragma unroll
-    for (int i = 0; i < kRunningTokens / 2; ++i) cute::warpgroup_fence_operand(At(sums, i));
+    Settle(totals);
     if constexpr (F::kScalesSums) {
       static_assert(kKeepsTotals);
       scaler_.Add(sums, totals);
@@ -324,14 +343,20 @@ class WgmmaMultiplier {
   __device__ void StartBatch(int first, const Fragment (&a)[kBatch], const uint32_t (&meta)[kBatch],
                              AnySums& sums, int first_token = 0) const {
     constexpr int kBox = BoxBytes(F::Layout());
-    const uint64_t tokens = ptx::DescribeOperand<kBox>(tokens_.ring.address() + first_token * kBox);
+    const uint32_t address = tokens_.ring.address() + first_token * kBox;
+    const uint64_t tokens =
+        Feed::kHasLoneToken ? ptx::DescribeRow(address) : ptx::DescribeOperand<kBox>(address);
+    const uint32_t box_tokens = Feed::kHasLoneToken     ? 1
+                                : kTokens == kWidthStep ? args_.wgmma.stage_tokens
+                                                        : kTokens;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int byte = (first + i) % kPartFragments * F::kFragmentTokenBytes;
 #pragma unroll
       for (int token = 0; token < kRunningTokens; token += kMmaWidth) {
-        Mma::Start(a[i], tokens + ((byte / kBox * kTokens + token) * kBox + byte % kBox) / 16,
+        Mma::Start(a[i],
+                   tokens + ((byte / kBox * box_tokens + token) * (kBox / 16) + byte % kBox / 16),
                    meta[i], /*adds=*/!kKeepsTotals || first + i > 0,
                    [&sums, token](int index) -> auto& { return At(sums, token / 2 + index); });
       }
@@ -342,7 +367,7 @@ class WgmmaMultiplier {
   const TileArgs& args_;
   Feed& feed_;
   Ring& slabs_;
-  TokenReader& tokens_;
+  typename Feed::Reader& tokens_;
   D& decoder_;
   ptx::Words<4> codes_[kUnits];
   Fragment last_batch_[kBatch] = {};

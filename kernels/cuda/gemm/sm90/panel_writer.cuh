@@ -1,9 +1,11 @@
-// The epilogue of a warpgroup that has the whole sums of its panel, straight from its registers.
+// The epilogue of a warpgroup that has whole sums of a panel in its registers.
+//
+// A warp that is nearly alone on its scheduler waits 10 cycles or more for each instruction that
+// needs the last one's result. So this code has few branches, and no address depends on another.
 
 #pragma once
 
 #include <array>
-#include <bit>
 
 #include "kernels/cuda/gemm/sm90/multiplier.cuh"
 #include "kernels/cuda/gemm/sm90/staged_results.cuh"
@@ -13,151 +15,170 @@ namespace quantd::cuda {
 template <typename F, int kTokens>
 class PanelWriter {
  public:
+  // A lane's part of a group of kMmaTokens.
+  using Sums = Cell<typename F::Sum, 1>;
+
+  // For the `panel`-th of the tile.
   __device__ PanelWriter(const TileArgs& args, const WarpgroupRole& role,
-                         const WgmmaTile<F, kTokens>& tile)
+                         const WgmmaTile<F, kTokens>& tile, int panel)
       : args_(args),
         out_(tile.EpilogueOf(args)),
         role_(role),
         tile_(tile),
-        panel_row_(tile.Panel(args, role.panel) * F::Layout().rows()),
-        row_(panel_row_ + LaneRows(role).first()) {}
-
-  // Otherwise the epilogue would start with trips to memory. Each sector is asked for only once:
-  // thousands of requests for one would hold up the weights that share its slice of L2.
-  __device__ void PrefetchFactors() const {
-    constexpr int kSectorFloats = 8;
-    const int offset = role_.lane * kSectorFloats;
-    const float* of_rows = role_.warp == 0 ? out_.channel_scales : out_.bias;
-    if (role_.k_slab == 0 && role_.warp < 2 && of_rows != nullptr &&
-        offset < min(F::Layout().rows(), out_.n - panel_row_)) {
-      ptx::PrefetchToL1(of_rows + panel_row_ + offset);
-    }
-    if (role_.worker == 0 && role_.warp == 2 && out_.token_scales != nullptr &&
-        offset < tile_.tokens) {
-      ptx::PrefetchToL1(out_.token_scales + tile_.first_token + offset);
-    }
+        panel_row_(tile.Panel(args, panel) * F::Layout().rows()),
+        row_(panel_row_ + LaneRows(role).first()),
+        channels_(OfRows(out_.channel_scales)),
+        bias_(OfRows(out_.bias)),
+        token_scales_(out_.token_scales + tile.first_token + LaneToken(0)) {
+    // With limbs, only the first of a token's rows has a result.
+    const bool has_results = row_ < out_.n && LaneToken(0) % (1 << LimbShift()) == 0;
+    tokens_ = has_results ? tile.tokens - LaneToken(0) : 0;
+    y_ = int64_t{(tile.first_token + LaneToken(0)) >> LimbShift()} * Columns() + row_;
   }
 
+  // Keeps the compiler from putting off what the constructor works out.
+  __device__ void Pin() { asm volatile("" : "+r"(tokens_), "+l"(y_), "+l"(token_scales_)); }
+
+  // The whole tile.
   __device__ void Write(const WgmmaSums<F, kTokens>& sums, const CUtensorMap& y,
                         uint32_t shared) const {
     if (panel_row_ >= out_.n) return;
-    const bool stages = (F::kGrouped || kTokens >= kLeastStagedTokens) && args_.wgmma.stages_y;
-    const StagedResults<F, kTokens> staged(args_, role_, tile_, shared);
-    const RowFactors factors{OfRows(out_.channel_scales), OfRows(out_.bias)};
-    if (stages) staged.WaitForRoom();
+    if ((F::kGrouped || kTokens >= kLeastStagedTokens) && args_.wgmma.stages_y) {
+      return Stage(sums, StagedResults<F, kTokens>(args_, tile_, y, shared));
+    }
 #pragma unroll
     for (int token = 0; token < kTokens; token += kPassTokens) {
-      if (token == 0 || token < tile_.tokens) WritePass(sums, factors, token, stages, staged);
+      if (token > 0 && token >= tile_.tokens) break;
+      Write<kPassGroups>(&sums.cells[token / kMmaTokens], token);
     }
-    if (stages) staged.Flush(y);
+  }
+
+  // So many groups, from the tile's `token` on.
+  template <int kGroups>
+  __device__ void Write(const Sums* sums, int token) const {
+    if (out_.dtype == DType::kFloat32) {
+      return Store<float>(token, BitCast<std::array<float2, 2 * kGroups>>(
+                                     Finish<kGroups>(sums, token)));
+    }
+    Store<uint16_t>(token, Narrowed<kGroups>(sums, token));
+  }
+
+  // The same under a gate, whose up projection is the panel of `twin`.
+  template <int kGroups>
+  __device__ void WriteGated(const Sums* gates, const PanelWriter& twin, const Sums* ups,
+                             int token) const {
+    std::array pairs = Narrowed<kGroups>(gates, token);
+    GatePairs(out_, pairs, twin.Narrowed<kGroups>(ups, token));
+    Store<uint16_t>(token, pairs);
   }
 
  private:
+  static constexpr int kBoxesTokens = kWarpgroupWarps * kStagedBoxTokens;
   // Passes are short where registers are.
   static constexpr int kPassTokens =
-      std::min(kTokens, kMostWorkers<F, kTokens> == 3 ? 32 : kLeastStagedTokens);
-  // A lane has two rows for each of these tokens of a pass.
-  static constexpr int kLaneTokens = kPassTokens / 4;
+      std::min(kTokens, kMostWorkers<F, kTokens> == 3 ? kBoxesTokens / 2 : kBoxesTokens);
+  static constexpr int kPassGroups = kPassTokens / kMmaTokens;
   static constexpr bool kTakesLimbs = SizeOf(F::Decoder::kOperand) == 2;
 
-  struct RowFactors {
-    float2 channels;
-    float2 bias;
-  };
-
-  // `token` is the pass's first, within the tile.
-  __device__ void WritePass(const WgmmaSums<F, kTokens>& sums, const RowFactors& factors, int token,
-                            bool stages, const StagedResults<F, kTokens>& staged) const {
-    float2 values[kLaneTokens];
-    Finish(sums, factors, token, values);
-    if (out_.dtype == DType::kFloat32) return Store<float>(token, values);
-    uint32_t pairs[kLaneTokens];
-    if (out_.dtype == DType::kFloat16) {
-      ForEach([&](int i) { pairs[i] = Narrow(DType::kFloat16, values[i].x, values[i].y); });
-    } else {
-      ForEach([&](int i) { pairs[i] = Narrow(DType::kBFloat16, values[i].x, values[i].y); });
-    }
-    if (!stages) return Store<uint16_t>(token, pairs);
-    ForEach([&](int i) {
-      ptx::StoreShared(staged.At(role_.worker, LaneToken(0) + i % 2, row_ - panel_row_) +
-                           (token + Distance(i - i % 2)) * kStagedBytes,
-                       pairs[i]);
-    });
-  }
-
-  template <typename Body>
-  __device__ static void ForEach(const Body& body) {
-#pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) body(i);
-  }
   // From the lane's first token to its i-th.
   __device__ static constexpr int Distance(int i) { return i / 2 * kMmaTokens + i % 2; }
+  __device__ int LimbShift() const { return kTakesLimbs ? out_.limb_shift : 0; }
+  __device__ int Columns() const { return F::kGrouped ? out_.columns() : out_.n; }
 
   __device__ float2 OfRows(const float* values) const {
     if (values == nullptr) return {};
     return {values[min(row_, out_.n - 1)], values[min(row_ + 1, out_.n - 1)]};
   }
 
-  // The arithmetic of RowWriter, less its multiplications by 1.
-  __device__ void Finish(const WgmmaSums<F, kTokens>& sums, const RowFactors& factors, int token,
-                         float2 (&values)[kLaneTokens]) const {
-    const float2 bias = factors.bias;
-    const auto scale = [&values](int i, float2 by) {
-      values[i] = {values[i].x * by.x, values[i].y * by.y};
+  // As [token][row].
+  template <int kGroups>
+  __device__ std::array<float, 4 * kGroups> Finish(const Sums* sums, int token) const {
+    std::array<float, 4 * kGroups> values;
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      values[i] = static_cast<float>(sums[i / 4].strips[0].value[i % 2 * 2 + i / 2 % 2]);
+      if (F::Decoder::kSumScale != 1) values[i] *= F::Decoder::kSumScale;
+    }
+    if (LimbShift() > 0) {
+#pragma unroll
+      for (int i = 0; i < 4 * kGroups; ++i) {
+        if (i % 4 < 2) values[i] = AddLimbs(out_, values[i], values[i + 2]);
+      }
+    }
+    const float* scales = token_scales_ + token;
+    const auto of_token = [scales](int i) {
+      if (F::kGrouped) return scales[Distance(i / 2)];  // An expert's rows may start anywhere.
+      const float2 two = *reinterpret_cast<const float2*>(scales + i / 4 * kMmaTokens);
+      return i % 4 < 2 ? two.x : two.y;
     };
-    ForEach([&](int i) {
-      const auto& of_group = sums.cells[token / kMmaTokens + i / 2].strips[0].value;
-      values[i] = {static_cast<float>(of_group[i % 2]), static_cast<float>(of_group[2 + i % 2])};
-      constexpr float kScale = F::Decoder::kSumScale;
-      if (kScale != 1) scale(i, {kScale, kScale});
-    });
-    if (kTakesLimbs && out_.limb_shift > 0) {
-#pragma unroll
-      for (int i = 0; i < kLaneTokens; i += 2) {
-        values[i] = {AddLimbs(out_, values[i].x, values[i + 1].x),
-                     AddLimbs(out_, values[i].y, values[i + 1].y)};
-      }
-    }
-    if (out_.channel_scales != nullptr) ForEach([&](int i) { scale(i, factors.channels); });
-    if (out_.token_scales != nullptr) {
-      const float* first = out_.token_scales + tile_.first_token + token + LaneToken(0);
-#pragma unroll
-      for (int i = 0; i < kLaneTokens; i += 2) {
-        // An expert's rows may start anywhere.
-        const float2 two = F::kGrouped ? float2{first[Distance(i)], first[Distance(i) + 1]}
-                                       : *reinterpret_cast<const float2*>(first + Distance(i));
-        scale(i, {two.x, two.x});
-        scale(i + 1, {two.y, two.y});
-      }
-    }
-    if (out_.alpha != 1) ForEach([&](int i) { scale(i, {out_.alpha, out_.alpha}); });
-    ForEach([&](int i) { values[i] = {values[i].x + bias.x, values[i].y + bias.y}; });
-    if (out_.rectifies) {
-      ForEach([&](int i) { values[i] = {Rectify(values[i].x), Rectify(values[i].y)}; });
-    }
+    ApplyEpilogue(
+        out_, values, [this](int i) { return i % 2 == 0 ? channels_.x : channels_.y; }, of_token,
+        [this](int i) { return i % 2 == 0 ? bias_.x : bias_.y; });
+    return values;
   }
 
-  template <typename Element, typename Two>
-  __device__ void Store(int token, const Two (&values)[kLaneTokens]) const {
-    // With limbs, only the first of a token's rows has a result.
-    const int shift = kTakesLimbs ? out_.limb_shift : 0;
-    const bool has_results = row_ < out_.n && LaneToken(0) % (1 << shift) == 0;
-    const int even_tokens = has_results ? tile_.tokens - token - LaneToken(0) : 0;
-    const int odd_tokens = shift == 0 ? even_tokens : 0;
-    Element* to = static_cast<Element*>(out_.y) +
-                  int64_t{(tile_.first_token + token + LaneToken(0)) >> shift} * out_.n + row_;
-    const auto walk = [&](const auto& store) {
-      ForEach([&](int i) {
-        if (Distance(i) < (i % 2 == 0 ? even_tokens : odd_tokens)) store(values[i]);
-        to += (i % 2 == 0 ? 1 : (kMmaTokens >> shift) - 1) * int64_t{out_.n};
-      });
+  // Both rows for each token.
+  template <int kGroups>
+  __device__ std::array<uint32_t, 2 * kGroups> Narrowed(const Sums* sums, int token) const {
+    return NarrowPairs(out_.dtype, Finish<kGroups>(sums, token));
+  }
+
+  template <typename Element, typename Two, size_t kCount>
+  __device__ void Store(int token, const std::array<Two, kCount>& values) const {
+    const int even_tokens = tokens_ - token;
+    const int odd_tokens = LimbShift() == 0 ? even_tokens : 0;
+    const int columns = Columns();
+    Element* even = static_cast<Element*>(out_.y) + y_ + int64_t{token >> LimbShift()} * columns;
+    Element* odd = even + columns;
+    const int64_t pitch = int64_t{kMmaTokens >> LimbShift()} * columns;
+    const auto for_each = [&](const auto& store) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        store(Distance(i) < (i % 2 == 0 ? even_tokens : odd_tokens),
+              (i % 2 == 0 ? even : odd) + i / 2 * pitch, values[i]);
+      }
     };
-    if (out_.n % 2 == 0) return walk([&](Two two) { *reinterpret_cast<Two*>(to) = two; });
-    walk([&](Two two) {
-      const auto elements = std::bit_cast<std::array<Element, 2>>(two);
-      to[0] = elements[0];
-      if (row_ + 1 < out_.n) to[1] = elements[1];
+    if (columns % 2 == 0) [[likely]] {
+      return for_each([](bool wanted, Element* to, Two two) { ptx::StoreIf(wanted, to, two); });
+    }
+    for_each([&](bool wanted, Element* to, Two two) {
+      const auto elements = BitCast<std::array<Element, 2>>(two);
+      ptx::StoreIf(wanted, to, elements[0]);
+      ptx::StoreIf(wanted && row_ + 1 < columns, to + 1, elements[1]);
     });
+  }
+
+  // Under a gate, a worker and its twin write the results of both.
+  __device__ void Stage(const WgmmaSums<F, kTokens>& sums,
+                        const StagedResults<F, kTokens>& staged) const {
+    const bool gates = F::kGrouped && out_.gate;
+    const int barrier = 2 + (gates ? role_.worker / 2 : role_.worker);
+    const auto sync = [&] { ptx::SyncThreads(barrier, (gates ? 2 : 1) * kWarpgroupThreads); };
+    const uint32_t places[] = {staged.At(role_.worker, LaneToken(0), row_ - panel_row_),
+                               staged.At(role_.worker, LaneToken(0) + 1, row_ - panel_row_)};
+    ptx::WaitForStores();
+    sync();
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kBoxesTokens) {
+      if (first > 0 && first >= tile_.tokens) break;
+#pragma unroll
+      for (int token = first; token < std::min(first + kBoxesTokens, kTokens);
+           token += kPassTokens) {
+        const std::array pairs = Narrowed<kPassGroups>(&sums.cells[token / kMmaTokens], token);
+#pragma unroll
+        for (int i = 0; i < 2 * kPassGroups; ++i) {
+          ptx::StoreShared(places[i % 2] + (token + i / 2 * kMmaTokens) * kStagedBytes, pairs[i]);
+        }
+      }
+      if (gates) continue;
+      ptx::FenceForTma();
+      sync();
+      staged.Send(role_.worker, first + role_.warp * kStagedBoxTokens, panel_row_);
+    }
+    if (!gates) return;
+    sync();
+    const int panel = role_.worker / 2 * 2;
+    staged.SendGated(panel, tile_.Panel(args_, panel) * F::Layout().rows());
   }
 
   const TileArgs& args_;
@@ -166,6 +187,12 @@ class PanelWriter {
   const WgmmaTile<F, kTokens>& tile_;
   int panel_row_;
   int row_;  // The first of this lane's two.
+  float2 channels_;
+  float2 bias_;
+  // These count from the lane's first token.
+  const float* token_scales_;
+  int tokens_;
+  int64_t y_;  // The index of its first result.
 };
 
 }  // namespace quantd::cuda

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/gemm/sm90/live_steps.cuh"
 #include "kernels/cuda/gemm/sm90/rings.cuh"
+#include "kernels/cuda/gemm/sm90/tile_maps.h"
 
 namespace quantd::cuda {
 
@@ -65,6 +66,32 @@ __device__ void ProduceSlabs(const TileArgs& args, uint32_t shared, int first) {
   }
 }
 
+// The producers take half a microsecond to work out their first copies. Memory can start sooner.
+__device__ inline void PrefetchFirstSlabs(const TileArgs& args) {
+  const FirstSlabs& first = args.first_slabs;
+#pragma unroll 1
+  for (uint32_t run = blockIdx.x; run < first.runs; run += gridDim.x) {
+    if (ptx::Elected()) ptx::PrefetchBulk(args.slabs + (run * first.pitch & -16), first.bytes);
+  }
+}
+
+// Otherwise the epilogue would start with trips to memory. Each sector is asked for only once:
+// thousands of requests for one would hold up the weights that share its slice of L2.
+template <typename F, int kTokens>
+__device__ void PrefetchFactors(const TileArgs& args, const WgmmaTile<F, kTokens>& tile) {
+  constexpr int kRows = F::Layout().rows();
+  const Epilogue& out = tile.EpilogueOf(args);
+  const int offset = threadIdx.x % 32 * (32 / sizeof(float));
+  const int row = tile.Panel(args, offset / kRows) * kRows + offset % kRows;
+  if (offset < args.tile_panels * kRows && row < out.n) {
+    if (out.channel_scales != nullptr) ptx::PrefetchToL1(out.channel_scales + row);
+    if (out.bias != nullptr) ptx::PrefetchToL1(out.bias + row);
+  }
+  if (out.token_scales != nullptr && offset < tile.tokens) {
+    ptx::PrefetchToL1(out.token_scales + tile.first_token + offset);
+  }
+}
+
 // Otherwise each tile would start with a trip to L2, which is slow while weights stream.
 __device__ inline void PrefetchExpertTiles(const TileArgs& args, int lane) {
   constexpr int kSectorTiles = 32 / sizeof(ExpertTile);
@@ -96,46 +123,62 @@ struct SharedStage {
   uint32_t codes;
 };
 
-// Starts the copies of all but the tokens into such a stage, and returns their bytes.
+// Feeds such stages with the `index`-th panel of each tile. It never waits for the previous kernel.
 template <typename F, int kTokens>
-__device__ int CopySharedWeights(const TileArgs& args, const WgmmaTile<F, kTokens>& tile,
-                                 int k_slab, const Ring& ring) {
+__device__ void ProduceSharedPanel(const TileArgs& args, uint32_t shared, int index) {
   using Stage = SharedStage<F>;
-  const Stage stage(args, ring.address());
-  int bytes = 0;
-  const auto copy = [&](uint32_t to, const void* from, int size) {
-    ptx::CopyBulk(to, from, size, ring.full(), args.wgmma.slab_policy);
-    bytes += size;
-  };
-#pragma unroll
-  for (int i = 0; i < kSharedPanels; ++i) {
-    const int panel = tile.Panel(args, i);
-    if (panel >= args.panels) break;
-    const std::byte* slab = tile.SlabAt(args, panel, k_slab);
-    copy(stage.codes + i * Stage::kCodeBytes, slab, Stage::kCodeBytes);
-    if (!F::kScalesSums) continue;
-    copy(stage.weight_scales() + i * Stage::kWeightScaleBytes, slab + Stage::kCodeBytes,
-         Stage::kWeightScaleBytes);
-  }
-  if (F::kScalesSums && args.span_scales != nullptr) {
-    copy(stage.token_scales(),
-         args.span_scales + SpanScaleIndex(tile.first_token & ~3, k_slab, args.epilogue.m),
-         4 * RoundUp(tile.first_token % 4 + tile.tokens, 4));
-  }
+  constexpr int kBytes = Stage::kCodeBytes + (F::kScalesSums ? Stage::kWeightScaleBytes : 0);
+  Ring ring = Ring::OfTokens(args, shared);
+  WgmmaSegment<F, kTokens> segment(args);
+  WaitForBarriers(args);
+  if (!segment.Exists(args)) return;
+  do {
+    const WgmmaTile<F, kTokens> tile = segment.TileOf(args);
+    const int panel = tile.Panel(args, index);
+    const std::byte* slab = tile.SlabAt(args, panel, segment.first_step);
+#pragma unroll 1
+    for (int steps = segment.steps; steps > 0; --steps, slab += args.slab_bytes) {
+      const Stage stage(args, ring.address());
+      const auto copy = [&](uint32_t to, int offset, int bytes) {
+        ptx::CopyBulk(to + index * bytes, slab + offset, bytes, ring.full(),
+                      args.wgmma.slab_policy);
+      };
+      ring.WaitUntilEmpty();
+      if (ptx::Elected()) {
+        ring.full().ArriveExpecting(panel < args.panels ? kBytes : 0);
+        if (panel < args.panels) {
+          copy(stage.codes, 0, Stage::kCodeBytes);
+          if (F::kScalesSums)
+            copy(stage.weight_scales(), Stage::kCodeBytes, Stage::kWeightScaleBytes);
+        }
+      }
+      ring.Advance();
+    }
+  } while (segment.Next(args));
+}
+
+// Starts the copy of the tokens' scales into such a stage, and returns its bytes.
+template <typename F, int kTokens>
+__device__ int CopySpanScales(const TileArgs& args, const WgmmaTile<F, kTokens>& tile, int k_slab,
+                              const Ring& ring) {
+  if (args.span_scales == nullptr) return 0;
+  const int bytes = 4 * RoundUp(tile.first_token % 4 + tile.tokens, 4);
+  ptx::CopyBulk(SharedStage<F>(args, ring.address()).token_scales(),
+                args.span_scales + SpanScaleIndex(tile.first_token & ~3, k_slab, args.epilogue.m),
+                bytes, ring.full(), kEvictNormal);
   return bytes;
 }
 
 // A stage holds boxes as [k_slab][box]. Tokens beyond the last copy are left as they are, since
 // each column of the product depends on its own token only.
 template <typename F, int kTokens>
-__device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32_t shared) {
-  ptx::PrefetchMap(x);
+__device__ void ProduceTokens(const TileArgs& args, const TileMaps& maps, uint32_t shared) {
+  if (F::kGrouped || args.wgmma.copies[0].tokens > 0) ptx::PrefetchMap(maps.x[0]);
+  if (!F::kGrouped && args.wgmma.copies[1].tokens > 0) ptx::PrefetchMap(maps.x[1]);
   constexpr int kBox = BoxBytes(F::Layout());
   constexpr int kParts = StepParts(F::Layout(), kTokens);
   constexpr int kPartBytes = TokenBytes(F::Layout()) / kParts;
   const bool pairs = args.wgmma.pairing == Pairing::kSharesTokens;
-  const int box_tokens = args.wgmma.box_tokens;
-  const int own_token = pairs ? blockIdx.x % 2 * box_tokens : 0;
   Ring ring = Ring::OfTokens(args, shared);
   WgmmaSegment<F, kTokens> segment(args);
   if (!segment.Exists(args)) return WaitForBarriers(args);
@@ -146,6 +189,10 @@ __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32
   ptx::WaitForPreviousKernel();
 #pragma unroll 1
   while (true) {
+    const bool is_narrow = !F::kGrouped && tile.tokens < args.tile_tokens;
+    const CUtensorMap& x = maps.x[is_narrow];
+    const auto [box_tokens, boxes] = is_narrow ? args.wgmma.copies[1] : args.wgmma.copies[0];
+    const int own_token = pairs ? blockIdx.x % 2 * box_tokens : 0;
     int tokens = pairs ? 2 * box_tokens : box_tokens;
     int first_row = tile.first_token;
     if constexpr (F::kGrouped) {
@@ -172,10 +219,15 @@ __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32
       }
       const uint16_t blocks = (own ? 1 << blockIdx.x % 2 : 0) | (other ? 2 >> blockIdx.x % 2 : 0);
       ring.WaitUntilEmpty();
-      if (ptx::Elected()) {
+      if (!F::kGrouped && kParts == 1 && boxes > 1) {
+        if (ptx::Elected()) {
+          ring.full().ArriveExpecting(args.wgmma.token_stage_bytes);
+          ptx::CopyBoxes(ring.address(), x, first_row, k_slab * (kPartBytes / kBox), ring.full());
+        }
+      } else if (ptx::Elected()) {
         int bytes = own ? slabs * tokens * kPartBytes : 0;
-        if constexpr (F::kSharesWeights) {
-          bytes += CopySharedWeights<F, kTokens>(args, tile, k_slab, ring);
+        if constexpr (F::kSharesWeights && F::kScalesSums) {
+          bytes += CopySpanScales<F, kTokens>(args, tile, k_slab, ring);
         }
         ring.full().ArriveExpecting(bytes);
 #pragma unroll 1
@@ -196,6 +248,7 @@ __device__ void ProduceTokens(const TileArgs& args, const CUtensorMap& x, uint32
       }
       ring.Advance();
     }
+    PrefetchFactors<F, kTokens>(args, tile);
     if (!segment.Next(args)) return;
     tile = segment.TileOf(args);
   }

@@ -23,6 +23,8 @@ template <typename F, int kTokens>
 inline constexpr int kMostWorkers = MostWorkers(kTokens, F::kKeepsTotals);
 template <typename F, int kTokens>
 inline constexpr int kMostWorkers<LowRegisters<F>, kTokens> = 3;
+template <typename F, int kTokens>
+inline constexpr int kMostWorkers<SharedWeights<F>, kTokens> = kTokens / kWorkerTokens;
 
 // Beside the totals of the widest FP8 tile, registers hold accumulators for only half its tokens.
 template <typename F, int kWidth>
@@ -39,13 +41,24 @@ using WgmmaTile = Tile<Walked<F>, kTokens>;
 template <typename F, int kTokens>
 using WgmmaSegment = Segment<Walked<F>, kTokens>;
 
-// Until the barriers are set up, in the other block too if it will use them. Every warp calls this
-// once, as late as it can: code that runs for the first time is slow, and all roles have some.
-__device__ inline void WaitForBarriers(const TileArgs& args) {
+// Workers set up the barriers, in the other block too if it will use them. Every warp first says
+// that it has done its part, and waits only as late as it can, since all have other work to do.
+__device__ inline void AnnounceBarriers(const TileArgs& args, bool is_worker) {
   __syncwarp();
-  if (args.wgmma.pairing != Pairing::kSharesTokens) return ptx::SyncThreads(0, blockDim.x);
-  cute::cluster_arrive_relaxed();
-  cute::cluster_wait();
+  if (args.wgmma.pairing == Pairing::kSharesTokens) return cute::cluster_arrive_relaxed();
+  if (is_worker) ptx::PassBarrier(0, blockDim.x);
+}
+__device__ inline void WaitForBarriers(const TileArgs& args, bool is_worker = false) {
+  __syncwarp();
+  if (args.wgmma.pairing == Pairing::kSharesTokens) return cute::cluster_wait();
+  ptx::SyncThreads(is_worker ? 1 : 0, blockDim.x - (is_worker ? kWarpgroupThreads : 0));
+}
+
+// The next kernel may start only once this one can run. Otherwise any number of them could queue up
+// on the multiprocessors, each waiting for the one ahead.
+__device__ inline void TakeTurn() {
+  ptx::WaitForPreviousKernel();
+  ptx::LetNextKernelStart();
 }
 
 // A place in a ring. Each stage has a "full" barrier, which counts the bytes of its copies, and an
@@ -65,9 +78,10 @@ class Ring {
             args.stages, args.slab_bytes};
   }
 
-  // A warp sets up only one barrier at a time, and slowly, so all workers' warps take a share.
+  // A warp sets up only one barrier at a time, and slowly, so all workers' warps take a share. So
+  // many `producers` fill each stage.
   __device__ static void InitBarriers(const TileArgs& args, const WarpgroupRole& role,
-                                      uint32_t shared) {
+                                      uint32_t shared, int producers) {
     const int blocks = args.wgmma.pairing == Pairing::kSharesTokens ? 2 : 1;
     const int token_stages = args.wgmma.token_stages;
     if (!ptx::Elected()) return;
@@ -76,7 +90,7 @@ class Ring {
          stage < token_stages + args.workers * args.stages;
          stage += args.workers * kWarpgroupWarps) {
       const Ring ring(0, shared + args.wgmma.barriers_offset + 16 * stage, 0, 0);
-      ring.full().Init(1);
+      ring.full().Init(producers);
       ring.empty().Init(stage < token_stages ? kWarpgroupWarps * blocks * args.workers
                                              : kWarpgroupThreads);
     }

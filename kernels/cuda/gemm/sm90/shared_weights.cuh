@@ -7,7 +7,7 @@
 
 #pragma once
 
-#include <cooperative_groups.h>
+#include <array>
 
 #include "kernels/cuda/gemm/shared_tiles.cuh"
 #include "kernels/cuda/gemm/sm90/producers.cuh"
@@ -23,100 +23,159 @@ class SharedWeightsWorker {
                                  const WgmmaTile<F, kTokens>& tile)
       : args_(args), role_(role), tile_(tile) {}
 
-  // While it adds the sums of one turn to the totals, the other worker has the tensor cores.
   __device__ void Multiply(int steps, TokenReader& reader) {
-#pragma unroll 1
-    for (; steps > 0; --steps) {
+    const auto start = [&](Product& product) {
       reader.ring.WaitUntilFull();
-#pragma unroll
-      for (int turn = 0; turn < kTurns; ++turn) {
-        if (HasTokens(turn)) MultiplyTurn(reader.ring.address(), turn);
+      Start(reader.ring.address(), product);
+    };
+    const auto leave = [&] { reader.Leave</*kInRun=*/false>(); };
+    Product even;
+    if (!HasTokens()) {
+#pragma unroll 1
+      for (; steps > 0; --steps) {
+        reader.ring.WaitUntilFull();
+        leave();
+        reader.Free();
       }
-      reader.Leave</*kInRun=*/false>();
-      reader.Free();
+    } else if constexpr (kWorkers == kMostSharingWorkers) {
+      // While it adds one product to the totals, the other workers have the tensor cores.
+#pragma unroll 1
+      for (; steps > 0; --steps) {
+        start(even);
+        leave();
+        cute::warpgroup_wait<0>();
+        reader.Free();
+        Add(even);
+      }
+    } else {
+      // One other worker is too few for that, but two have the registers to start a product early.
+      Product odd;
+      const auto step = [&](Product& last, Product& next) {
+        start(next);
+        cute::warpgroup_wait<1>();
+        reader.Free();
+        leave();
+        Add(last);
+      };
+      const auto end = [&](Product& last) {
+        cute::warpgroup_wait<0>();
+        reader.Free();
+        Add(last);
+      };
+      start(even);
+      leave();
+#pragma unroll 1
+      for (; steps > 2; steps -= 2) {
+        step(even, odd);
+        step(odd, even);
+      }
+      if (steps == 1) return end(even);
+      step(even, odd);
+      end(odd);
     }
   }
 
   // For two blocks that split K. The second passes its totals through its rings, which are no
   // longer needed. True in the first, which then has the whole sums.
-  __device__ bool JoinSplits(void* rings) {
+  __device__ bool JoinSplits(uint32_t rings) {
     const bool is_first = cute::block_rank_in_cluster() == 0;
-    auto* own = static_cast<float4*>(rings) + threadIdx.x;
-    const auto for_each = [&](const auto& body) {
+    const auto for_each = [&](uint32_t start, const auto& body) {
+      if (!HasTokens()) return;
 #pragma unroll
-      for (int i = 0; i < kTurns * kSums / 4; ++i) {
-        if (HasTokens(4 * i / kSums)) body(&totals_[0][0] + 4 * i, i * 2 * kWarpgroupThreads);
+      for (int i = 0; i < kSums / 4; ++i) {
+        body(&totals_[4 * i],
+             start + (i * kWorkers * kWarpgroupThreads + threadIdx.x) * sizeof(float4));
       }
     };
     SyncWorkers<kWarpgroupWarps>(args_);
-    if (!is_first) for_each([&](float* v, int at) { own[at] = {v[0], v[1], v[2], v[3]}; });
+    if (!is_first) {
+      for_each(rings, [](const float* v, uint32_t address) {
+        ptx::StoreShared(address, BitCast<ptx::Words<4>>(std::array{v[0], v[1], v[2], v[3]}));
+      });
+    }
     ptx::ArriveWithCluster();
     ptx::WaitForCluster();
     if (!is_first) return false;
-    const float4* other = cooperative_groups::cluster_group::map_shared_rank(own, 1);
-    for_each([&](float* v, int at) {
-      const float4 part = other[at];
-      v[0] += part.x, v[1] += part.y, v[2] += part.z, v[3] += part.w;
+    for_each(ptx::InBlock(rings, 1), [](float* v, uint32_t address) {
+      const ptx::Words<4> part = ptx::LoadInCluster(address);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) v[i] += BitsToFloat(part[i]);
     });
     return true;
   }
 
+  // A warp has whole boxes of the staged results, so it waits for no other.
   __device__ void Write(const CUtensorMap& y, uint32_t shared) const {
     const Epilogue& out = tile_.EpilogueOf(args_);
-    if (!args_.wgmma.stages_y) {
-      return Finish(out, [&](int panel, int token, int row, float2 pair) {
-        const int column = tile_.Panel(args_, panel) * F::Layout().rows() + row;
-        if (token < tile_.tokens) StorePair(out, tile_.first_token + token, column, pair);
-      });
-    }
-    const StagedResults<F, kTokens> staged(args_, role_, tile_, shared);
-    const auto stage = [&]<DType kType>() {
-      Finish(out, [&](int panel, int token, int row, float2 pair) {
-        ptx::StoreShared(staged.At(panel, token, row), Half2<kType>::Of(pair.x, pair.y).bits);
-      });
+    if (WarpsToken() >= tile_.tokens) return;
+    if (!args_.wgmma.stages_y) [[unlikely]]
+      return Store(out);
+    const StagedResults<F, kTokens> staged(args_, tile_, y, shared);
+    ptx::WaitForStores();
+    __syncwarp();
+    const auto stage = [&](int panel, const Pairs& pairs) {
+#pragma unroll
+      for (int i = 0; i < kPanelSums / 2; i += 4) {
+        const int row = 4 * i + role_.lane / 16 * 8;
+        ptx::StoreMatrices(staged.At(panel, WarpsToken() + role_.lane % 16, row), &pairs[i]);
+      }
+      ptx::FenceForTma();
+      __syncwarp();
+      staged.Send(panel, WarpsToken(), PanelsRow(panel));
     };
-    staged.WaitForRoom();
-    if (out.dtype == DType::kFloat16) {
-      stage.template operator()<DType::kFloat16>();
+    Pairs pairs = NarrowPairs(out.dtype, Finish(out, 0));
+    if (!F::kGrouped || !out.gate) stage(0, pairs);
+    if (PanelsRow(1) >= out.n) return;
+    const Pairs second = NarrowPairs(out.dtype, Finish(out, 1));
+    if (F::kGrouped && out.gate) {
+      GatePairs(out, pairs, second);
+      stage(0, pairs);
     } else {
-      stage.template operator()<DType::kBFloat16>();
+      stage(1, second);
     }
-    staged.Flush(y);
   }
 
  private:
-  static constexpr int kTurns = kTokens / kWorkerTokens / 2;
+  static constexpr int kWorkers = kMostWorkers<F, kTokens>;
   // Of a lane, as [panel][group of 8 rows][its token][its row].
-  static constexpr int kSums = kSharedPanels * 32;
+  static constexpr int kPanelSums = 32;
+  static constexpr int kSums = kSharedPanels * kPanelSums;
   static constexpr int kTokenBytes = TokenBytes(F::Layout());
+  using Pairs = std::array<uint32_t, kPanelSums / 2>;
 
-  __device__ int FirstToken(int turn) const { return (2 * turn + role_.worker) * kWorkerTokens; }
-  __device__ bool HasTokens(int turn) const { return FirstToken(turn) < tile_.tokens; }
-  __device__ int LanesToken(int turn, int index) const {
-    return FirstToken(turn) + 16 * role_.warp + 8 * index + role_.lane / 4;
+  // Of a step.
+  struct Product {
+    float sums[kSums];
+    float factors[kSharedPanels][2];  // With block-wise scales, for each of the lane's tokens.
+  };
+
+  __device__ int FirstToken() const { return role_.worker * kWorkerTokens; }
+  __device__ int WarpsToken() const { return FirstToken() + kStagedBoxTokens * role_.warp; }
+  __device__ int PanelsRow(int panel) const {
+    return tile_.Panel(args_, panel) * F::Layout().rows();
   }
+  __device__ bool HasTokens() const { return FirstToken() < tile_.tokens; }
+  __device__ int LanesToken(int index) const { return WarpsToken() + 8 * index + role_.lane / 4; }
 
-  __device__ void MultiplyTurn(uint32_t address, int turn) {
+  __device__ void Start(uint32_t address, Product& product) const {
     const SharedStage<F> stage(args_, address);
-    const uint64_t tokens =
-        ptx::DescribeOperand<kTokenBytes>(address + FirstToken(turn) * kTokenBytes);
+    const uint64_t tokens = ptx::DescribeOperand<kTokenBytes>(address + FirstToken() * kTokenBytes);
     const uint64_t weights = ptx::DescribeOperand<kTokenBytes>(stage.codes);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < F::kFragments; ++i) {
       const int offset = i * kFragmentRowBytes / 16;
-      ptx::StartSharedWgmma(tokens + offset, weights + offset, /*adds=*/i > 0, sums_,
+      ptx::StartSharedWgmma(tokens + offset, weights + offset, /*adds=*/i > 0, product.sums,
                             std::make_integer_sequence<int, kSums>());
     }
     cute::warpgroup_commit_batch();
-
-    float factors[kSharedPanels][2];
+    auto& factors = product.factors;
     if constexpr (F::kScalesSums) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         uint32_t of_token = FloatToBits(1);
         ptx::LoadSharedIf(args_.span_scales != nullptr,
-                          stage.token_scales() + 4 * (tile_.first_token % 4 + LanesToken(turn, i)),
+                          stage.token_scales() + 4 * (tile_.first_token % 4 + LanesToken(i)),
                           of_token);
 #pragma unroll
         for (int panel = 0; panel < kSharedPanels; ++panel) {
@@ -127,66 +186,71 @@ class SharedWeightsWorker {
         }
       }
     }
-    cute::warpgroup_wait<0>();
+  }
+
+  __device__ void Add(Product& product) {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
-      cute::warpgroup_fence_operand(sums_[i]);
-      float& total = totals_[turn][i];
-      total = F::kScalesSums ? fmaf(sums_[i], factors[i / 32][i / 2 % 2], total) : total + sums_[i];
+      float& sum = product.sums[i];
+      cute::warpgroup_fence_operand(sum);
+      totals_[i] = F::kScalesSums
+                       ? fmaf(sum, product.factors[i / kPanelSums][i / 2 % 2], totals_[i])
+                       : totals_[i] + sum;
+      cute::warpgroup_fence_operand(totals_[i]);
     }
   }
 
-  // Calls put(panel, token, row, results) for each two rows of this lane, all within the tile.
-  template <typename Put>
-  __device__ void Finish(const Epilogue& out, const Put& put) const {
+  // The lane's results, as [group of 8 rows][its token][its row].
+  __device__ std::array<float, kPanelSums> Finish(const Epilogue& out, int panel) const {
+    std::array<float, kPanelSums> values;
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      if (!HasTokens(turn)) break;
-      float factors[2] = {out.alpha, out.alpha};
-      if (out.token_scales != nullptr) {
-        factors[0] *= out.token_scales[tile_.first_token + LanesToken(turn, 0)];
-        factors[1] *= out.token_scales[tile_.first_token + LanesToken(turn, 1)];
-      }
+    for (int i = 0; i < kPanelSums; ++i) {
+      // SlabLayout::CodeBit puts neighbouring rows into neighbouring groups.
+      values[i] = totals_[panel * kPanelSums + i / 8 * 8 + i % 2 * 4 + (i & 2) + i / 4 % 2];
+    }
+    const int first = PanelsRow(panel) + role_.lane % 4 * 2;
+    const auto of_rows = [&](const float* factors) {
+      const int rows = factors != nullptr ? out.n - first : 0;
+      return [own = factors + first, rows](int i) {
+        return i / 4 * 8 + i % 2 < rows ? own[i / 4 * 8 + i % 2] : 0.0F;
+      };
+    };
+    const float* scales = out.token_scales + tile_.first_token + LanesToken(0);
+    ApplyEpilogue</*kAddsZero=*/false>(
+        out, values, of_rows(out.channel_scales), [scales](int i) { return scales[i / 2 % 2 * 8]; },
+        of_rows(out.bias));
+    return values;
+  }
+
+  // Without staging.
+  __device__ void Store(const Epilogue& out) const {
 #pragma unroll
-      for (int pair = 0; pair < kSums / 4; ++pair) {
-        // SlabLayout::CodeBit puts neighbouring rows into neighbouring groups.
-        const int row = pair % 8 * 8 + role_.lane % 4 * 2;
-        const int column = tile_.Panel(args_, pair / 8) * F::Layout().rows() + row;
-        const auto of_rows = [&](const float* values, float absent) {
-          if (values == nullptr) return float2{absent, absent};
-          return float2{values[min(column, out.n - 1)], values[min(column + 1, out.n - 1)]};
-        };
-        const float2 channels = of_rows(out.channel_scales, 1);
-        const float2 bias = of_rows(out.bias, 0);
+    for (int panel = 0; panel < kSharedPanels; ++panel) {
+      const std::array values = Finish(out, panel);
+      const int first = PanelsRow(panel) + role_.lane % 4 * 2;
+      const auto store = [&]<typename Element>(const std::array<Element, kPanelSums>& results) {
+        Element* own = static_cast<Element*>(out.y) + first +
+                       int64_t{tile_.first_token + LanesToken(0)} * out.n;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const float* sum = &totals_[turn][pair / 2 * 8 + 2 * i + pair % 2];
-          float2 results = {fmaf(sum[0] * channels.x, factors[i], bias.x),
-                            fmaf(sum[4] * channels.y, factors[i], bias.y)};
-          if (out.rectifies) results = {Rectify(results.x), Rectify(results.y)};
-          put(pair / 8, LanesToken(turn, i), row, results);
+        for (int i = 0; i < kPanelSums; ++i) {
+          const int row = i / 4 * 8 + i % 2;
+          const int index = i / 2 % 2;
+          ptx::StoreIf(LanesToken(index) < tile_.tokens && row < out.n - first,
+                       own + int64_t{8 * index} * out.n + row, results[i]);
         }
+      };
+      if (out.dtype == DType::kFloat32) {
+        store(values);
+      } else {
+        store(BitCast<std::array<uint16_t, kPanelSums>>(NarrowPairs(out.dtype, values)));
       }
     }
-  }
-
-  __device__ static void StorePair(const Epilogue& out, int token, int column, float2 pair) {
-    const int64_t at = int64_t{token} * out.n + column;
-    if (out.dtype == DType::kFloat32) {
-      if (column < out.n) static_cast<float*>(out.y)[at] = pair.x;
-      if (column + 1 < out.n) static_cast<float*>(out.y)[at + 1] = pair.y;
-      return;
-    }
-    const uint32_t both = Narrow(out.dtype, pair.x, pair.y);
-    if (column < out.n) static_cast<uint16_t*>(out.y)[at] = both;
-    if (column + 1 < out.n) static_cast<uint16_t*>(out.y)[at + 1] = both >> 16;
   }
 
   const TileArgs& args_;
   const WarpgroupRole& role_;
   const WgmmaTile<F, kTokens>& tile_;
-  float sums_[kSums] = {};
-  float totals_[kTurns][kSums] = {};
+  float totals_[kSums] = {};
 };
 
 }  // namespace quantd::cuda

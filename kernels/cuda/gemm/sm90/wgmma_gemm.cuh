@@ -15,7 +15,6 @@
 #include <vector>
 
 #include "kernels/cuda/gemm/sm90/exchange.cuh"
-#include "kernels/cuda/gemm/sm90/panel_writer.cuh"
 #include "kernels/cuda/gemm/sm90/producers.cuh"
 #include "kernels/cuda/gemm/sm90/shared_weights.cuh"
 
@@ -63,7 +62,7 @@ __device__ __forceinline__ void MultiplyBlocks(const TileArgs& args, const Warpg
 }
 
 // With the narrowest loop from kWidth on that holds the tile's tokens.
-template <typename F, int kTokens, int kWidth = kWidthStep>
+template <typename F, int kTokens, int kWidth = std::min(kTokens, kWidthStep)>
 __device__ __forceinline__ void MultiplySegment(const TileArgs& args, const WarpgroupRole& role,
                                                 const WgmmaSegment<F, kTokens>& segment,
                                                 const WgmmaTile<F, kTokens>& tile,
@@ -77,6 +76,8 @@ __device__ __forceinline__ void MultiplySegment(const TileArgs& args, const Warp
                                                      tile.first_token);
       sums = {};
       if constexpr (F::kBlockSparse) {
+        // Or the compiler may put the zeros off until the first product is under way.
+        multiplier.Settle(sums);
         return MultiplyBlocks(args, role, segment, tile, multiplier, sums);
       } else {
         return MultiplySlabs(args, role, segment, tile, multiplier, sums);
@@ -86,13 +87,6 @@ __device__ __forceinline__ void MultiplySegment(const TileArgs& args, const Warp
   if constexpr (kWidth < kTokens) {
     MultiplySegment<F, kTokens, kWidth + kWidthStep>(args, role, segment, tile, feed, sums);
   }
-}
-
-// The next kernel may start only once this one can run. Otherwise any number of them could queue up
-// on the multiprocessors, each waiting for the one ahead.
-__device__ inline void TakeTurn() {
-  ptx::WaitForPreviousKernel();
-  ptx::LetNextKernelStart();
 }
 
 // The shuffles tell the compiler that all lanes agree on numbers that came from memory.
@@ -114,23 +108,40 @@ __device__ __forceinline__ void ConsumeOwnSlabs(const TileArgs& args, const Warp
                                                 const CUtensorMap& y, uint4* memory) {
   const uint32_t shared = ptx::SharedAddress(memory);
   WgmmaSegment<F, kTokens> segment(args);
+  const LoneTokenLoader<F> token(args, memory);
+  if constexpr (kTokens == kLoneTokenWidth) token.Start(segment);
   WgmmaFeed<F, kTokens> feed(args, role, shared);
-  TakeTurn();
-  if (!segment.Exists(args)) return;
+  WaitForBarriers(args, /*is_worker=*/true);
   constexpr bool kMayExchange = !F::kGrouped || kTokens == kLeastGroupedTokens;
+  // Small tiles have the registers to get ready for their end while the first slabs are under way.
+  constexpr bool kPreparesEarly = !F::kGrouped && kTokens <= kMostTokensFinishedInPlace;
+  if (!kPreparesEarly) TakeTurn();
+  if (!segment.Exists(args)) return;
+  bool is_first = true;
   do {
     const WgmmaTile<F, kTokens> tile = WorkersTile<F, kTokens>(args, segment);
-    PanelWriter<F, kTokens>(args, role, tile).PrefetchFactors();
     WgmmaSums<F, kTokens> sums;
-    MultiplySegment<F, kTokens>(args, role, segment, tile, feed, sums);
+    if (!kPreparesEarly) MultiplySegment<F, kTokens>(args, role, segment, tile, feed, sums);
+    PanelWriter<F, kTokens> writer(args, role, tile, role.panel);
+    Exchange<F, kTokens> exchange(args, role, shared);
+    if constexpr (kPreparesEarly) {
+      writer.Pin();
+      exchange.Pin();
+      if constexpr (kTokens == kLoneTokenWidth) {
+        if (is_first) token.End();
+      } else {
+        TakeTurn();
+      }
+      is_first = false;
+      MultiplySegment<F, kTokens>(args, role, segment, tile, feed, sums);
+    }
     if (kMayExchange && (args.step_slabs > 1 || args.wgmma.pairing == Pairing::kSplitsInputs)) {
-      Exchange<F, kTokens>(args, role, segment, tile, sums,
-                           memory + args.wgmma.scratch_offset / sizeof(uint4));
+      exchange.Finish(segment, tile, writer, sums);
     } else if (segment.IsShared(args)) {
-      StoreCells<F, kTokens>(args, role, sums, tile.tokens, args.partial_sums,
-                             FirstCellInSlot(args, segment));
+      StoreInSlot<kTokens / kMmaTokens, F, kTokens>(args, role, segment, tile.tokens, sums.cells,
+                                                    0);
     } else {
-      PanelWriter<F, kTokens>(args, role, tile).Write(sums, y, shared);
+      writer.Write(sums, y, shared);
     }
   } while (segment.Next(args));
   FinishSharedTiles<Walked<F>, kTokens>(args, role, memory);
@@ -143,15 +154,15 @@ __device__ __forceinline__ void ConsumeSharedWeights(const TileArgs& args,
   const uint32_t shared = ptx::SharedAddress(memory);
   WgmmaSegment<F, kTokens> segment(args);
   TokenReader reader(args, role, shared, 0);
+  WaitForBarriers(args, /*is_worker=*/true);
   TakeTurn();
   if (!segment.Exists(args)) return;
   do {
     const WgmmaTile<F, kTokens> tile = WorkersTile<F, kTokens>(args, segment);
-    PanelWriter<F, kTokens>(args, role, tile).PrefetchFactors();
     SharedWeightsWorker<F, kTokens> worker(args, role, tile);
     worker.Multiply(segment.steps, reader);
     const bool splits = !F::kGrouped && args.wgmma.pairing == Pairing::kSplitsInputs;
-    if (!splits || worker.JoinSplits(memory)) worker.Write(y, shared);
+    if (!splits || worker.JoinSplits(shared)) worker.Write(y, shared);
   } while (segment.Next(args));
 }
 
@@ -175,8 +186,7 @@ __device__ __forceinline__ void Consume(const TileArgs& args, const WarpgroupRol
 // The producers are the last warpgroup. They need few registers, and hand the rest to the workers.
 template <typename F, int kTokens>
 __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kWarpgroupThreads, 1)
-    WgmmaGemm(const __grid_constant__ TileArgs args, const __grid_constant__ CUtensorMap x,
-              const __grid_constant__ CUtensorMap y) {
+    WgmmaGemm(const __grid_constant__ TileArgs args, const __grid_constant__ TileMaps maps) {
   constexpr int kWorkers = kMostWorkers<F, kTokens>;
   constexpr int kProducerRegisters = kMultipliesInHalves<F, kTokens> ? 24 : kWorkers == 2 ? 40 : 32;
   constexpr int kEntryRegisters = 65536 / kWarpgroupThreads / (kWorkers + 1) / 8 * 8;
@@ -188,19 +198,24 @@ __global__ void __launch_bounds__((kMostWorkers<F, kTokens> + 1) * kWarpgroupThr
   const WarpgroupRole role(args);
   if (role.worker == args.workers) {
     if (kMovesRegisters) ptx::LowerRegisters<kProducerRegisters>();
-    if (!F::kSharesWeights && role.warp < 2) {
-      ProduceSlabs<F, kTokens>(args, shared, role.warp);
-    } else if (role.warp == 2) {
-      ProduceTokens<F, kTokens>(args, x, shared);
-    } else {
+    if (!F::kGrouped && role.warp == 3) PrefetchFirstSlabs(args);
+    AnnounceBarriers(args, /*is_worker=*/false);
+    if (role.warp == 2 && kTokens != kLoneTokenWidth) {
+      ProduceTokens<F, kTokens>(args, maps, shared);
+    } else if (role.warp >= 2) {
       WaitForBarriers(args);
-      if (F::kGrouped && role.warp == 3) PrefetchExpertTiles(args, role.lane);
+      if (args.wgmma.stages_y) ptx::PrefetchMap(maps.y);
+      if (F::kGrouped) PrefetchExpertTiles(args, role.lane);
+    } else if constexpr (F::kSharesWeights) {
+      ProduceSharedPanel<F, kTokens>(args, shared, role.warp);
+    } else {
+      ProduceSlabs<F, kTokens>(args, shared, role.warp);
     }
   } else {
-    Ring::InitBarriers(args, role, shared);
-    WaitForBarriers(args);
+    Ring::InitBarriers(args, role, shared, F::kSharesWeights ? 1 + kSharedPanels : 1);
+    AnnounceBarriers(args, /*is_worker=*/true);
     if (kMovesRegisters) ptx::RaiseRegisters<kWorkerRegisters>();
-    Consume<F, kTokens>(args, role, y, memory);
+    Consume<F, kTokens>(args, role, maps.y, memory);
   }
 }
 
@@ -221,12 +236,15 @@ void CompileWgmma(std::vector<TileKernel>& kernels) {
       CompileVariants<Variant, kMostWgmmaTokens>(kernels);
     }
     if constexpr (F::Layout().swizzles_rows) {
-      CompileVariants<SharedWeights<Variant>, kMostWgmmaTokens>(kernels);
+      CompileVariants<SharedWeights<Variant>, 2 * kWorkerTokens, 3 * kWorkerTokens>(kernels);
     }
   };
   CompileVariants<F, 16>(kernels);
   from_32.template operator()<F>();
-  if constexpr (kSparsity == Sparsity::kDense) from_32.template operator()<Grouped<F>>();
+  if constexpr (kSparsity == Sparsity::kDense) {
+    CompileVariants<F, kLoneTokenWidth>(kernels);
+    from_32.template operator()<Grouped<F>>();
+  }
   if constexpr (HasLowRegistersVariant(F::Layout())) {
     CompileVariants<LowRegisters<F>, kMostWgmmaTokens>(kernels);
   }
