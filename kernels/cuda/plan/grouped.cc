@@ -45,8 +45,10 @@ void AddWarpgroupPlans(const Kernel& kernel, const SlabMatrix& w, const Routing&
         }
       }
     }
-    if (w.layout.swizzles_rows && tokens > kWorkerTokens && tokens % kWorkerTokens == 0 &&
-        tokens <= kMostSharingWorkers * kWorkerTokens && routing.tokens > kMostInvariantTokens) {
+    // Experts that need several tiles waste less of the wider one.
+    const bool suits_sharing = tokens == kMostSharingWorkers * kWorkerTokens ||
+                               (tokens == 2 * kWorkerTokens && mean <= tokens);
+    if (w.layout.swizzles_rows && suits_sharing && routing.tokens > kMostInvariantTokens) {
       add({.mainloop = Mainloop::kWarpgroup,
            .tile_tokens = tokens,
            .tile_panels = kSharedPanels,
