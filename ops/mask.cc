@@ -18,14 +18,17 @@ constexpr int64_t kLeastGapBytes = int64_t{16} << 20;
 constexpr size_t kMostRankedRanges = 32;
 
 // Whether some query allows a row of that run.
-bool AllowsAny(const uint8_t* bits, int64_t queries, int64_t row_bytes, int64_t run) {
+bool AllowsAny(const uint8_t* bits, int64_t queries, int64_t n, int64_t run) {
+  constexpr int64_t kRunBytes = kMaskRunRows / 8;
+  const int64_t rows = std::min(n - run * kMaskRunRows, kMaskRunRows);
   std::array<uint64_t, kMaskRunRows / 64> words{};
-  const int64_t first = run * kMaskRunRows / 8;
-  for (int64_t query = 0; query < queries; ++query, bits += row_bytes) {
-    if (row_bytes - first >= int64_t{sizeof(words)}) {
-      std::memcpy(words.data(), bits + first, sizeof(words));
+  bits += run * kRunBytes;
+  for (int64_t query = 0; query < queries; ++query, bits += CeilDiv(n, 8)) {
+    if (rows == kMaskRunRows) {
+      std::memcpy(words.data(), bits, kRunBytes);
     } else {
-      std::memcpy(words.data(), bits + first, row_bytes - first);
+      std::memcpy(words.data(), bits, rows / 8);
+      if (rows % 8 != 0 && bits[rows / 8] % (1 << rows % 8) != 0) return true;
     }
     if ((words[0] | words[1] | words[2] | words[3]) != 0) return true;
   }
@@ -37,8 +40,9 @@ bool AllowsAny(const uint8_t* bits, int64_t queries, int64_t row_bytes, int64_t 
 std::vector<RowRange> AllowedRanges(const Tensor& mask, int64_t n, int64_t least_gap) {
   const int64_t runs = CeilDiv(n, kMaskRunRows);
   const int64_t leap = std::max<int64_t>(CeilDiv(least_gap, kMaskRunRows), 1);
-  const auto allows = [bits = mask.data<uint8_t>(), queries = mask.dim(0), bytes = mask.dim(1)](
-                          int64_t run) { return AllowsAny(bits, queries, bytes, run); };
+  const auto allows = [bits = mask.data<uint8_t>(), queries = mask.dim(0), n](int64_t run) {
+    return AllowsAny(bits, queries, n, run);
+  };
   std::vector<RowRange> ranges;
   for (int64_t first = 0; first < runs; ++first) {
     if (!allows(first)) continue;

@@ -81,6 +81,7 @@ std::string Describe(const TilePlan& plan) {
 
 int64_t TokenClass(int64_t m) {
   if (m > kMostInvariantTokens) return RoundUp(m, kWidthStep);
+  if (m == 1) return 1;
   return static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(m, kMmaTokens)));
 }
 

@@ -22,7 +22,7 @@
 {"NVIDIA H100 80GB HBM3", "sm90_w4a8", 4224, 64, 32, 256, {kWarpgroup, 128, 1, 4, 2, 128, false, false, 3, kNone, false, 1, false}},
 {"NVIDIA H100 80GB HBM3", "sm90_w8a16", 8320, 64, 32, 256, {kWarpgroup, 128, 1, 2, 4, 128, false, false, 5, kNone, false, 1, false}},
 {"NVIDIA H100 80GB HBM3", "sm90_w8a16", 8320, 64, 112, 256, {kWarpgroup, 128, 2, 4, 2, 128, false, false, 5, kSplitsInputs, false, 2, false}},
-{"NVIDIA H100 80GB HBM3", "sm90_w8a16", 8320, 336, 64, 8, {kWarpgroup, 8, 4, 4, 3, 84, false, false, 1, kNone, false, 1, false}},
+{"NVIDIA H100 80GB HBM3", "sm90_w8a16", 8320, 336, 64, 1, {kWarpgroup, 8, 4, 4, 3, 84, false, false, 1, kNone, false, 1, false}},
 {"NVIDIA H100 80GB HBM3", "sm90_w8a16", 8320, 336, 64, 16, {kWarpgroup, 16, 4, 4, 3, 84, false, false, 4, kNone, false, 1, false}},
 {"NVIDIA H100 80GB HBM3", "sm90_w8a16", 8320, 336, 64, 32, {kWarpgroup, 32, 4, 4, 3, 84, false, false, 4, kNone, false, 1, false}},
 {"NVIDIA H100 80GB HBM3", "sm90_w8a8", 8192, 64, 112, 256, {kWarpgroup, 64, 2, 4, 4, 128, false, false, 5, kNone, false, 1, false}},
