@@ -51,7 +51,8 @@ __device__ int ForEachPackedRoute(const Routes& routes, const Visit& visit) {
   };
   constexpr int kIds = sizeof(Run) / sizeof(Id);
   const auto* runs = reinterpret_cast<const Run*>(routes.ids.data);
-  if (routes.ids.column_pitch != sizeof(Id) || reinterpret_cast<uintptr_t>(runs) % 16 != 0) return 0;
+  if (routes.ids.column_pitch != sizeof(Id) || reinterpret_cast<uintptr_t>(runs) % 16 != 0)
+    return 0;
   const int count = routes.count() / kIds;
 #pragma unroll 1
   for (int first = threadIdx.x; first < count; first += kIdsAtOnce * blockDim.x) {

@@ -7,7 +7,8 @@
 
 namespace quantd::cuda {
 
-// Stores a lane's part of `count` groups of a shared tile, from its `first` on, in the block's slot.
+// Stores a lane's part of `count` groups of a shared tile, from its `first` on, in the block's
+// slot.
 template <int kCount, typename F, int kTokens>
 __device__ void StoreInSlot(const TileArgs& args, const WarpgroupRole& role,
                             const WgmmaSegment<F, kTokens>& segment, int tokens,
@@ -110,8 +111,9 @@ class Exchange {
       const int part = i / kGroups;
       const int k_slab = part % kMostSlabs;
       if (part / kMostSlabs >= blocks || (k_slab > 0 && k_slab >= args_.step_slabs)) continue;
-      parts[part].cells[i % kGroups] = BitCast<Sums>(load(
-          part / kMostSlabs, (k_slab << args_.panel_shift) * worker_bytes_ + i % kGroups * kGroupBytes));
+      parts[part].cells[i % kGroups] =
+          BitCast<Sums>(load(part / kMostSlabs, (k_slab << args_.panel_shift) * worker_bytes_ +
+                                                    i % kGroups * kGroupBytes));
     }
 #pragma unroll
     for (int i = 0; i < kMostBlocks * kMostSlabs * kGroups; ++i) {

@@ -57,8 +57,8 @@ class PanelWriter {
   template <int kGroups>
   __device__ void Write(const Sums* sums, int token) const {
     if (out_.dtype == DType::kFloat32) {
-      return Store<float>(token, BitCast<std::array<float2, 2 * kGroups>>(
-                                     Finish<kGroups>(sums, token)));
+      return Store<float>(token,
+                          BitCast<std::array<float2, 2 * kGroups>>(Finish<kGroups>(sums, token)));
     }
     Store<uint16_t>(token, Narrowed<kGroups>(sums, token));
   }

@@ -31,11 +31,11 @@ class StagedResults {
     if (token >= tile_.tokens) return;
     if (F::kGrouped && token + kStagedBoxTokens > tile_.tokens) {
       // A whole box would spoil the next expert's rows.
-      return CopyOut<32>(token, first, [&](int at, int row) {
-        return ptx::LoadShared<4>(At(panel, at, row));
-      });
+      return CopyOut<32>(token, first,
+                         [&](int at, int row) { return ptx::LoadShared<4>(At(panel, at, row)); });
     }
-    if (ptx::Elected()) ptx::StoreBox(At(panel, token, 0), y_, tile_.first_token + token, 2 * first);
+    if (ptx::Elected())
+      ptx::StoreBox(At(panel, token, 0), y_, tile_.first_token + token, 2 * first);
   }
 
   // Two workers write the gate of the panel `gates` and of the next.

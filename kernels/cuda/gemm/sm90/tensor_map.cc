@@ -20,8 +20,8 @@ absl::StatusOr<CUtensorMap> MapRows(void* data, int rows, int row_bytes, int box
   const Narrow steps = {1, 1, 1};
   CUtensorMap map;
   const cudaError_t error = QUANTD_DRIVER(
-      cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, boxes > 1 ? 3 : 2, data, extents.data(),
-      pitches.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+      cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, boxes > 1 ? 3 : 2, data,
+      extents.data(), pitches.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
       box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   ABSL_RETURN_IF_ERROR(ToStatus(error, "describing a tensor to TMA"));

@@ -4,11 +4,13 @@
 //   multiplier.cuh   slab --Decoder--> A fragments --wgmma--> sums
 //   panel_writer.cuh, exchange.cuh   sums --> Y
 //   shared_weights.cuh               the last two steps for fp8 with many tokens
+//   lone_token.cuh                   takes the place of the ring of tokens if there is only one
 //
 // A worker is a warpgroup, and takes one slab a step: its warps decode 16 rows each, and the tensor
 // cores read X straight from the ring. Nothing in the loop waits for the whole block.
 //
-// Weights load before the previous kernel has ended, if the launch allows it. All else comes after.
+// Weights and their biases load before the previous kernel has ended, if the launch allows it. All
+// else comes after.
 
 #pragma once
 
