@@ -166,6 +166,63 @@ TEST(TilePlanTest, EveryShapeGetsAPlanThatFitsEveryGpu) {
   }
 }
 
+SlabMatrix HopperMatrix(const Scheme& scheme, int64_t n, int k_slabs) {
+  SlabMatrix w = PlanFor(MatrixOf({scheme}, 1, 256), 90).matrix;
+  w.n = n;
+  w.slabs_per_panel = w.k_slabs = k_slabs;
+  return w;
+}
+
+TEST(TilePlanTest, OneTokenStaysWholeInSharedMemoryIfItFitsAndKeepsTheDivisionOfMore) {
+  const GpuLimits gpu{132, 232448};
+  for (const auto& [k_slabs, fits] : {std::pair(32, true), {256, true}, {257, false}}) {
+    const SlabMatrix w = HopperMatrix({Preset::kW4a16, 128}, 4096, k_slabs);
+    const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
+    const TilePlan one = PlanTiles(kernel, w, 1, gpu);
+    const TilePlan two = PlanTiles(kernel, w, 2, gpu);
+    EXPECT_EQ(one.has_lone_token(), fits) << k_slabs;
+    EXPECT_FALSE(two.has_lone_token());
+    EXPECT_EQ(std::tuple(one.tile_panels, one.workers, one.blocks, one.splits),
+              std::tuple(two.tile_panels, two.workers, two.blocks, two.splits));
+  }
+}
+
+TEST(TilePlanTest, CopiesOfXStopAtItsLastGroupOfTokensAndTakeOnlyWholeBoxesTogether) {
+  const SlabMatrix w = HopperMatrix({Preset::kW4a16, 128}, 4096, 32);
+  const auto copy = [&](int tile_tokens, int tokens, int row_bytes, Pairing pairing) {
+    const TilePlan plan{.mainloop = Mainloop::kWarpgroup,
+                        .tile_tokens = tile_tokens,
+                        .tile_panels = 1,
+                        .workers = 4,
+                        .pairing = pairing};
+    const TokenCopy found = TokenCopyFor(w, plan, GeometryOf(w, tokens, plan), tokens, row_bytes);
+    return std::pair(found.tokens, found.boxes);
+  };
+  using enum Pairing;
+  EXPECT_EQ(copy(16, 5, 8192, kNone), std::pair(8, 8));
+  EXPECT_EQ(copy(16, 9, 8192, kNone), std::pair(16, 8));
+  EXPECT_EQ(copy(16, 9, 8192 - 16, kNone), std::pair(9, 1));
+  EXPECT_EQ(copy(64, 20, 8192, kNone), std::pair(20, 1));
+  EXPECT_EQ(copy(128, 20, 8192, kSharesTokens), std::pair(16, 1));
+}
+
+TEST(TilePlanTest, TheFirstSlabsThatAKernelAsksForLieInsideTheMatrix) {
+  const GpuLimits gpu{132, 232448};
+  for (const auto& [n, k_slabs] : {std::pair(1, 1), {200, 7}, {4096, 32}, {151936, 20}}) {
+    const SlabMatrix w = HopperMatrix({Preset::kW4a16, 128}, n, k_slabs);
+    for (const int64_t m : {1, 100, 1000}) {
+      for (const TilePlan& plan :
+           CandidatePlans(ChooseKernel(w.scheme, w.float_type, 90), w, m, gpu)) {
+        const FirstSlabs first = ArgsOf(w, m, plan, GeometryOf(w, m, plan)).first_slabs;
+        ASSERT_EQ(first.runs == 0, plan.stream_k) << Describe(plan);
+        ASSERT_LE((int64_t{first.runs} - 1) * first.pitch + first.bytes,
+                  w.panels() * k_slabs * w.layout.slab_bytes())
+            << Describe(plan);
+      }
+    }
+  }
+}
+
 TEST(TilePlanTest, StartUpChecksWholeTilesOfEveryHopperKernel) {
   for (const MatrixKind& kind : EveryMatrixKind()) {
     const Quantized matrix = MatrixOf(kind, kUnsplitCheck.n, kUnsplitCheck.k);
