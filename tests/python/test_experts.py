@@ -94,6 +94,23 @@ def test_a_layer_is_the_weighted_sum_of_its_experts(client, rng, scheme):
     assert client.last_run.weight_ids == (layer.up.id, layer.down.id)
 
 
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_repeated_local_calls_take_the_short_way_with_their_own_routes(rng, tokens):
+    with quantd.local() as client:
+        layer = ExpertLayer.put(client, rng)
+        for turn in range(4):
+            x, (ids, weights) = normal(rng, tokens, HIDDEN), routes(rng, tokens)
+            arguments = x, layer.up, layer.down, np.asfortranarray(ids), weights[:, ::-1]
+            expected = client.moe(*arguments, timeout=60)
+            assert_identical(client.moe(*arguments), expected)
+            if turn > 0:
+                assert_identical(client._repeats.moe(arguments, {}), expected)
+        other = client.moe(*arguments, activation="gated_gelu")
+        assert_identical(other, client.moe(*arguments, activation="gated_gelu", timeout=60))
+        with refused("expert_ids"):
+            client.moe(*arguments[:3], np.full_like(ids, EXPERTS), weights)
+
+
 @pytest.mark.parametrize("activation", [*GATED, *PLAIN])
 def test_every_activation_has_its_formula_in_every_type(client, rng, activation):
     layer = ExpertLayer.put(client, rng, activation=activation)

@@ -322,7 +322,7 @@ def gemm(
 
 
 def moe_options(
-    activation: Activation, out_dtype: DType, input_scaling: str | None
+    activation: Activation = "gated_silu", out_dtype: DType = None, input_scaling: str | None = None
 ) -> service_pb2.MoeRequest:
     """A request that lacks only its tensors and weights."""
     return service_pb2.MoeRequest(

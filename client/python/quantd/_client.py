@@ -1,7 +1,7 @@
 """The blocking client."""
 
 import functools
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from quantd._api import Api, QuantizeOptions
@@ -33,17 +33,20 @@ def _blocking(
 
 def _or_repeated(
     method: Callable[Concatenate["Client", P], T],
+    count: int,
+    repeat: Callable[[Repeats, Sequence[Any], dict[str, Any]], Any],
+    learn: Callable[[Repeats, Sequence[Any], dict[str, Any], Any], None],
 ) -> Callable[Concatenate["Client", P], T]:
-    """For `gemm`: takes the short way where it is open."""
+    """Takes the short way where it is open, if a call has `count` positional arguments."""
 
     @functools.wraps(method)
     def call(self: "Client", /, *args: P.args, **keywords: P.kwargs) -> T:
-        if (repeats := self._repeats) is None or len(args) != 2:
+        if (repeats := self._repeats) is None or len(args) != count:
             return method(self, *args, **keywords)
-        result: T | None = repeats.gemm(args[0], args[1], keywords)
+        result: T | None = repeat(repeats, args, keywords)
         if result is None:
             result = method(self, *args, **keywords)
-            repeats.learn(args[0], args[1], keywords, result)
+            learn(repeats, args, keywords, result)
         return result
 
     return call
@@ -125,9 +128,9 @@ class Client:
     pack = _blocking(Api.pack)
     unpack = _blocking(Api.unpack)
     dequantize = _blocking(Api.dequantize)
-    gemm = _or_repeated(_blocking(Api.gemm))
+    gemm = _or_repeated(_blocking(Api.gemm), 2, Repeats.gemm, Repeats.learn_gemm)
     chain = _blocking(Api.chain)
-    moe = _blocking(Api.moe)
+    moe = _or_repeated(_blocking(Api.moe), 5, Repeats.moe, Repeats.learn_moe)
     empty = _blocking(Api.empty)
     put = _blocking(Api.put)
     quantize_and_put = _blocking(Api.quantize_and_put)

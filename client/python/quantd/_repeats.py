@@ -1,13 +1,14 @@
-"""The short way for a local Gemm that differs from an earlier one only in its arrays' numbers.
+"""The short way for a local Gemm or Moe that is like an earlier one but for its arrays' numbers.
 
 Making a request and reading its reply take Python longer than a GPU takes for a small Gemm. So the
-request is kept serialized, and only the segments of `x`, a mask and the results are appended.
+request is kept serialized, and only the routes, and the segments of `x`, a mask and the results,
+are appended.
 """
 
 import itertools
 import threading
 import time
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ _MOST_KINDS = 4096
 # Beside the copies of more than this, the long way costs nothing.
 _MOST_X_BYTES = SHARE_BYTES
 _MOST_RESULT_BYTES = 16 << 20
-_PLAIN_OPTIONS = {"out_dtype", "input_scale", "input_scaling", "out_scale", "top_k"}
+_PLAIN_OPTIONS = {"out_dtype", "input_scale", "input_scaling", "out_scale", "top_k", "activation"}
 _PLAIN_VALUES = (int, float, str, type, np.dtype, type(None))
 
 
@@ -60,47 +61,77 @@ class Repeats:
         self._runs = runs
         self._kinds: dict[object, _Kind] = {}
 
-    def learn(self, x: Array, weight: Any, options: dict[str, Any], result: Any) -> None:
+    def learn_gemm(self, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
         """From a call that has succeeded the long way."""
+        x, weight = arguments
         plain = {name: value for name, value in options.items() if name != "mask"}
-        if not _is_small_array(x) or not plain.keys() <= _PLAIN_OPTIONS:
-            return
         mask = options.get("mask")
         bits = mask.bits if type(mask) is Mask else mask
         if bits is not None and not (_is_small_array(bits) and bits.dtype == np.uint8):
             return
-        if type(weight) is not Weight and (type(weight) is not str or may_be_id(weight)):
-            return
+
+        def make_request() -> service_pb2.StreamGemmRequest:
+            request = calls.gemm(x, weight, bias=None, **options).request
+            request.x.ClearField("data")
+            if mask is not None:
+                request.mask.ClearField("data")
+            return service_pb2.StreamGemmRequest(gemm=request)
+
+        if _is_plain(x, [weight], plain):
+            self._learn(_key_of(x, weight, options), make_request, result)
+
+    def learn_moe(self, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
+        """From a call that has succeeded the long way."""
+        x, up, down, ids, weights = arguments
+
+        def make_request() -> service_pb2.StreamGemmRequest:
+            request = calls.moe(calls.moe_options(**options), *arguments).request
+            for tensor in request.x, request.expert_ids, request.expert_weights:
+                tensor.ClearField("data")
+            return service_pb2.StreamGemmRequest(moe=request)
+
+        fit_inside = all(_is_small_array(a) and a.nbytes < LARGE_BYTES for a in (ids, weights))
+        if fit_inside and _is_plain(x, [up, down], options):
+            self._learn(_key_of_moe(arguments, options), make_request, result)
+
+    def _learn(
+        self, key: object, make_request: Callable[[], service_pb2.StreamGemmRequest], result: Any
+    ) -> None:
         arrays = result if isinstance(result, tuple) else (result,)
         size = sum(array.nbytes for array in arrays)
-        is_plain = all(isinstance(value, _PLAIN_VALUES) for value in plain.values())
-        if not is_plain or size > _MOST_RESULT_BYTES:
+        forms = [(array.shape, array.dtype) for array in arrays]
+        if size > _MOST_RESULT_BYTES or ((known := self._kinds.get(key)) and known.forms == forms):
             return
-        key, forms = _key_of(x, weight, options), [(array.shape, array.dtype) for array in arrays]
-        if (known := self._kinds.get(key)) and known.forms == forms:
-            return
-        request = calls.gemm(x, weight, bias=None, **options).request
-        request.x.ClearField("data")
-        if mask is not None:
-            request.mask.ClearField("data")
         if len(self._kinds) >= _MOST_KINDS:
             self._kinds.clear()
-        self._kinds[key] = _Kind(
-            service_pb2.StreamGemmRequest(gemm=request).SerializeToString(),
-            size + 256 * (len(arrays) - 1) if size >= LARGE_BYTES else 0,
-            forms,
-        )
+        room = size + 256 * (len(arrays) - 1) if size >= LARGE_BYTES else 0
+        self._kinds[key] = _Kind(make_request().SerializeToString(), room, forms)
 
-    def gemm(self, x: Array, weight: Any, options: dict[str, Any]) -> Any:
+    def moe(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         """Returns None if the call must take the long way."""
-        if type(x) is not np.ndarray:
+        x, _, _, ids, weights = arguments
+        if not type(x) is type(ids) is type(weights) is np.ndarray:
+            return None
+        if (found := self._find(_key_of_moe(arguments, options))) is None:
+            return None
+        kind, pool = found
+        if (source := _holding(x, pool)) is None:
             return None
         try:
-            kind = self._kinds.get(_key_of(x, weight, options))
-        except TypeError:  # An array among the arguments has no hash.
+            routes = service_pb2.StreamGemmRequest()
+            routes.moe.expert_ids.data = ids.tobytes()
+            routes.moe.expert_weights.data = weights.tobytes()
+            request = kind.request + source.as_moe_x + routes.SerializeToString()
+            return self._exchange(request, kind, pool)
+        finally:
+            pool.give_back(source)
+
+    def gemm(self, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        """Returns None if the call must take the long way."""
+        x, weight = arguments
+        if type(x) is not np.ndarray or (found := self._find(_key_of(x, weight, options))) is None:
             return None
-        if kind is None or (pool := self._segments.ready()) is None or trace_context():
-            return None
+        kind, pool = found
         request, mask = kind.request, options.get("mask")
         if type(mask) is Mask:
             masks = self._transport.masks
@@ -119,6 +150,15 @@ class Repeats:
                 pool.give_back(source)
             if bits:
                 pool.give_back(bits)
+
+    def _find(self, key: object) -> tuple[_Kind, Pool] | None:
+        try:
+            kind = self._kinds.get(key)
+        except TypeError:  # An array among the arguments has no hash.
+            return None
+        if kind is None or (pool := self._segments.ready()) is None or trace_context():
+            return None
+        return kind, pool
 
     def _exchange(self, request: bytes, kind: _Kind, pool: Pool) -> Any:
         room = None
@@ -161,6 +201,16 @@ def _is_small_array(value: Array) -> bool:
     return data_type_of(value) is not None and value.dtype.isnative
 
 
+def _is_plain(x: Array, weights: Sequence[Any], options: dict[str, Any]) -> bool:
+    """Whether calls with an equal key mean the same."""
+    return (
+        _is_small_array(x)
+        and all(type(w) is Weight or (type(w) is str and not may_be_id(w)) for w in weights)
+        and options.keys() <= _PLAIN_OPTIONS
+        and all(isinstance(value, _PLAIN_VALUES) for value in options.values())
+    )
+
+
 def _holding(array: Array, pool: Pool) -> Segment | None:
     if segment := pool.take(array.nbytes) or pool.issue(array.nbytes, Scope()):
         np.ndarray(array.shape, array.dtype, segment.memory)[...] = array
@@ -197,3 +247,8 @@ def _key_of(x: Array, weight: Any, options: dict[str, Any]) -> object:
     elif type(mask) is Mask:
         options = options | {"mask": (Mask, mask.rows, mask.bits.shape)}
     return (weight.id if kind is Weight else weight, kind, x.dtype, x.shape, *options.items())
+
+
+def _key_of_moe(arguments: Sequence[Any], options: dict[str, Any]) -> object:
+    x, up, down, ids, weights = arguments
+    return _key_of(x, up, options), _key_of(ids, down, {}), weights.dtype, weights.shape

@@ -45,6 +45,7 @@ class Segment:
         id: As a buffer.
         as_x: The end of a StreamGemmRequest whose `x` starts here.
         as_mask: The same for its `mask`.
+        as_moe_x: The same for the `x` of its `moe`.
         as_offer: The end of one whose results may go here.
         is_spoiled: Whether it must not be used again: a forked process may have arrays in it, or
             the daemon may still write to it.
@@ -61,6 +62,7 @@ class Segment:
         request = service_pb2.StreamGemmRequest
         self.as_x = request(gemm=service_pb2.GemmRequest(x=here)).SerializeToString()
         self.as_mask = request(gemm=service_pb2.GemmRequest(mask=here)).SerializeToString()
+        self.as_moe_x = request(moe=service_pb2.MoeRequest(x=here)).SerializeToString()
         self.as_offer = request(segments=f"{pool_id} {number}").SerializeToString()
         self.is_spoiled = False
 
