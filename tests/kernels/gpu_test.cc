@@ -244,6 +244,32 @@ TEST_F(GpuTest, KernelThatFailsItsCheckIsSwitchedOffAndThePortableOneTakesOver) 
   EXPECT_EQ(weight.kernel(), "sm80_nvfp4");
 }
 
+TEST(LaunchPlanTest, HoppersKernelsQuantizeOneTokenThemselvesInTheCommonCases) {
+  GpuCaps caps;
+  caps.kernel_capability = 90;
+  caps.limits = {132, 232448};
+  const auto launch = [&](const Scheme& scheme, DType type, int64_t m, int64_t k) {
+    const Quantized matrix = MatrixOf({scheme}, 128, k);
+    const WeightLayout layout = Ok(PlanWeight(caps, matrix, false)).layout;
+    const PackedWeight weight{.kernel = &Kernels()[layout.kernel],
+                              .slabs = layout.slabs,
+                              .decoding = layout.decoding,
+                              .columns = layout.columns};
+    const GemmCall call = Ok(MakeGemmCall(matrix, Gaussian(type, {m, k}), {}));
+    const TilePlan plan = PlanTiles(*weight.kernel, weight.slabs, m, caps.limits);
+    return PlanLaunch(caps, weight, call.params, m, {.plan = plan});
+  };
+  const Scheme w4a8{Preset::kW4a8, 128};
+  const absl::StatusOr<GemmLaunch> usual = launch(w4a8, DType::kFloat16, 1, 4096);
+  if (absl::IsUnimplemented(usual.status())) GTEST_SKIP() << usual.status().message();
+  EXPECT_TRUE(Ok(usual).quantizes_x);
+  EXPECT_TRUE(Ok(launch({Preset::kW4afp8, 128}, DType::kBFloat16, 1, 8192)).quantizes_x);
+  EXPECT_TRUE(Ok(launch({Preset::kFp8, kFp8BlockSize}, DType::kBFloat16, 1, 14336)).quantizes_x);
+  EXPECT_FALSE(Ok(launch(w4a8, DType::kFloat16, 1, 14336)).quantizes_x);
+  EXPECT_FALSE(Ok(launch(w4a8, DType::kFloat16, 2, 4096)).quantizes_x);
+  EXPECT_FALSE(Ok(launch(w4a8, DType::kFloat32, 1, 4096)).quantizes_x);
+}
+
 TEST(CudaStatusTest, OnlyErrorsThatStickAreUnavailable) {
   for (const cudaError_t error :
        {cudaErrorIllegalAddress, cudaErrorLaunchFailure, cudaErrorECCUncorrectable}) {
