@@ -257,7 +257,7 @@ TEST(LaunchPlanTest, HoppersKernelsQuantizeOneTokenThemselvesInTheCommonCases) {
                               .columns = layout.columns};
     const GemmCall call = Ok(MakeGemmCall(matrix, Gaussian(type, {m, k}), {}));
     const TilePlan plan = PlanTiles(*weight.kernel, weight.slabs, m, caps.limits);
-    return PlanLaunch(caps, weight, call.params, m, {.plan = plan});
+    return PlanLaunch(caps, weight, call, m, {.plan = plan});
   };
   const Scheme w4a8{Preset::kW4a8, 128};
   const absl::StatusOr<GemmLaunch> usual = launch(w4a8, DType::kFloat16, 1, 4096);

@@ -77,7 +77,8 @@ def test_hopper_kernels_use_wgmma_and_the_copy_engine(kernels):
         unit = "QGMMA" if is_fp8(name) else instruction_of(name)[0] + "GMMA"
         assert uses(opcodes, unit + (r"\.SP\.64x.*" if TWO_OF_FOUR in name else r"\.64x.*")), name
         assert uses(opcodes, r"UBLKCP.*"), name
-        assert uses(opcodes, r"UTMALDG.*MULTICAST.*"), name
+        has_lone_token = "ELi8EEEv" in name
+        assert uses(opcodes, r"LDGSTS.*" if has_lone_token else r"UTMALDG.*MULTICAST.*"), name
 
 
 def test_hopper_kernels_decode_while_they_multiply(kernels):

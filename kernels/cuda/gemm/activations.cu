@@ -26,9 +26,10 @@ __global__ void __launch_bounds__(kMostRowThreads) LargestKernel(const Activatio
 }
 
 template <DType kSource, ActivationType kType, typename Quantizer, bool kGathers>
-__global__ void __launch_bounds__(kMostRowThreads, kGathers || !ptx::kHasFp8 ? 1 : 0)
+__global__ void __launch_bounds__(kMostRowThreads,
+                                  kGathers || !ptx::kHasFp8 || kSource == DType::kE4m3 ? 1 : 0)
     PrepareKernel(const ActivationArgs args) {
-  const int rows = BeginRows(args);
+  const int rows = BeginRows</*kMayScatter=*/true>(args);
 #pragma unroll 1
   for (int token = blockIdx.x; token < rows; token += gridDim.x) {
     PrepareRow<kSource, kType, Quantizer, kGathers>(args, token, Team::OfBlock());

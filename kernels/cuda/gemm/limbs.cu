@@ -20,6 +20,7 @@ constexpr float kNearUnderflow = 0x1p-100F;
 constexpr int kRepairThreads = 256;
 constexpr int kRepairBlocks = 1024;  // Most find nothing to do.
 constexpr int kLookedAtOnce = 4;
+constexpr int kMostSplitThreads = kMostRowThreads / 2;
 
 __device__ float PowerOfTwo(int exponent) { return BitsToFloat((exponent + 127) << 23); }
 
@@ -72,12 +73,12 @@ __device__ float WriteLimbs(const Piece<kSource>& piece, float scale, int limbs,
 }
 
 template <DType kSource, DType kLimb, bool kGathers>
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostSplitThreads, kGathers ? 1 : 2)
     SplitKernel(const __grid_constant__ ActivationArgs args, const LimbArgs limbs) {
-  const int rows = BeginRows(args);
+  const int rows = BeginRows</*kMayScatter=*/false>(args);
+  const Team team = Team::OfBlock();
 #pragma unroll 1
   for (int token = blockIdx.x; token < rows; token += gridDim.x) {
-    const Team team = Team::OfBlock();
     const RowPieces<kSource, kGathers> row(args, token, team);
     uint32_t largest = team.Largest(row.template LargestBits<false>());
     const bool finite = largest < kInfinityBits;
@@ -85,8 +86,10 @@ __global__ void __launch_bounds__(kMostRowThreads)
     const int exponent = static_cast<int>(largest >> 23) - 127;
     const int shift = kLimb == DType::kFloat16 ? max(exponent - kTopExponent, -126) : 0;
 
-    Operands out = args.operands;  // The rows of all limbs can be too many for an int.
-    out.data = static_cast<uint16_t*>(out.data) + int64_t{token} * limbs.limbs * out.columns;
+    const uint32_t first_limb = token * limbs.limbs;  // PlanLaunch keeps it below kMaxRows.
+    Operands out = args.operands;
+    out.data = static_cast<uint16_t*>(out.data) +
+               uint64_t{first_limb} * static_cast<uint32_t>(out.columns);
     float lost = 0;
     row.ForEach([&](int column, const Piece<kSource>& piece) {
       lost += WriteLimbs<kLimb>(piece, PowerOfTwo(-shift), limbs.limbs, out, column);
@@ -96,7 +99,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
     const float factor = finite || !limbs.marks_nonfinite_rows ? PowerOfTwo(shift) : QuietNan();
 #pragma unroll 1
     for (int limb = 0; limb < limbs.limbs; ++limb) {
-      args.token_scales[int64_t{token} * limbs.limbs + limb] = factor;
+      args.token_scales[first_limb + limb] = factor;
     }
     float least = limbs.may_overflow ? 0 : -1;
     if (lost > 0 || shift > 0) {
@@ -174,8 +177,8 @@ cudaError_t Split(const ActivationArgs& args, const LimbArgs& limbs, Launcher la
   const int pieces = args.operands.columns / kPiece;
   return LaunchOnRows(
       MustGather(args) ? SplitKernel<kSource, kLimb, true> : SplitKernel<kSource, kLimb, false>,
-      std::min(args.m, kMostRowBlocks), std::min(RoundUp(pieces, 32), kMostRowThreads / 2),
-      launcher, args, limbs);
+      std::min(args.m, kMostRowBlocks), std::min(RoundUp(pieces, 32), kMostSplitThreads), launcher,
+      args, limbs);
 }
 
 }  // namespace

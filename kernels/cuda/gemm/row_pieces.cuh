@@ -53,12 +53,13 @@ __device__ inline uint64_t PieceAt(uint32_t token, uint32_t columns, uint32_t co
 
 // A kernel that gathers routed rows holds the next one back until the routes are there: a grouped
 // GEMM reads them as it starts. Any other lets it fetch its first weights meanwhile. Returns the
-// number of rows.
-__device__ inline int BeginRows(const ActivationArgs& args) {
+// number of rows. Without kMayScatter, RoutedRows::of_routes must be null.
+template <bool kMayScatter>
+__device__ int BeginRows(const ActivationArgs& args) {
   if (!args.routed.gathers) ptx::LetNextKernelStart();
   ptx::WaitForPreviousKernel();
   if (args.routed.gathers) ptx::LetNextKernelStart();
-  if (args.routed.of_routes != nullptr) return args.rows();
+  if (kMayScatter && args.routed.of_routes != nullptr) return args.rows();
   return args.routed.count != nullptr ? *args.routed.count : static_cast<int>(args.m);
 }
 

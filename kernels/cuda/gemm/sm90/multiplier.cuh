@@ -153,10 +153,13 @@ class WgmmaMultiplier {
       (kTokens == 128 && (F::kTwoOfFour || (F::kGrouped && !kKeepsTotals &&
                                             (Feed::kBundle > 1 || F::Layout().picks_from_tables))));
   static constexpr int kBatch =
-      kInHalves ? F::kFragments
-      : kIsLowOnRegisters
-          ? 1
-          : std::min(F::kFragments / 2, kTokens >= (kKeepsTotals ? 64 : 128) ? 2 : 4);
+      kInHalves           ? F::kFragments
+      : kIsLowOnRegisters ? 1
+                          : std::min(F::kFragments / 2, kTokens >= (F::kHasFloat32Scales ? 32
+                                                                    : kKeepsTotals       ? 64
+                                                                                         : 128)
+                                                            ? 2
+                                                            : 4);
   // How many units of codes are loaded together: all of a slab's, if there are registers for that.
   static constexpr bool kHasRoomForCodes =
       kTokens < kMostWgmmaTokens

@@ -116,7 +116,9 @@ __device__ __forceinline__ void ConsumeOwnSlabs(const TileArgs& args, const Warp
   WaitForBarriers(args, /*is_worker=*/true);
   constexpr bool kMayExchange = !F::kGrouped || kTokens == kLeastGroupedTokens;
   // Small tiles have the registers to get ready for their end while the first slabs are under way.
-  constexpr bool kPreparesEarly = !F::kGrouped && kTokens <= kMostTokensFinishedInPlace;
+  constexpr bool kPreparesEarly =
+      !F::kGrouped &&
+      kTokens <= (F::kHasFloat32Scales ? kLoneTokenWidth : kMostTokensFinishedInPlace);
   if (!kPreparesEarly) TakeTurn();
   if (!segment.Exists(args)) return;
   bool is_first = true;
