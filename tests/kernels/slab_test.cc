@@ -235,9 +235,7 @@ TEST(TilePlanTest, StartUpChecksWholeTilesOfEveryHopperKernel) {
 }
 
 TEST(TilePlanTest, TunedPlanOverridesTheModelUnlessItIsNoCandidate) {
-  SlabMatrix w = PlanFor(MatrixOf({{Preset::kW4a16, 128}}, 1, 256), 90).matrix;
-  w.n = 4096;
-  w.slabs_per_panel = w.k_slabs = 32;
+  const SlabMatrix w = HopperMatrix({Preset::kW4a16, 128}, 4096, 32);
   const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
   GpuLimits gpu{132, 232448};
   const TilePlan modelled = PlanTiles(kernel, w, 100, gpu);

@@ -44,11 +44,7 @@ class Candidates {
       for (int tokens = 2 * kWorkerTokens; tokens <= kMostSharingWorkers * kWorkerTokens;
            tokens += kWorkerTokens) {
         if (!IsTight(tokens, tokens - kWorkerTokens) && tokens > 2 * kWorkerTokens) continue;
-        AddWholeTiles({.mainloop = kernel_.mainloop,
-                       .tile_tokens = tokens,
-                       .tile_panels = kSharedPanels,
-                       .workers = tokens / kWorkerTokens,
-                       .shares_weights = true});
+        AddWholeTiles(SharingWeights(tokens));
       }
     }
     return std::move(plans_);

@@ -49,11 +49,7 @@ void AddWarpgroupPlans(const Kernel& kernel, const SlabMatrix& w, const Routing&
     const bool suits_sharing = tokens == kMostSharingWorkers * kWorkerTokens ||
                                (tokens == 2 * kWorkerTokens && mean <= tokens);
     if (w.layout.swizzles_rows && suits_sharing && routing.tokens > kMostInvariantTokens) {
-      add({.mainloop = Mainloop::kWarpgroup,
-           .tile_tokens = tokens,
-           .tile_panels = kSharedPanels,
-           .workers = tokens / kWorkerTokens,
-           .shares_weights = true});
+      add(SharingWeights(tokens));
     }
   }
 }

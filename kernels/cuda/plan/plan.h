@@ -67,6 +67,15 @@ int64_t MostSwizzleWidth(const SlabMatrix& w, const TilePlan& plan);
 // The narrowest loop of the plan's variant that holds so many tokens.
 int WidthFor(const SlabMatrix& w, const TilePlan& plan, int64_t tokens);
 
+// The tile and workers of a plan with TilePlan::shares_weights.
+constexpr TilePlan SharingWeights(int tile_tokens) {
+  return {.mainloop = Mainloop::kWarpgroup,
+          .tile_tokens = tile_tokens,
+          .tile_panels = kSharedPanels,
+          .workers = tile_tokens / kWorkerTokens,
+          .shares_weights = true};
+}
+
 // Gives a plan for warpgroups rings of as many steps as pay and fit. The one that holds fewer grows
 // first, if a stage of slabs counts for `slab_steps`.
 TilePlan Deepened(const SlabMatrix& w, int64_t m, TilePlan plan, const GpuLimits& limits,
