@@ -30,6 +30,9 @@ inline std::vector<Case> AllCases() {
   const QuantizeOptions float32_scales{.scheme = {"w4a16", 128}, .scale_dtype = DType::kFloat32};
   return {
       {"w4a16", {{"w4a16", 128}}},
+      {"w4a16-bfloat16",
+       {.scheme = {"w4a16", 128}, .scale_dtype = DType::kBFloat16},
+       DType::kBFloat16},
       {"w4a16-zeros", {{"w4a16", 128, false}}},
       {"w4a16-2of4", two_of_four("w4a16")},
       {"w4a8-channel", {{"w4a8", kPerChannel}}},

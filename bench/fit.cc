@@ -1,5 +1,5 @@
-// Fits the constants of the warpgroup mainloop's cost model to sweeps of quantd_bench, and tests it
-// on others. Needs no GPU.
+// Fits the constants of the cost model to sweeps of quantd_bench, and tests it on others. Needs no
+// GPU.
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -22,11 +22,10 @@
 namespace quantd::bench {
 namespace {
 
-using Constants = std::array<double, sizeof(cuda::WgmmaCosts) / sizeof(double)>;
+using Constants = std::array<double, sizeof(cuda::Costs) / sizeof(double)>;
 
 struct Sweep {
   std::string name;
-  const Kernel* kernel;
   cuda::SlabMatrix w;
   int64_t m;
   cuda::GpuLimits limits;
@@ -34,31 +33,29 @@ struct Sweep {
 };
 
 // That of a small matrix.
-cuda::PackedWeight WeightOf(const std::string& name) {
+cuda::SlabMatrix SlabsOf(const std::string& name, int capability) {
   Trace trace;
   const Tensor source = reference::RandomTensor(DType::kFloat16, {128, 256}, 0).value();
   const QuantizeCall call = MakeQuantizeCall({source}, CaseNamed(name).options).value();
   const Quantized matrix = MakeCpuDevice()->Quantize(call, trace).value().front().matrix;
   cuda::GpuCaps caps;
-  caps.kernel_capability = 90;
-  const cuda::WeightLayout layout = cuda::PlanWeight(caps, matrix, false).value().layout;
-  return {.kernel = &Kernels()[layout.kernel], .slabs = layout.slabs};
+  caps.kernel_capability = capability;
+  return cuda::PlanWeight(caps, matrix, false).value().layout.slabs;
 }
 
 std::vector<Sweep> ReadSweeps(const std::vector<std::string>& paths) {
   std::vector<Sweep> sweeps;
-  std::map<std::string, cuda::PackedWeight> weights;
+  std::map<std::string, cuda::SlabMatrix> weights;
   for (const std::string& path : paths) {
     const nlohmann::json report = nlohmann::json::parse(std::ifstream(path));
     for (const nlohmann::json& cell : report.at("cells")) {
-      if (!cell.contains("sweep") || !cell.at("kernel").get<std::string>().starts_with("sm90")) {
-        continue;
-      }
-      const std::string name = cell.at("case");
-      if (!weights.contains(name)) weights[name] = WeightOf(name);
+      if (!cell.contains("sweep")) continue;
+      const std::string name = cell.at("kernel");
+      const std::string key = name + cell.at("case").get<std::string>();
+      if (!weights.contains(key))
+        weights[key] = SlabsOf(cell.at("case"), report.at("kernel_capability"));
       Sweep sweep{name,
-                  weights[name].kernel,
-                  weights[name].slabs,
+                  weights[key],
                   cell.at("m"),
                   {report.at("multiprocessors"), report.at("block_shared_bytes")}};
       sweep.limits.memory_bytes_per_microsecond = report.at("memory_bytes_per_microsecond");
@@ -84,7 +81,7 @@ struct Score {
 Score ScoreOf(const Sweep& sweep, const Constants& constants) {
   constexpr double kSoftness = 0.015;
   constexpr double kErrorWeight = 1;
-  const auto costs = std::bit_cast<cuda::WgmmaCosts>(constants);
+  const auto costs = std::bit_cast<cuda::Costs>(constants);
   cuda::GpuLimits limits = sweep.limits;
   limits.costs = &costs;
   std::vector<double> estimates;
@@ -144,7 +141,7 @@ void Report(std::string_view title, const std::vector<Sweep>& sweeps, const Cons
   for (auto& [name, logs] : regrets) {
     std::ranges::sort(logs);
     const double mean = std::reduce(logs.begin(), logs.end()) / static_cast<double>(logs.size());
-    std::cout << absl::StrFormat("  %-15s %4d cells, mean %.3f, 9 of 10 within %.3f, worst %.3f\n",
+    std::cout << absl::StrFormat("  %-22s %4d cells, mean %.3f, 9 of 10 within %.3f, worst %.3f\n",
                                  name, logs.size(), std::exp(mean),
                                  std::exp(logs[logs.size() * 9 / 10]), std::exp(logs.back()));
   }
@@ -156,7 +153,7 @@ bool Rewrite(const std::string& path, const Constants& constants) {
   std::string text;
   size_t next = 0;
   for (std::string line; std::getline(in, line); text += line + "\n") {
-    if (!line.starts_with('.') || next == constants.size()) continue;
+    if (!line.starts_with('.') || !line.ends_with(',') || next == constants.size()) continue;
     line = absl::StrFormat("%s= %.3g,", line.substr(0, line.find('=')), constants.at(next++));
   }
   return next == constants.size() && (std::ofstream(path) << text << std::flush);
@@ -171,12 +168,11 @@ int Main(int argc, char** argv) {
   app.add_option("reports", fitted, "To fit it to")->check(CLI::ExistingFile);
   app.add_option("--test", tested, "Reports to test it on")->check(CLI::ExistingFile);
   app.add_option("--rounds", rounds, "Of the search")->check(CLI::NonNegativeNumber);
-  app.add_option("--output", output, "wgmma_costs.inc, to rewrite")->check(CLI::ExistingFile);
+  app.add_option("--output", output, "costs.inc, to rewrite")->check(CLI::ExistingFile);
   CLI11_PARSE(app, argc, argv);
 
   const std::vector<Sweep> sweeps = ReadSweeps(fitted);
-  const Constants constants =
-      Fit(sweeps, std::bit_cast<Constants>(cuda::FittedWgmmaCosts()), rounds);
+  const Constants constants = Fit(sweeps, std::bit_cast<Constants>(cuda::CostsOf({})), rounds);
   Report("Fitted", sweeps, constants);
   if (!tested.empty()) Report("Tested", ReadSweeps(tested), constants);
   if (output.empty() || Rewrite(output, constants)) return 0;

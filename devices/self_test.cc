@@ -79,14 +79,13 @@ absl::Status CheckGemms(const MatrixLoader& load, const MatrixKind& kind, Size s
   return CheckGemms(load, kind, matrix, InputTypes(kind), row_counts, products, kernels);
 }
 
-// Tensor cores take some types only in limbs. The plain kernel gets the matrix that only it serves.
-absl::Status CheckEveryType(const MatrixLoader& load, const MatrixKind& kind, bool is_for_plain,
+// Tensor cores take some types only in limbs.
+absl::Status CheckEveryType(const MatrixLoader& load, const MatrixKind& kind,
                             std::set<std::string>& kernels) {
   if (ActivationTypeOf(kind.scheme.preset) != ActivationType::kFloat) return absl::OkStatus();
   constexpr DType kTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32};
   const auto [m, n, k] = kUnsplitCheck;
-  ABSL_ASSIGN_OR_RETURN(Quantized matrix, RandomMatrix(kind, n, k, 1));
-  if (is_for_plain) matrix.scales->mutable_data<uint8_t>()[0] = 60;
+  ABSL_ASSIGN_OR_RETURN(const Quantized matrix, RandomMatrix(kind, n, k, 1));
   return CheckGemms(load, kind, matrix, kTypes, {{3}}, kShortProducts / 8, kernels);
 }
 
@@ -185,16 +184,14 @@ absl::Status CheckKernel(const Kernel& kernel, int capability,
   std::set<std::string> kernels;
   bool has_routed = false;
   for (const MatrixKind& kind : reference::EveryMatrixKind()) {
-    if (&kernel == &PlainKernel() && kind.scheme.preset == Preset::kMxfp4) {
-      ABSL_RETURN_IF_ERROR(CheckEveryType(load, kind, /*is_for_plain=*/true, kernels));
-    }
-    if (&ChooseKernel(kind.scheme, kind.float_type, capability, disabled) != &kernel) {
+    if (&ChooseKernel(kind.scheme, kind.float_type, capability, disabled, kind.scale_spread) !=
+        &kernel) {
       continue;
     }
     ABSL_RETURN_IF_ERROR(CheckGemms(load, kind, kShortSize, kShortRows, kShortProducts, kernels));
     const auto [m, n, k] = kUnsplitCheck;
     ABSL_RETURN_IF_ERROR(CheckGemms(load, kind, {n, k}, {{m}}, kShortProducts / 8, kernels));
-    ABSL_RETURN_IF_ERROR(CheckEveryType(load, kind, /*is_for_plain=*/false, kernels));
+    ABSL_RETURN_IF_ERROR(CheckEveryType(load, kind, kernels));
     if (kernel.mainloop == Mainloop::kFp4) {
       ABSL_RETURN_IF_ERROR(CheckFp4Tiles(load, kind, kernels));
     }
@@ -228,7 +225,7 @@ bool RunSelfTest(Device& device, std::ostream& report) {
     }
     if (status.ok())
       status = CheckGemms(load, kind, kManyRowsSize, kManyRows, kLongProducts, kernels);
-    if (status.ok()) status = CheckEveryType(load, kind, /*is_for_plain=*/false, kernels);
+    if (status.ok()) status = CheckEveryType(load, kind, kernels);
     if (status.ok() && kind.scheme.sparsity == Sparsity::kDense) {
       status = CheckRoutes(load, kind, kernels);
     }

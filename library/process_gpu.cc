@@ -70,22 +70,17 @@ absl::StatusOr<ProcessGpu*> ProcessGpu::Get(int ordinal) {
   return (*opened)[ordinal] = new ProcessGpu(std::move(gpu), std::move(second));
 }
 
-// A kernel that takes over from a failed one is checked in turn. MXFP4 may meet the plain one
-// anyway.
+// A kernel that takes over from a failed one is checked in turn.
 absl::Status ProcessGpu::CheckKernelsFor(const Quantized& matrix) {
-  const auto check = [this](const Kernel& kernel) -> absl::Status {
+  while (true) {
+    const Kernel& kernel = gpu_.caps.KernelFor(matrix);
     if (checked_.contains(&kernel)) return absl::OkStatus();
     std::vector<std::string> notes;
     ABSL_RETURN_IF_ERROR(cuda::CheckOrDisable(gpu_, kernel, cuda::LoaderOf(gpu_), notes));
     for (const std::string& note : notes) std::fprintf(stderr, "quantd: %s\n", note.c_str());
     if (!notes.empty()) checked_.erase(&PlainKernel());  // It may have more to serve now.
     checked_.insert(&kernel);
-    return absl::OkStatus();
-  };
-  while (!checked_.contains(&gpu_.caps.KernelFor(matrix))) {
-    ABSL_RETURN_IF_ERROR(check(gpu_.caps.KernelFor(matrix)));
   }
-  return IsMxfp4(matrix.scheme.preset) ? check(PlainKernel()) : absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<cuda::GpuWeight>> ProcessGpu::Load(

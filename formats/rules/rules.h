@@ -21,7 +21,7 @@ struct RuleTable {
   template <typename Rule>
   QUANTD_HD static constexpr int IndexOf() {
     int index = 0;
-    ((std::is_same_v<Rule, Rules> || (++index, false)) || ...);
+    static_cast<void>(((std::is_same_v<Rule, Rules> || (++index, false)) || ...));
     return index;
   }
 

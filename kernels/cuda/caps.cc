@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "formats/status.h"
 #include "kernels/cuda/common/status.h"
+#include "kernels/cuda/layout/mxfp4.h"
 #include "kernels/cuda/layout/pack.h"
 
 namespace quantd::cuda {
@@ -96,9 +97,15 @@ absl::StatusOr<GpuCaps> GpuCaps::Of(int ordinal, int force_capability) {
 }
 
 const Kernel& GpuCaps::KernelFor(const Quantized& matrix) const {
-  const Kernel& best =
-      ChooseKernel(matrix.scheme, matrix.float_type(), kernel_capability, disabled_kernels);
-  return matrix.experts > 0 && best.mainloop == Mainloop::kFp4 ? KernelAfter(best, matrix) : best;
+  const auto choose = [&](std::span<const std::string> passed_over) -> const Kernel& {
+    return ChooseKernel(matrix.scheme, matrix.float_type(), kernel_capability, passed_over,
+                        Mxfp4ScaleSpread(matrix));
+  };
+  const Kernel& best = choose(disabled_kernels);
+  if (matrix.experts == 0 || best.mainloop != Mainloop::kFp4) return best;
+  std::vector<std::string> passed_over = disabled_kernels;
+  passed_over.emplace_back(best.name);  // It has no grouped form.
+  return choose(passed_over);
 }
 
 TilePlan GpuCaps::PlanFor(const Kernel& kernel, const SlabMatrix& w, int m) const {

@@ -18,11 +18,6 @@ struct GpuCaps {
   static absl::StatusOr<GpuCaps> Of(int ordinal, int force_capability);
 
   const Kernel& KernelFor(const Quantized& matrix) const;
-  // The next best, for a matrix that `kernel` cannot take.
-  const Kernel& KernelAfter(const Kernel& kernel, const Quantized& matrix) const {
-    return ChooseKernelAfter(kernel, matrix.scheme, matrix.float_type(), kernel_capability,
-                             disabled_kernels);
-  }
   // PlanTiles, which takes longer than a small GEMM, remembered for all weights of that shape.
   TilePlan PlanFor(const Kernel& kernel, const SlabMatrix& w, int m) const;
   // The same for PlanGroupedTiles.

@@ -65,8 +65,8 @@ struct Steps {
     for (size_t i = 0; i < launch.gemms.size(); ++i) {
       const TilePlan& plan = launch.gemms[i].plan;
       args.lists[i] = {launch.gemms[i].routing.limbs, plan.tile_tokens,
-                       plan.shares_weights ? kWorkerTokens : kWidthStep, args.count + 1 + i,
-                       launch.tiles[i].In<ExpertTile>(workspace.scratch)};
+                       plan.shares_weights ? kWorkerTokens : std::min(plan.tile_tokens, kWidthStep),
+                       args.count + 1 + i, launch.tiles[i].In<ExpertTile>(workspace.scratch)};
     }
     const cudaError_t error = Route(args, launcher());
     pdl = After(pdl);

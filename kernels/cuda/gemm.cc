@@ -173,12 +173,27 @@ cudaError_t LaunchFp4(const Fp4Kernel& kernel, const PackedWeight& weight, const
   return FinishSums(sums, only_sums.n, epilogue, stream);
 }
 
+// The warp mainloop keeps such a token behind its ring, unless that costs it a resident block.
+bool HoldsLoneToken(const GemmLaunch& launch, const SlabMatrix& w, const GpuLimits& limits) {
+  const TilePlan& plan = launch.plan;
+  if (plan.mainloop != Mainloop::kWarp) return plan.has_lone_token();
+  if (launch.m != 1 || plan.tile_tokens != kLoneTokenWidth ||
+      w.scheme.sparsity != Sparsity::kDense) {
+    return false;
+  }
+  TileGeometry geometry = GeometryOf(w, 1, plan);
+  const int64_t wanted = std::min<int64_t>(ResidentBlocks(plan, geometry, limits),
+                                           CeilDiv(plan.blocks, limits.multiprocessors));
+  geometry.shared_bytes += LoneTokenBytes(w);
+  return ResidentBlocks(plan, geometry, limits) >= wanted;
+}
+
 // The variant for a lone token has code for the usual rules. Every block quantizes all of x, so a
 // long row with one scale is better left to a kernel of its own.
-bool QuantizesX(const GemmLaunch& launch, const PackedWeight& weight) {
+bool QuantizesX(const GemmLaunch& launch, const PackedWeight& weight, const GpuLimits& limits) {
   constexpr int64_t kMostInputs = 8192;
   const ActivationRule& rule = launch.params.activations;
-  return launch.plan.has_lone_token() && SizeOf(launch.operand_type) == 1 &&
+  return HoldsLoneToken(launch, weight.slabs, limits) && SizeOf(launch.operand_type) == 1 &&
          SizeOf(rule.source) == 2 && weight.order == nullptr && launch.params.k % 8 == 0 &&
          (launch.kernel->scales_sums ? rule.scaling == InputScaling::kPerBlock
                                      : !rule.by_spans() && launch.params.k <= kMostInputs);
@@ -239,6 +254,9 @@ absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& w
                     .kernel = &kernel,
                     .fp4_kernel = caps.fp4_kernel,
                     .has_pdl = caps.compute_capability >= 90};
+  // One row is the whole tensor, and its own scale needs no pass over x beforehand.
+  InputScaling& scaling = launch.params.activations.scaling;
+  if (launch.m == 1 && scaling == InputScaling::kPerTensor) scaling = InputScaling::kPerToken;
   BlockLayout scratch;
   PlanOperands(weight, setting.gathers, launch, scratch);
   PlanNext(w, setting.next, launch);
@@ -256,7 +274,7 @@ absl::StatusOr<GemmLaunch> PlanLaunch(const GpuCaps& caps, const PackedWeight& w
                                   : caps.PlanFor(kernel, w, launch.kernel_rows());
     launch.variant = FindVariant(w, weight.decoding, launch.operand_type, launch.plan);
     if (launch.variant == nullptr) return NotBuilt(kernel);
-    launch.quantizes_x = QuantizesX(launch, weight);
+    launch.quantizes_x = QuantizesX(launch, weight, caps.limits);
     launch.sums = scratch.Add(GeometryOf(w, launch.kernel_rows(), launch.plan).partial_sum_bytes);
   } else if (kernel.mainloop == Mainloop::kFp4) {
     if (launch.fp4_kernel == nullptr) return NotBuilt(kernel);
@@ -282,8 +300,11 @@ int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const Gem
   int64_t bytes = m * columns * std::max(SizeOf(params.activations.source), per_block ? 4 : 2) +
                   (PaddedTokens(m) + kLargestParts) * kFloatBytes + kParts * kBlockAlignment;
   if (per_block) bytes += SpanScaleBytes(m, matrix.k);
-  if (const int limbs = LimbRows(caps.KernelFor(matrix), matrix.scheme.preset, matrix.float_type(),
-                                 params.activations.source)) {
+  // GpuCaps::KernelFor would read all the scales, and no kernel that it finds takes more limbs.
+  const Kernel& kernel = ChooseKernel(matrix.scheme, matrix.float_type(), caps.kernel_capability,
+                                      caps.disabled_kernels);
+  if (const int limbs =
+          LimbRows(kernel, matrix.scheme.preset, matrix.float_type(), params.activations.source)) {
     bytes += m * limbs * (columns * 2 + kFloatBytes);
   }
   if (caps.fp4_kernel != nullptr && matrix.scheme.preset == Preset::kNvfp4) {

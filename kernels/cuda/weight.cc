@@ -32,40 +32,22 @@ int PlaceOf(const Kernel& kernel) {
 // Leaves `scales` empty for a matrix that has none.
 void AppendChannelScales(const Quantized& matrix, bool with_tensor_scale,
                          std::vector<float>& scales) {
-  const std::optional<TensorScale> factor = with_tensor_scale ? matrix.tensor_scale : std::nullopt;
-  if (!HasChannelScales(matrix.scheme) && !factor) return;
+  const bool has_factor = with_tensor_scale && matrix.tensor_scale;
+  if (!HasChannelScales(matrix.scheme) && !has_factor) return;
+  const TensorScale factor = has_factor ? matrix.tensor_scale.value_or(TensorScale{}) : TensorScale{};
   const QuantizedView view = matrix.View();
   for (int64_t n = 0; n < matrix.n; ++n) {
-    scales.push_back(factor.value_or(TensorScale{}).Apply(ChannelScale(view, n)));
+    scales.push_back(factor.Apply(ChannelScale(view, n)));
   }
 }
 
-// False, and `plan` stays as it is, unless all its matrices fit the range.
-absl::StatusOr<bool> NarrowAll(WeightPlan& plan, const Mxfp4Range& range) {
-  std::vector<Quantized> matrices;
-  std::vector<float> row_scales;
-  for (const Quantized& matrix : plan.matrices) {
-    ABSL_ASSIGN_OR_RETURN(std::optional<NarrowedMxfp4> narrowed, NarrowMxfp4(matrix, range));
-    if (!narrowed) return false;
-    matrices.push_back(std::move(narrowed->matrix));
-    row_scales.insert(row_scales.end(), narrowed->row_scales.begin(), narrowed->row_scales.end());
+absl::Status NarrowAll(WeightPlan& plan, const Mxfp4Range& range) {
+  for (Quantized& matrix : plan.matrices) {
+    ABSL_ASSIGN_OR_RETURN(NarrowedMxfp4 narrowed, NarrowMxfp4(matrix, range));
+    matrix = std::move(narrowed.matrix);
+    std::ranges::copy(narrowed.row_scales, std::back_inserter(plan.channel_scales));
   }
-  plan.matrices = std::move(matrices);
-  plan.channel_scales = std::move(row_scales);
-  return true;
-}
-
-// Returns the best kernel whose range the scales fit.
-absl::StatusOr<const Kernel*> NarrowForKernel(const GpuCaps& caps, const Quantized& matrix,
-                                              WeightPlan& plan) {
-  const Kernel* kernel = &caps.KernelFor(matrix);
-  if (kernel->fp8_sum_inputs > 0) {
-    ABSL_ASSIGN_OR_RETURN(const bool fits, NarrowAll(plan, kMxfp4AsE4m3));
-    if (fits) return kernel;
-    kernel = &caps.KernelAfter(*kernel, matrix);
-  }
-  ABSL_ASSIGN_OR_RETURN(const bool fits, NarrowAll(plan, kMxfp4AsHalves));
-  return fits ? kernel : &PlainKernel();
+  return absl::OkStatus();
 }
 
 // Magnitudes are in the order of their bits.
@@ -85,9 +67,12 @@ float LargestMagnitude(const Tensor& tensor) {
   return LoadFloat(tensor.dtype(), &largest, 0);
 }
 
-float LargestOperand(const Quantized& matrix) {
+float LargestOperand(const Quantized& matrix, const Kernel& kernel) {
   const Scheme& scheme = matrix.scheme;
   if (ActivationTypeOf(scheme.preset) != ActivationType::kFloat) return 0;
+  if (IsMxfp4(scheme.preset) && !Mxfp4RangeOf(kernel)) {
+    return kE2m1Max * DecodeE8m0(static_cast<uint8_t>(std::ranges::max(matrix.scales->bytes())));
+  }
   if (CodeTypeOf(scheme.preset) == CodeType::kE2m1) return kE2m1Max * kE4m3Max;
   const Tensor& floats = matrix.scales ? *matrix.scales : matrix.codes;
   const float largest = SizeOf(floats.dtype()) == 2 ? LargestMagnitude<uint16_t>(floats)
@@ -170,18 +155,18 @@ absl::Status WeightLayout::LoadKernels(const GpuCaps& caps) const {
 }
 
 absl::StatusOr<WeightPlan> PlanWeight(const GpuCaps& caps, const Quantized& matrix, bool has_bias) {
+  const Kernel* kernel = &caps.KernelFor(matrix);
   WeightPlan plan{.layout = {.scheme = matrix.scheme,
                              .k = matrix.k,
                              .tensor_scale = matrix.tensor_scale,
                              .input_scale = matrix.input_scale,
-                             .largest_operand = LargestOperand(matrix)}};
+                             .largest_operand = LargestOperand(matrix, *kernel)}};
   for (int64_t expert = 0; expert < MatrixCount(matrix); ++expert) {
     plan.matrices.push_back(ExpertOf(matrix, expert));
     AppendChannelScales(plan.matrices.back(), matrix.experts > 0, plan.channel_scales);
   }
-  const Kernel* kernel = &caps.KernelFor(matrix);
-  if (IsMxfp4(matrix.scheme.preset)) {
-    ABSL_ASSIGN_OR_RETURN(kernel, NarrowForKernel(caps, matrix, plan));
+  if (const std::optional<Mxfp4Range> range = Mxfp4RangeOf(*kernel)) {
+    ABSL_RETURN_IF_ERROR(NarrowAll(plan, *range));
   }
 
   WeightLayout& layout = plan.layout;

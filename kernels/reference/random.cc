@@ -167,7 +167,10 @@ absl::Status AddScales(Generator& random, const MatrixKind& kind, Quantized& mat
     }
     case Preset::kMxfp4:
     case Preset::kMxfp4afp8: {
-      const auto exponent = [](uint64_t bits) { return static_cast<uint8_t>(117 + bits % 8); };
+      const auto exponent = [&kind](uint64_t bits) {
+        const bool is_small = kind.scale_spread > 0 && bits % 3 == 0;
+        return static_cast<uint8_t>(is_small ? 124 - kind.scale_spread : 117 + bits % 8);
+      };
       ABSL_ASSIGN_OR_RETURN(matrix.scales, random.Make(DType::kUInt8, groups, exponent));
       break;
     }
@@ -201,13 +204,16 @@ std::string Describe(const MatrixKind& kind) {
   const bool has_choice = IsWeightOnlyInteger(preset) || preset == Preset::kW16a16;
   return absl::StrCat(Describe(kind.scheme), has_choice ? " " : "",
                       has_choice ? Name(kind.float_type) : "", kind.act_order ? " act-order" : "",
-                      kind.saturates ? " saturating" : "");
+                      kind.saturates ? " saturating" : "",
+                      kind.scale_spread > 0 ? absl::StrCat(" spread ", kind.scale_spread) : "");
 }
 
 std::vector<MatrixKind> EveryMatrixKind() {
   using enum Preset;
   using enum Sparsity;
   using enum DType;
+  const Scheme in_spans{
+      .preset = kMxfp4afp8, .group_size = kMxfp4GroupSize, .input_group_size = kFp8BlockSize};
   std::vector<MatrixKind> kinds = {
       {{kW4a16, 128}},
       {{kW4a16, 64, false}},
@@ -242,7 +248,12 @@ std::vector<MatrixKind> EveryMatrixKind() {
       {{kFp8, kFp8BlockSize}, kFloat32},
       {{kMxfp4, kMxfp4GroupSize}, kBFloat16},
       {{kMxfp4afp8, kMxfp4GroupSize}, kBFloat16},
-      {{.preset = kMxfp4afp8, .group_size = kMxfp4GroupSize, .input_group_size = kFp8BlockSize}},
+      {in_spans},
+      {.scheme = {kMxfp4, kMxfp4GroupSize}, .float_type = kBFloat16, .scale_spread = 24},
+      {.scheme = {kMxfp4afp8, kMxfp4GroupSize}, .scale_spread = 14},
+      {.scheme = {kMxfp4afp8, kMxfp4GroupSize}, .scale_spread = 24},
+      {.scheme = in_spans, .scale_spread = 14},
+      {.scheme = in_spans, .scale_spread = 24},
   };
   for (const auto& [preset, type] :
        {std::pair(kW8a8, kFloat16), std::pair(kW16a16, kFloat16), std::pair(kW16a16, kBFloat16)}) {

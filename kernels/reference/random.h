@@ -18,6 +18,8 @@ struct MatrixKind {
   bool act_order = false;
   // For grouped w4a8: scales large enough that some rescaled codes leave int8 and are clamped.
   bool saturates = false;
+  // For MXFP4, unless 0: a third of the scales are so many powers of two below the greatest.
+  int scale_spread = 0;
 };
 
 // Such as "w4a16 g32 asymmetric bfloat16 act-order".

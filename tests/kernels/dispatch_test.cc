@@ -81,6 +81,21 @@ TEST(KernelTableTest, DisabledKernelHandsOverToThePortableOneAndThatToThePlainOn
               ::testing::Each("cuda_plain"));
 }
 
+TEST(KernelTableTest, Mxfp4StaysOnTensorCoresHoweverFarApartItsScalesLie) {
+  const auto name = [](Preset preset, int spread, int input_group_size = 0) {
+    return ChooseKernel({.preset = preset, .input_group_size = input_group_size}, kUInt8, 90, {},
+                        spread)
+        .name;
+  };
+  EXPECT_EQ(name(kMxfp4, 17), "sm90_mxfp4");
+  EXPECT_EQ(name(kMxfp4, 18), "sm80_mxfp4_float32");
+  EXPECT_EQ(name(kMxfp4afp8, 11), "sm90_mxfp4afp8");
+  EXPECT_EQ(name(kMxfp4afp8, 12), "sm90_mxfp4afp8_widened");
+  EXPECT_EQ(name(kMxfp4afp8, 254), "sm80_mxfp4afp8_float32");
+  EXPECT_EQ(name(kMxfp4afp8, 12, 128), "sm80_mxfp4afp8_spans");
+  EXPECT_EQ(name(kMxfp4afp8, 254, 128), "sm80_mxfp4afp8_spans_float32");
+}
+
 TEST(KernelTableTest, Float32ScalesHaveTensorCoreKernelsOfTheirOwn) {
   for (const int capability : kCapabilities) {
     EXPECT_EQ(ChooseKernel({kW4a16, 64}, kFloat32, capability).name, "sm80_w4a16_float32");

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "formats/validate.h"
+#include "kernels/cuda/layout/mxfp4.h"
 #include "kernels/cuda/plan/kernel_table.h"
 #include "tests/kernels/fixture.h"
 #include "tests/support/devices.h"
@@ -261,12 +262,19 @@ TEST_P(GemmTest, EveryCodeTimesEveryMxfp4ScaleIsExact) {
 }
 
 TEST_P(GemmTest, Mxfp4ScalesThatLieFarApartInARowAreRight) {
-  Quantized matrix = MatrixOf({{Preset::kMxfp4, 32}}, 70, 256);
-  matrix.scales->mutable_data<uint8_t>()[3] = 60;
-  Resident weight(device(), matrix);
-  const Tensor x =
-      Filled(kFloat16, 32, 256, [](int64_t i, int64_t j) { return j == 96 + i ? 1 : 0; });
-  EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}));
+  for (const Scheme& scheme :
+       {Scheme{Preset::kMxfp4, 32}, Scheme{Preset::kMxfp4afp8, 32},
+        Scheme{.preset = Preset::kMxfp4afp8, .group_size = 32, .input_group_size = 128}}) {
+    Quantized matrix = MatrixOf({scheme}, 70, 256);
+    for (int64_t i = 0; i < matrix.scales->size(); ++i) {
+      matrix.scales->mutable_data<uint8_t>()[i] = 30 + i * 37 % 190;
+    }
+    Resident weight(device(), matrix);
+    for (const DType type : {kFloat16, kBFloat16, kFloat32}) {
+      const Tensor x = Filled(type, 256, 256, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
+      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}, 256 * 70)) << Describe(scheme);
+    }
+  }
 }
 
 // Blocks of x and of w that are many powers of two apart show a scale from the wrong one.
@@ -360,9 +368,10 @@ TEST_P(GemmTest, TraceNamesTheKernelThatTheTableChose) {
       if (info.compute_capability == 0) {
         EXPECT_THAT(weight.kernel(), ::testing::StartsWith(info.name));
       } else {
-        EXPECT_EQ(weight.kernel(), ChooseKernel(weight.matrix().scheme, type,
-                                                info.kernel_capability, info.disabled_kernels)
-                                       .name);
+        EXPECT_EQ(weight.kernel(),
+                  ChooseKernel(weight.matrix().scheme, type, info.kernel_capability,
+                               info.disabled_kernels, cuda::Mxfp4ScaleSpread(weight.matrix()))
+                      .name);
       }
     }
   });

@@ -91,12 +91,12 @@ void ExpectNarrowingKeepsEveryWeight(Preset preset, const Mxfp4Range& range) {
   }
   Quantized matrix = Mxfp4Under(exponents);
   matrix.scheme.preset = preset;
-  const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix, range));
-  ASSERT_TRUE(narrowed.has_value());
-  const Tensor operands = RoundTrip(narrowed->matrix, 90);
+  ASSERT_EQ(Mxfp4ScaleSpread(matrix), range.spread());
+  const NarrowedMxfp4 narrowed = Ok(NarrowMxfp4(matrix, range));
+  const Tensor operands = RoundTrip(narrowed.matrix, 90);
   const QuantizedView w = matrix.View();
   for (int64_t i = 0; i < operands.size(); ++i) {
-    ASSERT_EQ(operands.FloatAt(i) * narrowed->row_scales[i / w.k],
+    ASSERT_EQ(operands.FloatAt(i) * narrowed.row_scales[i / w.k],
               GemmOperandAt(w, i / w.k, i % w.k));
   }
 }
@@ -106,14 +106,14 @@ TEST(SlabTest, NarrowedMxfp4KeepsEveryWeightUnderEveryScale) {
   ExpectNarrowingKeepsEveryWeight(Preset::kMxfp4afp8, kMxfp4AsE4m3);
 }
 
-TEST(SlabTest, Mxfp4ScalesTooFarApartAreNotNarrowedUnlessABlockIsZero) {
+TEST(SlabTest, TheSpreadOfMxfp4ScalesLeavesOutBlocksOfZeros) {
   for (const std::array<uint8_t, 2> exponents : {std::array<uint8_t, 2>{100, 118}, {118, 100}}) {
     Quantized matrix = Mxfp4Under({exponents});
-    EXPECT_FALSE(Ok(NarrowMxfp4(matrix, kMxfp4AsHalves)).has_value());
+    EXPECT_EQ(Mxfp4ScaleSpread(matrix), 18);
     std::memset(matrix.codes.mutable_data(), 0x80, kMxfp4GroupSize / 2);
-    const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(matrix, kMxfp4AsHalves));
-    ASSERT_TRUE(narrowed.has_value());
-    EXPECT_EQ(narrowed->row_scales[0] * narrowed->matrix.scales->FloatAt(2),
+    EXPECT_EQ(Mxfp4ScaleSpread(matrix), 0);
+    const NarrowedMxfp4 narrowed = Ok(NarrowMxfp4(matrix, kMxfp4AsHalves));
+    EXPECT_EQ(narrowed.row_scales[0] * narrowed.matrix.scales->FloatAt(2),
               DecodeE8m0(exponents[1]));
   }
 }
@@ -282,10 +282,8 @@ TEST(TilePlanTest, EveryRowOfTheTableIsTaken) {
         varied.scheme.group_size = group_size;
       }
       Quantized matrix = MatrixOf(varied, 1, 256);
-      if (IsMxfp4(kind.scheme.preset)) {
-        const std::optional<NarrowedMxfp4> narrowed = Ok(NarrowMxfp4(
-            matrix, kind.scheme.preset == Preset::kMxfp4 ? kMxfp4AsHalves : kMxfp4AsE4m3));
-        if (narrowed) matrix = narrowed->matrix;
+      if (const auto range = Mxfp4RangeOf(ChooseKernel(kind.scheme, kind.float_type, 90))) {
+        matrix = Ok(NarrowMxfp4(matrix, *range)).matrix;
       }
       const SlabMatrix w = PlanFor(matrix, 90).matrix;
       layouts[{ChooseKernel(w.scheme, w.float_type, 90).name, w.layout.slab_bytes()}] = w;

@@ -99,10 +99,6 @@ __device__ inline void WaitForCopies(int groups) {
       : "memory");
 }
 
-__device__ inline void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 __device__ inline void PrefetchToL1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

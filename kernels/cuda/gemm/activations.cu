@@ -37,10 +37,7 @@ __global__ void __launch_bounds__(kMostRowThreads,
 }
 
 template <DType kSource, ActivationType kType, bool kGathers>
-cudaError_t Prepare(ActivationArgs args, Pdl use, cudaStream_t stream) {
-  if (args.m == 1 && args.rule.scaling == InputScaling::kPerTensor) {
-    args.rule.scaling = InputScaling::kPerToken;
-  }
+cudaError_t Prepare(const ActivationArgs& args, Pdl use, cudaStream_t stream) {
   const int threads = RowThreads(args);
   bool pdl = use == Pdl::kAll;
   if (args.rule.scaling == InputScaling::kPerTensor) {

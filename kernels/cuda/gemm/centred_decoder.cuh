@@ -1,9 +1,8 @@
-// The decoder of integer codes with float32 scales, under the contract of decoders.cuh.
+// The decoders whose scales go on the sums in float32, under the contract of decoders.cuh.
 
 #pragma once
 
 #include "kernels/cuda/gemm/byte_decoders.cuh"
-#include "kernels/cuda/gemm/sums.cuh"
 
 namespace quantd::cuda {
 
@@ -71,18 +70,42 @@ struct Centred {
     return a;
   }
 
-  // `sums` are those of the inputs whose parameters it holds.
-  __device__ void AddScaled(const Cell<float, kMaxStrips>& sums,
-                            Cell<float, kMaxStrips>& totals) const {
-#pragma unroll
-    for (int i = 0; i < 4 * kMaxStrips; ++i) {
-      float& total = totals.strips[i / 4].value[i % 4];
-      total = fmaf(sums.strips[i / 4].value[i % 4], scales[i / 2], total);
-    }
-  }
+  // Of one of this lane's eight rows.
+  __device__ float ScaleOf(int row) const { return scales[row]; }
 
   __device__ static P Biases() {
     return kBits == 4 ? P::Of(CodeBias(kType, 0), CodeBias(kType, 1)) : P::Of(ByteBias(kType));
+  }
+};
+
+// MXFP4 whose scales lie too far apart for E2m1Scaled.
+template <DType kType>
+struct E2m1Unscaled {
+  static constexpr Decoding kDecoding = Decoding::kE2m1Unscaled;
+  static constexpr DType kOperand = kType;
+  static constexpr int kCodeBits = 4;
+  static constexpr int kParamBytes = 1;
+  static constexpr int kParamInputs = kMxfp4GroupSize;
+  static constexpr int kParamPlanes = 1;
+  static constexpr float kSumScale = 1;
+
+  ptx::Words<2> exponents;
+
+  __device__ void LoadParams(uint32_t address, bool) { exponents = ptx::LoadShared<2>(address); }
+  __device__ void LoadStripParams(uint32_t address, bool) { LoadParams(address, false); }
+
+  __device__ Fragment Decode(const uint32_t* words, int /*strip*/) const {
+    // A code's bits read as its value times the type's smallest normal number.
+    const auto factor = Half2<kType>::Of(kType == DType::kFloat16 ? 0x1p14F : 0x1p126F);
+    Fragment a;
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg)
+      a[reg] = (E2m1Scaled<kType>::Code(words[0], reg) * factor).bits;
+    return a;
+  }
+
+  __device__ float ScaleOf(int row) const {
+    return DecodeE8m0(static_cast<uint8_t>(exponents[row / 4] >> 8 * (row % 4)));
   }
 };
 

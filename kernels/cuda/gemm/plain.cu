@@ -1,6 +1,6 @@
-// Y = X * W^T in plain float32 or int32 arithmetic, for MXFP4 whose scales lie far apart, and in
-// place of a tensor-core kernel that failed its check. It shares no decoder with those: a warp
-// takes one row of W through the layout's index functions, and multiplies it by up to 16 tokens.
+// Y = X * W^T in plain float32 or int32 arithmetic, in place of a tensor-core kernel that failed
+// its check. It shares no decoder with those: a warp takes one row of W through the layout's index
+// functions, and multiplies it by up to 16 tokens.
 
 #include <algorithm>
 

@@ -36,18 +36,24 @@ class SlabScaler {
     Fetch(args);
   }
 
+  // For the lane's two tokens in a group, in the slab that it has advanced to.
+  __device__ float2 FactorsOf(int group) const {
+    return {__shfl_sync(~0U, factors_[group / 4], LaneToken(group % 4)),
+            __shfl_sync(~0U, factors_[group / 4], LaneToken(group % 4) + 1)};
+  }
+
   // `sums` are those of the slab that it has advanced to.
   template <int kStrips, int kTotalTokens>
   __device__ void Add(const WarpSums<float, kStrips, kTokens>& sums,
                       WarpSums<float, kStrips, kTotalTokens>& totals) const {
 #pragma unroll
     for (int group = 0; group < kTokens / kMmaTokens; ++group) {
-      const float factors[] = {__shfl_sync(~0U, factors_[group / 4], LaneToken(group % 4)),
-                               __shfl_sync(~0U, factors_[group / 4], LaneToken(group % 4) + 1)};
+      const float2 factors = FactorsOf(group);
 #pragma unroll
       for (int i = 0; i < 4 * kStrips; ++i) {
         float& total = totals.cells[group].strips[i / 4].value[i % 4];
-        total = fmaf(sums.cells[group].strips[i / 4].value[i % 4], factors[i % 2], total);
+        total = fmaf(sums.cells[group].strips[i / 4].value[i % 4],
+                     i % 2 == 0 ? factors.x : factors.y, total);
       }
     }
   }

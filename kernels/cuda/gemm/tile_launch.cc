@@ -74,6 +74,8 @@ absl::Status LaunchTiles(const TileLaunch& launch, cudaStream_t stream) {
   if (plan.mainloop == Mainloop::kWarpgroup) {
     ABSL_ASSIGN_OR_RETURN(maps, MapsOf(launch, geometry, args));
     if (launch.pdl) attributes.at(config.numAttrs++) = PdlAttribute();
+  } else if (args.quantizes_x()) {
+    config.dynamicSmemBytes += LoneTokenBytes(launch.w);
   }
   if (plan.pairing != Pairing::kNone) {
     const auto blocks = static_cast<unsigned>(plan.cluster_blocks());

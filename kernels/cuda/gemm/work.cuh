@@ -21,11 +21,12 @@ struct Format {
   static constexpr bool kTwoOfFour = kSparsity == Sparsity::kTwoOfFour;
   static constexpr bool kBlockSparse = kSparsity == Sparsity::kBlock;
   static constexpr bool kFp8 = D::kOperand == DType::kE4m3;
-  static constexpr bool kScalesSums = D::kDecoding == Decoding::kE4m3Blocks ||
-                                      D::kDecoding == Decoding::kE2m1InSpans ||
-                                      D::kDecoding == Decoding::kE2m1TableInSpans;
+  static constexpr bool kScalesSums =
+      D::kDecoding == Decoding::kE4m3Blocks || D::kDecoding == Decoding::kE2m1InSpans ||
+      D::kDecoding == Decoding::kE2m1TableInSpans || D::kDecoding == Decoding::kE2m1UnscaledInSpans;
   static constexpr bool kHasFloat32Scales =
-      D::kDecoding == Decoding::kInt4Centred || D::kDecoding == Decoding::kUInt8Centred;
+      D::kDecoding == Decoding::kInt4Centred || D::kDecoding == Decoding::kUInt8Centred ||
+      D::kDecoding == Decoding::kE2m1Unscaled || D::kDecoding == Decoding::kE2m1UnscaledInSpans;
   static constexpr bool kKeepsTotals = kFp8 || kHasFloat32Scales;  // On warpgroups.
   static constexpr bool kGrouped = false;
   static constexpr bool kSharesWeights = false;
@@ -179,15 +180,21 @@ struct Tile {
     return args.panel_starts[first_panel + 1] - args.panel_starts[first_panel];
   }
 
-  // Otherwise the epilogue would end the kernel with a trip to memory.
-  __device__ void PrefetchFactors(const TileArgs& args) const {
-    constexpr int kSectorFloats = 8;
-    const int offset = threadIdx.x * kSectorFloats;
-    const int row = first_panel * F::Layout().rows() + offset;
-    if (offset >= F::Layout().rows() << args.panel_shift || row >= args.epilogue.n) return;
+  // Otherwise the epilogue would start with trips to memory. A thread asks for the `sector`-th
+  // sector of each kind, and no other thread of its block for the same: thousands of requests for
+  // one would hold up the weights that share its slice of L2.
+  __device__ void PrefetchFactors(const TileArgs& args, int sector) const {
+    constexpr int kRows = F::Layout().rows();
     const Epilogue& out = EpilogueOf(args);
-    if (out.channel_scales != nullptr) ptx::PrefetchToL2(out.channel_scales + row);
-    if (out.bias != nullptr) ptx::PrefetchToL2(out.bias + row);
+    const int offset = sector * (32 / sizeof(float));
+    const int row = Panel(args, offset / kRows) * kRows + offset % kRows;
+    if (offset < args.tile_panels * kRows && row < out.n) {
+      if (out.channel_scales != nullptr) ptx::PrefetchToL1(out.channel_scales + row);
+      if (out.bias != nullptr) ptx::PrefetchToL1(out.bias + row);
+    }
+    if (out.token_scales != nullptr && offset < tokens) {
+      ptx::PrefetchToL1(out.token_scales + first_token + offset);
+    }
   }
 };
 

@@ -5,11 +5,11 @@
 
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "formats/quantized.h"
+#include "kernels/cuda/layout/mxfp4_range.h"
 
 namespace quantd::cuda {
 
@@ -18,19 +18,11 @@ struct NarrowedMxfp4 {
   std::vector<float> row_scales;
 };
 
-// The powers of two that a decoder takes as scales, and how many inputs share one.
-struct Mxfp4Range {
-  int least_exponent;
-  int greatest_exponent;
-  int group_size;
-};
-// For NVFP4's decoder: all that e4m3 holds.
-inline constexpr Mxfp4Range kMxfp4AsHalves = {-9, 8, kNvfp4GroupSize};
-// For FP8 tensor cores: those under which every code is a normal e4m3 number.
-inline constexpr Mxfp4Range kMxfp4AsE4m3 = {-5, 6, kMxfp4GroupSize};
+// By how many powers of two the scales of a row differ at most, leaving out blocks of zeros. It is
+// 0 for another scheme.
+int Mxfp4ScaleSpread(const Quantized& matrix);
 
-// Empty if two blocks of a row, neither all zeros, have scales further apart than the range's ends.
-absl::StatusOr<std::optional<NarrowedMxfp4>> NarrowMxfp4(const Quantized& matrix,
-                                                         const Mxfp4Range& range);
+// For a matrix without experts, whose spread is within the range's.
+absl::StatusOr<NarrowedMxfp4> NarrowMxfp4(const Quantized& matrix, const Mxfp4Range& range);
 
 }  // namespace quantd::cuda

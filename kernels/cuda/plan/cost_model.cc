@@ -82,8 +82,11 @@ double EstimateMicroseconds(const SlabMatrix& w, int64_t m, const TilePlan& plan
 double EstimateMicroseconds(const SlabMatrix& w, const Routing& routing, const TilePlan& plan,
                             const GpuLimits& limits) {
   const TileGeometry geometry = GeometryOf(w, routing.rows(), plan);
-  const TileLoad load = LoadOf(w, routing, plan, geometry);
+  TileLoad load = LoadOf(w, routing, plan, geometry);
   if (plan.mainloop == Mainloop::kWarpgroup) {
+    // It takes this share of the multiprocessors to keep the memory busy.
+    constexpr double kLeastShare = 0.6;
+    load.memory_bytes *= std::max(kLeastShare * limits.multiprocessors / load.tiles, 1.0);
     return EstimateWarpgroups(w, load, plan, geometry.tile_steps, limits);
   }
   // As one tall matrix with a single tile of tokens.
@@ -93,6 +96,13 @@ double EstimateMicroseconds(const SlabMatrix& w, const Routing& routing, const T
   dense.grouped = false;
   dense.blocks = std::llround(load.tiles);
   return EstimateWarps(tall, std::max<int64_t>(std::llround(load.tokens), 1), dense, limits);
+}
+
+const Costs& CostsOf(const GpuLimits& limits) {
+  static constexpr Costs kFitted = {
+#include "kernels/cuda/plan/costs.inc"
+  };
+  return limits.costs != nullptr ? *limits.costs : kFitted;
 }
 
 BlockWork BusiestBlock(const TilePlan& plan, int64_t tiles, int tile_steps) {

@@ -62,7 +62,39 @@ struct WgmmaCosts {
   double finish_apart;
   double per_sum_apart;
 };
-const WgmmaCosts& FittedWgmmaCosts();
+
+// The same for the warp mainloop.
+struct WarpCosts {
+  // What a quarter of the multiprocessor spends on a slab. An MMA is 16 rows by 8 tokens.
+  double per_mma;
+  double per_sparse_mma;
+  double per_decode_instruction;
+  double per_copied_byte;
+  // The share that is added for stalls which no other warp, or no other block, fills.
+  double lone_warp;
+  double lone_block;
+
+  double memory_over_peak;  // As in WgmmaCosts.
+  double memory_latency;
+  // Until a multiprocessor's first stages have landed. Later stages are in their way.
+  double per_first_byte;
+  double per_later_stage;
+
+  double per_segment;
+  double per_exchange;
+  double per_finished_byte;
+  double finish_in_place;
+  double per_byte_in_place;
+  double finish_apart;
+  double per_byte_apart;
+};
+
+struct Costs {
+  WarpCosts warp;
+  WgmmaCosts wgmma;
+};
+// The fitted ones, unless `limits` has others.
+const Costs& CostsOf(const GpuLimits& limits);
 
 // The estimates of each mainloop, and what the two have in common.
 double EstimateWarps(const SlabMatrix& w, int64_t m, const TilePlan& plan, const GpuLimits& limits);

@@ -50,10 +50,10 @@ void LayOutWarpgroups(const SlabMatrix& w, int64_t m, const TilePlan& plan,
   if (compiled == kWidthStep && m <= kMmaTokens && BoxBytes(layout) == 128) {
     geometry.stage_tokens = kMmaTokens;
   }
-  geometry.stage_bytes =
-      plan.has_lone_token()
-          ? RoundUp(w.k_slabs * TokenBytes(layout) + kLoneTokenSpareBytes, 1024)
-          : plan.step_slabs() * geometry.stage_tokens * TokenBytes(layout) / parts;
+  if (plan.grouped && compiled == kLeastGroupedTokens) geometry.stage_tokens = plan.tile_tokens;
+  geometry.stage_bytes = plan.has_lone_token() ? LoneTokenBytes(w)
+                                               : plan.step_slabs() * geometry.stage_tokens *
+                                                     TokenBytes(layout) / parts;
   const int exchanged_tokens = plan.exchanges() ? plan.tile_tokens : 0;
   if (plan.shares_weights) {
     geometry.stage_bytes +=
@@ -128,8 +128,8 @@ int64_t MostSwizzleWidth(const SlabMatrix& w, const TilePlan& plan) {
 }
 
 int WidthFor(const SlabMatrix& w, const TilePlan& plan, int64_t tokens) {
-  if (plan.mainloop == Mainloop::kWarp || plan.has_lone_token() || tokens >= plan.tile_tokens)
-    return plan.tile_tokens;
+  if (plan.mainloop == Mainloop::kWarp || plan.has_lone_token()) return plan.tile_tokens;
+  if (tokens >= plan.tile_tokens) return std::max(plan.tile_tokens, kWidthStep);
   if (plan.shares_weights) return RoundUp(static_cast<int>(tokens), kWorkerTokens);
   const bool sparse = w.scheme.sparsity != Sparsity::kDense;
   int width = RoundUp(static_cast<int>(tokens), kWidthStep);
@@ -166,7 +166,10 @@ TilePlan Deepened(const SlabMatrix& w, int64_t m, TilePlan plan, const GpuLimits
 // cycles to start a copy.
 TokenCopy TokenCopyFor(const SlabMatrix& w, const TilePlan& plan, const TileGeometry& geometry,
                        int tokens, int x_row_bytes) {
-  if (plan.grouped) return {plan.tile_tokens <= kLeastGroupedTokens ? 16 : 32};
+  // Experts seldom fill a wide tile, so its copies follow the tokens.
+  if (plan.grouped && plan.tile_tokens > kWidthStep) {
+    return {plan.tile_tokens == kLeastGroupedTokens ? 16 : 32};
+  }
   if (plan.pairing == Pairing::kSharesTokens) return {RoundUp(CeilDiv(tokens, 2), kMmaTokens)};
   const int box_bytes = BoxBytes(w.layout);
   const int boxes = plan.step_slabs() * TokenBytes(w.layout) / box_bytes;

@@ -22,6 +22,12 @@ void AddWarpPlans(const Kernel& kernel, std::vector<TilePlan>& plans) {
   }
 }
 
+// Workers that split K need several times the activations. A narrow tile gets them in one copy.
+int TokensWithSplit(const Routing& routing) {
+  if (routing.tokens > kMostInvariantTokens) return kLeastGroupedTokens;
+  return routing.tokens * routing.limbs <= kMmaTokens ? kMmaTokens : kWidthStep;
+}
+
 void AddWarpgroupPlans(const Kernel& kernel, const SlabMatrix& w, const Routing& routing,
                        std::vector<TilePlan>& plans) {
   const auto add = [&](TilePlan plan) {
@@ -38,11 +44,15 @@ void AddWarpgroupPlans(const Kernel& kernel, const SlabMatrix& w, const Routing&
     if (tokens > 32 && CompiledTokens(tokens) > 2 * (mean + 3 * std::sqrt(mean))) break;
     if (tokens <= MostWgmmaTokens(kernel.scales_totals())) {
       const int most = MostWorkers(CompiledTokens(tokens), kernel.keeps_totals());
-      for (int workers = 2; workers <= most; workers *= 2) {
-        const int least = tokens == kLeastGroupedTokens && workers == most ? 1 : workers;
-        for (int panels = least; panels <= workers; panels *= 2) {
-          add({Mainloop::kWarpgroup, tokens, panels, workers});
+      if (tokens == kLeastGroupedTokens) {
+        for (int panels = 1; panels < most; panels *= 2) {
+          add({Mainloop::kWarpgroup, TokensWithSplit(routing), panels, most});
         }
+        // Wider codes wait only for memory, which those smaller tiles share out more evenly.
+        if (w.layout.code_bits > 4 && routing.tokens <= kMostInvariantTokens) break;
+      }
+      for (int workers = 2; workers <= most; workers *= 2) {
+        add({Mainloop::kWarpgroup, tokens, workers, workers});
       }
     }
     // Experts that need several tiles waste less of the wider one.

@@ -1,6 +1,7 @@
 #include "kernels/cuda/plan/kernel_table.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "formats/presets.h"
 
@@ -184,6 +185,24 @@ constexpr Kernel kKernels[] = {
      .families = kFromAmpere,
      .native = false,
      .scales_sums = true},
+    {.name = "sm80_mxfp4_float32",
+     .preset = kMxfp4,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .has_float32_scales = true},
+    {.name = "sm80_mxfp4afp8_float32",
+     .preset = kMxfp4afp8,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .native = false,
+     .has_float32_scales = true},
+    {.name = "sm80_mxfp4afp8_spans_float32",
+     .preset = kMxfp4afp8,
+     .mainloop = kWarp,
+     .families = kFromAmpere,
+     .native = false,
+     .scales_sums = true,
+     .has_float32_scales = true},
     {.name = "sm80_nvfp4",
      .preset = kNvfp4,
      .mainloop = kWarp,
@@ -217,6 +236,11 @@ constexpr Kernel kKernels[] = {
 // It serves every scheme, so its preset and sparsity mean nothing.
 constexpr Kernel kPlainKernel = {.name = "cuda_plain", .native = false};
 
+int MostScaleSpread(const Kernel& kernel) {
+  const std::optional<cuda::Mxfp4Range> range = Mxfp4RangeOf(kernel);
+  return range ? range->spread() : INT_MAX;
+}
+
 // Those that some size of group or block, or some type of scales, leads to.
 std::vector<const Kernel*> KernelsFor(Preset preset, Sparsity sparsity, int capability) {
   std::vector<const Kernel*> kernels;
@@ -246,8 +270,13 @@ std::span<const Kernel> Kernels() { return kKernels; }
 
 const Kernel& PlainKernel() { return kPlainKernel; }
 
+std::optional<cuda::Mxfp4Range> Mxfp4RangeOf(const Kernel& kernel) {
+  if (!IsMxfp4(kernel.preset) || kernel.has_float32_scales) return std::nullopt;
+  return kernel.fp8_sum_inputs > 0 ? cuda::kMxfp4AsE4m3 : cuda::kMxfp4AsHalves;
+}
+
 const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
-                           std::span<const std::string> disabled) {
+                           std::span<const std::string> disabled, int scale_spread) {
   const bool has_float32_scales =
       IsWeightOnlyInteger(scheme.preset) && float_type == DType::kFloat32;
   const auto serves = [&](const Kernel& kernel) {
@@ -255,21 +284,16 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
         kernel.mainloop == kWarpgroup &&
         ((scheme.sparsity == kBlock && scheme.block_size < kWarpgroupRows) ||
          (has_float32_scales && scheme.grouped() && scheme.group_size < kWarpgroupInputs));
+    const bool takes_scales = IsMxfp4(scheme.preset)
+                                  ? scale_spread <= MostScaleSpread(kernel)
+                                  : kernel.has_float32_scales == has_float32_scales;
     return kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity && !too_fine &&
-           kernel.scales_sums == ScalesInputsInSpans(scheme) &&
-           kernel.has_float32_scales == has_float32_scales &&
+           kernel.scales_sums == ScalesInputsInSpans(scheme) && takes_scales &&
            std::ranges::count(kernel.families, FamilyOf(capability)) > 0 &&
            std::ranges::count(disabled, kernel.name) == 0;
   };
   const Kernel* kernel = std::ranges::find_if(kKernels, serves);
   return kernel != std::end(kKernels) ? *kernel : kPlainKernel;
-}
-
-const Kernel& ChooseKernelAfter(const Kernel& kernel, const Scheme& scheme, DType float_type,
-                                int capability, std::span<const std::string> disabled) {
-  std::vector<std::string> passed_over(disabled.begin(), disabled.end());
-  passed_over.emplace_back(kernel.name);
-  return ChooseKernel(scheme, float_type, capability, passed_over);
 }
 
 const Kernel& ChooseKernelLike(const Kernel& kernel, int capability,
@@ -280,7 +304,7 @@ const Kernel& ChooseKernelLike(const Kernel& kernel, int capability,
                       .sparsity = kernel.sparsity,
                       .input_group_size = kernel.scales_sums ? kFp8BlockSize : 0};
   return ChooseKernel(scheme, kernel.has_float32_scales ? DType::kFloat32 : DType::kFloat16,
-                      capability, disabled);
+                      capability, disabled, MostScaleSpread(kernel));
 }
 
 std::vector<std::string> SchemesLeftToPlainKernel(int capability,

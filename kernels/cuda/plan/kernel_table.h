@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,6 +11,7 @@
 
 #include "formats/dtype.h"
 #include "formats/scheme.h"
+#include "kernels/cuda/layout/mxfp4_range.h"
 
 namespace quantd {
 
@@ -34,7 +36,7 @@ struct Kernel {
   // float32.
   int fp8_sum_inputs = 0;
   bool scales_sums = false;         // Whether it is for the schemes of ScalesInputsInSpans.
-  bool has_float32_scales = false;  // Whether it is for w4a16 or w8a16 with those.
+  bool has_float32_scales = false;  // Whether the weight's scales go on the sums, in float32.
 
   // Whether its accumulators are added to totals, and whether they are scaled on the way.
   bool keeps_totals() const { return fp8_sum_inputs > 0 || scales_totals(); }
@@ -51,13 +53,12 @@ std::span<const Kernel> Kernels();
 // The kernel that serves whatever no other does.
 const Kernel& PlainKernel();
 
-// `float_type` is Quantized::float_type().
-const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
-                           std::span<const std::string> disabled = {});
+// What a kernel for MXFP4 narrows its scales to. Empty if it takes them as they are.
+std::optional<cuda::Mxfp4Range> Mxfp4RangeOf(const Kernel& kernel);
 
-// The next best to `kernel` for a weight that it cannot take after all.
-const Kernel& ChooseKernelAfter(const Kernel& kernel, const Scheme& scheme, DType float_type,
-                                int capability, std::span<const std::string> disabled);
+// `float_type` is Quantized::float_type(), and `scale_spread` is Mxfp4ScaleSpread.
+const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capability,
+                           std::span<const std::string> disabled = {}, int scale_spread = 0);
 
 // The choice for the weights that `kernel` is for.
 const Kernel& ChooseKernelLike(const Kernel& kernel, int capability,

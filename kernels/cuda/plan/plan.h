@@ -29,14 +29,14 @@ std::span<const TunedPlan> TunedPlansOf(std::string_view gpu);
 // Numbers of tokens in one class share a row. Above kMostInvariantTokens they share their plans.
 int64_t TokenClass(int64_t m);
 
-struct WgmmaCosts;
+struct Costs;
 
 struct GpuLimits {
   int multiprocessors = 0;
   int block_shared_bytes = 0;
   std::span<const TunedPlan> tuned;
   double memory_bytes_per_microsecond = 3.35e6;  // At its peak.
-  const WgmmaCosts* costs = nullptr;             // In the place of the fitted ones.
+  const Costs* costs = nullptr;                  // In the place of the fitted ones.
 };
 
 // Plans that share tiles have at most this many blocks for each multiprocessor.

@@ -54,8 +54,11 @@ Decoding ChooseDecoding(std::span<const Quantized> matrices, const Kernel& kerne
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
     case Preset::kMxfp4:
-      return Decoding::kE2m1;
+      return kernel.has_float32_scales ? Decoding::kE2m1Unscaled : Decoding::kE2m1;
     case Preset::kMxfp4afp8:
+      if (kernel.has_float32_scales) {
+        return kernel.scales_sums ? Decoding::kE2m1UnscaledInSpans : Decoding::kE2m1Unscaled;
+      }
       if (!kernel.native) return kernel.scales_sums ? Decoding::kE2m1InSpans : Decoding::kE2m1;
       return kernel.scales_sums ? Decoding::kE2m1TableInSpans : Decoding::kE2m1Table;
     case Preset::kW8a16:

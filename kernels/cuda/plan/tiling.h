@@ -39,6 +39,8 @@ enum class Decoding : uint8_t {
   kE2m1InSpans,
   kE2m1Table,
   kE2m1TableInSpans,
+  kE2m1Unscaled,
+  kE2m1UnscaledInSpans,
 };
 
 // As in SlabLayout.
@@ -49,7 +51,8 @@ QUANTD_HD constexpr bool PicksFromTables(Decoding decoding) {
 QUANTD_HD constexpr bool SplitsSigns(Decoding decoding) {
   using enum Decoding;
   return decoding == kE2m1 || decoding == kE2m1InSpans || decoding == kE2m1Table ||
-         decoding == kE2m1TableInSpans;
+         decoding == kE2m1TableInSpans || decoding == kE2m1Unscaled ||
+         decoding == kE2m1UnscaledInSpans;
 }
 
 inline constexpr int kMmaTokens = 8;
@@ -98,20 +101,25 @@ QUANTD_HD constexpr bool HasWidth(int compiled_tokens, int width, bool sparse, b
   }
   return 2 * width > compiled_tokens && (width <= 160 || width % 32 == 0);
 }
-// The variant with tiles of this width is for one token, which it keeps whole in shared memory.
+// Without experts, the variant with tiles of this width is for one token, which it keeps whole in
+// shared memory. That of the warp mainloop does so only if it quantizes the token.
 inline constexpr int kLoneTokenWidth = kMmaTokens;
 inline constexpr int kMostLoneTokenBytes = 64 << 10;
-inline constexpr int kLoneTokenSpareBytes = 256;  // Tensor cores read on, for the other columns.
+// The room for that token. Tensor cores read on, for the other columns.
+constexpr int LoneTokenBytes(const SlabMatrix& w) {
+  return RoundUp(w.k_slabs * TokenBytes(w.layout) + 256, 1024);
+}
+// Of a variant for experts. A plan's tiles may be narrower.
 inline constexpr int kLeastGroupedTokens = 32;
 // As many as have registers for their sums and their decoder.
 QUANTD_HD constexpr int MostWorkers(int tile_tokens, bool with_totals) {
   return tile_tokens * (with_totals ? 2 : 1) < kMostWgmmaTokens ? 4 : 2;
 }
 // Sparse weights need the most of x for each product. If they need no decoding, a variant with few
-// registers shares the widest tile's among three workers.
+// registers shares the widest tile's among three workers. For 16-bit blocks that does not pay.
 QUANTD_HD constexpr bool HasLowRegistersVariant(const SlabLayout& layout) {
   return layout.code_bits == 8 * layout.operand_bytes &&
-         (layout.two_of_four || layout.block_sparse);
+         (layout.two_of_four || (layout.block_sparse && layout.code_bits == 8));
 }
 // Its activations come in boxes of all the tile's tokens by this many bytes.
 QUANTD_HD constexpr int BoxBytes(const SlabLayout& layout) {
@@ -122,9 +130,9 @@ QUANTD_HD constexpr int StepParts(const SlabLayout& layout, int tile_tokens) {
   return tile_tokens >= 128 ? TokenBytes(layout) / BoxBytes(layout) : 1;
 }
 
-// With TilePlan::shares_weights, a worker takes this many tokens at a time: and a tile has
-// two or three workers. A stage holds the
-// tile's tokens, the codes of both panels and, for block-wise FP8, all their scales.
+// With TilePlan::shares_weights, a worker takes this many tokens at a time, and a tile has two or
+// three workers. A stage holds the tile's tokens, the codes of both panels and, for block-wise FP8,
+// all their scales.
 inline constexpr int kWorkerTokens = 64;
 inline constexpr int kSharedPanels = 2;
 inline constexpr int kMostSharingWorkers = 3;
@@ -171,7 +179,7 @@ struct TilePlan {
     return CompiledTokens(std::max(tile_tokens, grouped ? kLeastGroupedTokens : 0));
   }
   bool has_lone_token() const {
-    return mainloop == Mainloop::kWarpgroup && tile_tokens == kLoneTokenWidth;
+    return mainloop == Mainloop::kWarpgroup && !grouped && tile_tokens == kLoneTokenWidth;
   }
   // Whether several workers have sums for the same place.
   bool exchanges() const { return step_slabs() > 1 || pairing == Pairing::kSplitsInputs; }
@@ -255,6 +263,8 @@ struct TileArgs {
   // With a lone token, and unless its type is kFloat: how the kernel quantizes x. It then writes
   // the token's scales too.
   ActivationRule rule;
+
+  QUANTD_HD bool quantizes_x() const { return rule.type != ActivationType::kFloat; }
 };
 
 // One compiled variant.

@@ -6,50 +6,7 @@
 namespace quantd::cuda {
 namespace {
 
-// In microseconds, fitted to `quantd_bench --sweep` on an H200.
-struct Costs {
-  // What a quarter of the multiprocessor spends on a slab. An MMA is 16 rows by 8 tokens.
-  double per_mma;
-  double per_sparse_mma;
-  double per_decode_instruction;
-  double per_copied_byte;
-  // The share that is added for stalls which no other warp, or no other block, fills.
-  double lone_warp;
-  double lone_block;
-
-  double per_memory_byte;
-  double memory_latency;
-  // Until a multiprocessor's first stages have landed. Later stages are in their way.
-  double per_first_byte;
-  double per_later_stage;
-
-  double per_segment;
-  double per_exchange;
-  double per_finished_byte;
-  double finish_in_place;
-  double per_byte_in_place;
-  double finish_apart;
-  double per_byte_apart;
-};
-
-constexpr Costs kCosts = {.per_mma = 0.0021,
-                          .per_sparse_mma = 0.0034,
-                          .per_decode_instruction = 0.00045,
-                          .per_copied_byte = 3.4e-5,
-                          .lone_warp = 0.46,
-                          .lone_block = 0.092,
-                          .per_memory_byte = 2.2e-7,
-                          .memory_latency = 0.73,
-                          .per_first_byte = 2.6e-5,
-                          .per_later_stage = 0.14,
-                          .per_segment = 0.94,
-                          .per_exchange = 0.29,
-                          .finish_in_place = 1.9,
-                          .per_byte_in_place = 4e-5,
-                          .finish_apart = 1.4,
-                          .per_byte_apart = 3.8e-7};
-
-double SlabCost(const SlabMatrix& w, int tile_tokens, const Costs& costs) {
+double SlabCost(const SlabMatrix& w, int tile_tokens, const WarpCosts& costs) {
   const SlabLayout& layout = w.layout;
   const int fragments = layout.strips * layout.slab_codes() / layout.fragment_codes();
   const int groups = tile_tokens / kMmaTokens;
@@ -62,7 +19,7 @@ double SlabCost(const SlabMatrix& w, int tile_tokens, const Costs& costs) {
 
 double EstimateWarps(const SlabMatrix& w, int64_t m, const TilePlan& plan,
                      const GpuLimits& limits) {
-  const Costs& costs = kCosts;
+  const WarpCosts& costs = CostsOf(limits).warp;
   const SlabLayout& layout = w.layout;
   const TileGeometry geometry = GeometryOf(w, m, plan);
   const int step_slabs = plan.step_slabs();
@@ -86,7 +43,8 @@ double EstimateWarps(const SlabMatrix& w, int64_t m, const TilePlan& plan,
   const double weight_bytes =
       static_cast<double>(w.panels()) * w.slabs_per_panel * layout.slab_bytes();
   const double loop =
-      Overlapped(4, {own_blocks * steps * step * stalls, weight_bytes * costs.per_memory_byte,
+      Overlapped(4, {own_blocks * steps * step * stalls,
+                     weight_bytes / limits.memory_bytes_per_microsecond * costs.memory_over_peak,
                      waves * steps * costs.memory_latency / (plan.stages - 1)});
   const double later_stages = std::min<double>(plan.stages - 1, steps) - 1;
   const double start =

@@ -71,16 +71,9 @@ double SegmentTime(const WgmmaCosts& costs, double sums, const TilePlan& plan) {
 
 }  // namespace
 
-const WgmmaCosts& FittedWgmmaCosts() {
-  static constexpr WgmmaCosts kCosts = {
-#include "kernels/cuda/plan/wgmma_costs.inc"
-  };
-  return kCosts;
-}
-
 double EstimateWarpgroups(const SlabMatrix& w, const TileLoad& load, const TilePlan& plan,
                           int tile_steps, const GpuLimits& limits) {
-  const WgmmaCosts& costs = limits.costs != nullptr ? *limits.costs : FittedWgmmaCosts();
+  const WgmmaCosts& costs = CostsOf(limits).wgmma;
   const BlockWork work = BusiestBlock(plan, std::llround(load.tiles), tile_steps);
   const Step step = StepOf(costs, w, load, plan);
   const double all_steps = load.tiles * tile_steps;

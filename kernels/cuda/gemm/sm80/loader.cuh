@@ -64,7 +64,7 @@ class Loader {
     const int token = role_.panel * kShareTokens + role_.lane / kTokenLanes;
     const int byte = 16 * (role_.lane % kTokenLanes);
     x_ = args_.x + int64_t{tile.first_token + token} * args_.x_row_bytes;
-    tokens_ = tile.tokens - token;
+    tokens_ = kTokens == kLoneTokenWidth && args_.quantizes_x() ? 0 : tile.tokens - token;
     x_byte_ = slab * kTokenBytes + byte;
     if constexpr (F::kBlockSparse) runs_ = args_.runs + index * kSlabRuns + byte / kRunBytes;
     FindRun();

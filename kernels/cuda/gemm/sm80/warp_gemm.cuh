@@ -19,11 +19,18 @@
 
 #include <vector>
 
+#include "kernels/cuda/gemm/quantize_token.cuh"
 #include "kernels/cuda/gemm/slab_scaler.cuh"
 #include "kernels/cuda/gemm/sm80/loader.cuh"
 #include "kernels/cuda/gemm/sm80/reduce.cuh"
 
 namespace quantd::cuda {
+
+// Whether a variant can quantize a call's only token. That then lies whole behind the ring.
+template <typename F, int kTokens>
+inline constexpr bool kHasLoneToken =
+    kTokens == kLoneTokenWidth && F::kSparsity == Sparsity::kDense &&
+    SizeOf(F::Decoder::kOperand) == 1;
 
 // Multiplies this warp's slab of a stage.
 template <typename F, int kTokens>
@@ -39,22 +46,31 @@ class Multiplier {
     const int token = role.k_slab * kTokens + matrix / kOperandWords * kMmaTokens + role.lane % 8;
     tokens_offset_ = ptx::KeepInRegister(ring + args.tokens_offset + token * kPitch +
                                          16 * (matrix % kOperandWords));
+    if (kHasLoneToken<F, kTokens> && args.quantizes_x()) {
+      // All columns of the product take that token.
+      lone_offset_ = ring + args.stages * args.stage_bytes + 16 * (matrix % kOperandWords);
+      lone_step_bytes_ = args.step_slabs * TokenBytes(F::Layout());
+    }
   }
 
   // Before the first step of a segment.
   __device__ void Begin(int first_slab, int first_token) {
     if constexpr (F::kScalesSums) scaler_.Begin(args_, first_slab, first_token);
+    if (IsLone()) tokens_offset_ = lone_offset_ + first_slab * TokenBytes(F::Layout());
   }
 
   // Multiplies the `part`-th of kParts parts of the slab.
   template <int kParts>
   __device__ void MultiplyPart(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
-    if constexpr (F::kScalesSums) {
+    if constexpr (F::kScalesSums && !F::kHasFloat32Scales) {
       WorkerSums<F, kTokens> unscaled{};
       AddProducts<kParts>(part, stage, unscaled);
       if (part == 0) scaler_.Advance(args_, decoder_);
       scaler_.Add(unscaled, sums);
     } else if constexpr (F::kHasFloat32Scales) {
+      if constexpr (F::kScalesSums) {
+        if (part == 0) scaler_.Advance(args_, decoder_);
+      }
       constexpr int kPartGroups = F::Layout().slab_inputs() / kSmallestGroup / kParts;
 #pragma unroll
       for (int group = 0; group < kPartGroups; ++group) {
@@ -67,6 +83,7 @@ class Multiplier {
     } else {
       AddProducts<kParts>(part, stage, sums);
     }
+    if (kHasLoneToken<F, kTokens> && part + 1 == kParts) tokens_offset_ += lone_step_bytes_;
   }
 
  private:
@@ -77,6 +94,8 @@ class Multiplier {
   static constexpr int kPitch = TokenPitch(F::Layout());
   static constexpr int kMetaWords = kMaxStrips / SizeOf(D::kOperand);
   using Meta = ptx::Words<kMetaWords>;
+
+  __device__ bool IsLone() const { return kHasLoneToken<F, kTokens> && lone_step_bytes_ > 0; }
 
   template <int kParts>
   __device__ void AddProducts(int part, uint32_t stage, WorkerSums<F, kTokens>& sums) {
@@ -92,7 +111,9 @@ class Multiplier {
                     (D::kDecoding == Decoding::kE2m1 && kTokens == 64)) {
         __syncwarp();
       }
-      MultiplyFragments(a, meta, stage + tokens_offset_ + fragment * F::kFragmentTokenBytes, sums);
+      MultiplyFragments(a, meta,
+                        (IsLone() ? 0 : stage) + tokens_offset_ + fragment * F::kFragmentTokenBytes,
+                        sums);
     }
   }
 
@@ -116,8 +137,22 @@ class Multiplier {
       }
 #pragma unroll
       for (int group = 0; group < kGroupsPerLoad; ++group) {
-        decoder_.AddScaled(unscaled.cells[group], sums.cells[first + group]);
+        AddScaled(unscaled.cells[group], first + group, sums);
       }
+    }
+  }
+
+  // `cell` is that of a group of tokens, for the inputs whose scales the decoder holds.
+  __device__ void AddScaled(const Cell<float, kMaxStrips>& cell, int group,
+                            WorkerSums<F, kTokens>& sums) const {
+    float2 factors = {1, 1};
+    if constexpr (F::kScalesSums) factors = scaler_.FactorsOf(group);
+#pragma unroll
+    for (int i = 0; i < 4 * kMaxStrips; ++i) {
+      float sum = cell.strips[i / 4].value[i % 4];
+      if (F::kScalesSums) sum *= i % 2 == 0 ? factors.x : factors.y;
+      float& total = sums.cells[group].strips[i / 4].value[i % 4];
+      total = fmaf(sum, decoder_.ScaleOf(i / 2), total);
     }
   }
 
@@ -177,6 +212,9 @@ class Multiplier {
   uint32_t meta_offset_;
   uint32_t params_offset_;
   uint32_t tokens_offset_;
+  // Where it reads in a lone token at first, and how far on in each step.
+  uint32_t lone_offset_ = 0;
+  int lone_step_bytes_ = 0;
 };
 
 template <typename F, int kTokens>
@@ -194,6 +232,11 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
     loader.LoadStep(stage);
   }
 
+  if constexpr (kHasLoneToken<F, kTokens>) {
+    if (args.quantizes_x()) {
+      QuantizeLoneToken<F>(args, ring + args.stages * args.stage_bytes / sizeof(uint4), blockDim.x);
+    }
+  }
   Multiplier<F, kTokens> multiplier(args, role, ptx::SharedAddress(ring));
   // A large stage takes long to issue. The two warps of a scheduler do it at different points of
   // the step, so that one of them can always multiply. Sums are scaled part by part, so then all
@@ -203,7 +246,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
   uint32_t free_stage = last_stage;
   do {
     const Tile<F, kTokens> tile = segment.TileOf(args);
-    tile.PrefetchFactors(args);
+    tile.PrefetchFactors(args, threadIdx.x);
     WorkerSums<F, kTokens> sums{};
     multiplier.Begin(segment.FirstSlab(args, role), tile.first_token);
     // The last step of a tile may have no slab for this warp, and the last tile no panel.

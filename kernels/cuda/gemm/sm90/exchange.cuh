@@ -51,7 +51,8 @@ class Exchange {
     SyncWorkers<kWarpgroupWarps>(args_);
 #pragma unroll
     for (int group = 0; group < kTokens / kMmaTokens; ++group) {
-      if (group >= 2 && group % 2 == 0 && group * kMmaTokens >= tile.tokens) break;
+      const bool may_end = group > 0 && (F::kGrouped || group % 2 == 0);
+      if (may_end && group * kMmaTokens >= tile.tokens) break;
       ptx::StoreShared(own_ + group * kGroupBytes, BitCast<ptx::Words<4>>(sums.cells[group]));
     }
     if (splits_ > 1) {

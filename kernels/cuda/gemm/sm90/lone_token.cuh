@@ -5,7 +5,7 @@
 
 #include <climits>
 
-#include "kernels/cuda/gemm/prepare_row.cuh"
+#include "kernels/cuda/gemm/quantize_token.cuh"
 #include "kernels/cuda/gemm/sm90/rings.cuh"
 
 namespace quantd::cuda {
@@ -69,44 +69,18 @@ class LoneTokenLoader {
       ptx::WaitForCopies(0);
     } else if constexpr (kCanQuantize) {
       TakeTurn();
-      args_.rule.source == DType::kFloat16 ? Quantize<DType::kFloat16>()
-                                           : Quantize<DType::kBFloat16>();
+      QuantizeLoneToken<F>(args_, memory_, Threads());
     }
     ptx::FenceForTma();
     ptx::SyncThreads(1, Threads());
   }
 
  private:
-  static constexpr DType kOperand = F::Decoder::kOperand;
-  static constexpr bool kCanQuantize = SizeOf(kOperand) == 1;
+  static constexpr bool kCanQuantize = SizeOf(F::Decoder::kOperand) == 1;
   static constexpr int kSlabBytes = TokenBytes(F::Layout());  // Of x.
 
-  __device__ bool Quantizes() const {
-    return kCanQuantize && args_.rule.type != ActivationType::kFloat;
-  }
+  __device__ bool Quantizes() const { return kCanQuantize && args_.quantizes_x(); }
   __device__ int Threads() const { return args_.workers * kWarpgroupThreads; }
-
-  // Every block writes the same scales to global memory, and reads only what it wrote itself.
-  template <DType kSource>
-  __device__ void Quantize() const {
-    constexpr auto kType = kOperand == DType::kInt8 ? ActivationType::kInt8 : ActivationType::kE4m3;
-    const int bytes = args_.panel_slabs * kSlabBytes;
-    const int k = args_.x_row_bytes / SizeOf(kSource);
-    InputScaling scaling = F::kScalesSums ? InputScaling::kPerBlock : args_.rule.scaling;
-    if (scaling == InputScaling::kPerTensor) scaling = InputScaling::kPerToken;
-    const ActivationArgs row{
-        .x = args_.x,
-        .m = 1,
-        .k = k,
-        .rule = {kType, kSource, scaling, args_.rule.static_scale},
-        .ordered_columns = k,
-        .operands = {memory_, kOperand, bytes, nullptr, const_cast<float*>(args_.span_scales)},
-        .token_scales = const_cast<float*>(args_.epilogue.token_scales)};
-    __builtin_assume(!F::kScalesSums || row.operands.span_scales != nullptr);
-    const Team team{Threads(), 1, reinterpret_cast<uint32_t*>(memory_) + bytes / 4};
-    using Quantizer = std::conditional_t<F::kScalesSums, SpanQuantizer, RowQuantizer>;
-    PrepareRow<kSource, kType, Quantizer, /*kGathers=*/false>(row, 0, team);
-  }
 
   const TileArgs& args_;
   uint4* memory_;

@@ -349,9 +349,10 @@ class WgmmaMultiplier {
     const uint32_t address = tokens_.ring.address() + first_token * kBox;
     const uint64_t tokens =
         Feed::kHasLoneToken ? ptx::DescribeRow(address) : ptx::DescribeOperand<kBox>(address);
-    const uint32_t box_tokens = Feed::kHasLoneToken     ? 1
-                                : kTokens == kWidthStep ? args_.wgmma.stage_tokens
-                                                        : kTokens;
+    constexpr bool kIsNarrowest = kTokens == (F::kGrouped ? kLeastGroupedTokens : kWidthStep);
+    const uint32_t box_tokens = Feed::kHasLoneToken ? 1
+                                : kIsNarrowest      ? args_.wgmma.stage_tokens
+                                                    : kTokens;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

@@ -75,23 +75,6 @@ __device__ inline void PrefetchFirstSlabs(const TileArgs& args) {
   }
 }
 
-// Otherwise the epilogue would start with trips to memory. Each sector is asked for only once:
-// thousands of requests for one would hold up the weights that share its slice of L2.
-template <typename F, int kTokens>
-__device__ void PrefetchFactors(const TileArgs& args, const WgmmaTile<F, kTokens>& tile) {
-  constexpr int kRows = F::Layout().rows();
-  const Epilogue& out = tile.EpilogueOf(args);
-  const int offset = threadIdx.x % 32 * (32 / sizeof(float));
-  const int row = tile.Panel(args, offset / kRows) * kRows + offset % kRows;
-  if (offset < args.tile_panels * kRows && row < out.n) {
-    if (out.channel_scales != nullptr) ptx::PrefetchToL1(out.channel_scales + row);
-    if (out.bias != nullptr) ptx::PrefetchToL1(out.bias + row);
-  }
-  if (out.token_scales != nullptr && offset < tile.tokens) {
-    ptx::PrefetchToL1(out.token_scales + tile.first_token + offset);
-  }
-}
-
 // Otherwise each tile would start with a trip to L2, which is slow while weights stream.
 __device__ inline void PrefetchExpertTiles(const TileArgs& args, int lane) {
   constexpr int kSectorTiles = 32 / sizeof(ExpertTile);
@@ -219,7 +202,7 @@ __device__ void ProduceTokens(const TileArgs& args, const TileMaps& maps, uint32
       }
       const uint16_t blocks = (own ? 1 << blockIdx.x % 2 : 0) | (other ? 2 >> blockIdx.x % 2 : 0);
       ring.WaitUntilEmpty();
-      if (!F::kGrouped && kParts == 1 && boxes > 1) {
+      if ((!F::kGrouped || kTokens == kLeastGroupedTokens) && kParts == 1 && boxes > 1) {
         if (ptx::Elected()) {
           ring.full().ArriveExpecting(args.wgmma.token_stage_bytes);
           ptx::CopyBoxes(ring.address(), x, first_row, k_slab * (kPartBytes / kBox), ring.full());
@@ -248,7 +231,7 @@ __device__ void ProduceTokens(const TileArgs& args, const TileMaps& maps, uint32
       }
       ring.Advance();
     }
-    PrefetchFactors<F, kTokens>(args, tile);
+    tile.PrefetchFactors(args, threadIdx.x % 32);
     if (!segment.Next(args)) return;
     tile = segment.TileOf(args);
   }

@@ -1,4 +1,24 @@
-// Written by `./dev fit`, from sweeps on an NVIDIA H100 80GB HBM3. The fields of WgmmaCosts.
+// Written by `./dev fit`, from sweeps on an NVIDIA H100 80GB HBM3. The fields of Costs.
+.warp = {
+.per_mma = 0.00187,
+.per_sparse_mma = 0.0034,
+.per_decode_instruction = 0.000356,
+.per_copied_byte = 3.5e-05,
+.lone_warp = 0.765,
+.lone_block = 2.8e-11,
+.memory_over_peak = 1.23,
+.memory_latency = 0.764,
+.per_first_byte = 2.31e-05,
+.per_later_stage = 0.146,
+.per_segment = 1.88,
+.per_exchange = 0.135,
+.per_finished_byte = 6.42e-05,
+.finish_in_place = 2.48,
+.per_byte_in_place = 1.45e-05,
+.finish_apart = 1.12,
+.per_byte_apart = 2.91e-07,
+},
+.wgmma = {
 .per_product = 0.00019,
 .per_sparse_product = 0.000234,
 .per_decode_instruction = 0.000443,
@@ -31,3 +51,4 @@
 .per_sum_in_place = 3.04e-05,
 .finish_apart = 2.57,
 .per_sum_apart = 1.97e-06,
+},
