@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 import quantd
-from jobs.timing import check_close, note, once, race, row
+from jobs.timing import check_close, note, once, race, race_at_power_limit, race_from_rest, row
 
 _CONTEXT = 256
 _SECOND_PROCESS = """
@@ -152,12 +152,13 @@ def whole_model(client: quantd.Client) -> Iterator[str]:
 
     quantd.torch.quantize_(w4a8 := copy.deepcopy(floats), client, "w4a8")
     models, tokens = (ours, w4a8, floats), _tokens(1, 2048)
-    manners: dict[str, list[Callable[[], object]]] = {
-        "compiled": [_compiled(model, 1, 2048) for model in models],
-        "not compiled": [functools.partial(model, tokens, logits_to_keep=1) for model in models],
-    }
-    for manner, runs in manners.items():
-        times = race(*runs)
+    compiled = [_compiled(model, 1, 2048) for model in models]
+    eager = [functools.partial(model, tokens, logits_to_keep=1) for model in models]
+    for manner, times in (
+        ("compiled", race_at_power_limit(*compiled)),
+        ("compiled, from rest", race_from_rest(*compiled)),
+        ("not compiled", race_at_power_limit(*eager)),
+    ):
         yield row(f"  prefill of 2048 tokens, {manner}", times[0], times[2])
         yield row("    in w4a8", times[1], times[2])
     for model in (ours, w4a8):

@@ -13,6 +13,7 @@ ROUNDING = 0.15
 HEADING = f"{'Job':<58}{'quantd':>11}{'Rival':>11}{'Speed':>8}"
 _ROUNDS = 7 if DEVICE == "cuda" else 1
 _ROUND_SECONDS = 0.02 if DEVICE == "cuda" else 0
+_SETTLING_SECONDS = 0.3
 
 
 def sized(extent: int) -> int:
@@ -39,7 +40,36 @@ def race(*runs: Callable[[], object]) -> list[float]:
     for run in runs:
         once(run, 2)
     counts = [int(_ROUND_SECONDS / once(run)) + 1 for run in runs]
-    rounds = [[once(*each) for each in zip(runs, counts, strict=True)] for _ in range(_ROUNDS)]
+    return _medians(
+        [[once(*each) for each in zip(runs, counts, strict=True)] for _ in range(_ROUNDS)]
+    )
+
+
+def race_at_power_limit(*runs: Callable[[], object]) -> list[float]:
+    """The same for jobs that make the GPU lower its clock. A turn begins with untimed runs, or it
+    would get the clock that the one before it has left.
+    """
+    counts = [int(_SETTLING_SECONDS / once(run, 2)) + 1 for run in runs]
+
+    def turn(run: Callable[[], object], count: int) -> float:
+        once(run, count)
+        return once(run, count)
+
+    return _medians([[turn(*each) for each in zip(runs, counts, strict=True)] for _ in range(3)])
+
+
+def race_from_rest(*runs: Callable[[], object]) -> list[float]:
+    """The same for single runs of such jobs, each on a GPU that has been idle."""
+
+    def turn(run: Callable[[], object]) -> float:
+        once(run)
+        time.sleep(_SETTLING_SECONDS)
+        return once(run)
+
+    return _medians([[turn(run) for run in runs] for _ in range(3)])
+
+
+def _medians(rounds: list[list[float]]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
-#include <mutex>
 #include <type_traits>
 #include <utility>
 
 #include "formats/experts.h"
 #include "formats/layouts/nvfp4_swizzle.h"
-#include "formats/parallel.h"
 #include "formats/status.h"
 #include "kernels/cuda/gemm/variants.h"
 #include "kernels/cuda/layout/fp4_operands.h"
@@ -34,7 +31,8 @@ void AppendChannelScales(const Quantized& matrix, bool with_tensor_scale,
                          std::vector<float>& scales) {
   const bool has_factor = with_tensor_scale && matrix.tensor_scale;
   if (!HasChannelScales(matrix.scheme) && !has_factor) return;
-  const TensorScale factor = has_factor ? matrix.tensor_scale.value_or(TensorScale{}) : TensorScale{};
+  const TensorScale factor =
+      has_factor ? matrix.tensor_scale.value_or(TensorScale{}) : TensorScale{};
   const QuantizedView view = matrix.View();
   for (int64_t n = 0; n < matrix.n; ++n) {
     scales.push_back(factor.Apply(ChannelScale(view, n)));
@@ -50,23 +48,6 @@ absl::Status NarrowAll(WeightPlan& plan, const Mxfp4Range& range) {
   return absl::OkStatus();
 }
 
-// Magnitudes are in the order of their bits.
-template <typename Bits>
-float LargestMagnitude(const Tensor& tensor) {
-  const auto* values = reinterpret_cast<const Bits*>(tensor.bytes().data());
-  std::mutex mutex;
-  Bits largest = 0;
-  ParallelFor(tensor.size(), 1, [&](int64_t begin, int64_t end) {
-    Bits own = 0;
-    for (int64_t i = begin; i < end; ++i) {
-      own = std::max<Bits>(own, values[i] & (std::numeric_limits<Bits>::max() >> 1));
-    }
-    const std::scoped_lock lock(mutex);
-    largest = std::max(largest, own);
-  });
-  return LoadFloat(tensor.dtype(), &largest, 0);
-}
-
 float LargestOperand(const Quantized& matrix, const Kernel& kernel) {
   const Scheme& scheme = matrix.scheme;
   if (ActivationTypeOf(scheme.preset) != ActivationType::kFloat) return 0;
@@ -74,9 +55,7 @@ float LargestOperand(const Quantized& matrix, const Kernel& kernel) {
     return kE2m1Max * DecodeE8m0(static_cast<uint8_t>(std::ranges::max(matrix.scales->bytes())));
   }
   if (CodeTypeOf(scheme.preset) == CodeType::kE2m1) return kE2m1Max * kE4m3Max;
-  const Tensor& floats = matrix.scales ? *matrix.scales : matrix.codes;
-  const float largest = SizeOf(floats.dtype()) == 2 ? LargestMagnitude<uint16_t>(floats)
-                                                    : LargestMagnitude<uint32_t>(floats);
+  const float largest = LargestMagnitude(matrix.scales ? *matrix.scales : matrix.codes);
   if (!matrix.scales) return largest;
   return std::ldexp(largest, CodeBits(scheme.preset) - (scheme.symmetric ? 1 : 0));
 }
@@ -87,8 +66,9 @@ int64_t BytesOf(const std::vector<T>& values) {
 }
 
 bool IsLaidOutAlike(const PackedWeight& a, const PackedWeight& b) {
-  return a.kernel == b.kernel && a.decoding == b.decoding && a.columns == b.columns &&
-         a.slabs.scheme == b.slabs.scheme && a.slabs.float_type == b.slabs.float_type;
+  return a.kernel == b.kernel && GeneralOf(a.decoding) == GeneralOf(b.decoding) &&
+         a.columns == b.columns && a.slabs.scheme == b.slabs.scheme &&
+         a.slabs.float_type == b.slabs.float_type;
 }
 
 }  // namespace
@@ -220,6 +200,7 @@ absl::StatusOr<PackedWeight> Stack(std::span<const PackedWeight> weights) {
                             w.FirstSlab(panel) * w.layout.slab_bytes();
     }
     w.n += weight.slabs.n;
+    if (weight.decoding != stack.decoding) stack.decoding = GeneralOf(stack.decoding);
     stack.largest_operand = std::max(stack.largest_operand, weight.largest_operand);
   }
   return stack;

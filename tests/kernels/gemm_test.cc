@@ -315,6 +315,25 @@ TEST_P(GemmTest, EveryCodeTimesEveryFloat16ScaleRoundsAsDefined) {
   }
 }
 
+// Scales below a half have a decoder of their own. Tensor cores may flush subnormal weights.
+TEST_P(GemmTest, EveryCodeTimesEveryBFloat16ScaleRoundsAsDefined) {
+  const int least = EncodeBFloat16(0x1p-126F);
+  for (const float limit : {0.5F, 0.51F, 0x1p124F}) {
+    const int count = 2 * (EncodeBFloat16(limit) - least);
+    const Tensor scales = Filled(kBFloat16, count, 1, [&](int64_t n, int64_t) {
+      return DecodeBFloat16(least + n / 2) * (n % 2 == 0 ? 1.0F : -1.0F);
+    });
+    Resident weight(device(), EveryCodeUnder({{Preset::kW4a16}, kBFloat16}, scales, 16));
+    const QuantizedView w = weight.matrix().View();
+    const Tensor picks =
+        Filled(kBFloat16, 16, 16, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
+    const Tensor expected = Filled(kFloat32, 16, count, [&](int64_t code, int64_t n) {
+      return GemmOperandAt(w, n, code) + 0.0F;
+    });
+    EXPECT_TRUE(SameTensor(weight.Times(picks, {.out_dtype = kFloat32}), expected)) << limit;
+  }
+}
+
 TEST_P(GemmTest, LargestInt8SumDoesNotOverflow) {
   constexpr int64_t kLongest = 131072;
   Quantized matrix = MatrixOf({{Preset::kW8a8}}, 2, kLongest);

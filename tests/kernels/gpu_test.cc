@@ -244,7 +244,7 @@ TEST_F(GpuTest, KernelThatFailsItsCheckIsSwitchedOffAndThePortableOneTakesOver) 
   EXPECT_EQ(weight.kernel(), "sm80_nvfp4");
 }
 
-TEST(LaunchPlanTest, HoppersKernelsQuantizeOneTokenThemselvesInTheCommonCases) {
+TEST(LaunchPlanTest, KernelsQuantizeOneTokenThemselvesInTheCommonCases) {
   GpuCaps caps;
   caps.kernel_capability = 90;
   caps.limits = {132, 232448};
@@ -268,6 +268,9 @@ TEST(LaunchPlanTest, HoppersKernelsQuantizeOneTokenThemselvesInTheCommonCases) {
   EXPECT_FALSE(Ok(launch(w4a8, DType::kFloat16, 1, 14336)).quantizes_x);
   EXPECT_FALSE(Ok(launch(w4a8, DType::kFloat16, 2, 4096)).quantizes_x);
   EXPECT_FALSE(Ok(launch(w4a8, DType::kFloat32, 1, 4096)).quantizes_x);
+  caps.kernel_capability = 80;
+  EXPECT_TRUE(Ok(launch(w4a8, DType::kFloat16, 1, 4096)).quantizes_x);
+  EXPECT_FALSE(Ok(launch(w4a8, DType::kFloat16, 2, 4096)).quantizes_x);
 }
 
 TEST(CudaStatusTest, OnlyErrorsThatStickAreUnavailable) {

@@ -118,6 +118,13 @@ TEST(SlabTest, TheSpreadOfMxfp4ScalesLeavesOutBlocksOfZeros) {
   }
 }
 
+TEST(SlabTest, UsualBFloat16ScalesGetTheShorterDecoder) {
+  Quantized matrix = MatrixOf({{Preset::kW4a16, 128}, DType::kBFloat16}, 64, 256);
+  EXPECT_EQ(PlanFor(matrix, 90).decoding, Decoding::kInt4Fused);
+  matrix.scales->mutable_data<uint16_t>()[5] = EncodeBFloat16(-kFusedScaleLimit);
+  EXPECT_EQ(PlanFor(matrix, 90).decoding, Decoding::kInt4Scaled);
+}
+
 TEST(SlabTest, ZeroBlocksTakeNoRoom) {
   for (const int side : {16, 32, 64, 128}) {
     const Quantized matrix =

@@ -137,6 +137,9 @@ TEST_P(LibraryTest, StackOfEveryKindIsItsWeightsSideBySideAndOutlivesThem) {
     for (const int64_t rows : {256, 128, 72}) {
       Quantized& matrix = matrices.emplace_back(Ok(RandomMatrix(kind, rows, 640, rows)));
       if (matrix.tensor_scale) matrix.tensor_scale->value *= static_cast<float>(rows) / 128;
+      if (kind.scheme.preset == Preset::kW4a16 && rows == 128) {  // It may need another decoder.
+        StoreFloat(kind.float_type, matrix.scales->mutable_data(), 0, 2);
+      }
       options.emplace_back();
       if (rows != 128) options.back().bias = Gaussian(kFloat32, {matrix.n});
       pointers.push_back(parts.emplace_back(Load(matrix, number(), options.back().bias)).get());

@@ -36,6 +36,11 @@ concept Decoder = requires(D decoder, const uint32_t* words) {
   { decoder.Decode(words, /*strip=*/int{}) } -> std::same_as<Fragment>;
 };
 
+// Shifts `word` so that its bit `from` becomes bit `to`.
+__device__ inline uint32_t Move(uint32_t word, int from, int to) {
+  return to >= from ? word << (to - from) : word >> (from - to);
+}
+
 // The zero points of a symmetric strip's two rows, as the slabs would store them.
 template <DType kType>
 __device__ inline Half2<kType> SymmetricZeros() {
@@ -132,6 +137,39 @@ struct Int4Scaled : GroupScales<kType> {
   }
 };
 
+// Symmetric w4a16 with bfloat16 scales below kFusedScaleLimit: 11 instructions. A code dropped
+// across the border of exponent and mantissa reads as itself times 2^-129. Both terms of the FMA
+// are then exact, so it rounds as Int4Scaled does.
+struct Int4Fused {
+  static constexpr Decoding kDecoding = Decoding::kInt4Fused;
+  static constexpr DType kOperand = DType::kBFloat16;
+  static constexpr int kCodeBits = 4;
+  static constexpr int kParamBytes = 2;
+  static constexpr int kParamInputs = kSmallestGroup;
+  static constexpr int kParamPlanes = 1;
+  static constexpr float kSumScale = 1;
+  using P = Half2<kOperand>;
+
+  P factors;
+  P offsets;
+
+  // Only warpgroups have it.
+  __device__ void LoadStripParams(uint32_t address, bool) {
+    offsets = P{ptx::LoadShared<1>(address)[0]} * P::Of(-kInt4Zero);
+    factors = offsets * P::Of(-0x1p126F);
+  }
+
+  __device__ Fragment Decode(const uint32_t* words, int /*strip*/) const {
+    Fragment a;
+#pragma unroll
+    for (int reg = 0; reg < 4; ++reg) {
+      const P codes{Move(words[0], 4 * reg, 4) & 0x00F000F0};
+      a[reg] = codes.Fma(factors.Both(reg % 2), offsets.Both(reg % 2)).bits;
+    }
+    return a;
+  }
+};
+
 // w4a8 per channel: 3 instructions. A nibble in the top of a byte is 16 times its value.
 struct Int4Shifted : NoParams {
   static constexpr Decoding kDecoding = Decoding::kInt4Shifted;
@@ -218,7 +256,7 @@ struct Int4ToE4m3 : GroupScales<DType::kFloat16> {
   }
 };
 
-// NVFP4, and MXFP4 as mxfp4.h narrows it: 15 instructions with the scales, 21 in bfloat16. A code's
+// NVFP4, and MXFP4 as mxfp4.h narrows it: 15 instructions with the scales, 19 in bfloat16. A code's
 // three magnitude bits, dropped across the border of exponent and mantissa, read as its value times
 // the type's smallest normal number, subnormal 0.5 included. Times the stored scale that gives
 // code * scale / 2^7, exactly.
@@ -259,19 +297,20 @@ struct E2m1Scaled {
     constexpr int kCodeBit = kMantissaBits - 1;
     constexpr uint32_t kMagnitudes = 0x00070007 << kCodeBit;
     constexpr uint32_t kSigns = 0x80008000;
+    if constexpr (kType == DType::kBFloat16) {
+      // Even registers lie a byte above odd ones. One product moves both sign and magnitude, and
+      // their stray copies land on bits that the mask clears.
+      const int magnitude = E2m1MagnitudeBit(reg | 1);
+      const int sign = E2m1SignBit(reg | 1);
+      const uint32_t codes =
+          word >> (reg % 2 == 0 ? 8 : 0) & 0x00010001 * (7 << magnitude | 1 << sign);
+      return {codes * (1U << (kCodeBit - magnitude) | 1U << (15 - sign)) & (kSigns | kMagnitudes)};
+    }
     const auto magnitudes = [word](int of) { return Move(word, E2m1MagnitudeBit(of), kCodeBit); };
     const auto signs = [word](int of) { return Move(word, E2m1SignBit(of), 15); };
-    if constexpr (kType == DType::kBFloat16) {
-      return {ptx::AndOr(magnitudes(reg), kMagnitudes, signs(reg) & kSigns)};
-    }
     // One step gives registers 2 and 3 the places that 0 and 1 have.
     const uint32_t placed = reg < 2 ? word : ptx::Select(0x80808080, signs(2), magnitudes(2));
     return {placed << 8 * (reg % 2) & (kSigns | kMagnitudes)};
-  }
-
-  // Shifts `word` so that its bit `from` becomes bit `to`.
-  __device__ static uint32_t Move(uint32_t word, int from, int to) {
-    return to >= from ? word << (to - from) : word >> (from - to);
   }
 };
 

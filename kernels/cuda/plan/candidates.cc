@@ -35,11 +35,6 @@ class Candidates {
         AddWholeTiles({kernel_.mainloop, tokens, 3, 3});
       }
     }
-    if (m_ == 1) {
-      std::ranges::transform(plans_, plans_.begin(), [this](const TilePlan& plan) {
-        return Candidates(kernel_, w_, m_, limits_).Like(plan).front();
-      });
-    }
     if (w_.layout.swizzles_rows && m_ > kWorkerTokens) {
       for (int tokens = 2 * kWorkerTokens; tokens <= kMostSharingWorkers * kWorkerTokens;
            tokens += kWorkerTokens) {
@@ -52,13 +47,7 @@ class Candidates {
 
   std::vector<TilePlan> Like(TilePlan division) && {
     division.tile_tokens = TokenCounts().front();
-    if (m_ == 1 && !warps_ && w_.scheme.sparsity == Sparsity::kDense &&
-        int64_t{w_.k_slabs} * TokenBytes(w_.layout) <= kMostLoneTokenBytes) {
-      TilePlan lone = division;
-      lone.tile_tokens = kLoneTokenWidth;
-      AddVariants(lone);
-    }
-    if (plans_.empty()) AddVariants(division);
+    AddVariants(division);
     return std::move(plans_);
   }
 
@@ -69,6 +58,9 @@ class Candidates {
     if (warps_ && kernel_.keeps_totals()) return {8, 16, 32};
     if (warps_) return sparse ? std::vector{8, 16, 32, 64} : std::vector{8, 16, 32, 48, 64};
     std::vector<int> widths;
+    if (m_ == 1 && !sparse && int64_t{w_.k_slabs} * TokenBytes(w_.layout) <= kMostLoneTokenBytes) {
+      widths.push_back(kLoneTokenWidth);
+    }
     for (int width = kWidthStep; width <= MostWgmmaTokens(kernel_.scales_totals());
          width += kWidthStep) {
       if (HasWidth(CompiledTokens(width), width, sparse, /*grouped=*/false))

@@ -3,12 +3,31 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
+#include <mutex>
 #include <utility>
 
 #include "formats/parallel.h"
 
 namespace quantd::cuda {
 namespace {
+
+// Magnitudes are in the order of their bits.
+template <typename Bits>
+float LargestMagnitudeAs(const Tensor& tensor) {
+  const auto* values = reinterpret_cast<const Bits*>(tensor.bytes().data());
+  std::mutex mutex;
+  uint32_t largest = 0;
+  ParallelFor(tensor.size(), 1, [&](int64_t begin, int64_t end) {
+    Bits own = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      own = std::max<Bits>(own, values[i] & (std::numeric_limits<Bits>::max() >> 1));
+    }
+    const std::scoped_lock lock(mutex);
+    largest = std::max<uint32_t>(largest, own);
+  });
+  return LoadFloat(tensor.dtype(), &largest, 0);
+}
 
 // Whether a code in row `n` of grouped w4a8 leaves int8 when it is rescaled.
 bool RowSaturates(const QuantizedView& w, int64_t n) {
@@ -38,19 +57,28 @@ bool Saturates(const Quantized& matrix) {
   return FindFirst(w.n, w.k, [&w](int64_t n) { return RowSaturates(w, n); }).has_value();
 }
 
+bool SuitsFusedDecoder(const Quantized& matrix) {
+  return matrix.float_type() == DType::kBFloat16 && matrix.scheme.symmetric &&
+         matrix.scheme.sparsity == Sparsity::kDense &&
+         LargestMagnitude(*matrix.scales) < kFusedScaleLimit;
+}
+
 Decoding ChooseDecoding(std::span<const Quantized> matrices, const Kernel& kernel) {
   const Quantized& matrix = matrices.front();
-  const bool has_tables = kernel.mainloop == Mainloop::kWarpgroup;
+  const bool for_warpgroups = kernel.mainloop == Mainloop::kWarpgroup;
   switch (matrix.scheme.preset) {
     case Preset::kW4a16:
-      return kernel.has_float32_scales ? Decoding::kInt4Centred : Decoding::kInt4Scaled;
+      if (kernel.has_float32_scales) return Decoding::kInt4Centred;
+      return for_warpgroups && std::ranges::all_of(matrices, SuitsFusedDecoder)
+                 ? Decoding::kInt4Fused
+                 : Decoding::kInt4Scaled;
     case Preset::kW4a8:
       if (matrix.scheme.group_size == kPerChannel) return Decoding::kInt4Shifted;
-      if (has_tables) return Decoding::kInt4Table;
+      if (for_warpgroups) return Decoding::kInt4Table;
       return std::ranges::any_of(matrices, Saturates) ? Decoding::kInt4RescaledClamped
                                                       : Decoding::kInt4Rescaled;
     case Preset::kW4afp8:
-      return has_tables ? Decoding::kInt4Table : Decoding::kInt4ToE4m3;
+      return for_warpgroups ? Decoding::kInt4Table : Decoding::kInt4ToE4m3;
     case Preset::kNvfp4:
     case Preset::kNvfp4a16:
     case Preset::kMxfp4:
@@ -135,6 +163,11 @@ void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
 }
 
 }  // namespace
+
+float LargestMagnitude(const Tensor& floats) {
+  return SizeOf(floats.dtype()) == 2 ? LargestMagnitudeAs<uint16_t>(floats)
+                                     : LargestMagnitudeAs<uint32_t>(floats);
+}
 
 SlabPlan PlanSlabs(std::span<const Quantized> matrices, const Kernel& kernel) {
   const Quantized& matrix = matrices.front();

@@ -25,6 +25,7 @@ namespace quantd::cuda {
 enum class Decoding : uint8_t {
   kAsStored,
   kInt4Scaled,
+  kInt4Fused,
   kInt4Shifted,
   kInt4Rescaled,
   kInt4RescaledClamped,
@@ -42,6 +43,15 @@ enum class Decoding : uint8_t {
   kE2m1Unscaled,
   kE2m1UnscaledInSpans,
 };
+
+inline constexpr float kFusedScaleLimit = 0.5F;
+
+// The decoder that reads the same slabs, whatever their scales are.
+constexpr Decoding GeneralOf(Decoding decoding) {
+  using enum Decoding;
+  if (decoding == kInt4Fused) return kInt4Scaled;
+  return decoding == kInt4Rescaled ? kInt4RescaledClamped : decoding;
+}
 
 // As in SlabLayout.
 QUANTD_HD constexpr bool PicksFromTables(Decoding decoding) {
