@@ -56,6 +56,8 @@ def instruction_of(name):
     if INT8 in name or "Int4Shifted" in name or "Int4Rescaled" in name:
         return r"IMMA\.SP\.16864\.S8\.S8" if sparse else r"IMMA\.16832\.S8\.S8"
     shape = r"HMMA\.SP\.16832\.F32" if sparse else r"HMMA\.16816\.F32"
+    if "Int4Fused" in name:
+        name += BFLOAT16
     assert FLOAT16 in name or BFLOAT16 in name
     return shape + (r"\.BF16" if BFLOAT16 in name else "")
 
