@@ -31,6 +31,7 @@ struct Flags {
   std::string cublas;
   int gpu = 0;
   int force_capability = 0;
+  bool brief = false;
   bool beside_fp8 = false;
   bool layers = false;
   bool sweep = false;
@@ -68,6 +69,7 @@ absl::StatusOr<std::vector<Size>> SizesOf(const Flags& flags) {
 absl::Status Run(const Flags& flags) {
   Workload workload{.cases = AllCases(),
                     .swept_plans = flags.sweep ? flags.swept_plans : 0,
+                    .times_gemm_alone = flags.brief,
                     .baseline = flags.beside_fp8 ? DType::kE4m3 : DType::kFloat16};
   std::erase_if(workload.cases,
                 [&](const Case& one) { return std::ranges::count(flags.cases, one.name) == 0; });
@@ -100,10 +102,13 @@ absl::Status Run(const Flags& flags) {
   std::cout << gpu.caps.model << ": time of cuBLAS " << cublas->version() << " "
             << Name(workload.baseline) << " over ours, geometric mean of " << sizes.size()
             << " shapes\n\n"
-            << SummaryTable(cells, &Cell::gemm) << "\nThe same for chained launches\n\n"
-            << SummaryTable(cells, &Cell::chained)
-            << "\nThe same with the quantizing, splitting or checking of activations\n\n"
-            << SummaryTable(cells, &Cell::call);
+            << SummaryTable(cells, &Cell::gemm);
+  if (!flags.brief) {
+    std::cout << "\nThe same for chained launches\n\n"
+              << SummaryTable(cells, &Cell::chained)
+              << "\nThe same with the quantizing, splitting or checking of activations\n\n"
+              << SummaryTable(cells, &Cell::call);
+  }
   json << Json(gpu.caps, cublas->version(), cells) << std::flush;
   return json ? absl::OkStatus() : absl::DataLossError("writing the JSON report failed");
 }
@@ -121,6 +126,7 @@ int Main(int argc, char** argv) {
   app.add_option("--draws", flags.draws, "How many layers a seed draws")->check(CLI::Range(1, 100));
   app.add_option("--experts", flags.expert_models, "Time these models' layers of experts instead")
       ->check(CLI::IsMember(ExpertModels()));
+  app.add_flag("--brief", flags.brief, "Leave out chained launches and the preparing of x");
   app.add_flag("--beside-fp8", flags.beside_fp8, "Time cuBLAS in FP8 instead of float16");
   app.add_flag("--layers", flags.layers, "Time a model of four w4a8 layers instead");
   app.add_flag("--sweep", flags.sweep, "Also time other plans than the cost model's");

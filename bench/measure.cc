@@ -80,7 +80,7 @@ class CaseTimer {
     });
   }
 
-  absl::Status TimeGemm(const Tensor& x, int swept_plans, Cell& cell) const {
+  absl::Status TimeGemm(const Tensor& x, const Workload& workload, Cell& cell) const {
     ABSL_ASSIGN_OR_RETURN(const GemmCall call,
                           MakeGemmCall(matrix_, x, {.out_dtype = DType::kFloat16}));
     ABSL_ASSIGN_OR_RETURN(GemmJob job, GemmJob::Create(gpu_, copies_.weights[0], call));
@@ -94,7 +94,8 @@ class CaseTimer {
     ABSL_RETURN_IF_ERROR(job.Prepare());
     ABSL_ASSIGN_OR_RETURN(cell.gemm, TimeAndCheck(job, sample, {}));
     cell.call = cell.chained = cell.gemm;
-    if (swept_plans > 0) return Sweep(job, sample, swept_plans, cell);
+    if (workload.swept_plans > 0) return Sweep(job, sample, workload.swept_plans, cell);
+    if (workload.times_gemm_alone) return absl::OkStatus();
     ABSL_ASSIGN_OR_RETURN(cell.chained, TimeAndCheck(job, sample, {.chained = true}));
     if (job.prepares()) {
       ABSL_ASSIGN_OR_RETURN(cell.call, TimeAndCheck(job, sample, {.prepares = true}));
@@ -208,7 +209,7 @@ absl::StatusOr<std::vector<Cell>> Measure(cuda::Gpu& gpu, const Cublas& cublas,
       ABSL_ASSIGN_OR_RETURN(const Tensor x, inputs[i].Cast(one.x_type));
       ABSL_RETURN_IF_ERROR(
           Prefixed(absl::StrCat(one.name, " with M=", cell.m, ", N=", n, ", K=", k, ": "),
-                   timer.TimeGemm(x, workload.swept_plans, cell)));
+                   timer.TimeGemm(x, workload, cell)));
       cells.push_back(std::move(cell));
     }
   }

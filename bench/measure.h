@@ -14,6 +14,7 @@ namespace quantd::bench {
 struct Workload {
   std::vector<Case> cases;
   int swept_plans = 0;               // How many of the candidate plans to time too.
+  bool times_gemm_alone = false;     // Or also chained, and with the preparing of x.
   DType baseline = DType::kFloat16;  // Of cuBLAS's operands; or kE4m3.
 };
 

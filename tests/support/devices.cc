@@ -1,5 +1,6 @@
 #include "tests/support/devices.h"
 
+#include <cstdlib>
 #include <map>
 #include <memory>
 
@@ -18,6 +19,10 @@ std::unique_ptr<Device> Open(const std::string& name) {
     if (Ok(cuda::CountGpus()) == 0) return nullptr;
     options.devices = "0";
   }
+  // As in the library, whose results tests compare with this device's.
+  const char* forced = std::getenv("QUANTD_FORCE_ARCH");  // NOLINT(concurrency-mt-unsafe)
+  if (name == "gpu" && forced != nullptr && *forced != 0)
+    options.force_capability = std::stoi(std::string(forced).substr(2));
   if (name.starts_with("gpu_as_sm")) {
     options.force_capability = std::stoi(name.substr(name.size() - 2));
     const DeviceInfo& gpu = TestDevice("gpu")->info();
