@@ -173,7 +173,7 @@ cudaError_t LaunchFp4(const Fp4Kernel& kernel, const PackedWeight& weight, const
   return FinishSums(sums, only_sums.n, epilogue, stream);
 }
 
-// The warp mainloop keeps such a token behind its ring, unless that costs it a resident block.
+// The warp mainloop keeps such a token behind its ring, if all blocks then still run at once.
 bool HoldsLoneToken(const GemmLaunch& launch, const SlabMatrix& w, const GpuLimits& limits) {
   const TilePlan& plan = launch.plan;
   if (plan.mainloop != Mainloop::kWarp) return plan.has_lone_token();
@@ -182,10 +182,8 @@ bool HoldsLoneToken(const GemmLaunch& launch, const SlabMatrix& w, const GpuLimi
     return false;
   }
   TileGeometry geometry = GeometryOf(w, 1, plan);
-  const int64_t wanted = std::min<int64_t>(ResidentBlocks(plan, geometry, limits),
-                                           CeilDiv(plan.blocks, limits.multiprocessors));
   geometry.shared_bytes += LoneTokenBytes(w);
-  return ResidentBlocks(plan, geometry, limits) >= wanted;
+  return int64_t{ResidentBlocks(plan, geometry, limits)} * limits.multiprocessors >= plan.blocks;
 }
 
 // The variant for a lone token has code for the usual rules. Every block quantizes all of x, so a

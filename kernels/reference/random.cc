@@ -218,6 +218,7 @@ std::vector<MatrixKind> EveryMatrixKind() {
       {{kW4a16, 128}},
       {{kW4a16, 64, false}},
       {{kW4a16, 32}, kBFloat16},
+      {{kW4a16, 32, false}, kBFloat16},
       {{kW4a16, kPerChannel, false}, kBFloat16},
       {{kW4a16, 32, false}, kFloat32},
       {{kW4a16, 128}, kFloat32},

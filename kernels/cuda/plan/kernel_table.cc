@@ -241,7 +241,7 @@ int MostScaleSpread(const Kernel& kernel) {
   return range ? range->spread() : INT_MAX;
 }
 
-// Those that some size of group or block, or some type of scales, leads to.
+// Those that some size of group or block, or some type or spread of scales, leads to.
 std::vector<const Kernel*> KernelsFor(Preset preset, Sparsity sparsity, int capability) {
   std::vector<const Kernel*> kernels;
   for (const int group_size : {kFp8BlockSize, kPerChannel, kFinestGroup}) {
@@ -250,8 +250,10 @@ std::vector<const Kernel*> KernelsFor(Preset preset, Sparsity sparsity, int capa
           preset == kMxfp4afp8 && group_size == kPerChannel ? kFp8BlockSize : 0;
       const Scheme scheme{preset, group_size, true, sparsity, block_size, input_group_size};
       for (const DType float_type : {DType::kFloat16, DType::kFloat32}) {
-        const Kernel* kernel = &ChooseKernel(scheme, float_type, capability);
-        if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(kernel);
+        for (const int spread : {0, cuda::kMxfp4AsHalves.spread(), INT_MAX}) {
+          const Kernel* kernel = &ChooseKernel(scheme, float_type, capability, {}, spread);
+          if (std::ranges::count(kernels, kernel) == 0) kernels.push_back(kernel);
+        }
       }
     }
   }

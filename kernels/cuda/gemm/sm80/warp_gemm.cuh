@@ -233,6 +233,7 @@ __global__ void __maxnreg__(RegistersFor(kTokens)) WarpGemm(const __grid_constan
   }
 
   if constexpr (kHasLoneToken<F, kTokens>) {
+    static_assert(!F::kScalesSums, "no barrier lies between writing and reading its spans' scales");
     if (args.quantizes_x()) {
       QuantizeLoneToken<F>(args, ring + args.stages * args.stage_bytes / sizeof(uint4), blockDim.x);
     }
