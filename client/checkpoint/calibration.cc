@@ -230,6 +230,7 @@ class Session {
       ABSL_ASSIGN_OR_RETURN(hessian, channel_.Receive(DType::kFloat32, {k, k}));
     }
     std::vector<Call> calls;
+    size_t received = 0;
     for (std::span left(tasks); !left.empty();) {
       size_t count = 1;
       while (count < left.size() && CanShareACall(*left[0], *left[count])) ++count;
@@ -237,8 +238,9 @@ class Session {
       call.options.hessian = hessian;
       call.options.input_absmax = InputAbsmax(*left[0], message);
       for (const Matrix* matrix : call.matrices) {
+        const int64_t rows = message.at("rows").at(received++);
         ABSL_ASSIGN_OR_RETURN(call.targets.emplace_back(),
-                              channel_.Receive(matrix->dtype, {matrix->n, matrix->k}));
+                              channel_.Receive(matrix->dtype, {rows, matrix->k}));
       }
       left = left.subspan(count);
     }

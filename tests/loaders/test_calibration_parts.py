@@ -120,6 +120,20 @@ def test_a_walk_gives_the_models_logits_with_one_block_in_memory(model_type, tmp
     torch.testing.assert_close(logits, expected.logits)
 
 
+@torch.no_grad()
+def test_a_pair_of_runs_shares_its_first_input_though_the_block_changes_it(tmp_path):
+    lazy = sharded(llama(), tmp_path)
+    lazy.model.model.layers[0].forward = lambda x, **_: x.mul_(2)
+    with Walk(lazy, []) as walk:
+        pair = walk.start_pair([list(range(20))])
+        first, second = (run.next.args[0] for run in pair)
+        assert first.data_ptr() == second.data_ptr()
+        doubled = 2 * first
+        for run in pair:
+            run.advance()
+        assert all(torch.equal(run.next.args[0], doubled) for run in pair)
+
+
 def test_a_routers_bias_keeps_its_precision_in_a_16_bit_model(tmp_path, monkeypatch):
     model = tiny_model("deepseek_v3")
     biases = {name: one for name, one in model.named_buffers() if "correction_bias" in name}
@@ -187,14 +201,18 @@ def test_rows_make_up_for_each_other_where_the_gradients_go_together():
     targets, trials = [torch.randn(128, 32), 3 * torch.randn(40, 32)], []
     gradients = torch.randn(2000, 2) @ torch.randn(2, 168) + torch.randn(2000, 168) / 10
 
-    def round_all(some):
-        trials.append(torch.cat(some).round())
+    def round_rows(some):
+        trials.append(some)
         return [one.round() for one in some]
 
-    moved = _row_feedback.feed_back(targets, gradients.T @ gradients, round_all)
-    round_all(moved)
-    first, last = ((gradients @ (one - torch.cat(targets))).square().sum() for one in trials[::3])
-    assert last < 0.2 * first
+    def loss(matrices):
+        return (gradients @ (torch.cat(matrices).round() - torch.cat(targets))).square().sum()
+
+    moved = _row_feedback.feed_back(targets, gradients.T @ gradients, round_rows)
+    assert loss(moved) < 0.2 * loss(targets)
+    assert sum(len(one) for some in trials for one in some) <= 168
+    for some in trials:
+        assert [one.abs().max() for one in some] == [one.abs().max() for one in targets]
     assert [one.abs().max() for one in moved] == [one.abs().max() for one in targets]
 
 

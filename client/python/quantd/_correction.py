@@ -51,12 +51,14 @@ class Correction(Moments):
     def targets(self, matrices: list[Any]) -> list[Any]:
         if not self.hessian.diagonal().any():
             return matrices
-        damped = self.ridged()
-        damped.diagonal().add_(_DAMPING * self.hessian.diagonal().mean())
-        factor = torch.linalg.cholesky(damped)
-        del damped
+        # Column by column in memory, it is factored in place, and no solver copies it.
+        factor = self.ridged().T
+        factor.diagonal().add_(_DAMPING * self.hessian.diagonal().mean())
+        torch.linalg.cholesky(factor, out=factor)
         weights = torch.cat(matrices)
         pulls = self._products if self._has_streams else weights @ self._products
         share = 1 / (1 + _CAUTION * self.scarcity) if self._has_streams else 1
-        weights.add_(torch.cholesky_solve(pulls.T, factor).T, alpha=share)
+        pulls = torch.linalg.solve_triangular(factor.T, pulls, upper=True, left=False)
+        pulls = torch.linalg.solve_triangular(factor, pulls, upper=False, left=False)
+        weights.add_(pulls, alpha=share)
         return list(weights.split([len(w) for w in matrices]))

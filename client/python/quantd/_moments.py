@@ -45,7 +45,13 @@ class Moments:
     @cached_property
     def hessian(self) -> Any:
         """None if it is not wanted. No rows may be added after it is read."""
-        return None if self._upper is None else self._upper.triu_().add_(self._upper.triu(1).T)
+        if self._upper is None:
+            return None
+        self._upper.triu_()
+        for first in range(0, self._width, _STRIP_ROWS):
+            strip = slice(first, first + _STRIP_ROWS)
+            self._upper[first:, strip].add_(self._upper[strip, first:].triu(1).T)
+        return self._upper
 
     @cached_property
     def largest(self) -> Any:

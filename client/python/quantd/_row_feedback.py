@@ -2,13 +2,12 @@
 
 Attention heeds some directions of its queries, keys and values far more than others. With G the
 sum of g g^T over the gradients g of those outputs, errors E of the weights cost tr(E^T G E H). GPTQ
-lowers that within each row, by the Hessian H. Here the rows are settled in a few parts, and each
-part is moved by G to make up for those before it. The daemon rounds all rows each time. It rounds
-each on its own, so a row that is settled gets the same codes again.
+lowers that within each row, by the Hessian H. Here the rows are settled in parts, and each part is
+moved by G to make up for those before it. The daemon rounds each row on its own, so a row that was
+tried with its part gets the same codes again with the whole matrix.
 """
 
 import contextlib
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -23,9 +22,9 @@ _TOKENS_FOR_EACH_ROW = 2.5
 _RIDGE = 0.25  # Times the rows for each token.
 _MOST_WEIGHT = 4  # Of a token, beside the median.
 # Rows go together within a head, so each run of rows has some in each part. Those that lose most
-# come first. These are the ranks within a run at which the later parts end.
+# come first.
 _RUN = 64
-_CUTS = (32, 16, 8)
+_PARTS = 8
 
 
 def feeds_attention(layer: str) -> bool:
@@ -98,9 +97,12 @@ def gather(calls: Iterable[Call], layers: list[Any], others: list[Any], rows: in
 
 
 def feed_back(
-    targets: list[Any], sums: Any, round_all: Callable[[list[Any]], list[Any]]
+    targets: list[Any], sums: Any, round_rows: Callable[[list[Any]], list[Any]]
 ) -> list[Any]:
-    """Returns what to round in place of the targets, whose rows are those of `sums` in turn."""
+    """Returns what to round in place of the targets, whose rows are those of `sums` in turn.
+
+    `round_rows` is given some rows of each target.
+    """
     whole, sizes = torch.cat(targets), [len(one) for one in targets]
     losses = sums.diagonal() * whole.square().mean(dim=1)
     runs = torch.nn.functional.pad(losses, (0, -len(losses) % _RUN), value=torch.inf)
@@ -109,12 +111,20 @@ def feed_back(
     factor, failed = torch.linalg.cholesky_ex(sums[order][:, order])
     if failed or not factor.isfinite().all():
         return targets
-    # A matrix keeps its largest magnitude, on which a scale of all its rows may depend.
-    peaks = torch.cat([one.abs().max().expand(len(one), 1) for one in targets])
-    moved = whole.clone()
-    for end, start in itertools.pairwise([*(int((ranks < cut).sum()) for cut in _CUTS), 0]):
-        rounded = torch.cat(round_all(list(moved.split(sizes))))
-        pulls = factor[end:, start:end].T @ (whole - rounded)[order[end:]]
+    # A scale of all rows may depend on a matrix's largest magnitude. So that stays as it is, and
+    # its row is in every trial.
+    tops = [one.abs().amax(dim=1) for one in targets]
+    peaks = torch.cat([top.max().expand(len(top), 1) for top in tops])
+    has_peak = torch.cat([torch.arange(len(t), device=t.device) == t.argmax() for t in tops])
+    parts = ranks // (_RUN // _PARTS)
+    starts = [0, *parts.bincount().cumsum(0).tolist()]
+    moved, errors = whole.clone(), torch.zeros_like(whole)
+    for number in range(len(starts) - 2, 0, -1):
+        start, end = starts[number - 1 : number + 1]
+        tried = (parts == number) | has_peak
+        some = [one[rows] for one, rows in zip(moved.split(sizes), tried.split(sizes), strict=True)]
+        errors[tried] = whole[tried] - torch.cat(round_rows(some))
+        pulls = factor[end:, start:end].T @ errors[order[end:]]
         moves = torch.linalg.solve_triangular(factor[start:end, start:end].T, pulls, upper=True)
         part = order[start:end]
         own, peak = whole[part], peaks[part]

@@ -118,8 +118,8 @@ class Calibration:
             for task, feeds in self._feeds.items():
                 tasks_of[walk.block_of(feeds[0].module)].append(task)
             batches = batches_of(windows, self._batch_tokens())
-            self._pairs = [(walk.start(batch), walk.start(batch)) for batch in batches]
-            checks = [(walk.start([one]), walk.start([one])) for one in kept_back]
+            self._pairs = [walk.start_pair(batch) for batch in batches]
+            checks = [walk.start_pair([one]) for one in kept_back]
             for block, weights in walk.blocks():
                 self._original, self._quantized = weights, dict(weights)
                 if tasks_of[block]:
@@ -292,7 +292,8 @@ class Calibration:
         def try_rounding(some: list[Any]) -> list[Any]:
             self._send(group, sums, some)
             self._channel.send({"ask": "fetch"})
-            return self._receive(group, {})
+            pairs = zip(matrices, some, strict=True)
+            return [self._receive_rows(matrix, len(rows)) for matrix, rows in pairs]
 
         if gradients is None:
             self._send(group, sums, targets)
@@ -326,7 +327,8 @@ class Calibration:
         if self._with_hessians:
             tensors.insert(0, sums.ridged())
         inputs = {"input_absmax": float(sums.largest), "input_typical": float(sums.typical)}
-        self._channel.send({"ask": "round", "tasks": group.tasks, **inputs}, tensors)
+        rows = [len(target) for target in targets]
+        self._channel.send({"ask": "round", "tasks": group.tasks, "rows": rows, **inputs}, tensors)
 
     def _finish(self, started: _Round, edited: dict[str, Any]) -> None:
         self._channel.send({"ask": "fetch"})
@@ -335,12 +337,15 @@ class Calibration:
         errors = [_errors(*three, started.hessian) for three in triples]
         self._channel.send({"ask": "keep", "errors": errors})
 
+    def _receive_rows(self, matrix: Matrix, count: int) -> Any:
+        dtype = getattr(torch, matrix.dtype)
+        return self._channel.receive_tensor((count, matrix.k), dtype, self._sharded.device)
+
     def _receive(self, group: _Group, edited: dict[str, Any]) -> list[Any]:
         """Returns the rounded matrices, and puts them in copies of their tensors."""
         received, device = [], self._sharded.device
         for matrix in group.matrices:
-            dtype = getattr(torch, matrix.dtype)
-            received.append(self._channel.receive_tensor((matrix.n, matrix.k), dtype, device))
+            received.append(self._receive_rows(matrix, matrix.n))
             if matrix.tensor not in edited:
                 stored = self._sharded.stored(matrix.tensor)
                 edited[matrix.tensor] = torch.empty_like(stored, device=device)

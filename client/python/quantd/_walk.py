@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -79,6 +79,7 @@ class Run(threading.Thread):
         self.call: Call | None = None
         self.result: Any = None
         self._forward = forward
+        self._shares_input = False
         self._outputs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._stops: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self.start()
@@ -113,7 +114,17 @@ class Run(threading.Thread):
 
     def advance(self) -> None:
         """To the next block, by the weights that are in use."""
-        self.resume(self.next.run())
+        call = self.next
+        if self._shares_input:  # A block may change its arguments.
+            call = replace(call, args=(call.args[0].clone(), *call.args[1:]))
+            self._shares_input = False
+        self.resume(call.run())
+
+    def share_input(self, twin: "Run") -> None:
+        """Models hold on to the input of their first block, and two of one batch need only one."""
+        if self.call and self.call.args and torch.is_tensor(self.call.args[0]):
+            self.call.args[0].data = twin.next.args[0].data
+            self._shares_input = twin._shares_input = True
 
     def close(self) -> None:
         self._outputs.put(_Abandoned)
@@ -198,6 +209,11 @@ class Walk:
     def start(self, batch: list[list[int]]) -> Run:
         self._runs.append(Run(lambda: self.forward(batch)))
         return self._runs[-1]
+
+    def start_pair(self, batch: list[list[int]]) -> tuple[Run, Run]:
+        first, second = self.start(batch), self.start(batch)
+        second.share_input(first)
+        return first, second
 
     def blocks(self) -> Iterator[tuple[str, Weights]]:
         """Each block at which the runs pause, up to the head, with its weights in use.
