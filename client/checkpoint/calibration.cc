@@ -225,9 +225,9 @@ class Session {
   absl::Status Round(const Json& message) {
     const std::vector<const Rounding*> tasks = TasksOf(message);
     const PlacementScope scope(&client_.placement());
-    std::optional<Tensor> hessian;
-    if (const int64_t k = tasks.front()->form.k; uses_hessians()) {
-      ABSL_ASSIGN_OR_RETURN(hessian, channel_.Receive(DType::kFloat32, {k, k}));
+    if (const int64_t k = tasks.front()->form.k; message.at("hessian").get<bool>()) {
+      hessian_.reset();
+      ABSL_ASSIGN_OR_RETURN(hessian_, channel_.Receive(DType::kFloat32, {k, k}));
     }
     std::vector<Call> calls;
     size_t received = 0;
@@ -235,7 +235,7 @@ class Session {
       size_t count = 1;
       while (count < left.size() && CanShareACall(*left[0], *left[count])) ++count;
       Call& call = calls.emplace_back(Call{MatricesOf(left.first(count)), left[0]->options});
-      call.options.hessian = hessian;
+      call.options.hessian = hessian_;
       call.options.input_absmax = InputAbsmax(*left[0], message);
       for (const Matrix* matrix : call.matrices) {
         const int64_t rows = message.at("rows").at(received++);
@@ -290,6 +290,7 @@ class Session {
   const Channel& channel_;
   const client::Client& client_;
   Journal* const journal_;
+  std::optional<Tensor> hessian_;
   std::deque<std::future<absl::StatusOr<std::vector<Result>>>> rounds_;
   std::vector<Result> fetched_;
   std::deque<std::future<absl::Status>> puts_;

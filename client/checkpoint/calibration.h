@@ -11,8 +11,8 @@
 //   expand  `tensor`                                  its elements
 //   recall  `tasks`, by number                        `found`; if all are, their rounded matrices
 //   round   `tasks`, `input_absmax`, `input_typical`,
-//           and the `rows` of each matrix; then
-//           any Hessian, and the matrices
+//           and the `rows` of each matrix; then a
+//           `hessian` if so said, and the matrices
 //   fetch                                             the matrices of the oldest round, rounded
 //   keep    `errors` of those
 //   end     `tokens`, `kept_back`, `divergence` and
@@ -20,8 +20,8 @@
 //
 // If the plan says that Python `measures`, it only expands, and ends with `sensitivities`.
 // Rounds run side by side until they are fetched. One that is fetched but not kept was a trial,
-// which may have fewer rows than its layers. A Hessian travels in float32, and a matrix as
-// [rows, k] in the type of its source.
+// which may have fewer rows than its layers. A Hessian holds until the next one. It travels in
+// float32, and a matrix as [rows, k] in the type of its source.
 
 #pragma once
 

@@ -83,6 +83,18 @@ def test_one_command_beats_gptq_on_statistics_and_reports_what_it_lost(job):
     assert error == pytest.approx(lost, rel=1e-3)
 
 
+def test_rounding_errors_go_where_the_model_does_not_look(tmp_path, address):
+    model = llama(layers=1)
+    heeded = torch.linalg.qr(torch.randn(128, 8)).Q
+    with torch.no_grad():
+        model.lm_head.weight.copy_(torch.randn(256, 8) @ heeded.T / 2)
+    job = Job(model, tmp_path, address)
+    job.calibrate("out", *W4, "--include", "down_proj")
+    name = "model.layers.0.mlp.down_proj.weight"
+    lost = tensors_in(job.dequantized("out"))[name].float() - tensors_in(job.source)[name].float()
+    assert (heeded.T @ lost).square().mean() < 0.6 * lost.square().mean()
+
+
 def test_the_table_ends_with_the_worst_layers_and_progress_goes_to_stderr(job):
     done = job.run("out", *W4, "--calibrate", job.text, *WINDOWS)
     lines = [line for line in done.stdout.splitlines() if "  w4a16 " in line]

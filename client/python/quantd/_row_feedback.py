@@ -1,19 +1,20 @@
-"""Lets the rows of attention's projections make up for each other's rounding errors.
+"""Lets the rows of a layer make up for each other's rounding errors.
 
-Attention heeds some directions of its queries, keys and values far more than others. With G the
-sum of g g^T over the gradients g of those outputs, errors E of the weights cost tr(E^T G E H). GPTQ
-lowers that within each row, by the Hessian H. Here the rows are settled in parts, and each part is
-moved by G to make up for those before it. The daemon rounds each row on its own, so a row that was
-tried with its part gets the same codes again with the whole matrix.
+A model heeds some directions of a layer's outputs far more than others. With G the sum of g g^T
+over the gradients g of those outputs, errors E of the weights cost tr(E^T G E H). GPTQ lowers that
+within each row, by the Hessian H. Here the rows are settled in parts, and each part is moved by G
+to make up for those before it. The daemon rounds each row on its own, so a row that was tried with
+its part gets the same codes again with the whole matrix.
 """
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from quantd._backward import repeatable_gradients
 from quantd._moments import as_rows
 from quantd._walk import Call
 
@@ -24,7 +25,10 @@ _MOST_WEIGHT = 4  # Of a token, beside the median.
 # Rows go together within a head, so each run of rows has some in each part. Those that lose most
 # come first.
 _RUN = 64
-_PARTS = 8
+# The daemon factors the Hessian anew for each trial, so a layer with many inputs gets few.
+_INPUTS_OF_ALL_TRIALS = 12288
+_MOST_TRIALS = 7
+_TAPER = 1.4  # Later parts are smaller, since fewer rows are left to make up for them.
 
 
 def feeds_attention(layer: str) -> bool:
@@ -35,15 +39,10 @@ class _Reached(BaseException):
     """Stops a block, with the output of a layer."""
 
 
-@contextlib.contextmanager
-def _repeatable_gradients() -> Iterator[None]:
-    """On a GPU, those of attention are otherwise summed in any order."""
-    torch.use_deterministic_algorithms(True)
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+def evened(gradients: Any) -> Any:
+    """A copy of [tokens, N] gradients in which a few tokens do not outweigh the rest."""
+    squares = gradients.square().sum(dim=1, keepdim=True)
+    return gradients * (squares + _MOST_WEIGHT * squares.median()).clamp(min=1e-30).rsqrt()
 
 
 def _gradients(call: Call, layers: list[Any], others: Iterable[Any], seed: int) -> Any:
@@ -58,7 +57,7 @@ def _gradients(call: Call, layers: list[Any], others: Iterable[Any], seed: int) 
         if output.requires_grad:
             raise _Reached(output)
 
-    with contextlib.ExitStack() as hooks, _repeatable_gradients():
+    with contextlib.ExitStack() as hooks, repeatable_gradients():
         for layer in {*layers, *others}:
             hooks.enter_context(layer.register_forward_hook(cut if layer in layers else stop))
         try:
@@ -76,7 +75,7 @@ def _gradients(call: Call, layers: list[Any], others: Iterable[Any], seed: int) 
 
 
 def gather(calls: Iterable[Call], layers: list[Any], others: list[Any], rows: int) -> Any:
-    """G with a ridge, from as many calls as it needs. None if the block gives no gradients."""
+    """Attention's G with a ridge, from as many calls as it needs. None without gradients."""
     sums: Any = 0
     tokens = 0
     for seed, call in enumerate(calls):
@@ -88,8 +87,7 @@ def gather(calls: Iterable[Call], layers: list[Any], others: list[Any], rows: in
             return None
         if gradients is None or gradients.shape[1] != rows:
             return None
-        squares = gradients.square().sum(dim=1, keepdim=True)
-        gradients *= (squares + _MOST_WEIGHT * squares.median()).clamp(min=1e-30).rsqrt()
+        gradients = evened(gradients)
         sums, tokens = sums + gradients.T @ gradients, tokens + len(gradients)
         if tokens >= _TOKENS_FOR_EACH_ROW * rows:
             break
@@ -116,7 +114,9 @@ def feed_back(
     tops = [one.abs().amax(dim=1) for one in targets]
     peaks = torch.cat([top.max().expand(len(top), 1) for top in tops])
     has_peak = torch.cat([torch.arange(len(t), device=t.device) == t.argmax() for t in tops])
-    parts = ranks // (_RUN // _PARTS)
+    count = 1 + min(max(_INPUTS_OF_ALL_TRIALS // whole.shape[1], 1), _MOST_TRIALS)
+    cuts = [int(_RUN * (number / count) ** _TAPER) for number in range(1, count)]
+    parts = (ranks[:, None] >= ranks.new_tensor(cuts)).sum(dim=1)
     starts = [0, *parts.bincount().cumsum(0).tolist()]
     moved, errors = whole.clone(), torch.zeros_like(whole)
     for number in range(len(starts) - 2, 0, -1):

@@ -2,7 +2,6 @@
 
 With labels drawn from the model's own predictions, half the mean square of the change in their
 log-likelihood is that divergence. The change is the gradient of a layer's output times its error.
-Each block is loaded once on the way forward, and again on the way back.
 """
 
 import contextlib
@@ -12,17 +11,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
+from quantd._backward import batch_for_backward, run_backward
 from quantd._matrices import Matrix
 from quantd._models import CommandError
 from quantd._moments import as_rows
 from quantd._shards import ShardedModel
 from quantd._sites import Feed, find_sites
-from quantd._walk import Call, Walk, say
+from quantd._walk import Walk, say
 
-_MOST_TOKENS = 8192
-_LOGIT_ROWS = 256
 _GROUP_SIZE = 32  # As in client/checkpoint/budget.cc.
 _DAMPING = 0.01
 _RIDGE = 0.1  # Times the inputs for each token. Few tokens make errors seem easy to make up for.
@@ -60,46 +57,6 @@ def _divergence(variances: Any, x: Any, gradient: Any) -> float:
     return float(squares.sum(dim=0) @ variances @ of_groups) / 2
 
 
-def _gradient_of(logits: Any) -> Any:
-    """Of the negative log-likelihood of labels that are drawn from them."""
-    gradient = torch.empty_like(logits, memory_format=torch.contiguous_format)
-    generator = torch.Generator(logits.device).manual_seed(0)
-    pairs = (one.flatten(0, -2).split(_LOGIT_ROWS) for one in (logits.detach(), gradient))
-    for rows, into in zip(*pairs, strict=True):
-        p = rows.float().softmax(dim=-1)
-        if not p.isfinite().all():
-            raise CommandError("the model's outputs are not finite; leave --bits out to see why")
-        p[range(len(p)), torch.multinomial(p, 1, generator=generator)[:, 0]] -= 1
-        into.copy_(p)
-    return gradient
-
-
-class _Streamer:
-    """Has one block in memory at a time, and keeps only its inputs for the way back."""
-
-    def __init__(self, sharded: ShardedModel) -> None:
-        self._sharded = sharded
-        self._loaded: list[str] = []
-
-    def call(self, block: str, forward: Any, *args: Any, **keywords: Any) -> Any:
-        given = dict(enumerate(args)) | keywords
-        floats = [k for k, v in given.items() if torch.is_tensor(v) and v.is_floating_point()]
-        if floats and not given[floats[0]].requires_grad:  # The hidden states of the first block.
-            given[floats[0]] = given[floats[0]].detach().requires_grad_()
-        places = [place for place in floats if given[place].requires_grad]
-
-        def run(*tensors: Any) -> Any:
-            self._sharded.drop(self._loaded)
-            self._loaded = self._sharded.names_in(block)
-            self._sharded.use(self._sharded.read(self._loaded))
-            values = given | dict(zip(places, tensors, strict=True))
-            named = {name: values[name] for name in keywords}
-            call = Call(block, forward, tuple(values[i] for i in range(len(args))), named)
-            return (call.copy() if torch.is_grad_enabled() else call).run()
-
-        return checkpoint(run, *(given[place] for place in places), use_reentrant=True)
-
-
 def measure(
     sharded: ShardedModel, matrices: list[Matrix], windows: list[list[int]]
 ) -> dict[str, float]:
@@ -109,8 +66,7 @@ def measure(
         feed = matrix.feed_in(sharded, sites)
         if feed is not None and feed.expert is None and feed.kind == feed.parameter:
             users[feed].append(matrix.layer)
-    count = min(max(_MOST_TOKENS // len(windows[0]), 1), len(windows))
-    batch = [windows[i * len(windows) // count] for i in range(count)]
+    batch = batch_for_backward(windows)
     sums: dict[Feed, float] = defaultdict(float)
 
     def watch(feed: Feed, module: Any, args: Any, output: Any) -> None:
@@ -134,14 +90,10 @@ def measure(
             raise CommandError(
                 f"--bits is set, but {sharded.folder} predicts no tokens; leave it out"
             )
-        streamer = _Streamer(sharded)
-        for block in walk.names:
-            module = sharded.model.get_submodule(block)
-            module.forward = partial(streamer.call, block, module.forward)
         for feed in users:
             hooks.enter_context(sites[feed].module.register_forward_hook(partial(watch, feed)))
-        logits = walk.forward(batch)["logits"]
-        logits.backward(_gradient_of(logits))
+        if not run_backward(sharded, walk, batch):
+            raise CommandError("the model's outputs are not finite; leave --bits out to see why")
     if not math.isfinite(sum(sums.values())):
         raise CommandError("the model's gradients are not finite; try --device cpu, or no --bits")
     tokens = sum(map(len, batch))

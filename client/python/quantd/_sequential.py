@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from quantd import _row_feedback
+from quantd import _row_feedback, _stream_gradients
+from quantd._architectures import text_config
 from quantd._cache_scales import CacheScales
 from quantd._channel import Channel
 from quantd._correction import Correction
@@ -105,6 +106,7 @@ class Calibration:
         self._feeds = {i: [*filter(None, feeds)] for i, feeds in found if all(feeds)}
         self.cache = CacheScales(sharded) if plan["scales_cache"] else None
         self._pairs: list[tuple[Run, Run]] = []
+        self._sketches: dict[Any, _stream_gradients.Sketch] = {}
         self._trace = Trace()
         self._original: Weights = {}
         self._quantized: Weights = {}
@@ -117,6 +119,7 @@ class Calibration:
             tasks_of = defaultdict(list)
             for task, feeds in self._feeds.items():
                 tasks_of[walk.block_of(feeds[0].module)].append(task)
+            self._sketches = _stream_gradients.gather(self._sharded, walk, self._writers(), windows)
             batches = batches_of(windows, self._batch_tokens())
             self._pairs = [walk.start_pair(batch) for batch in batches]
             checks = [walk.start_pair([one]) for one in kept_back]
@@ -135,6 +138,24 @@ class Calibration:
         if walk.missing:
             raise CommandError(f"{self._sharded.folder} lacks {walk.missing[0]}; download it again")
         raise CommandError(f"the model's outputs are not finite; {REMEDY_FOR_OVERFLOW}")
+
+    def _writers(self) -> list[Any]:
+        """The 4-bit layers whose outputs may join the residual stream.
+
+        A model with experts has none. Those hold most of its weights, and would gain nothing.
+        """
+        if not self._corrects or any(
+            f.expert is not None or f.kind != f.parameter for f in self._sites
+        ):
+            return []
+        width = getattr(text_config(self._sharded.model.config), "hidden_size", None)
+        return [
+            self._sites[feed].module
+            for task, feeds in self._feeds.items()
+            for matrix, feed in zip(self._tasks[task], feeds, strict=True)
+            if (matrix.bits, matrix.n) == (4, width)
+            and not _row_feedback.feeds_attention(feed.module)
+        ]
 
     def _batch_tokens(self) -> int:
         has_experts = any(feed.expert is not None for feed in self._sites)
@@ -289,16 +310,23 @@ class Calibration:
         targets = sums.targets(sources) if isinstance(sums, Correction) else sources
         gradients = self._gather_gradients(group) if isinstance(sums, Correction) else None
 
+        has_sent = False
+
+        def send(some: list[Any]) -> None:
+            nonlocal has_sent
+            self._send(group, sums, some, with_hessian=self._with_hessians and not has_sent)
+            has_sent = True
+
         def try_rounding(some: list[Any]) -> list[Any]:
-            self._send(group, sums, some)
+            send(some)
             self._channel.send({"ask": "fetch"})
             pairs = zip(matrices, some, strict=True)
             return [self._receive_rows(matrix, len(rows)) for matrix, rows in pairs]
 
         if gradients is None:
-            self._send(group, sums, targets)
+            send(targets)
         else:
-            self._send(group, sums, _row_feedback.feed_back(targets, gradients, try_rounding))
+            send(_row_feedback.feed_back(targets, gradients, try_rounding))
         return _Round(group, sources, targets, sums.hessian)
 
     def _gather_gradients(self, group: _Group) -> Any:
@@ -306,29 +334,35 @@ class Calibration:
         feeds = [feed for task in group.tasks for feed in self._feeds[task]]
         if len(set(feeds)) < len(feeds) or not all(
             matrix.bits == 4
-            and _row_feedback.feeds_attention(feed.module)
             and self._trace.calls[feed] == 1
             and feed.kind == feed.parameter
             and self._sharded.is_as_stored(feed.parameter)
             for matrix, feed in zip(group.matrices, feeds, strict=True)
         ):
             return None
+        layers = [self._sites[feed].module for feed in feeds]
+        if len(layers) == 1 and (sketch := self._sketches.get(layers[0])):
+            return sketch.expand(self._sharded.device)
+        if not all(_row_feedback.feeds_attention(feed.module) for feed in feeds):
+            return None
         self._sharded.use(self._original)
         return _row_feedback.gather(
             (original.next for original, _ in self._pairs),
-            [self._sites[feed].module for feed in feeds],
+            layers,
             [self._sites[feed].module for feed in self._trace.calls if feed.expert is None],
             sum(matrix.n for matrix in group.matrices),
         )
 
-    def _send(self, group: _Group, sums: Moments, targets: list[Any]) -> None:
+    def _send(
+        self, group: _Group, sums: Moments, targets: list[Any], *, with_hessian: bool
+    ) -> None:
         pairs = zip(group.matrices, targets, strict=True)
         tensors = [target.to(getattr(torch, matrix.dtype)) for matrix, target in pairs]
-        if self._with_hessians:
+        if with_hessian:
             tensors.insert(0, sums.ridged())
         inputs = {"input_absmax": float(sums.largest), "input_typical": float(sums.typical)}
-        rows = [len(target) for target in targets]
-        self._channel.send({"ask": "round", "tasks": group.tasks, "rows": rows, **inputs}, tensors)
+        layout = {"rows": [len(target) for target in targets], "hessian": with_hessian}
+        self._channel.send({"ask": "round", "tasks": group.tasks, **layout, **inputs}, tensors)
 
     def _finish(self, started: _Round, edited: dict[str, Any]) -> None:
         self._channel.send({"ask": "fetch"})
