@@ -11,6 +11,7 @@
 #include "kernels/cuda/gemm/variants.h"
 #include "kernels/cuda/layout/fp4_operands.h"
 #include "kernels/cuda/layout/mxfp4.h"
+#include "ops/quantize_survey.h"
 
 namespace quantd::cuda {
 namespace {

@@ -3,31 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <limits>
-#include <mutex>
 #include <utility>
 
 #include "formats/parallel.h"
+#include "ops/quantize_survey.h"
 
 namespace quantd::cuda {
 namespace {
-
-// Magnitudes are in the order of their bits.
-template <typename Bits>
-float LargestMagnitudeAs(const Tensor& tensor) {
-  const auto* values = reinterpret_cast<const Bits*>(tensor.bytes().data());
-  std::mutex mutex;
-  uint32_t largest = 0;
-  ParallelFor(tensor.size(), 1, [&](int64_t begin, int64_t end) {
-    Bits own = 0;
-    for (int64_t i = begin; i < end; ++i) {
-      own = std::max<Bits>(own, values[i] & (std::numeric_limits<Bits>::max() >> 1));
-    }
-    const std::scoped_lock lock(mutex);
-    largest = std::max<uint32_t>(largest, own);
-  });
-  return LoadFloat(tensor.dtype(), &largest, 0);
-}
 
 // Whether a code in row `n` of grouped w4a8 leaves int8 when it is rescaled.
 bool RowSaturates(const QuantizedView& w, int64_t n) {
@@ -163,11 +145,6 @@ void ListLiveRuns(const Quantized& matrix, SlabPlan& plan) {
 }
 
 }  // namespace
-
-float LargestMagnitude(const Tensor& floats) {
-  return SizeOf(floats.dtype()) == 2 ? LargestMagnitudeAs<uint16_t>(floats)
-                                     : LargestMagnitudeAs<uint32_t>(floats);
-}
 
 SlabPlan PlanSlabs(std::span<const Quantized> matrices, const Kernel& kernel) {
   const Quantized& matrix = matrices.front();

@@ -37,7 +37,4 @@ struct SlabPlan {
 // One layout for a matrix, or for all its experts. `kernel` is a tiled one, or is the plain one.
 SlabPlan PlanSlabs(std::span<const Quantized> matrices, const Kernel& kernel);
 
-// Of a tensor of float16, bfloat16 or float32.
-float LargestMagnitude(const Tensor& floats);
-
 }  // namespace quantd::cuda
