@@ -71,11 +71,12 @@ __global__ void __launch_bounds__(kRowThreads)
   w.scheme.preset = kPreset;
   w.float_type = kType;
   const auto of_row = [&]<typename T>(const T* values, int count) {
-    return values != nullptr ? values + row * strips.groups * count : nullptr;
+    return values != nullptr ? values + (row >> w.scale_row_shift) * strips.groups * count
+                             : nullptr;
   };
   w.scales = of_row(static_cast<const std::byte*>(w.scales), SizeOf(kType));
   if (kPreset != Preset::kW4a8) __builtin_assume(w.scales != nullptr);
-  w.zeros = kPreset == Preset::kW4a16 ? of_row(w.zeros, 1) : nullptr;
+  w.zeros = IsWeightOnlyInteger(kPreset) ? of_row(w.zeros, 1) : nullptr;
   w.offsets = kPreset == Preset::kW4afp8 ? of_row(w.offsets, 1) : nullptr;
   w.tensor_scale.divides = w.tensor_scale.divides && kPreset == Preset::kNvfp4;
   const Codes* row_codes = static_cast<const Codes*>(w.codes) + row * strips.row_runs;
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kRowThreads)
   }
   // These schemes end by rounding to the type of their scales, which is cheaper in pairs.
   constexpr bool kRoundsLast =
-      (kPreset == Preset::kW4a16 || kPreset == Preset::kW8a8) && kType != DType::kFloat32;
+      (IsWeightOnlyInteger(kPreset) || kPreset == Preset::kW8a8) && kType != DType::kFloat32;
   if (kRoundsLast) w.float_type = DType::kFloat32;
 #pragma unroll
   for (int i = 0; i < kRunsInFlight; ++i) {
@@ -102,6 +103,8 @@ __global__ void __launch_bounds__(kRowThreads)
       const auto code = static_cast<uint32_t>(codes[i] >> (kBits * j)) & ((1U << kBits) - 1);
       if constexpr (kPreset == Preset::kNvfp4) {
         weights[j] = WidenE2m1(code) * w.tensor_scale.Apply(params[i].scale);
+      } else if constexpr (kPreset == Preset::kMxfp4) {
+        weights[j] = WidenE2m1(code) * params[i].scale;
       } else {
         weights[j] = Dequantized(w, 0, code, params[i]);
       }
@@ -127,6 +130,10 @@ Kernel KernelFor(const QuantizedView& w) {
   switch (w.scheme.preset) {
     case kW4a16:
       return KernelFor<kW4a16>(w.float_type);
+    case kW8a16:
+      return KernelFor<kW8a16>(w.float_type);
+    case kFp8:
+      return KernelFor<kFp8>(w.float_type);
     case kW8a8:
       return KernelFor<kW8a8>(w.float_type);
     case kW4a8:
@@ -136,11 +143,10 @@ Kernel KernelFor(const QuantizedView& w) {
     case kNvfp4:
     case kNvfp4a16:
       return DequantizeRuns<kNvfp4, DType::kE4m3>;
-    case kW16a16:
-    case kW8a16:
-    case kFp8:
     case kMxfp4:
     case kMxfp4afp8:
+      return DequantizeRuns<kMxfp4, DType::kUInt8>;
+    case kW16a16:
       break;
   }
   return nullptr;
@@ -160,9 +166,9 @@ bool TryFastDequantize(const QuantizedView& w, DType dtype, void* out, cudaStrea
       .per_row = static_cast<uint32_t>(per_row),
       .row_runs = static_cast<int>(w.k / kRunSize),
       .groups = static_cast<int>(GroupCount(w.scheme, w.k)),
-      .group_shift = w.scheme.group_size == kPerChannel
-                         ? 31
-                         : std::countr_zero(static_cast<unsigned>(w.scheme.group_size) / kRunSize)};
+      .group_shift = w.scheme.grouped()
+                         ? std::countr_zero(static_cast<unsigned>(w.scheme.group_size) / kRunSize)
+                         : 31};
   kernel<<<CeilDiv(strips.count, kRowWarps), kRowThreads, 0, stream>>>(w, strips, dtype, out);
   return true;
 }
