@@ -81,7 +81,9 @@ class HostDevice final : public Device {
     // A GPU may round first and check later, but here no NaN may be converted to a code.
     QuantizeCall surveyed = call;
     for (size_t i = 0; i < surveyed.sources.size(); ++i) {
-      if (!surveyed.sources[i].largest) ABSL_RETURN_IF_ERROR(Survey(surveyed.sources[i], i));
+      if (!surveyed.sources[i].largest) {
+        ABSL_RETURN_IF_ERROR(Survey(surveyed.sources[i], i));
+      }
     }
     return RunQuantize(surveyed, round, HostGptq());
   }
