@@ -296,9 +296,10 @@ int64_t MostScratchBytes(const GpuCaps& caps, const Quantized& matrix, const Gem
   const int64_t columns = RoundUp(matrix.k + padding, 128);
   const bool per_block = params.activations.scaling == InputScaling::kPerBlock;
   int64_t bytes = m * columns * std::max(SizeOf(params.activations.source), per_block ? 4 : 2) +
-                  (PaddedTokens(m) + kLargestParts) * kFloatBytes + kParts * kBlockAlignment;
+                  (PaddedTokens(m) + m + kLargestParts) * kFloatBytes + kParts * kBlockAlignment;
   if (per_block) bytes += SpanScaleBytes(m, matrix.k);
-  // GpuCaps::KernelFor would read all the scales, and no kernel that it finds takes more limbs.
+  // GpuCaps::KernelFor would read all the scales. A kernel that it finds takes no more limbs than
+  // this one, or else a single limb, which fits in the bytes above.
   const Kernel& kernel = ChooseKernel(matrix.scheme, matrix.float_type(), caps.kernel_capability,
                                       caps.disabled_kernels);
   if (const int limbs =

@@ -277,6 +277,23 @@ TEST_P(GemmTest, Mxfp4ScalesThatLieFarApartInARowAreRight) {
   }
 }
 
+TEST_P(GemmTest, Mxfp4ScalesThatLieFarApartAndTheLargestXGiveFiniteSums) {
+  for (const Scheme& scheme :
+       {Scheme{Preset::kMxfp4, 32}, Scheme{Preset::kMxfp4afp8, 32},
+        Scheme{.preset = Preset::kMxfp4afp8, .group_size = 32, .input_group_size = 128}}) {
+    Quantized matrix = MatrixOf({scheme}, 70, 256);
+    for (int64_t i = 0; i < matrix.scales->size(); ++i) {
+      matrix.scales->mutable_data<uint8_t>()[i] = 40 + i * 37 % 60;
+    }
+    Resident weight(device(), matrix);
+    for (const DType type : {kBFloat16, kFloat32}) {
+      const Tensor x =
+          Filled(type, 3, 256, [](int64_t, int64_t i) { return std::ldexp(64.0F + i % 64, 120); });
+      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}, 3 * 70)) << Describe(scheme);
+    }
+  }
+}
+
 // Blocks of x and of w that are many powers of two apart show a scale from the wrong one.
 TEST_P(GemmTest, EachFp8BlockHasItsOwnScales) {
   Quantized matrix = MatrixOf({{Preset::kFp8, kFp8BlockSize}, kFloat32}, 300, 1100);

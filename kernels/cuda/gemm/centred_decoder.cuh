@@ -79,10 +79,9 @@ struct Centred {
 };
 
 // MXFP4 whose scales lie too far apart for E2m1Scaled.
-template <DType kType>
 struct E2m1Unscaled {
   static constexpr Decoding kDecoding = Decoding::kE2m1Unscaled;
-  static constexpr DType kOperand = kType;
+  static constexpr DType kOperand = DType::kFloat16;
   static constexpr int kCodeBits = 4;
   static constexpr int kParamBytes = 1;
   static constexpr int kParamInputs = kMxfp4GroupSize;
@@ -95,12 +94,12 @@ struct E2m1Unscaled {
   __device__ void LoadStripParams(uint32_t address, bool) { LoadParams(address, false); }
 
   __device__ Fragment Decode(const uint32_t* words, int /*strip*/) const {
-    // A code's bits read as its value times the type's smallest normal number.
-    const auto factor = Half2<kType>::Of(kType == DType::kFloat16 ? 0x1p14F : 0x1p126F);
+    // A code's bits read as its value times float16's smallest normal number.
+    const auto factor = Half2<kOperand>::Of(0x1p14F);
     Fragment a;
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg)
-      a[reg] = (E2m1Scaled<kType>::Code(words[0], reg) * factor).bits;
+      a[reg] = (E2m1Scaled<kOperand>::Code(words[0], reg) * factor).bits;
     return a;
   }
 

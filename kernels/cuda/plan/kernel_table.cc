@@ -333,6 +333,8 @@ DType OperandType(const Kernel& kernel, Preset preset, DType float_type, DType x
       break;
   }
   if (kernel.mainloop == kPlain) return x_type;
+  // A sum of bfloat16 numbers could overflow before its scale brought it back into range.
+  if (kernel.has_float32_scales) return DType::kFloat16;
   // An e2m1 code times its scale is exact in both 16-bit types.
   const DType type = CodeTypeOf(preset) == CodeType::kE2m1 ? x_type : float_type;
   return type == DType::kFloat32 ? DType::kFloat16 : type;

@@ -10,9 +10,8 @@ void AddCentredKernels(std::vector<TileKernel>& kernels) {
   Compile<Format<Centred<DType::kFloat16, 8>>>(kernels);
   Compile<Format<Centred<DType::kFloat16, 4>, Sparsity::kTwoOfFour>>(kernels);
   Compile<Format<Centred<DType::kFloat16, 8>, Sparsity::kTwoOfFour>>(kernels);
-  Compile<Format<E2m1Unscaled<DType::kFloat16>>>(kernels);
-  Compile<Format<E2m1Unscaled<DType::kBFloat16>>>(kernels);
-  Compile<Format<InSpans<E2m1Unscaled<DType::kFloat16>, Decoding::kE2m1UnscaledInSpans>>>(kernels);
+  Compile<Format<E2m1Unscaled>>(kernels);
+  Compile<Format<InSpans<E2m1Unscaled, Decoding::kE2m1UnscaledInSpans>>>(kernels);
 }
 
 }  // namespace quantd::cuda

@@ -150,9 +150,14 @@ class Multiplier {
 #pragma unroll
     for (int i = 0; i < 4 * kMaxStrips; ++i) {
       float sum = cell.strips[i / 4].value[i % 4];
-      if (F::kScalesSums) sum *= i % 2 == 0 ? factors.x : factors.y;
+      float scale = decoder_.ScaleOf(i / 2);
+      if constexpr (F::kScalesSums) {
+        // A scale below 1 comes first and any other last, so only a result can overflow.
+        sum = sum * fminf(scale, 1) * (i % 2 == 0 ? factors.x : factors.y);
+        scale = fmaxf(scale, 1);
+      }
       float& total = sums.cells[group].strips[i / 4].value[i % 4];
-      total = fmaf(sum, decoder_.ScaleOf(i / 2), total);
+      total = fmaf(sum, scale, total);
     }
   }
 
