@@ -136,10 +136,7 @@ TEST_F(GpuTest, CommonCasesTakeTheFastKernelsOfQuantizeAndDequantize) {
         const Quantized matrix = Ok(cuda::Quantize(*gpu.context, plan, trace)).front().matrix;
         EXPECT_TRUE(trace.took_fast_path) << Describe(matrix.scheme);
         Ok(cuda::Dequantize(*gpu.context, matrix, type, trace));
-        const Preset preset = matrix.scheme.preset;
-        EXPECT_EQ(trace.took_fast_path,
-                  !IsMxfp4(preset) && preset != Preset::kW8a16 && preset != Preset::kFp8)
-            << Describe(matrix.scheme);
+        EXPECT_TRUE(trace.took_fast_path) << Describe(matrix.scheme);
       }
     }
   }

@@ -58,6 +58,8 @@ def instruction_of(name):
     shape = r"HMMA\.SP\.16832\.F32" if sparse else r"HMMA\.16816\.F32"
     if "Int4Fused" in name:
         name += BFLOAT16
+    if "E2m1Unscaled" in name:
+        name += FLOAT16
     assert FLOAT16 in name or BFLOAT16 in name
     return shape + (r"\.BF16" if BFLOAT16 in name else "")
 
