@@ -3,7 +3,8 @@
 import contextlib
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,6 +28,7 @@ _MOST_SUMS_BYTES = 8 << 30
 # The daemon rounds some experts while others are sent and fetched.
 _MOST_ROUNDS = 8
 _MOST_ROUNDS_BYTES = 1 << 30
+_FITS_AHEAD = 2
 # Each expert costs a GPU some launches for each batch, however few of its tokens it gets.
 _EXPERT_BATCH_TOKENS = 32768
 _LOGIT_ROWS = 256
@@ -52,12 +54,13 @@ class _Seen:
 
 @dataclass
 class _Round:
-    """A group that the daemon is rounding."""
+    """A group, and what the daemon is to round it towards."""
 
     group: _Group
     sources: list[Any]
     targets: list[Any]
-    hessian: Any
+    sums: Moments
+    magnitudes: dict[str, float]  # Of the inputs, as the message names them.
 
     def size(self) -> int:
         return sum(FLOAT_BYTES * m.k * (2 * m.n + m.k) for m in self.group.matrices)
@@ -77,6 +80,20 @@ def _paired(original: Rows, ours: Rows) -> tuple[Any, Any]:
     places = torch.searchsorted(original.tokens[:-1], ours.tokens)
     is_shared = original.tokens.index_select(0, places) == ours.tokens
     return torch.where(is_shared[:, None], original.x.index_select(0, places), z), z
+
+
+def _fitted_ahead(
+    fit: Callable[[_Group, Moments], _Round], gathered: Iterable[tuple[_Group, Moments]]
+) -> Iterator[_Round]:
+    """Another thread fits the next experts, while the caller sends and fetches these."""
+    with ThreadPoolExecutor(max_workers=1) as pool:
+        fits: deque[Future[_Round]] = deque()
+        for group, sums in gathered:
+            fits.append(pool.submit(fit, group, sums))
+            if len(fits) > _FITS_AHEAD:
+                yield fits.popleft().result()
+        while fits:
+            yield fits.popleft().result()
 
 
 def _errors(source: Any, target: Any, rounded: Any, hessian: Any) -> dict[str, float]:
@@ -220,23 +237,23 @@ class Calibration:
             return squares * group.matrices[0].k ** 2 * FLOAT_BYTES
 
         def gather_all() -> Iterator[tuple[_Group, Moments]]:
-            largest, unreached = 0.0, []
+            peaks, unreached = [torch.zeros(1, device=self._sharded.device)], []
             for groups in passes(stage, size_of, _MOST_SUMS_BYTES):
                 for group, sums in self._gather(groups):
-                    sums.check(group.matrices[0].layer)
                     if sums.count == 0:
                         unreached.append(group)
                         continue
-                    largest = max(largest, float(sums.largest))
+                    peaks.append(sums.largest)
                     yield group, sums
             for group in unreached:  # Experts, which take the scale of their siblings.
                 sums = self._new_sums(group)
-                sums.largest += largest
+                sums.largest += torch.cat(peaks).max()
                 yield group, sums
 
         rounds: deque[_Round] = deque()
-        for group, sums in gather_all():
-            rounds.append(self._start(group, sums))
+        for fitted in _fitted_ahead(self._fit, gather_all()):
+            self._start(fitted)
+            rounds.append(fitted)
             while len(rounds) >= _MOST_ROUNDS or sum(r.size() for r in rounds) > _MOST_ROUNDS_BYTES:
                 self._finish(rounds.popleft(), edited)
         while rounds:
@@ -304,30 +321,37 @@ class Calibration:
             run.next.copy().run()
         return seen
 
-    def _start(self, group: _Group, sums: Moments) -> _Round:
+    def _fit(self, group: _Group, sums: Moments) -> _Round:
+        """It must not use the channel. The block's tensors are expanded already."""
         device, matrices = self._sharded.device, group.matrices
+        sums.check(matrices[0].layer)
+        largest, typical = torch.cat([sums.largest, sums.typical]).tolist()
         sources = [m.within(self._sharded.stored(m.tensor)).to(device).float() for m in matrices]
         targets = sums.targets(sources) if isinstance(sums, Correction) else sources
-        gradients = self._gather_gradients(group) if isinstance(sums, Correction) else None
+        magnitudes = {"input_absmax": largest, "input_typical": typical}
+        return _Round(group, sources, targets, sums, magnitudes)
+
+    def _start(self, fitted: _Round) -> None:
+        group, targets = fitted.group, fitted.targets
+        gradients = self._gather_gradients(group) if isinstance(fitted.sums, Correction) else None
 
         has_sent = False
 
         def send(some: list[Any]) -> None:
             nonlocal has_sent
-            self._send(group, sums, some, with_hessian=self._with_hessians and not has_sent)
+            self._send(fitted, some, with_hessian=self._with_hessians and not has_sent)
             has_sent = True
 
         def try_rounding(some: list[Any]) -> list[Any]:
             send(some)
             self._channel.send({"ask": "fetch"})
-            pairs = zip(matrices, some, strict=True)
+            pairs = zip(group.matrices, some, strict=True)
             return [self._receive_rows(matrix, len(rows)) for matrix, rows in pairs]
 
         if gradients is None:
             send(targets)
         else:
             send(_row_feedback.feed_back(targets, gradients, try_rounding))
-        return _Round(group, sources, targets, sums.hessian)
 
     def _gather_gradients(self, group: _Group) -> Any:
         """None unless the rows of its layers are to make up for each other."""
@@ -353,22 +377,22 @@ class Calibration:
             sum(matrix.n for matrix in group.matrices),
         )
 
-    def _send(
-        self, group: _Group, sums: Moments, targets: list[Any], *, with_hessian: bool
-    ) -> None:
+    def _send(self, fitted: _Round, targets: list[Any], *, with_hessian: bool) -> None:
+        group = fitted.group
         pairs = zip(group.matrices, targets, strict=True)
         tensors = [target.to(getattr(torch, matrix.dtype)) for matrix, target in pairs]
         if with_hessian:
-            tensors.insert(0, sums.ridged())
-        inputs = {"input_absmax": float(sums.largest), "input_typical": float(sums.typical)}
+            tensors.insert(0, fitted.sums.ridged())
         layout = {"rows": [len(target) for target in targets], "hessian": with_hessian}
-        self._channel.send({"ask": "round", "tasks": group.tasks, **layout, **inputs}, tensors)
+        self._channel.send(
+            {"ask": "round", "tasks": group.tasks, **layout, **fitted.magnitudes}, tensors
+        )
 
     def _finish(self, started: _Round, edited: dict[str, Any]) -> None:
         self._channel.send({"ask": "fetch"})
         rounded = (one.float() for one in self._receive(started.group, edited))
         triples = zip(started.sources, started.targets, rounded, strict=True)
-        errors = [_errors(*three, started.hessian) for three in triples]
+        errors = [_errors(*three, started.sums.hessian) for three in triples]
         self._channel.send({"ask": "keep", "errors": errors})
 
     def _receive_rows(self, matrix: Matrix, count: int) -> Any:

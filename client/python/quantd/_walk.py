@@ -65,6 +65,11 @@ class _ProductsInOneThread(TorchFunctionMode):  # type: ignore[misc]
 
     _thread = ThreadPoolExecutor(max_workers=1)
 
+    @classmethod
+    def prepare(cls, device: Any) -> None:
+        """PyTorch warns if a product is the first thing that a thread does on a GPU."""
+        cls._thread.submit(torch.zeros, 1, device=device).result()
+
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(func, *args, **(kwargs or {}))
         is_product = getattr(func, "__name__", "") in _PRODUCTS
@@ -174,6 +179,7 @@ class Walk:
         return next((start for start in starts if start in self.names), None)
 
     def __enter__(self) -> "Walk":
+        _ProductsInOneThread.prepare(self._sharded.device)
         rest = [name for name in self._sharded.names_in("") if self.block_of(name) is None]
         self._sharded.use(weights := self._sharded.read(rest))
         self.missing = [name for name in rest if name not in weights]
