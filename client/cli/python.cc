@@ -24,11 +24,13 @@ namespace {
 namespace fs = std::filesystem;
 
 // Runs the module that is its first argument. With -c, unlike -m, the working directory can be
-// taken off the path first, so a model's folder cannot stand in for a library.
+// taken off the path first, so a model's folder cannot stand in for a library. Python's gRPC
+// would complain of the experiments that are set for ours.
 constexpr const char* kLauncher = R"(
 import sys
 sys.path[:] = filter(None, sys.path)
-import importlib.util, runpy
+import importlib.util, os, runpy
+os.environ.pop("GRPC_EXPERIMENTS", None)
 if not importlib.util.find_spec("quantd"):
     sys.exit(f"quantctl: {sys.executable} lacks the package quantd; pip install 'quantd[calibrate]',"
              " or name another Python in QUANTD_PYTHON")

@@ -412,6 +412,15 @@ def test_evaluate_says_what_to_install(model, tmp_path):
     assert "QUANTD_PYTHON" in error
 
 
+def test_the_python_that_runs_a_model_gets_no_settings_of_our_grpc(model, tmp_path):
+    (tmp_path / "accelerate.py").write_text(
+        "import os; raise SystemExit(f'experiments: {os.getenv(\"GRPC_EXPERIMENTS\")}')"
+    )
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    python = {"QUANTD_PYTHON": sys.executable, "PYTHONPATH": path}
+    assert "experiments: None" in run("quantctl", "evaluate", model, model, status=1, **python)
+
+
 def test_each_command_names_the_one_that_suits_its_input(quantctl, model, out, tmp_path):
     assert "quantize" in quantctl("convert", model, out, "--layout", "awq", status=1)
     assert "--scheme" in quantctl("put", model, status=1)
