@@ -52,6 +52,14 @@ HWY_FLATTEN void Narrow(const float* values, int64_t count, DType dtype, void* d
   std::copy_n(values, count, static_cast<float*>(data) + first);
 }
 
+// As ScaleInteger without an offset, for a vector of the codes from `first` on.
+template <DType kType>
+HWY_INLINE Vec ScaleLevels(int64_t first, const GroupParams& params) {
+  const Floats d;
+  const Vec levels = hn::Sub(hn::Iota(d, first), hn::Set(d, params.zero));
+  return RoundLanes<kType>(hn::Mul(levels, hn::Set(d, params.scale)));
+}
+
 template <Preset kPreset, DType kType, auto kWeight = Dequantized>
 void BuildTablesAs(QuantizedView w, int64_t n, int64_t first_group, int64_t count,
                    float* HWY_RESTRICT tables) {
@@ -60,15 +68,37 @@ void BuildTablesAs(QuantizedView w, int64_t n, int64_t first_group, int64_t coun
   for (int64_t group = first_group; group < first_group + count; ++group, tables += kTableSize) {
     const GroupParams params = ParamsOf(w, n, group);
     if constexpr (kPreset == Preset::kW4a16) {
-      const Floats d;
       for (int64_t code = 0; code < kTableSize; code += kLanes) {
-        const Vec levels = hn::Sub(hn::Iota(d, code), hn::Set(d, params.zero));
-        hn::StoreU(RoundLanes<kType>(hn::Mul(levels, hn::Set(d, params.scale))), d, tables + code);
+        hn::StoreU(ScaleLevels<kType>(code, params), Floats(), tables + code);
       }
       continue;
     }
 #pragma GCC unroll 1  // Unrolled, it would not be vectorized.
     for (int code = 0; code < kTableSize; ++code) tables[code] = kWeight(w, n, code, params);
+  }
+}
+
+// As EffectiveWeight for w4afp8, which no compiler vectorizes.
+void BuildE4m3Tables(QuantizedView w, int64_t n, int64_t first_group, int64_t count,
+                     float* HWY_RESTRICT tables) {
+  using enum DType;
+  const Floats d;
+  const Vec tensor_scale = hn::Set(d, w.tensor_scale.value);
+  const auto scaled = [&](Vec values) {
+    return w.tensor_scale.divides ? hn::Div(values, tensor_scale) : hn::Mul(values, tensor_scale);
+  };
+  w.float_type = kFloat16;
+  for (int64_t group = first_group; group < first_group + count; ++group, tables += kTableSize) {
+    const GroupParams params = ParamsOf(w, n, group);
+    for (int64_t code = 0; code < kTableSize; code += kLanes) {
+      Vec halves = ScaleLevels<kFloat16>(code, params);
+      if (params.offset != 0) {
+        halves = RoundLanes<kFloat16>(hn::Add(halves, hn::Set(d, params.offset)));
+      }
+      const Vec dequantized = scaled(halves);
+      const Vec rounded = scaled(RoundLanes<kE4m3>(halves));
+      hn::StoreU(hn::IfThenElse(hn::IsFinite(dequantized), rounded, dequantized), d, tables + code);
+    }
   }
 }
 
@@ -80,7 +110,7 @@ HWY_FLATTEN void BuildTables(const QuantizedView& w, WeightMeaning meaning, int6
   if (rounds && w.scheme.preset == kW4a8) {
     BuildTablesAs<kW4a8, kFloat16, EffectiveWeight>(w, n, first_group, count, tables);
   } else if (rounds) {
-    BuildTablesAs<kW4afp8, kFloat16, EffectiveWeight>(w, n, first_group, count, tables);
+    BuildE4m3Tables(w, n, first_group, count, tables);
   } else if (w.scheme.preset == kW4a8) {
     BuildTablesAs<kW4a8, kFloat16>(w, n, first_group, count, tables);
   } else if (w.scheme.preset == kW4afp8) {
