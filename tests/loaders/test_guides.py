@@ -7,11 +7,10 @@ from manual import code_blocks
 from samples import ROOT
 
 
-def test_the_guides_make_a_model_that_knows_the_capital_of_france(tmp_path, monkeypatch, capsys):
+def test_the_guides_make_a_model_that_knows_paris(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "LICENSE", "sample.txt")
     script = "".join(code_blocks("docs/quantize-a-model.md", "sh"))
-    script = script.replace("--samples 32", "--samples 2")
     subprocess.run(["bash", "-ec", script], check=True)
     assert (tmp_path / "smol-gptq/quantize_config.json").exists()
     capsys.readouterr()
