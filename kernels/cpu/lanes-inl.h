@@ -90,14 +90,19 @@ HWY_INLINE Vec RoundLanes(Vec values) {
   }
 }
 
+// As ScaleInteger without an offset.
+template <DType kType>
+HWY_INLINE Vec ScaleCodes(Vec codes, Vec scales, Vec zeros) {
+  return RoundLanes<kType>(hn::Mul(hn::Sub(codes, zeros), scales));
+}
+
 // As ScaleInteger, for a vector of the codes of w8a16; with kType kE4m3, as Dequantized for fp8.
 template <DType kType>
 HWY_INLINE Vec ScaleBytes(const uint8_t* codes, Vec scales, Vec zeros, int64_t count = kLanes) {
   if constexpr (kType == DType::kE4m3) {
     return hn::Mul(LoadWidened<kType>(codes, count), scales);
   } else {
-    const Vec levels = hn::Sub(LoadWidened<DType::kUInt8>(codes, count), zeros);
-    return RoundLanes<kType>(hn::Mul(levels, scales));
+    return ScaleCodes<kType>(LoadWidened<DType::kUInt8>(codes, count), scales, zeros);
   }
 }
 

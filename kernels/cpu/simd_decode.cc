@@ -52,12 +52,11 @@ HWY_FLATTEN void Narrow(const float* values, int64_t count, DType dtype, void* d
   std::copy_n(values, count, static_cast<float*>(data) + first);
 }
 
-// As ScaleInteger without an offset, for a vector of the codes from `first` on.
+// A vector of a group's table, for the codes from `first` on.
 template <DType kType>
 HWY_INLINE Vec ScaleLevels(int64_t first, const GroupParams& params) {
   const Floats d;
-  const Vec levels = hn::Sub(hn::Iota(d, first), hn::Set(d, params.zero));
-  return RoundLanes<kType>(hn::Mul(levels, hn::Set(d, params.scale)));
+  return ScaleCodes<kType>(hn::Iota(d, first), hn::Set(d, params.scale), hn::Set(d, params.zero));
 }
 
 template <Preset kPreset, DType kType, auto kWeight = Dequantized>
