@@ -261,35 +261,37 @@ TEST_P(GemmTest, EveryCodeTimesEveryMxfp4ScaleIsExact) {
   EXPECT_TRUE(SameTensor(weight.Times(picks, {.out_dtype = kFloat32}), expected));
 }
 
-TEST_P(GemmTest, Mxfp4ScalesThatLieFarApartInARowAreRight) {
+// A [70, 256] matrix of each MXFP4 scheme, with `count` stored exponents from `least` on.
+std::vector<Quantized> Mxfp4WithExponents(int least, int count) {
+  std::vector<Quantized> matrices;
   for (const Scheme& scheme :
        {Scheme{Preset::kMxfp4, 32}, Scheme{Preset::kMxfp4afp8, 32},
         Scheme{.preset = Preset::kMxfp4afp8, .group_size = 32, .input_group_size = 128}}) {
-    Quantized matrix = MatrixOf({scheme}, 70, 256);
+    Quantized& matrix = matrices.emplace_back(MatrixOf({scheme}, 70, 256));
     for (int64_t i = 0; i < matrix.scales->size(); ++i) {
-      matrix.scales->mutable_data<uint8_t>()[i] = 30 + i * 37 % 190;
+      matrix.scales->mutable_data<uint8_t>()[i] = least + i * 37 % count;
     }
+  }
+  return matrices;
+}
+
+TEST_P(GemmTest, Mxfp4ScalesThatLieFarApartInARowAreRight) {
+  for (const Quantized& matrix : Mxfp4WithExponents(30, 190)) {
     Resident weight(device(), matrix);
     for (const DType type : {kFloat16, kBFloat16, kFloat32}) {
       const Tensor x = Filled(type, 256, 256, [](int64_t i, int64_t j) { return i == j ? 1 : 0; });
-      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}, 256 * 70)) << Describe(scheme);
+      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}, 256 * 70)) << Describe(matrix.scheme);
     }
   }
 }
 
 TEST_P(GemmTest, Mxfp4ScalesThatLieFarApartAndTheLargestXGiveFiniteSums) {
-  for (const Scheme& scheme :
-       {Scheme{Preset::kMxfp4, 32}, Scheme{Preset::kMxfp4afp8, 32},
-        Scheme{.preset = Preset::kMxfp4afp8, .group_size = 32, .input_group_size = 128}}) {
-    Quantized matrix = MatrixOf({scheme}, 70, 256);
-    for (int64_t i = 0; i < matrix.scales->size(); ++i) {
-      matrix.scales->mutable_data<uint8_t>()[i] = 40 + i * 37 % 60;
-    }
+  for (const Quantized& matrix : Mxfp4WithExponents(40, 60)) {
     Resident weight(device(), matrix);
     for (const DType type : {kBFloat16, kFloat32}) {
       const Tensor x =
           Filled(type, 3, 256, [](int64_t, int64_t i) { return std::ldexp(64.0F + i % 64, 120); });
-      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}, 3 * 70)) << Describe(scheme);
+      EXPECT_TRUE(weight.IsRight(x, {.out_dtype = kFloat32}, 3 * 70)) << Describe(matrix.scheme);
     }
   }
 }
