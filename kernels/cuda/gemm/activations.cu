@@ -2,6 +2,7 @@
 // each, and share the writing. A scale over the whole tensor needs a kernel of its own before that.
 
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/cuda/common/launch.h"
 #include "kernels/cuda/common/ptx.cuh"
@@ -26,14 +27,44 @@ __global__ void __launch_bounds__(kMostRowThreads) LargestKernel(const Activatio
 }
 
 template <DType kSource, ActivationType kType, typename Quantizer, bool kGathers>
-__global__ void __launch_bounds__(kMostRowThreads,
-                                  kGathers || !ptx::kHasFp8 || kSource == DType::kE4m3 ? 1 : 0)
-    PrepareKernel(const ActivationArgs args) {
+__device__ void PrepareRows(const ActivationArgs& args) {
   const int rows = BeginRows</*kMayScatter=*/true>(args);
 #pragma unroll 1
   for (int token = blockIdx.x; token < rows; token += gridDim.x) {
     PrepareRow<kSource, kType, Quantizer, kGathers>(args, token, Team::OfBlock());
   }
+}
+
+template <DType kSource, ActivationType kType, typename Quantizer, bool kGathers>
+__global__ void __launch_bounds__(kMostRowThreads,
+                                  kGathers || !ptx::kHasFp8 || kSource == DType::kE4m3 ? 1 : 0)
+    PrepareKernel(const ActivationArgs args) {
+  PrepareRows<kSource, kType, Quantizer, kGathers>(args);
+}
+
+// Whether x is neither routed nor reordered, and is only checked or becomes codes of its rule's
+// type.
+bool IsUsual(const ActivationArgs& args) {
+  const ActivationRule& rule = args.rule;
+  const bool is_routed = args.routed.gathers || args.routed.count != nullptr;
+  if (is_routed || MustGather(args) || rule.scaling == InputScaling::kCompressedTensors)
+    return false;
+  if (rule.type == ActivationType::kFloat) return args.operands.data == nullptr;
+  return rule.type != ActivationType::kE4m3 || args.operands.dtype == DType::kE4m3;
+}
+
+// The compiler drops the code of all other cases, and more rows then fit in the registers at once.
+template <DType kSource, ActivationType kType, typename Quantizer>
+__global__ void __launch_bounds__(kMostRowThreads) UsualPrepareKernel(ActivationArgs args) {
+  args.routed = {};
+  args.order = nullptr;
+  if (kType == ActivationType::kFloat) args.operands.data = nullptr;
+  if (kType == ActivationType::kE4m3) args.operands.dtype = DType::kE4m3;
+  if (std::is_same_v<Quantizer, SpanQuantizer>) {
+    args.rule.scaling = InputScaling::kPerBlock;
+    __builtin_assume(args.operands.span_scales != nullptr);
+  }
+  PrepareRows<kSource, kType, Quantizer, /*kGathers=*/false>(args);
 }
 
 template <DType kSource, ActivationType kType, bool kGathers>
@@ -56,6 +87,12 @@ cudaError_t Prepare(const ActivationArgs& args, Pdl use, cudaStream_t stream) {
   if constexpr (kSource != DType::kE4m3 &&
                 (kType == ActivationType::kInt8 || kType == ActivationType::kE4m3)) {
     if (args.rule.by_spans()) kernel = PrepareKernel<kSource, kType, SpanQuantizer, kGathers>;
+  }
+  if (IsUsual(args)) {
+    kernel = UsualPrepareKernel<kSource, kType, RowQuantizer>;
+    if constexpr (kSource != DType::kE4m3 && kType == ActivationType::kE4m3) {
+      if (args.rule.by_spans()) kernel = UsualPrepareKernel<kSource, kType, SpanQuantizer>;
+    }
   }
   return LaunchOnRows(kernel, grid, threads, {stream, pdl}, args);
 }
