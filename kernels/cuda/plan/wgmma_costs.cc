@@ -46,6 +46,9 @@ Step StepOf(const WgmmaCosts& costs, const SlabMatrix& w, const TileLoad& load,
   const double x_bytes = load.tokens * x_row_bytes * needed;
   const double operand_bytes = plan.workers * live * load.width * TokenBytes(layout);
   double ahead = (plan.token_stages - 1.0) / StepParts(layout, plan.compiled_tokens());
+  // Workers with different zero blocks drift apart, and hold stages of tokens for longer. Sweeps
+  // show that only with 16-bit operands.
+  if (layout.block_sparse && plan.tile_panels > 1 && layout.operand_bytes == 2) ahead *= 0.7;
   if (plan.has_lone_token()) ahead = plan.stages;
   if (!plan.shares_weights) ahead = std::min(ahead, (plan.stages - 0.5) / live);
   const double busy = Overlapped(
