@@ -159,11 +159,11 @@ ChainCall ChainOf(const GemmCall& call, const Quantized* matrix) {
 
 int64_t TopKRangeRows(int64_t m, int64_t n) {
   constexpr int64_t kScoreBytes = int64_t{256} << 20;
-  constexpr int64_t kMultiple = 256;
   // Ranges decide how sums are split, so few rows of x must all get the same ones.
   const int64_t tokens = std::max<int64_t>(m, kMostInvariantTokens);
-  const int64_t rows = kScoreBytes / (tokens * SizeOf(DType::kFloat32)) / kMultiple * kMultiple;
-  return std::min(std::max(rows, kMultiple), n);
+  const int64_t rows =
+      kScoreBytes / (tokens * SizeOf(DType::kFloat32)) / kRangeMultiple * kRangeMultiple;
+  return std::min(std::max(rows, kRangeMultiple), n);
 }
 
 }  // namespace quantd

@@ -150,5 +150,6 @@ absl::Status CheckTopK(int64_t top_k);
 // How many rows of the weight top-k multiplies by at a time, so that their scores take 256 MiB at
 // the most (or 1 KiB for each row of x, if that is more). Unless it is all rows, a multiple of 256.
 int64_t TopKRangeRows(int64_t m, int64_t n);
+inline constexpr int64_t kRangeMultiple = 256;  // Of those rows, unless they are all.
 
 }  // namespace quantd

@@ -104,7 +104,7 @@ int64_t ChainRunner::ExtraBytes(const ChainCall& call) {
   const int64_t ranked =
       call.params.top_k > 0 ? TopKRangeRows(call.m(), call.params.layers.back().columns) : 0;
   return packing.input_bytes + packing.output_bytes + RankScratchBytes(call.m(), ranked) +
-         MostRoutingBytes(call.params, call.m());
+         SieveBytes(call.m(), ranked) + MostRoutingBytes(call.params, call.m());
 }
 
 absl::StatusOr<ChainResult> ChainRunner::Run(ChainWeights weights, const ChainCall& call,

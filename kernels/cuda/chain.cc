@@ -20,13 +20,15 @@ bool NeedsJoin(const ChainLayer& layer, const GemmLaunch& gemm) {
   return layer.joins() && !gemm.applies_next();
 }
 
-// The rows that top-k multiplies by at a time.
+// The rows that top-k multiplies by at a time. The first have no sieve, so they are the short
+// piece.
 std::vector<RowRange> RankedPieces(const ChainParams& params, int64_t m) {
   const int64_t most = TopKRangeRows(m, params.layers.back().columns);
   std::vector<RowRange> pieces;
   for (const auto& [first, count] : params.ranked_rows) {
-    for (int64_t done = 0; done < count; done += most) {
-      pieces.push_back({first + done, std::min(most, count - done)});
+    int64_t rows = pieces.empty() ? RoundUp((count - 1) % most + 1, kRangeMultiple) : most;
+    for (int64_t done = 0; done < count; done += std::exchange(rows, most)) {
+      pieces.push_back({first + done, std::min(rows, count - done)});
     }
   }
   return pieces;
@@ -143,14 +145,21 @@ struct Steps {
                   .best = launch.best.In<RankKey>(workspace.scratch)};
     args.mask = params.mask != MaskKind::kNone ? pointers.mask : nullptr;
     args.mask_pitch = params.mask == MaskKind::kForEach ? CeilDiv(weight.slabs.n, 8) : 0;
+    if (launch.sieve) {
+      args.sieve =
+          SieveIn(launch.sieve.In(workspace.scratch), args.m, std::ranges::max(launch.piece_rows));
+    }
     const std::vector<RowRange> pieces = RankedPieces(params, launch.m);
     for (const RowRange& piece : pieces) {
       const auto [first, rows] = piece;
       const bool is_last = &piece == &pieces.back();
       const size_t size = std::ranges::find(launch.piece_rows, rows) - launch.piece_rows.begin();
-      ABSL_RETURN_IF_ERROR(Multiply(launch.gemms[next + size], weight.Rows(first, rows),
-                                    {x, bias != nullptr ? bias + first : nullptr, scores}));
       args.has_earlier = &piece != &pieces.front();
+      ABSL_RETURN_IF_ERROR(Multiply(launch.gemms[next + size], weight.Rows(first, rows),
+                                    {.x = x,
+                                     .bias = bias != nullptr ? bias + first : nullptr,
+                                     .y = scores,
+                                     .sieve = args.has_earlier ? args.sieve : Sieve()}));
       args.first_column = static_cast<int>(first);
       args.columns = static_cast<int>(rows);
       if (is_last) {
@@ -233,19 +242,19 @@ absl::StatusOr<ChainLaunch> PlanChain(const GpuCaps& caps, ChainWeights weights,
   for (size_t i = 0; i < params.layers.size(); ++i) {
     const ChainLayer& layer = params.layers[i];
     if (params.Ranks(layer)) {
-      int64_t score_bytes = 0;
-      int64_t rank_bytes = 0;
-      for (const auto& [first, count] : RankedPieces(params, m)) {
+      const std::vector<RowRange> pieces = RankedPieces(params, m);
+      int64_t most = 0;
+      for (const auto& [first, count] : pieces) {
         if (std::ranges::count(launch.piece_rows, count) > 0) continue;
         launch.piece_rows.push_back(count);
         ABSL_RETURN_IF_ERROR(
             plan((*next)->Rows(0, count), layer.products.front(), Nonlinearity::kNone));
-        score_bytes = std::max(score_bytes, m * count * SizeOf(DType::kFloat32));
-        rank_bytes = std::max(rank_bytes, RankScratchBytes(m, count));
+        most = std::max(most, count);
       }
-      launch.scores = scratch.Add(score_bytes);
+      launch.scores = scratch.Add(m * most * SizeOf(DType::kFloat32));
       launch.best = scratch.Add(m * params.top_k * int64_t{sizeof(RankKey)});
-      launch.rank_scratch = scratch.Add(rank_bytes);
+      launch.rank_scratch = scratch.Add(RankScratchBytes(m, most));
+      if (pieces.size() > 1 && m > 1) launch.sieve = scratch.Add(SieveBytes(m, most));
       break;
     }
     BlockLayout products;

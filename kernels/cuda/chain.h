@@ -40,7 +40,7 @@ struct ChainLaunch {
   Part gemm_scratch;
   Part outputs[2];  // Of the layers, in turn. Without routes, the last has y instead.
   Part products;    // Of a layer, until they are joined.
-  Part scores, best, rank_scratch;
+  Part scores, best, rank_scratch, sieve;
   // As in RouteArgs. `counts` has that of the rows, and then those of each layer's tiles.
   Part counts, row_experts, row_tokens, route_rows, tiles[kMostRoutedLayers];
   int64_t scratch_bytes = 0;

@@ -121,11 +121,15 @@ ActivationArgs ActivationsOf(const GemmLaunch& launch, const PackedWeight& weigh
           .tensor_largest = launch.tensor_largest.In<uint32_t>(scratch)};
 }
 
-LimbArgs LimbsOf(const GemmLaunch& launch, const PackedWeight& weight, void* scratch) {
+LimbArgs LimbsOf(const GemmLaunch& launch, const PackedWeight& weight, const GemmPointers& pointers,
+                 void* scratch) {
   constexpr float kSafeOperand = 0x1p80F;  // Times any K and any float16, it is finite.
-  return {launch.limbs, launch.params.marks_nonfinite_rows, weight.largest_operand,
+  return {launch.limbs,
+          launch.params.marks_nonfinite_rows,
+          weight.largest_operand,
           weight.largest_operand > kSafeOperand || weight.channel_scales != nullptr,
-          launch.least_sure_sums.In<float>(scratch)};
+          launch.least_sure_sums.In<float>(scratch),
+          pointers.sieve.bounds};
 }
 
 // All passes have one plan, so the last may go over some tokens again.
@@ -141,6 +145,7 @@ absl::Status MultiplyLimbs(const GemmLaunch& launch, const PackedWeight& weight,
     pass.y = static_cast<std::byte*>(pass.y) + first * pass.n * SizeOf(pass.dtype);
     pass.m = launch.kernel_rows();
     pass.token_scales += first * launch.limbs;
+    pass.sieve = epilogue.sieve.From(first);
     pass.limb_shift = std::countr_zero(static_cast<unsigned>(launch.limbs));
     pass.unboost = rows.dtype == DType::kFloat16 ? 1 / kFloat16Boost : 1;
     ABSL_RETURN_IF_ERROR(
@@ -149,8 +154,8 @@ absl::Status MultiplyLimbs(const GemmLaunch& launch, const PackedWeight& weight,
                     launcher.stream));
   }
   epilogue.token_scales = nullptr;
-  return ToStatus(RepairLimbSums(args, LimbsOf(launch, weight, workspace.scratch), weight.slabs,
-                                 epilogue, launcher),
+  return ToStatus(RepairLimbSums(args, LimbsOf(launch, weight, pointers, workspace.scratch),
+                                 weight.slabs, epilogue, launcher),
                   "checking the sums of limbs");
 }
 
@@ -218,7 +223,8 @@ absl::Status Multiply(const GemmLaunch& launch, const PackedWeight& weight,
                           .alpha = launch.params.alpha,
                           .bias = pointers.bias != nullptr ? pointers.bias : weight.bias,
                           .rectifies = launch.rectifies,
-                          .gate = launch.gate};
+                          .gate = launch.gate,
+                          .sieve = pointers.sieve};
   if (launch.limbs > 0) {
     return MultiplyLimbs(launch, weight, pointers, epilogue, workspace,
                          {stream, pdl && launch.has_pdl});
@@ -318,7 +324,7 @@ absl::Status EnqueuePrepare(const GemmLaunch& launch, const PackedWeight& weight
   if (!launch.prepares()) return absl::OkStatus();
   const ActivationArgs args = ActivationsOf(launch, weight, pointers, workspace.scratch);
   if (launch.limbs > 0) {
-    return ToStatus(SplitIntoLimbs(args, LimbsOf(launch, weight, workspace.scratch),
+    return ToStatus(SplitIntoLimbs(args, LimbsOf(launch, weight, pointers, workspace.scratch),
                                    {stream, launch.has_pdl && pdl == Pdl::kAll}),
                     "splitting x");
   }

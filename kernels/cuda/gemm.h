@@ -25,6 +25,7 @@ struct GemmPointers {
   const float* bias = nullptr;
   void* y = nullptr;
   RoutedRows routed;  // For a weight with experts. y then has a row for each route.
+  Sieve sieve;
 };
 
 // Launches that may run at once must not share either.

@@ -177,10 +177,12 @@ TEST_P(LargeChainTest, TopKOverSeveralRangesOfRowsMissesNone) {
   for (const Scheme& scheme :
        {Scheme{Preset::kW4a8}, {Preset::kW8a8, kPerChannel, true, Sparsity::kBlock, 16}}) {
     const Quantized w = MatrixOf({scheme}, kRows, 16);
-    // The bias favours the rows on both sides of the border, and the last ones.
-    const Tensor bias = Filled(kFloat32, 1, kRows, [](int64_t, int64_t n) {
-                          return (n + 3) % (2 << 20) < 6 || n > kRows - 3 ? 1000 : 0;
-                        }).Reshaped({kRows});
+    // The bias favours the rows on both sides of the CPU's border and the GPU's, and the last ones.
+    const auto favour = [](int64_t, int64_t n) {
+      const auto is_near = [n](int64_t border) { return std::abs(n - border) < 3; };
+      return is_near(2 << 20) || is_near(4096) || is_near(kRows) ? 1000 : 0;
+    };
+    const Tensor bias = Filled(kFloat32, 1, kRows, favour).Reshaped({kRows});
     const Tensor x = Gaussian(kFloat16, {1, w.k});
     Network network(device());
     network.Layer(kNone, {.out_dtype = kFloat32}).Weight(w, bias);

@@ -169,6 +169,33 @@ TEST_P(LargeMaskTest, RunsThatLieFarApartAreRankedTogether) {
   for (const int k : {10, kMaxTopK}) ExpectSame(network.Run(x, k, rows), BestOf(y, k, allows));
 }
 
+TEST_P(LargeMaskTest, TheSieveOfLaterRangesDropsNoneOfTheBest) {
+  const Quantized w = ExactRows(22'003, 4096);
+  const auto of_row = [](int64_t, int64_t row) { return row % 1001 == 7 ? -INFINITY : 0; };
+  const Tensor bias = Filled(kFloat32, 1, w.n, of_row).Reshaped({w.n});
+  Resident resident(device(), w, bias);
+  Network network(device());
+  network.Layer(Nonlinearity::kNone, kInFloat32).Weight(w, bias);
+  for (const int64_t m : {4, 21, 70, 300}) {
+    if (GetParam() == "cpu" && m > 4) break;
+    for (const DType dtype : {kFloat16, kBFloat16, kFloat32}) {
+      Tensor x = ExactQueries(m, w.k, dtype);
+      for (int i = 0; i < w.k; ++i) StoreFloat(dtype, x.mutable_data(), i, 0);  // All tie.
+      StoreFloat(dtype, x.mutable_data(), w.k, QuietNan());
+      // Beside this, limbs lose the last query. Only the rows that ignore it are allowed.
+      if (dtype != kFloat16) StoreFloat(dtype, x.mutable_data(), (m - 1) * w.k, 0x1p100F);
+      const Tensor y = resident.Times(x, kInFloat32);
+      const Allows allows = [&](int64_t query, int64_t row) {
+        return row % 10'240 < 1500 && (query < m - 1 || y.FloatAt(query * w.n + row) < 0x1p99F);
+      };
+      const RowOptions rows{.mask = MaskOf(m, w.n, allows)};
+      SCOPED_TRACE(x.Describe());
+      ASSERT_EQ(Ok(network.Plan(x, 1, rows)).params.ranked_rows.size(), 3);
+      for (const int k : {1, 10}) ExpectSame(network.Run(x, k, rows), BestOf(y, k, allows));
+    }
+  }
+}
+
 TEST(MaskPlanTest, LongRunsOfExcludedRowsAreLeftOutInAtMost32Ranges) {
   // 16 MiB are 512 of its rows.
   const Quantized w = {.scheme = {Preset::kW4a16, 128}, .n = 200'001, .k = 1 << 16};

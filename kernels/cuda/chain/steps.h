@@ -10,6 +10,7 @@
 #include "formats/dtype.h"
 #include "kernels/cuda/common/launch.h"
 #include "kernels/cuda/common/routed_rows.h"
+#include "kernels/cuda/common/sieve.h"
 #include "ops/nonlinearity.h"
 #include "ops/rank_key.h"
 #include "ops/strided.h"
@@ -92,11 +93,15 @@ struct RankArgs {
   int64_t mask_pitch = 0;         // From one row's to the next.
   RankKey* scratch = nullptr;     // Of RankScratchBytes.
   RankKey* best = nullptr;        // [m, k], from one range to the next.
+  Sieve sieve;                    // If any, each range sets it for the next one's GEMM.
   // [m, k] each; null but for the last range.
   void* values = nullptr;
   int64_t* indices = nullptr;
 };
+// For ranges of at most so many columns. The scratch of a sieve is aligned to 16 bytes.
 int64_t RankScratchBytes(int64_t m, int64_t columns);
+int64_t SieveBytes(int64_t m, int64_t columns);
+Sieve SieveIn(void* scratch, int64_t m, int64_t columns);
 cudaError_t Rank(const RankArgs& args, const Launcher& launcher);
 
 // Load the kernels, so that no call waits for that.

@@ -7,12 +7,13 @@
 //
 // The second step scans a row's leads and then k chunks, so chunks are shorter where k is large.
 // It selects by radix, and sorts only once, after the last range. Each range leaves a bound for the
-// next, which few of that one's chunks reach.
+// next, which few of that one's chunks reach. With a sieve, the GEMM does not even write the rest.
 
 #include <algorithm>
 #include <bit>
 
 #include "kernels/cuda/chain/steps.h"
+#include "kernels/cuda/common/epilogue.h"
 #include "kernels/cuda/common/ptx.cuh"
 
 namespace quantd::cuda {
@@ -57,6 +58,22 @@ __device__ uint32_t MaskByte(const RankArgs& args, int64_t row, int column) {
   return args.mask[row * args.mask_pitch + static_cast<uint32_t>(args.first_column + column) / 8];
 }
 
+__device__ bool WasSifted(const RankArgs& args) { return args.has_earlier && args.sieve; }
+
+// The same, but 0 if the GEMM has dropped those scores.
+__device__ uint32_t AllowedByte(const RankArgs& args, int64_t row, int column) {
+  const uint32_t byte = MaskByte(args, row, column);
+  return WasSifted(args) && args.sieve.HasDropped(row, column) ? 0 : byte;
+}
+
+// The whole block calls it, once it has read the row's marks.
+__device__ void SetSieve(const RankArgs& args, int64_t row, RankKey bound) {
+  if (!args.sieve) return;
+  if (threadIdx.x == 0) args.sieve.bounds[row] = ValueOfKey(bound);
+  auto* marks = reinterpret_cast<uint4*>(args.sieve.MarkOf(row, 0));
+  for (int i = threadIdx.x; i < args.sieve.pitch / 16; i += blockDim.x) marks[i] = {};
+}
+
 // Chunks have 2^chunk_shift scores.
 __global__ void __launch_bounds__(32 * kLeadWarps) LeadKernel(RankArgs args, int chunk_shift) {
   ptx::LetNextKernelStart();
@@ -72,8 +89,16 @@ __global__ void __launch_bounds__(32 * kLeadWarps) LeadKernel(RankArgs args, int
 #pragma unroll
     for (int load = 0; load < kLeadLoads; ++load) {
       const int column = first + load * kWarpScores;
-      if (column >= args.columns) continue;
-      bytes[load] = MaskByte(args, row, column);
+      if (column < args.columns) bytes[load] = AllowedByte(args, row, column);
+    }
+    // Without a sieve, the scores do not wait for the mask.
+    bool reads = true;
+    if (WasSifted(args)) reads = __any_sync(~0U, (bytes[0] | bytes[1] | bytes[2] | bytes[3]) != 0);
+    static_assert(kLeadLoads == 4);
+#pragma unroll
+    for (int load = 0; load < kLeadLoads; ++load) {
+      const int column = first + load * kWarpScores;
+      if (!reads || column >= args.columns) continue;
       if (args.columns % kLaneScores == 0) {
         scores[load] = *reinterpret_cast<const LaneScores*>(from + column);
         continue;
@@ -270,7 +295,7 @@ __global__ void __launch_bounds__(kMostSelectThreads, 1)
     return lead != 0 ? lead << 32 | ~index : 0;
   });
   const int found = leaders.Prune();
-  if (found == 0 && args.has_earlier && !is_last) return;
+  if (found == 0 && args.has_earlier && !is_last) return SetSieve(args, row, earlier_bound);
   for (int i = thread; i < found; i += threads) {
     starts[i] = static_cast<int>(IndexOfKey(shared.keys[i])) - args.first_column;
   }
@@ -281,13 +306,13 @@ __global__ void __launch_bounds__(kMostSelectThreads, 1)
   scores.Offer(found << chunk_shift, [&](int i) {
     const int wanted = starts[i >> chunk_shift] + (i & ((1 << chunk_shift) - 1));
     const int column = min(wanted, args.columns - 1);  // So that no load waits for a branch.
-    const uint32_t byte = MaskByte(args, row, column);
+    const uint32_t byte = AllowedByte(args, row, column);
     const RankKey key =
         RankKeyOf(args.scores[row * args.columns + column], args.first_column + column);
     return column == wanted && (byte >> column % 8) % 2 != 0 ? key : 0;
   });
   const int kept = scores.Prune();
-  if (is_last) scores.Sort(kept);
+  is_last ? scores.Sort(kept) : SetSieve(args, row, scores.bound());
   if (thread == 0) Bounds(args)[row] = scores.bound();
   for (int i = thread; i < args.k; i += threads) {
     const RankKey key = best[i] = i < kept ? shared.keys[i] : 0;
@@ -297,11 +322,24 @@ __global__ void __launch_bounds__(kMostSelectThreads, 1)
   }
 }
 
+int SievePitch(int64_t columns) {
+  return static_cast<int>(RoundUp(CeilDiv(columns, Sieve::kRun), 16));
+}
+
 }  // namespace
 
 int64_t RankScratchBytes(int64_t m, int64_t columns) {
   const int64_t lead_bytes = CeilDiv(columns, kLeastChunkScores) * int64_t{sizeof(Lead)};
   return columns > 0 ? m * (int64_t{sizeof(RankKey)} + lead_bytes) : 0;
+}
+
+int64_t SieveBytes(int64_t m, int64_t columns) {
+  return columns > 0 ? m * SievePitch(columns) + PaddedTokens(m) * int64_t{sizeof(float)} : 0;
+}
+
+Sieve SieveIn(void* scratch, int64_t m, int64_t columns) {
+  auto* bounds = static_cast<float*>(scratch);
+  return {bounds, reinterpret_cast<uint8_t*>(bounds + PaddedTokens(m)), SievePitch(columns)};
 }
 
 cudaError_t Rank(const RankArgs& args, const Launcher& launcher) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "formats/dtype.h"
+#include "kernels/cuda/common/sieve.h"
 
 namespace quantd::cuda {
 
@@ -40,6 +41,7 @@ struct Epilogue {
   float unboost = 1;
   // For experts on warpgroups. With it y is [m, n / 2], and has 16 bits.
   SigmoidGate gate;
+  Sieve sieve;  // Only for float32.
 
   // Of y.
   QUANTD_HD int columns() const { return gate ? n / 2 : n; }

@@ -104,6 +104,7 @@ __global__ void __launch_bounds__(kMostSplitThreads, kGathers ? 1 : 2)
     float least = limbs.may_overflow ? 0 : -1;
     if (lost > 0 || shift > 0) {
       least = fmaxf(lost * kSureMargin * limbs.largest_weight, kNearUnderflow) * factor;
+      if (limbs.sieve_bounds != nullptr) limbs.sieve_bounds[token] = QuietNan();
     }
     limbs.least_sure_sums[token] = finite ? least : -1;
   }
@@ -158,7 +159,7 @@ __global__ void __launch_bounds__(kRepairThreads, 2)
 #pragma unroll
       for (int i = 0; i < kLookedAtOnce; ++i) {
         const int row = first + i * kRepairThreads + threadIdx.x;
-        if (row >= out.n) continue;
+        if (row >= out.n || out.sieve.HasDropped(token, row)) continue;
         const float y = LoadFloat(out.dtype, out.y, int64_t{token} * out.n + row);
         const float channel = out.channel_scales != nullptr ? out.channel_scales[row] : 1;
         if (!IsFinite(y) || fabsf(y) < least * fabsf(channel * out.alpha)) unsure |= 1U << i;

@@ -22,6 +22,7 @@ struct LimbArgs {
   // this magnitude cannot have suffered from that. Negative for a token whose sums need no second
   // look.
   float* least_sure_sums = nullptr;
+  float* sieve_bounds = nullptr;  // If any. That of a token whose sums may be unsure is lifted.
 };
 
 // Writes m * limbs rows of args.operands, in the weight's order of inputs, and as many token

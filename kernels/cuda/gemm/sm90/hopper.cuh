@@ -165,7 +165,10 @@ __device__ inline Words<4> LoadInCluster(uint32_t address) {
 // To global memory, without the branch that the compiler would put around it.
 template <typename T>
 __device__ void StoreIf(bool store, void* to, T value) {
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (sizeof(T) == 1) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b8 [%0], %1; }" ::"l"(to),
+                 "r"(uint32_t{value}), "r"(static_cast<uint32_t>(store)));
+  } else if constexpr (sizeof(T) == 2) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(to),
                  "h"(value), "r"(static_cast<uint32_t>(store)));
   } else if constexpr (sizeof(T) == 4) {

@@ -57,8 +57,13 @@ class PanelWriter {
   template <int kGroups>
   __device__ void Write(const Sums* sums, int token) const {
     if (out_.dtype == DType::kFloat32) {
-      return Store<float>(token,
-                          BitCast<std::array<float2, 2 * kGroups>>(Finish<kGroups>(sums, token)));
+      const auto values = BitCast<std::array<float2, 2 * kGroups>>(Finish<kGroups>(sums, token));
+      uint32_t kept = ~0U;
+      if (kSifts && out_.sieve) {
+        kept = Sift(token, values);
+        if (!__any_sync(~0U, kept != 0)) return;
+      }
+      return Store<float>(token, values, kept);
     }
     Store<uint16_t>(token, Narrowed<kGroups>(sums, token));
   }
@@ -78,6 +83,10 @@ class PanelWriter {
   static constexpr int kPassTokens =
       std::min(kTokens, kMostWorkers<F, kTokens> == 3 ? kBoxesTokens / 2 : kBoxesTokens);
   static constexpr int kPassGroups = kPassTokens / kMmaTokens;
+  // Sparse kernels have no registers to spare for a sieve, nor have the costlier decoders at 128.
+  static constexpr bool kSifts =
+      !F::kGrouped && F::kSparsity == Sparsity::kDense && kTokens > kLoneTokenWidth &&
+      !(kTokens == 128 && (F::Layout().bundles_params() || F::Layout().picks_from_tables));
   static constexpr bool kTakesLimbs = SizeOf(F::Decoder::kOperand) == 2;
 
   // From the lane's first token to its i-th.
@@ -123,8 +132,39 @@ class PanelWriter {
     return NarrowPairs(out_.dtype, Finish<kGroups>(sums, token));
   }
 
+  // Marks the runs that the sieve drops, and returns a bit for each value that is to be stored. A
+  // warp's rows are one run, and every fourth lane has the same tokens.
+  template <size_t kCount>
+  __device__ uint32_t Sift(int token, const std::array<float2, kCount>& values) const {
+    static_assert(Sieve::kRun * kWarpgroupWarps == F::Layout().rows() && kCount <= 16);
+    const uint32_t first = (tile_.first_token + LaneToken(0) + token) >> LimbShift();
+    const int pitch = kMmaTokens >> LimbShift();
+    const float* bounds = out_.sieve.bounds + first;
+    uint32_t kept = row_ < out_.n ? 0 : ~0U;  // A lane without rows could not mark its run.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float bound = bounds[i / 2 * pitch + i % 2];
+      const auto [x, y] = values[i];
+      if (!(x < bound & y<bound & fminf(x, y)> - INFINITY)) kept |= 1U << i;
+    }
+#pragma unroll
+    for (int lanes = 4; lanes < 32; lanes *= 2) kept |= __shfl_xor_sync(~0U, kept, lanes);
+    const uint32_t tokens = max(tokens_ - token, 0);
+    const uint32_t count =
+        min(tokens / kMmaTokens * 2 + min(tokens % kMmaTokens, 2U), uint32_t{kCount});
+    const uint32_t results = ((1U << count) - 1) & (LimbShift() == 0 ? ~0U : 0x5555);
+    // Each of those eight lanes marks one group of tokens.
+    const int group = role_.lane / 4;
+    const uint32_t dropped = (results & ~kept) >> 2 * group;
+    uint8_t* mark = out_.sieve.MarkOf(first + group * pitch, row_);
+    ptx::StoreIf((dropped & 1) != 0, mark, uint8_t{1});
+    ptx::StoreIf((dropped & 2) != 0, mark + out_.sieve.pitch, uint8_t{1});
+    return kept & results;
+  }
+
   template <typename Element, typename Two, size_t kCount>
-  __device__ void Store(int token, const std::array<Two, kCount>& values) const {
+  __device__ void Store(int token, const std::array<Two, kCount>& values,
+                        uint32_t kept = ~0U) const {
     const int even_tokens = tokens_ - token;
     const int odd_tokens = LimbShift() == 0 ? even_tokens : 0;
     const int columns = Columns();
@@ -134,7 +174,7 @@ class PanelWriter {
     const auto for_each = [&](const auto& store) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        store(Distance(i) < (i % 2 == 0 ? even_tokens : odd_tokens),
+        store(Distance(i) < (i % 2 == 0 ? even_tokens : odd_tokens) && (kept >> i) % 2 != 0,
               (i % 2 == 0 ? even : odd) + i / 2 * pitch, values[i]);
       }
     };
