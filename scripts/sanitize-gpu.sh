@@ -4,10 +4,10 @@
 set -uo pipefail
 bin=$1 tools=${2:-memcheck racecheck} log=$(mktemp -d)
 
-# start NAME PROGRAM FILTER. Some tests provoke errors of CUDA's API, and check them.
+# start NAME PROGRAM FILTER [FLAG...]. Some tests provoke errors of CUDA's API, and check them.
 start() {
   {
-    compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
+    compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 "${@:4}" \
       "$bin/$2" --gtest_brief=1 --gtest_filter="$3" || touch "$log/.failed"
   } &>"$log/$tool-$1" &
 }
@@ -23,10 +23,12 @@ memcheck() {
 }
 
 # It is far slower, so it gets fewer tests. With --kernel-name it faults in sm90 kernels that it skips.
+# Most of its time goes to the check of every kernel when a device opens, so each process opens one.
 racecheck() {
   start own kernels_test '*AnyShapeIsRight/gpu:*Fp8*/gpu:*TopKIsTheStart*/gpu'
-  start streams library_test '*ShareAWeight'
-  start sm89 kernels_test '*AnyShapeIsRight/gpu_as_sm89'
+  QUANTD_FORCE_ARCH=sm89 start sm89 kernels_test '*AnyShapeIsRight/gpu'
+  # It loses track of launches that several threads make at once.
+  start streams library_test '*ShareAWeight' --force-blocking-launches yes
   start quantize quantize_test '*PoorHessians*/gpu:*MseLoses*/gpu'
 }
 
