@@ -48,11 +48,11 @@ absl::StatusOr<int64_t> ByteSize(DType dtype, std::span<const int64_t> shape) {
     if (extent < 0) {
       return InvalidArgument("shape is ", ShapeText(shape), "; extents must not be negative");
     }
-    if (extent > kMaxElements / elements) {
+    if (__builtin_mul_overflow(elements, std::max<int64_t>(extent, 1), &elements) ||
+        elements > kMaxElements) {
       return InvalidArgument("shape is ", ShapeText(shape),
                              ", whose extents multiply to more than 2^56; use a smaller one");
     }
-    elements *= std::max<int64_t>(extent, 1);
   }
   return std::ranges::count(shape, 0) > 0 ? 0 : elements * SizeOf(dtype);
 }

@@ -161,20 +161,20 @@ class Metrics::Calls {
     series.duration->Observe(seconds);
     if (slow) series.slow_calls->Increment();
 
-    const auto observe = [&](std::string_view stage, double stage_seconds) {
-      Cached(series.stages, stage, [&]() -> Histogram& {
-        return stages_.Add({{"rpc", std::string(rpc)}, {"stage", std::string(stage)}},
-                           TimeBuckets());
-      }).Observe(stage_seconds);
+    const auto observe = [&](Histogram*& histogram, const char* stage, double stage_seconds) {
+      if (histogram == nullptr) {
+        histogram = &stages_.Add({{"rpc", std::string(rpc)}, {"stage", stage}}, TimeBuckets());
+      }
+      histogram->Observe(stage_seconds);
     };
-    if (run.load_seconds > 0) observe("load", run.load_seconds);
+    if (run.load_seconds > 0) observe(series.load, "load", run.load_seconds);
     if (run.device.empty()) return;
-    observe("queue", run.queue_seconds);
+    observe(series.queue, "queue", run.queue_seconds);
     // A call that gave up in the queue would add zeros to the other stages' histograms.
     if (code != absl::StatusCode::kOk) return;
-    observe("copy_in", run.trace.copy_in_seconds);
-    observe("kernel", run.trace.kernel_seconds);
-    observe("copy_out", run.trace.copy_out_seconds);
+    observe(series.copy_in, "copy_in", run.trace.copy_in_seconds);
+    observe(series.kernel, "kernel", run.trace.kernel_seconds);
+    observe(series.copy_out, "copy_out", run.trace.copy_out_seconds);
     if (series.kernel_seconds != nullptr) {
       series.kernel_seconds->Increment(run.trace.kernel_seconds / std::max(run.batch_calls, 1));
     }
@@ -203,7 +203,7 @@ class Metrics::Calls {
     Counter* slow_calls;
     Counter* kernel_seconds;  // Null without a caller.
     std::map<absl::StatusCode, Counter*> calls;
-    std::map<std::string_view, Histogram*> stages;
+    Histogram *load, *queue, *copy_in, *kernel, *copy_out;  // Null until a call has that stage.
     std::map<std::tuple<std::string, std::string_view, std::string_view>, Histogram*, std::less<>>
         operations;
   };
