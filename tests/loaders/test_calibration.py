@@ -19,6 +19,7 @@ from trials import SAME, Model, distance
 
 from quantd import calibrate
 from quantd._evaluate import load
+from quantd._sensitivity import _divergence
 
 W4 = ("--scheme", "w4a16")
 
@@ -264,6 +265,17 @@ def test_a_budget_beats_small_groups_and_keeps_the_models_type(dtype, kind, tmp_
     assert_loads_as_dequantized(job, "out")
     job.calibrate("small", *W4, "--group-size", 32)
     assert job.divergence("out") < job.divergence("small")
+
+
+@pytest.mark.parametrize(("shared", "least", "most"), [(0, 0.8, 1.1), (30, 0, 0.1)])
+def test_a_budget_discounts_the_errors_that_other_rows_make_up_for(shared, least, most):
+    torch.manual_seed(0)
+    x, variances = torch.randn(2048, 64), torch.ones(64, 2)
+    gradient = torch.randn(2048, 64) + shared * torch.randn(2048, 1) * torch.randn(64)
+    fed_back, plain = (
+        _divergence(variances, x, gradient, with_row_feedback=given) for given in (True, False)
+    )
+    assert least < fed_back / plain < most
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gemma3n_text", "opt"])

@@ -55,7 +55,8 @@ def _calibrate(options: argparse.Namespace) -> None:
     windows, kept_back = _split(windows, options.samples)
     if plan["measures"]:
         matrices = [Matrix(**matrix) for task in plan["tasks"] for matrix in task]
-        channel.send({"ask": "end", "sensitivities": measure(sharded, matrices, windows)})
+        found = measure(sharded, matrices, windows, corrects=plan["corrects"])
+        channel.send({"ask": "end", "sensitivities": found})
         return
     digest = hashlib.sha256(json.dumps(windows).encode()).hexdigest()
     channel.send({"ask": "begin", "windows": digest})

@@ -16,6 +16,7 @@ from quantd._backward import batch_for_backward, run_backward
 from quantd._matrices import Matrix
 from quantd._models import CommandError
 from quantd._moments import as_rows
+from quantd._row_feedback import feeds_attention
 from quantd._shards import ShardedModel
 from quantd._sites import Feed, find_sites
 from quantd._walk import Walk, say
@@ -26,7 +27,7 @@ _RIDGE = 0.1  # Times the inputs for each token. Few tokens make errors seem eas
 
 
 def _remainders(x: Any, weights: Any) -> Any:
-    """For each input, the weighted mean square of what GPTQ's later inputs cannot make up for."""
+    """For each column, the weighted sum of squares of what the smaller ones cannot make up for."""
     even = x * x.square().mean(dim=1, keepdim=True).clamp(min=1e-12).rsqrt()
     order = even.square().sum(dim=0).argsort()
     even = even[:, order]
@@ -47,18 +48,20 @@ def _variances(weight: Any) -> Any:
     return steps.square() / 12
 
 
-def _divergence(variances: Any, x: Any, gradient: Any) -> float:
+def _divergence(variances: Any, x: Any, gradient: Any, *, with_row_feedback: bool) -> float:
     """Summed over the tokens."""
     squares = gradient.square()
     if not squares.any():
         return 0.0
     remainders = _remainders(x, squares.sum(dim=1) / squares.sum())
     of_groups = remainders.view(variances.shape[1], -1).sum(dim=1)
-    return float(squares.sum(dim=0) @ variances @ of_groups) / 2
+    # Attention heeds few directions of its inputs, so rows can make up for most of their errors.
+    of_rows = _remainders(gradient, x.new_ones(len(x))) if with_row_feedback else squares.sum(dim=0)
+    return float(of_rows @ variances @ of_groups) / 2
 
 
 def measure(
-    sharded: ShardedModel, matrices: list[Matrix], windows: list[list[int]]
+    sharded: ShardedModel, matrices: list[Matrix], windows: list[list[int]], *, corrects: bool
 ) -> dict[str, float]:
     """By layer, for 4-bit codes. Experts are left out."""
     sites, users = find_sites(sharded.model), defaultdict(list)
@@ -73,6 +76,7 @@ def measure(
         if not output.requires_grad:
             return
         is_linear = isinstance(module, torch.nn.Linear)
+        feeds_back = corrects and feeds_attention(feed.module)
         variances = _variances(module.weight if is_linear else module.weight.T)
 
         def add(gradient: Any) -> None:
@@ -80,7 +84,9 @@ def measure(
             # in all windows, so calibration makes up for its error.
             rows = as_rows(gradient).clone()
             rows[:: len(batch[0])] = 0
-            sums[feed] += _divergence(variances, as_rows(args[0].detach()), rows)
+            sums[feed] += _divergence(
+                variances, as_rows(args[0].detach()), rows, with_row_feedback=feeds_back
+            )
 
         output.register_hook(add)
 
