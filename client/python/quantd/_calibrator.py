@@ -29,17 +29,20 @@ def _split(windows: list[list[int]], samples: int) -> tuple[list[list[int]], lis
 def _calibrate(options: argparse.Namespace) -> None:
     import torch
 
-    from quantd._channel import Channel
-    from quantd._matrices import Matrix
-    from quantd._sensitivity import measure
-    from quantd._sequential import Calibration
-    from quantd._shards import ShardedModel, choose_device
+    from quantd._overlap import loading_libraries
+
+    # The sums of products take most of a GPU's time, and need no more than its tensor cores give.
+    torch.backends.cuda.matmul.allow_tf32 = True
+    with loading_libraries(options.device):
+        from quantd._channel import Channel
+        from quantd._matrices import Matrix
+        from quantd._sensitivity import measure
+        from quantd._sequential import Calibration
+        from quantd._shards import ShardedModel, choose_device
 
     device = choose_device(options.device)
     channel = Channel(options.socket, options.memory, device)
     plan = channel.receive()
-    # The sums of products take most of a GPU's time, and need no more than its tensor cores give.
-    torch.backends.cuda.matmul.allow_tf32 = True
 
     def expand(tensor: dict[str, Any]) -> Any:
         channel.send({"ask": "expand", "tensor": tensor["name"]})

@@ -3,10 +3,10 @@
 import contextlib
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from quantd._correction import Correction
 from quantd._matrices import Matrix
 from quantd._models import CommandError
 from quantd._moments import FLOAT_BYTES, REMEDY_FOR_OVERFLOW, Moments, as_rows, passes
+from quantd._overlap import Workers
 from quantd._shards import ShardedModel, Weights
 from quantd._sites import Feed, Rows, find_sites, watching
 from quantd._trace import Residual, Trace, trace
@@ -28,7 +29,6 @@ _MOST_SUMS_BYTES = 8 << 30
 # The daemon rounds some experts while others are sent and fetched.
 _MOST_ROUNDS = 8
 _MOST_ROUNDS_BYTES = 1 << 30
-_FITS_AHEAD = 2
 # Each expert costs a GPU some launches for each batch, however few of its tokens it gets.
 _EXPERT_BATCH_TOKENS = 32768
 _LOGIT_ROWS = 256
@@ -63,7 +63,8 @@ class _Round:
     magnitudes: dict[str, float]  # Of the inputs, as the message names them.
 
     def size(self) -> int:
-        return sum(FLOAT_BYTES * m.k * (2 * m.n + m.k) for m in self.group.matrices)
+        k = self.group.matrices[0].k  # Sources and targets, the Hessian and the products.
+        return 2 * FLOAT_BYTES * k * (k + sum(m.n for m in self.group.matrices))
 
 
 class _Enough(BaseException):
@@ -82,32 +83,19 @@ def _paired(original: Rows, ours: Rows) -> tuple[Any, Any]:
     return torch.where(is_shared[:, None], original.x.index_select(0, places), z), z
 
 
-def _fitted_ahead(
-    fit: Callable[[_Group, Moments], _Round], gathered: Iterable[tuple[_Group, Moments]]
-) -> Iterator[_Round]:
-    """Another thread fits the next experts, while the caller sends and fetches these."""
-    with ThreadPoolExecutor(max_workers=1) as pool:
-        fits: deque[Future[_Round]] = deque()
-        for group, sums in gathered:
-            fits.append(pool.submit(fit, group, sums))
-            if len(fits) > _FITS_AHEAD:
-                yield fits.popleft().result()
-        while fits:
-            yield fits.popleft().result()
-
-
-def _errors(source: Any, target: Any, rounded: Any, hessian: Any) -> dict[str, float]:
-    def share(part: float, whole: float) -> float:
-        return math.sqrt(max(part, 0) / whole) if whole > 0 else 0.0
-
-    lost = rounded - source
-    sums = [lost.abs().max(), lost.square().sum(), source.square().sum()]
+def _error_sums(source: Any, target: Any, rounded: Any, hessian: Any) -> list[Any]:
+    norm, lost = torch.linalg.vector_norm, rounded - source
+    sums = [norm(lost, torch.inf), *(w.square().sum().sqrt() for w in (lost, source))]
     if hessian is not None:
         sums += [hessian.trace(), *(((w @ hessian) * w).sum() for w in (rounded - target, target))]
-    largest, part, whole, *powers = torch.stack(sums).tolist()  # A GPU is waited for once.
-    errors = {"relative_rms_error": share(part, whole), "max_abs_error": largest}
+    return sums
+
+
+def _errors(largest: float, lost: float, whole: float, *powers: float) -> dict[str, float]:
+    errors = {"relative_rms_error": lost / whole if whole > 0 else 0.0, "max_abs_error": largest}
     if powers and powers[0] > 0:
-        errors["output_error"] = share(*powers[1:])
+        _, part, output = powers
+        errors["output_error"] = math.sqrt(max(part, 0) / output) if output > 0 else 0.0
     return errors
 
 
@@ -125,6 +113,7 @@ class Calibration:
         self._pairs: list[tuple[Run, Run]] = []
         self._sketches: dict[Any, _stream_gradients.Sketch] = {}
         self._trace = Trace()
+        self._workers = Workers(sharded.device)
         self._original: Weights = {}
         self._quantized: Weights = {}
 
@@ -251,7 +240,9 @@ class Calibration:
                 yield group, sums
 
         rounds: deque[_Round] = deque()
-        for fitted in _fitted_ahead(self._fit, gather_all()):
+        # Each stream keeps memory of its own, which only the many small layers of experts repay.
+        has_experts = len(stage) > _MOST_ROUNDS
+        for fitted in (self._workers.map if has_experts else starmap)(self._fit, gather_all()):
             self._start(fitted)
             rounds.append(fitted)
             while len(rounds) >= _MOST_ROUNDS or sum(r.size() for r in rounds) > _MOST_ROUNDS_BYTES:
@@ -326,7 +317,8 @@ class Calibration:
         device, matrices = self._sharded.device, group.matrices
         sums.check(matrices[0].layer)
         largest, typical = torch.cat([sums.largest, sums.typical]).tolist()
-        sources = [m.within(self._sharded.stored(m.tensor)).to(device).float() for m in matrices]
+        stored = (m.within(self._sharded.stored(m.tensor)) for m in matrices)
+        sources = [one.to(device, non_blocking=True).float() for one in stored]
         targets = sums.targets(sources) if isinstance(sums, Correction) else sources
         magnitudes = {"input_absmax": largest, "input_typical": typical}
         return _Round(group, sources, targets, sums, magnitudes)
@@ -390,9 +382,11 @@ class Calibration:
 
     def _finish(self, started: _Round, edited: dict[str, Any]) -> None:
         self._channel.send({"ask": "fetch"})
-        rounded = (one.float() for one in self._receive(started.group, edited))
-        triples = zip(started.sources, started.targets, rounded, strict=True)
-        errors = [_errors(*three, started.sums.hessian) for three in triples]
+        triples = zip(
+            started.sources, started.targets, self._receive(started.group, edited), strict=True
+        )
+        sums = [torch.stack(_error_sums(*three, started.sums.hessian)) for three in triples]
+        errors = [_errors(*row) for row in torch.stack(sums).tolist()]  # A GPU is waited for once.
         self._channel.send({"ask": "keep", "errors": errors})
 
     def _receive_rows(self, matrix: Matrix, count: int) -> Any:
