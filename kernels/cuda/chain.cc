@@ -20,8 +20,7 @@ bool NeedsJoin(const ChainLayer& layer, const GemmLaunch& gemm) {
   return layer.joins() && !gemm.applies_next();
 }
 
-// The rows that top-k multiplies by at a time. The first have no sieve, so they are the short
-// piece.
+// The rows that top-k multiplies by at a time. The short piece comes first, having no sieve.
 std::vector<RowRange> RankedPieces(const ChainParams& params, int64_t m) {
   const int64_t most = TopKRangeRows(m, params.layers.back().columns);
   std::vector<RowRange> pieces;

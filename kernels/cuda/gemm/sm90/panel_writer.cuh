@@ -145,7 +145,8 @@ class PanelWriter {
     for (int i = 0; i < kCount; ++i) {
       const float bound = bounds[i / 2 * pitch + i % 2];
       const auto [x, y] = values[i];
-      if (!(x < bound & y<bound & fminf(x, y)> - INFINITY)) kept |= 1U << i;
+      const bool drops = (x < bound) & (y < bound) & (fminf(x, y) > -INFINITY);
+      if (!drops) kept |= 1U << i;
     }
 #pragma unroll
     for (int lanes = 4; lanes < 32; lanes *= 2) kept |= __shfl_xor_sync(~0U, kept, lanes);
