@@ -1,7 +1,7 @@
 // The CPU's GEMM, one loop for every scheme.
 //
 // Activations become float32 operands a batch of rows at a time. A task takes a band of those rows,
-// which stays in the second-level cache, and a strip of kStripRows rows of weights, which it
+// about the size of a second-level cache, and a strip of kStripRows rows of weights, which it
 // decodes as it goes. Each lane of a vector sums its products in float32, in the order of the
 // columns, and the lanes are added in float64. That order depends on the weight alone, so a row's
 // bits do not depend on M, on the other rows or on the threads. Sums of int8 products are exact.
@@ -21,7 +21,7 @@
 namespace quantd::cpu {
 namespace {
 
-constexpr int64_t kBandFloats = 160 << 10;
+constexpr int64_t kBandFloats = 280 << 10;
 constexpr int64_t kBatchFloats = int64_t{1} << 21;
 
 // Puts whole vectors into the order in which 4-bit codes are decoded.

@@ -109,7 +109,7 @@ float ToOperands(const ActivationRule& rule, float largest, std::span<float> row
 std::array<uint8_t, kMaxLanes> NibbleOrder();
 
 inline constexpr int kStripRows = 8;
-inline constexpr int64_t kMostBandRows = 48;
+inline constexpr int64_t kMostBandRows = 72;
 // Rows of x are taken this many at a time.
 inline constexpr int kTileRows = 3;
 
