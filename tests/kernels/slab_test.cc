@@ -311,6 +311,18 @@ TEST(TilePlanTest, EveryRowOfTheTableIsTaken) {
   }
 }
 
+TEST(TilePlanTest, BlocksTakeNoLongRunsOfABlockSparseMatrix) {
+  SlabMatrix w =
+      HopperMatrix({Preset::kW16a16, kPerChannel, true, Sparsity::kBlock, 64}, 21504, 128);
+  w.slabs_per_panel = w.k_slabs / 2;
+  const Kernel& kernel = ChooseKernel(w.scheme, w.float_type, 90);
+  for (const int m : {1, 32, 256, 1024, 4096}) {
+    const TilePlan plan = PlanTiles(kernel, w, m, {132, 232448});
+    EXPECT_FALSE(plan.stream_k && plan.blocks < GeometryOf(w, m, plan).tiles)
+        << m << ": " << Describe(plan);
+  }
+}
+
 TEST(TilePlanTest, OneMoreTokenNeverDoublesTheWork) {
   SlabMatrix w = PlanFor(MatrixOf({{Preset::kW4a16, 128}}, 1, 256), 90).matrix;
   w.n = 151936;

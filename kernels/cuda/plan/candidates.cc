@@ -142,6 +142,9 @@ class Candidates {
     counts.erase(geometry.tiles);
     plan.stream_k = true;
     for (const int64_t blocks : counts) {
+      // With zero blocks, long runs were slower in every sweep, and by more than the model
+      // foresees.
+      if (!warps_ && w_.layout.block_sparse && blocks < geometry.tiles) continue;
       plan.blocks = blocks;
       AddVariants(plan);
     }
