@@ -14,6 +14,8 @@ namespace {
 static_assert(kMaxLayerWeights <= kMostJoined && kMaxTopK <= kMostRanked);
 
 constexpr int64_t kIndexBytes = sizeof(int32_t);
+// With more, so many scores pass a sieve that it costs more than it saves.
+constexpr int kMostSiftedTopK = 256;
 
 // `gemm` is the layer's first.
 bool NeedsJoin(const ChainLayer& layer, const GemmLaunch& gemm) {
@@ -253,7 +255,8 @@ absl::StatusOr<ChainLaunch> PlanChain(const GpuCaps& caps, ChainWeights weights,
       launch.scores = scratch.Add(m * most * SizeOf(DType::kFloat32));
       launch.best = scratch.Add(m * params.top_k * int64_t{sizeof(RankKey)});
       launch.rank_scratch = scratch.Add(RankScratchBytes(m, most));
-      if (pieces.size() > 1 && m > 1) launch.sieve = scratch.Add(SieveBytes(m, most));
+      if (pieces.size() > 1 && m > 1 && params.top_k <= kMostSiftedTopK)
+        launch.sieve = scratch.Add(SieveBytes(m, most));
       break;
     }
     BlockLayout products;
