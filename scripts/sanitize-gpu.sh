@@ -4,10 +4,10 @@
 set -uo pipefail
 bin=$1 tools=${2:-memcheck racecheck} log=$(mktemp -d)
 
-# start NAME PROGRAM FILTER [FLAG...]. Some tests provoke errors of CUDA's API, and check them.
+# start NAME PROGRAM FILTER. Some tests provoke errors of CUDA's API, and check them.
 start() {
   {
-    compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 "${@:4}" \
+    compute-sanitizer --tool "$tool" --report-api-errors no --error-exitcode 1 \
       "$bin/$2" --gtest_brief=1 --gtest_filter="$3" || touch "$log/.failed"
   } &>"$log/$tool-$1" &
 }
@@ -27,8 +27,9 @@ memcheck() {
 racecheck() {
   start own kernels_test '*AnyShapeIsRight/gpu:*Fp8*/gpu:*TopKIsTheStart*/gpu'
   QUANTD_FORCE_ARCH=sm89 start sm89 kernels_test '*AnyShapeIsRight/gpu'
-  # It loses track of launches that several threads make at once.
-  start streams library_test '*ShareAWeight' --force-blocking-launches yes
+  # A weight with stream-K. The tests with many threads are left to memcheck: this tool loses track
+  # of their launches, and sees only races within a block.
+  start streams library_test '*GraphKeepsItsWeight*'
   start quantize quantize_test '*PoorHessians*/gpu:*MseLoses*/gpu'
 }
 
