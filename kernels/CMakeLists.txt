@@ -1,12 +1,16 @@
 find_package(hwy CONFIG REQUIRED)
 
-set(simd_sources cpu/simd_decode.cc cpu/simd_gemm.cc cpu/simd_round.cc cpu/simd_search.cc)
+set(simd_sources
+  cpu/simd_decode.cc cpu/simd_gemm.cc cpu/simd_gemm_int8.cc cpu/simd_round.cc cpu/simd_search.cc)
 # Besides the baseline, build for AVX2, AVX-512 and NEON: other sets would add only compile time.
 # Without trapping math the compiler may turn branches into selects, which changes no result.
+set(baseline "HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128|HWY_SCALAR")
 set_source_files_properties(${simd_sources} PROPERTIES
-  COMPILE_DEFINITIONS
-  "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128|HWY_SCALAR)"
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|${baseline})"
   COMPILE_OPTIONS "-O3;-fno-trapping-math")
+# Only this one gains from VNNI.
+set_source_files_properties(cpu/simd_gemm_int8.cc PROPERTIES
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=~(HWY_AVX3_DL|${baseline})")
 
 # The GPU's layouts and plans are host code, and so are built and tested without CUDA too.
 quantd_library(quantd_kernels

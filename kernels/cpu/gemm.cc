@@ -4,7 +4,8 @@
 // about the size of a second-level cache, and a strip of kStripRows rows of weights, which it
 // decodes as it goes. Each lane of a vector sums its products in float32, in the order of the
 // columns, and the lanes are added in float64. That order depends on the weight alone, so a row's
-// bits do not depend on M, on the other rows or on the threads. Sums of int8 products are exact.
+// bits do not depend on M, on the other rows or on the threads. Sums of int8 products are exact,
+// so many rows of them may be multiplied as bytes instead.
 
 #include "kernels/cpu/gemm.h"
 
@@ -21,7 +22,7 @@
 namespace quantd::cpu {
 namespace {
 
-constexpr int64_t kBandFloats = 280 << 10;
+constexpr int64_t kBandBytes = 1120 << 10;
 constexpr int64_t kBatchFloats = int64_t{1} << 21;
 
 // Puts whole vectors into the order in which 4-bit codes are decoded.
@@ -48,9 +49,11 @@ std::vector<int32_t> TableOffsets(const QuantizedView& w) {
 // The operands of some rows of x, padded with zeros to whole vectors.
 class Batch {
  public:
-  Batch(const GemmCall& call, bool meets_nibbles)
+  // With `bytes`, the operands are kept as those loops take them.
+  Batch(const GemmCall& call, bool meets_nibbles, const ByteLoops* bytes)
       : call_(call),
         meets_nibbles_(meets_nibbles),
+        bytes_(bytes),
         k_(call.x.dim(1)),
         // An odd number of cache lines, so that the rows of a tile fall in different cache sets.
         stride_((CeilDiv(k_, kMaxLanes) | 1) * kMaxLanes),
@@ -72,6 +75,7 @@ class Batch {
   int64_t first_row() const { return first_row_; }
   int64_t rows() const { return rows_; }
   int64_t stride() const { return stride_; }
+  int64_t row_bytes() const { return stride_ * (bytes_ != nullptr ? 1 : int64_t{sizeof(float)}); }
   const float* operands(int64_t row) const { return &operands_[row * stride_]; }
   float scale(int64_t row) const { return scales_[row]; }
 
@@ -108,10 +112,12 @@ class Batch {
     const float largest = std::max(tensor_largest_, magnitude.largest_finite);
     scales_[row] = ToOperands(call_.activations, largest, values);
     if (meets_nibbles_) ToNibbleOrder(padded);
+    if (bytes_ != nullptr) bytes_->to_bytes(padded);
   }
 
   const GemmCall& call_;
   bool meets_nibbles_;
+  const ByteLoops* bytes_;
   int64_t k_;
   int64_t stride_;
   int64_t capacity_;
@@ -145,7 +151,7 @@ void StoreStrip(const QuantizedView& w, const GemmCall& call, const Batch& batch
 
 // As many as stay in the cache, but enough to be worth decoding for; and alike for all bands.
 int64_t BandRowsOf(const Batch& batch) {
-  const int64_t most = std::clamp<int64_t>(kBandFloats / batch.stride(), 18, kMostBandRows);
+  const int64_t most = std::clamp<int64_t>(kBandBytes / batch.row_bytes(), 18, kMostBandRows);
   return RoundUp(CeilDiv(batch.rows(), CeilDiv(batch.rows(), most)), kTileRows);
 }
 
@@ -154,7 +160,11 @@ int64_t BandRowsOf(const Batch& batch) {
 void Gemm(const QuantizedView& w, const GemmCall& call, Tensor& y) {
   const int64_t strips = CeilDiv(w.n, kStripRows);
   const std::vector<int32_t> table_offsets = TableOffsets(w);
-  Batch batch(call, CodeBits(w.scheme.preset) == 4);
+  // A single tile is quicker if it decodes the weights inside its loop.
+  const bool as_bytes = call.activations.type == ActivationType::kInt8 && call.m() > kTileRows;
+  const ByteLoops* bytes = as_bytes ? FindByteLoops() : nullptr;
+  const auto multiply_strip = bytes != nullptr ? bytes->multiply_strip : MultiplyStrip;
+  Batch batch(call, CodeBits(w.scheme.preset) == 4, bytes);
   for (int64_t m = 0; m < call.m(); m += batch.rows()) {
     batch.Load(m);
     const int64_t band_rows = BandRowsOf(batch);
@@ -169,7 +179,7 @@ void Gemm(const QuantizedView& w, const GemmCall& call, Tensor& y) {
         const int64_t first_n = task % strips * kStripRows;
         const Band band{batch.operands(row), batch.stride(),
                         std::min(band_rows, batch.rows() - row), table_offsets.data()};
-        MultiplyStrip(w, first_n, band, tables.data(), sums.data());
+        multiply_strip(w, first_n, band, tables.data(), sums.data());
         StoreStrip(w, call, batch, row, band.rows, first_n, sums.data(), y);
       }
     });

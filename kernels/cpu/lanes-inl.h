@@ -110,7 +110,7 @@ HWY_INLINE Vec ScaleBytes(const uint8_t* codes, Vec scales, Vec zeros, int64_t c
 // low four bits of each code count.
 template <class D>
 HWY_INLINE hn::Vec<D> LookUpLanes(D d, const float* table, hn::Vec<Ints> codes) {
-#if HWY_TARGET == HWY_AVX3
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX3_DL
   return hn::TableLookupLanes(hn::LoadU(d, table), hn::Indices512<float>{codes.raw});
 #elif HWY_TARGET == HWY_AVX2
   const hn::Indices256<float> indices{codes.raw};

@@ -128,4 +128,15 @@ struct Band {
 void MultiplyStrip(const QuantizedView& w, int64_t first_n, const Band& band, float* tables,
                    float* sums);
 
+// Multiplying int8 activations: simd_gemm_int8.cc
+
+struct ByteLoops {
+  // Puts a byte for each of a padded row's operands at the start of the row.
+  void (*to_bytes)(std::span<float> row);
+  // For a band of such rows.
+  decltype(&MultiplyStrip) multiply_strip;
+};
+// Null if the instruction set has no products of bytes.
+const ByteLoops* FindByteLoops();
+
 }  // namespace quantd::cpu

@@ -79,24 +79,15 @@ class StripSums {
  public:
   explicit StripSums(const Band& band) : band_(band) { std::fill_n(totals_, Count(), 0); }
 
-  // A single tile of x decodes the weights inside its loop. More share a panel of them.
+  // One or two tiles of x decode the weights inside their loop. More share a panel of them.
   template <typename Weights>
   void Add(const Weights& weights, const Extent& extent) {
-    if (band_.rows <= kTileRows) return Multiply(weights, extent);
+    if (band_.rows <= kMostDecodingRows) return Multiply(weights, extent);
     Panel panel;
     Extent decoded = extent;
     int64_t position = 0;
     for (Run& run : decoded.Runs()) {
-      for (int r = 0; r < kStripRows; ++r) {
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < run.count; i += kStep) {
-          Vec parts[kStepParts];
-          for (int p = 0; p < kStepParts; ++p) parts[p] = weights.At(r, run.position + i, p);
-          for (int p = 0; p < kStepParts; ++p) {
-            hn::Store(parts[p], Floats(), &panel.rows[r][position + i + p * kLanes]);
-          }
-        }
-      }
+      Decode(weights, run, panel.Row(0) + position);
       run.position = std::exchange(position, position + run.count);
     }
     Multiply(panel, decoded);
@@ -109,6 +100,22 @@ class StripSums {
 
  private:
   int64_t Count() const { return band_.rows * kStripRows; }
+
+  // `out` is in the first row of a panel.
+  template <typename Weights>
+  static HWY_NOINLINE void Decode(const Weights& weights, Run run, float* HWY_RESTRICT out) {
+    for (int64_t i = 0; i < run.count; i += kStep) {
+      weights.FetchAhead(0, run.position + i);
+#pragma GCC unroll 8
+      for (int r = 0; r < kStripRows; ++r) {
+        Vec parts[kStepParts];
+        for (int p = 0; p < kStepParts; ++p) parts[p] = weights.At(r, run.position + i, p);
+        for (int p = 0; p < kStepParts; ++p) {
+          hn::Store(parts[p], Floats(), out + r * Panel::kPitch + i + p * kLanes);
+        }
+      }
+    }
+  }
 
   void Flush() {
     if (summed_columns_ == 0) return;

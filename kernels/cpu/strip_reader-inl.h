@@ -57,7 +57,7 @@ class StripReader {
         band_(band),
         act_order_tables_(act_order_tables),
         whole_columns_(w.k / kMaxLanes * kMaxLanes),
-        extent_columns_(band.rows > kTileRows                       ? kPanelColumns
+        extent_columns_(band.rows > kMostDecodingRows               ? kPanelColumns
                         : w.scheme.sparsity == Sparsity::kTwoOfFour ? kMostExpandedColumns
                                                                     : kMostExtentColumns) {
     // The last strip repeats the last row.
@@ -76,8 +76,8 @@ class StripReader {
         ReadE2m1(sums);
         break;
       case Preset::kW4a8:
-        ReadInt4<Preset::kW4a8, kFloat16>(sums);
-        break;
+      case Preset::kW8a8:
+        return ReadIntegers(sums);
       case Preset::kW4afp8:
         ReadInt4<Preset::kW4afp8, kFloat16>(sums);
         break;
@@ -85,9 +85,6 @@ class StripReader {
         type == kFloat16    ? ReadInt4<Preset::kW4a16, kFloat16>(sums)
         : type == kBFloat16 ? ReadInt4<Preset::kW4a16, kBFloat16>(sums)
                             : ReadInt4<Preset::kW4a16, kFloat32>(sums);
-        break;
-      case Preset::kW8a8:
-        ReadWideCodes<kInt8>(sums);
         break;
       case Preset::kFp8:
         ReadScaledBytes<kE4m3>(sums);
@@ -101,6 +98,14 @@ class StripReader {
         type == kFloat16 ? ReadWideCodes<kFloat16>(sums) : ReadWideCodes<kBFloat16>(sums);
         break;
     }
+    if (whole_columns_ < w_.k) ReadRest(sums);
+  }
+
+  // Read, for the schemes whose operands are int8 values.
+  template <typename Sums>
+  void ReadIntegers(Sums& sums) {
+    w_.scheme.preset == Preset::kW4a8 ? ReadInt4<Preset::kW4a8, DType::kFloat16>(sums)
+                                      : ReadWideCodes<DType::kInt8>(sums);
     if (whole_columns_ < w_.k) ReadRest(sums);
   }
 
@@ -223,7 +228,7 @@ class StripReader {
           const auto offsets = hn::LoadU(Ints(), band_.table_offsets + first + i);
           hn::Store(ScaleBytes<kType>(codes + i, hn::GatherIndex(d, tables, offsets),
                                       hn::GatherIndex(d, tables + 1, offsets)),
-                    d, &panel.rows[r][i]);
+                    d, panel.Row(r) + i);
         }
       }
       sums.Add(panel, extent);
@@ -264,7 +269,7 @@ class StripReader {
     for (int r = 0; r < kStripRows; ++r) {
       for (int i = 0; i < kMaxLanes; ++i) {
         const int64_t k = whole_columns_ + (CodeBits(w_.scheme.preset) == 4 ? NibbleInput(i) : i);
-        panel.rows[r][i] = k < w_.k ? GemmOperandAt(w_, rows_[r], k) : 0;
+        panel.Row(r)[i] = k < w_.k ? GemmOperandAt(w_, rows_[r], k) : 0;
       }
     }
     Extent extent;

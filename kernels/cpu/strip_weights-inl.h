@@ -22,6 +22,8 @@ constexpr int64_t kPanelColumns = 512;
 constexpr int64_t kMostExtentColumns = 4096;
 constexpr int64_t kMostExpandedColumns = 1024;
 constexpr int kMostExtentGroups = 32;
+// A band with more rows repays a panel.
+constexpr int64_t kMostDecodingRows = int64_t{2} * kTileRows;
 
 // Columns are read a step at a time. With 8 lanes, two vectors of 4-bit codes share their bytes.
 constexpr int kStepParts = kLanes == 8 ? 2 : 1;
@@ -49,10 +51,12 @@ struct Extent {
 
 struct Panel {
   // The spare cache line spreads the rows over the cache's sets.
-  alignas(64) float rows[kStripRows][kPanelColumns + kMaxLanes];
+  static constexpr int64_t kPitch = kPanelColumns + kMaxLanes;
+  alignas(64) float rows[kStripRows * kPitch];
 
+  float* Row(int r) { return &rows[r * kPitch]; }
   HWY_INLINE Vec At(int r, int64_t position, int part) const {
-    return hn::Load(Floats(), &rows[r][position + part * kLanes]);
+    return hn::Load(Floats(), &rows[r * kPitch + position + part * kLanes]);
   }
   void FetchAhead(int /*r*/, int64_t /*position*/) const {}
 };

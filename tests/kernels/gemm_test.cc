@@ -359,6 +359,8 @@ TEST_P(GemmTest, LargestInt8SumDoesNotOverflow) {
   matrix.codes = Filled(kInt8, 2, kLongest, [](int64_t n, int64_t) { return n == 0 ? -128 : 127; });
   const Tensor ones = Filled(kFloat16, 1, kLongest, [](int64_t, int64_t) { return 1; });
   EXPECT_TRUE(Resident(device(), matrix).IsRight(ones, {.out_dtype = kFloat32}));
+  const Tensor signs = Filled(kFloat16, 4, kLongest, [](int64_t m, int64_t) { return m - 1.5F; });
+  EXPECT_TRUE(Resident(device(), matrix).IsRight(signs, {.out_dtype = kFloat32}));
   // Its activations reach -128 too.
   EXPECT_TRUE(Refused(
       MakeGemmCall(matrix, ones, {.input_scaling = InputScaling::kCompressedTensors}).status(),

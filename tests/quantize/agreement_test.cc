@@ -97,10 +97,11 @@ void ExpectReferenceBitsForEveryRule(Device& device, int64_t n, int64_t k) {
 void OnEveryInstructionSet(const std::function<void()>& test) {
   const absl::Cleanup restore = [] { hwy::SetSupportedTargetsForTest(0); };
   const int64_t supported = hwy::SupportedTargets();
-  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE2, HWY_NEON_WITHOUT_AES}) {
+  for (const int64_t target : {HWY_AVX3_DL, HWY_AVX3, HWY_AVX2, HWY_SSE2, HWY_NEON_WITHOUT_AES}) {
     if ((supported & target) == 0) continue;
     SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
+    // Lesser sets have higher bits, and serve the loops that are not built for this one.
+    hwy::SetSupportedTargetsForTest(supported & -target);
     test();
   }
 }
@@ -304,19 +305,40 @@ TEST(CpuTest, EveryInstructionSetMultipliesRightly) {
         QuantizeOn(cpu, AwkwardSource(options.scheme, kFloat16, 11, 2051), options).matrix;
     SCOPED_TRACE(Describe(w.scheme));
     const Tensor bias = GaussianMatrix(kFloat32, 1, w.n).Reshaped({w.n});
-    const GemmCall call = Ok(MakeGemmCall(w, GaussianMatrix(kBFloat16, 5, w.k),
+    const GemmCall call = Ok(MakeGemmCall(w, GaussianMatrix(kBFloat16, 8, w.k),
                                           {.bias = bias, .out_dtype = kFloat32, .out_scale = 0.3}));
     // A few rows decode the weights inside their loop, and must sum as many do.
     GemmCall few = call;
-    few.x = call.x.Rows(0, 2);
-    few.y_shape[0] = 2;
+    few.x = call.x.Rows(0, 5);
+    few.y_shape[0] = 5;
     OnEveryInstructionSet([&] {
       const Tensor y = GemmOn(cpu, w, call);
       EXPECT_EQ(reference::CheckGemm(w, call, y), absl::OkStatus());
       if (call.activations.scaling != InputScaling::kPerTensor) {
-        ExpectSameBits(GemmOn(cpu, w, few), y.Rows(0, 2));
+        ExpectSameBits(GemmOn(cpu, w, few), y.Rows(0, 5));
       }
     });
+  }
+}
+
+// The shapes leave part of a vector, a panel, a strip, a tile and a band.
+TEST(CpuTest, EveryInstructionSetGivesInt8ProductsTheSameBits) {
+  for (const SchemeSpec& scheme : AllSchemes()) {
+    if (scheme.name != "w4a8" && scheme.name != "w8a8") continue;
+    for (const auto& [m, k] : {std::pair(4, 1), {5, 80}, {74, 2048}, {151, 4403}}) {
+      const QuantizeOptions options{.scheme = scheme,
+                                    .prune_share = scheme.sparsity == kBlock ? 0.3 : 0};
+      Device& cpu = *TestDevice("cpu");
+      const Quantized w = QuantizeOn(cpu, AwkwardSource(scheme, kFloat16, 19, k), options).matrix;
+      SCOPED_TRACE(Describe(w.scheme) + " at K = " + std::to_string(k));
+      // This scaling reaches -128.
+      const GemmCall call = Ok(
+          MakeGemmCall(w, GaussianMatrix(kFloat32, m, w.k),
+                       {.out_dtype = kFloat32, .input_scaling = InputScaling::kCompressedTensors}));
+      const Tensor expected = GemmOn(cpu, w, call);
+      EXPECT_EQ(reference::CheckGemm(w, call, expected), absl::OkStatus());
+      OnEveryInstructionSet([&] { ExpectSameBits(GemmOn(cpu, w, call), expected); });
+    }
   }
 }
 
