@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from quantd._shards import ShardedModel
@@ -58,22 +59,33 @@ class _Streamer:
         self._sharded.drop(self._loaded)
 
     def call(self, block: str, forward: Any, *args: Any, **keywords: Any) -> Any:
+        names = self._sharded.names_in(block)
+        if not names:  # Such as one that encodes positions, whose output has no gradient.
+            return forward(*args, **keywords)
         given = dict(enumerate(args)) | keywords
         floats = [k for k, v in given.items() if torch.is_tensor(v) and v.is_floating_point()]
         if floats and not given[floats[0]].requires_grad:  # The hidden states of the first block.
-            given[floats[0]] = given[floats[0]].detach().requires_grad_()
+            states = given[floats[0]]
+            given |= {k: v.detach().requires_grad_() for k, v in given.items() if v is states}
         places = [place for place in floats if given[place].requires_grad]
+        structure = None
 
-        def run(*tensors: Any) -> Any:
+        def run(*tensors: Any) -> tuple[Any, ...]:
+            """A checkpoint sees only a flat tuple, and forbids changing a view in it."""
+            nonlocal structure
             self.drop()
-            self._loaded = self._sharded.names_in(block)
-            self._sharded.use(self._sharded.read(self._loaded))
+            self._loaded = names
+            self._sharded.use(self._sharded.read(names))
             values = given | dict(zip(places, tensors, strict=True))
             named = {name: values[name] for name in keywords}
             call = Call(block, forward, tuple(values[i] for i in range(len(args))), named)
-            return (call.copy() if torch.is_grad_enabled() else call).run()
+            if torch.is_grad_enabled():
+                return tuple(tree_flatten(call.copy().run())[0])
+            outputs, structure = tree_flatten(call.run())
+            return tuple(one.data if torch.is_tensor(one) else one for one in outputs)
 
-        return checkpoint(run, *(given[place] for place in places), use_reentrant=True)
+        outputs = checkpoint(run, *(given[place] for place in places), use_reentrant=True)
+        return tree_unflatten(outputs, structure)
 
 
 def run_backward(

@@ -58,6 +58,9 @@ class ShardedModel:
         self.folder, self.device, self._floats = folder, device, floats
         self._expanded: dict[str, Any] = {}
         self._open: dict[Path, Any] = {}
+        self._recipes: dict[str, _Recipe] = {}
+        self.parameter_of: dict[str, str] = {}
+        """For each stored tensor that the model has a place for. If it is cut, the first piece."""
         try:
             self.model = self._skeleton()
             self.tokenizer = load_tokenizer(folder)
@@ -67,15 +70,12 @@ class ShardedModel:
                     self._files |= dict.fromkeys(shard.keys(), path)
             if floats:  # Without those in files that transformers does not read.
                 self._floats = {k: make for k, make in floats.items() if make or k in self._files}
+            self._find_recipes()
+            self._hollow_out()
         except CommandError:
             raise
         except Exception as error:  # A model's own code may raise anything.
             raise CommandError(f"cannot load {folder}: {first_line(error)}") from None
-        self._recipes: dict[str, _Recipe] = {}
-        self.parameter_of: dict[str, str] = {}
-        """For each stored tensor that the model has a place for. If it is cut, the first piece."""
-        self._find_recipes()
-        self._hollow_out()
 
     def _skeleton(self) -> Any:
         config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
