@@ -8,11 +8,13 @@ import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
+from trials import SAME, Model, distance
 
 from quantd._evaluate import load
 
 WORDS = [f"wörd{i}" for i in range(200)]
 TEMPLATE = "{% for m in messages %}wörd{{ m.role | length }} {{ m.content }} {% endfor %}"
+W4 = ("--scheme", "w4a16")
 WINDOWS = ("--samples", "16", "--length", "64")
 
 
@@ -39,6 +41,15 @@ def llama(layers=2, hidden=128, inner=256, seed=0):
 
 def tensors_in(folder):
     return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def quantized(report):
+    return [row for row in report["tensors"] if "scheme" in row]
+
+
+def assert_loads_as_dequantized(job, out):
+    runner = Model(load(str(job.source))[0], job.folder, job.address)
+    assert distance(runner.run(job.folder / out)[2], runner.run(job.dequantized(out))[2]) < SAME
 
 
 class Job:

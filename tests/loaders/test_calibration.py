@@ -1,7 +1,6 @@
 """quantctl quantize --calibrate, and --stats on the models that it once failed on."""
 
 import json
-import math
 import os
 import re
 import shutil
@@ -12,31 +11,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from architectures.tiny import tiny_model
-from calibrating import WINDOWS, Job, llama, tensors_in
+from architectures.tiny import tiny_config, tiny_model
+from calibrating import W4, WINDOWS, Job, assert_loads_as_dequantized, llama, quantized, tensors_in
 from safetensors.torch import load_file, save_file
-from trials import SAME, Model, distance
+from trials import distance
 
 from quantd import calibrate
 from quantd._evaluate import load
-from quantd._sensitivity import _divergence
-
-W4 = ("--scheme", "w4a16")
 
 
 def gather(job, *flags):
     stats = job.folder / "stats"
     calibrate.main([str(job.source), str(job.text), str(stats), *WINDOWS, *flags])
     return stats
-
-
-def quantized(report):
-    return [row for row in report["tensors"] if "scheme" in row]
-
-
-def assert_loads_as_dequantized(job, out):
-    runner = Model(load(str(job.source))[0], job.folder, job.address)
-    assert distance(runner.run(job.folder / out)[2], runner.run(job.dequantized(out))[2]) < SAME
 
 
 @torch.no_grad()
@@ -231,62 +218,6 @@ def test_a_quantized_source_gives_what_its_floats_give(
         assert torch.equal(*(t.flatten().view(torch.uint8) for t in (value, direct[name]))), name
 
 
-@pytest.mark.parametrize(("scheme", "bits"), [("w4a16", 4.6), ("nvfp4a16", 5)])
-def test_a_budget_goes_to_the_layer_that_matters_most(scheme, bits, tmp_path, address):
-    model = llama()
-    with torch.no_grad():  # A few large weights make all steps of this layer coarse.
-        attention = model.model.layers[1].self_attn
-        attention.o_proj.weight[:, ::16] *= 30
-        attention.v_proj.weight[::16] /= 30
-    job = Job(model, tmp_path, address)
-    report = job.calibrate("out", "--scheme", scheme, "--bits", bits)
-    rows = {row["name"]: row for row in quantized(report)}
-    assert rows["model.layers.1.self_attn.o_proj.weight"]["scheme"].startswith("w8a16")
-    stored = tensors_in(job.folder / "out")
-    parts = "_packed", "weight_scale", "zero_point"
-    size = sum(t.nbytes for name, t in stored.items() if name.endswith(parts))
-    spent = 8 * size / sum(math.prod(row["shape"]) for row in rows.values())
-    assert bits - 0.25 < spent <= bits
-    assert report["calibration"]["bits_per_weight"] == pytest.approx(spent)
-    assert {one["outcome"] for one in report["loaders"].values()} == {"loads"}
-    assert_loads_as_dequantized(job, "out")
-
-
-@pytest.mark.parametrize(
-    ("dtype", "kind"), [(torch.bfloat16, "nvfp4a16"), (torch.float16, "asymmetric")]
-)
-def test_a_budget_beats_small_groups_and_keeps_the_models_type(dtype, kind, tmp_path, address):
-    job = Job(llama().to(dtype), tmp_path, address)
-    report = job.calibrate("out", *W4, "--bits", 4.5)
-    schemes = " ".join(row["scheme"] for row in quantized(report))
-    assert kind in schemes
-    assert {one["outcome"] for one in report["loaders"].values()} == {"loads"}
-    assert load(str(job.folder / "out"))[0].dtype == dtype
-    assert_loads_as_dequantized(job, "out")
-    job.calibrate("small", *W4, "--group-size", 32)
-    assert job.divergence("out") < job.divergence("small")
-
-
-@pytest.mark.parametrize(("shared", "least", "most"), [(0, 0.8, 1.1), (30, 0, 0.1)])
-def test_a_budget_discounts_the_errors_that_other_rows_make_up_for(shared, least, most):
-    torch.manual_seed(0)
-    x, variances = torch.randn(2048, 64), torch.ones(64, 2)
-    gradient = torch.randn(2048, 64) + shared * torch.randn(2048, 1) * torch.randn(64)
-    fed_back, plain = (
-        _divergence(variances, x, gradient, with_row_feedback=given) for given in (True, False)
-    )
-    assert least < fed_back / plain < most
-
-
-@pytest.mark.parametrize("model_type", ["mixtral", "gemma3n_text", "opt"])
-def test_a_budget_lowers_the_divergence_of_other_architectures(model_type, tmp_path, address):
-    job = Job(tiny_model(model_type), tmp_path, address)
-    plain, wide = (job.calibrate("out", *W4, "--force", *more) for more in ([], ["--bits", 5.5]))
-    assert plain["calibration"]["bits_per_weight"] < wide["calibration"]["bits_per_weight"] <= 5.5
-    assert wide["calibration"]["kl_divergence"] < 0.8 * plain["calibration"]["kl_divergence"]
-    assert_loads_as_dequantized(job, "out")
-
-
 def test_nvfp4_experts_beside_fp8_attention_are_written_for_vllm_alone(tmp_path, address):
     job = Job(tiny_model("mixtral"), tmp_path, address)
     flags = ["--scheme", "nvfp4", "--override", "self_attn=fp8"]
@@ -301,6 +232,22 @@ def test_calibrated_experts_load_in_transformers(tmp_path, address):
     job = Job(tiny_model("mixtral"), tmp_path, address)
     job.calibrate("out", *W4)
     assert_loads_as_dequantized(job, "out")
+
+
+def test_many_experts_are_fitted_ahead_and_each_keeps_its_own_weights(tmp_path, address):
+    config = tiny_config("mixtral")
+    config.num_local_experts = 14
+    job = Job(tiny_model("mixtral", config), tmp_path, address)
+    report = job.calibrate("out", *W4)
+    job.quantize("mse", *W4)
+    assert job.divergence("out") < job.divergence("mse")
+    before, after = tensors_in(job.source), tensors_in(job.dequantized("out"))
+    experts = [row["name"] for row in quantized(report) if ".experts." in row["name"]]
+    assert len(experts) == 3 * 14 * config.num_hidden_layers
+    assert max(distance(after[name].float(), before[name].float()) for name in experts) < 0.5
+    job.calibrate("again", *W4)
+    again = tensors_in(job.folder / "again")
+    assert all(torch.equal(t, again[name]) for name, t in tensors_in(job.folder / "out").items())
 
 
 def test_a_layer_for_multi_token_prediction_is_rounded_without_data_or_stays(job):

@@ -41,7 +41,7 @@ def loading_libraries(device: str | None) -> Iterator[None]:
 
 
 class Workers:
-    """On a GPU each has a stream, so that small factorizations run beside each other."""
+    """On a GPU calls take turns at the streams, so that small factorizations overlap."""
 
     def __init__(self, device: Any) -> None:
         is_gpu = device.type == "cuda"

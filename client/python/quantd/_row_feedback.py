@@ -16,6 +16,8 @@ import torch
 
 from quantd._backward import repeatable_gradients
 from quantd._moments import as_rows
+from quantd._shards import ShardedModel
+from quantd._sites import Feed
 from quantd._walk import Call
 
 _PROJECTION = re.compile(r"(q|k|v|qkv|q_b|kv_b)_proj|query|key|value|query_key_value|c_attn|W?qkv")
@@ -33,6 +35,16 @@ _TAPER = 1.4  # Later parts are smaller, since fewer rows are left to make up fo
 
 def feeds_attention(layer: str) -> bool:
     return bool(_PROJECTION.fullmatch(layer.rpartition(".")[2]))
+
+
+def has_own_rows(sharded: ShardedModel, feed: Feed) -> bool:
+    """Whether the gradients of its module's output belong to the stored rows, in their order."""
+    return feed.kind == feed.parameter and sharded.is_as_stored(feed.parameter)
+
+
+def all_feed_attention(sharded: ShardedModel, feeds: Iterable[Feed]) -> bool:
+    """Whether layers that share an input, and so a Hessian, get gradients through attention."""
+    return all(feeds_attention(feed.module) and has_own_rows(sharded, feed) for feed in feeds)
 
 
 class _Reached(BaseException):

@@ -11,12 +11,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from quantd._backward import batch_for_backward, run_backward
 from quantd._matrices import Matrix
 from quantd._models import CommandError
 from quantd._moments import as_rows
-from quantd._row_feedback import feeds_attention
+from quantd._row_feedback import all_feed_attention
 from quantd._shards import ShardedModel
 from quantd._sites import Feed, find_sites
 from quantd._walk import Walk, say
@@ -71,12 +72,14 @@ def measure(
             users[feed].append(matrix.layer)
     batch = batch_for_backward(windows)
     sums: dict[Feed, float] = defaultdict(float)
+    takers = WeakIdKeyDictionary()  # Of each input.
 
     def watch(feed: Feed, module: Any, args: Any, output: Any) -> None:
         if not output.requires_grad:
             return
         is_linear = isinstance(module, torch.nn.Linear)
-        feeds_back = corrects and feeds_attention(feed.module)
+        siblings = takers.setdefault(args[0], [])
+        siblings.append(feed)
         variances = _variances(module.weight if is_linear else module.weight.T)
 
         def add(gradient: Any) -> None:
@@ -84,6 +87,7 @@ def measure(
             # in all windows, so calibration makes up for its error.
             rows = as_rows(gradient).clone()
             rows[:: len(batch[0])] = 0
+            feeds_back = corrects and all_feed_attention(sharded, siblings)
             sums[feed] += _divergence(
                 variances, as_rows(args[0].detach()), rows, with_row_feedback=feeds_back
             )

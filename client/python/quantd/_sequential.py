@@ -186,7 +186,7 @@ class Calibration:
         for chunks in zip(wanted.split(_LOGIT_ROWS), got.split(_LOGIT_ROWS), strict=True):
             log_p, log_q = (chunk.float().log_softmax(-1) for chunk in chunks)
             total += float((log_p.exp() * (log_p - log_q)).masked_fill(log_p.isneginf(), 0).sum())
-        return total / len(wanted)
+        return max(total, 0) / len(wanted)
 
     def _calibrate(self, tasks: list[int], sample: Call) -> None:
         feeds = list(dict.fromkeys(feed for task in tasks for feed in self._feeds[task]))
@@ -241,8 +241,8 @@ class Calibration:
 
         rounds: deque[_Round] = deque()
         # Each stream keeps memory of its own, which only the many small layers of experts repay.
-        has_experts = len(stage) > _MOST_ROUNDS
-        for fitted in (self._workers.map if has_experts else starmap)(self._fit, gather_all()):
+        has_many = len(stage) > _MOST_ROUNDS
+        for fitted in (self._workers.map if has_many else starmap)(self._fit, gather_all()):
             self._start(fitted)
             rounds.append(fitted)
             while len(rounds) >= _MOST_ROUNDS or sum(r.size() for r in rounds) > _MOST_ROUNDS_BYTES:
@@ -351,15 +351,14 @@ class Calibration:
         if len(set(feeds)) < len(feeds) or not all(
             matrix.bits == 4
             and self._trace.calls[feed] == 1
-            and feed.kind == feed.parameter
-            and self._sharded.is_as_stored(feed.parameter)
+            and _row_feedback.has_own_rows(self._sharded, feed)
             for matrix, feed in zip(group.matrices, feeds, strict=True)
         ):
             return None
         layers = [self._sites[feed].module for feed in feeds]
         if len(layers) == 1 and (sketch := self._sketches.get(layers[0])):
             return sketch.expand(self._sharded.device)
-        if not all(_row_feedback.feeds_attention(feed.module) for feed in feeds):
+        if not _row_feedback.all_feed_attention(self._sharded, feeds):
             return None
         self._sharded.use(self._original)
         return _row_feedback.gather(
