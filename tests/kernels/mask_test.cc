@@ -191,7 +191,7 @@ TEST_P(LargeMaskTest, TheSieveOfLaterRangesDropsNoneOfTheBest) {
       const RowOptions rows{.mask = MaskOf(m, w.n, allows)};
       SCOPED_TRACE(x.Describe());
       ASSERT_EQ(Ok(network.Plan(x, 1, rows)).params.ranked_rows.size(), 3);
-      for (const int k : {1, 10}) ExpectSame(network.Run(x, k, rows), BestOf(y, k, allows));
+      for (const int k : {1, 10, 256}) ExpectSame(network.Run(x, k, rows), BestOf(y, k, allows));
     }
   }
 }
