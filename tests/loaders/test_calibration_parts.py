@@ -216,6 +216,20 @@ def test_rows_make_up_for_each_other_where_the_gradients_go_together():
     assert [one.abs().max() for one in moved] == [one.abs().max() for one in targets]
 
 
+def test_the_rows_of_an_idle_head_are_not_spent_on_the_errors_of_others():
+    torch.manual_seed(0)
+    target = 3 * torch.randn(256, 32)
+    target[5] = 0
+    gradients = torch.randn(2000, 40) @ torch.randn(40, 256) + torch.randn(2000, 256)
+    gradients[:, 64:128] /= 1e4
+    (moved,) = _row_feedback.feed_back(
+        [target], gradients.T @ gradients, lambda some: [one.round() for one in some]
+    )
+    moves = (moved - target).norm(dim=1) / target.norm(dim=1).mean()
+    assert moves[64:128].max() < 0.05 < moves.max() < 0.5
+    assert moves[5] < 1e-6
+
+
 def test_a_sketch_keeps_the_strong_directions_of_wide_gradients():
     torch.manual_seed(0)
     gradients = torch.randn(20000, 8) @ torch.randn(8, 400) + torch.randn(20000, 400)

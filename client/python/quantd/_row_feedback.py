@@ -23,6 +23,9 @@ from quantd._walk import Call
 _PROJECTION = re.compile(r"(q|k|v|qkv|q_b|kv_b)_proj|query|key|value|query_key_value|c_attn|W?qkv")
 _TOKENS_FOR_EACH_ROW = 2.5
 _RIDGE = 0.25  # Times the rows for each token.
+# A head may be idle on the data, and wake on other text or once its rows move. So every row is
+# taken to matter at least this much, beside the median one.
+_LEAST_LOSS = 0.01
 _MOST_WEIGHT = 4  # Of a token, beside the median.
 # Rows go together within a head, so each run of rows has some in each part. Those that lose most
 # come first.
@@ -114,11 +117,15 @@ def feed_back(
     `round_rows` is given some rows of each target.
     """
     whole, sizes = torch.cat(targets), [len(one) for one in targets]
-    losses = sums.diagonal() * whole.square().mean(dim=1)
+    powers = whole.square().mean(dim=1)
+    losses = sums.diagonal() * powers
     runs = torch.nn.functional.pad(losses, (0, -len(losses) % _RUN), value=torch.inf)
     ranks = runs.view(-1, _RUN).argsort(stable=True).argsort().flatten()[: len(losses)]
     order = ranks.argsort(stable=True)
-    factor, failed = torch.linalg.cholesky_ex(sums[order][:, order])
+    ordered = sums[order][:, order]
+    least = _LEAST_LOSS * losses.median() / powers[order].clamp(min=1e-20)
+    ordered.diagonal().clamp_(min=least)
+    factor, failed = torch.linalg.cholesky_ex(ordered)
     if failed or not factor.isfinite().all():
         return targets
     # A scale of all rows may depend on a matrix's largest magnitude. So that stays as it is, and
