@@ -8,7 +8,7 @@ set(baseline "HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128|HWY_SCALAR")
 set_source_files_properties(${simd_sources} PROPERTIES
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|${baseline})"
   COMPILE_OPTIONS "-O3;-fno-trapping-math")
-# Only this one gains from VNNI.
+# Only this one gains from AVX3_DL, for its products of bytes.
 set_source_files_properties(cpu/simd_gemm_int8.cc PROPERTIES
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=~(HWY_AVX3_DL|${baseline})")
 

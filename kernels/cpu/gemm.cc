@@ -106,7 +106,7 @@ class Batch {
     const Magnitude magnitude = MeasureRow(values);
     if (call_.marks_nonfinite_rows && !magnitude.all_finite) {
       std::ranges::fill(values, 0);
-      scales_[row] = QuietNan();
+      scales_[row] = QuietNan();  // So the sums do not matter, even if zeros are read as bytes.
       return;
     }
     const float largest = std::max(tensor_largest_, magnitude.largest_finite);

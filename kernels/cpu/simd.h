@@ -136,7 +136,7 @@ struct ByteLoops {
   // For a band of such rows.
   decltype(&MultiplyStrip) multiply_strip;
 };
-// Null if the instruction set has no products of bytes.
+// Null without Highway's AVX3_DL, which came with Ice Lake and Zen 4.
 const ByteLoops* FindByteLoops();
 
 }  // namespace quantd::cpu

@@ -17,6 +17,9 @@ from quantd._walk import Walk
 BATCH = [list(range(5, 37)), list(range(9, 41))]
 # A head with a bias, a list of modules without weights, and a block that returns a list.
 QUICK = {"llama", "phi", "granite_swa", "openai-gpt"}
+# I-BERT cannot be built without its weights, and the others need more than text.
+REFUSED = """ibert blip-2 gemma4_assistant gemma4_unified_assistant idefics instructblip
+instructblipvideo kosmos-2 kyutai_speech_to_text voxtral_realtime"""
 # docs/calibration.md names these.
 WITHOUT_GRADIENTS = {
     "diffusion_gemma": "its encoder reaches the decoder through a cache",
@@ -35,7 +38,9 @@ UNCOMPARED = (
 def marked(model_type):
     marks = [pytest.mark.quick] * (model_type in QUICK)
     if reason := WITHOUT_GRADIENTS.get(model_type):
-        marks.append(pytest.mark.xfail(reason=reason, strict=True))
+        marks.append(
+            pytest.mark.xfail(reason=reason, raises=(AssertionError, CommandError), strict=True)
+        )
     return pytest.param(model_type, marks=marks)
 
 
@@ -71,6 +76,8 @@ def test_each_layer_gets_the_gradients_that_the_whole_model_gives_it(model_type,
         with torch.no_grad(), Walk(lazy, layers) as walk:
             walk.start(BATCH)
     except CommandError as error:
+        if model_type not in REFUSED.split() and "is an encoder-decoder" not in str(error):
+            raise
         pytest.skip(f"calibration refuses it: {error}")
     if walk.head is None:
         pytest.skip("it predicts no tokens")
@@ -82,4 +89,5 @@ def test_each_layer_gets_the_gradients_that_the_whole_model_gives_it(model_type,
     with gradients_of(whole, layers) as expected:
         logits = whole(input_ids=torch.tensor(BATCH), use_cache=False).logits
         logits.backward(_gradient_over(logits.clone()))
+    assert any(ours.values())
     assert ours == pytest.approx(expected, rel=0.01, abs=1e-9 * max(expected.values()))

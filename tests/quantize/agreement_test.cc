@@ -9,6 +9,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "hwy/targets.h"
+#include "kernels/cpu/simd.h"
 #include "kernels/reference/gemm.h"
 #include "kernels/reference/random.h"
 #include "tests/quantize/fixture.h"
@@ -319,6 +320,12 @@ TEST(CpuTest, EveryInstructionSetMultipliesRightly) {
       }
     });
   }
+}
+
+TEST(CpuTest, MultipliesBytesWhereTheProcessorCan) {
+  OnEveryInstructionSet([] {
+    EXPECT_EQ(cpu::FindByteLoops() != nullptr, (hwy::SupportedTargets() & HWY_AVX3_DL) != 0);
+  });
 }
 
 // The shapes leave part of a vector, a panel, a strip, a tile and a band.
