@@ -18,8 +18,8 @@ BATCH = [list(range(5, 37)), list(range(9, 41))]
 # A head with a bias, a list of modules without weights, and a block that returns a list.
 QUICK = {"llama", "phi", "granite_swa", "openai-gpt"}
 # I-BERT cannot be built without its weights, and the others need more than text.
-REFUSED = """ibert blip-2 gemma4_assistant gemma4_unified_assistant idefics instructblip
-instructblipvideo kosmos-2 kyutai_speech_to_text voxtral_realtime"""
+REFUSED = """ibert blip blip-2 gemma4_assistant gemma4_unified_assistant idefics instructblip
+instructblipvideo kosmos-2 kyutai_speech_to_text pi0 voxtral_realtime"""
 # docs/calibration.md names these.
 WITHOUT_GRADIENTS = {
     "diffusion_gemma": "its encoder reaches the decoder through a cache",
