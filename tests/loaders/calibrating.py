@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from trials import SAME, Model, distance
 
 from quantd._evaluate import load
+from quantd._shards import ShardedModel
 
 WORDS = [f"wörd{i}" for i in range(200)]
 TEMPLATE = "{% for m in messages %}wörd{{ m.role | length }} {{ m.content }} {% endfor %}"
@@ -37,6 +38,12 @@ def llama(layers=2, hidden=128, inner=256, seed=0):
         initializer_range=0.06,
     )
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def sharded(model, folder):
+    model.save_pretrained(folder, max_shard_size="200KB")
+    make_tokenizer().save_pretrained(folder)
+    return ShardedModel(str(folder), torch.device("cpu"))
 
 
 def tensors_in(folder):

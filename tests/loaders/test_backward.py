@@ -6,11 +6,10 @@ from functools import partial
 import pytest
 import torch
 from architectures.tiny import language_types, tiny_model
-from calibrating import make_tokenizer
+from calibrating import sharded
 
 from quantd._backward import _gradient_over, run_backward
 from quantd._models import CommandError
-from quantd._shards import ShardedModel
 from quantd._sites import find_sites
 from quantd._walk import Walk
 
@@ -67,10 +66,8 @@ def gradients_of(model, layers):
 @pytest.mark.parametrize("model_type", map(marked, language_types()))
 def test_each_layer_gets_the_gradients_that_the_whole_model_gives_it(model_type, tmp_path):
     whole = tiny_model(model_type)
-    whole.save_pretrained(tmp_path)
-    make_tokenizer().save_pretrained(tmp_path)
     try:
-        lazy = ShardedModel(str(tmp_path), torch.device("cpu"))
+        lazy = sharded(whole, tmp_path)
         layers = {feed.module for feed in find_sites(lazy.model) if feed.expert is None}
         layers = {layer for layer in layers if not layer.endswith(UNCOMPARED)}
         with torch.no_grad(), Walk(lazy, layers) as walk:
@@ -82,7 +79,7 @@ def test_each_layer_gets_the_gradients_that_the_whole_model_gives_it(model_type,
     if walk.head is None:
         pytest.skip("it predicts no tokens")
 
-    lazy = ShardedModel(str(tmp_path), torch.device("cpu"))
+    lazy = sharded(whole, tmp_path)
     with gradients_of(lazy.model, layers) as ours, Walk(lazy, layers) as walk:
         assert run_backward(lazy, walk, BATCH)
     whole = type(whole).from_pretrained(tmp_path, dtype=torch.float32)

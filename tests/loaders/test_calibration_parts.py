@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from architectures.tiny import tiny_model
-from calibrating import WORDS, llama, make_tokenizer
+from calibrating import WORDS, llama, make_tokenizer, sharded
 
 from quantd import _row_feedback, _stream_gradients
 from quantd._correction import Correction
@@ -96,12 +96,6 @@ def test_a_data_set_gives_its_training_split_or_the_one_that_is_named(tmp_path, 
     assert windows_of(f"{folder}::test") == [CHAT_TOKENS[3:]]
     with pytest.raises(CommandError, match=r"has no split best; .* train or test"):
         windows_of(f"{folder}::best")
-
-
-def sharded(model, folder):
-    model.save_pretrained(folder, max_shard_size="200KB")
-    make_tokenizer().save_pretrained(folder)
-    return ShardedModel(str(folder), torch.device("cpu"))
 
 
 @torch.no_grad()
