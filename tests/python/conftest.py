@@ -16,6 +16,7 @@ import pytest
 import quantd
 from daemons import Daemon
 from frameworks import framework  # noqa: F401
+from models import run
 
 
 def pytest_collection_modifyitems(items):
@@ -55,6 +56,16 @@ def client(_connection):
 @pytest.fixture(scope="session")
 def on_gpu(_connection):
     return _connection.info().devices[0].compute_capability > 0
+
+
+@pytest.fixture
+def quantctl(daemon):
+    return lambda *words, **options: run("quantctl", "--server", daemon.address, *words, **options)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
 
 
 @pytest.fixture

@@ -5,18 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from models import config_of, load, random_tensors, run, save, write_model, write_statistics
+from models import config_of, load, random_tensors, save, write_model, write_statistics
 from reference import F32
 from samples import vector
 
 BLOCK = "model.layers.0"
 EXPERTS = f"{BLOCK}.mlp.experts"
 QUERY = f"{BLOCK}.self_attn.q_proj"
-
-
-@pytest.fixture
-def quantctl(daemon):
-    return lambda *words, **options: run("quantctl", "--server", daemon.address, *words, **options)
 
 
 def apart(*parts):

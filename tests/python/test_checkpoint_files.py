@@ -29,11 +29,6 @@ def model(tmp_path, rng):
     return write_model(tmp_path / "in", llama(rng, layers=1), 3, model_type="llama")
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def test_a_snapshot_in_the_cache_of_a_windows_user_gives_the_same_bytes(quantize, model, tmp_path):
     blobs, snapshot = tmp_path / "modèle à moi/blobs", tmp_path / "modèle à moi/snapshots/1 2"
     blobs.mkdir(parents=True)

@@ -6,18 +6,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from models import config_of, load, run, write_model
+from models import config_of, load, write_model
 
 BF16, E4M3, E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 A, B = "model.layers.0.self_attn.o_proj", "model.layers.0.mlp.down_proj"
 EXPERTS = "model.layers.0.mlp.experts"
 FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-
-
-@pytest.fixture
-def quantctl(daemon):
-    return lambda *words, **options: run("quantctl", "--server", daemon.address, *words, **options)
 
 
 def words(codes, bits=4):

@@ -13,23 +13,12 @@ from models import (
     load,
     parent,
     random_tensors,
-    run,
     write_model,
     write_statistics,
 )
 
 BLOCK = "model.layers.0"
 ATTENTION = {f"{BLOCK}.self_attn.{own}_proj.weight": (128, 128) for own in "qkvo"}
-
-
-@pytest.fixture
-def quantctl(daemon):
-    return lambda *words, **options: run("quantctl", "--server", daemon.address, *words, **options)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 @pytest.fixture

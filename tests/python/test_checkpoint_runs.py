@@ -15,11 +15,6 @@ import pytest
 from models import llama, load, run, save, write_model
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def test_only_a_terminal_gets_a_progress_bar(daemon, rng, tmp_path, out):
     model = write_model(tmp_path / "in", llama(rng), 3)
     command = ["quantctl", "--server", daemon.address, "quantize", model, out, "--scheme", "w4a16"]

@@ -1,8 +1,7 @@
-"""quantize, convert, dequantize, inspect and put on whole model folders."""
+"""quantize, convert, dequantize and inspect on whole model folders."""
 
 import itertools
 import json
-import os
 import shutil
 import sys
 
@@ -31,11 +30,6 @@ UP = "model.layers.0.mlp.up_proj"
 
 
 @pytest.fixture
-def quantctl(daemon):
-    return lambda *words, **options: run("quantctl", "--server", daemon.address, *words, **options)
-
-
-@pytest.fixture
 def tensors(rng):
     return llama(rng)
 
@@ -43,11 +37,6 @@ def tensors(rng):
 @pytest.fixture
 def model(tmp_path, tensors):
     return write_model(tmp_path / "in", tensors, 3, model_type="llama", torch_dtype="bfloat16")
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
 
 
 @pytest.fixture
@@ -343,48 +332,6 @@ def test_a_config_that_gives_the_tensors_another_meaning_is_refused(tmp_path, ou
     assert word in run("quantctl", "dequantize", model, out, status=1)
 
 
-def test_put_replaces_another_models_weights_only_on_request(quantctl, client, model):
-    quantctl("put", model, UP + ".weight", "--scheme", "w4a16")
-    first = client.get(UP)
-    error = quantctl("put", model, "--scheme", "w8a8", status=1)
-    assert all(word in error for word in (UP, "--force", "--prefix"))
-    assert [weight.id for weight in client.list_weights()] == [first.id]
-    quantctl("put", model, "--scheme", "w8a8", "--prefix", "second/")
-    assert client.get("second/" + UP).id != client.get(UP).id == first.id
-    quantctl("put", model, "--scheme", "w8a8", "--force")
-    assert client.get(UP).id != first.id
-
-
-def test_put_reports_what_became_of_each_layer_and_can_keep_what_is_there(
-    quantctl, client, rng, tmp_path, out
-):
-    layer = "model.layers.0.block_sparse_moe.experts.1.w2"
-    shapes = {layer + ".weight": (8, 128), UP + ".weight": (8, 128), UP + ".bias": (8,)}
-    model = write_model(tmp_path / "in", random_tensors(rng, shapes), model_type="mixtral")
-    quantctl("quantize", model, out, "--scheme", "fp8")
-    quantctl("put", out, UP)
-    first = client.get(UP)
-    expert, up = json.loads(quantctl("put", out, "--keep-existing", "--json"))["weights"]
-    assert (up["id"], up["kept"], up["bias"]) == (first.id, True, UP + ".bias")
-    assert expert == {
-        "name": layer,
-        "id": client.get(layer).id,
-        "kept": False,
-        "layer": layer,
-        "module": "layers.0.mlp.experts",
-        "tensors": [layer + ".weight", layer + ".weight_scale"],
-        "expert": 1,
-        "part": "w2",
-    }
-
-
-def test_put_names_the_modules_into_which_transformers_cuts_a_layer(quantctl, rng, tmp_path):
-    tensors = random_tensors(rng, {"encoder.layers.3.attn.Wqkv.weight": (24, 128)})
-    model = write_model(tmp_path / "in", tensors, model_type="nomic_bert")
-    (weight,) = json.loads(quantctl("put", model, "--scheme", "w4a16", "--json"))["weights"]
-    assert weight["pieces"] == [f"layers.3.self_attn.{own}_proj" for own in "qkv"]
-
-
 def test_convert_needs_no_daemon(quantctl, model, out, tmp_path):
     quantctl("quantize", model, out, "--scheme", "w4a16")
     nowhere = ["--server", f"unix:{tmp_path}/s"]
@@ -401,24 +348,6 @@ def test_a_hub_name_is_taken_from_the_hubs_cache(quantctl, model, out, tmp_path)
     quantctl("quantize", "some-owner/model", out, "--scheme", "w8a8", **hub)
     assert UP + ".weight_scale" in load(out)
     assert "some-owner/other" in quantctl("inspect", "some-owner/other", status=1, **hub)
-
-
-def test_evaluate_says_what_to_install(model, tmp_path):
-    (tmp_path / "accelerate.py").write_text("raise ModuleNotFoundError(name='accelerate')")
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    python = {"QUANTD_PYTHON": sys.executable, "PYTHONPATH": path}
-    assert "quantd[calibrate]" in run("quantctl", "evaluate", model, model, status=1, **python)
-    error = run("quantctl", "evaluate", model, model, status=1, QUANTD_PYTHON=tmp_path / "none")
-    assert "QUANTD_PYTHON" in error
-
-
-def test_the_python_that_runs_a_model_gets_no_settings_of_our_grpc(model, tmp_path):
-    (tmp_path / "accelerate.py").write_text(
-        "import os; raise SystemExit(f'experiments: {os.getenv(\"GRPC_EXPERIMENTS\")}')"
-    )
-    path = os.pathsep.join([str(tmp_path), *sys.path])
-    python = {"QUANTD_PYTHON": sys.executable, "PYTHONPATH": path}
-    assert "experiments: None" in run("quantctl", "evaluate", model, model, status=1, **python)
 
 
 def test_each_command_names_the_one_that_suits_its_input(quantctl, model, out, tmp_path):

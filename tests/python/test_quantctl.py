@@ -22,11 +22,6 @@ def line_of(report, name):
 
 
 @pytest.fixture
-def quantctl(daemon):
-    return lambda *words, **options: run("quantctl", "--server", daemon.address, *words, **options)
-
-
-@pytest.fixture
 def model(tmp_path, rng):
     shapes = {
         "embed_tokens.weight": (10, 256),
