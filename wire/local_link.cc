@@ -35,13 +35,23 @@ constexpr size_t kMemoryBytes = kHeaderBytes + 2 * LocalLink::kRingBytes;
 absl::Status Gone() { return absl::UnavailableError("the other end has closed the local link"); }
 absl::Status Broken() { return absl::DataLossError("the local link's ring makes no sense"); }
 
+constexpr size_t kLineBytes = 64;
+constexpr size_t kMostHintedBytes = 32 << 10;
+
+// Moves a frame to the shared cache, which the other end reads sooner than this core's own.
+// Processors without this instruction take it for a no-op.
+void DemoteLines(const char* frame, size_t size) {
+  for (size_t offset = 0; offset < std::min(size, kMostHintedBytes); offset += kLineBytes) {
+    asm("cldemote %0" : : "m"(frame[offset]));
+  }
+}
+
 // The next frame is likely to be as long as the last. Its cache lines were last read by the other
 // end's core, and taking them back can be done now, while nobody waits for this end.
 void ClaimLines(const char* ring, uint64_t start, size_t size) {
-  constexpr size_t kLineBytes = 64;
-  constexpr size_t kMostBytes = 32 << 10;
   // The first line holds the end of the frame that is being read.
-  for (size_t offset = kLineBytes; offset < std::min(size, kMostBytes); offset += kLineBytes) {
+  for (size_t offset = kLineBytes; offset < std::min(size, kMostHintedBytes);
+       offset += kLineBytes) {
     asm("prefetchw %0" : : "m"(ring[(start + offset) % LocalLink::kRingBytes]));
   }
 }
@@ -114,8 +124,10 @@ absl::Status LocalLink::Send(const google::protobuf::MessageLite& message,
   };
   // Most frames find the ring empty, and room before its end. Serializing reads nothing back.
   if (out_->read == written_ && left <= kRingBytes - written_ % kRingBytes) {
-    write_frame(out_bytes_ + written_ % kRingBytes);
+    char* frame = out_bytes_ + written_ % kRingBytes;
+    write_frame(frame);
     Publish(left);
+    DemoteLines(frame, left);
     ClaimLines(out_bytes_, written_, left);
     Scratch(0);
     return absl::OkStatus();
@@ -161,12 +173,18 @@ absl::Status LocalLink::Read(char* bytes, size_t size, Clock::time_point deadlin
     std::memcpy(bytes, in_bytes_ + start, piece);
     bytes += piece;
     size -= piece;
-    const uint64_t previous = std::exchange(read_, read_ + piece);
-    in_->read = read_;
-    // Only a writer that has filled the ring waits for this.
-    if (in_->written - previous == kRingBytes) Wake();
+    read_ += piece;
+    if (size > 0) Release();
   }
   return absl::OkStatus();
+}
+
+// Waits for a cache line of the other end's, so it is done once for a frame that came whole.
+void LocalLink::Release() {
+  const uint64_t previous = std::exchange(released_, read_);
+  in_->read = read_;
+  // Only a writer that has filled the ring waits for this.
+  if (in_->written - previous == kRingBytes) Wake();
 }
 
 absl::StatusOr<std::string_view> LocalLink::Receive(Clock::time_point deadline) {
@@ -175,6 +193,7 @@ absl::StatusOr<std::string_view> LocalLink::Receive(Clock::time_point deadline) 
   if (size > kMaxFrameBytes) return Broken();
   char* bytes = Scratch(size);
   ABSL_RETURN_IF_ERROR(Read(bytes, size, deadline));
+  Release();
   return std::string_view(bytes, size);
 }
 

@@ -89,6 +89,7 @@ class LocalLink {
   absl::Status Read(char* bytes, size_t size, Clock::time_point deadline);
   absl::Status Await(absl::FunctionRef<bool()> ready, Clock::time_point deadline);
   void Publish(size_t size);
+  void Release();
   void Wake() const;
   char* Scratch(size_t size);
 
@@ -101,6 +102,7 @@ class LocalLink {
   const char* in_bytes_ = nullptr;
   char* out_bytes_ = nullptr;
   uint64_t read_ = 0;
+  uint64_t released_ = 0;  // How much of that the other end knows of.
   uint64_t written_ = 0;
   std::string scratch_;
   std::string instance_id_;

@@ -1,6 +1,7 @@
 quantd_test(client_test
   client_test.cc
   load_test.cc
+  local_link_test.cc
   plan_test.cc
   segments_test.cc
   DEPS
