@@ -32,6 +32,7 @@ LAYOUTS = {
     "nvfp4": "compressed_tensors modelopt trtllm",
     "nvfp4a16": "compressed_tensors modelopt trtllm",
     "mxfp4": "compressed_tensors mxfp4",
+    "mxfp4afp8": "compressed_tensors mxfp4",
 }
 FORMS = [f"{scheme} --layout {one}" for scheme, some in LAYOUTS.items() for one in some.split()]
 FORMS += ["w4a16 --asymmetric", "fp8 --group-size 128", "fp8 --group-size -2 --static-inputs"]
