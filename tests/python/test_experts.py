@@ -199,11 +199,15 @@ def test_waiting_callers_run_as_one_and_keep_their_bits(rng, tmp_path):
     with Puppet(tmp_path) as daemon, quantd.connect(daemon.address) as client:
         layer = ExpertLayer.put(client, rng)
         calls = [(normal(rng, 2, HIDDEN), *routes(rng, 2)) for _ in range(5)]
-        with ThreadPoolExecutor(len(calls)) as pool:
+        other = ExpertLayer.put(client, rng)
+        with ThreadPoolExecutor(1 + len(calls)) as pool:
             with daemon.held():
+                # Of other weights, or it might take some of them along as it starts.
+                pool.submit(other.run, client, *calls[0])
+                eventually(lambda: daemon.metric("quantd_queue_depth") == 1)
                 results = pool.map(call, calls)
-                eventually(lambda: daemon.metric("quantd_queue_depth") == len(calls))
+                eventually(lambda: daemon.metric("quantd_queue_depth") == 1 + len(calls))
             ys, sizes = zip(*results, strict=True)
-        assert sorted(sizes) == [1, 4, 4, 4, 4]
+        assert sizes == (5, 5, 5, 5, 5)
         for y, arguments in zip(ys, calls, strict=True):
             assert_identical(y, layer.run(client, *arguments))

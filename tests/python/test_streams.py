@@ -53,9 +53,12 @@ def test_a_request_that_cannot_be_parsed_is_answered_under_its_id(daemon, client
 
 def test_requests_of_one_stream_wait_side_by_side_and_run_as_one(tmp_path):
     with Puppet(tmp_path) as daemon, raw.GemmStream(daemon.stub) as stream:
-        request = raw.on_weight(raw.create_weight(daemon.stub))
+        # The first is of another weight, or it might take others along as it starts.
+        first, request = (raw.on_weight(raw.create_weight(daemon.stub)) for _ in range(2))
         with daemon.held():
-            for i in range(5):
+            stream.send(first, id=0)
+            eventually(lambda: daemon.metric("quantd_queue_depth") == 1)
+            for i in range(1, 5):
                 stream.send(request, id=i)
             eventually(lambda: daemon.metric("quantd_queue_depth") == 5)
             hasty = stream.call(request, id=5, timeout_seconds=0.01)
