@@ -1,13 +1,11 @@
 #include "server/rpc/pollers.h"
 
-#include <grpcpp/completion_queue.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <system_error>
 #include <utility>
 
-#include "formats/parallel.h"
 #include "server/log.h"
 #include "wire/latency.h"
 
@@ -29,10 +27,10 @@ constexpr std::chrono::seconds kSpareThreadLife(10);
 
 }  // namespace
 
-Pollers::Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll)
+Pollers::Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll, int cores)
     : queue_(queue),
       busy_poll_(std::chrono::ceil<Clock::duration>(busy_poll)),
-      crowd_size_(std::clamp(HostThreadCount() / 4, 1, 8)) {
+      crowd_size_(std::clamp(cores / 4, 1, 8)) {
   // It is held for moments, so a thread that finds it taken spins a little before it sleeps.
   *mutex_.native_handle() = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
   Summon(Lock(mutex_));
@@ -170,6 +168,14 @@ void Pollers::Work() {
   if (previous.joinable()) previous.join();
 }
 
+// Every look must count. As a crowd breaks up, each thread serves one request and parks, and a lone
+// caller would otherwise pass for a new crowd.
+Next Pollers::Look(void*& tag, bool& ok) {
+  const Next next = queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+  if (next == Next::TIMEOUT && unpaused_ != 0) unpaused_ = 0;
+  return next;
+}
+
 bool Pollers::Poll(Lock& lock) {
   const bool crowded = Clock::now() < crowded_until_;
   // A request that is running may want every core.
@@ -180,13 +186,10 @@ bool Pollers::Poll(Lock& lock) {
   bool ok = false;
   Next next = Next::TIMEOUT;
   const auto look = [&] {
-    next = queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+    next = Look(tag, ok);
     return next != Next::TIMEOUT;
   };
-  if (!look()) unpaused_ = 0;
-  if (next == Next::TIMEOUT && spins) {
-    wire::SpinUntil(busy_poll_, [&] { return has_ready_ || look(); });
-  }
+  if (!look() && spins) wire::SpinUntil(busy_poll_, [&] { return has_ready_ || look(); });
   if (next == Next::TIMEOUT) {
     lock.lock();
     if (!ready_.empty()) return true;
@@ -211,7 +214,7 @@ bool Pollers::TakeWaiting(Lock& lock) {
   lock.unlock();
   void* tag = nullptr;
   bool ok = false;
-  const Next next = queue_.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+  const Next next = Look(tag, ok);
   if (next == Next::GOT_EVENT) static_cast<Event*>(tag)->Complete(ok);
   lock.lock();
   return next == Next::GOT_EVENT;

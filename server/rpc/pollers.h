@@ -17,6 +17,7 @@
 #pragma once
 
 #include <grpcpp/alarm.h>
+#include <grpcpp/completion_queue.h>
 
 #include <atomic>
 #include <chrono>
@@ -71,7 +72,7 @@ class Pollers {
     std::chrono::steady_clock::time_point since;
   };
 
-  Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll);
+  Pollers(grpc::CompletionQueue& queue, std::chrono::duration<double> busy_poll, int cores);
   // Waits for the threads, which end when the queue is shut down and empty.
   ~Pollers();
 
@@ -99,6 +100,8 @@ class Pollers {
   void ResumeOverdue();
   // Finds a stand-in for a thread that has left, if one is needed.
   void Replace(Lock lock, Stay stay, Clock::time_point now);
+  // Takes an event if one is waiting.
+  grpc::CompletionQueue::NextStatus Look(void*& tag, bool& ok);
   // False once the queue has ended.
   bool Poll(Lock& lock);
   // False if no event was waiting.

@@ -12,6 +12,7 @@
 #include <string_view>
 #include <utility>
 
+#include "formats/parallel.h"
 #include "formats/status.h"
 #include "server/rpc/methods.h"
 
@@ -71,7 +72,7 @@ class GrpcServer final : public Server {
     for (auto& [name, service] : services_) builder.RegisterService(&service);
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
-    pollers_.emplace(*queue_, backend_.options.busy_poll);
+    pollers_.emplace(*queue_, backend_.options.busy_poll, HostThreadCount());
     if (server_ == nullptr) {
       return absl::UnavailableError(absl::StrCat("cannot listen on ", Quoted(address)));
     }

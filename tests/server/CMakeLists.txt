@@ -13,6 +13,9 @@ quantd_test(server_test
   DEPS
   quantd_engine)
 
+# Apart, since ThreadSanitizer runs server_test and cannot see into gRPC.
+quantd_test(pollers_test pollers_test.cc DEPS quantd_rpc)
+
 # For tests/python.
 add_executable(quantd_puppet puppet.cc)
 target_link_libraries(quantd_puppet PRIVATE quantd_daemon)
