@@ -120,6 +120,8 @@ grpc::ChannelArguments Arguments(const std::string& address, const ClientOptions
   // We retry whole operations, so gRPC need keep no copy of a message.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // The filter that limits the size of replies takes a seventh of a small call's instructions.
+  arguments.SetInt(GRPC_ARG_MINIMAL_STACK, 1);
   if (!options.tls_server_name.empty()) arguments.SetSslTargetNameOverride(options.tls_server_name);
   return arguments;
 }
