@@ -123,6 +123,7 @@ std::shared_ptr<v1::QuantService::Stub> Connect(const std::string& address, int 
   grpc::ChannelArguments arguments;
   arguments.SetInt("quantd.connection", connection);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_MINIMAL_STACK, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   return v1::QuantService::NewStub(
       grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
