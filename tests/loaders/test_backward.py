@@ -10,6 +10,7 @@ from calibrating import sharded
 
 from quantd._backward import _gradient_over, run_backward
 from quantd._models import CommandError
+from quantd._shards import ShardedModel
 from quantd._sites import find_sites
 from quantd._walk import Walk
 
@@ -79,7 +80,7 @@ def test_each_layer_gets_the_gradients_that_the_whole_model_gives_it(model_type,
     if walk.head is None:
         pytest.skip("it predicts no tokens")
 
-    lazy = sharded(whole, tmp_path)
+    lazy = ShardedModel(str(tmp_path), lazy.device)
     with gradients_of(lazy.model, layers) as ours, Walk(lazy, layers) as walk:
         assert run_backward(lazy, walk, BATCH)
     whole = type(whole).from_pretrained(tmp_path, dtype=torch.float32)

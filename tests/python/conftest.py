@@ -16,7 +16,7 @@ import pytest
 import quantd
 from daemons import Daemon
 from frameworks import framework  # noqa: F401
-from models import run
+from models import llama, run, write_model
 
 
 def pytest_collection_modifyitems(items):
@@ -61,6 +61,11 @@ def on_gpu(_connection):
 @pytest.fixture
 def quantctl(daemon):
     return lambda *words, **options: run("quantctl", "--server", daemon.address, *words, **options)
+
+
+@pytest.fixture
+def model(tmp_path, rng):
+    return write_model(tmp_path / "in", llama(rng), 3, model_type="llama")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,9 +20,8 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12
 
 
 @pytest.fixture
-def quantize(daemon):
-    command = ["quantctl", "--server", daemon.address, "quantize", "--scheme", "w4a16"]
-    return lambda *words, **options: run(*command, *words, **options)
+def quantize(quantctl):
+    return partial(quantctl, "quantize", "--scheme", "w4a16")
 
 
 @pytest.fixture

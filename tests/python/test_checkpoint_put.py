@@ -2,16 +2,9 @@
 
 import json
 
-import pytest
-
-from models import llama, random_tensors, write_model
+from models import random_tensors, write_model
 
 UP = "model.layers.0.mlp.up_proj"
-
-
-@pytest.fixture
-def model(tmp_path, rng):
-    return write_model(tmp_path / "in", llama(rng), 3, model_type="llama")
 
 
 def test_put_replaces_another_models_weights_only_on_request(quantctl, client, model):

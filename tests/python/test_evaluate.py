@@ -3,14 +3,7 @@
 import os
 import sys
 
-import pytest
-
-from models import llama, run, write_model
-
-
-@pytest.fixture
-def model(tmp_path, rng):
-    return write_model(tmp_path / "in", llama(rng), 3, model_type="llama")
+from models import run
 
 
 def test_evaluate_says_what_to_install(model, tmp_path):

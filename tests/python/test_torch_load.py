@@ -1,12 +1,12 @@
 """quantd.torch.load, on small random models of transformers."""
 
 import math
-import subprocess
 
 import pytest
 
 import quantd
 from checks import fails, refused
+from models import run
 from torch_checks import DEVICE, _fresh_torch, needs_cuda, torch  # noqa: F401
 
 transformers = pytest.importorskip("transformers")
@@ -31,9 +31,7 @@ MODELS = {
 
 
 def quantctl(daemon, *words):
-    subprocess.run(
-        ["quantctl", "--server", daemon.address, *words], check=True, capture_output=True
-    )
+    run("quantctl", "--server", daemon.address, *words)
 
 
 def checkpoint(daemon, folder, kind="llama", *flags, dtype=torch.float32):
