@@ -28,7 +28,7 @@ void ShareBytes(size_t size, absl::FunctionRef<void(size_t offset, size_t size)>
 }
 
 std::optional<Tensor> AskPlacement(DType dtype, const Shape& shape) {
-  if (current_placement == nullptr || !ByteSize(dtype, shape).ok()) return std::nullopt;
+  if (!HasPlacement() || !ByteSize(dtype, shape).ok()) return std::nullopt;
   return current_placement->Place(dtype, shape);
 }
 
@@ -38,6 +38,8 @@ PlacementScope::PlacementScope(Placement* placement)
     : outer_(std::exchange(current_placement, placement)) {}
 
 PlacementScope::~PlacementScope() { current_placement = outer_; }
+
+bool HasPlacement() { return current_placement != nullptr; }
 
 absl::StatusOr<Tensor> PlacedTensor(DType dtype, Shape shape) {
   if (std::optional<Tensor> tensor = AskPlacement(dtype, shape)) return *std::move(tensor);

@@ -33,7 +33,10 @@ class PlacementScope {
   Placement* const outer_;
 };
 
-// A tensor from this thread's placement, or else from Tensor::Zeros. The caller must write every
+// Whether this thread has a placement.
+bool HasPlacement();
+
+// A tensor from this thread's placement, or else in ordinary memory. The caller must write every
 // byte. Another process may change them at any time, so none that is read back may decide an index
 // or a size.
 absl::StatusOr<Tensor> PlacedTensor(DType dtype, Shape shape);

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "devices/cuda/packing.h"
 #include "devices/cuda/pinning.h"
 #include "formats/placement.h"
@@ -112,10 +113,10 @@ absl::StatusOr<ChainResult> ChainRunner::Run(ChainWeights weights, const ChainCa
   Work work{weights, call, wanted, Packing(call)};
   const bool is_long =
       weights.size() > 1 && static_cast<double>(call.m()) * call.params.RowWork() > kUncheckedWork;
-  ABSL_RETURN_IF_ERROR(work.AllocateResult());
-  if (call.m() == 0) return std::move(work.result);
-  if (!is_long && work.packing.input_bytes <= kStagedInBytes &&
-      work.packing.output_bytes <= kStagedOutBytes) {
+  if (call.m() == 0) {
+    ABSL_RETURN_IF_ERROR(work.AllocateResult());
+  } else if (!is_long && work.packing.input_bytes <= kStagedInBytes &&
+             work.packing.output_bytes <= kStagedOutBytes) {
     ABSL_RETURN_IF_ERROR(RunSmall(work, trace));
   } else {
     ABSL_RETURN_IF_ERROR(RunLarge(work, trace));
@@ -137,16 +138,22 @@ absl::Status ChainRunner::RunSmall(Work& work, Trace& trace) {
   } else if (work.call.mask) {
     CopyBytes(staging_->inputs + packing.mask.offset, packing.mask.bytes);
   }
-  work.direct.has_y = !work.result.indices && CanDeliver(work.result.y.bytes());
+  // Only a placed result can be pinned. Any other is allocated while the GPU works.
+  const bool is_placed = HasPlacement();
+  if (is_placed) {
+    ABSL_RETURN_IF_ERROR(work.AllocateResult());
+    work.direct.has_y = !work.result.indices && CanDeliver(work.result.y.bytes());
+  }
   staging_->destination = work.direct.has_y ? work.result.y.mutable_data() : staging_->outputs;
   for (const Packing::Extra& extra : packing.extras) {
     CopyBytes(staging_->inputs + extra.offset, extra.bytes);
   }
   std::atomic_ref(staging_->completion.delivered).store(0, std::memory_order_release);
-  if (absl::Status status = LaunchSmall(work, trace); !status.ok()) {
-    gpu_.context->Wait().IgnoreError();  // What was enqueued uses the weights and the staging area.
-    return status;
-  }
+  // What was enqueued uses the weights and the staging area.
+  absl::Cleanup on_failure = [this] { gpu_.context->Wait().IgnoreError(); };
+  ABSL_RETURN_IF_ERROR(LaunchSmall(work, trace));
+  ABSL_RETURN_IF_ERROR(is_placed ? absl::OkStatus() : work.AllocateResult());
+  std::move(on_failure).Cancel();
   ABSL_RETURN_IF_ERROR(AwaitCompletion(trace));
   if (work.direct.has_y) return absl::OkStatus();
   const auto take = [this](Tensor& tensor, int64_t offset) {
@@ -230,6 +237,7 @@ absl::Status ChainRunner::AwaitCompletion(Trace& trace) {
 
 absl::Status ChainRunner::RunLarge(Work& work, Trace& trace) {
   Context& context = *gpu_.context;
+  ABSL_RETURN_IF_ERROR(work.AllocateResult());
   ABSL_RETURN_IF_ERROR(context.Begin(Lifetime::kOperation));
   TouchPages(BytesOf(work.result.y));
   ABSL_ASSIGN_OR_RETURN(const DeviceMemory inputs, context.Allocate(work.packing.input_bytes));
