@@ -57,6 +57,14 @@ absl::StatusOr<int64_t> ByteSize(DType dtype, std::span<const int64_t> shape) {
   return std::ranges::count(shape, 0) > 0 ? 0 : elements * SizeOf(dtype);
 }
 
+Tensor::Tensor(DType dtype, Shape shape, const std::byte* data, int64_t size_bytes,
+               std::shared_ptr<const void> owner)
+    : dtype_(dtype),
+      shape_(std::move(shape)),
+      data_(data),
+      size_bytes_(size_bytes),
+      owner_(std::move(owner)) {}
+
 absl::StatusOr<Tensor> Tensor::Zeros(DType dtype, Shape shape) {
   ABSL_ASSIGN_OR_RETURN(const int64_t size, ByteSize(dtype, shape));
   // calloc takes large blocks as untouched pages, so zeroing costs nothing extra.
@@ -78,22 +86,14 @@ absl::StatusOr<Tensor> Tensor::Wrap(DType dtype, Shape shape, std::span<const st
     return InvalidArgument("data has ", bytes.size(), " bytes, but ", Name(dtype), " ",
                            ShapeText(shape), " takes ", size, "; correct the shape or the data");
   }
-  Tensor tensor;
-  tensor.dtype_ = dtype;
-  tensor.shape_ = std::move(shape);
-  tensor.data_ = bytes.data();
-  tensor.size_bytes_ = size;
-  tensor.owner_ = std::move(owner);
+  Tensor tensor(dtype, std::move(shape), bytes.data(), size, std::move(owner));
   if (reinterpret_cast<uintptr_t>(bytes.data()) % SizeOf(dtype) != 0) return tensor.Clone();
   return tensor;
 }
 
 Tensor Tensor::Placeholder(DType dtype, Shape shape) {
-  Tensor tensor;
-  tensor.dtype_ = dtype;
-  tensor.size_bytes_ = ByteSize(dtype, shape).value();
-  tensor.shape_ = std::move(shape);
-  return tensor;
+  const int64_t size = ByteSize(dtype, shape).value();
+  return {dtype, std::move(shape), nullptr, size, nullptr};
 }
 
 absl::StatusOr<Tensor> Tensor::Clone() const {
@@ -113,9 +113,7 @@ absl::StatusOr<Tensor> Tensor::Cast(DType dtype) const {
 
 Tensor Tensor::Reshaped(Shape shape) const {
   CHECK_EQ(ByteSize(dtype_, shape).value_or(-1), size_bytes_);
-  Tensor result = *this;
-  result.shape_ = std::move(shape);
-  return result;
+  return {dtype_, std::move(shape), data_, size_bytes_, owner_};
 }
 
 Tensor Tensor::Rows(int64_t first, int64_t count) const {

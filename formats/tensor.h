@@ -82,6 +82,9 @@ class Tensor {
   std::string Describe() const;
 
  private:
+  Tensor(DType dtype, Shape shape, const std::byte* data, int64_t size_bytes,
+         std::shared_ptr<const void> owner);
+
   DType dtype_ = DType::kFloat32;
   Shape shape_ = {0};
   const std::byte* data_ = nullptr;

@@ -13,7 +13,7 @@ namespace {
 
 // Adds its products to `call`, whose y_shape is still that of the layer's input.
 absl::StatusOr<ChainLayer> MakeLayer(const LayerOptions& options, DType input, ChainCall& call) {
-  const std::vector<const Quantized*>& matrices = options.matrices;
+  const std::span<const Quantized* const> matrices = options.matrices;
   if (matrices.empty() || matrices.size() > kMaxLayerWeights) {
     return InvalidArgument("weights has ", matrices.size(), " entries; give 1 to ",
                            kMaxLayerWeights);
@@ -78,8 +78,7 @@ absl::StatusOr<ChainCall> MakeChainCall(std::span<const LayerOptions> layers, co
   if (rows.mask && top_k == 0) {
     return InvalidArgument("mask is set without top_k; leave it out, or ask for the best rows");
   }
-  ChainCall call;
-  call.y_shape = x.shape();
+  ChainCall call{.x = x, .y_shape = x.shape()};
   ChainParams& params = call.params;
   params.layers.reserve(layers.size());
   for (size_t i = 0; i < layers.size(); ++i) {
@@ -91,7 +90,7 @@ absl::StatusOr<ChainCall> MakeChainCall(std::span<const LayerOptions> layers, co
     ABSL_RETURN_IF_ERROR(Prefixed("y.", ByteSize(params.out_dtype, call.y_shape).status()));
     params.layers.push_back(*std::move(layer));
   }
-  call.x = x.Reshaped({x.size() / x.shape().back(), x.shape().back()});
+  if (x.rank() != 2) call.x = x.Reshaped({x.size() / x.shape().back(), x.shape().back()});
   if (top_k != 0) {
     ABSL_RETURN_IF_ERROR(AddTopK(top_k, rows, call));
   }

@@ -38,7 +38,7 @@ inline constexpr int kMaxRoutes = 64;  // Of a row.
 // A request as the caller spelled it. The matrices must outlive the ChainCall, but
 // their elements are never read.
 struct LayerOptions {
-  std::vector<const Quantized*> matrices;
+  absl::InlinedVector<const Quantized*, 1> matrices;
   GemmOptions options;  // Its bias spans the rows of all the matrices.
   Nonlinearity nonlinearity = Nonlinearity::kNone;
 };

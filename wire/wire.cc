@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/str_join.h"
 #include "formats/experts.h"
 #include "formats/status.h"
@@ -143,7 +144,7 @@ v1::Scheme ToProto(const Scheme& scheme) { return ToProto(SpecOf(scheme)); }
 
 absl::StatusOr<Tensor> FromProto(const v1::Tensor& message, std::shared_ptr<const void> owner,
                                  SliceReader read_slice) {
-  std::vector<std::string_view> carriers;
+  absl::InlinedVector<std::string_view, 3> carriers;
   if (!message.data().empty()) carriers.emplace_back("data");
   if (!message.floats().empty()) carriers.emplace_back("floats");
   if (message.has_buffer()) carriers.emplace_back("buffer");
@@ -153,7 +154,7 @@ absl::StatusOr<Tensor> FromProto(const v1::Tensor& message, std::shared_ptr<cons
   ABSL_ASSIGN_OR_RETURN(const std::optional<DType> named, FromProto(message.dtype(), "dtype"));
   const DType dtype = named.value_or(DType::kFloat32);
   ABSL_ASSIGN_OR_RETURN(const int64_t size, ByteSize(dtype, message.shape()));
-  const Shape shape(message.shape().begin(), message.shape().end());
+  Shape shape(message.shape().begin(), message.shape().end());
 
   if (!message.floats().empty()) {
     return FromFloats(message.floats(), dtype, shape, size / SizeOf(dtype));
@@ -166,7 +167,8 @@ absl::StatusOr<Tensor> FromProto(const v1::Tensor& message, std::shared_ptr<cons
     return InvalidArgument("dtype is not set; name the type of the bytes in ", carriers.front());
   }
   if (!message.has_buffer()) {
-    return Tensor::Wrap(dtype, shape, std::as_bytes(std::span(message.data())), std::move(owner));
+    return Tensor::Wrap(dtype, std::move(shape), std::as_bytes(std::span(message.data())),
+                        std::move(owner));
   }
   if (message.buffer().offset() % SizeOf(dtype) != 0) {
     return InvalidArgument("buffer.offset is ", message.buffer().offset(), "; for ", Name(dtype),

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/str_join.h"
 #include "devices/cuda/gpu_weight.h"
 #include "devices/cuda/kernel_check.h"
@@ -163,7 +164,7 @@ class GpuDevice final : public Device {
   absl::StatusOr<ChainResult> Chain(std::span<const ResidentWeight* const> residents,
                                     const ChainCall& call, CheckWanted wanted,
                                     Trace& trace) override {
-    std::vector<const PackedWeight*> weights(residents.size());
+    absl::InlinedVector<const PackedWeight*, 1> weights(residents.size());
     std::ranges::transform(residents, weights.begin(), Resident::WeightOf);
     const std::scoped_lock lock(mutex_);
     return runner_.Run(weights, call, wanted, trace);

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "formats/parallel.h"
 #include "formats/placement.h"
 #include "formats/presets.h"
@@ -106,7 +107,7 @@ class HostDevice final : public Device {
                                     Trace& trace) override {
     const Quantized& last = static_cast<const HostWeight*>(weights.back())->matrix;
     const KernelTimer timer(trace, KernelName(Name(last.scheme.preset)));
-    std::vector<const HostMatrix*> matrices;
+    absl::InlinedVector<const HostMatrix*, 1> matrices;
     for (const ResidentWeight* weight : weights) {
       matrices.push_back(static_cast<const HostWeight*>(weight));
     }

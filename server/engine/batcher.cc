@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "formats/stack.h"
 #include "formats/status.h"
 
@@ -159,7 +160,7 @@ absl::StatusOr<ChainResult> Batcher::Execute(DeviceQueue& queue, const Lease& le
   Device& device = queue.handle;
   ChainResult result;
   const auto multiply = [&](Budget::Reservation&) -> absl::Status {
-    std::vector<const ResidentWeight*> weights;
+    absl::InlinedVector<const ResidentWeight*, 1> weights;
     weights.reserve(lease.replicas.size());
     for (const auto& replica : lease.replicas) weights.push_back(replica->resident.get());
     ABSL_ASSIGN_OR_RETURN(result, device.Chain(weights, plan, wanted, trace));

@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "formats/status.h"
 #include "ops/list_call.h"
 #include "ops/ranking.h"
@@ -42,20 +43,17 @@ absl::Status AdmitLayers(const Limits& limits, const ChainCall& plan) {
 }
 
 // `is_final` is false if the caller will not get this result.
-absl::StatusOr<ChainCall> CheckAndAdmit(const Limits& limits, std::span<const LayerOptions> layers,
-                                        const Tensor& x, int64_t top_k, const RowOptions& rows,
-                                        bool is_final, Call& call) {
-  ABSL_ASSIGN_OR_RETURN(ChainCall plan, MakeChainCall(layers, x, top_k, rows));
+absl::Status Admit(const Limits& limits, const ChainCall& plan, bool is_final, Call& call) {
   if (is_final) {
     ABSL_RETURN_IF_ERROR(
-        AdmitResult(limits, "y", plan.params.out_dtype, plan.y_shape, top_k > 0, call));
+        AdmitResult(limits, "y", plan.params.out_dtype, plan.y_shape, plan.params.top_k > 0, call));
   }
   ABSL_RETURN_IF_ERROR(AdmitLayers(limits, plan));
   call.run().work = 0;
   for (const ChainProduct& product : plan.products) {
     Count(*product.matrix, plan.m() * plan.params.Passes(), call);
   }
-  return plan;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<ChainResult> NoRows(const ChainCall& plan) {
@@ -100,14 +98,14 @@ class QueuedChain final : public PendingChain {
 absl::StatusOr<std::unique_ptr<PendingChain>> Chains::BeginOnOneDevice(
     std::span<const Layer> layers, const Tensor& x, int64_t top_k, const RowOptions& rows,
     bool is_final, Call& call) {
-  std::vector<WeightKey> keys;
+  absl::InlinedVector<WeightKey, 1> keys;
   for (size_t i = 0; i < layers.size(); ++i) {
     ABSL_RETURN_IF_ERROR(CheckLayerSize(layers[i], i, kMaxLayerWeights));
     keys.insert(keys.end(), layers[i].weights.begin(), layers[i].weights.end());
   }
   ABSL_ASSIGN_OR_RETURN(Lease lease, weights_.Acquire(keys, call));
 
-  std::vector<LayerOptions> options;
+  absl::InlinedVector<LayerOptions, 1> options;
   options.reserve(layers.size());
   auto replica = lease.replicas.begin();
   for (const Layer& layer : layers) {
@@ -116,8 +114,8 @@ absl::StatusOr<std::unique_ptr<PendingChain>> Chains::BeginOnOneDevice(
       options.back().matrices.push_back(&(*replica++)->outline);
     }
   }
-  ABSL_ASSIGN_OR_RETURN(ChainCall plan,
-                        CheckAndAdmit(limits_, options, x, top_k, rows, is_final, call));
+  ABSL_ASSIGN_OR_RETURN(ChainCall plan, MakeChainCall(options, x, top_k, rows));
+  ABSL_RETURN_IF_ERROR(Admit(limits_, plan, is_final, call));
   return std::make_unique<QueuedChain>(batcher_, std::move(lease), std::move(plan),
                                        is_final ? call.placement() : nullptr, call);
 }
@@ -190,8 +188,8 @@ absl::StatusOr<ChainResult> Chains::Run(const Quantized& matrix, const Tensor& x
                                         const GemmOptions& options, int64_t top_k,
                                         const RowOptions& rows, Call& call) {
   const LayerOptions layer{{&matrix}, options};
-  ABSL_ASSIGN_OR_RETURN(ChainCall plan, CheckAndAdmit(limits_, {&layer, 1}, x, top_k, rows,
-                                                      /*is_final=*/true, call));
+  ABSL_ASSIGN_OR_RETURN(ChainCall plan, MakeChainCall({&layer, 1}, x, top_k, rows));
+  ABSL_RETURN_IF_ERROR(Admit(limits_, plan, /*is_final=*/true, call));
   Lease lease{&pool_.LeastLoaded(&PoolDevice::quick)};
   if (plan.m() > 0) {
     ABSL_ASSIGN_OR_RETURN(lease, residency_.Borrow(*lease.device, matrix, call));

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "devices/device.h"
 #include "formats/layouts/layout.h"
@@ -40,7 +41,7 @@ inline constexpr int kMaxRankedWeights = 256;
 
 // One layer of a chain; ops/chain_call.h has its meaning.
 struct Layer {
-  std::vector<WeightKey> weights;
+  absl::InlinedVector<WeightKey, 1> weights;
   GemmOptions options;
   Nonlinearity nonlinearity = Nonlinearity::kNone;
 };

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/engine/catalog.h"
@@ -34,7 +35,7 @@ struct Replica {
 // Keeps the weights of a call on a device, also after they were deleted or evicted.
 struct Lease {
   PoolDevice* device = nullptr;
-  std::vector<std::shared_ptr<const Replica>> replicas;
+  absl::InlinedVector<std::shared_ptr<const Replica>, 1> replicas;
 };
 
 // Keeps a weight's room for another process that has mapped it, also after it was deleted.

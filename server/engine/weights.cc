@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/container/inlined_vector.h"
 #include "formats/byte_text.h"
 #include "formats/status.h"
 #include "formats/validate.h"
@@ -241,7 +242,7 @@ absl::StatusOr<std::vector<WeightInfo>> Weights::ListAfter(std::string id, size_
 absl::StatusOr<Lease> Weights::Acquire(std::span<const WeightKey> keys, Call& call) {
   // Each further round follows a replacement or deletion between the lookup and the read.
   while (true) {
-    std::vector<EntryRef> entries(keys.size());
+    absl::InlinedVector<EntryRef, 1> entries(keys.size());
     std::vector<std::string>& ids = call.run().weight_ids;
     ids.resize(keys.size());
     for (size_t i = 0; i < keys.size(); ++i) {

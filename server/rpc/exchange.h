@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "quantd/v1/service.pb.h"
 #include "server/engine/engine.h"
@@ -85,7 +86,7 @@ class Exchange : public engine::Call {
   SegmentTable* segments_ = nullptr;
   std::optional<ResultRooms> rooms_;
   std::vector<engine::Buffer::Charge> copies_;
-  std::vector<std::span<const std::byte>> inputs_;
+  absl::InlinedVector<std::span<const std::byte>, 1> inputs_;
   int64_t slice_bytes_ = 0;
   v1::Delivery delivery_ = v1::DELIVERY_UNSPECIFIED;
   bool prefers_floats_ = false;

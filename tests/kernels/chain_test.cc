@@ -262,7 +262,8 @@ TEST(ChainPlanTest, WhatDoesNotFitTogetherIsRefusedByName) {
   };
   EXPECT_TRUE(Refused(plan({}), {"layers has 0", "1 to 128"}));
   EXPECT_TRUE(Refused(plan({{{&square}}, {}}), {"layers[1]", "weights has 0"}));
-  EXPECT_TRUE(Refused(plan({{std::vector(17, &square)}}), {"weights has 17", "1 to 16"}));
+  EXPECT_TRUE(Refused(plan({{decltype(LayerOptions::matrices)(17, &square)}}),
+                      {"weights has 17", "1 to 16"}));
   EXPECT_TRUE(Refused(plan({{{&odd}}, {{&square}}}), {"layers[1]", "[1, 65]", "128"}));
   EXPECT_TRUE(Refused(plan({{{&odd}, {}, kGatedSilu}}), {"gated", "65 rows"}));
   EXPECT_TRUE(

@@ -79,7 +79,8 @@ TEST_F(ListsTest, WhatDoesNotFitIsRefusedByName) {
   const auto rank = [&](const Layer& layer, const RowOptions& rows = {}, int k = 1) {
     return engine->Chain({&layer, 1}, x, k, call, rows).status();
   };
-  EXPECT_TRUE(Refused(rank({std::vector(257, list.weights[0])}), {"has 257", "1 to 256"}));
+  EXPECT_TRUE(
+      Refused(rank({decltype(Layer::weights)(257, list.weights[0])}), {"has 257", "1 to 256"}));
   EXPECT_TRUE(Refused(rank({list.weights, {}, Nonlinearity::kRelu}), {"an activation"}));
   EXPECT_TRUE(Refused(rank(list, {.mask = Ok(Tensor::Zeros(DType::kUInt8, {2}))}), {"26 rows"}));
   EXPECT_TRUE(Refused(rank(list, {}, -1), {"top_k is -1"}));

@@ -282,6 +282,7 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
   const bool has_float32_scales =
       IsWeightOnlyInteger(scheme.preset) && float_type == DType::kFloat32;
   const auto serves = [&](const Kernel& kernel) {
+    if (kernel.preset != scheme.preset || kernel.sparsity != scheme.sparsity) return false;
     const bool too_fine =
         kernel.mainloop == kWarpgroup &&
         ((scheme.sparsity == kBlock && scheme.block_size < kWarpgroupRows) ||
@@ -289,8 +290,7 @@ const Kernel& ChooseKernel(const Scheme& scheme, DType float_type, int capabilit
     const bool takes_scales = IsMxfp4(scheme.preset)
                                   ? scale_spread <= MostScaleSpread(kernel)
                                   : kernel.has_float32_scales == has_float32_scales;
-    return kernel.preset == scheme.preset && kernel.sparsity == scheme.sparsity && !too_fine &&
-           kernel.scales_sums == ScalesInputsInSpans(scheme) && takes_scales &&
+    return !too_fine && kernel.scales_sums == ScalesInputsInSpans(scheme) && takes_scales &&
            std::ranges::count(kernel.families, FamilyOf(capability)) > 0 &&
            std::ranges::count(disabled, kernel.name) == 0;
   };
