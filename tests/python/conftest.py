@@ -40,22 +40,23 @@ def stub(daemon):
 
 
 @pytest.fixture(scope="session")
-def _connection(daemon):
+def client(daemon):
     with quantd.connect(daemon.address, timeout=600) as connection:
         yield connection
 
 
-@pytest.fixture
-def client(_connection):
-    """A client of the shared daemon. The weights that a test leaves are deleted after it."""
-    yield _connection
-    for weight in _connection.list_weights():
-        _connection.delete(weight)
+@pytest.fixture(autouse=True)
+def _delete_weights(request):
+    """Deletes what a test leaves in the shared daemon, through whichever interface."""
+    shared = request.getfixturevalue("client") if "daemon" in request.fixturenames else None
+    yield
+    for weight in shared.list_weights() if shared else ():
+        shared.delete(weight)
 
 
 @pytest.fixture(scope="session")
-def on_gpu(_connection):
-    return _connection.info().devices[0].compute_capability > 0
+def on_gpu(client):
+    return client.info().devices[0].compute_capability > 0
 
 
 @pytest.fixture

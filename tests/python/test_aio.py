@@ -68,6 +68,8 @@ def puppet(_puppet, request):
     _puppet.connect = functools.partial(aio.connect, _puppet.address, local_socket=link)
     _puppet.rpc = "LocalGemm" if link else "Gemm"
     _puppet.queued = lambda: _puppet.metric("quantd_queue_depth")
+    while _puppet.metric("quantd_running_calls"):  # An earlier test may have abandoned one.
+        time.sleep(0.01)
     return _puppet
 
 
