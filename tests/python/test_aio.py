@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import quantd
-from checks import assert_identical, assert_same_matrix, fails, refused
+from checks import assert_identical, assert_same_matrix, eventually, fails, refused
 from daemons import Daemon, Puppet
 from proxies import proxy_of
 from quantd import _local_link, aio
@@ -68,8 +68,8 @@ def puppet(_puppet, request):
     _puppet.connect = functools.partial(aio.connect, _puppet.address, local_socket=link)
     _puppet.rpc = "LocalGemm" if link else "Gemm"
     _puppet.queued = lambda: _puppet.metric("quantd_queue_depth")
-    while _puppet.metric("quantd_running_calls"):  # An earlier test may have abandoned one.
-        time.sleep(0.01)
+    # An earlier test may have abandoned a call.
+    eventually(lambda: _puppet.metric("quantd_running_calls") == 0)
     return _puppet
 
 
