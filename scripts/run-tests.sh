@@ -55,5 +55,5 @@ case ${1-} in
     cpp_status=$?
     "$0" python && exit $cpp_status
     ;;
-  *) echo "usage: $0 [cpp|python|sanitizer|demo|soak|jobs|calls|convert|cpu|checkpoint] [ARGS...]" >&2 && exit 2 ;;
+  *) sed -n 's/^#   //p' "$0" >&2 && exit 2 ;;
 esac
