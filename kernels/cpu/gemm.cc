@@ -24,6 +24,8 @@ namespace {
 
 constexpr int64_t kBandBytes = 1120 << 10;
 constexpr int64_t kBatchFloats = int64_t{1} << 21;
+// Up to this, activations times codes overflow in no sum, whatever K is.
+constexpr float kHuge = 0x1p64F;
 
 // Puts whole vectors into the order in which 4-bit codes are decoded.
 template <typename T>
@@ -46,6 +48,12 @@ std::vector<int32_t> TableOffsets(const QuantizedView& w) {
   return offsets;
 }
 
+// For MultiplyStrip.
+std::vector<float> RoomForTables(const QuantizedView& w) {
+  return std::vector<float>(w.g_idx != nullptr ? GroupCount(w.scheme, w.k) * kStripRows * kTableSize
+                                               : 0);
+}
+
 // The operands of some rows of x, padded with zeros to whole vectors.
 class Batch {
  public:
@@ -60,6 +68,7 @@ class Batch {
         capacity_(std::clamp<int64_t>(kBatchFloats / stride_, 1, call.m())),
         operands_(capacity_ * stride_),
         scales_(capacity_),
+        largest_(capacity_),
         tensor_largest_(call.activations.scaling == InputScaling::kPerTensor ? TensorLargest()
                                                                              : 0) {}
 
@@ -78,6 +87,11 @@ class Batch {
   int64_t row_bytes() const { return stride_ * (bytes_ != nullptr ? 1 : int64_t{sizeof(float)}); }
   const float* operands(int64_t row) const { return &operands_[row * stride_]; }
   float scale(int64_t row) const { return scales_[row]; }
+  // Whether float32 could overflow on the way to a result that fits. With int8 it cannot.
+  bool IsHuge(int64_t row) const {
+    return call_.activations.type != ActivationType::kInt8 &&
+           (largest_[row] > kHuge || scales_[row] > kHuge);
+  }
 
  private:
   float TensorLargest() const {
@@ -104,6 +118,7 @@ class Batch {
     std::ranges::fill(padded.subspan(k_), 0);
     Widen(call_.x.dtype(), call_.x.data(), (first_row_ + row) * k_, k_, values.data());
     const Magnitude magnitude = MeasureRow(values);
+    largest_[row] = magnitude.largest_finite;
     if (call_.marks_nonfinite_rows && !magnitude.all_finite) {
       std::ranges::fill(values, 0);
       scales_[row] = QuietNan();  // So the sums do not matter, even if zeros are read as bytes.
@@ -123,6 +138,7 @@ class Batch {
   int64_t capacity_;
   hwy::AlignedVector<float> operands_;
   std::vector<float> scales_;
+  std::vector<float> largest_;
   float tensor_largest_;  // 0 unless one scale serves all rows.
   int64_t first_row_ = 0;
   int64_t rows_ = 0;
@@ -149,6 +165,30 @@ void StoreStrip(const QuantizedView& w, const GemmCall& call, const Batch& batch
   }
 }
 
+// Computes a huge row of the batch again, and finishes it in float64. A sum that overflows is taken
+// from shrunken operands. The others are not, since shrinking loses the row's smallest numbers.
+void RedoHugeRow(const QuantizedView& w, const GemmCall& call, const Batch& batch, int64_t row,
+                 const int32_t* table_offsets, Tensor& y) {
+  const std::span<const float> operands(batch.operands(row), batch.stride());
+  hwy::AlignedVector<float> both(2 * operands.size());
+  const auto shrunken = std::ranges::copy(operands, both.begin()).out;
+  std::ranges::transform(operands, shrunken, [](float operand) { return operand / kHuge; });
+  const Band band{both.data(), batch.stride(), 2, table_offsets};
+  ParallelFor(CeilDiv(w.n, kStripRows), w.k, [&](int64_t begin, int64_t end) {
+    std::vector<float> tables = RoomForTables(w);
+    std::array<float, size_t{2} * kStripRows> sums;
+    for (int64_t n = begin * kStripRows; n < std::min(end * kStripRows, w.n); ++n) {
+      const int64_t r = n % kStripRows;
+      if (r == 0) MultiplyStrip(w, n, band, tables.data(), sums.data());
+      const double sum = IsFinite(sums[r]) ? sums[r] : double{sums[kStripRows + r]} * kHuge;
+      const double result = sum * ChannelScale(w, n) * batch.scale(row) * call.alpha +
+                            (call.bias ? call.bias->FloatAt(n) : 0);
+      StoreFloat(y.dtype(), y.mutable_data(), (batch.first_row() + row) * w.n + n,
+                 static_cast<float>(result));
+    }
+  });
+}
+
 // As many as stay in the cache, but enough to be worth decoding for; and alike for all bands.
 int64_t BandRowsOf(const Batch& batch) {
   const int64_t most = std::clamp<int64_t>(kBandBytes / batch.row_bytes(), 18, kMostBandRows);
@@ -171,8 +211,7 @@ void Gemm(const QuantizedView& w, const GemmCall& call, Tensor& y) {
     const int64_t tasks = CeilDiv(batch.rows(), band_rows) * strips;
     // A multiply-add costs far less than what ParallelFor calls an element.
     ParallelFor(tasks, w.k * band_rows / kTileRows, [&](int64_t begin, int64_t end) {
-      std::vector<float> tables(
-          w.g_idx != nullptr ? GroupCount(w.scheme, w.k) * kStripRows * kTableSize : 0);
+      std::vector<float> tables = RoomForTables(w);
       std::array<float, kMostBandRows * kStripRows> sums;
       for (int64_t task = begin; task < end; ++task) {
         const int64_t row = task / strips * band_rows;
@@ -183,6 +222,9 @@ void Gemm(const QuantizedView& w, const GemmCall& call, Tensor& y) {
         StoreStrip(w, call, batch, row, band.rows, first_n, sums.data(), y);
       }
     });
+    for (int64_t row = 0; row < batch.rows(); ++row) {
+      if (batch.IsHuge(row)) RedoHugeRow(w, call, batch, row, table_offsets.data(), y);
+    }
   }
 }
 

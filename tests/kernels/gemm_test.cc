@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "formats/presets.h"
 #include "formats/validate.h"
 #include "kernels/cuda/layout/mxfp4.h"
 #include "kernels/cuda/plan/kernel_table.h"
@@ -415,6 +416,44 @@ TEST_P(GemmTest, TraceNamesTheKernelThatTheTableChose) {
       }
     }
   });
+}
+
+// The weights are as small as a model's, so y fits. A sum of their codes need not.
+TEST(CpuGemmTest, LargestActivationsGiveEveryResultThatFits) {
+  constexpr int64_t kInputs = 512;
+  const Tensor noise = Gaussian(kFloat32, {5, kInputs});
+  for (const PresetInfo& info : Presets()) {
+    SCOPED_TRACE(info.name);
+    Trace trace;
+    const QuantizeCall plan = Ok(MakeQuantizeCall({Gaussian(kFloat16, {21, kInputs}, 0.02F)},
+                                                  {.scheme = {.name = std::string(info.name)}}));
+    Device& cpu = *TestDevice("cpu");
+    Resident weight(cpu, Ok(cpu.Quantize(plan, trace)).front().matrix);
+    for (const DType type : {kBFloat16, kFloat32}) {
+      const Tensor x = Filled(type, 5, kInputs, [&](int64_t m, int64_t k) {
+        return std::ldexp(noise.FloatAt(m * kInputs + k), 124 - 6 * m * m);
+      });
+      EXPECT_TRUE(weight.IsRight(x, {.bias = Gaussian(kFloat32, {21}, 1e30F)}, 5 * 21));
+    }
+    if (ActivationTypeOf(info.preset) != ActivationType::kE4m3) continue;
+    EXPECT_TRUE(weight.IsRight(Gaussian(kE4m3, {5, kInputs}, 50),
+                               {.out_dtype = kFloat32, .input_scale = 0x1p118F}, 5 * 21));
+  }
+}
+
+TEST(CpuGemmTest, SumsThatCancelAreFiniteAndTinyInputsBesideThemKeepTheirBits) {
+  constexpr int64_t kInputs = 128;
+  constexpr float kTiny = 0x1.234568p-120F;
+  Quantized matrix = MatrixOf({{Preset::kW16a16}}, 2, kInputs);
+  matrix.codes = Filled(kFloat16, 2, kInputs, [](int64_t n, int64_t k) {
+    if (n == 1) return k == 1 ? 1 : 0;
+    return k % 16 != 0 ? 0 : k <= kInputs / 2 ? 1 : -1;
+  });
+  const Tensor x =
+      Filled(kFloat32, 1, kInputs, [](int64_t, int64_t k) { return k == 1 ? kTiny : 0x1p126F; });
+  const Tensor expected =
+      Filled(kFloat32, 1, 2, [](int64_t, int64_t n) { return n == 1 ? kTiny : 0x1p127F; });
+  EXPECT_TRUE(SameTensor(Resident(*TestDevice("cpu"), matrix).Times(x), expected));
 }
 
 // The reference is the yardstick here; vectors_test.cc checks it against other tools.
