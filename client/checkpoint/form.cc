@@ -6,13 +6,15 @@
 namespace quantd::checkpoint {
 
 Form FormOf(const Quantized& matrix) {
+  // A tensor scale takes w4afp8 beyond float16. A form stands for layers with and without one.
+  const bool is_wide = matrix.scheme.preset == Preset::kW4afp8;
   return {.scheme = matrix.scheme,
           .n = matrix.n,
           .k = matrix.k,
           .act_order = matrix.g_idx.has_value(),
           .static_input = matrix.input_scale.has_value(),
           .float_type = matrix.float_type(),
-          .weight_type = matrix.weight_type()};
+          .weight_type = is_wide ? DType::kFloat32 : matrix.weight_type()};
 }
 
 std::string Describe(const Form& form) {

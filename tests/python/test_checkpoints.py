@@ -200,6 +200,20 @@ def test_what_is_written_is_recognised_loaded_and_expanded(
     assert {p.name for p in (tmp_path / "floats").iterdir()} == {p.name for p in model.iterdir()}
 
 
+@pytest.mark.parametrize("size", [0.02, 1e-9])
+def test_w4afp8_without_a_config_expands_to_its_exact_weights(
+    quantctl, client, rng, tmp_path, out, size
+):
+    w = rng.normal(0, size, (64, 256)).astype("f4")
+    source = save({UP + ".weight": w}, tmp_path / "file")
+    quantctl("quantize", source, out, "--scheme", "w4afp8")
+    quantctl("put", out)
+    quantctl("dequantize", out, tmp_path / "floats")
+    exact = client.dequantize(client.get(UP), dtype="float32")
+    assert relative_error(exact, w) < 0.15
+    np.testing.assert_array_equal(load(tmp_path / "floats")[UP + ".weight"], exact, strict=True)
+
+
 @pytest.mark.parametrize("as_folder", [True, False], ids=["folder", "file"])
 def test_converting_there_and_back_changes_no_byte(quantctl, tensors, model, tmp_path, as_folder):
     source = model if as_folder else save(tensors, tmp_path / "file")
